@@ -1,0 +1,7 @@
+add_library(ibx_public_header INTERFACE)
+target_include_directories(ibx_public_header INTERFACE include)
+target_link_libraries(ibx_public_header INTERFACE PkgConfig::FABRIC)
+
+if(BUILD_TESTING)
+    add_subdirectory(tests)
+endif()
