@@ -1,0 +1,94 @@
+#include "harness/domain.h"
+
+#include <netdb.h>
+#include <netinet/in.h>
+#include <rdma/fi_cm.h>
+
+#include <cstring>
+
+namespace ibx::test {
+
+Address Address::parse(const char* host, uint16_t port) {
+    const addrinfo hints{.ai_flags = AI_NUMERICHOST};
+    addrinfo* found = nullptr;
+    require(getaddrinfo(host, std::to_string(port).c_str(), &hints, &found) == 0, "the address is numeric");
+    Address address;
+    std::memcpy(&address.storage, found->ai_addr, found->ai_addrlen);
+    freeaddrinfo(found);
+    return address;
+}
+
+Address Address::of(fid* object) {
+    Address address;
+    size_t size = sizeof address.storage;
+    check(fi_getname(object, &address.storage, &size));
+    require(size == address.size(), "a name is as long as its family's socket address");
+    return address;
+}
+
+size_t Address::size() const {
+    return storage.ss_family == AF_INET6 ? sizeof(sockaddr_in6) : sizeof(sockaddr_in);
+}
+
+std::string Address::host() const {
+    char host[NI_MAXHOST] = "";
+    getnameinfo(reinterpret_cast<const sockaddr*>(&storage), size(), host, sizeof host, nullptr, 0,
+                NI_NUMERICHOST);
+    return host;
+}
+
+uint16_t Address::port() const { return ntohs(reinterpret_cast<const sockaddr_in*>(&storage)->sin_port); }
+
+Info hints_for(const Options& options) {
+    Info hints(fi_allocinfo());
+    hints->fabric_attr->prov_name = strdup("ibx");
+    hints->ep_attr->type = options.type;
+    hints->caps = options.caps | options.more_caps;
+    if (options.type == FI_EP_RDM) hints->caps |= FI_DIRECTED_RECV | FI_SOURCE;
+    hints->domain_attr->mr_mode = options.mr_mode;
+    hints->domain_attr->threading = options.threading;
+    hints->domain_attr->data_progress = options.progress;
+    hints->domain_attr->av_type = options.av_type;
+    hints->tx_attr->msg_order = hints->rx_attr->msg_order = options.order;
+    hints->tx_attr->op_flags = options.tx_flags;
+    hints->rx_attr->op_flags = options.rx_flags;
+    hints->tx_attr->size = options.tx_size;
+    hints->rx_attr->size = options.rx_size;
+    if (const Address& source = options.source; source.storage.ss_family != AF_UNSPEC) {
+        hints->addr_format = source.storage.ss_family == AF_INET6 ? FI_SOCKADDR_IN6 : FI_SOCKADDR_IN;
+        hints->src_addrlen = source.size();
+        hints->src_addr = std::memcpy(std::malloc(source.size()), &source.storage, source.size());
+    }
+    return hints;
+}
+
+Info first_info(const fi_info* hints, const char* node, const char* service, uint64_t flags) {
+    Info all;
+    check(fi_getinfo(kApiVersion, node, service, flags, hints, out(all)));
+    require(std::strcmp(all->fabric_attr->prov_name, "ibx") == 0, "the provider's name is exactly ibx");
+    return Info(fi_dupinfo(all.get()));
+}
+
+Domain::Domain(Info chosen) : info(std::move(chosen)) {
+    check(fi_fabric(info->fabric_attr, out(fabric), nullptr));
+    check(fi_domain(fabric.get(), info.get(), out(domain), nullptr));
+}
+
+Region Domain::expose(Buffer memory, uint64_t access, uint64_t flags) {
+    Region region;
+    check(fi_mr_reg(domain.get(), memory.data(), memory.size(), access, 0, next_key++, flags, out(region.mr),
+                    nullptr));
+    region.remote.key = fi_mr_key(region.mr.get());
+    if ((info->domain_attr->mr_mode & FI_MR_VIRT_ADDR) != 0)
+        region.remote.address = reinterpret_cast<uint64_t>(memory.data());
+    return region;
+}
+
+Owned<fid_cntr> Domain::open_counter(fi_wait_obj wait) const {
+    fi_cntr_attr attributes{.events = FI_CNTR_EVENTS_COMP, .wait_obj = wait};
+    Owned<fid_cntr> counter;
+    check(fi_cntr_open(domain.get(), &attributes, out(counter), nullptr));
+    return counter;
+}
+
+} // namespace ibx::test

@@ -1,0 +1,102 @@
+#include "harness/environment.h"
+
+#include <dirent.h>
+#include <fcntl.h>
+#include <sys/mman.h>
+#include <unistd.h>
+
+#include <cstdio>
+#include <cstdlib>
+
+namespace ibx::test {
+namespace {
+
+std::string read_all(const Fd& file) {
+    std::string text;
+    char block[4096];
+    while (const long size = check_system(pread(file.get(), block, sizeof block, off_t(text.size()))))
+        text.append(block, size);
+    return text;
+}
+
+std::string read_file(const char* path) { return read_all(Fd(check_system(open(path, O_RDONLY)))); }
+
+std::vector<std::string> matching_lines(const std::string& text, const std::string& word) {
+    std::vector<std::string> lines;
+    for (size_t start = 0; start < text.size();) {
+        const size_t end = std::min(text.find('\n', start), text.size());
+        std::string line = text.substr(start, end - start);
+        if (line.find(word) != std::string::npos) lines.push_back(std::move(line));
+        start = end + 1;
+    }
+    return lines;
+}
+
+size_t count_entries(const char* path) {
+    DIR* folder = opendir(path);
+    require(folder != nullptr, "/proc is mounted");
+    size_t count = 0;
+    while (const dirent* entry = readdir(folder)) count += entry->d_name[0] != '.';
+    closedir(folder);
+    return count;
+}
+
+size_t status_bytes(const std::string& field) {
+    const std::string line = matching_lines(read_file("/proc/self/status"), field).at(0);
+    return std::stoul(line.substr(field.size())) * 1024;
+}
+
+void assign(const char* name, const char* value) {
+    check_system(value != nullptr ? setenv(name, value, 1) : unsetenv(name));
+}
+
+} // namespace
+
+std::string variable(const char* name) {
+    const char* value = std::getenv(name);
+    return value != nullptr ? value : "";
+}
+
+Setting::Setting(const char* name, const char* value) : name_(name) {
+    if (const char* before = std::getenv(name)) before_ = before;
+    assign(name, value);
+}
+
+Setting::~Setting() { assign(name_, before_ ? before_->c_str() : nullptr); }
+
+bool on_verbs() { return variable("FI_IBX_LINK") == "verbs"; }
+bool on_simulator() { return !variable("IBX_SIM").empty(); }
+bool long_run() { return variable("IBX_TEST_LONG") == "1"; }
+
+size_t scaled(size_t slow, size_t quick, size_t full) {
+    if (long_run()) return full;
+    return on_verbs() && !on_simulator() ? slow : quick;
+}
+
+LogCapture::LogCapture()
+    : file_(check_system(memfd_create("log", MFD_CLOEXEC))),
+      original_(check_system(fcntl(STDERR_FILENO, F_DUPFD_CLOEXEC, 0))) {
+    check_system(fcntl(file_.get(), F_SETFL, O_APPEND));
+    check_system(dup2(file_.get(), STDERR_FILENO));
+}
+
+LogCapture::~LogCapture() {
+    dup2(original_.get(), STDERR_FILENO);
+    std::fputs(text().c_str(), stderr);
+}
+
+std::string LogCapture::text() const { return read_all(file_); }
+
+std::vector<std::string> LogCapture::lines_with(const std::string& word) const {
+    return matching_lines(text(), word);
+}
+
+Footprint footprint() {
+    return {.fds = count_entries("/proc/self/fd"),
+            .threads = count_entries("/proc/self/task"),
+            .shared_mappings = matching_lines(read_file("/proc/self/maps"), "-s ").size(),
+            .resident_bytes = status_bytes("VmRSS:"),
+            .pinned_bytes = status_bytes("VmPin:")};
+}
+
+} // namespace ibx::test

@@ -1,0 +1,62 @@
+// What a test run was asked for, and what the process around it holds.
+#pragma once
+
+#include "harness/check.h"
+
+#include <optional>
+#include <string>
+#include <vector>
+
+namespace ibx::test {
+
+// The variable's value, or "" when it is not set.
+std::string variable(const char* name);
+
+// Sets an environment variable for a scope. A null value unsets it.
+class Setting {
+public:
+    Setting(const char* name, const char* value);
+    Setting(const Setting&) = delete;
+    ~Setting();
+
+private:
+    const char* name_;
+    std::optional<std::string> before_;
+};
+
+// FI_IBX_LINK is verbs, on a real or the simulated adapter.
+bool on_verbs();
+// IBX_SIM is set: the adapter is simulated and reaches no other process.
+bool on_simulator();
+// IBX_TEST_LONG=1 asks for the full counts and sizes.
+bool long_run();
+// How often to repeat: `quick` by default, `full` in a long run, and `slow` on a kernel's adapter, which may
+// be an emulated guest's.
+size_t scaled(size_t slow, size_t quick, size_t full);
+
+// Collects what the process writes to stderr during a scope, and passes it on afterwards.
+class LogCapture {
+public:
+    LogCapture();
+    LogCapture(const LogCapture&) = delete;
+    ~LogCapture();
+
+    [[nodiscard]] std::string text() const;
+    [[nodiscard]] std::vector<std::string> lines_with(const std::string& word) const;
+
+private:
+    Fd file_;
+    Fd original_;
+};
+
+// What the kernel says this process holds.
+struct Footprint {
+    size_t fds;
+    size_t threads;
+    size_t shared_mappings;
+    size_t resident_bytes;
+    size_t pinned_bytes;
+};
+Footprint footprint();
+
+} // namespace ibx::test
