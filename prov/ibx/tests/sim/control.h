@@ -1,0 +1,168 @@
+// Controls the simulated adapter, which replaces libibverbs, librdmacm and getifaddrs in test builds.
+// Every function may be called from any thread.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <functional>
+#include <limits>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#pragma GCC visibility push(default)
+namespace ibx::sim {
+
+enum class Personality { infiniband, iwarp };
+
+struct Limits {
+    uint32_t inline_bytes;
+    int sges;
+    int read_sges;
+    int read_depth;
+    bool shared_receive_queues;
+    uint32_t message_bytes = 1U << 30;
+    int queue_pairs = 1 << 17;
+    int queue_entries = 1 << 14;
+    int completion_entries = (1 << 22) - 1;
+};
+
+Limits limits_of(Personality personality);
+
+// IBX_SIM=infiniband|iwarp; InfiniBand when it is unset.
+Personality personality_from_environment();
+
+struct Config {
+    Personality personality = personality_from_environment();
+    Limits limits = limits_of(personality);
+    // Adapter N is named simN, and has one port with the addresses ipv4_address(N) and ipv6_address(N).
+    int adapters = 1;
+    size_t memlock_bytes = std::numeric_limits<size_t>::max();
+    // Registrations hold on to their physical pages. Once a range has been unmapped, moved or discarded,
+    // the adapter reads the old bytes from it, and writing to it is a violation. Costs an fd for each MiB.
+    bool pin_pages = false;
+    // Nothing moves until step() is called. Otherwise all that can happen does, before each call returns.
+    bool stepped = false;
+    uint64_t seed = 1;
+    // Now and then a queue pair or a connection manager id sits out up to this many of its steps.
+    unsigned longest_delay = 0;
+    // Keep broken rules for take_violations(), where the default is to print the first one and abort.
+    bool collect_violations = false;
+};
+
+// Starts afresh, with no counts, faults or hooks. No verbs or rdma_cm object may be alive, except event
+// channels. Device contexts stay valid.
+void reset(const Config& config = {});
+
+std::string ipv4_address(int adapter); // 192.0.2.1 onwards
+std::string ipv6_address(int adapter); // 2001:db8::1 onwards
+
+// Each is "rule-name: explanation".
+std::vector<std::string> take_violations();
+
+struct Counters {
+    uint64_t work_requests; // on send queues
+    uint64_t signalled;
+    uint64_t inlined;
+    uint64_t doorbells; // calls of ibv_post_send
+    uint64_t chains;    // doorbells with more than one work request
+    uint64_t sends;
+    uint64_t writes;
+    uint64_t reads;
+    uint64_t rdma_bytes;
+    uint64_t receives_posted;
+    uint64_t completions_polled;
+    uint64_t arms;
+    uint64_t registrations;
+    uint64_t connections;
+    uint64_t rnr_waits;
+    uint64_t slow_rnr_waits; // with the RNR timer at its default of 655 ms
+    uint64_t remote_access_errors;
+    uint64_t fallible_calls; // see fail_call()
+};
+
+Counters counters();
+
+struct LiveObjects {
+    size_t protection_domains;
+    size_t regions;
+    size_t registered_bytes; // whole pages, as the memlock limit counts them
+    size_t completion_channels;
+    size_t completion_queues;
+    size_t shared_receive_queues;
+    size_t queue_pairs;
+    size_t event_channels;
+    size_t ids;
+    size_t lists; // from rdma_get_devices and getifaddrs
+
+    bool operator==(const LiveObjects&) const = default;
+};
+
+LiveObjects live_objects();
+
+struct QueuePairInfo {
+    uint32_t number;
+    uint32_t peer; // 0 until it is connected
+    int adapter;
+    bool ready; // to send
+    bool connector;
+    uint16_t listener_port;
+    size_t send_slots_used;
+    size_t unsignalled_tail; // work requests after the last signalled one that are not inline
+    size_t receives_posted;  // on its shared queue, if it has one
+};
+
+// Oldest first.
+std::vector<QueuePairInfo> queue_pairs();
+
+// Delivery
+
+// Switching stepping off lets everything happen that was waiting.
+void set_stepped(bool stepped);
+// Lets one thing happen, chosen by the seed. False when nothing can.
+bool step();
+// Steps until nothing can happen. False when nothing did.
+bool settle();
+
+// Hooks. An empty function removes one.
+
+enum class Point { before_poll, after_poll, before_arm, after_arm, before_get_event, after_get_event };
+
+// Runs around ibv_poll_cq, ibv_req_notify_cq and ibv_get_cq_event, on the caller's thread. It may call
+// anything; calls that it makes do not run it again.
+void on_point(std::function<void(Point)> hook);
+
+struct Frame {
+    uint32_t from; // queue pair numbers
+    uint32_t to;
+    std::vector<std::byte> bytes;
+};
+
+// Sees each SEND as it arrives, and may change its bytes. It must not call into the simulated adapter.
+void on_frame(std::function<void(Frame&)> hook);
+
+// True while this thread runs the simulated adapter's own code, whose allocations a test should not fail.
+bool is_inside();
+
+// Faults
+
+// Fails one call: the nth from now (1 is the next) of the given name, or of any. Calls that release something
+// never fail. Each work request of a chain counts as a call, so a post can fail midway; on iWARP a "doorbell"
+// follows, which fails with the chain queued. Polls and reads of events count when there is something to get.
+void fail_call(uint64_t nth, std::string_view name = {});
+// The name of the call that has failed since fail_call(), or empty.
+std::string failed_call();
+
+// Delivers a SEND that the peer of this queue pair never posted.
+void inject_frame(uint32_t to, std::vector<std::byte> bytes);
+// Nothing enters or leaves the adapter, and no event says so. InfiniBand senders run out of retries; iWARP
+// connections stall until the cable is back.
+void set_cable(int adapter, bool connected);
+// As set_cable(), with the port's state and events.
+void set_port(int adapter, bool up);
+void fail_queue_pair(uint32_t number);
+void fail_completion_queues(int adapter);
+void remove_adapter(int adapter);
+
+} // namespace ibx::sim
+#pragma GCC visibility pop
