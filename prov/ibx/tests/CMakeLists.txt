@@ -1,1 +1,5 @@
 add_subdirectory(sim)
+add_subdirectory(memory)
+add_subdirectory(shm)
+add_subdirectory(verbs)
+add_subdirectory(unit)

@@ -1,0 +1,12 @@
+# Each layer is an object library, so that the tests can link the very objects that ship.
+function(ibx_layer name)
+    add_library(${name} OBJECT ${ARGN})
+    target_include_directories(${name} PUBLIC ${PROJECT_SOURCE_DIR}/prov/ibx/src)
+    target_link_libraries(${name} PUBLIC ibx_public_header Threads::Threads)
+endfunction()
+
+add_subdirectory(support)
+add_subdirectory(memory)
+add_subdirectory(link)
+add_subdirectory(protocol)
+add_subdirectory(ofi)

@@ -1,0 +1,2 @@
+add_subdirectory(shm)
+add_subdirectory(verbs)

@@ -1,0 +1,226 @@
+#pragma once
+
+#include <memory>
+#include <optional>
+#include <span>
+#include <string>
+#include <vector>
+
+#include "memory/registrar.h"
+#include "support/address.h"
+#include "support/list.h"
+#include "support/runtime.h"
+#include "support/settings.h"
+#include "support/statistics.h"
+
+// What the protocol asks of a link: reliable, ordered frames, and direct transfers where it has them.
+// A link never calls upward. It and its connections are used under their domain's lock.
+namespace ibx {
+
+class RegistrationCache;
+
+using Bytes = std::span<const std::byte>;
+
+constexpr size_t kMaxGreeting = 50;         // bytes that ride on a connect, an accept or a reject
+constexpr size_t kMinFrame = 4096 + 512;    // every link carries frames this long
+constexpr size_t kMaxFragments = 8;         // on each side of one transfer
+constexpr size_t kMaxStagedTransfer = 4096; // see Transfer::staged
+
+enum class LinkKind { self, shm, verbs, proxy };
+
+struct Fragment {
+    uint64_t address;
+    uint64_t length; // never 0
+    uint32_t key;    // local or remote adapter key; unused by a link with no cache()
+};
+
+// One direct copy between local and remote memory. Both sides have the same total length, but their
+// fragments need not line up. The caller keeps it alive until its event, or until the connection closes.
+struct Transfer : Hook<Transfer> {
+    enum class Direction : uint8_t { read, write };
+
+    Direction direction;
+    bool staged;  // the local side has no keys, so the link copies it; at most kMaxStagedTransfer bytes
+    bool visible; // a write is finished only when the target's CPU can see it
+    bool quiet;   // nobody is waiting, so the event may come late (at the latest through service())
+    bool more;    // as FrameFlags::more
+    uint8_t local_count;
+    uint8_t remote_count;
+    Fragment local[kMaxFragments];
+    Fragment remote[kMaxFragments];
+
+    // Set by the link. FI_EOPNOTSUPP means that the data must go by frames instead. After FI_EACCES,
+    // the peer's refusal of a key or a range, the connection may go down too.
+    int error;
+    uint64_t link_state[4]; // the link's own, with its Hook
+};
+
+struct FrameFlags {
+    bool more = false;    // more follows at once; the doorbell may wait for it, or for the next poll()
+    bool confirm = false; // report a `confirmed` event; only with Confirmation::on_request
+};
+
+// How the sender learns that a frame has reached the peer.
+enum class Confirmation : uint8_t { at_commit, on_request, never };
+
+// Valid from the `up` event on.
+struct ConnectionTraits {
+    LinkKind kind;
+    Confirmation confirmation;
+    bool has_descriptors; // a peer may be able to use the fragments that this side names
+    bool can_read;
+    bool can_write;
+    bool checks_keys;    // transfers are checked against remote keys with no help from the peer's process
+    size_t max_frame;    // at least kMinFrame; the same both ways
+    size_t stream_frame; // the best frame size for a long stream; from kMinFrame to max_frame
+    size_t eager_limit;  // the default of FI_IBX_EAGER_LIMIT
+    size_t direct_limit; // the default of FI_IBX_DIRECT_LIMIT
+};
+
+// Why a connection went down. The link does not log it.
+struct Fault {
+    // FI_ECONNREFUSED: nobody listens, or the peer rejected. FI_EAGAIN: its backlog is full.
+    // FI_EHOSTUNREACH, FI_ETIMEDOUT: no route or no answer. FI_ECONNRESET: the peer closed or died.
+    // EPROTO: it broke the link's rules. Anything else is a local failure.
+    int code = 0;
+    std::string reason; // the cause, and the remedy if there is one
+};
+
+class Connection {
+public:
+    // Room for a frame of `size` bytes, 8-byte aligned, to fill and commit() at once. Null when the
+    // frame cannot go now; one `writable` event then follows when it is worth trying again.
+    virtual std::byte* reserve(size_t size) noexcept = 0;
+    virtual void commit(FrameFlags flags) noexcept = 0;
+
+    // Always accepts. Transfers start in order, and a frame committed later does not pass a write.
+    virtual void start(Transfer& transfer) noexcept = 0;
+
+    // Whether all that was committed would reach the peer even if this side closed now. Calling it
+    // hurries that along.
+    virtual bool drained() noexcept = 0;
+
+    // On return the link has let go of every Transfer and its memory, and `owner` is null. The object
+    // stays valid for the batch of events in hand, and the link then frees it.
+    virtual void close() noexcept = 0;
+
+    virtual Bytes greeting() const = 0; // from the peer's accept or reject; empty if neither came
+    virtual Address local_address() const = 0;
+    virtual std::string describe() const = 0; // state, credits and queues, as "name=value ..."
+
+    void* owner = nullptr;
+    ConnectionTraits traits{};
+    Fault fault;
+
+protected:
+    ~Connection() = default;
+};
+
+struct ConnectionCloser {
+    void operator()(Connection* connection) const { connection->close(); }
+};
+using ConnectionHandle = std::unique_ptr<Connection, ConnectionCloser>;
+
+// For each connection: `up`, then the others in order, and `down` last. All frames that reached this
+// side come before `down`. A connection that never came up has only `down`.
+struct LinkEvent {
+    enum class Kind : uint8_t { frame, transferred, confirmed, writable, up, down };
+
+    Connection* connection;
+    union {
+        const std::byte* frame; // valid until the next poll(); the peer may be able to change it
+        Transfer* transfer;
+    };
+    uint32_t size; // the frame's length, or how many more frames are confirmed
+    Kind kind;
+};
+
+// A peer's wish to connect. Destroying it unanswered refuses it.
+class Request {
+public:
+    virtual ~Request() = default;
+    virtual LinkKind kind() const = 0;
+    virtual Bytes greeting() const = 0;
+    virtual Address local_address() const = 0; // what the peer dialled
+    virtual Address remote_address() const = 0;
+    virtual void reject(Bytes greeting) noexcept = 0;
+};
+
+// Belongs to no link, because a passive endpoint has no domain. A Request may outlive its listener.
+class Listener {
+public:
+    virtual ~Listener() = default;
+    virtual Address address() const = 0; // with the port that it got
+    virtual int fd() const = 0;          // readable when next() may have something
+    // Never blocks. Null when nothing is waiting. Logs and drops requests that it cannot serve.
+    virtual std::unique_ptr<Request> next() noexcept = 0;
+};
+
+// One domain's use of one kind of link.
+class Link {
+public:
+    virtual ~Link() = default;
+
+    // Makes one attempt, which ends in `up` or `down`; retries and deadlines are the caller's. Gives
+    // null if this link can tell at once that `remote` is not there. Both calls throw Failure, and
+    // both greetings are non-empty.
+    virtual ConnectionHandle connect(const Address& local, const Address& remote, Bytes greeting) = 0;
+    virtual ConnectionHandle accept(std::unique_ptr<Request> request, Bytes greeting) = 0;
+
+    // Takes back the last batch, rings any doorbell that `more` held back, and gives the next batch.
+    // The batch stays as it is through every other call. An empty one means that nothing is waiting.
+    virtual std::span<const LinkEvent> poll() noexcept = 0;
+
+    // Clears wake_fd() and makes it readable as soon as anything new is there for poll(). What came
+    // before need not wake it, so the caller polls once more. Only arm() ever clears it.
+    virtual void arm() noexcept = 0;
+    virtual int wake_fd() const = 0;
+
+    // Handles connection and adapter events and timers, and says when it next must run. It runs also
+    // whenever service_fd() is readable, and at least once a second. A poll() follows each call.
+    virtual TimePoint service(TimePoint now) noexcept = 0;
+    virtual int service_fd() const = 0;
+
+    // Null if transfers need no registration.
+    virtual RegistrationCache* cache() noexcept { return nullptr; }
+
+    virtual void report(Statistics& statistics) const = 0;
+};
+
+// One adapter port, which is one domain.
+struct Port {
+    std::string device; // "mlx5_0"
+    unsigned number = 1;
+    std::string transport;          // "InfiniBand", "RoCE" or "iWARP"
+    std::string interface;          // its network device, if it has an address
+    std::vector<Address> addresses; // with port 0
+    unsigned prefix_length = 0;     // of the first address's subnet
+    bool up = false;
+    size_t mtu = 0;
+    uint64_t bits_per_second = 0;
+    uint32_t vendor_id = 0;
+    uint32_t device_id = 0;
+    std::string firmware;
+};
+
+// The way into one kind of link. All of it throws Failure.
+class Driver {
+public:
+    // Every port, also one that is down or has no address. The shm driver has exactly one.
+    virtual std::vector<Port> ports(const Settings& settings) const = 0;
+
+    // `port` is the domain's, which for the shm link may be an adapter's.
+    virtual std::unique_ptr<Link> open(const Port& port, const Settings& settings) const = 0;
+
+    // The address may be the wildcard, and port 0 picks a free one. FI_EADDRINUSE if it is taken.
+    virtual std::unique_ptr<Listener> listen(const Address& address, const Settings& settings) const = 0;
+
+protected:
+    ~Driver() = default;
+};
+
+const Driver& shm_driver();
+const Driver& verbs_driver();
+const Driver& proxy_driver();
+
+} // namespace ibx

@@ -1,0 +1,6 @@
+ibx_layer(ibx_support
+    address.cpp failure.cpp fork.cpp handles.cpp log.cpp parse.cpp service.cpp settings.cpp statistics.cpp
+    text.cpp thread.cpp)
+
+# Apart, so that the simulation can put a virtual clock in its place.
+ibx_layer(ibx_runtime runtime.cpp)

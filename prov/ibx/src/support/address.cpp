@@ -1,0 +1,73 @@
+#include "support/address.h"
+
+#include <arpa/inet.h>
+
+#include <cstring>
+
+#include "support/text.h"
+
+namespace ibx {
+
+Address::Address(sa_family_t family, const Ip& ip, uint16_t port) {
+    v6_.sin6_family = family;
+    v6_.sin6_port = htons(port);
+    if (family == AF_INET) {
+        std::memcpy(&v4_.sin_addr, ip.data(), sizeof v4_.sin_addr);
+    } else {
+        std::memcpy(&v6_.sin6_addr, ip.data(), sizeof v6_.sin6_addr);
+    }
+}
+
+std::optional<Address> Address::from(const void* socket_address, size_t size) {
+    if (!socket_address || size < sizeof(sockaddr_in)) return std::nullopt;
+    Address address;
+    std::memcpy(&address.v6_, socket_address, offsetof(sockaddr_in, sin_zero));
+    if (address.family() == AF_INET) return address;
+    if (address.family() != AF_INET6 || size < sizeof(sockaddr_in6)) return std::nullopt;
+    std::memcpy(&address.v6_, socket_address, sizeof(sockaddr_in6));
+    return address;
+}
+
+Address::Ip Address::ip() const {
+    Ip ip{};
+    if (family() == AF_INET) {
+        std::memcpy(ip.data(), &v4_.sin_addr, sizeof v4_.sin_addr);
+    } else {
+        std::memcpy(ip.data(), &v6_.sin6_addr, sizeof v6_.sin6_addr);
+    }
+    return ip;
+}
+
+bool Address::is_loopback() const {
+    return family() == AF_INET ? ip()[0] == IN_LOOPBACKNET : IN6_IS_ADDR_LOOPBACK(&v6_.sin6_addr);
+}
+
+Address Address::with_port(uint16_t port) const {
+    Address changed = *this;
+    changed.v6_.sin6_port = htons(port);
+    return changed;
+}
+
+Address Address::with_scope_of(const Address& local) const {
+    Address changed = *this;
+    if (is_link_local() && local.family() == AF_INET6) changed.v6_.sin6_scope_id = local.v6_.sin6_scope_id;
+    return changed;
+}
+
+std::string Address::host() const {
+    char text[INET6_ADDRSTRLEN] = "none";
+    if (valid()) inet_ntop(family(), ip().data(), text, sizeof text);
+    return text;
+}
+
+std::string Address::text() const {
+    return family() == AF_INET6 ? concat("[", host(), "]:", port()) : concat(host(), ":", port());
+}
+
+} // namespace ibx
+
+size_t std::hash<ibx::Address>::operator()(const ibx::Address& address) const noexcept {
+    const ibx::Address::Ip ip = address.ip();
+    const std::string_view bytes(reinterpret_cast<const char*>(ip.data()), ip.size());
+    return std::hash<std::string_view>{}(bytes) + address.port();
+}

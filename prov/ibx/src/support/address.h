@@ -1,0 +1,61 @@
+#pragma once
+
+#include <netinet/in.h>
+
+#include <array>
+#include <compare>
+#include <cstdint>
+#include <functional>
+#include <optional>
+#include <string>
+
+namespace ibx {
+
+// An IPv4 or IPv6 address with a port. An IPv6 scope is carried along but never compared, since it
+// means something on one host only.
+class Address {
+public:
+    using Ip = std::array<uint8_t, 16>; // IPv4 uses the first four bytes
+
+    Address() = default;
+    Address(sa_family_t family, const Ip& ip, uint16_t port);
+
+    // Gives nothing unless `size` bytes hold a whole sockaddr_in or sockaddr_in6.
+    static std::optional<Address> from(const void* socket_address, size_t size = sizeof(sockaddr_in6));
+    static Address any(sa_family_t family) { return {family, {}, 0}; }
+
+    const sockaddr* get() const { return reinterpret_cast<const sockaddr*>(&v6_); }
+    socklen_t size() const { return family() == AF_INET ? sizeof v4_ : sizeof v6_; }
+    sa_family_t family() const { return v6_.sin6_family; }
+    uint16_t port() const { return ntohs(v6_.sin6_port); }
+    Ip ip() const;
+
+    bool valid() const { return family() != AF_UNSPEC; }
+    bool is_any() const { return ip() == Ip{}; }
+    bool is_loopback() const;
+    bool is_link_local() const { return family() == AF_INET6 && IN6_IS_ADDR_LINKLOCAL(&v6_.sin6_addr); }
+    bool same_host(const Address& other) const { return family() == other.family() && ip() == other.ip(); }
+
+    Address with_port(uint16_t port) const;
+    Address with_scope_of(const Address& local) const;
+
+    std::string host() const; // "192.0.2.1"
+    std::string text() const; // "192.0.2.1:7", "[2001:db8::1]:7"
+
+    bool operator==(const Address& other) const { return same_host(other) && port() == other.port(); }
+
+private:
+    union {
+        sockaddr_in v4_;
+        sockaddr_in6 v6_{};
+    };
+};
+
+inline void append(std::string& text, const Address& address) { text += address.text(); }
+
+} // namespace ibx
+
+template <>
+struct std::hash<ibx::Address> {
+    size_t operator()(const ibx::Address& address) const noexcept;
+};

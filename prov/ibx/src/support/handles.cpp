@@ -1,0 +1,52 @@
+#include "support/handles.h"
+
+#include <sys/epoll.h>
+#include <sys/eventfd.h>
+#include <sys/mman.h>
+#include <unistd.h>
+
+#include "support/failure.h"
+#include "support/fork.h"
+
+namespace ibx {
+
+UniqueFd::UniqueFd(int fd) noexcept : fd_(fd) {
+    if (fd_ >= 0) close_in_children(fd_, true);
+}
+
+UniqueFd::~UniqueFd() {
+    if (fd_ < 0) return;
+    close_in_children(fd_, false);
+    close(fd_);
+}
+
+Mapping::Mapping(size_t size, int protection, int flags, int fd, long offset) : size_(size) {
+    void* start = mmap(nullptr, size, protection, flags, fd, offset);
+    if (start == MAP_FAILED) fail_from_errno("mapping memory");
+    data_ = static_cast<std::byte*>(start);
+    madvise(data_, size_, MADV_DONTFORK);
+}
+
+Mapping::~Mapping() {
+    if (data_) munmap(data_, size_);
+}
+
+Bell::Bell() : fd_(checked(eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK), "creating an eventfd")) {}
+
+void Bell::ring() const noexcept { eventfd_write(fd(), 1); }
+
+void Bell::clear() const noexcept {
+    eventfd_t rings;
+    eventfd_read(fd(), &rings);
+}
+
+FdSet::FdSet() : fd_(checked(epoll_create1(EPOLL_CLOEXEC), "creating an epoll set")) {}
+
+void FdSet::add(int fd, void* note) const {
+    epoll_event interest{.events = EPOLLIN, .data = {.ptr = note}};
+    checked(epoll_ctl(fd_.get(), EPOLL_CTL_ADD, fd, &interest), "adding to an epoll set");
+}
+
+void FdSet::remove(int fd) const noexcept { epoll_ctl(fd_.get(), EPOLL_CTL_DEL, fd, nullptr); }
+
+} // namespace ibx

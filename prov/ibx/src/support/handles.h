@@ -1,0 +1,83 @@
+#pragma once
+
+#include <cstddef>
+#include <memory>
+#include <utility>
+
+namespace ibx {
+
+template <auto release>
+struct Releaser {
+    void operator()(auto* object) const { release(object); }
+};
+
+// Owns an object of a C library, as in Handle<ibv_pd, ibv_dealloc_pd>.
+template <typename T, auto release>
+using Handle = std::unique_ptr<T, Releaser<release>>;
+
+// Owns a file descriptor. A forked child closes its copy at once.
+class UniqueFd {
+public:
+    UniqueFd() = default;
+    explicit UniqueFd(int fd) noexcept;
+    UniqueFd(UniqueFd&& other) noexcept : fd_(std::exchange(other.fd_, -1)) {}
+    UniqueFd& operator=(UniqueFd other) noexcept {
+        std::swap(fd_, other.fd_);
+        return *this;
+    }
+    ~UniqueFd();
+
+    int get() const { return fd_; }
+    explicit operator bool() const { return fd_ >= 0; }
+
+private:
+    int fd_ = -1;
+};
+
+// Owns a range of mapped memory. A forked child does not inherit it.
+class Mapping {
+public:
+    Mapping() = default;
+    // Arguments as for mmap. Throws Failure.
+    Mapping(size_t size, int protection, int flags, int fd = -1, long offset = 0);
+    Mapping(Mapping&& other) noexcept : data_(std::exchange(other.data_, nullptr)), size_(other.size_) {}
+    Mapping& operator=(Mapping other) noexcept {
+        std::swap(data_, other.data_);
+        std::swap(size_, other.size_);
+        return *this;
+    }
+    ~Mapping();
+
+    std::byte* data() const { return data_; }
+    size_t size() const { return size_; }
+
+private:
+    std::byte* data_ = nullptr;
+    size_t size_ = 0;
+};
+
+// An eventfd: readable from ring() until clear().
+class Bell {
+public:
+    Bell();
+    void ring() const noexcept;
+    void clear() const noexcept;
+    int fd() const { return fd_.get(); }
+
+private:
+    UniqueFd fd_;
+};
+
+// An epoll set: readable while any descriptor in it is.
+class FdSet {
+public:
+    FdSet();
+    void add(int fd, void* note = nullptr) const;
+    void remove(int fd) const noexcept;
+    int fd() const { return fd_.get(); }
+
+private:
+    UniqueFd fd_;
+};
+
+} // namespace ibx

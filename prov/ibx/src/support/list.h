@@ -1,0 +1,78 @@
+#pragma once
+
+namespace ibx {
+
+// A base class that lets an object stand in one List at a time. Tags tell several hooks apart.
+template <typename Tag = void>
+class Hook {
+public:
+    Hook() = default;
+    Hook(const Hook&) = delete;
+    Hook& operator=(const Hook&) = delete;
+    ~Hook() { unlink(); }
+
+    bool linked() const { return next_ != this; }
+
+    void unlink() {
+        previous_->next_ = next_;
+        next_->previous_ = previous_;
+        next_ = previous_ = this;
+    }
+
+private:
+    template <typename, typename>
+    friend class List;
+
+    void link_before(Hook& other) {
+        next_ = &other;
+        previous_ = other.previous_;
+        previous_->next_ = other.previous_ = this;
+    }
+
+    Hook* next_ = this;
+    Hook* previous_ = this;
+};
+
+// An intrusive list. It owns nothing and never allocates.
+template <typename T, typename Tag = void>
+class List {
+public:
+    // Looks one step ahead, so a loop may unlink or destroy the element that it stands on.
+    class Iterator {
+    public:
+        explicit Iterator(Hook<Tag>* at) : at_(at), next_(at->next_) {}
+        T& operator*() const { return static_cast<T&>(*at_); }
+        bool operator!=(const Iterator& other) const { return at_ != other.at_; }
+        void operator++() { *this = Iterator(next_); }
+
+    private:
+        Hook<Tag>* at_;
+        Hook<Tag>* next_;
+    };
+
+    Iterator begin() const { return Iterator(head_.next_); }
+    Iterator end() const { return Iterator(const_cast<Hook<Tag>*>(&head_)); }
+
+    bool empty() const { return !head_.linked(); }
+    T& front() const { return static_cast<T&>(*head_.next_); }
+    T& back() const { return static_cast<T&>(*head_.previous_); }
+
+    void push_back(T& item) { hook(item).link_before(head_); }
+    void push_front(T& item) { hook(item).link_before(*head_.next_); }
+
+    T& pop_front() {
+        T& item = front();
+        remove(item);
+        return item;
+    }
+
+    static void remove(T& item) { hook(item).unlink(); }
+    static bool holds(T& item) { return hook(item).linked(); }
+
+private:
+    static Hook<Tag>& hook(T& item) { return item; }
+
+    Hook<Tag> head_;
+};
+
+} // namespace ibx

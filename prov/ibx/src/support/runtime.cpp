@@ -1,0 +1,34 @@
+#include "support/runtime.h"
+
+#include <poll.h>
+#include <sys/random.h>
+
+#include <algorithm>
+
+#include "support/service.h"
+#include "support/thread.h"
+
+namespace ibx {
+
+TimePoint now() noexcept { return std::chrono::steady_clock::now(); }
+
+uint64_t random_bits() noexcept {
+    uint64_t bits = 0;
+    while (getrandom(&bits, sizeof bits, 0) < 0 && errno == EINTR) continue;
+    return bits;
+}
+
+void run_in_background(Service& service) {
+    start_thread("ibx service", [&service] {
+        for (;;) wait_readable(service.fd(), service.step());
+    });
+}
+
+void wait_readable(int fd, TimePoint deadline) noexcept {
+    const long left = std::max(deadline - now(), Duration::zero()).count();
+    const timespec timeout{left / 1'000'000'000, left % 1'000'000'000};
+    pollfd interest{.fd = fd, .events = POLLIN};
+    ppoll(&interest, 1, deadline == kNever ? nullptr : &timeout, nullptr);
+}
+
+} // namespace ibx

@@ -1,0 +1,24 @@
+#pragma once
+
+#include <chrono>
+#include <cstdint>
+
+// All that makes one run differ from the next. The simulation links its own definitions.
+namespace ibx {
+
+using Duration = std::chrono::nanoseconds;
+using TimePoint = std::chrono::time_point<std::chrono::steady_clock, Duration>;
+constexpr TimePoint kNever = TimePoint::max();
+
+class Service;
+
+TimePoint now() noexcept;
+uint64_t random_bits() noexcept;
+
+// Has Service::step() called until the process ends.
+void run_in_background(Service& service);
+
+// Sleeps until `fd` is readable or `deadline` has come. It may return sooner.
+void wait_readable(int fd, TimePoint deadline) noexcept;
+
+} // namespace ibx

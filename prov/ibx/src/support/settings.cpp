@@ -1,0 +1,143 @@
+#include "support/settings.h"
+
+#include <unistd.h>
+
+#include <algorithm>
+#include <atomic>
+#include <cstdlib>
+
+#include "support/failure.h"
+#include "support/log.h"
+#include "support/parse.h"
+
+namespace ibx {
+namespace {
+
+constexpr std::string_view kPrefix = "FI_IBX_";
+using Text = std::string_view;
+
+std::optional<size_t> size_or_auto(Text text, size_t least, size_t most) {
+    if (equal_ignoring_case(text, "auto")) return std::nullopt;
+    return parse_size(text, least, most);
+}
+
+NodeChoice parse_node(Text text) {
+    using enum NodeChoice::Kind;
+    if (equal_ignoring_case(text, "adapter") || equal_ignoring_case(text, "auto")) return {adapter};
+    if (equal_ignoring_case(text, "thread") || equal_ignoring_case(text, "local")) return {thread};
+    if (text.find_first_not_of("0123456789") != Text::npos) {
+        fail(FI_EINVAL, "expected adapter, thread or the number of a NUMA node");
+    }
+    return {number, static_cast<unsigned>(parse_size(text, 0, 1023))};
+}
+
+constexpr SettingSpec kSpecs[] = {
+    {"LINK", "auto",
+     "What carries the traffic: verbs, shm, proxy, or auto for shared memory within a host and verbs "
+     "between hosts.",
+     [](Text text, Settings& to) {
+         to.link = LinkChoice(parse_word(text, {"auto", "verbs", "shm", "proxy"}));
+     }},
+    {"STATS", "0", "Print a line of counts on stderr when an endpoint closes.",
+     [](Text text, Settings& to) { to.stats = parse_switch(text); }},
+    {"LAYERING", "0", "Let utility providers such as ofi_rxm stack on ibx.",
+     [](Text text, Settings& to) { to.layering = parse_switch(text); }},
+    {"APPLICATION_KEYS", "1",
+     "Grant requests for memory keys that the application chooses. With 0, MPICH falls back to provider "
+     "keys, which make its RMA one-sided on verbs.",
+     [](Text text, Settings& to) { to.application_keys = parse_switch(text); }},
+    {"EAGER_LIMIT", "auto",
+     "The largest message sent without waiting for its receive. Larger ones go by rendezvous. Messages "
+     "up to the inject size are always eager.",
+     [](Text text, Settings& to) { to.eager_limit = size_or_auto(text, 0, size_t{1} << 30); }},
+    {"DIRECT_LIMIT", "auto",
+     "The smallest rendezvous payload that moves straight between the two buffers. Smaller ones are "
+     "copied through frames.",
+     [](Text text, Settings& to) { to.direct_limit = size_or_auto(text, 0, SIZE_MAX); }},
+    {"RENDEZVOUS", "read",
+     "How this process takes in a large message: read it from the sender, have the sender write it, or "
+     "copy it through frames.",
+     [](Text text, Settings& to) {
+         to.rendezvous = RendezvousMode(parse_word(text, {"read", "write", "copy"}));
+     }},
+    {"UNEXPECTED_BYTES", "256MiB",
+     "An endpoint's budget for the payload of messages that no receive has matched. Near it, senders "
+     "keep their payloads.",
+     [](Text text, Settings& to) { to.unexpected_bytes = parse_size(text, 1); }},
+    {"UNEXPECTED_MESSAGES", "1M",
+     "An endpoint's cap on messages that no receive has matched. At the cap, senders get FI_EAGAIN.",
+     [](Text text, Settings& to) { to.unexpected_messages = parse_size(text, 1); }},
+    {"CONNECT_TIMEOUT", "30s", "How long to keep trying to reach a peer.",
+     [](Text text, Settings& to) { to.connect_timeout = parse_duration(text); }},
+    {"PEER_TIMEOUT", "30s", "How long a vanished host or a cut cable may go unnoticed.",
+     [](Text text, Settings& to) { to.peer_timeout = parse_duration(text); }},
+    {"CLOSE_TIMEOUT", "10s", "How long closing an endpoint waits to deliver the sends that it accepted.",
+     [](Text text, Settings& to) { to.close_timeout = parse_duration(text); }},
+    {"CREDITS", "auto", "The most frames that one peer may have on their way to this process.",
+     [](Text text, Settings& to) { to.credits = size_or_auto(text, 2, 1024); }},
+    {"RECEIVE_BUFFERS", "auto",
+     "Receive buffers on verbs: shared among all peers, strict for a private queue that backs every "
+     "credit, or auto for shared wherever the adapter allows it.",
+     [](Text text, Settings& to) {
+         to.receive_buffers = ReceiveBuffers(parse_word(text, {"auto", "shared", "strict"}));
+     }},
+    {"TOS", "auto", "The type-of-service byte of RoCE connections, from 0 to 255.",
+     [](Text text, Settings& to) { to.type_of_service = size_or_auto(text, 0, 255); }},
+    {"NUMA_NODE", "adapter",
+     "Where registered buffer pools lie: a node number, adapter, or thread for the node of the thread "
+     "that opens the domain.",
+     [](Text text, Settings& to) { to.numa_node = parse_node(text); }},
+    {"MOVE_PAGES", "0", "Let fi_mr_reg move the application's pages to the node of the pools.",
+     [](Text text, Settings& to) { to.move_pages = parse_switch(text); }},
+    {"PROXY_SOCKET", "/run/ibx/proxy.sock", "The socket of ibx_proxyd, for FI_IBX_LINK=proxy.",
+     [](Text text, Settings& to) { to.proxy_socket = text; }},
+};
+
+void warn_of_unknown_variables() {
+    static std::atomic<size_t> last_reported;
+    std::string unknown;
+    for (char** entry = environ; *entry; ++entry) {
+        const Text variable = Text(*entry).substr(0, Text(*entry).find('='));
+        if (!equal_ignoring_case(variable.substr(0, kPrefix.size()), kPrefix)) continue;
+        const auto named = [&](const SettingSpec& spec) { return spec.variable() == variable; };
+        if (std::none_of(std::begin(kSpecs), std::end(kSpecs), named))
+            unknown += concat(" ", quote(variable));
+    }
+    const size_t digest = std::hash<std::string>{}(unknown);
+    if (last_reported.exchange(digest) != digest && !unknown.empty()) {
+        log::error("ignoring unknown setting", unknown, "; ibx_info and fi_ibx(7) list the right names");
+    }
+}
+
+} // namespace
+
+std::span<const SettingSpec> setting_specs() { return kSpecs; }
+
+std::string SettingSpec::variable() const { return concat(kPrefix, name); }
+
+std::string SettingSpec::value_in_force() const {
+    const char* given = std::getenv(variable().c_str());
+    return std::string(given && !trimmed(given).empty() ? trimmed(given) : default_value);
+}
+
+Settings Settings::defaults() {
+    Settings settings{};
+    for (const SettingSpec& spec : kSpecs) spec.parse(spec.default_value, settings);
+    return settings;
+}
+
+Settings Settings::from_environment() {
+    warn_of_unknown_variables();
+    Settings settings{};
+    for (const SettingSpec& spec : kSpecs) {
+        const std::string value = spec.value_in_force();
+        try {
+            spec.parse(value, settings);
+        } catch (const Failure& failure) {
+            fail(FI_EINVAL, spec.variable(), "=", quote(value), ": ", failure.what());
+        }
+    }
+    return settings;
+}
+
+} // namespace ibx

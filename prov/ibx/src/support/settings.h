@@ -1,0 +1,64 @@
+#pragma once
+
+#include <optional>
+#include <span>
+#include <string>
+#include <string_view>
+
+#include "support/runtime.h"
+
+namespace ibx {
+
+enum class LinkChoice { automatic, verbs, shm, proxy };
+enum class RendezvousMode { read, write, copy };
+enum class ReceiveBuffers { automatic, shared, strict };
+
+struct NodeChoice {
+    enum class Kind { adapter, thread, number } kind = Kind::adapter;
+    unsigned number = 0;
+};
+
+// The FI_IBX_* variables. Their defaults and meanings stand in the table in settings.cpp. An empty
+// optional is "auto": the link decides.
+struct Settings {
+    LinkChoice link;
+    bool stats;
+    bool layering;
+    bool application_keys;
+
+    std::optional<size_t> eager_limit;
+    std::optional<size_t> direct_limit;
+    RendezvousMode rendezvous;
+    size_t unexpected_bytes;
+    size_t unexpected_messages;
+
+    Duration connect_timeout;
+    Duration peer_timeout;
+    Duration close_timeout;
+
+    std::optional<size_t> credits;
+    ReceiveBuffers receive_buffers;
+    std::optional<size_t> type_of_service;
+
+    NodeChoice numa_node;
+    bool move_pages;
+    std::string proxy_socket;
+
+    // Throws a Failure that names the variable with a bad value. Warns once of misspelt names.
+    static Settings from_environment();
+    static Settings defaults();
+};
+
+struct SettingSpec {
+    const char* name; // without "FI_IBX_"
+    const char* default_value;
+    const char* help;
+    void (*parse)(std::string_view text, Settings& settings);
+
+    std::string variable() const;
+    std::string value_in_force() const;
+};
+
+std::span<const SettingSpec> setting_specs();
+
+} // namespace ibx

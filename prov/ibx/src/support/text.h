@@ -1,0 +1,26 @@
+#pragma once
+
+#include <concepts>
+#include <string>
+#include <string_view>
+
+namespace ibx {
+
+inline void append(std::string& text, std::string_view part) { text += part; }
+void append(std::string& text, std::integral auto number) { text += std::to_string(number); }
+
+// Joins strings, integers and any type that has an append() of its own.
+std::string concat(const auto&... parts) {
+    std::string text;
+    (append(text, parts), ...);
+    return text;
+}
+
+std::string hex(unsigned long long number);
+
+// Puts outside text in quotes, with every byte that is not printable ASCII escaped.
+std::string quote(std::string_view text);
+
+bool equal_ignoring_case(std::string_view left, std::string_view right);
+
+} // namespace ibx

@@ -1,0 +1,10 @@
+#pragma once
+
+#include <functional>
+
+namespace ibx {
+
+// Starts a detached thread that takes none of the application's signals. Throws Failure.
+void start_thread(const char* name, std::function<void()> body);
+
+} // namespace ibx
