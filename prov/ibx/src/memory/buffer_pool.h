@@ -1,0 +1,68 @@
+#pragma once
+
+#include <deque>
+#include <vector>
+
+#include "memory/registration_cache.h"
+#include "support/handles.h"
+
+namespace ibx {
+
+struct Buffer {
+    std::byte* data; // aligned to a cache line
+    AdapterKeys keys;
+    uint32_t index; // for BufferPool::at()
+    Buffer* next;   // the holder's own while the buffer is taken
+};
+
+// Registered buffers of one size, on the domain's node. It grows in steps and never shrinks.
+class BufferPool {
+public:
+    struct Shape {
+        const char* purpose; // for messages: "receive buffers"
+        size_t buffer_size;
+        size_t first_step; // buffers
+        size_t most = UINT32_MAX;
+        Access access = Access::local_write;
+    };
+
+    // Registers the first step, or throws a Failure that says what is needed.
+    BufferPool(RegistrationCache& cache, const Shape& shape);
+    BufferPool(const BufferPool&) = delete;
+
+    // Null when all are taken and the pool cannot grow. The buffer given back last comes first.
+    Buffer* take() noexcept {
+        if (!free_ && !grow()) [[unlikely]] {
+            return nullptr;
+        }
+        return std::exchange(free_, free_->next);
+    }
+
+    void give(Buffer* buffer) noexcept { buffer->next = std::exchange(free_, buffer); }
+
+    Buffer& at(uint32_t index) noexcept { return buffers_[index]; }
+    size_t capacity() const { return buffers_.size(); }
+    size_t buffer_size() const { return shape_.buffer_size; }
+    void report(Statistics& statistics) const;
+
+private:
+    struct Step {
+        Mapping memory;
+        Registration registration;
+    };
+
+    bool grow() noexcept;
+    void add_step(size_t count);
+
+    Buffer* free_ = nullptr;
+    RegistrationCache& cache_;
+    Shape shape_;
+    size_t stride_;
+    size_t registered_bytes_ = 0;
+    unsigned refusals_due_ = 0;
+    bool warned_ = false;
+    std::deque<Buffer> buffers_;
+    std::vector<Step> steps_;
+};
+
+} // namespace ibx

@@ -1,0 +1,17 @@
+#pragma once
+
+#include <optional>
+#include <string>
+
+namespace ibx {
+
+// How many bytes this process may pin. Empty if there is no limit, or CAP_IPC_LOCK lifts it.
+std::optional<size_t> memlock_limit();
+
+// Whether less pinned memory elsewhere might cure this errno of a registration.
+bool is_shortage(int error);
+
+// The cause of a failed registration of `bytes`, with the remedy if it is the memlock limit.
+std::string explain_pin_failure(int error, size_t bytes);
+
+} // namespace ibx

@@ -1,0 +1,117 @@
+#pragma once
+
+#include <map>
+#include <memory>
+
+#include "memory/pages.h"
+#include "memory/placement.h"
+#include "memory/registrar.h"
+#include "support/list.h"
+#include "support/statistics.h"
+
+namespace ibx {
+
+class UnmapMonitor;
+
+// libfabric's FI_MR_CACHE_* variables.
+struct CacheLimits {
+    size_t bytes;
+    size_t count; // 0 turns caching off
+
+    // Throws a Failure that names the variable with a bad value.
+    static CacheLimits from_environment();
+};
+
+// Makes all of one domain's registrations, and keeps those of the application's buffers for as long as
+// their pages stay mapped. It is used under the domain's lock, and outlives its leases and pools.
+class RegistrationCache {
+    struct Entry;
+
+public:
+    // Keeps a range registered.
+    class Lease {
+    public:
+        Lease() = default;
+        explicit operator bool() const { return bool(entry_); }
+        AdapterKeys keys() const { return entry_->registration.keys(); }
+
+    private:
+        friend class RegistrationCache;
+        struct Return {
+            void operator()(Entry* entry) const noexcept { entry->cache.release(*entry); }
+        };
+
+        explicit Lease(Entry& entry) : entry_(&entry) { ++entry.users; }
+        std::unique_ptr<Entry, Return> entry_;
+    };
+
+    RegistrationCache(Registrar& registrar, const Placement& placement, const Settings& settings,
+                      CacheLimits limits = CacheLimits::from_environment());
+    RegistrationCache(const RegistrationCache&) = delete;
+    ~RegistrationCache();
+
+    // False means that the data must be copied instead. Memory that cannot be watched is registered
+    // for this lease only.
+    Lease acquire(const void* start, size_t size, Access access) noexcept;
+
+    // For fi_mr_reg: never cached, so its bounds are exact and destroying it revokes its keys.
+    Registration register_exactly(void* start, size_t size, Access access) noexcept;
+
+    // For ibx's own memory. Like the two above, it evicts idle entries until the range fits.
+    Registration pin(void* start, size_t size, Access access) noexcept;
+
+    // Lets go of memory that the application has unmapped. Call it now and then.
+    void service() noexcept;
+
+    // Unpins idle entries, the least recently used first, until `bytes` are freed. False if none was idle.
+    bool evict(size_t bytes = SIZE_MAX) noexcept;
+
+    const Placement& placement() const { return placement_; }
+    void report(Statistics& statistics) const;
+
+private:
+    // Owned by the index while it is cached, and by its leases after that. Linked while it is idle.
+    struct Entry : Hook<> {
+        Entry(RegistrationCache& owner, PageRange range, Access rights, Registration pinned)
+            : cache(owner), pages(range), access(rights), registration(std::move(pinned)) {}
+
+        RegistrationCache& cache;
+        PageRange pages;
+        Access access;
+        Registration registration;
+        unsigned users = 0;
+        bool cached = false;
+    };
+
+    // No entry contains another of the same access, so their ends are in order too.
+    using Index = std::map<std::pair<Access, uintptr_t>, Entry*>;
+
+    Entry* find(PageRange pages, Access access) const noexcept;
+    Lease register_anew(PageRange pages, Access access);
+    bool watch(PageRange pages);
+    bool make_room(size_t bytes) noexcept;
+    void insert(Entry& entry);
+    void invalidate(PageRange pages) noexcept;
+    void forget(Entry& entry) noexcept;
+    void release(Entry& entry) noexcept;
+    Registration pin_for_application(void* start, size_t size, Access access) noexcept;
+
+    Registrar& registrar_;
+    Placement placement_;
+    bool move_pages_;
+    CacheLimits limits_;
+
+    UnmapMonitor* monitor_ = nullptr; // from the first miss on
+    uint64_t unmaps_seen_ = 0;
+
+    Index index_;
+    List<Entry> idle_;
+    size_t cached_bytes_ = 0;
+    bool warned_ = false;
+
+    struct {
+        uint64_t registrations, failures, hits, evictions, invalidations, near_bytes, far_bytes;
+    } counts_{};
+};
+
+} // namespace ibx
