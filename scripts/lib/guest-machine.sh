@@ -1,0 +1,94 @@
+# shellcheck shell=bash
+# The guest's emulated machine. Booting it is slow, so it is booted once and saved; runs resume that.
+
+guest_files=$(dirname "${BASH_SOURCE[0]}")
+guest_packages=(qemu-system-x86 busybox-static cpio kmod xz-utils iproute2 ibverbs-providers)
+# Debian's cloud kernels are built without rdma_rxe.
+guest_kernel=linux-image-6.12-amd64
+guest_modules=(qemu_fw_cfg vmgenid 9pnet_virtio 9p overlay virtio_net veth sch_netem
+    crc32_generic rdma_rxe rdma_ucm)
+# Hardening and accounting only cost time under emulation. NUMA balancing would move tested pages.
+guest_kernel_options=(console=ttyS0 quiet panic=-1 mitigations=off init_on_alloc=0 hardened_usercopy=off
+    randomize_kstack_offset=off apparmor=0 audit=0 cgroup_disable=memory nowatchdog tsc=reliable
+    numa_balancing=disable)
+
+# A cable whose far end does not exist drops packets; with no cable at all they would jam the NIC.
+unplugged_cable() { echo "dgram,local.type=unix,local.path=$1/near,remote.type=unix,remote.path=$1/far"; }
+
+# machine_options HOSTS HOST CABLE JOB RESULTS: sets `machine` to the emulator's command line.
+machine_options() {
+    local share=security_model=none,multidevs=remap
+    machine=(qemu-system-x86_64 -machine q35 -accel "tcg,thread=multi" -cpu Nehalem -m 4G
+        -nodefaults -display none -no-reboot -serial "file:$4/console$2"
+        -kernel "$image/vmlinuz" -initrd "$image/initrd" -append "${guest_kernel_options[*]}"
+        -fw_cfg "name=opt/host,string=$2" -device vmgenid
+        -object "memory-backend-ram,id=m0,size=2G" -object "memory-backend-ram,id=m1,size=2G"
+        -numa "node,memdev=m0,cpus=0"
+        -device "pxb-pcie,id=node1,bus=pcie.0,bus_nr=32,numa_node=1"
+        -device "pcie-root-port,id=bay,bus=node1,chassis=1"
+        -netdev "$3,id=cable" -device "virtio-net-pci,bus=bay,netdev=cable,romfile="
+        -fsdev "local,id=root,path=/,readonly=on,$share" -device "virtio-9p-pci,bus=pcie.0,fsdev=root,mount_tag=root"
+        -fsdev "local,id=job,path=$4,$share" -device "virtio-9p-pci,bus=pcie.0,fsdev=job,mount_tag=job"
+        -fsdev "local,id=results,path=${5//,/,,},$share"
+        -device "virtio-9p-pci,bus=pcie.0,fsdev=results,mount_tag=results")
+    if (($1 == 1)); then
+        machine+=(-smp "2,sockets=2" -numa "node,memdev=m1,cpus=1")
+    else
+        machine+=(-smp 1 -numa "node,memdev=m1")
+    fi
+}
+
+download_kernel() {
+    apt-get -o APT::Sandbox::User="$(id -un)" download \
+        "$(apt-cache depends "$guest_kernel" | awk '/Depends: linux-image/ {print $2}')"
+}
+
+build_image() (
+    step "Fetching the guest's kernel (once)"
+    mkdir -p "$image"/build/initramfs/{bin,modules} && cd "$image/build" || exit
+    download_kernel || { as_root apt-get update -q && download_kernel; }
+    dpkg-deb --fsys-tarfile linux-image-*.deb | tar x
+    cp boot/vmlinuz-* ../vmlinuz
+    local version module order=100
+    version=$(ls lib/modules)
+    depmod -b . "$version"
+    for module in $(modprobe -d . -S "$version" --show-depends -a "${guest_modules[@]}" |
+        awk '$1 == "insmod" && !seen[$2]++ {print $2}'); do
+        order=$((order + 1))
+        xz -dc "$module" >"initramfs/modules/$order.ko"
+    done
+    cp /bin/busybox initramfs/bin/
+    install "$guest_files/guest-init" initramfs/init
+    (cd initramfs && find . | cpio --quiet -o -H newc -R 0:0) >initrd
+    mv initrd .. && rm -rf "$image/build"
+)
+
+# save_booted_machine HOSTS: boots as host 0, which waits in guest-init to be given a real number.
+save_booted_machine() {
+    step "Booting the guest to save its state (once)"
+    local scratch
+    scratch=$(mktemp -d)
+    machine_options "$1" 0 "$(unplugged_cable "$scratch")" "$scratch" "$scratch"
+    {
+        until grep -qs 'guest: booted' "$scratch/console0" || [[ -e $scratch/ended ]]; do sleep 0.2; done
+        printf '%s\n' 'migrate_set_parameter max-bandwidth 100G' 'migrate "exec:cat >state"' 'info migrate' quit
+    } | (cd "$scratch" && timeout --foreground 600 "${machine[@]}" -monitor stdio >monitor || touch ended) || true
+    grep -q 'status: completed' "$scratch/monitor" || fail "the guest did not boot; its logs are in $scratch"
+    mv "$scratch/state" "$state.new" && mv "$state.new" "$state"
+    rm -rf "$scratch"
+}
+
+# prepare_machine HOSTS: sets `image` and `state`, and makes what is missing.
+prepare_machine() {
+    install_packages "${guest_packages[@]}"
+    local recipe lock
+    recipe=$(qemu-system-x86_64 --version | cat - "$guest_files"/guest-{machine.sh,init} | sha256sum)
+    image=$(realpath -m "${GUEST_CACHE:-${XDG_CACHE_HOME:-$HOME/.cache}/ibx-guest}/${recipe:0:12}")
+    state=$image/state$1
+    mkdir -p "$image"
+    exec {lock}>"$image/lock"
+    flock "$lock"
+    [[ -f $image/initrd ]] || build_image
+    [[ -f $state ]] || save_booted_machine "$1"
+    exec {lock}>&-
+}
