@@ -1,0 +1,351 @@
+#include "sim/cm_id.h"
+
+#include <algorithm>
+#include <cstring>
+
+#include "sim/queue_pair.h"
+
+using namespace ibx::sim;
+using State = CmId::State;
+
+namespace {
+
+constexpr uint16_t kFirstEphemeralPort = 32768;
+constexpr uint16_t kEphemeralPorts = 28232;
+constexpr int kLargestBacklog = 1024;
+
+struct CmEvent : rdma_cm_event {
+    // A connect request counts against its listener.
+    CmId& owner() const { return id_of(listen_id ? listen_id : id); }
+
+    uint32_t owner_number = 0;
+    std::vector<std::byte> private_data;
+};
+
+struct EventChannel : rdma_event_channel {
+    EventQueue<CmEvent> events;
+    size_t users = 0;
+};
+
+EventChannel& channel_of(rdma_event_channel* channel) { return *static_cast<EventChannel*>(channel); }
+
+std::list<CmEvent> withdraw_events(const CmId& id) {
+    return channel_of(id.channel).events.extract([&id](const CmEvent& event) {
+        return &event.owner() == &id;
+    });
+}
+
+using PortTable = std::multimap<in_port_t, CmId*>;
+
+PortTable& ports() { return immortal<PortTable>(); }
+
+bool is_ip(const sockaddr& address) { return address.sa_family == AF_INET || address.sa_family == AF_INET6; }
+
+size_t size_of(const sockaddr& address) {
+    return address.sa_family == AF_INET ? sizeof(sockaddr_in) : sizeof(sockaddr_in6);
+}
+
+// Both families keep the port in the same place.
+in_port_t port_of(const sockaddr& address) { return reinterpret_cast<const sockaddr_in&>(address).sin_port; }
+
+std::string_view host_of(const sockaddr& address) {
+    const auto* bytes = reinterpret_cast<const char*>(&address);
+    if (address.sa_family == AF_INET) return {bytes + offsetof(sockaddr_in, sin_addr), sizeof(in_addr)};
+    return {bytes + offsetof(sockaddr_in6, sin6_addr), sizeof(in6_addr)};
+}
+
+bool is_wildcard(const sockaddr& address) {
+    return host_of(address).find_first_not_of('\0') == std::string::npos;
+}
+
+bool is_loopback(const sockaddr& address) {
+    if (address.sa_family == AF_INET) return host_of(address).front() == IN_LOOPBACKNET;
+    return IN6_IS_ADDR_LOOPBACK(&reinterpret_cast<const sockaddr_in6&>(address).sin6_addr);
+}
+
+const sockaddr& address_on(const Adapter& adapter, sa_family_t family) {
+    return family == AF_INET ? reinterpret_cast<const sockaddr&>(adapter.ipv4)
+                             : reinterpret_cast<const sockaddr&>(adapter.ipv6);
+}
+
+bool covers(const CmId& id, const sockaddr& address) {
+    const sockaddr& bound = id.route.addr.src_addr;
+    if (!is_wildcard(bound)) return host_of(bound) == host_of(address);
+    return bound.sa_family == address.sa_family || (bound.sa_family == AF_INET6 && !id.own_family_only);
+}
+
+bool port_is_taken(const CmId& id, in_port_t port, bool shares) {
+    const auto [first, last] = ports().equal_range(port);
+    return std::any_of(first, last, [&](const PortTable::value_type& entry) {
+        const CmId& other = *entry.second;
+        if (&other == &id || (shares && other.reuses_address && other.state != State::listening))
+            return false;
+        return covers(id, other.route.addr.src_addr) || covers(other, id.route.addr.src_addr);
+    });
+}
+
+in_port_t free_port(const CmId& id) {
+    for (uint32_t tried = 0; tried < kEphemeralPorts; ++tried) {
+        const in_port_t port = htons(kFirstEphemeralPort + (id.number + tried) % kEphemeralPorts);
+        if (!port_is_taken(id, port, false)) return port;
+    }
+    return 0;
+}
+
+int bind_id(CmId& id, const sockaddr& address) {
+    if (!is_ip(address)) return fail_with(EAFNOSUPPORT);
+    Adapter* adapter = adapter_with(address);
+    if (!adapter && !is_wildcard(address)) return fail_with(EADDRNOTAVAIL);
+    std::memcpy(&id.route.addr.src_storage, &address, size_of(address));
+    in_port_t& port = id.route.addr.src_sin.sin_port;
+    if (port != 0 && port_is_taken(id, port, id.reuses_address)) return fail_with(EADDRINUSE);
+    if (port == 0 && (port = free_port(id)) == 0) return fail_with(EADDRNOTAVAIL);
+    // As in the kernel, a loopback address is tied to no adapter.
+    if (adapter && !is_loopback(address)) id.attach(*adapter);
+    ports().emplace(port, &id);
+    id.holds_port = true;
+    id.state = State::bound;
+    return 0;
+}
+
+void finish_resolving_address(CmId& id) {
+    rdma_addr& route = id.route.addr;
+    Adapter* target = adapter_with(route.dst_addr);
+    Adapter* source = id.verbs ? &adapter_of(id.verbs) : target;
+    if (!target || !target->reachable() || !source->reachable()) {
+        id.state = State::bound;
+        return id.report(RDMA_CM_EVENT_ADDR_ERROR, -ETIMEDOUT);
+    }
+    if (is_wildcard(route.src_addr)) {
+        const in_port_t port = port_of(route.src_addr);
+        std::memcpy(&route.src_storage, &address_on(*source, route.dst_addr.sa_family),
+                    size_of(route.dst_addr));
+        route.src_sin.sin_port = port;
+    }
+    id.attach(*source);
+    id.state = State::address_resolved;
+    id.report(RDMA_CM_EVENT_ADDR_RESOLVED);
+}
+
+void finish_resolving_route(CmId& id) {
+    const bool found = adapter_of(id.verbs).reachable();
+    id.state = found ? State::route_resolved : State::address_resolved;
+    id.report(found ? RDMA_CM_EVENT_ROUTE_RESOLVED : RDMA_CM_EVENT_ROUTE_ERROR, found ? 0 : -ETIMEDOUT);
+}
+
+void destroy_id(CmId* id) {
+    abandon(*id);
+    for (const CmEvent& event : withdraw_events(*id)) {
+        if (event.listen_id) destroy_id(&id_of(event.id));
+    }
+    delete id;
+}
+
+} // namespace
+
+namespace ibx::sim {
+
+std::map<uint32_t, CmId*>& every_id() { return immortal<std::map<uint32_t, CmId*>>(); }
+
+CmId* find_id(uint32_t number) {
+    const auto found = every_id().find(number);
+    return found == every_id().end() ? nullptr : found->second;
+}
+
+Adapter* adapter_with(const sockaddr& address) {
+    for (Adapter* adapter : adapters()) {
+        if (is_loopback(address) || host_of(address_on(*adapter, address.sa_family)) == host_of(address))
+            return adapter;
+    }
+    return nullptr;
+}
+
+CmId* listener_at(const sockaddr& address) {
+    for (auto [entry, last] = ports().equal_range(port_of(address)); entry != last; ++entry) {
+        if (entry->second->state == State::listening && covers(*entry->second, address)) return entry->second;
+    }
+    return nullptr;
+}
+
+int call_error(std::string_view call, const CmId& id, State needed) {
+    if (fault_strikes(call)) return ENOMEM;
+    if (id.verbs && adapter_of(id.verbs).removed) return ENODEV;
+    return id.state == needed ? 0 : EINVAL;
+}
+
+CmId::CmId(rdma_event_channel* events, void* owner)
+    : rdma_cm_id{.channel = events, .context = owner, .ps = RDMA_PS_TCP, .qp_type = IBV_QPT_RC} {
+    every_id()[number] = this;
+    ++channel_of(channel).users;
+    ++world().live.ids;
+}
+
+CmId::~CmId() {
+    if (holds_port) {
+        auto entry = ports().lower_bound(port_of(route.addr.src_addr));
+        while (entry->second != this) ++entry;
+        ports().erase(entry);
+    }
+    every_id().erase(number);
+    --channel_of(channel).users;
+    --world().live.ids;
+}
+
+void CmId::attach(Adapter& adapter) {
+    verbs = &adapter;
+    port_num = kPort;
+}
+
+QueuePair* CmId::queue_pair() const { return static_cast<QueuePair*>(qp); }
+
+void CmId::report(rdma_cm_event_type type, int status, const Offer& offer, CmId* listener) {
+    CmEvent event{{this, listener, type, status, {offer.parameters}},
+                  (listener ? listener : this)->number,
+                  offer.private_data};
+    // An event shows the depths as its reader has to pass them on.
+    std::swap(event.param.conn.initiator_depth, event.param.conn.responder_resources);
+    channel_of(channel).events.push(std::move(event));
+}
+
+void CmId::later(std::function<void(CmId&)> task) {
+    tasks_.push_back(std::move(task));
+    wake();
+}
+
+bool CmId::step() {
+    if (tasks_.empty()) return false;
+    const auto task = std::move(tasks_.front());
+    tasks_.pop_front();
+    if (!verbs || !adapter_of(verbs).removed) task(*this);
+    return true;
+}
+
+} // namespace ibx::sim
+
+rdma_event_channel* rdma_create_event_channel() {
+    const Call call;
+    if (fault_strikes(__func__)) return null_with(EMFILE);
+    if (world().config.adapters == 0) return null_with(ENODEV);
+    auto* channel = new EventChannel{};
+    channel->fd = channel->events.descriptor();
+    ++world().live.event_channels;
+    return channel;
+}
+
+void rdma_destroy_event_channel(rdma_event_channel* channel) {
+    const Call call;
+    if (channel_of(channel).users > 0) return violation("destroy-order", "an event channel still has ids");
+    --world().live.event_channels;
+    delete &channel_of(channel);
+}
+
+int rdma_create_id(rdma_event_channel* channel, rdma_cm_id** result, void* owner, rdma_port_space space) {
+    const Call call;
+    if (fault_strikes(__func__)) return fail_with(ENOMEM);
+    if (space != RDMA_PS_TCP) return fail_with(EINVAL);
+    // An id without a channel can be bound. The blocking calls that it would also allow are not simulated.
+    *result = new CmId(channel ? channel : &immortal<EventChannel>(), owner);
+    return 0;
+}
+
+int rdma_destroy_id(rdma_cm_id* id) {
+    const Call call;
+    id_of(id).fetched.await(__func__);
+    if (id->qp) violation("destroy-order", "an id was destroyed before its queue pair");
+    destroy_id(&id_of(id));
+    return 0;
+}
+
+int rdma_migrate_id(rdma_cm_id* id, rdma_event_channel* channel) {
+    const Call call;
+    if (fault_strikes(__func__)) return fail_with(ENOMEM);
+    id_of(id).fetched.await(__func__);
+    const auto move = [channel](rdma_cm_id* moved) {
+        --channel_of(moved->channel).users;
+        ++channel_of(moved->channel = channel).users;
+    };
+    for (CmEvent& event : withdraw_events(id_of(id))) {
+        if (event.listen_id) move(event.id);
+        channel_of(channel).events.push(std::move(event));
+    }
+    move(id);
+    return 0;
+}
+
+int rdma_set_option(rdma_cm_id* id, int level, int option, void* value, size_t size) {
+    const Call call;
+    if (fault_strikes(__func__)) return fail_with(ENOMEM);
+    if (level != RDMA_OPTION_ID || option > RDMA_OPTION_ID_ACK_TIMEOUT) return fail_with(ENOSYS);
+    const bool is_flag = option == RDMA_OPTION_ID_REUSEADDR || option == RDMA_OPTION_ID_AFONLY;
+    if (size != (is_flag ? sizeof(int) : sizeof(uint8_t))) return fail_with(EINVAL);
+    if (option == RDMA_OPTION_ID_REUSEADDR) id_of(id).reuses_address = *static_cast<int*>(value);
+    if (option == RDMA_OPTION_ID_AFONLY) id_of(id).own_family_only = *static_cast<int*>(value);
+    return 0;
+}
+
+int rdma_bind_addr(rdma_cm_id* id, sockaddr* address) {
+    const Call call;
+    if (const int error = call_error(__func__, id_of(id), State::idle)) return fail_with(error);
+    return bind_id(id_of(id), *address);
+}
+
+int rdma_listen(rdma_cm_id* handle, int backlog) {
+    const Call call;
+    CmId& id = id_of(handle);
+    if (const int error = call_error(__func__, id, State::bound)) return fail_with(error);
+    if (port_is_taken(id, port_of(id.route.addr.src_addr), false)) return fail_with(EADDRINUSE);
+    id.backlog_left = backlog > 0 ? std::min(backlog, kLargestBacklog) : kLargestBacklog;
+    id.state = State::listening;
+    return 0;
+}
+
+int rdma_resolve_addr(rdma_cm_id* handle, sockaddr* source, sockaddr* destination, int /*timeout_ms*/) {
+    const Call call;
+    CmId& id = id_of(handle);
+    if (const int error = call_error(__func__, id, id.holds_port ? State::bound : State::idle))
+        return fail_with(error);
+    const sockaddr_storage any{.ss_family = destination->sa_family};
+    if (!id.holds_port && bind_id(id, source ? *source : reinterpret_cast<const sockaddr&>(any)) != 0)
+        return -1;
+    if (id.route.addr.src_addr.sa_family != destination->sa_family) return fail_with(EINVAL);
+    std::memcpy(&id.route.addr.dst_storage, destination, size_of(*destination));
+    id.state = State::resolving;
+    id.later(finish_resolving_address);
+    return 0;
+}
+
+int rdma_resolve_route(rdma_cm_id* id, int /*timeout_ms*/) {
+    const Call call;
+    if (const int error = call_error(__func__, id_of(id), State::address_resolved)) return fail_with(error);
+    id_of(id).state = State::resolving;
+    id_of(id).later(finish_resolving_route);
+    return 0;
+}
+
+__be16 rdma_get_src_port(rdma_cm_id* id) { return port_of(id->route.addr.src_addr); }
+
+__be16 rdma_get_dst_port(rdma_cm_id* id) { return port_of(id->route.addr.dst_addr); }
+
+int rdma_get_cm_event(rdma_event_channel* channel, rdma_cm_event** result) {
+    return channel_of(channel).events.fetch(__func__, [result](CmEvent& queued) {
+        auto* event = new CmEvent(std::move(queued));
+        event->param.conn.private_data = event->private_data.empty() ? nullptr : event->private_data.data();
+        event->param.conn.private_data_len = event->private_data.size();
+        CmId& owner = event->owner();
+        owner.fetched.add();
+        if (event->listen_id) ++owner.backlog_left;
+        const bool is_reply = event->event == RDMA_CM_EVENT_CONNECT_RESPONSE;
+        if (is_reply) event->event = finish_connecting(owner);
+        if (is_reply && event->event != RDMA_CM_EVENT_ESTABLISHED) event->status = -EINVAL;
+        *result = event;
+    });
+}
+
+int rdma_ack_cm_event(rdma_cm_event* handle) {
+    const Call call;
+    auto* event = static_cast<CmEvent*>(handle);
+    if (CmId* owner = find_id(event->owner_number)) owner->fetched.acknowledge(1);
+    std::fill(event->private_data.begin(), event->private_data.end(), std::byte{0xdd});
+    delete event;
+    return 0;
+}

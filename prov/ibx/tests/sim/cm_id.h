@@ -1,0 +1,79 @@
+// The connection manager. cm_id.cpp has ids, addresses and events, and handshake.cpp connects them.
+#pragma once
+
+#include <rdma/rdma_cma.h>
+
+#include <map>
+
+#include "sim/device.h"
+
+namespace ibx::sim {
+
+struct CmId;
+struct QueuePair;
+
+// One side's rdma_conn_param, with its own copy of the private data.
+struct Offer {
+    rdma_conn_param parameters{};
+    std::vector<std::byte> private_data;
+};
+
+struct CmId : rdma_cm_id, Actor {
+    enum class State {
+        idle,
+        bound,
+        listening,
+        resolving,
+        address_resolved,
+        route_resolved,
+        connecting, // the request is sent
+        replied,    // the reply waits in the event channel
+        requested,  // made by a listener
+        accepted,
+        established,
+        disconnecting,
+        closed,
+    };
+
+    CmId(rdma_event_channel* events, void* owner);
+    ~CmId() override;
+
+    void attach(Adapter& adapter);
+    QueuePair* queue_pair() const;
+    // Queues an event for the owner.
+    void report(rdma_cm_event_type type, int status = 0, const Offer& offer = {}, CmId* listener = nullptr);
+    // Runs something in a later step, in order, unless this id is destroyed first.
+    void later(std::function<void(CmId&)> task);
+
+    uint32_t number = next_number();
+    State state = State::idle;
+    FetchedEvents fetched;
+    bool holds_port = false;
+    bool reuses_address = false;
+    bool own_family_only = false;
+    int backlog_left = 0;
+    uint32_t peer_number = 0;
+    Offer peer_offer;
+
+private:
+    bool step() override;
+
+    std::list<std::function<void(CmId&)>> tasks_;
+};
+
+inline CmId& id_of(rdma_cm_id* id) { return *static_cast<CmId*>(id); }
+std::map<uint32_t, CmId*>& every_id();
+CmId* find_id(uint32_t number);
+Adapter* adapter_with(const sockaddr& address);
+CmId* listener_at(const sockaddr& address);
+// The errno that a call is to fail with, or 0.
+int call_error(std::string_view call, const CmId& id, CmId::State needed);
+
+// On InfiniBand the connector's half of the handshake runs inside rdma_get_cm_event. Gives the event.
+rdma_cm_event_type finish_connecting(CmId& id);
+// Tells the peer, if there is one, that this id is going away.
+void abandon(CmId& id);
+// On iWARP a connection ends with its queue pair.
+void close_stream_of(uint32_t id_number);
+
+} // namespace ibx::sim

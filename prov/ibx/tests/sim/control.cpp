@@ -1,0 +1,172 @@
+#include "sim/control.h"
+
+#include <cstdio>
+#include <cstdlib>
+#include <utility>
+
+#include "sim/cm_id.h"
+#include "sim/completion_queue.h"
+#include "sim/queue_pair.h"
+
+namespace ibx::sim {
+namespace {
+
+[[noreturn]] void misuse(const char* explanation) {
+    std::fprintf(stderr, "simulated adapter: %s\n", explanation);
+    std::abort();
+}
+
+void wake_queue_pairs() {
+    for (const auto& [number, pair] : every_queue_pair()) pair->wake();
+}
+
+void break_queue_pairs_on(const Adapter& adapter) {
+    for (const auto& [number, pair] : every_queue_pair()) {
+        if (&pair->adapter() == &adapter) pair->break_down(IBV_EVENT_QP_FATAL);
+    }
+}
+
+} // namespace
+
+Limits limits_of(Personality personality) {
+    if (personality == Personality::iwarp) {
+        return {
+            .inline_bytes = 48, .sges = 6, .read_sges = 1, .read_depth = 8, .shared_receive_queues = false};
+    }
+    return {
+        .inline_bytes = 220, .sges = 30, .read_sges = 16, .read_depth = 16, .shared_receive_queues = true};
+}
+
+Personality personality_from_environment() {
+    const char* value = std::getenv("IBX_SIM");
+    const std::string_view name = value ? value : "infiniband";
+    if (name != "infiniband" && name != "iwarp") misuse("IBX_SIM must be infiniband or iwarp");
+    return name == "iwarp" ? Personality::iwarp : Personality::infiniband;
+}
+
+void reset(const Config& config) {
+    const Call call;
+    const LiveObjects live = world().live;
+    if (live != LiveObjects{.event_channels = live.event_channels})
+        misuse("objects are still alive at reset()");
+    if (config.adapters < 0 || config.adapters > kMostAdapters)
+        misuse("the number of adapters is out of range");
+    world() = {.config = config, .live = live, .random_state = config.seed};
+    reset_adapters();
+}
+
+std::vector<std::string> take_violations() {
+    const Call call;
+    return std::exchange(world().violations, {});
+}
+
+Counters counters() {
+    const Call call;
+    return world().counters;
+}
+
+LiveObjects live_objects() {
+    const Call call;
+    return world().live;
+}
+
+std::vector<QueuePairInfo> queue_pairs() {
+    const Call call;
+    std::vector<QueuePairInfo> infos;
+    for (const auto& [number, pair] : every_queue_pair()) {
+        infos.push_back({number, pair->peer_number, pair->adapter().index, pair->state == IBV_QPS_RTS,
+                         pair->connector, pair->listener_port, pair->sends_posted - pair->sends_retired,
+                         pair->unsignalled_tail, pair->receives().requests.size()});
+    }
+    return infos;
+}
+
+void set_stepped(bool stepped) {
+    const Call call;
+    world().config.stepped = stepped;
+}
+
+bool step() {
+    const Call call;
+    return Actor::step_any();
+}
+
+bool settle() {
+    const Call call;
+    bool moved = false;
+    while (Actor::step_any()) moved = true;
+    return moved;
+}
+
+void on_point(std::function<void(Point)> hook) {
+    const Call call;
+    world().point_hook = std::move(hook);
+}
+
+void on_frame(std::function<void(Frame&)> hook) {
+    const Call call;
+    world().frame_hook = std::move(hook);
+}
+
+void fail_call(uint64_t nth, std::string_view name) {
+    const Call call;
+    world().calls_until_failure = nth;
+    world().call_to_fail = name;
+    world().failed_call.clear();
+}
+
+std::string failed_call() {
+    const Call call;
+    return world().failed_call;
+}
+
+void inject_frame(uint32_t to, std::vector<std::byte> bytes) {
+    const Call call;
+    const QueuePair* receiver = find_queue_pair(to);
+    QueuePair* sender = receiver ? find_queue_pair(receiver->peer_number) : nullptr;
+    if (!sender) misuse("inject_frame() needs a connected queue pair");
+    sender->on_wire.push_back(std::make_shared<Work>(
+        Work{.request = {.opcode = IBV_WR_SEND}, .payload = std::move(bytes), .injected = true}));
+    sender->wake();
+}
+
+void set_cable(int adapter, bool connected) {
+    const Call call;
+    adapter_at(adapter).cable_connected = connected;
+    wake_queue_pairs();
+}
+
+void set_port(int adapter, bool up) {
+    const Call call;
+    adapter_at(adapter).port_up = up;
+    adapter_at(adapter).raise(up ? IBV_EVENT_PORT_ACTIVE : IBV_EVENT_PORT_ERR);
+    wake_queue_pairs();
+}
+
+void fail_queue_pair(uint32_t number) {
+    const Call call;
+    QueuePair* pair = find_queue_pair(number);
+    if (!pair) misuse("fail_queue_pair() needs a live queue pair");
+    pair->break_down(IBV_EVENT_QP_FATAL);
+}
+
+void fail_completion_queues(int adapter) {
+    const Call call;
+    fail_completion_queues_of(&adapter_at(adapter));
+    break_queue_pairs_on(adapter_at(adapter));
+}
+
+void remove_adapter(int index) {
+    const Call call;
+    Adapter& adapter = adapter_at(index);
+    adapter.removed = true;
+    adapter.raise(IBV_EVENT_DEVICE_FATAL);
+    for (const auto& [number, pair] : every_queue_pair()) {
+        if (&pair->adapter() == &adapter) pair->set_state(IBV_QPS_ERR);
+    }
+    for (const auto& [number, id] : every_id()) {
+        if (id->verbs == &adapter) id->report(RDMA_CM_EVENT_DEVICE_REMOVAL);
+    }
+}
+
+} // namespace ibx::sim

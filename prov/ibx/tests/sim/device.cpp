@@ -1,0 +1,220 @@
+#include "sim/device.h"
+
+#include <arpa/inet.h>
+#include <ifaddrs.h>
+#include <net/if.h>
+#include <rdma/rdma_cma.h>
+
+#include <algorithm>
+#include <cstdio>
+#include <utility>
+
+#include "sim/completion_queue.h"
+#include "sim/queue_pair.h"
+
+using namespace ibx::sim;
+
+namespace {
+
+constexpr uint8_t kPhysicalLinkUp = 5;
+constexpr uint8_t kPhysicalDisabled = 3;
+constexpr uint8_t kWidth4x = 2;
+constexpr uint8_t kSpeedEdr = 32;
+
+std::vector<Adapter*>& every_adapter_made() { return immortal<std::vector<Adapter*>>(); }
+
+FetchedEvents* fetched_events_of(const ibv_async_event& event) {
+    switch (event.event_type) {
+        case IBV_EVENT_CQ_ERR:
+            return &static_cast<CompletionQueue*>(event.element.cq)->fetched;
+        case IBV_EVENT_SRQ_LIMIT_REACHED:
+            return &static_cast<SharedReceiveQueue*>(event.element.srq)->fetched;
+        case IBV_EVENT_PORT_ACTIVE:
+        case IBV_EVENT_PORT_ERR:
+        case IBV_EVENT_DEVICE_FATAL:
+            return nullptr;
+        default:
+            return &static_cast<QueuePair*>(event.element.qp)->fetched;
+    }
+}
+
+} // namespace
+
+namespace ibx::sim {
+
+std::string ipv4_address(int adapter) { return "192.0.2." + std::to_string(adapter + 1); }
+std::string ipv6_address(int adapter) { return "2001:db8::" + std::to_string(adapter + 1); }
+
+Adapter::Adapter(int position) : ibv_context{}, index(position) {
+    std::snprintf(identity.name, sizeof identity.name, "sim%d", index);
+    std::snprintf(identity.dev_name, sizeof identity.dev_name, "uverbs_sim%d", index);
+    std::snprintf(identity.ibdev_path, sizeof identity.ibdev_path, "/sys/class/infiniband/sim%d", index);
+    device = &identity;
+    cmd_fd = -1;
+    async_fd = events.descriptor();
+    num_comp_vectors = 1;
+    ops.poll_cq = poll_completions;
+    ops.req_notify_cq = arm;
+    ops.post_send = post_send;
+    ops.post_recv = post_receive;
+    ops.post_srq_recv = post_shared_receive;
+    ipv4.sin_family = AF_INET;
+    inet_pton(AF_INET, ipv4_address(index).c_str(), &ipv4.sin_addr);
+    ipv6.sin6_family = AF_INET6;
+    inet_pton(AF_INET6, ipv6_address(index).c_str(), &ipv6.sin6_addr);
+    reset();
+}
+
+void Adapter::reset() {
+    identity.node_type = is_iwarp() ? IBV_NODE_RNIC : IBV_NODE_CA;
+    identity.transport_type = is_iwarp() ? IBV_TRANSPORT_IWARP : IBV_TRANSPORT_IB;
+    cable_connected = port_up = true;
+    removed = false;
+    events.extract([](const ibv_async_event&) { return true; });
+}
+
+void Adapter::raise(ibv_event_type type, void* element) {
+    ibv_async_event event{.event_type = type};
+    if (element) {
+        event.element.qp = static_cast<ibv_qp*>(element);
+    } else {
+        event.element.port_num = kPort;
+    }
+    events.push(event);
+}
+
+void Adapter::forget_events_of(const void* element) {
+    events.extract([element](const ibv_async_event& event) { return event.element.qp == element; });
+}
+
+Adapter& adapter_at(int index) {
+    auto& made = every_adapter_made();
+    while (std::ssize(made) < std::min(world().config.adapters, kMostAdapters)) {
+        made.push_back(new Adapter(static_cast<int>(made.size())));
+    }
+    return *made.at(index);
+}
+
+std::vector<Adapter*> adapters() {
+    std::vector<Adapter*> present;
+    for (int index = 0; index < world().config.adapters; ++index) {
+        if (!adapter_at(index).removed) present.push_back(&adapter_at(index));
+    }
+    return present;
+}
+
+void reset_adapters() {
+    for (Adapter* adapter : every_adapter_made()) adapter->reset();
+}
+
+int creation_error(std::string_view call, ibv_context* context) {
+    if (fault_strikes(call)) return ENOMEM;
+    return adapter_of(context).removed ? EIO : 0;
+}
+
+} // namespace ibx::sim
+
+ibv_context** rdma_get_devices(int* count) {
+    const Call call;
+    if (count) *count = 0;
+    if (fault_strikes(__func__)) return null_with(ENOMEM);
+    const auto present = adapters();
+    if (present.empty()) return null_with(ENODEV);
+    auto** list = new ibv_context*[present.size() + 1]();
+    std::copy(present.begin(), present.end(), list);
+    if (count) *count = static_cast<int>(present.size());
+    ++world().live.lists;
+    return list;
+}
+
+void rdma_free_devices(ibv_context** list) {
+    const Call call;
+    if (list) --world().live.lists;
+    delete[] list;
+}
+
+int getifaddrs(ifaddrs** list) noexcept {
+    const Call call;
+    if (fault_strikes(__func__)) return fail_with(ENOMEM);
+    *list = nullptr;
+    for (Adapter* adapter : adapters()) {
+        const unsigned flags = IFF_UP | (adapter->port_up ? IFF_RUNNING : 0);
+        for (void* address : {static_cast<void*>(&adapter->ipv4), static_cast<void*>(&adapter->ipv6)}) {
+            *list = new ifaddrs{nullptr, adapter->identity.name, flags, static_cast<sockaddr*>(address)};
+            list = &(*list)->ifa_next;
+            ++world().live.lists;
+        }
+    }
+    return 0;
+}
+
+void freeifaddrs(ifaddrs* list) noexcept {
+    const Call call;
+    for (; list; --world().live.lists) delete std::exchange(list, list->ifa_next);
+}
+
+const char* ibv_get_device_name(ibv_device* device) { return device->name; }
+
+int ibv_query_device(ibv_context* context, ibv_device_attr* attributes) {
+    const Call call;
+    if (const int error = creation_error(__func__, context)) return errno = error;
+    *attributes = {
+        .fw_ver = "simulated",
+        .node_guid = htobe64(adapter_of(context).index + 1),
+        .max_mr_size = ~0ULL,
+        .page_size_cap = static_cast<uint64_t>(getpagesize()),
+        .max_qp = limits().queue_pairs,
+        .max_qp_wr = limits().queue_entries,
+        .device_cap_flags = is_iwarp() ? 0U : unsigned{IBV_DEVICE_RC_RNR_NAK_GEN},
+        .max_sge = limits().sges,
+        .max_sge_rd = limits().read_sges,
+        .max_cq = limits().queue_pairs,
+        .max_cqe = limits().completion_entries,
+        .max_mr = 1 << 24,
+        .max_pd = limits().queue_pairs,
+        .max_qp_rd_atom = limits().read_depth,
+        .max_res_rd_atom = limits().read_depth * limits().queue_pairs,
+        .max_qp_init_rd_atom = limits().read_depth,
+        .atomic_cap = IBV_ATOMIC_NONE,
+        .phys_port_cnt = 1,
+    };
+    if (limits().shared_receive_queues) {
+        attributes->max_srq = limits().queue_pairs;
+        attributes->max_srq_wr = limits().queue_entries;
+        attributes->max_srq_sge = limits().sges;
+    }
+    return 0;
+}
+
+// The parentheses keep the header's macro out. Its inline wrapper passes a whole, zeroed ibv_port_attr.
+int(ibv_query_port)(ibv_context* context, uint8_t port, _compat_ibv_port_attr* result) {
+    const Call call;
+    if (const int error = creation_error(__func__, context)) return errno = error;
+    if (port != kPort) return errno = EINVAL;
+    const bool up = adapter_of(context).port_up;
+    auto& attributes = *reinterpret_cast<ibv_port_attr*>(result);
+    attributes.state = up ? IBV_PORT_ACTIVE : IBV_PORT_DOWN;
+    attributes.phys_state = up ? kPhysicalLinkUp : kPhysicalDisabled;
+    attributes.max_mtu = attributes.active_mtu = IBV_MTU_4096;
+    attributes.max_msg_sz = limits().message_bytes;
+    attributes.active_width = kWidth4x;
+    attributes.active_speed = kSpeedEdr;
+    attributes.link_layer = is_iwarp() ? IBV_LINK_LAYER_ETHERNET : IBV_LINK_LAYER_INFINIBAND;
+    return 0;
+}
+
+int ibv_get_async_event(ibv_context* context, ibv_async_event* result) {
+    return adapter_of(context).events.fetch(__func__, [result](ibv_async_event& event) {
+        if (FetchedEvents* fetched = fetched_events_of(event)) fetched->add();
+        *result = event;
+    });
+}
+
+void ibv_ack_async_event(ibv_async_event* event) {
+    const Call call;
+    if (FetchedEvents* fetched = fetched_events_of(*event)) fetched->acknowledge(1);
+}
+
+int ibv_fork_init() { return 0; }
+
+ibv_fork_status ibv_is_fork_initialized() { return IBV_FORK_UNNEEDED; }

@@ -1,0 +1,257 @@
+// Connecting and disconnecting. Each message between two ids takes a step of its own.
+#include <algorithm>
+#include <cstring>
+
+#include "sim/cm_id.h"
+#include "sim/queue_pair.h"
+
+using namespace ibx::sim;
+using State = CmId::State;
+
+namespace {
+
+constexpr size_t kConnectDataBytes = 56;
+constexpr size_t kAcceptDataBytes = 196;
+constexpr size_t kRejectDataBytes = 148;
+constexpr int kRejectedForNoListener = 8;
+constexpr int kRejectedByConsumer = 28;
+
+// InfiniBand's limits hold for both personalities, but only InfiniBand loses the length.
+std::optional<Offer> make_offer(const rdma_conn_param& parameters, size_t room) {
+    if (parameters.private_data_len > room) {
+        violation("private-data", "only " + std::to_string(room) + " bytes of private data fit");
+        return std::nullopt;
+    }
+    Offer offer{parameters, std::vector<std::byte>(is_iwarp() ? parameters.private_data_len : room)};
+    std::copy_n(static_cast<const std::byte*>(parameters.private_data), parameters.private_data_len,
+                offer.private_data.begin());
+    return offer;
+}
+
+bool settle_depth(uint8_t& depth, int most) {
+    if (depth == RDMA_MAX_INIT_DEPTH) depth = most;
+    if (depth > most) violation("read-depth", "a READ depth is past the adapter's or the peer's limit");
+    return depth <= most;
+}
+
+// Checks one side's parameters, and gives its queue pair what they decide.
+std::optional<Offer> configure(CmId& id, const rdma_conn_param* parameters, size_t room, int most_reads) {
+    if (!id.qp || !parameters) {
+        violation("not-simulated", "connecting needs parameters, and a queue pair from rdma_create_qp");
+        return std::nullopt;
+    }
+    auto offer = make_offer(*parameters, room);
+    if (!offer || !settle_depth(offer->parameters.responder_resources, limits().read_depth) ||
+        !settle_depth(offer->parameters.initiator_depth, most_reads)) {
+        return std::nullopt;
+    }
+    offer->parameters.qp_num = id.qp->qp_num;
+    id.queue_pair()->initiator_depth = offer->parameters.initiator_depth;
+    id.queue_pair()->responder_resources = offer->parameters.responder_resources;
+    return offer;
+}
+
+void make_ready(const CmId& id) {
+    QueuePair* pair = id.queue_pair();
+    if (!pair) return;
+    const rdma_conn_param& theirs = id.peer_offer.parameters;
+    pair->peer_number = theirs.qp_num;
+    pair->rnr_retries = std::min(theirs.rnr_retry_count, kEndlessRetries);
+    pair->initiator_depth = std::min(pair->initiator_depth, theirs.responder_resources);
+    pair->set_state(IBV_QPS_RTS);
+}
+
+void mark_established(CmId& id) {
+    id.state = State::established;
+    if (id.qp) id.queue_pair()->established = true;
+}
+
+// False when the message cannot get there.
+bool tell_peer(const CmId& id, std::function<void(CmId&)> message) {
+    CmId* peer = find_id(id.peer_number);
+    if (!peer || !adapter_of(id.verbs).reachable() || !adapter_of(peer->verbs).reachable()) return false;
+    peer->later(std::move(message));
+    return true;
+}
+
+bool is_connecting(const CmId& id) { return id.state >= State::connecting && id.state <= State::accepted; }
+
+void fail_to_connect(CmId& id, rdma_cm_event_type event, int status, const Offer& offer = {}) {
+    if (!is_connecting(id)) return;
+    id.state = State::closed;
+    if (id.qp) id.queue_pair()->set_state(IBV_QPS_ERR);
+    id.report(event, status, offer);
+}
+
+void on_timeout(CmId& id) { fail_to_connect(id, RDMA_CM_EVENT_UNREACHABLE, -ETIMEDOUT); }
+
+std::function<void(CmId&)> rejection(int reason, const Offer& offer = *make_offer({}, kRejectDataBytes)) {
+    return [=](CmId& id) {
+        fail_to_connect(id, RDMA_CM_EVENT_REJECTED, is_iwarp() ? -ECONNREFUSED : reason, offer);
+    };
+}
+
+// Whoever waits for an answer that is lost runs into a timeout.
+void answer_peer(const CmId& id, std::function<void(CmId&)> message) {
+    if (tell_peer(id, std::move(message))) return;
+    if (CmId* peer = find_id(id.peer_number)) peer->later(on_timeout);
+}
+
+void on_disconnected(CmId& id) {
+    if (id.state == State::closed) return;
+    id.state = State::closed;
+    // On InfiniBand the queue pair goes on working until its own side calls rdma_disconnect.
+    if (is_iwarp() && id.qp) id.queue_pair()->set_state(IBV_QPS_ERR);
+    id.report(RDMA_CM_EVENT_DISCONNECTED);
+}
+
+void on_ready_to_use(CmId& id) {
+    if (id.state != State::accepted) return;
+    mark_established(id);
+    ++world().counters.connections;
+    id.report(RDMA_CM_EVENT_ESTABLISHED);
+}
+
+void on_reply(CmId& id, const Offer& offer) {
+    if (id.state != State::connecting) return;
+    id.peer_offer = offer;
+    id.state = State::replied;
+    id.report(is_iwarp() ? finish_connecting(id) : RDMA_CM_EVENT_CONNECT_RESPONSE, 0, offer);
+}
+
+void send_request(CmId& id, const Offer& offer) {
+    if (id.state != State::connecting) return;
+    const rdma_addr& route = id.route.addr;
+    Adapter* target = adapter_with(route.dst_addr);
+    if (!target || !target->reachable() || !adapter_of(id.verbs).reachable()) return on_timeout(id);
+    CmId* listener = listener_at(route.dst_addr);
+    if (!listener) return id.later(rejection(kRejectedForNoListener));
+    if (listener->backlog_left == 0) return id.later(rejection(kRejectedByConsumer));
+    --listener->backlog_left;
+
+    auto* acceptor = new CmId(listener->channel, listener->context);
+    acceptor->attach(*target);
+    acceptor->route.addr.src_storage = route.dst_storage;
+    acceptor->route.addr.dst_storage = route.src_storage;
+    acceptor->state = State::requested;
+    acceptor->peer_offer = offer;
+    acceptor->peer_number = id.number;
+    id.peer_number = acceptor->number;
+    acceptor->report(RDMA_CM_EVENT_CONNECT_REQUEST, 0, offer, listener);
+}
+
+void start_disconnecting(CmId& id) {
+    if (id.state != State::established && id.state != State::accepted) return;
+    id.state = State::disconnecting;
+    tell_peer(id, on_disconnected);
+    id.later(on_disconnected);
+    if (!is_iwarp()) id.later([](CmId& self) { self.report(RDMA_CM_EVENT_TIMEWAIT_EXIT); });
+}
+
+} // namespace
+
+namespace ibx::sim {
+
+rdma_cm_event_type finish_connecting(CmId& id) {
+    if (id.state != State::replied || !id.qp || id.qp->state == IBV_QPS_ERR)
+        return RDMA_CM_EVENT_CONNECT_ERROR;
+    mark_established(id);
+    make_ready(id);
+    answer_peer(id, on_ready_to_use);
+    return RDMA_CM_EVENT_ESTABLISHED;
+}
+
+void abandon(CmId& id) {
+    if (is_connecting(id)) answer_peer(id, rejection(kRejectedByConsumer));
+    start_disconnecting(id);
+}
+
+void close_stream_of(uint32_t id_number) {
+    if (CmId* id = find_id(id_number)) start_disconnecting(*id);
+}
+
+} // namespace ibx::sim
+
+int rdma_create_qp(rdma_cm_id* handle, ibv_pd* domain, ibv_qp_init_attr* attributes) {
+    const Call call;
+    CmId& id = id_of(handle);
+    if (id.qp || !domain || domain->context != id.verbs) return fail_with(EINVAL);
+    QueuePair* pair = create_queue_pair(__func__, domain, *attributes);
+    if (!pair) return -1;
+    pair->state = IBV_QPS_INIT;
+    pair->id_number = id.number;
+    id.qp = pair;
+    id.pd = domain;
+    return 0;
+}
+
+void rdma_destroy_qp(rdma_cm_id* id) {
+    const Call call;
+    QueuePair* pair = id_of(id).queue_pair();
+    id->qp = nullptr;
+    destroy_queue_pair(pair);
+}
+
+int rdma_connect(rdma_cm_id* handle, rdma_conn_param* parameters) {
+    const Call call;
+    CmId& id = id_of(handle);
+    if (const int error = call_error(__func__, id, State::route_resolved)) return fail_with(error);
+    const auto offer = configure(id, parameters, kConnectDataBytes, limits().read_depth);
+    if (!offer) return fail_with(EINVAL);
+    id.queue_pair()->connector = true;
+    id.queue_pair()->listener_port = ntohs(rdma_get_dst_port(&id));
+    id.state = State::connecting;
+    id.later([offer](CmId& self) { send_request(self, *offer); });
+    return 0;
+}
+
+int rdma_accept(rdma_cm_id* handle, rdma_conn_param* parameters) {
+    const Call call;
+    CmId& id = id_of(handle);
+    if (const int error = call_error(__func__, id, State::requested)) return fail_with(error);
+    const auto offer =
+        configure(id, parameters, kAcceptDataBytes, id.peer_offer.parameters.responder_resources);
+    if (!offer || id.qp->state == IBV_QPS_ERR) return fail_with(EINVAL);
+    id.queue_pair()->listener_port = ntohs(rdma_get_src_port(&id));
+    id.state = State::accepted;
+    make_ready(id);
+    if (is_iwarp()) on_ready_to_use(id);
+    if (!tell_peer(id, [offer](CmId& peer) { on_reply(peer, *offer); })) {
+        answer_peer(id, on_timeout);
+        id.later(is_iwarp() ? on_disconnected : on_timeout);
+    }
+    return 0;
+}
+
+int rdma_reject(rdma_cm_id* handle, const void* private_data, uint8_t size) {
+    const Call call;
+    CmId& id = id_of(handle);
+    if (const int error = call_error(__func__, id, State::requested)) return fail_with(error);
+    const auto offer = make_offer({private_data, size}, kRejectDataBytes);
+    if (!offer) return fail_with(EINVAL);
+    id.state = State::closed;
+    answer_peer(id, rejection(kRejectedByConsumer, *offer));
+    return 0;
+}
+
+int rdma_notify(rdma_cm_id* handle, ibv_event_type event) {
+    const Call call;
+    CmId& id = id_of(handle);
+    if (id.state == State::established) return fail_with(EISCONN);
+    if (const int error = call_error(__func__, id, State::accepted)) return fail_with(error);
+    if (event != IBV_EVENT_COMM_EST) return fail_with(EINVAL);
+    on_ready_to_use(id);
+    return 0;
+}
+
+int rdma_disconnect(rdma_cm_id* handle) {
+    const Call call;
+    CmId& id = id_of(handle);
+    if (QueuePair* pair = id.queue_pair()) {
+        if (is_iwarp()) pair->drain_wire();
+        pair->set_state(IBV_QPS_ERR);
+    }
+    if (id.state < State::accepted) return fail_with(EINVAL);
+    start_disconnecting(id);
+    return 0;
+}

@@ -1,0 +1,198 @@
+#include "sim/queue_pair.h"
+
+#include <utility>
+
+#include "sim/cm_id.h"
+#include "sim/completion_queue.h"
+
+using namespace ibx::sim;
+
+namespace {
+
+SharedReceiveQueue& shared_queue_of(ibv_srq* queue) { return *static_cast<SharedReceiveQueue*>(queue); }
+
+bool queue_fits(uint32_t requests, uint32_t entries) {
+    return std::cmp_less_equal(requests, limits().queue_entries) &&
+           std::cmp_less_equal(entries, limits().sges);
+}
+
+bool is_valid(const ibv_pd* domain, const ibv_qp_init_attr& attributes) {
+    const ibv_qp_cap& wanted = attributes.cap;
+    const auto is_local = [domain](const ibv_cq* queue) {
+        return queue && queue->context == domain->context;
+    };
+    return attributes.qp_type == IBV_QPT_RC && is_local(attributes.send_cq) && is_local(attributes.recv_cq) &&
+           queue_fits(wanted.max_send_wr, wanted.max_send_sge) &&
+           wanted.max_inline_data <= limits().inline_bytes &&
+           (attributes.srq || queue_fits(wanted.max_recv_wr, wanted.max_recv_sge));
+}
+
+} // namespace
+
+namespace ibx::sim {
+
+std::map<uint32_t, QueuePair*>& every_queue_pair() { return immortal<std::map<uint32_t, QueuePair*>>(); }
+
+QueuePair* find_queue_pair(uint32_t number) {
+    const auto found = every_queue_pair().find(number);
+    return found == every_queue_pair().end() ? nullptr : found->second;
+}
+
+void ReceiveQueue::wake_senders() {
+    for (const uint32_t number : std::exchange(waiting_senders, {})) {
+        if (QueuePair* sender = find_queue_pair(number)) sender->wake();
+    }
+}
+
+void QueuePair::set_state(ibv_qp_state next) {
+    if (state == IBV_QPS_ERR) return;
+    state = next;
+    if (QueuePair* peer = find_queue_pair(peer_number)) peer->wake();
+    if (state != IBV_QPS_ERR) return;
+    flush();
+    if (is_iwarp()) {
+        close_stream_of(id_number);
+    } else if (srq) {
+        raise(IBV_EVENT_QP_LAST_WQE_REACHED);
+    }
+}
+
+void QueuePair::break_down(ibv_event_type event) {
+    if (state != IBV_QPS_ERR) raise(event);
+    set_state(IBV_QPS_ERR);
+}
+
+QueuePair* create_queue_pair(std::string_view call, ibv_pd* domain, ibv_qp_init_attr& attributes) {
+    if (const int error = creation_error(call, domain->context)) return null_with(error);
+    if (!is_valid(domain, attributes)) return null_with(EINVAL);
+    if (std::ssize(every_queue_pair()) >= limits().queue_pairs) return null_with(ENOMEM);
+
+    auto* pair = new QueuePair;
+    static_cast<ibv_qp&>(*pair) = {.context = domain->context,
+                                   .qp_context = attributes.qp_context,
+                                   .pd = domain,
+                                   .send_cq = attributes.send_cq,
+                                   .recv_cq = attributes.recv_cq,
+                                   .srq = attributes.srq,
+                                   .qp_num = next_number(),
+                                   .state = IBV_QPS_RESET,
+                                   .qp_type = IBV_QPT_RC};
+    pair->capacities = attributes.cap;
+    pair->signals_all = attributes.sq_sig_all;
+    pair->own_receives = {attributes.cap.max_recv_wr, attributes.cap.max_recv_sge};
+    every_queue_pair()[pair->qp_num] = pair;
+    ++users_of(domain);
+    ++queue_of(pair->send_cq).users;
+    ++queue_of(pair->recv_cq).users;
+    if (pair->srq) ++shared_queue_of(pair->srq).users;
+    ++world().live.queue_pairs;
+    return pair;
+}
+
+void destroy_queue_pair(QueuePair* pair) {
+    every_queue_pair().erase(pair->qp_num);
+    pair->state = IBV_QPS_ERR;
+    pair->adapter().forget_events_of(static_cast<ibv_qp*>(pair));
+    if (QueuePair* peer = find_queue_pair(pair->peer_number)) peer->wake();
+    if (is_iwarp()) close_stream_of(pair->id_number);
+    pair->fetched.await("ibv_destroy_qp");
+    for (ibv_cq* queue : {pair->send_cq, pair->recv_cq}) {
+        --queue_of(queue).users;
+        // Drivers differ in this, so the personalities do. A purged entry may have named a shared receive.
+        if (is_iwarp()) continue;
+        queue_of(queue).entries.remove_if(
+            [pair](const CompletionQueue::Entry& entry) { return entry.completion.qp_num == pair->qp_num; });
+    }
+    if (pair->srq) --shared_queue_of(pair->srq).users;
+    --users_of(pair->pd);
+    --world().live.queue_pairs;
+    delete pair;
+}
+
+} // namespace ibx::sim
+
+ibv_qp* ibv_create_qp(ibv_pd* domain, ibv_qp_init_attr* attributes) {
+    const Call call;
+    return create_queue_pair(__func__, domain, *attributes);
+}
+
+int ibv_destroy_qp(ibv_qp* pair) {
+    const Call call;
+    if (CmId* id = find_id(pair_of(pair).id_number)) {
+        violation("destroy-order", "a queue pair from rdma_create_qp needs rdma_destroy_qp");
+        id->qp = nullptr;
+    }
+    destroy_queue_pair(&pair_of(pair));
+    return 0;
+}
+
+int ibv_modify_qp(ibv_qp* pair, ibv_qp_attr* attributes, int mask) {
+    const Call call;
+    const ibv_qp_state next = (mask & IBV_QP_STATE) ? attributes->qp_state : pair->state;
+    if (mask == IBV_QP_STATE && next == IBV_QPS_ERR) {
+        pair_of(pair).set_state(IBV_QPS_ERR);
+        return 0;
+    }
+    if (const int error = creation_error(__func__, pair->context)) return errno = error;
+    if ((mask & ~IBV_QP_STATE) != IBV_QP_MIN_RNR_TIMER) {
+        violation("not-simulated", "ibv_modify_qp sets only the error state and the RNR timer");
+        return errno = EOPNOTSUPP;
+    }
+    if (is_iwarp() || pair->state != IBV_QPS_RTS || next != IBV_QPS_RTS) return errno = EINVAL;
+    pair_of(pair).rnr_timer = attributes->min_rnr_timer;
+    return 0;
+}
+
+int ibv_query_qp(ibv_qp* handle, ibv_qp_attr* attributes, int /*mask*/, ibv_qp_init_attr* initial) {
+    const Call call;
+    if (const int error = creation_error(__func__, handle->context)) return errno = error;
+    const QueuePair& pair = pair_of(handle);
+    *attributes = {.qp_state = pair.state,
+                   .cur_qp_state = pair.state,
+                   .dest_qp_num = pair.peer_number,
+                   .cap = pair.capacities,
+                   .max_rd_atomic = pair.initiator_depth,
+                   .max_dest_rd_atomic = pair.responder_resources,
+                   .min_rnr_timer = pair.rnr_timer,
+                   .port_num = kPort,
+                   .rnr_retry = pair.rnr_retries};
+    *initial = {pair.qp_context, pair.send_cq, pair.recv_cq,    pair.srq,
+                pair.capacities, IBV_QPT_RC,   pair.signals_all};
+    return 0;
+}
+
+ibv_srq* ibv_create_srq(ibv_pd* domain, ibv_srq_init_attr* attributes) {
+    const Call call;
+    if (const int error = creation_error(__func__, domain->context)) return null_with(error);
+    if (!limits().shared_receive_queues) return null_with(EOPNOTSUPP);
+    const ibv_srq_attr& wanted = attributes->attr;
+    if (!queue_fits(wanted.max_wr, wanted.max_sge)) return null_with(EINVAL);
+    ++users_of(domain);
+    ++world().live.shared_receive_queues;
+    return new SharedReceiveQueue{{domain->context, attributes->srq_context, domain},
+                                  {wanted.max_wr, wanted.max_sge}};
+}
+
+int ibv_modify_srq(ibv_srq* handle, ibv_srq_attr* attributes, int mask) {
+    const Call call;
+    if (const int error = creation_error(__func__, handle->context)) return errno = error;
+    SharedReceiveQueue& queue = shared_queue_of(handle);
+    if (mask != IBV_SRQ_LIMIT || attributes->srq_limit > queue.receives.capacity) return errno = EINVAL;
+    queue.limit = attributes->srq_limit;
+    return 0;
+}
+
+int ibv_destroy_srq(ibv_srq* handle) {
+    const Call call;
+    SharedReceiveQueue* queue = &shared_queue_of(handle);
+    if (queue->users > 0) {
+        violation("destroy-order", "a shared receive queue still has a queue pair");
+        return errno = EBUSY;
+    }
+    adapter_of(queue->context).forget_events_of(handle);
+    queue->fetched.await(__func__);
+    --users_of(queue->pd);
+    --world().live.shared_receive_queues;
+    delete queue;
+    return 0;
+}

@@ -1,0 +1,134 @@
+// Reliable connected queue pairs. queue_pair.cpp has their life cycle, posting.cpp checks work requests, and
+// transport.cpp carries them out.
+#pragma once
+
+#include <map>
+#include <memory>
+
+#include "sim/device.h"
+#include "sim/region.h"
+
+namespace ibx::sim {
+
+constexpr uint8_t kEndlessRetries = 7;
+
+struct ReceiveQueue {
+    struct Request {
+        uint64_t id;
+        std::vector<ibv_sge> entries;
+    };
+
+    void wake_senders();
+
+    uint32_t capacity = 0;
+    uint32_t most_entries = 0;
+    std::list<Request> requests;
+    std::vector<uint32_t> waiting_senders;
+};
+
+struct SharedReceiveQueue : ibv_srq {
+    ReceiveQueue receives;
+    uint32_t limit = 0;
+    size_t users = 0;
+    FetchedEvents fetched;
+};
+
+struct Work {
+    bool is_read() const { return request.opcode == IBV_WR_RDMA_READ; }
+    bool is_send() const { return request.opcode == IBV_WR_SEND || request.opcode == IBV_WR_SEND_WITH_IMM; }
+    bool has_immediate() const {
+        return request.opcode == IBV_WR_SEND_WITH_IMM || request.opcode == IBV_WR_RDMA_WRITE_WITH_IMM;
+    }
+    bool needs_receive() const { return is_send() || has_immediate(); }
+    bool has(ibv_send_flags flag) const { return request.send_flags & flag; }
+    ibv_sge remote_range() const { return {request.wr.rdma.remote_addr, size, request.wr.rdma.rkey}; }
+
+    ibv_send_wr request{}; // whose pointers are stale
+    std::vector<ibv_sge> entries;
+    uint32_t size = 0;
+    uint64_t sequence = 0;
+    // Set once the adapter has its own copy.
+    std::optional<std::vector<std::byte>> payload;
+    bool lent = false;
+    bool injected = false;
+    unsigned rnr_retries = 0;
+    std::optional<ibv_wc_status> outcome;
+};
+
+using WorkList = std::list<std::shared_ptr<Work>>;
+
+struct QueuePair : ibv_qp, Actor {
+    QueuePair() : ibv_qp{} {}
+
+    Adapter& adapter() const { return adapter_of(context); }
+    ReceiveQueue& receives() { return srq ? static_cast<SharedReceiveQueue*>(srq)->receives : own_receives; }
+    void raise(ibv_event_type event) { adapter().raise(event, static_cast<ibv_qp*>(this)); }
+    void set_state(ibv_qp_state next);
+    // An error that the owner did not ask for.
+    void break_down(ibv_event_type event);
+    void flush();
+    // What TCP has taken still arrives after an orderly close.
+    void drain_wire();
+
+    ibv_qp_cap capacities{};
+    bool signals_all = false;
+    FetchedEvents fetched;
+    ReceiveQueue own_receives;
+
+    // Settled by the connection manager.
+    uint32_t id_number = 0;
+    uint32_t peer_number = 0;
+    uint16_t listener_port = 0;
+    bool connector = false;
+    bool established = false;
+    uint8_t initiator_depth = 0;
+    uint8_t responder_resources = 0;
+    uint8_t rnr_retries = 0;
+    uint8_t rnr_timer = 0;
+
+    bool heard_from_peer = false;
+    uint64_t sends_posted = 0;
+    uint64_t sends_retired = 0;
+    uint64_t last_signalled = 0;
+    size_t unsignalled_tail = 0;
+    size_t reads_in_flight = 0;
+
+    // A work request is in `unreported` from its post to its completion, and passes through the others in
+    // turn.
+    WorkList unreported;
+    WorkList unstarted;
+    WorkList on_wire;
+    WorkList unanswered_reads;
+
+private:
+    bool step() override;
+    bool start_next();
+    bool deliver_next();
+    bool answer_read();
+    bool report_next();
+
+    QueuePair* responder() const;
+    std::optional<ibv_wc_status> deliver(Work& work);
+    bool spend_rnr_retry(Work& work);
+    std::optional<ibv_wc_status> wait_for_receive(const Work& work, QueuePair& peer);
+    ibv_wc_status deliver_send(const Work& work, const Extents& source, QueuePair& peer);
+    ibv_wc_status deliver_write(const Work& work, const Extents& source, QueuePair& peer);
+    ibv_wc_status fetch(const Work& work);
+    std::optional<Extents> source_of(Work& work);
+    void finish(Work& work, ibv_wc_status status);
+    void report(const Work& work, ibv_wc_status status);
+};
+
+std::map<uint32_t, QueuePair*>& every_queue_pair();
+QueuePair* find_queue_pair(uint32_t number);
+inline QueuePair& pair_of(ibv_qp* pair) { return *static_cast<QueuePair*>(pair); }
+
+// These two expect the lock to be held.
+QueuePair* create_queue_pair(std::string_view call, ibv_pd* domain, ibv_qp_init_attr& attributes);
+void destroy_queue_pair(QueuePair* pair);
+
+int post_send(ibv_qp* pair, ibv_send_wr* chain, ibv_send_wr** refused);
+int post_receive(ibv_qp* pair, ibv_recv_wr* chain, ibv_recv_wr** refused);
+int post_shared_receive(ibv_srq* queue, ibv_recv_wr* chain, ibv_recv_wr** refused);
+
+} // namespace ibx::sim
