@@ -52,6 +52,7 @@ private:
     };
 
     bool grow() noexcept;
+    size_t next_step() const;
     void add_step(size_t count);
 
     Buffer* free_ = nullptr;

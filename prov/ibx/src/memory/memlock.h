@@ -14,4 +14,7 @@ bool is_shortage(int error);
 // The cause of a failed registration of `bytes`, with the remedy if it is the memlock limit.
 std::string explain_pin_failure(int error, size_t bytes);
 
+// Logs that explanation after its `consequence`.
+void warn_of_pin_failure(const char* consequence, int error, size_t bytes) noexcept;
+
 } // namespace ibx

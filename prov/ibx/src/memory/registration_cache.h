@@ -87,11 +87,11 @@ private:
     using Index = std::map<std::pair<Access, uintptr_t>, Entry*>;
 
     Entry* find(PageRange pages, Access access) const noexcept;
-    Lease register_anew(PageRange pages, Access access);
+    Lease register_anew(PageRange pages, Access access, bool may_cache);
     bool watch(PageRange pages);
     bool make_room(size_t bytes) noexcept;
     void insert(Entry& entry);
-    void invalidate(PageRange pages) noexcept;
+    void invalidate(PageRange lost, Access access) noexcept;
     void forget(Entry& entry) noexcept;
     void release(Entry& entry) noexcept;
     Registration pin_for_application(void* start, size_t size, Access access) noexcept;

@@ -7,6 +7,7 @@
 #include <thread>
 
 #include "support/failure.h"
+#include "support/fork.h"
 
 namespace ibx {
 namespace {
@@ -24,11 +25,21 @@ private:
     sigset_t before_;
 };
 
+struct OwnThreads {
+    std::atomic<unsigned> count = 0;
+};
+
 } // namespace
+
+unsigned own_threads() noexcept { return per_process<OwnThreads>().count; }
 
 void start_thread(const char* name, std::function<void()> body) try {
     const SignalsBlocked inherited_by_the_thread;
-    std::thread thread(std::move(body));
+    std::thread thread([&count = per_process<OwnThreads>().count, body = std::move(body)] {
+        ++count;
+        body();
+        --count;
+    });
     pthread_setname_np(thread.native_handle(), name);
     thread.detach();
 } catch (const std::system_error& error) {

@@ -1,0 +1,10 @@
+add_library(ibx_memory_test_tools STATIC machine.cpp system_calls.cpp)
+target_include_directories(ibx_memory_test_tools PUBLIC .)
+target_link_libraries(ibx_memory_test_tools PUBLIC ibx_harness)
+
+add_executable(memory_unit_test cache_test.cpp fixtures.cpp pool_test.cpp topology_test.cpp)
+target_link_libraries(memory_unit_test PRIVATE ibx_memory ibx_support ibx_runtime ibx_memory_test_tools)
+add_test(NAME memory.unit COMMAND memory_unit_test)
+set_tests_properties(memory.unit PROPERTIES LABELS native TIMEOUT 300)
+add_test(NAME memory.threads COMMAND memory_unit_test --gtest_filter=CacheThreads.*)
+set_tests_properties(memory.threads PROPERTIES LABELS threads TIMEOUT 300)

@@ -1,0 +1,194 @@
+#include "memory/registration_cache.h"
+
+#include <cstdlib>
+
+#include "memory/memlock.h"
+#include "memory/unmap_monitor.h"
+#include "support/failure.h"
+#include "support/log.h"
+#include "support/parse.h"
+
+namespace ibx {
+namespace {
+
+constexpr size_t kDefaultCount = 4096;
+constexpr Access kFullAccess = Access::local_write | Access::remote_read | Access::remote_write;
+
+std::string_view variable(const char* name) {
+    const char* text = std::getenv(name);
+    return trimmed(text ? text : "");
+}
+
+std::optional<size_t> size_in(const char* name) try {
+    if (variable(name).empty()) return std::nullopt;
+    return parse_size(variable(name));
+} catch (const Failure& failure) {
+    fail(FI_EINVAL, name, "=", quote(variable(name)), ": ", failure.what());
+}
+
+// Half of what may be pinned, since queues, pools and other libraries need the rest.
+size_t default_bytes() { return memlock_limit().value_or(sysconf(_SC_PHYS_PAGES) * page_size()) / 2; }
+
+} // namespace
+
+CacheLimits CacheLimits::from_environment() {
+    const size_t bytes = size_in("FI_MR_CACHE_MAX_SIZE").value_or(0);
+    const size_t count = size_in("FI_MR_CACHE_MAX_COUNT").value_or(kDefaultCount);
+    const bool disabled = equal_ignoring_case(variable("FI_MR_CACHE_MONITOR"), "disabled");
+    return {bytes ? bytes : default_bytes(), disabled ? 0 : count};
+}
+
+RegistrationCache::RegistrationCache(Registrar& registrar, const Placement& placement,
+                                     const Settings& settings, CacheLimits limits)
+    : registrar_(registrar), placement_(placement), move_pages_(settings.move_pages), limits_(limits) {}
+
+RegistrationCache::~RegistrationCache() { evict(); }
+
+RegistrationCache::Lease RegistrationCache::acquire(const void* start, size_t size, Access access) noexcept
+    try {
+    const PageRange pages = PageRange::around(start, size);
+    if (pages.end <= pages.start) return {};
+    const bool trusted = index_.empty() || monitor_->settled();
+    service();
+    Entry* entry = find(pages, access);
+    if (!entry || !trusted) return register_anew(pages, access, !entry);
+    ++counts_.hits;
+    entry->unlink();
+    return Lease(*entry);
+} catch (const std::bad_alloc&) {
+    return {};
+}
+
+Registration RegistrationCache::register_exactly(void* start, size_t size, Access access) noexcept {
+    if (move_pages_) placement_.move(start, size);
+    return pin_for_application(start, size, access);
+}
+
+Registration RegistrationCache::pin(void* start, size_t size, Access access) noexcept {
+    service();
+    for (;;) {
+        Registration registration(registrar_, start, size, access);
+        if (registration || !is_shortage(registration.error()) || !evict(size)) return registration;
+    }
+}
+
+void RegistrationCache::service() noexcept {
+    if (!monitor_) return;
+    while (const auto lost = monitor_->next(unmaps_seen_)) {
+        for (unsigned access = 0; access <= unsigned(kFullAccess); ++access)
+            invalidate(*lost, Access(access));
+    }
+}
+
+bool RegistrationCache::evict(size_t bytes) noexcept {
+    if (idle_.empty()) return false;
+    const size_t before = cached_bytes_;
+    do {
+        forget(idle_.pop_front());
+        ++counts_.evictions;
+    } while (!idle_.empty() && before - cached_bytes_ < bytes);
+    return true;
+}
+
+void RegistrationCache::report(Statistics& statistics) const {
+    statistics.add("registrations", counts_.registrations);
+    statistics.add("failed_registrations", counts_.failures);
+    statistics.add("cache_hits", counts_.hits);
+    statistics.add("cache_evictions", counts_.evictions);
+    statistics.add("cache_invalidations", counts_.invalidations);
+    statistics.add("cached_bytes", cached_bytes_);
+    statistics.add("near_bytes", counts_.near_bytes);
+    statistics.add("far_bytes", counts_.far_bytes);
+}
+
+RegistrationCache::Entry* RegistrationCache::find(PageRange pages, Access access) const noexcept {
+    const auto after = index_.upper_bound({access, pages.start});
+    if (after == index_.begin()) return nullptr;
+    Entry* entry = std::prev(after)->second;
+    return entry->access == access && entry->pages.contains(pages) ? entry : nullptr;
+}
+
+// Only the pages asked for are pinned, never a merger with their neighbours: a discard is reported
+// before it happens, so pages that the caller does not vouch for could be lost unnoticed.
+RegistrationCache::Lease RegistrationCache::register_anew(PageRange pages, Access access, bool may_cache) {
+    // Watching comes first, or an unmap just after the pin would go unreported.
+    const bool watched = may_cache && watch(pages);
+    Registration registration = pin_for_application(pages.data(), pages.size(), access);
+    if (!registration) return {};
+    Lease lease(*new Entry(*this, pages, access, std::move(registration)));
+    if (watched) insert(*lease.entry_);
+    return lease;
+}
+
+bool RegistrationCache::watch(PageRange pages) {
+    if (limits_.count == 0 || pages.size() > limits_.bytes) return false;
+    if (!monitor_) {
+        monitor_ = UnmapMonitor::instance();
+        if (!monitor_) return false;
+        unmaps_seen_ = monitor_->position();
+    }
+    return monitor_->watch(pages);
+}
+
+bool RegistrationCache::make_room(size_t bytes) noexcept {
+    while (index_.size() >= limits_.count || cached_bytes_ + bytes > limits_.bytes) {
+        if (!evict(0)) return false;
+    }
+    return true;
+}
+
+void RegistrationCache::insert(Entry& entry) {
+    const Index::key_type key{entry.access, entry.pages.start};
+    for (auto next = index_.lower_bound(key); next != index_.end();) {
+        Entry& other = *next++->second;
+        if (other.access != entry.access || !entry.pages.contains(other.pages)) break;
+        forget(other);
+    }
+    if (!make_room(entry.pages.size())) return;
+    index_.emplace(key, &entry);
+    entry.cached = true;
+    cached_bytes_ += entry.pages.size();
+}
+
+void RegistrationCache::invalidate(PageRange lost, Access access) noexcept {
+    for (const auto after = index_.lower_bound({access, lost.end}); after != index_.begin();) {
+        Entry& entry = *std::prev(after)->second;
+        if (entry.access != access || entry.pages.end <= lost.start) break;
+        forget(entry);
+        ++counts_.invalidations;
+    }
+}
+
+void RegistrationCache::forget(Entry& entry) noexcept {
+    index_.erase({entry.access, entry.pages.start});
+    entry.cached = false;
+    cached_bytes_ -= entry.pages.size();
+    if (entry.users == 0) delete &entry;
+}
+
+void RegistrationCache::release(Entry& entry) noexcept {
+    if (--entry.users > 0) return;
+    if (entry.cached) {
+        idle_.push_back(entry);
+    } else {
+        delete &entry;
+    }
+}
+
+Registration RegistrationCache::pin_for_application(void* start, size_t size, Access access) noexcept {
+    Registration registration = pin(start, size, access);
+    if (registration) {
+        const size_t far = placement_.far_bytes(start, size);
+        ++counts_.registrations;
+        counts_.far_bytes += far;
+        counts_.near_bytes += size - far;
+    } else {
+        ++counts_.failures;
+        if (is_shortage(registration.error()) && !std::exchange(warned_, true)) {
+            warn_of_pin_failure("copying data that could move directly", registration.error(), size);
+        }
+    }
+    return registration;
+}
+
+} // namespace ibx
