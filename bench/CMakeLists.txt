@@ -1,0 +1,33 @@
+find_package(benchmark REQUIRED)
+
+add_library(bench_harness OBJECT
+    main.cpp
+    options.cpp
+    counting/counting.cpp
+    counting/verbs_tap.cpp
+    timing/case.cpp
+    timing/latency_cases.cpp
+    timing/one_sided_cases.cpp
+    timing/partner.cpp
+    timing/stream_cases.cpp
+    timing/timing.cpp
+    transport/buffers.cpp)
+# Not -I, or the script named compare would hide the standard header.
+target_compile_options(bench_harness PUBLIC -iquote${CMAKE_CURRENT_SOURCE_DIR})
+target_link_libraries(bench_harness PUBLIC benchmark::benchmark ${CMAKE_DL_LIBS})
+
+# One program for each library, so that none is measured with another loaded.
+function(add_bench_program name transport)
+    add_executable(${name} transport/${transport}.cpp)
+    target_link_libraries(${name} PRIVATE bench_harness ${ARGN})
+    target_link_options(${name} PRIVATE LINKER:--export-dynamic-symbol=ibv_open_device)
+endfunction()
+
+add_bench_program(ibx_bench fabric PkgConfig::FABRIC)
+add_bench_program(ibx_bench_verbs verbs PkgConfig::VERBS)
+
+# UCX is optional: -DUCX_ROOT=PREFIX, or the environment variable of that name, says where it is.
+find_package(UCX QUIET NO_MODULE)
+if(UCX_FOUND)
+    add_bench_program(ibx_bench_ucx ucx ucx::ucp ucx::ucs)
+endif()

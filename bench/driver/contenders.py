@@ -1,0 +1,128 @@
+"""Who is measured, with which program and settings."""
+
+import argparse
+import os
+import re
+import shlex
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+
+ROOT = Path(__file__).resolve().parents[2]
+LINKS = ("shm", "verbs")
+
+
+class BenchError(Exception):
+    """A fault that one line explains."""
+
+
+@dataclass(frozen=True)
+class Contender:
+    name: str
+    library: str  # Tunings of one library share this, and a target is judged against the best of them.
+    program: str
+    arguments: tuple[str, ...] = ()
+    settings: dict[str, str] = field(default_factory=dict)
+    skips: str = "^$"  # Cases that it cannot run, or in which it is the same as another tuning.
+
+    def tuned(self, suffix: str, skips: str, **settings: str) -> "Contender":
+        return replace(self, name=f"{self.name}-{suffix}", skips=skips, settings=self.settings | settings)
+
+    def command(self, options: argparse.Namespace) -> list[str]:
+        device = [f"--device={options.device}"] if options.device else []
+        return [str(options.build / "bin" / self.program), *self.arguments, *device]
+
+    def environment(self) -> dict[str, str]:
+        return dict(os.environ) | self.settings
+
+    def check_link(self, log: str) -> None:
+        """Demands that ibx's statistics show frames on the link asked for, and on no other."""
+        link = self.settings.get("FI_IBX_LINK")
+        if link is None:
+            return
+        used = set(re.findall(r"\b(verbs|shm|proxy)_frames=[1-9]", log))
+        if used != {link}:
+            raise BenchError(f"{self.name} was to use the {link} link, but its statistics show {sorted(used)}")
+
+
+def provider(name: str, library: str, provider_name: str, **settings: str) -> Contender:
+    return Contender(name, library, "ibx_bench", (f"--provider={provider_name}",), settings)
+
+
+def ucx(transports: str) -> Contender:
+    return Contender("ucx", "ucx", "ibx_bench_ucx", settings={"UCX_TLS": transports, "UCX_MODULES": "^cuda"})
+
+
+def under_libfabric_2(contender: Contender, prefix: Path | None) -> list[Contender]:
+    if prefix is None:
+        return []
+    if not (prefix / "lib/libfabric.so.1").exists():
+        raise BenchError(f"{prefix} holds no lib/libfabric.so.1; give --libfabric2 an installation prefix")
+    settings = contender.settings | {"LD_LIBRARY_PATH": str(prefix / "lib")}
+    return [replace(contender, name=f"{contender.name}2", settings=settings)]
+
+
+def shm_peers(libfabric2: Path | None) -> list[Contender]:
+    small = r"^(?!.*/(\d{5,}|4096|8192)$)"
+    # libfabric's shm has room for 256 peers in all.
+    shm = replace(provider("shm", "shm", "shm"), skips="idle_peers/256")
+    shm2 = under_libfabric_2(shm, libfabric2)
+    return [
+        ucx("sm"),
+        ucx("sm").tuned("copy", small, UCX_RNDV_THRESH="inf", UCX_MM_SEG_SIZE="32k"),
+        shm,
+        *shm2,
+        *(newer.tuned("copy", small, FI_SHM_DISABLE_CMA="1") for newer in shm2),
+    ]
+
+
+def verbs_peers(libfabric2: Path | None) -> list[Contender]:
+    # With the default universe size rxm asks for a larger CQ than Soft-RoCE has.
+    rxm = replace(provider("rxm", "rxm", "verbs;ofi_rxm", FI_UNIVERSE_SIZE="16"), skips=r"idle_peers/[^0]")
+    raw = Contender("raw", "raw", "ibx_bench_verbs")
+    return [raw, ucx("rc_verbs,ud_verbs"), rxm, *under_libfabric_2(rxm, libfabric2)]
+
+
+def variant(description: str, known: list[Contender]) -> Contender:
+    """Reads 'NAME SETTING=VALUE...'. A name that is not a contender's is a libfabric provider's."""
+    name, *assignments = shlex.split(description) or [""]
+    if not name or not all("=" in assignment for assignment in assignments):
+        raise BenchError(f"--add takes 'NAME SETTING=VALUE...', not {description!r}")
+    base = next((contender for contender in known if contender.name == name), provider(name, name, name))
+    settings = dict(assignment.split("=", 1) for assignment in assignments)
+    label = " ".join([name, *(value[-20:] for value in settings.values())])
+    return replace(base, name=label, library=label, settings=base.settings | settings)
+
+
+def choose(link: str, options: argparse.Namespace) -> list[Contender]:
+    ibx = provider("ibx", "ibx", "ibx", FI_PROVIDER_PATH=str(options.build), FI_IBX_LINK=link, FI_IBX_STATS="1")
+    known = [ibx, *(shm_peers if link == "shm" else verbs_peers)(options.libfabric2)]
+    chosen = [contender for contender in known if is_built(contender, options.build)]
+    if options.only is not None:
+        names = [name for name in options.only.split(",") if name]
+        for name in set(names) - {contender.name for contender in chosen}:
+            available = ", ".join(contender.name for contender in chosen) or "none"
+            raise BenchError(f"no contender {name!r} is built for the {link} link; there are: {available}")
+        chosen = [contender for contender in chosen if contender.name in names]
+    chosen += [variant(description, known) for description in options.add]
+    if not chosen:
+        raise BenchError(f"{options.build} holds no benchmark programs; build it, or give --build")
+    return chosen
+
+
+def is_built(contender: Contender, build: Path) -> bool:
+    return (build / "bin" / contender.program).exists()
+
+
+def add_options(parser: argparse.ArgumentParser) -> None:
+    def absolute(text: str) -> Path:
+        return Path(text).resolve()
+
+    parser.add_argument("--build", type=absolute, default=ROOT / "build/release", help="the build folder")
+    parser.add_argument("--only", metavar="A,B", help="these contenders alone, such as ibx,ucx")
+    parser.add_argument("--add", action="append", default=[], metavar="'NAME SETTING=VALUE...'",
+                        help="one more contender: any libfabric provider, or a known one with other settings")
+    parser.add_argument("--libfabric2", type=absolute, metavar="PREFIX", default=os.environ.get("LIBFABRIC2_ROOT"),
+                        help="also run libfabric's providers from this installation ($LIBFABRIC2_ROOT)")
+    parser.add_argument("--device", help="the adapter (default: the first)")
+    parser.add_argument("--output", type=Path, metavar="FOLDER", help="keep the results here")
+    parser.add_argument("--collect", action="store_true", help=argparse.SUPPRESS)

@@ -1,0 +1,82 @@
+"""What ibx sets out to achieve, and whether one run shows it."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from .results import Ratio, Results, table
+
+Counts = dict[str, dict[str, float]]
+
+
+@dataclass(frozen=True)
+class Verdict:
+    target: str
+    measured: float
+    relation: str
+    bound: float
+
+    @property
+    def met(self) -> bool:
+        relations = {"<": self.measured < self.bound, "<=": self.measured <= self.bound, ">=": self.measured >= self.bound}
+        return relations[self.relation]
+
+
+def verdict_table(verdicts: list[Verdict]) -> str:
+    rows = [[each.target, f"{each.measured:.4g}", f"{each.relation} {each.bound:.4g}", "met" if each.met else "MISSED"]
+            for each in verdicts]
+    return table([["target", "measured", "wanted", "verdict"], *rows]) if rows else ""
+
+
+def versus(results: Results, case: str, libraries: tuple[str, ...], bound: float) -> Iterator[Verdict]:
+    if ratio := results.against(case, libraries):
+        relation = "<=" if results.lower_is_better(case) else ">="
+        yield Verdict(f"{case} over {ratio.peer}", round(ratio.value, 3), relation, bound)
+
+
+def versus_itself(results: Results, case: str, base: str) -> Iterator[Verdict]:
+    if ratio := results.paired(case, "ibx", base, "ibx"):
+        yield Verdict(f"{case} over {base}", round(ratio, 3), "<=", 1.1)
+
+
+def at_worst(results: Results, kind: str, bound: float) -> Iterator[Verdict]:
+    verdicts = [each for case in results.cases_of(kind) for each in versus(results, case, ("ucx", "shm"), bound)]
+    if len(verdicts) > 1:
+        worst = max(verdicts, key=lambda each: each.measured if each.relation == "<=" else -each.measured)
+        yield Verdict(f"worst of {len(verdicts)} sizes: {worst.target}", worst.measured, worst.relation, bound)
+
+
+def timing_verdicts(results: Results) -> Iterator[Verdict]:
+    if results.link == "verbs":
+        yield from versus(results, "latency/8", ("rxm",), 1)
+        yield from versus(results, "rate/8", ("rxm",), 1)
+        yield from versus(results, "bandwidth/1048576", ("raw",), 0.95)
+        return
+    yield from versus(results, "latency/8", ("ucx",), 0.9)
+    yield from versus(results, "rate/8", ("ucx",), 1.2)
+    for size in (64 << 10, 1 << 20, 16 << 20):
+        yield from versus(results, f"bandwidth/{size}", ("ucx", "shm"), 1.2)
+    yield from at_worst(results, "latency", 1.1)
+    yield from at_worst(results, "bandwidth", 0.9)
+    yield from versus_itself(results, "posted/1000", "posted/0")
+    yield from versus_itself(results, "idle_peers/256", "idle_peers/0")
+
+
+def count_verdicts(counts: Counts) -> Iterator[Verdict]:
+    """`counts` maps a count's name to each contender's figure."""
+
+    def against_peers(name: str, relation: str) -> Iterator[Verdict]:
+        figures = counts.get(name, {})
+        peers = [Ratio(value, peer) for peer, value in figures.items() if peer in ("ucx", "rxm", "rxm2")]
+        if "ibx" in figures and peers:
+            best = min(peers, key=lambda each: each.value)
+            yield Verdict(f"{name}, against {best.peer}", figures["ibx"], relation, best.value)
+
+    message = counts.get("instructions per message", {})
+    if "ibx" in message and "raw" in message:
+        yield Verdict("instructions per message above raw verbs", message["ibx"] - message["raw"], "<=", 450)
+    for operation in ("delivered message", "write", "empty poll"):
+        yield from against_peers(f"instructions per {operation}", "<")
+    if doorbells := counts.get("doorbells per burst", {}).get("ibx"):
+        yield Verdict("doorbells per burst", doorbells, "<=", 4)
+    for item in ("frames", "cq entries"):
+        yield from against_peers(f"{item} per large message", "<=")
