@@ -8,11 +8,11 @@
 
 namespace ibx {
 
-struct Buffer {
+struct PoolBuffer {
     std::byte* data; // aligned to a cache line
     AdapterKeys keys;
-    uint32_t index; // for BufferPool::at()
-    Buffer* next;   // the holder's own while the buffer is taken
+    uint32_t index;   // for BufferPool::at()
+    PoolBuffer* next; // the holder's own while the buffer is taken
 };
 
 // Registered buffers of one size, on the domain's node. It grows in steps and never shrinks.
@@ -31,16 +31,16 @@ public:
     BufferPool(const BufferPool&) = delete;
 
     // Null when all are taken and the pool cannot grow. The buffer given back last comes first.
-    Buffer* take() noexcept {
+    PoolBuffer* take() noexcept {
         if (!free_ && !grow()) [[unlikely]] {
             return nullptr;
         }
         return std::exchange(free_, free_->next);
     }
 
-    void give(Buffer* buffer) noexcept { buffer->next = std::exchange(free_, buffer); }
+    void give(PoolBuffer* buffer) noexcept { buffer->next = std::exchange(free_, buffer); }
 
-    Buffer& at(uint32_t index) noexcept { return buffers_[index]; }
+    PoolBuffer& at(uint32_t index) noexcept { return buffers_[index]; }
     size_t capacity() const { return buffers_.size(); }
     size_t buffer_size() const { return shape_.buffer_size; }
     void report(Statistics& statistics) const;
@@ -55,14 +55,14 @@ private:
     size_t next_step() const;
     void add_step(size_t count);
 
-    Buffer* free_ = nullptr;
+    PoolBuffer* free_ = nullptr;
     RegistrationCache& cache_;
     Shape shape_;
     size_t stride_;
     size_t registered_bytes_ = 0;
     unsigned refusals_due_ = 0;
     bool warned_ = false;
-    std::deque<Buffer> buffers_;
+    std::deque<PoolBuffer> buffers_;
     std::vector<Step> steps_;
 };
 

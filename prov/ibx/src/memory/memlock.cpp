@@ -50,10 +50,8 @@ std::string explain_pin_failure(int error, size_t bytes) {
     if (!limit) {
         return cause + "; no memlock limit (ulimit -l) applies, so the adapter or the machine is out of room";
     }
-    return concat(
-        cause, "; the memlock limit is ", *limit / 1024, " KiB and at least ", pinned_kib() + kib,
-        " KiB is needed; raise it with 'ulimit -l unlimited', a memlock line in "
-        "/etc/security/limits.conf, or LimitMEMLOCK=infinity in the systemd unit that starts the job");
+    return concat(cause, "; the memlock limit is ", *limit / 1024, " KiB and at least ", pinned_kib() + kib,
+                  " KiB is needed; ", kMemlockRemedy);
 }
 
 void warn_of_pin_failure(const char* consequence, int error, size_t bytes) noexcept try {

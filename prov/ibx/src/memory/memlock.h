@@ -5,6 +5,10 @@
 
 namespace ibx {
 
+constexpr char kMemlockRemedy[] =
+    "raise it with 'ulimit -l unlimited', a memlock line in /etc/security/limits.conf, or "
+    "LimitMEMLOCK=infinity in the systemd unit that starts the job";
+
 // How many bytes this process may pin. Empty if there is no limit, or CAP_IPC_LOCK lifts it.
 std::optional<size_t> memlock_limit();
 

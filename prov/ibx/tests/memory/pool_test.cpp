@@ -22,7 +22,7 @@ TEST(Pool, StartsSmallAndGrowsToItsCapWithRegisteredBuffersThatDoNotOverlap) {
     BufferPool pool(rig.cache, {"buffers", 1000, 4, 500});
     EXPECT_EQ(rig.registrar.pinned_bytes, kPage);
     for (int i = 0; i < 500; ++i) {
-        Buffer* buffer = pool.take();
+        PoolBuffer* buffer = pool.take();
         ASSERT_EQ(buffer, &pool.at(buffer->index));
         const auto& pinned = rig.registrar.live.at(buffer->keys.local);
         EXPECT_TRUE(
