@@ -1,2 +1,3 @@
 add_subdirectory(harness)
 add_subdirectory(upstream)
+add_subdirectory(consumers)

@@ -1,0 +1,32 @@
+#pragma once
+
+#include <mpi.h>
+#include <stdbool.h>
+#include <stddef.h>
+
+// One rank's view of the job. Ranks form a ring.
+typedef struct {
+    int rank, size;
+    int left, right;
+    int largest; // the largest message, in bytes; a power of two
+    int repeats; // how often the checks that stream or contend go round
+} Job;
+
+void check_point_to_point(const Job* job);
+void check_collectives(const Job* job);
+void check_datatypes(const Job* job);
+void check_one_sided(const Job* job);
+
+// Aborts the job unless the two are equal.
+void expect_equal(const char* what, long actual, long expected);
+
+// Zeroed memory, to be freed by the caller.
+void* allocate(size_t bytes);
+
+// A pattern differs by seed and does not repeat, so that misplaced bytes show.
+void write_pattern(void* buffer, size_t bytes, int seed);
+void* new_pattern(size_t bytes, int seed);
+void expect_pattern(const char* what, const void* buffer, size_t bytes, int seed);
+
+// Walks from 0 to about job->largest in uneven steps, which meet every protocol and alignment.
+int next_length(int length);

@@ -1,0 +1,162 @@
+#!/usr/bin/python3
+"""Runs MPI and SHMEM jobs over ibx, and proves from its statistics which link carried each.
+
+Exits with 1 if a row failed, or else with 77 if a consumer was skipped.
+"""
+
+import argparse
+import os
+import re
+import shlex
+import shutil
+import subprocess
+import sys
+import time
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+from catalog import CONSUMERS, Consumer, Job, Row, Setup
+from sites import HERE, SITES, Site
+from verdict import TIMED_OUT, Outcome, frames_by_link, path_fault, statistics
+
+SKIPPED = 77
+BEGIN, END = "=== job begins", "=== job ends with status"
+TABLE_LINE = "{:<10} {:<15} {:>5} {:>9} {:>8}  {}"
+
+
+@dataclass(frozen=True)
+class Entry:
+    consumer: str
+    ranks: int
+    row: Row
+
+
+def parse_options() -> argparse.Namespace:
+    names = [consumer.name for consumer in CONSUMERS]
+    cache = Path(os.environ.get("XDG_CACHE_HOME", Path.home() / ".cache"))
+    parser = argparse.ArgumentParser(description=__doc__)
+    add = parser.add_argument
+    add("consumers", nargs="*", default=names, metavar="CONSUMER", help=f"of {', '.join(names)} (all)")
+    add("--on", choices=SITES, default="shm", help="where to run (shm)")
+    add("--ranks", type=int, choices=(2, 4), help="only this many ranks")
+    add("--only", default="", metavar="REGEX", help="only jobs whose command matches")
+    add("--build", type=Path, default=HERE.parents[1] / "build/release", help="holds libibx-fi.so")
+    add("--prefixes", type=Path, default=os.environ.get("IBX_CONSUMER_PREFIXES", cache / "ibx-consumers"),
+        help="holds the consumers that Debian lacks ($IBX_CONSUMER_PREFIXES, or %(default)s)")
+    add("--install", action="store_true", help="fetch missing conda-forge consumers with micromamba")
+    add("--provider", default="ibx", help="another provider to compare with, such as tcp")
+    add("--timeout", type=int, default=300, metavar="SECONDS", help="for each job (%(default)s)")
+    add("--verbose", action="store_true", help="show the command and output of jobs that pass, too")
+    options = parser.parse_args()
+    if unknown := set(options.consumers) - set(names):
+        parser.error(f"no consumer is named {unknown.pop()!r}; choose from {', '.join(names)}")
+    if options.provider == "ibx" and not (options.build / "libibx-fi.so").exists():
+        parser.error(f"{options.build} holds no libibx-fi.so; build it, or name its folder with --build")
+    return options
+
+
+def find(consumer: Consumer, options: argparse.Namespace) -> Path | None:
+    prefix: Path = options.prefixes.resolve() / consumer.prefix
+    if options.install and consumer.conda_package and not prefix.exists() and shutil.which("micromamba"):
+        create = ["micromamba", "create", "-y", "-q", "-c", "conda-forge", "-p", str(prefix)]
+        subprocess.run([*create, consumer.conda_package], check=True)
+    for path in consumer.needs:
+        if not (prefix / path).exists():
+            print(f"SKIPPED {consumer.name}: {prefix / path} is missing; see docs/consumers.md")
+            return None
+    return prefix
+
+
+def plan(consumer: Consumer, prefix: Path, site: Site, options: argparse.Namespace) -> Iterator[Entry]:
+    work = options.build.resolve() / "consumers" / consumer.name
+    for ranks in [options.ranks] if options.ranks else site.ranks:
+        for row in consumer.rows(Setup(site, ranks, options.provider, prefix, work)):
+            if jobs := [job for job in row.jobs if re.search(options.only, job.command)]:
+                whole = len(jobs) == len(row.jobs)
+                yield Entry(consumer.name, ranks, row if whole else Row(row.name, jobs))
+
+
+def as_script(jobs: list[Job], timeout: int) -> str:
+    """One script for all jobs, so that a guest boots once. Each job has an empty working directory."""
+    function = f"""job() {{
+        echo '{BEGIN}'
+        local folder=$(mktemp -d)
+        env -C "$folder" timeout -k 5 {timeout} bash -c "$1" </dev/null 2>&1
+        printf '\\n{END} %d\\n' $?
+        rm -rf "$folder"
+    }}"""
+    return "\n".join([function, *(f"job {shlex.quote(job.command)}" for job in jobs)])
+
+
+def read_outcome(job: Job, lines: Iterator[str]) -> Outcome:
+    output, start = "", time.monotonic()
+    for line in lines:
+        if line.startswith(BEGIN):
+            output, start = "", time.monotonic()
+        elif line.startswith(END):
+            return Outcome(job, int(line.split()[-1]), output, time.monotonic() - start)
+        else:
+            output += line
+    return Outcome(job, TIMED_OUT, f"{output}The job never ended, or never began.\n", 0)
+
+
+def report(entry: Entry, outcomes: list[Outcome], site: Site, options: argparse.Namespace) -> bool:
+    totals = statistics(outcomes)
+    failed = [outcome for outcome in outcomes if outcome.fault()]
+    for outcome in outcomes if options.verbose else failed:
+        print(f"--- {outcome.fault() or 'passed'}: {outcome.job.command}\n{outcome.output}", file=sys.stderr)
+
+    fault = failed[0].fault() if failed else None
+    if not fault and options.provider == "ibx":
+        fault = path_fault(totals, site.links, entry.row.evidence)
+    frames = ", ".join(f"{count} {link} frames" for link, count in frames_by_link(totals).items())
+    result = f"FAILED: {fault}" if fault else f"passed: {frames or options.provider}"
+    jobs = f"{len(outcomes) - len(failed)}/{len(outcomes)}"
+    seconds = f"{sum(outcome.seconds for outcome in outcomes):.1f}"
+    print(TABLE_LINE.format(entry.consumer, entry.row.name, entry.ranks, jobs, seconds, result), flush=True)
+    return fault is None
+
+
+def run(entries: list[Entry], site: Site, options: argparse.Namespace) -> bool:
+    environment = {
+        "FI_PROVIDER": options.provider,
+        "FI_PROVIDER_PATH": str(options.build.resolve()),
+        "FI_IBX_LINK": site.link_setting,
+        "FI_IBX_STATS": "1",
+        "OMPI_ALLOW_RUN_AS_ROOT": "1",
+        "OMPI_ALLOW_RUN_AS_ROOT_CONFIRM": "1",
+    }
+    jobs = [job for entry in entries for job in entry.row.jobs]
+    command = site.command(environment, as_script(jobs, options.timeout))
+    guest_limit = {"GUEST_TIMEOUT": str(options.timeout * (len(jobs) + 1))}
+    print(TABLE_LINE.format("consumer", "programs", "ranks", "jobs", "seconds", "result"), flush=True)
+    with subprocess.Popen(
+        command, stdout=subprocess.PIPE, text=True, errors="replace", env=guest_limit | os.environ
+    ) as shell:
+        assert shell.stdout
+        verdicts = [
+            report(entry, [read_outcome(job, shell.stdout) for job in entry.row.jobs], site, options)
+            for entry in entries
+        ]
+        shell.stdout.read()
+    return all(verdicts)
+
+
+def main() -> int:
+    options = parse_options()
+    site = SITES[options.on]
+    entries: list[Entry] = []
+    complete = True
+    for consumer in (each for each in CONSUMERS if each.name in options.consumers):
+        if prefix := find(consumer, options):
+            entries += plan(consumer, prefix, site, options)
+        else:
+            complete = False
+    if entries and not run(entries, site, options):
+        return 1
+    return 0 if entries and complete else SKIPPED
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,47 @@
+"""The places where a job can run, and which links must carry it there."""
+
+import os
+import shlex
+from dataclasses import dataclass
+from pathlib import Path
+
+HERE = Path(__file__).resolve().parent
+SCRIPTS = HERE.parents[1] / "scripts"
+CABLE_RSH = HERE / "cable-rsh"
+GUESTS = ("192.0.2.1", "192.0.2.2")
+
+
+@dataclass(frozen=True)
+class Site:
+    name: str
+    link_setting: str
+    links: frozenset[str]
+    ranks: tuple[int, ...]
+    cores: int
+    shortened: bool = False
+    hosts: tuple[str, ...] = ()
+
+    def command(self, environment: dict[str, str], script: str) -> list[str]:
+        """The command that runs a shell script here."""
+        exports = shlex.join(["export", *(f"{name}={value}" for name, value in environment.items())])
+        if self.hosts:
+            # The guests have no name service, so each is named after its address.
+            first, second = (f"{exports}; hostname {host}" for host in self.hosts)
+            rsh = shlex.quote(str(CABLE_RSH))
+            return [
+                str(SCRIPTS / "guest"),
+                f"{first}; {rsh} --await {self.hosts[1]}\n{script}\n{rsh} --dismiss {self.hosts[1]}",
+                f"{second}; {rsh} --serve",
+            ]
+        shell = ["bash", "-c", f"{exports}\n{script}"]
+        return [str(SCRIPTS / "on-verbs"), *shell] if "verbs" in self.links else shell
+
+
+SITES = {
+    site.name: site
+    for site in (
+        Site("shm", "shm", frozenset({"shm"}), ranks=(2, 4), cores=len(os.sched_getaffinity(0))),
+        Site("verbs", "verbs", frozenset({"verbs"}), ranks=(2,), cores=2, shortened=True),
+        Site("two-guests", "auto", frozenset({"shm", "verbs"}), (4,), cores=2, shortened=True, hosts=GUESTS),
+    )
+}
