@@ -4,6 +4,7 @@
 #include "harness/child.h"
 #include "harness/environment.h"
 #include "harness/pair.h"
+#include "harness/partner.h"
 
 #include <gtest/gtest.h>
 #include <rdma/fi_atomic.h>

@@ -19,14 +19,25 @@ class LinkProof : public testing::Environment {
     }
 };
 
+// A word in a suite's name says where it applies. The rest are left out, and the run says so.
+void leave_out_what_does_not_apply() {
+    const std::pair<const char*, bool> applies[] = {{"*OnVerbs*.*", on_verbs()},
+                                                    {"*OnShm*.*", !on_verbs()},
+                                                    {"*Processes*.*", !on_simulator()},
+                                                    {"*Huge*.*", long_run()}};
+    std::string filter = GTEST_FLAG_GET(filter);
+    for (const auto& [suites, wanted] : applies)
+        if (!wanted) filter.append(filter.find('-') == std::string::npos ? "-" : ":").append(suites);
+    GTEST_FLAG_SET(filter, filter);
+}
+
 } // namespace
 } // namespace ibx::test
 
 int main(int argc, char** argv) {
     setenv("FI_PROVIDER", "ibx", 0);
-    setenv("FI_LOG_LEVEL", "warn", 0);
-    setenv("FI_LOG_PROV", "ibx", 0);
     testing::InitGoogleTest(&argc, argv);
+    ibx::test::leave_out_what_does_not_apply();
     ibx::test::start_nursery();
     testing::UnitTest::GetInstance()->listeners().Append(new ibx::test::Watchdog);
     testing::AddGlobalTestEnvironment(new ibx::test::LinkProof);

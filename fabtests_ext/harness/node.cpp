@@ -49,7 +49,7 @@ Node::Node(std::shared_ptr<Domain> shared, const Options& options, fi_info* info
 
 Node::~Node() {
     if (!endpoint) return;
-    audit_links();
+    EXPECT_NO_THROW(audit_links());
     EXPECT_EQ(try_close(endpoint), 0);
 }
 

@@ -1,0 +1,50 @@
+add_executable(ibx_blackbox
+    atomic_test.cpp
+    common.cpp
+    completion_level_test.cpp
+    connection_test.cpp
+    container_test.cpp
+    counter_test.cpp
+    discovery_test.cpp
+    matching_test.cpp
+    memory_test.cpp
+    message_test.cpp
+    misuse_test.cpp
+    model_test.cpp
+    multi_receive_test.cpp
+    pressure_test.cpp
+    queues_test.cpp
+    rendezvous_test.cpp
+    rma_test.cpp
+    settings_test.cpp
+    sleeping_test.cpp
+    survival_test.cpp
+    threads_test.cpp)
+target_link_libraries(ibx_blackbox PRIVATE ibx_harness)
+if(NOT TARGET ibx_on_sim)
+    return()
+endif()
+add_dependencies(ibx_blackbox ibx ibx_on_sim)
+
+function(add_blackbox_run name)
+    cmake_parse_arguments(PARSE_ARGV 1 run "" "FILTER;THROUGH" "LABELS;SETTINGS")
+    add_test(NAME blackbox.${name}
+        COMMAND ${run_THROUGH} $<TARGET_FILE:ibx_blackbox> --gtest_filter=${run_FILTER})
+    set_tests_properties(blackbox.${name} PROPERTIES
+        ENVIRONMENT "IBX_TEST_NEEDS_TRAFFIC=1;${run_SETTINGS}" LABELS "${run_LABELS}" TIMEOUT 900)
+endfunction()
+
+set(provider FI_PROVIDER_PATH=${PROJECT_BINARY_DIR})
+set(shm ${provider} FI_IBX_LINK=shm)
+set(infiniband ${provider}/sim FI_IBX_LINK=verbs IBX_SIM=infiniband)
+set(iwarp ${provider}/sim FI_IBX_LINK=verbs IBX_SIM=iwarp)
+foreach(link shm infiniband iwarp)
+    add_blackbox_run(${link} FILTER "-*Threads*.*" LABELS native SETTINGS ${${link}})
+    add_blackbox_run(${link}.threads FILTER "*Threads*.*" LABELS native threads SETTINGS ${${link}})
+endforeach()
+add_blackbox_run(verbs THROUGH ${PROJECT_SOURCE_DIR}/scripts/on-verbs FILTER "*"
+    LABELS verbs SETTINGS ${provider} FI_IBX_LINK=verbs GUEST_TIMEOUT=800)
+
+add_test(NAME blackbox.exports COMMAND ${CMAKE_NM} --dynamic --defined-only $<TARGET_FILE:ibx>)
+set_tests_properties(blackbox.exports PROPERTIES
+    PASS_REGULAR_EXPRESSION "^[0-9a-f]+ T fi_prov_ini\n$" LABELS native TIMEOUT 60)

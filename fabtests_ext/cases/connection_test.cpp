@@ -1,0 +1,289 @@
+// FI_EP_MSG: listening, connecting, rejecting and shutting down.
+#include "cases/common.h"
+
+#include <netinet/in.h>
+
+namespace ibx::test {
+namespace {
+
+constexpr Options kConnected{.type = FI_EP_MSG};
+
+struct Connection : testing::Test {
+    Event request(View data = {}) {
+        check(fi_connect(client.ep(), &name.storage, data.data(), data.size()));
+        return expect_event(listener.eq.get(), FI_CONNREQ);
+    }
+
+    Listener listener;
+    Address name = listener.name();
+    Node client{kConnected};
+};
+
+size_t data_limit(fid* object) {
+    size_t limit = 0;
+    size_t size = sizeof limit;
+    check(fi_getopt(object, FI_OPT_ENDPOINT, FI_OPT_CM_DATA_SIZE, &limit, &size));
+    return limit;
+}
+
+Address peer_of(const Node& node) {
+    Address peer;
+    size_t size = sizeof peer.storage;
+    check(fi_getpeer(node.ep(), &peer.storage, &size));
+    return peer;
+}
+
+TEST_F(Connection, CarriesDataBothWaysAndNamesBothEnds) {
+    const Event asked = request(pattern(17, 1));
+    EXPECT_EQ(asked.source, &listener.pep->fid);
+    EXPECT_EQ(asked.data, pattern(17, 1));
+    EXPECT_EQ(asked.info->ep_attr->type, FI_EP_MSG);
+
+    const auto server = listener.endpoint_for(asked);
+    check(fi_accept(server->ep(), pattern(30, 2).data(), 30));
+    EXPECT_EQ(expect_event(server->eq.get(), FI_CONNECTED).source, &server->ep()->fid);
+    const Event connected = expect_event(client.eq.get(), FI_CONNECTED);
+    EXPECT_EQ(connected.source, &client.ep()->fid);
+    EXPECT_EQ(connected.data, pattern(30, 2));
+
+    EXPECT_EQ(peer_of(client).text(), name.text());
+    EXPECT_EQ(peer_of(*server).text(), client.name().text());
+    exchange(*server, 0, client, kSmall);
+}
+
+TEST_F(Connection, DataPastTheLimitIsCutOff) {
+    const size_t limit = data_limit(&listener.pep->fid);
+    EXPECT_EQ(limit, 48U);
+    EXPECT_EQ(data_limit(&client.ep()->fid), limit);
+    const Event asked = request(pattern(200, 1));
+    EXPECT_EQ(asked.data, pattern(limit, 1));
+    const auto server = listener.endpoint_for(asked);
+    check(fi_accept(server->ep(), pattern(200, 2).data(), 200));
+    EXPECT_EQ(expect_event(client.eq.get(), FI_CONNECTED).data, pattern(limit, 2));
+}
+
+TEST_F(Connection, ARejectionCarriesItsData) {
+    const Event asked = request();
+    check(fi_reject(listener.pep.get(), asked.info->handle, pattern(48, 3).data(), 48));
+    const Event refusal = next_event(client.eq.get());
+    EXPECT_EQ(refusal.error, FI_ECONNREFUSED);
+    EXPECT_EQ(refusal.source, &client.ep()->fid);
+    EXPECT_EQ(refusal.data, pattern(48, 3));
+
+    Node second(kConnected);
+    exchange(second, 0, *connect(second, listener, name), kSmall);
+}
+
+TEST_F(Connection, IsRefusedWhereNothingListens) {
+    const Setting timeout("FI_IBX_CONNECT_TIMEOUT", "200ms");
+    Node impatient(kConnected);
+    listener.pep.reset();
+    Operation received = impatient.receive({}, 1);
+    check(fi_connect(impatient.ep(), &name.storage, nullptr, 0));
+    EXPECT_EQ(next_event(impatient.eq.get()).error, FI_ECONNREFUSED);
+    EXPECT_NE(impatient.outcome(received).err, 0);
+    EXPECT_LT(fi_inject(impatient.ep(), "", 0, 0), 0);
+}
+
+TEST_F(Connection, TimesOutWhenTheServerNeverAnswers) {
+    const Setting timeout("FI_IBX_CONNECT_TIMEOUT", "200ms");
+    Node impatient(kConnected);
+    check(fi_connect(impatient.ep(), &name.storage, nullptr, 0));
+    EXPECT_EQ(next_event(impatient.eq.get()).error, FI_ETIMEDOUT);
+}
+
+TEST_F(Connection, AnRdmEndpointIsNoListener) {
+    const Setting timeout("FI_IBX_CONNECT_TIMEOUT", "200ms");
+    Pair pair;
+    Node impatient(kConnected);
+    const Address wrong = pair.a.name();
+    check(fi_connect(impatient.ep(), &wrong.storage, nullptr, 0));
+    EXPECT_NE(next_event(impatient.eq.get()).error, 0);
+    pair.warm_up();
+}
+
+TEST_F(Connection, ClosingTheListenerRefusesWaitingRequests) {
+    const Setting timeout("FI_IBX_CONNECT_TIMEOUT", "1s");
+    Node impatient(kConnected);
+    check(fi_connect(impatient.ep(), &name.storage, nullptr, 0));
+    progress_for(20ms);
+    EXPECT_EQ(try_close(listener.pep), 0);
+    EXPECT_NE(next_event(impatient.eq.get()).error, 0);
+}
+
+TEST_F(Connection, ClosingAnEndpointUnacceptedRefusesItsRequest) {
+    listener.endpoint_for(request()).reset();
+    EXPECT_NE(next_event(client.eq.get()).error, 0);
+}
+
+TEST_F(Connection, AcceptingAClientThatHasLeftEnds) {
+    const auto server = listener.endpoint_for(request());
+    client.endpoint.reset();
+    progress_for(20ms);
+    if (fi_accept(server->ep(), nullptr, 0) != 0) return;
+    Event event = next_event(server->eq.get());
+    if (event.type == FI_CONNECTED) event = next_event(server->eq.get());
+    EXPECT_TRUE(event.error != 0 || event.type == FI_SHUTDOWN);
+}
+
+TEST_F(Connection, ReceivesMayBePostedFirstAndEarlyMessagesWait) {
+    Bytes greeting(kSmall);
+    Operation received = client.receive(greeting, 1);
+    const auto server = listener.endpoint_for(request());
+    check(fi_accept(server->ep(), nullptr, 0));
+    expect_event(server->eq.get(), FI_CONNECTED);
+    server->inject(0, pattern(kSmall, 1), 1);
+    server->inject(0, {}, 2);
+    expect_event(client.eq.get(), FI_CONNECTED);
+    client.finish(received);
+    check_pattern(greeting, 1);
+    client.finish(client.receive({}, 2));
+}
+
+TEST_F(Connection, EnablesItsEndpointsAndOutlivesItsListener) {
+    listener.options.enable = false;
+    Node lazy(listener.options);
+    const auto server = connect(lazy, listener, name);
+    listener.pep.reset();
+    exchange(lazy, 0, *server, kLarge);
+}
+
+TEST_F(Connection, ManyClientsKeepTheirMessagesApart) {
+    std::deque<Node> clients;
+    std::vector<std::unique_ptr<Node>> servers;
+    for (size_t index = 0; index < scaled(4, 16, 200); ++index) {
+        servers.push_back(connect(clients.emplace_back(client.domain, kConnected), listener, name));
+        clients.back().inject(0, {}, index);
+    }
+    for (size_t index = servers.size(); index-- > 0;)
+        EXPECT_EQ(servers[index]->finish(servers[index]->receive({}, 0, kAnyTag)).tag, index);
+}
+
+TEST_F(Connection, ShutdownCancelsDeliversAndTellsThePeer) {
+    const auto server = connect(client, listener, name);
+    Operation waiting = client.receive({}, 1);
+    client.inject(0, {}, 2);
+    check(fi_shutdown(client.ep(), 0));
+    ASSERT_TRUE(client.has_finished(waiting));
+    EXPECT_EQ(client.outcome(waiting).err, FI_ECANCELED);
+    EXPECT_LT(fi_inject(client.ep(), "", 0, 0), 0);
+
+    EXPECT_EQ(expect_event(server->eq.get(), FI_SHUTDOWN).source, &server->ep()->fid);
+    server->finish(server->receive({}, 2));
+    EXPECT_EQ(fi_shutdown(server->ep(), 0), 0);
+}
+
+TEST_F(Connection, ClosingTellsThePeerAndEndsItsSends) {
+    const auto server = connect(client, listener, name);
+    const Bytes message(kLarge);
+    Operation unmatched = server->send(0, message, 1);
+    client.await_arrival(1);
+    client.endpoint.reset();
+    expect_event(server->eq.get(), FI_SHUTDOWN);
+    EXPECT_NE(server->outcome(unmatched).err, 0);
+}
+
+TEST_F(Connection, ATakenAddressIsRefusedAndAFreeOneCanBeSet) {
+    Owned<fid_pep> pep;
+    const auto listen_at = [&](Address address) {
+        check(fi_passive_ep(listener.domain->fabric.get(), listener.domain->info.get(), out(pep), nullptr));
+        check(fi_pep_bind(pep.get(), &listener.eq->fid, 0));
+        const int result = fi_setname(&pep->fid, &address.storage, address.size());
+        return result != 0 ? result : fi_listen(pep.get());
+    };
+    EXPECT_EQ(listen_at(name), -FI_EADDRINUSE);
+    const Address free = vacated_address(kConnected);
+    ASSERT_EQ(listen_at(free), 0);
+    EXPECT_EQ(Address::of(&pep->fid).text(), free.text());
+    exchange(client, 0, *connect(client, listener, free), kSmall);
+}
+
+// Listens at one node and connects to another, as a server and a client given these on a command line would.
+void connect_by_name(const char* server_node, const char* client_node) {
+    const Info hints = hints_for(kConnected);
+    Listener listener(kConnected, first_info(hints.get(), server_node, "0", FI_SOURCE));
+    const std::string port = std::to_string(listener.name().port());
+    Node client(std::make_shared<Domain>(first_info(hints.get(), client_node, port.c_str())), kConnected);
+    check(fi_connect(client.ep(), client.info().dest_addr, nullptr, 0));
+    const auto server = listener.accept();
+    expect_event(client.eq.get(), FI_CONNECTED);
+    exchange(client, 0, *server, kSmall);
+    exchange(*server, 0, client, kLarge);
+}
+
+TEST(Addresses, ByNumberAndByWildcard) {
+    const std::string host = vacated_address(kConnected).host();
+    connect_by_name(host.c_str(), host.c_str());
+    connect_by_name(nullptr, host.c_str());
+    connect_by_name("0.0.0.0", host.c_str());
+}
+
+TEST(AddressesOnShm, ByHostNameAndLoopback) {
+    connect_by_name("localhost", "localhost");
+    connect_by_name(nullptr, "localhost");
+    connect_by_name("127.0.0.1", "127.0.0.1");
+    connect_by_name("::1", "::1");
+    connect_by_name("::", "::1");
+}
+
+// The IPv6 source addresses on offer that are link-local, or that are not.
+std::vector<Address> ipv6_sources(bool link_local) {
+    const Info hints = hints_for({});
+    hints->addr_format = FI_SOCKADDR_IN6;
+    Info all;
+    fi_getinfo(kApiVersion, nullptr, nullptr, 0, hints.get(), out(all));
+    std::vector<Address> sources;
+    for (const fi_info* entry = all.get(); entry != nullptr; entry = entry->next) {
+        Address source;
+        std::memcpy(&source.storage, entry->src_addr, entry->src_addrlen);
+        if (source.host().starts_with("fe80") == link_local) sources.push_back(source);
+    }
+    return sources;
+}
+
+TEST(Addresses, Ipv6ServesBothEndpointTypes) {
+    const auto sources = ipv6_sources(false);
+    if (sources.empty()) GTEST_SKIP() << "the adapter has no global IPv6 address";
+    const std::string host = sources[0].host();
+    connect_by_name(host.c_str(), host.c_str());
+    Pair pair({.source = sources[0]});
+    EXPECT_EQ(pair.a.name().storage.ss_family, AF_INET6);
+    pair.warm_up();
+}
+
+// https://github.com/ofiwg/libfabric/issues/5466
+TEST(FieldOnVerbs, ALinkLocalAddressWorksOrFailsByTheDeadline) {
+    const Setting timeout("FI_IBX_CONNECT_TIMEOUT", "2s");
+    const auto sources = ipv6_sources(true);
+    if (sources.empty()) GTEST_SKIP() << "the adapter has no link-local IPv6 address";
+    Node a({.source = sources[0]});
+    Node b({.source = sources[0]});
+    // A name from another host carries that host's interface number.
+    Address name = b.name();
+    reinterpret_cast<sockaddr_in6&>(name.storage).sin6_scope_id = 4242;
+    const LogCapture log;
+    Operation received = b.receive({}, 1);
+    if (a.outcome(a.send(a.insert(name), {}, 1, FI_DELIVERY_COMPLETE)).err == 0)
+        b.finish(received);
+    else
+        EXPECT_FALSE(log.lines_with("fe80").empty());
+}
+
+TEST(ConnectionBetweenProcesses, AKilledClientEndsTheServersOperations) {
+    Listener listener;
+    Child child([name = listener.name()](Pipe& pipe) {
+        Node client(kConnected);
+        check(fi_connect(client.ep(), &name.storage, nullptr, 0));
+        expect_event(client.eq.get(), FI_CONNECTED);
+        echo(client, 0, pipe);
+    });
+    const auto server = listener.accept();
+    round_trip(*server, 0, kLarge);
+    Operation waiting = server->receive({}, 1);
+    child.kill();
+    expect_event(server->eq.get(), FI_SHUTDOWN);
+    EXPECT_NE(server->outcome(waiting).err, 0);
+}
+
+} // namespace
+} // namespace ibx::test

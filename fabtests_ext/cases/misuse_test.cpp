@@ -1,0 +1,175 @@
+// Wrong arguments, calls in the wrong state, and objects closed too early.
+#include "cases/common.h"
+
+namespace ibx::test {
+namespace {
+
+IBX_SUITE_ON_EITHER_TYPE(Misuse);
+
+TEST_P(Misuse, LimitsAreEnforcedAndARefusedCallLeavesNoTrace) {
+    Pair pair(with());
+    fid_ep* ep = pair.a.ep();
+    Window window(pair.b, 2048);
+    const auto [address, key] = window.remote;
+    Bytes bytes(1025);
+    const Scattered nine(90, 9);
+
+    EXPECT_EQ(fi_inject(ep, bytes.data(), 1025, pair.to_b), -FI_EMSGSIZE);
+    EXPECT_EQ(fi_tinjectdata(ep, bytes.data(), 1025, 0, pair.to_b, 1), -FI_EMSGSIZE);
+    EXPECT_EQ(fi_inject_write(ep, bytes.data(), 1025, pair.to_b, address, key), -FI_EMSGSIZE);
+    const iovec piece{bytes.data(), 1025};
+    const fi_msg message{&piece, nullptr, 1, pair.to_b, nullptr, 0};
+    EXPECT_EQ(fi_sendmsg(ep, &message, FI_INJECT), -FI_EMSGSIZE);
+
+    EXPECT_EQ(fi_sendv(ep, nine.iov(), nullptr, 9, pair.to_b, nullptr), -FI_EINVAL);
+    EXPECT_EQ(fi_trecvv(ep, nine.iov(), nullptr, 9, pair.to_b, 1, 0, nullptr), -FI_EINVAL);
+    EXPECT_EQ(fi_writev(ep, nine.iov(), nullptr, 9, pair.to_b, address, key, nullptr), -FI_EINVAL);
+
+    const size_t too_long = pair.a.info().ep_attr->max_msg_size + 1;
+    EXPECT_EQ(fi_send(ep, bytes.data(), too_long, nullptr, pair.to_b, nullptr), -FI_EMSGSIZE);
+    EXPECT_EQ(fi_read(ep, bytes.data(), too_long, nullptr, pair.to_b, address, key, nullptr), -FI_EMSGSIZE);
+    const iovec overflowing[] = {{bytes.data(), SIZE_MAX}, {bytes.data(), 2}};
+    EXPECT_LT(fi_sendv(ep, overflowing, nullptr, 2, pair.to_b, nullptr), 0);
+
+    pair.warm_up();
+    expect_quiet(pair.a);
+    EXPECT_TRUE(is_blank(window.bytes));
+}
+
+TEST_P(Misuse, MissingArgumentsAndStrangeFlagsAreRefused) {
+    Pair pair(with());
+    fid_ep* ep = pair.a.ep();
+    EXPECT_EQ(fi_sendmsg(ep, nullptr, 0), -FI_EINVAL);
+    EXPECT_EQ(fi_trecvmsg(ep, nullptr, 0), -FI_EINVAL);
+    EXPECT_EQ(fi_writemsg(ep, nullptr, 0), -FI_EINVAL);
+    EXPECT_EQ(fi_sendv(ep, nullptr, nullptr, 1, pair.to_b, nullptr), -FI_EINVAL);
+    EXPECT_EQ(fi_send(ep, nullptr, 8, nullptr, pair.to_b, nullptr), -FI_EINVAL);
+    EXPECT_EQ(fi_tinject(ep, nullptr, 8, pair.to_b, 1), -FI_EINVAL);
+    EXPECT_EQ(fi_trecv(ep, nullptr, 8, nullptr, pair.to_b, 1, 0, nullptr), -FI_EINVAL);
+
+    fi_context2 never_claimed{};
+    const fi_msg_tagged message{nullptr, nullptr, 0, pair.to_b, 1, 0, &never_claimed, 0};
+    EXPECT_EQ(fi_tsendmsg(ep, &message, FI_COMMIT_COMPLETE), -FI_EBADFLAGS);
+    EXPECT_EQ(fi_tsendmsg(ep, &message, FI_TRIGGER), -FI_EBADFLAGS);
+    EXPECT_EQ(fi_trecvmsg(ep, &message, FI_DISCARD), -FI_EBADFLAGS);
+    EXPECT_EQ(fi_trecvmsg(ep, &message, FI_CLAIM), -FI_EINVAL);
+    expect_quiet(pair.a);
+}
+
+TEST_P(Misuse, WhatIsNotOfferedSaysSo) {
+    Node node(with());
+    fid_domain* domain = node.domain->domain.get();
+    fid_ep* ep = nullptr;
+    fid_stx* stx = nullptr;
+    EXPECT_EQ(fi_scalable_ep(domain, node.domain->info.get(), &ep, nullptr), -FI_ENOSYS);
+    EXPECT_EQ(fi_stx_context(domain, node.info().tx_attr, &stx, nullptr), -FI_ENOSYS);
+    EXPECT_EQ(fi_srx_context(domain, node.info().rx_attr, &ep, nullptr), -FI_ENOSYS);
+    EXPECT_EQ(fi_tx_context(node.ep(), 0, nullptr, &ep, nullptr), -FI_ENOSYS);
+    size_t value = 0;
+    size_t size = sizeof value;
+    EXPECT_EQ(fi_getopt(&node.ep()->fid, FI_OPT_ENDPOINT, 12345, &value, &size), -FI_ENOPROTOOPT);
+    EXPECT_EQ(fi_setopt(&node.ep()->fid, FI_OPT_ENDPOINT, 12345, &value, size), -FI_ENOPROTOOPT);
+    EXPECT_EQ(fi_control(&node.ep()->fid, 12345, nullptr), -FI_ENOSYS);
+
+    fid_cq* cq = nullptr;
+    fi_cq_attr strange_format{.format = static_cast<fi_cq_format>(7)};
+    EXPECT_LT(fi_cq_open(domain, &strange_format, &cq, nullptr), 0);
+    fi_cq_attr wait_set{.wait_obj = FI_WAIT_SET};
+    EXPECT_LT(fi_cq_open(domain, &wait_set, &cq, nullptr), 0);
+    EXPECT_EQ(fi_cq_open(domain, nullptr, &cq, nullptr), -FI_EINVAL);
+    EXPECT_EQ(fi_endpoint(domain, nullptr, &ep, nullptr), -FI_EINVAL);
+}
+
+TEST_P(Misuse, ObjectsInUseCannotBeClosed) {
+    Pair pair(with({.counted = FI_SEND}));
+    Node& node = pair.a;
+    EXPECT_EQ(try_close(node.cq), -FI_EBUSY);
+    EXPECT_EQ(try_close(node.counters[FI_SEND]), -FI_EBUSY);
+    EXPECT_EQ(node.av ? try_close(node.av) : try_close(node.eq), -FI_EBUSY);
+    EXPECT_EQ(try_close(node.domain->domain), -FI_EBUSY);
+    EXPECT_EQ(try_close(node.domain->fabric), -FI_EBUSY);
+    pair.warm_up();
+
+    Bytes memory(kSmall);
+    Region region = node.expose(memory);
+    node.pause();
+    EXPECT_EQ(try_close(node.endpoint), 0);
+    EXPECT_EQ(try_close(node.cq), 0);
+    EXPECT_EQ(try_close(node.counters[FI_SEND]), 0);
+    EXPECT_EQ(node.av ? try_close(node.av) : try_close(node.eq), 0);
+    EXPECT_EQ(try_close(node.domain->domain), -FI_EBUSY);
+    EXPECT_EQ(try_close(region.mr), 0);
+    EXPECT_EQ(try_close(node.domain->domain), 0);
+    EXPECT_EQ(try_close(node.domain->fabric), 0);
+}
+
+TEST_P(Misuse, ClosingAnEndpointDropsItsReceivesSilently) {
+    Node node(with());
+    node.receive({}, 1);
+    EXPECT_EQ(try_close(node.endpoint), 0);
+    expect_quiet(node);
+}
+
+TEST(WrongState, NothingIsSentBeforeTheEndpointIsEnabled) {
+    Node peer;
+    Node node({.enable = false});
+    const fi_addr_t to_peer = node.insert(peer.name());
+    EXPECT_EQ(fi_tinject(node.ep(), "", 0, to_peer, 1), -FI_EOPBADSTATE);
+    EXPECT_EQ(fi_trecv(node.ep(), nullptr, 0, nullptr, to_peer, 1, 0, nullptr), -FI_EOPBADSTATE);
+    EXPECT_EQ(fi_write(node.ep(), "", 0, nullptr, to_peer, 0, 0, nullptr), -FI_EOPBADSTATE);
+    check(fi_enable(node.ep()));
+    exchange(node, to_peer, peer, kSmall);
+    EXPECT_EQ(fi_ep_bind(node.ep(), &node.cq->fid, FI_RECV), -FI_EOPBADSTATE);
+}
+
+TEST(WrongState, EnablingNamesTheMissingObject) {
+    const Node node;
+    const Node stranger;
+    Owned<fid_ep> ep;
+    check(fi_endpoint(node.domain->domain.get(), node.domain->info.get(), out(ep), nullptr));
+    EXPECT_LT(fi_ep_bind(ep.get(), &stranger.cq->fid, FI_TRANSMIT | FI_RECV), 0);
+    EXPECT_LT(fi_ep_bind(ep.get(), &node.domain->fabric->fid, 0), 0);
+    check(fi_ep_bind(ep.get(), &node.av->fid, 0));
+    EXPECT_LT(fi_ep_bind(ep.get(), &node.av->fid, 0), 0);
+    EXPECT_EQ(fi_enable(ep.get()), -FI_ENOCQ);
+
+    check(fi_endpoint(node.domain->domain.get(), node.domain->info.get(), out(ep), nullptr));
+    check(fi_ep_bind(ep.get(), &node.cq->fid, FI_TRANSMIT | FI_RECV));
+    EXPECT_LT(fi_ep_bind(ep.get(), &node.cq->fid, FI_RECV), 0);
+    EXPECT_EQ(fi_enable(ep.get()), -FI_ENOAV);
+}
+
+TEST(WrongState, AddressesThatWereNeverInsertedAreRefused) {
+    Node node;
+    for (const fi_addr_t nobody : {fi_addr_t{0}, fi_addr_t{1} << 32, fi_addr_t{FI_ADDR_UNSPEC}}) {
+        EXPECT_EQ(fi_tinject(node.ep(), "", 0, nobody, 1), -FI_EINVAL);
+        EXPECT_EQ(fi_read(node.ep(), nullptr, 0, nullptr, nobody, 0, 0, nullptr), -FI_EINVAL);
+        Address address;
+        size_t size = sizeof address.storage;
+        EXPECT_LT(fi_av_lookup(node.av.get(), nobody, &address.storage, &size), 0);
+    }
+    EXPECT_EQ(fi_trecv(node.ep(), nullptr, 0, nullptr, 5, 1, 0, nullptr), -FI_EINVAL);
+}
+
+TEST(WrongState, ConnectionCallsNeedTheRightEndpointAndMoment) {
+    Listener listener;
+    const Address name = listener.name();
+    const Node connectionless;
+    EXPECT_LT(fi_connect(connectionless.ep(), &name.storage, nullptr, 0), 0);
+
+    Node client({.type = FI_EP_MSG});
+    Address peer;
+    size_t size = sizeof peer.storage;
+    EXPECT_LT(fi_getpeer(client.ep(), &peer.storage, &size), 0);
+    EXPECT_LT(fi_accept(client.ep(), nullptr, 0), 0);
+    EXPECT_EQ(fi_inject(client.ep(), "", 0, 0), -FI_ENOTCONN);
+
+    const auto server = connect(client, listener, name);
+    EXPECT_LT(fi_connect(client.ep(), &name.storage, nullptr, 0), 0);
+    EXPECT_LT(fi_accept(server->ep(), nullptr, 0), 0);
+    EXPECT_EQ(try_close(listener.eq), -FI_EBUSY);
+    exchange(client, 0, *server, kSmall);
+}
+
+} // namespace
+} // namespace ibx::test

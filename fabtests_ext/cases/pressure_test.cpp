@@ -1,0 +1,232 @@
+// More traffic, and more connections at once, than there is room for.
+#include "cases/common.h"
+
+#include <sys/resource.h>
+
+namespace ibx::test {
+namespace {
+
+void fill_both_ways_then_drain(const Options& options) {
+    const Setting limit("FI_IBX_EAGER_LIMIT", "1k");
+    Pair pair(options);
+    pair.warm_up();
+    const auto size_of = [](size_t number) { return number % 3 == 0 ? 5 * kKiB : kSmall; };
+    const Bytes message = pattern(5 * kKiB, 1);
+    Node* const nodes[] = {&pair.a, &pair.b};
+    std::vector<Bytes> buffers[2];
+    for (size_t side = 0; side < 2; ++side) {
+        long result = 0;
+        for (size_t number = 0; result == 0; ++number) {
+            result =
+                fi_tsend(nodes[side]->ep(), message.data(), size_of(number), nullptr, 0, number, nullptr);
+            if (result == 0) buffers[1 - side].emplace_back(size_of(number));
+            ASSERT_LT(number, 100'000U);
+        }
+        ASSERT_EQ(result, -FI_EAGAIN);
+    }
+    for (size_t side = 0; side < 2; ++side)
+        for (Bytes& buffer : buffers[side]) nodes[side]->receive(buffer, 0, kAnyTag);
+    for (Node* node : nodes)
+        for (size_t count = 0; count < buffers[0].size() + buffers[1].size(); ++count)
+            ASSERT_EQ(node->next().err, 0);
+    for (const auto& side : buffers)
+        for (const Bytes& buffer : side) check_pattern(buffer, 1);
+}
+
+// https://github.com/ofiwg/libfabric/pull/6537
+TEST(Field, TwoSendersThatAreBothFullStillFinish) {
+    fill_both_ways_then_drain({.tx_size = scaled(128, 0, 0)});
+    const Setting credits("FI_IBX_CREDITS", "2");
+    const Setting buffers("FI_IBX_RECEIVE_BUFFERS", "strict");
+    fill_both_ways_then_drain({.tx_size = 1, .rx_size = 1, .cq_size = 1});
+    fill_both_ways_then_drain({.type = FI_EP_MSG, .tx_size = 16});
+}
+
+// Offers numbered messages that nobody has asked for, and takes them in order afterwards.
+class Flood {
+public:
+    Flood(size_t size, size_t count) : count_(count), buffer_(size) {
+        for (uint64_t seed = 0; seed < 61; ++seed) messages_.push_back(pattern(size, seed));
+    }
+
+    // Returns once all are accepted or the sender has been refused for a while.
+    void offer() {
+        for (auto last = Clock::now(); offered_ < count_ && Clock::now() - last < 100ms; progress())
+            if (offer_one()) last = Clock::now();
+    }
+
+    void drain() {
+        for (size_t number = 0; number < count_; ++number) {
+            check(fi_trecv(pair.b.ep(), buffer_.data(), buffer_.size(), nullptr, 0, 0, kAnyTag, this));
+            wait_until("the next message arrives", [&] {
+                if (offered_ < count_) offer_one();
+                return pair.b.has_finished(this);
+            });
+            require(pair.b.finish(this).tag == number, "messages arrive in order");
+            check_pattern(buffer_, number % messages_.size());
+        }
+        wait_until("every send completes", [&] { return reap() == count_; });
+    }
+
+    [[nodiscard]] size_t offered() const { return offered_; }
+
+    Pair pair;
+
+private:
+    bool offer_one() {
+        reap();
+        const Bytes& message = messages_[offered_ % messages_.size()];
+        const long result =
+            fi_tsend(pair.a.ep(), message.data(), message.size(), nullptr, 0, offered_, nullptr);
+        if (result == -FI_EAGAIN) return false;
+        check(result);
+        ++offered_;
+        return true;
+    }
+
+    size_t reap() {
+        for (; const auto entry = read_entry(pair.a.cq.get()); ++completed_) check(-entry->err);
+        return completed_;
+    }
+
+    size_t count_;
+    size_t offered_ = 0;
+    size_t completed_ = 0;
+    std::vector<Bytes> messages_;
+    Bytes buffer_;
+};
+
+// https://github.com/ofiwg/libfabric/issues/6855
+TEST(Field, AFloodStaysWithinTheBudgetAndArrivesInOrder) {
+    const size_t budget = scaled(kMiB / 2, 2 * kMiB, 256 * kMiB);
+    const Setting setting("FI_IBX_UNEXPECTED_BYTES", std::to_string(budget).c_str());
+    Flood flood(4 * kKiB, 10 * budget / (4 * kKiB));
+    flood.pair.warm_up();
+    flood.offer();
+    // What was on its way when the budget ran out still has to be taken.
+    const uint64_t held = flood.pair.b.statistic("unexpected_bytes");
+    EXPECT_LE(held, budget + kMiB);
+    flood.drain();
+    EXPECT_EQ(flood.pair.b.statistic("unexpected_bytes"), 0U);
+}
+
+TEST(Flood, PastTheBudgetALaterMessageCanStillMatch) {
+    const Setting setting("FI_IBX_UNEXPECTED_BYTES", "64k");
+    Flood flood(4 * kKiB, 100);
+    flood.offer();
+    flood.pair.a.inject(flood.pair.to_b, {}, 1000);
+    flood.pair.b.finish(flood.pair.b.receive({}, 1000));
+    flood.drain();
+}
+
+TEST(Flood, PastTheCapOnEnvelopesTheSenderIsRefusedAndOneLineSaysWhy) {
+    const Setting setting("FI_IBX_UNEXPECTED_MESSAGES", "200");
+    const LogCapture log;
+    Flood flood(8, scaled(2000, 10000, 1'000'000));
+    flood.pair.warm_up();
+    flood.offer();
+    wait_until("the cap is reached", [&] {
+        flood.offer();
+        return flood.pair.b.statistic("unexpected_messages") >= 200;
+    });
+    EXPECT_LT(flood.offered(), 2000U);
+    flood.drain();
+    EXPECT_EQ(log.lines_with("FI_IBX_UNEXPECTED_MESSAGES").size(), 1U);
+}
+
+// https://github.com/ofiwg/libfabric/issues/7396
+TEST(FieldThreads, CrossingConnectsLeaveOneConnectionAndLoseNothing) {
+    const Node domains[2];
+    for (size_t round = 0; round < scaled(10, 100, 1000); ++round) {
+        Node nodes[] = {{domains[0].domain, {}}, {domains[1].domain, {}}};
+        for (size_t side = 0; side < 2; ++side) nodes[side].insert(nodes[1 - side].name());
+        const auto start = Clock::now() + 200us;
+        in_threads(2, [&](size_t side) {
+            Node& node = nodes[side];
+            while (Clock::now() < start + (side == round % 2 ? round % 20 : 0) * 10us) {
+            }
+            for (uint64_t number = 0; number < 5; ++number) node.inject(0, {}, number);
+            for (uint64_t number = 0; number < 5; ++number)
+                require(node.finish(node.receive({}, 0, kAnyTag)).tag == number,
+                        "each arrives once, in order");
+        });
+        for (Node& node : nodes) {
+            ASSERT_EQ(node.pending() + node.statistic("unexpected_messages"), 0U);
+            ASSERT_EQ(node.statistic("connections"), 1U);
+        }
+    }
+}
+
+// One process's share of endpoints that all make first contact with all the others at once.
+class Storm {
+public:
+    explicit Storm(size_t count) {
+        rlimit files{};
+        getrlimit(RLIMIT_NOFILE, &files);
+        files.rlim_cur = files.rlim_max;
+        check_system(setrlimit(RLIMIT_NOFILE, &files));
+        nodes_.emplace_back();
+        while (nodes_.size() < count) nodes_.emplace_back(nodes_[0].domain, Options{}).pause();
+    }
+
+    [[nodiscard]] std::vector<Address> names() const {
+        std::vector<Address> names;
+        names.reserve(nodes_.size());
+        for (const Node& node : nodes_) names.push_back(node.name());
+        return names;
+    }
+
+    // `first` is the place of this share in `everyone`.
+    void run(const std::vector<Address>& everyone, size_t first) {
+        for (size_t index = 0; index < nodes_.size(); ++index)
+            for (const Address& name : everyone)
+                nodes_[index].inject(nodes_[index].insert(name), {}, first + index);
+        for (Node& node : nodes_) {
+            for (fi_addr_t from = 0; from < everyone.size(); ++from)
+                require(node.finish(node.receive({}, 0, kAnyTag, from)).tag == from,
+                        "each peer's word arrives");
+            require(node.pending() + node.statistic("unexpected_messages") == 0, "nothing else arrives");
+        }
+    }
+
+private:
+    std::deque<Node> nodes_;
+};
+
+void storm_across(size_t processes, size_t each) {
+    std::deque<Child> children;
+    for (size_t rank = 0; rank < processes; ++rank) {
+        children.emplace_back([=](Pipe& pipe) {
+            Storm storm(each);
+            pipe.write(storm.names().data(), each * sizeof(Address));
+            std::vector<Address> everyone(processes * each);
+            pipe.sleep_until_readable();
+            pipe.read(everyone.data(), everyone.size() * sizeof(Address));
+            storm.run(everyone, rank * each);
+            pipe.notify();
+            pipe.sleep_until_readable();
+        });
+    }
+    std::vector<Address> everyone(processes * each);
+    for (size_t rank = 0; rank < processes; ++rank)
+        children[rank].read(&everyone[rank * each], each * sizeof(Address));
+    for (Child& child : children) child.write(everyone.data(), everyone.size() * sizeof(Address));
+    for (Child& child : children) child.await();
+    for (Child& child : children) child.notify();
+    for (Child& child : children) child.join();
+}
+
+// https://github.com/ofiwg/libfabric/issues/12673
+TEST(FieldBetweenProcesses, EveryEndpointMeetsEveryOtherAtOnce) {
+    storm_across(scaled(2, 4, 8), scaled(6, 8, 12));
+}
+
+TEST(StormOfProcesses, AllMeetAtOnce) { storm_across(scaled(4, 32, 32), 1); }
+
+TEST(Storm, InOneProcessAllMeetAtOnce) {
+    Storm storm(scaled(6, 24, 96));
+    storm.run(storm.names(), 0);
+}
+
+} // namespace
+} // namespace ibx::test

@@ -1,0 +1,242 @@
+// Completion queues, event queues and address vectors as objects of their own.
+#include "cases/common.h"
+
+namespace ibx::test {
+namespace {
+
+TEST(CompletionQueue, EachFormatFillsItsOwnFieldsAndNoMore) {
+    const std::pair<fi_cq_format, size_t> formats[] = {{FI_CQ_FORMAT_CONTEXT, sizeof(fi_cq_entry)},
+                                                       {FI_CQ_FORMAT_MSG, sizeof(fi_cq_msg_entry)},
+                                                       {FI_CQ_FORMAT_DATA, sizeof(fi_cq_data_entry)},
+                                                       {FI_CQ_FORMAT_TAGGED, sizeof(fi_cq_tagged_entry)}};
+    for (const auto& [format, size] : formats) {
+        SCOPED_TRACE(format);
+        Pair pair({}, {.cq_format = format});
+        uint64_t buffers[3];
+        for (uint64_t& buffer : buffers) {
+            check(fi_trecv(pair.b.ep(), &buffer, sizeof buffer, nullptr, pair.to_a, 7, 0, &buffer));
+            post([&] { return fi_tinjectdata(pair.a.ep(), "abc", 3, 99, pair.to_b, 7); });
+        }
+        Bytes entries = blank(4 * size);
+        for (size_t count = 0; count < 3;)
+            count +=
+                check(retry([&] { return fi_cq_read(pair.b.cq.get(), &entries[count * size], 4 - count); }));
+        for (size_t index = 0; index < 3; ++index) {
+            // Each format is a prefix of the next, so the fields that it lacks keep these values.
+            fi_cq_tagged_entry entry{nullptr, FI_TAGGED | FI_RECV | FI_REMOTE_CQ_DATA, 3, nullptr, 99, 7};
+            std::memcpy(&entry, &entries[index * size], size);
+            EXPECT_EQ(entry.op_context, &buffers[index]);
+            EXPECT_EQ(entry.flags, FI_TAGGED | FI_RECV | FI_REMOTE_CQ_DATA);
+            EXPECT_EQ(entry.len, 3U);
+            EXPECT_EQ(entry.data, 99U);
+            EXPECT_EQ(entry.tag, 7U);
+        }
+        EXPECT_TRUE(is_blank(View(entries).last(size)));
+    }
+}
+
+TEST(CompletionQueue, AnErrorWaitsItsTurnAndExplainsItself) {
+    Node node;
+    fid_cq* cq = node.cq.get();
+    fi_cq_tagged_entry entry;
+    char explanation[16];
+    fi_cq_err_entry error{.err_data = explanation, .err_data_size = sizeof explanation};
+    EXPECT_EQ(fi_cq_read(cq, &entry, 1), -FI_EAGAIN);
+    EXPECT_EQ(fi_cq_readerr(cq, &error, 0), -FI_EAGAIN);
+
+    check(fi_cancel(&node.ep()->fid, node.receive({}, 1)));
+    EXPECT_EQ(fi_cq_read(cq, &entry, 1), -FI_EAVAIL);
+    EXPECT_EQ(fi_cq_read(cq, &entry, 1), -FI_EAVAIL);
+    ASSERT_EQ(fi_cq_readerr(cq, &error, 0), 1);
+    EXPECT_EQ(error.err, FI_ECANCELED);
+    EXPECT_EQ(error.err_data, explanation);
+    EXPECT_LE(error.err_data_size, sizeof explanation);
+    char text[100] = "";
+    EXPECT_STRNE(fi_cq_strerror(cq, error.prov_errno, error.err_data, text, sizeof text), "");
+    EXPECT_STRNE(text, "");
+    EXPECT_EQ(fi_cq_read(cq, &entry, 1), -FI_EAGAIN);
+}
+
+TEST(CompletionQueue, SendsAndReceivesMayHaveOneEach) {
+    Node peer;
+    Owned<fid_cq> receives;
+    Owned<fid_ep> ep;
+    fi_cq_attr attributes{.format = FI_CQ_FORMAT_TAGGED};
+    check(fi_cq_open(peer.domain->domain.get(), &attributes, out(receives), nullptr));
+    check(fi_endpoint(peer.domain->domain.get(), peer.domain->info.get(), out(ep), nullptr));
+    check(fi_ep_bind(ep.get(), &peer.av->fid, 0));
+    check(fi_ep_bind(ep.get(), &peer.cq->fid, FI_TRANSMIT));
+    check(fi_ep_bind(ep.get(), &receives->fid, FI_RECV));
+    check(fi_enable(ep.get()));
+
+    const fi_addr_t self = peer.insert(Address::of(&ep->fid));
+    check(fi_trecv(ep.get(), nullptr, 0, nullptr, self, 1, 0, &receives));
+    peer.finish(
+        peer.start([&](Operation context) { return fi_tsend(ep.get(), "", 0, nullptr, self, 1, context); }));
+    fi_cq_tagged_entry entry;
+    check(retry([&] { return fi_cq_read(receives.get(), &entry, 1); }));
+    EXPECT_EQ(entry.op_context, &receives);
+    expect_quiet(peer);
+}
+
+// https://github.com/ofiwg/libfabric/pull/6421
+TEST(Field, ATinyQueueLosesNoSuccessAndNoError) {
+    Pair pair({}, {.cq_size = 8});
+    constexpr size_t kCount = 400;
+    const auto too_long = [](size_t index) { return index % 7 < 2; };
+    std::vector<uint32_t> buffers(kCount);
+    for (size_t index = 0; index < kCount; ++index) {
+        post([&] {
+            return fi_trecv(pair.b.ep(), &buffers[index], 4, nullptr, pair.to_a, 1, 0, &buffers[index]);
+        });
+        pair.a.inject(pair.to_b, pattern(too_long(index) ? 8 : 4, index), 1);
+    }
+    pair.a.finish(pair.a.send(pair.to_b, {}, 2, FI_DELIVERY_COMPLETE));
+
+    for (size_t next = 0; next < kCount;) {
+        fi_cq_tagged_entry entries[16]{};
+        const long count = retry([&] { return fi_cq_read(pair.b.cq.get(), entries, 16); });
+        if (count == -FI_EAVAIL) {
+            fi_cq_err_entry error{};
+            ASSERT_EQ(fi_cq_readerr(pair.b.cq.get(), &error, 0), 1);
+            ASSERT_EQ(error.op_context, &buffers[next]);
+            EXPECT_EQ(error.err, FI_ETRUNC);
+            EXPECT_TRUE(too_long(next++));
+            continue;
+        }
+        for (const fi_cq_tagged_entry& entry : std::span(entries, check(count))) {
+            ASSERT_EQ(entry.op_context, &buffers[next]);
+            EXPECT_FALSE(too_long(next++));
+        }
+    }
+    expect_quiet(pair.b);
+}
+
+TEST(EventQueue, HoldsWhatTheApplicationWritesAndLetsItPeek) {
+    const Domain domain(first_info(nullptr));
+    fi_eq_attr attributes{.flags = FI_WRITE, .wait_obj = FI_WAIT_UNSPEC};
+    Owned<fid_eq> eq;
+    check(fi_eq_open(domain.fabric.get(), &attributes, out(eq), nullptr));
+    uint32_t type = 0;
+    fi_eq_entry entry{.data = 5};
+    EXPECT_EQ(fi_eq_sread(eq.get(), &type, &entry, sizeof entry, 1, 0), -FI_EAGAIN);
+    EXPECT_EQ(fi_eq_write(eq.get(), FI_NOTIFY, &entry, sizeof entry, 0), ssize_t{sizeof entry});
+    for (const uint64_t flags : {uint64_t{FI_PEEK}, uint64_t{0}}) {
+        entry.data = 0;
+        EXPECT_EQ(fi_eq_read(eq.get(), &type, &entry, sizeof entry, flags), ssize_t{sizeof entry});
+        EXPECT_EQ(type, FI_NOTIFY);
+        EXPECT_EQ(entry.data, 5U);
+    }
+    EXPECT_EQ(fi_eq_read(eq.get(), &type, &entry, sizeof entry, 0), -FI_EAGAIN);
+}
+
+// Addresses like the node's own, with ports 1, 2, 3 and so on, packed as fi_av_insert() wants them.
+Bytes packed_addresses(const Node& node, size_t count) {
+    Bytes packed;
+    for (uint16_t port = 1; port <= count; ++port) {
+        Address address = Address::parse(node.name().host().c_str(), port);
+        const Buffer bytes = bytes_of(address.storage).first(address.size());
+        packed.insert(packed.end(), bytes.begin(), bytes.end());
+    }
+    return packed;
+}
+
+Address look_up(const Node& node, fi_addr_t index) {
+    Address address;
+    size_t size = sizeof address.storage;
+    check(fi_av_lookup(node.av.get(), index, &address.storage, &size));
+    EXPECT_EQ(size, address.size());
+    return address;
+}
+
+TEST(AddressVector, BothTypesCarryTraffic) {
+    for (const fi_av_type type : {FI_AV_MAP, FI_AV_TABLE}) {
+        Pair pair({.av_type = type});
+        pair.warm_up();
+        EXPECT_EQ(look_up(pair.a, pair.to_b).text(), pair.b.name().text());
+    }
+}
+
+TEST(AddressVector, ATableNumbersAddressesInOrder) {
+    const Node node;
+    const Bytes packed = packed_addresses(node, 300);
+    ASSERT_EQ(fi_av_insert(node.av.get(), packed.data(), 300, nullptr, 0, nullptr), 300);
+    for (fi_addr_t index = 0; index < 300; ++index) EXPECT_EQ(look_up(node, index).port(), index + 1);
+    EXPECT_EQ(node.statistic("connections"), 0U);
+}
+
+TEST(AddressVector, ABadAddressFailsAlone) {
+    const Node node;
+    Bytes packed = packed_addresses(node, 3);
+    packed[packed.size() / 3] = 0xEE;
+    fi_addr_t inserted[3];
+    int errors[3] = {-1, -1, -1};
+    EXPECT_EQ(fi_av_insert(node.av.get(), packed.data(), 3, inserted, FI_SYNC_ERR, errors), 2);
+    EXPECT_EQ(inserted[1], FI_ADDR_NOTAVAIL);
+    EXPECT_NE(errors[1], 0);
+    EXPECT_EQ(errors[0] | errors[2], 0);
+    EXPECT_EQ(look_up(node, inserted[2]).port(), 3);
+}
+
+TEST(AddressVector, TakesNodeAndService) {
+    Node a;
+    Node b;
+    const Address name = b.name();
+    fi_addr_t to_b = FI_ADDR_NOTAVAIL;
+    ASSERT_EQ(fi_av_insertsvc(a.av.get(), name.host().c_str(), std::to_string(name.port()).c_str(), &to_b, 0,
+                              nullptr),
+              1);
+    exchange(a, to_b, b, kSmall);
+}
+
+TEST(AddressVector, ShortBuffersLearnTheSizeNeeded) {
+    Node node;
+    const Address name = node.name();
+    Bytes bytes = blank(100);
+    size_t size = 4;
+    EXPECT_EQ(fi_av_lookup(node.av.get(), node.insert(name), bytes.data(), &size), 0);
+    EXPECT_EQ(size, name.size());
+    EXPECT_TRUE(is_blank(View(bytes).subspan(4)));
+
+    size = 0;
+    EXPECT_EQ(fi_getname(&node.ep()->fid, nullptr, &size), -FI_ETOOSMALL);
+    EXPECT_EQ(size, name.size());
+
+    char text[100] = "";
+    size = 4;
+    fi_av_straddr(node.av.get(), &name.storage, text, &size);
+    EXPECT_LT(std::strlen(text), 4U);
+    ASSERT_LE(size, sizeof text);
+    EXPECT_NE(std::strstr(fi_av_straddr(node.av.get(), &name.storage, text, &size), name.host().c_str()),
+              nullptr);
+}
+
+TEST(AddressVector, ARemovedAddressIsRefusedUntilItIsInsertedAgain) {
+    Pair pair;
+    pair.warm_up();
+    ASSERT_EQ(fi_av_remove(pair.a.av.get(), &pair.to_b, 1, 0), 0);
+    EXPECT_EQ(fi_tinject(pair.a.ep(), "", 0, pair.to_b, 1), -FI_EINVAL);
+    EXPECT_LT(fi_av_remove(pair.a.av.get(), &pair.to_b, 1, 0), 0);
+    pair.to_b = pair.a.insert(pair.b.name());
+    pair.warm_up();
+}
+
+TEST(AddressVector, AReusedIndexLeadsToTheNewPeer) {
+    Pair pair;
+    pair.warm_up();
+    Node successor;
+    check(fi_av_remove(pair.a.av.get(), &pair.to_b, 1, 0));
+    const fi_addr_t to_successor = pair.a.insert(successor.name());
+    EXPECT_EQ(to_successor, pair.to_b);
+    exchange(pair.a, to_successor, successor, kSmall);
+}
+
+TEST(AddressVector, RemovingAPeerDeliversWhatWasSentToIt) {
+    Pair pair;
+    pair.a.inject(pair.to_b, {}, 1);
+    check(fi_av_remove(pair.a.av.get(), &pair.to_b, 1, 0));
+    pair.b.finish(pair.b.receive({}, 1));
+}
+
+} // namespace
+} // namespace ibx::test

@@ -1,0 +1,264 @@
+// Waits that sleep. Each ends by being woken; its timeout is a failure.
+#include "cases/common.h"
+
+#include <sys/epoll.h>
+
+#include <random>
+
+namespace ibx::test {
+namespace {
+
+// An application's own event loop around one queue or counter.
+class EventLoop {
+public:
+    EventLoop(const Domain& domain, fid* waitable) : fabric_(domain.fabric.get()), waitable_(waitable) {
+        int fd = -1;
+        check(fi_control(waitable, FI_GETWAIT, &fd));
+        epoll_event event{.events = EPOLLIN};
+        check_system(epoll_ctl(epoll_.get(), EPOLL_CTL_ADD, fd, &event));
+    }
+
+    bool may_sleep() {
+        const int result = fi_trywait(fabric_, &waitable_, 1);
+        return result != -FI_EAGAIN && check(result) == 0;
+    }
+    bool is_woken_within(int milliseconds) {
+        epoll_event event{};
+        return check_system(TEMP_FAILURE_RETRY(epoll_wait(epoll_.get(), &event, 1, milliseconds))) == 1;
+    }
+    void sleep() { require(!may_sleep() || is_woken_within(kPatienceMs), "the sleeper is woken"); }
+
+private:
+    fid_fabric* fabric_;
+    fid* waitable_;
+    Fd epoll_{epoll_create1(EPOLL_CLOEXEC)};
+};
+
+fi_cq_tagged_entry sleep_for_entry(Node& node) {
+    fi_cq_tagged_entry entry;
+    require(fi_cq_sread(node.cq.get(), &entry, 1, nullptr, kPatienceMs) == 1, "the sleeper gets its entry");
+    return entry;
+}
+
+Completion loop_for_entry(Node& node, EventLoop& loop) {
+    for (;; loop.sleep())
+        if (const auto entry = read_entry(node.cq.get())) return *entry;
+}
+
+void dawdle(std::minstd_rand& random) {
+    const auto end = Clock::now() + (random() % 4 == 0 ? random() % 100 : 0) * 1us;
+    while (Clock::now() < end) {
+    }
+}
+
+enum class Way { kQueue, kCounter, kEventLoop };
+
+void play_ping_pong(fi_ep_type type, Way way, uint64_t rounds) {
+    Pair pair({.type = type, .wait = FI_WAIT_FD, .counted = way == Way::kCounter ? FI_RECV : 0});
+    in_threads(2, [&](size_t side) {
+        Node& node = side == 0 ? pair.a : pair.b;
+        const fi_addr_t peer = side == 0 ? pair.to_b : pair.to_a;
+        EventLoop loop(*node.domain, &node.cq->fid);
+        std::minstd_rand random(side + 1);
+        for (uint64_t round = 0; round < rounds; ++round) {
+            uint64_t ball = 0;
+            check(fi_trecv(node.ep(), &ball, sizeof ball, nullptr, peer, 1, 0, nullptr));
+            if (side == 0) check(fi_tinject(node.ep(), &round, sizeof round, peer, 1));
+            dawdle(random);
+            if (way == Way::kCounter) check(fi_cntr_wait(node.counter(FI_RECV), round + 1, kPatienceMs));
+            way == Way::kEventLoop ? void(loop_for_entry(node, loop)) : void(sleep_for_entry(node));
+            require(ball == round, "each ball arrives in turn");
+            dawdle(random);
+            if (side == 1) check(fi_tinject(node.ep(), &round, sizeof round, peer, 1));
+        }
+    });
+}
+
+TEST(SleepingThreads, LoseNoWakeUpOnAQueue) {
+    play_ping_pong(FI_EP_RDM, Way::kQueue, scaled(2000, 2000, 100'000));
+}
+
+TEST(SleepingThreads, LoseNoWakeUpOnACounter) {
+    play_ping_pong(FI_EP_RDM, Way::kCounter, scaled(200, 1000, 100'000));
+}
+
+TEST(SleepingThreads, LoseNoWakeUpInTheirOwnEventLoops) {
+    play_ping_pong(FI_EP_MSG, Way::kEventLoop, scaled(200, 1000, 100'000));
+}
+
+// https://github.com/openucx/ucx/issues/934
+TEST(FieldThreads, ReturningCreditsWakeASleepingSender) {
+    for (const char* window : {"2", "5", "32"}) {
+        const Setting credits("FI_IBX_CREDITS", window);
+        Pair pair({.tx_size = 16, .wait = FI_WAIT_FD});
+        const size_t count = scaled(150, 600, 20000);
+        const auto size_of = [](size_t number) { return number % 50 == 49 ? kLarge : number % 50 * 60; };
+        const Bytes message = pattern(kLarge, 1);
+        const auto stream = [&](EventLoop& loop) {
+            size_t unfinished = 0;
+            for (size_t number = 0; number < count || unfinished > 0;) {
+                const long result = number == count ? -FI_EAGAIN
+                                                    : fi_tsend(pair.a.ep(), message.data(), size_of(number),
+                                                               nullptr, pair.to_b, number, nullptr);
+                if (result != -FI_EAGAIN) {
+                    check(result);
+                    ++number;
+                    ++unfinished;
+                    continue;
+                }
+                check(-loop_for_entry(pair.a, loop).err);
+                --unfinished;
+            }
+        };
+        const auto drain = [&](EventLoop& loop) {
+            Bytes buffer(kLarge);
+            for (size_t number = 0; number < count; ++number) {
+                pair.b.receive(buffer, 0, kAnyTag);
+                const Completion entry = loop_for_entry(pair.b, loop);
+                require(entry.tag == number && entry.len == size_of(number), "messages arrive in order");
+                check_pattern(View(buffer).first(entry.len), 1);
+            }
+        };
+        in_threads(2, [&](size_t side) {
+            Node& node = side == 0 ? pair.a : pair.b;
+            EventLoop loop(*node.domain, &node.cq->fid);
+            side == 0 ? stream(loop) : drain(loop);
+        });
+    }
+}
+
+TEST(Sleeping, ATimeoutIsWaitedOut) {
+    const Node node({.wait = FI_WAIT_UNSPEC});
+    fi_cq_tagged_entry entry;
+    EXPECT_EQ(fi_cq_sread(node.cq.get(), &entry, 1, nullptr, 0), -FI_EAGAIN);
+    const auto start = Clock::now();
+    EXPECT_EQ(fi_cq_sread(node.cq.get(), &entry, 1, nullptr, 20), -FI_EAGAIN);
+    EXPECT_GE(Clock::now() - start, 19ms);
+}
+
+TEST(Sleeping, NeedsAWaitObject) {
+    const Node node;
+    fi_cq_tagged_entry entry;
+    int fd = -1;
+    EXPECT_LT(fi_control(&node.cq->fid, FI_GETWAIT, &fd), 0);
+    EXPECT_LT(fi_cq_sread(node.cq.get(), &entry, 1, nullptr, 0), 0);
+}
+
+TEST(Sleeping, TrywaitRefusesWhileAnEntryWaitsAndTheFdThenRests) {
+    Pair pair({.wait = FI_WAIT_FD});
+    EventLoop loop(*pair.b.domain, &pair.b.cq->fid);
+    Operation received = pair.b.receive({}, 1);
+    pair.a.finish(pair.a.send(pair.to_b, {}, 1, FI_DELIVERY_COMPLETE));
+    EXPECT_FALSE(loop.may_sleep());
+    pair.b.finish(received);
+    wait_until("the fd rests", [&] { return loop.may_sleep() && !loop.is_woken_within(5); });
+}
+
+TEST(Sleeping, CompletionsMadeInSoftwareWakeTheFd) {
+    Node node({.wait = FI_WAIT_FD});
+    EventLoop loop(*node.domain, &node.cq->fid);
+    Operation received = node.receive({}, 1);
+    wait_until("it may sleep", [&] { return loop.may_sleep(); });
+    check(fi_cancel(&node.ep()->fid, received));
+    EXPECT_TRUE(loop.is_woken_within(kPatienceMs));
+    EXPECT_EQ(node.outcome(received).err, FI_ECANCELED);
+
+    received = node.receive({}, 1);
+    wait_until("it may sleep", [&] { return loop.may_sleep(); });
+    node.inject(node.insert(node.name()), {}, 1);
+    EXPECT_TRUE(loop.is_woken_within(kPatienceMs));
+    node.finish(received);
+
+    wait_until("it may sleep", [&] { return loop.may_sleep(); });
+    check(fi_cq_signal(node.cq.get()));
+    EXPECT_TRUE(loop.is_woken_within(kPatienceMs));
+}
+
+TEST(Sleeping, ConnectionEventsWakeAnEventQueue) {
+    Listener listener({.type = FI_EP_MSG, .wait = FI_WAIT_FD});
+    EventLoop loop(*listener.domain, &listener.eq->fid);
+    EXPECT_TRUE(loop.may_sleep());
+    Node client({.type = FI_EP_MSG});
+    const Address name = listener.name();
+    check(fi_connect(client.ep(), &name.storage, nullptr, 0));
+    EXPECT_TRUE(loop.is_woken_within(kPatienceMs));
+
+    const auto server = listener.endpoint_for(expect_event(listener.eq.get(), FI_CONNREQ));
+    check(fi_accept(server->ep(), nullptr, 0));
+    const auto sleep_for_event = [](const Node& node) {
+        uint32_t type = 0;
+        fi_eq_cm_entry entry;
+        check(fi_eq_sread(node.eq.get(), &type, &entry, sizeof entry, kPatienceMs, 0));
+        return type;
+    };
+    EXPECT_EQ(sleep_for_event(client), FI_CONNECTED);
+    EXPECT_EQ(sleep_for_event(*server), FI_CONNECTED);
+    check(fi_shutdown(client.ep(), 0));
+    EXPECT_EQ(sleep_for_event(*server), FI_SHUTDOWN);
+}
+
+TEST(SleepingThreads, AreWokenBySignalsAndByCountsFromOtherThreads) {
+    Node node({.threading = FI_THREAD_SAFE, .wait = FI_WAIT_UNSPEC, .counted = FI_SEND});
+    in_threads(3, [&](size_t role) {
+        fi_cq_tagged_entry entry;
+        if (role == 0) {
+            const ssize_t result = fi_cq_sread(node.cq.get(), &entry, 1, nullptr, -1);
+            EXPECT_TRUE(result == -FI_EAGAIN || result == -FI_ECANCELED) << result;
+        } else if (role == 1) {
+            check(fi_cntr_wait(node.counter(FI_SEND), 3, -1));
+        } else {
+            progress_for(10ms);
+            check(fi_cq_signal(node.cq.get()));
+            check(fi_cntr_add(node.counter(FI_SEND), 3));
+        }
+    });
+}
+
+TEST(SleepingThreads, ShareAQueueWithoutLosingAWakeUp) {
+    Pair pair({.threading = FI_THREAD_SAFE, .wait = FI_WAIT_UNSPEC});
+    constexpr size_t kSleepers = 3;
+    const size_t each = scaled(30, 200, 10000);
+    in_threads(kSleepers + 1, [&](size_t role) {
+        std::minstd_rand random(1);
+        for (size_t count = 0; role == kSleepers && count < kSleepers * each; ++count) {
+            pair.a.inject(pair.to_b, {}, 1);
+            dawdle(random);
+        }
+        for (size_t count = 0; role < kSleepers && count < each; ++count) {
+            check(fi_trecv(pair.b.ep(), nullptr, 0, nullptr, pair.to_a, 1, 0, nullptr));
+            sleep_for_entry(pair.b);
+        }
+    });
+}
+
+Clock::duration processor_time() {
+    timespec time{};
+    clock_gettime(CLOCK_PROCESS_CPUTIME_ID, &time);
+    return time.tv_sec * 1s + time.tv_nsec * 1ns;
+}
+
+TEST(SleepingOnShmBetweenProcesses, SixtyFourIdlePeersCostUnderOnePercentOfACore) {
+    constexpr size_t kPeers = 64;
+    Node first;
+    Partner sleeper(first, {.wait = FI_WAIT_UNSPEC}, [](Node& node, fi_addr_t, Pipe& pipe) {
+        for (size_t peer = 0; peer < kPeers; ++peer) node.finish(node.receive({}, 1));
+        fi_cq_tagged_entry entry;
+        fi_cq_sread(node.cq.get(), &entry, 1, nullptr, 100);
+        const auto before = processor_time();
+        EXPECT_EQ(fi_cq_sread(node.cq.get(), &entry, 1, nullptr, 1000), -FI_EAGAIN);
+        pipe.send(processor_time() - before);
+    });
+    std::deque<Node> peers;
+    for (size_t count = 0; count < kPeers; ++count) {
+        Node& peer = peers.emplace_back(first.domain, Options{});
+        peer.inject(peer.insert(sleeper.name), {}, 1);
+    }
+    sleeper.sleep_until_readable();
+    const auto used = sleeper.receive<Clock::duration>();
+    std::printf("one second of sleep took %ld us of processor time\n", long(used / 1us));
+    EXPECT_LT(used, 10ms);
+    sleeper.join();
+}
+
+} // namespace
+} // namespace ibx::test
