@@ -1,0 +1,12 @@
+set(CMAKE_RUNTIME_OUTPUT_DIRECTORY ${CMAKE_CURRENT_BINARY_DIR})
+foreach(example msg_client msg_server rma)
+    add_executable(${example} ${example}.c)
+    target_link_libraries(${example} PRIVATE PkgConfig::FABRIC)
+endforeach()
+
+set(run ${CMAKE_CURRENT_SOURCE_DIR}/run ${CMAKE_CURRENT_BINARY_DIR})
+add_test(NAME examples.shm COMMAND ${run})
+add_test(NAME examples.verbs COMMAND ${PROJECT_SOURCE_DIR}/scripts/on-verbs ${run})
+set(provider FI_PROVIDER_PATH=${PROJECT_BINARY_DIR})
+set_tests_properties(examples.shm PROPERTIES LABELS native TIMEOUT 120 ENVIRONMENT "${provider};FI_IBX_LINK=shm")
+set_tests_properties(examples.verbs PROPERTIES LABELS verbs TIMEOUT 600 ENVIRONMENT "${provider};FI_IBX_LINK=verbs")
