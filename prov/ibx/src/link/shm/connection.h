@@ -1,0 +1,118 @@
+#pragma once
+
+#include "link/shm/direct_reader.h"
+#include "link/shm/handshake.h"
+#include "link/shm/ring.h"
+
+namespace ibx::shm {
+
+class ShmLink;
+struct InGroup;
+struct Polled;
+
+// One pair of lanes, with the socket that set it up, wakes it and shows the peer's end.
+class ShmConnection final : public Connection, public Hook<InGroup>, public Hook<Polled> {
+public:
+    static constexpr size_t kFramesPerPoll = 32;
+    static constexpr size_t kEventsPerPoll = kFramesPerPoll + 4;
+
+    ShmConnection(ShmLink& link, Side side, Mapping segment, const Address& local, uint8_t group);
+    ~ShmConnection();
+
+    // Setting up. The first two throw Failure.
+    void attach(Socket socket);
+    void come_up(ReceivedHandshake& peer);
+    void break_off(int code, std::string_view reason) noexcept;
+
+    std::byte* reserve(size_t size) noexcept override;
+    void commit(FrameFlags flags) noexcept override;
+    void start(Transfer& transfer) noexcept override;
+    bool drained() noexcept override { return true; }
+    void close() noexcept override;
+    Bytes greeting() const override { return greeting_; }
+    Address local_address() const override { return local_; }
+    std::string describe() const override;
+
+    // Takes back the last frames and adds at most kEventsPerPoll events.
+    LinkEvent* poll(LinkEvent* events) noexcept {
+        if (reader_.holds_frames()) release_frames();
+        if (has_chores_) [[unlikely]]
+            return poll_with_chores(events);
+        return take_frames(events);
+    }
+
+    bool has_work() const noexcept;
+    void on_socket_event() noexcept;
+    void trim() noexcept;
+
+    // The peer rings the doorbell only for a parked connection. Any other must be polled.
+    bool parked() const { return parked_; }
+    void set_parked(bool parked) noexcept;
+
+    // How many calls in a row have found that nothing happened since the one before.
+    unsigned count_idle_round() noexcept;
+
+    const Socket& socket() const { return socket_; }
+    uint8_t group() const { return group_; }
+
+private:
+    // `draining` still delivers the frames that have arrived, and `failing` does not.
+    enum class State : uint8_t { dialled, open, draining, failing, down };
+
+    LinkEvent* take_frames(LinkEvent* events) noexcept {
+        constexpr size_t kBytesPerPoll = 64 << 10; // the writer refills these while the next are read
+        size_t bytes = 0;
+        for (const LinkEvent* end = events + kFramesPerPoll; events != end && bytes < kBytesPerPoll;
+             ++events) {
+            const RingReader::Found found = reader_.next(events->frame, events->size);
+            if (found == RingReader::Found::nothing) break;
+            if (found == RingReader::Found::corruption) [[unlikely]]
+                return report_corruption(events);
+            events->connection = this;
+            events->kind = LinkEvent::Kind::frame;
+            bytes += events->size;
+        }
+        return events;
+    }
+
+    void release_frames() noexcept {
+        reader_.release();
+        if (writer_.reader_attention() == Attention::parked && reader_.writer_wants_room()) ring_peer();
+    }
+
+    LinkEvent* poll_with_chores(LinkEvent* events) noexcept;
+    LinkEvent* report_corruption(LinkEvent* events) noexcept;
+    LinkEvent* advance_transfer(LinkEvent* events) noexcept;
+    LinkEvent* add(LinkEvent* events, LinkEvent::Kind kind) noexcept;
+    std::byte* reserve_slowly(size_t size) noexcept;
+    bool refresh_writer() noexcept;
+    void ring_peer() noexcept;
+    void hear_reply();
+    void peer_left() noexcept;
+    void end(State state, int code, std::string_view reason) noexcept;
+    void disconnect() noexcept;
+    void add_chore() noexcept;
+
+    Mapping segment_;
+    RingReader reader_;
+    bool has_chores_ = true; // poll() has more to do than take frames
+    bool parked_ = true;
+    bool up_is_owed_ = false;
+    State state_ = State::dialled;
+    RingWriter writer_;
+
+    ShmLink& link_;
+    DirectReader direct_reader_;
+    Socket socket_;
+    UniqueFd peer_process_;
+    Doorbell peer_doorbell_;
+    uint32_t peer_last_sleep_ = 0;
+    uint8_t peer_group_ = 0;
+    uint8_t group_;
+    uint32_t frames_at_last_round_ = 0;
+    unsigned idle_rounds_ = 0;
+    Address local_;
+    std::vector<std::byte> greeting_;
+};
+
+} // namespace ibx::shm

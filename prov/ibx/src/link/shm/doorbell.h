@@ -1,0 +1,38 @@
+#pragma once
+
+#include <atomic>
+#include <cstdint>
+
+#include "support/handles.h"
+
+namespace ibx::shm {
+
+// One word that a link shares with all its peers. In the low half they mark the groups of parked
+// connections that have news. The high half numbers the link's sleep, and is 0 while it is awake.
+class Doorbell {
+public:
+    static constexpr size_t kBytes = sizeof(uint64_t);
+    static constexpr unsigned kGroups = 32;
+
+    Doorbell() = default;
+    explicit Doorbell(Mapping page) : page_(std::move(page)) {}
+
+    // For peers. Gives the number of the sleep that the owner must be woken from.
+    uint32_t ring(unsigned group) const { return word().fetch_or(uint64_t{1} << group) >> kGroups; }
+
+    bool rung() const { return (word().load(std::memory_order_relaxed) & kGroupBits) != 0; }
+    uint32_t take_groups() const { return word().fetch_and(~kGroupBits); }
+    uint32_t set_sleep_and_take_groups(uint32_t sleep) const {
+        return word().exchange(uint64_t{sleep} << kGroups);
+    }
+    void end_sleep() const { word().fetch_and(kGroupBits); }
+
+private:
+    static constexpr uint64_t kGroupBits = UINT32_MAX;
+
+    std::atomic<uint64_t>& word() const { return *reinterpret_cast<std::atomic<uint64_t>*>(page_.data()); }
+
+    Mapping page_;
+};
+
+} // namespace ibx::shm

@@ -1,0 +1,59 @@
+#pragma once
+
+#include <atomic>
+#include <cstddef>
+#include <cstdint>
+
+// What two processes share. docs/links-shm.md explains it; any change needs a new kVersion.
+namespace ibx::shm {
+
+constexpr uint16_t kVersion = 1;
+
+constexpr size_t kCacheLine = 64;
+constexpr uint32_t kSlots = 124;
+constexpr size_t kBulkBytes = size_t{1} << 20;
+constexpr size_t kMaxFrame = size_t{32} << 10;
+
+// Rings and bulk areas are placed and freed by the page, and no kernel's pages are larger than this.
+constexpr size_t kRegionAlignment = size_t{64} << 10;
+
+struct alignas(8) SlotHeader {
+    uint32_t lap;       // counted from 1, so a slot of the last lap reads as empty and nobody clears it
+    uint16_t size;      // of the frame
+    uint16_t bulk_line; // where a frame too long for the slot starts in the bulk area
+};
+
+struct Slot {
+    std::atomic<SlotHeader> header;
+    std::byte frame[kCacheLine - sizeof header];
+};
+
+enum class Attention : uint32_t { parked, polling, closed };
+
+// All that one side reads. Processors fetch lines in pairs, so the words that change often lie two
+// lines away from the one that every send looks at.
+struct Ring {
+    alignas(2 * kCacheLine) std::atomic<Attention> attention; // the reader's
+    alignas(2 * kCacheLine) std::atomic<uint32_t> consumed;   // the reader's count of frames
+    alignas(kCacheLine) std::atomic<uint32_t> wants_room;     // the writer's
+    alignas(kCacheLine) Slot slots[kSlots];
+};
+
+struct Lane {
+    Ring ring;
+    std::byte unused[kRegionAlignment - sizeof(Ring)];
+    std::byte bulk[kBulkBytes];
+};
+
+static_assert(sizeof(Slot) == kCacheLine && sizeof(Ring) == 8192);
+static_assert(std::atomic<SlotHeader>::is_always_lock_free);
+
+enum class Side : uint8_t { connector, acceptor };
+
+// A segment holds the lane that the connector reads, then the one that the acceptor reads.
+constexpr size_t kSegmentBytes = 2 * sizeof(Lane);
+
+constexpr size_t lane_offset(Side reader) { return reader == Side::connector ? 0 : sizeof(Lane); }
+constexpr Side other(Side side) { return side == Side::connector ? Side::acceptor : Side::connector; }
+
+} // namespace ibx::shm

@@ -1,0 +1,63 @@
+#include "link/shm/ring.h"
+
+#include <sys/mman.h>
+
+#include <algorithm>
+#include <bit>
+#include <utility>
+
+namespace ibx::shm {
+
+// With room for three, one frame always fits an empty window, wherever its head stands.
+void BulkWindow::widen_for(uint32_t frame_size) { width_ = std::max(width_, std::bit_ceil(3 * frame_size)); }
+
+void BulkWindow::widen_within_budget() {
+    const bool last_widening_unused = head_ < tail_ && tail_ <= width_ / 2;
+    if (width_ == kBulkBytes || budget_ < width_ || last_widening_unused) return;
+    budget_ -= width_;
+    borrowed_ += width_;
+    width_ *= 2;
+}
+
+void BulkWindow::reset() {
+    budget_ += borrowed_;
+    head_ = tail_ = borrowed_ = 0;
+    width_ = kLeastWidth;
+}
+
+bool RingWriter::refresh() {
+    const uint32_t consumed = lane_.ring.consumed.load();
+    if (consumed == consumed_) return true;
+    if (consumed - consumed_ > in_flight()) return false;
+    consumed_ = consumed;
+    const uint32_t last_consumed = (at_.index + kSlots - 1 - in_flight()) % kSlots;
+    bulk_.free_up_to(bulk_heads_[last_consumed] * kCacheLine);
+    return true;
+}
+
+std::byte* RingWriter::reserve_widening(uint32_t size) {
+    bulk_.widen_for(size);
+    std::byte* frame = reserve(size);
+    if (frame || in_flight() >= window_) return frame;
+    bulk_.widen_within_budget();
+    return reserve(size);
+}
+
+void RingWriter::want_room() {
+    wants_room_ = true;
+    stuck_at_ = consumed_;
+    lane_.ring.wants_room.exchange(1);
+}
+
+void RingWriter::stop_wanting_room() {
+    wants_room_ = false;
+    lane_.ring.wants_room.store(0, std::memory_order_relaxed);
+}
+
+void RingWriter::trim() {
+    if (std::exchange(bulk_used_, false) || !bulk_.widened() || in_flight() != 0) return;
+    madvise(lane_.bulk, kBulkBytes, MADV_REMOVE);
+    bulk_.reset();
+}
+
+} // namespace ibx::shm

@@ -1,0 +1,170 @@
+#pragma once
+
+#include <array>
+#include <optional>
+
+#include "link/shm/layout.h"
+
+// The two ends of a lane. Each keeps its own position, and checks whatever it reads from the other.
+namespace ibx::shm {
+
+struct RingCursor {
+    uint32_t index = 0;
+    uint32_t lap = 1;
+    uint32_t frames = 0;
+
+    void advance() {
+        ++frames;
+        if (++index < kSlots) return;
+        index = 0;
+        ++lap;
+    }
+};
+
+class RingReader {
+public:
+    enum class Found { nothing, frame, corruption };
+
+    explicit RingReader(Lane& lane) : lane_(lane) {}
+
+    // Copies the next header out. The frame stays in place until release().
+    Found next(const std::byte*& frame, uint32_t& size) {
+        const Slot& slot = lane_.ring.slots[at_.index];
+        const SlotHeader header = slot.header.load(std::memory_order_acquire);
+        if (header.lap == at_.lap - 1) return Found::nothing;
+        if (header.lap != at_.lap) [[unlikely]]
+            return Found::corruption;
+        size = header.size;
+        frame = slot.frame;
+        if (size > sizeof slot.frame) {
+            const size_t offset = header.bulk_line * kCacheLine;
+            if (size > kMaxFrame || offset + size > kBulkBytes) [[unlikely]]
+                return Found::corruption;
+            frame = lane_.bulk + offset;
+        }
+        at_.advance();
+        return Found::frame;
+    }
+
+    bool empty() const {
+        return lane_.ring.slots[at_.index].header.load(std::memory_order_acquire).lap == at_.lap - 1;
+    }
+
+    bool holds_frames() const { return released_ != at_.frames; }
+
+    void release() {
+        released_ = at_.frames;
+        lane_.ring.consumed.store(released_, std::memory_order_release);
+    }
+
+    // A read-modify-write, so that either this sees the wish or the writer sees the release.
+    bool writer_wants_room() { return lane_.ring.wants_room.fetch_or(0) != 0; }
+
+    void announce(Attention attention) { lane_.ring.attention.store(attention); }
+    uint32_t frames() const { return at_.frames; }
+
+private:
+    Lane& lane_;
+    RingCursor at_;
+    uint32_t released_ = 0;
+};
+
+// The part of a bulk area that is in use, as a ring of bytes. Only touched pages cost memory, so it
+// starts at one page and widens when it fills.
+class BulkWindow {
+public:
+    // All the windows of a link draw on one budget for width beyond what their frames need.
+    explicit BulkWindow(size_t& budget) : budget_(budget) {}
+    BulkWindow(const BulkWindow&) = delete;
+    ~BulkWindow() { reset(); }
+
+    // Gives the offset of `size` bytes, which start on a cache line.
+    std::optional<uint32_t> take(uint32_t size) {
+        size = (size + kCacheLine - 1) & ~(kCacheLine - 1);
+        const bool wrapped = head_ < tail_;
+        const uint32_t start = wrapped || head_ + size <= width_ ? head_ : 0;
+        if ((wrapped || start != head_) && start + size >= tail_) return std::nullopt;
+        head_ = start + size;
+        return start;
+    }
+
+    uint32_t head() const { return head_; }
+    void free_up_to(uint32_t former_head) { tail_ = former_head; }
+
+    void widen_for(uint32_t frame_size);
+    void widen_within_budget();
+    void reset();
+
+    bool widened() const { return width_ > kLeastWidth; }
+    uint32_t width() const { return width_; }
+
+private:
+    static constexpr uint32_t kLeastWidth = 4096;
+
+    uint32_t head_ = 0;
+    uint32_t tail_ = 0; // equal to head_ only when nothing is in use
+    uint32_t width_ = kLeastWidth;
+    uint32_t borrowed_ = 0;
+    size_t& budget_;
+};
+
+class RingWriter {
+public:
+    RingWriter(Lane& lane, size_t& bulk_budget) : lane_(lane), bulk_(bulk_budget) {}
+
+    void set_window(uint32_t frames) { window_ = frames; }
+
+    // Goes by what the reader had consumed at the last refresh(), and so reads no line of the reader's.
+    std::byte* reserve(uint32_t size) {
+        if (in_flight() >= window_) [[unlikely]]
+            return nullptr;
+        reserved_ = {at_.lap, static_cast<uint16_t>(size), 0};
+        if (size <= sizeof Slot::frame) [[likely]]
+            return lane_.ring.slots[at_.index].frame;
+        const std::optional<uint32_t> offset = bulk_.take(size);
+        if (!offset) return nullptr;
+        reserved_.bulk_line = *offset / kCacheLine;
+        bulk_used_ = true;
+        return lane_.bulk + *offset;
+    }
+
+    void commit() {
+        lane_.ring.slots[at_.index].header.store(reserved_, std::memory_order_release);
+        bulk_heads_[at_.index] = bulk_.head() / kCacheLine;
+        at_.advance();
+    }
+
+    // Learns how far the reader has come. False if it names a frame that it cannot have reached.
+    bool refresh();
+
+    // After a refresh(), tries again with as wide a bulk window as it may have.
+    std::byte* reserve_widening(uint32_t size);
+
+    // Asks for a doorbell when the reader moves on from where the last refresh() saw it.
+    void want_room();
+    void stop_wanting_room();
+    bool wants_room() const { return wants_room_; }
+    bool room_came() const { return lane_.ring.consumed.load() != stuck_at_; }
+
+    // Frees the bulk pages if no frame has needed them since the last call. refresh() must precede.
+    void trim();
+
+    Attention reader_attention() const { return lane_.ring.attention.load(std::memory_order_acquire); }
+    uint32_t in_flight() const { return at_.frames - consumed_; }
+    uint32_t window() const { return window_; }
+    uint32_t bulk_width() const { return bulk_.width(); }
+
+private:
+    Lane& lane_;
+    RingCursor at_;
+    uint32_t consumed_ = 0;
+    uint32_t window_ = 0;
+    uint32_t stuck_at_ = 0;
+    SlotHeader reserved_{};
+    bool wants_room_ = false;
+    bool bulk_used_ = false;
+    BulkWindow bulk_;
+    std::array<uint16_t, kSlots> bulk_heads_{}; // in lines, as each slot's frame left it
+};
+
+} // namespace ibx::shm
