@@ -17,7 +17,15 @@ thread_local std::vector<fid_cq*> driven_queues;
 // A yield can cost a whole time slice on a loaded machine, so a wait polls a few times first.
 constexpr unsigned kPollsPerYield = 16;
 
+long patience_seconds() {
+    const char* text = std::getenv("IBX_TEST_PATIENCE");
+    return text != nullptr ? std::stol(text) : 40;
+}
+
 } // namespace
+
+const std::chrono::seconds kPatience(patience_seconds());
+const int kPatienceMs = kPatience / 1ms;
 
 Driven::Driven(fid_cq* cq) : cq_(cq) { driven_queues.push_back(cq); }
 Driven::~Driven() { std::erase(driven_queues, cq_); }

@@ -13,9 +13,9 @@ namespace ibx::test {
 using namespace std::chrono_literals;
 using Clock = std::chrono::steady_clock;
 
-// Generous, for loaded machines and emulated guests.
-constexpr auto kPatience = 40s;
-constexpr int kPatienceMs = kPatience / 1ms;
+// Generous, for loaded machines and emulated guests. IBX_TEST_PATIENCE gives another number of seconds.
+extern const std::chrono::seconds kPatience;
+extern const int kPatienceMs;
 
 // While one of these lives, the waits of the thread that made it drive the queue's domain.
 class Driven {
