@@ -48,6 +48,10 @@ def provider(name: str, library: str, provider_name: str, **settings: str) -> Co
     return Contender(name, library, "ibx_bench", (f"--provider={provider_name}",), settings)
 
 
+def ibx(link: str, build: Path) -> Contender:
+    return provider("ibx", "ibx", "ibx", FI_PROVIDER_PATH=str(build), FI_IBX_LINK=link, FI_IBX_STATS="1")
+
+
 def ucx(transports: str) -> Contender:
     return Contender("ucx", "ucx", "ibx_bench_ucx", settings={"UCX_TLS": transports, "UCX_MODULES": "^cuda"})
 
@@ -62,13 +66,15 @@ def under_libfabric_2(contender: Contender, prefix: Path | None) -> list[Contend
 
 
 def shm_peers(libfabric2: Path | None) -> list[Contender]:
-    small = r"^(?!.*/(\d{5,}|4096|8192)$)"
+    # Two copies through shared memory often beat the kernel's single copy, which both use by default.
+    small = r"^(?!(latency|bandwidth|two_way|iovec)/(\d{5,}|4096|8192)$)"
     # libfabric's shm has room for 256 peers in all.
     shm = replace(provider("shm", "shm", "shm"), skips="idle_peers/256")
     shm2 = under_libfabric_2(shm, libfabric2)
     return [
         ucx("sm"),
-        ucx("sm").tuned("copy", small, UCX_RNDV_THRESH="inf", UCX_MM_SEG_SIZE="32k"),
+        ucx("sm").tuned("eager", small, UCX_RNDV_THRESH="inf", UCX_MM_SEG_SIZE="32k"),
+        ucx("sm").tuned("copy", small, UCX_RNDV_SCHEME="am"),
         shm,
         *shm2,
         *(newer.tuned("copy", small, FI_SHM_DISABLE_CMA="1") for newer in shm2),
@@ -94,8 +100,7 @@ def variant(description: str, known: list[Contender]) -> Contender:
 
 
 def choose(link: str, options: argparse.Namespace) -> list[Contender]:
-    ibx = provider("ibx", "ibx", "ibx", FI_PROVIDER_PATH=str(options.build), FI_IBX_LINK=link, FI_IBX_STATS="1")
-    known = [ibx, *(shm_peers if link == "shm" else verbs_peers)(options.libfabric2)]
+    known = [ibx(link, options.build), *(shm_peers if link == "shm" else verbs_peers)(options.libfabric2)]
     chosen = [contender for contender in known if is_built(contender, options.build)]
     if options.only is not None:
         names = [name for name in options.only.split(",") if name]

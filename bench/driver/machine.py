@@ -57,5 +57,5 @@ def collect_on(link: str, options: argparse.Namespace, collect: Callable[[], Any
 def run_main(main: Callable[[], int]) -> None:
     try:
         sys.exit(main())
-    except (BenchError, OSError, re.error) as error:
+    except (BenchError, OSError, re.error, subprocess.TimeoutExpired) as error:
         sys.exit(f"{Path(sys.argv[0]).name}: {error}")

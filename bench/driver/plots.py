@@ -20,9 +20,9 @@ def size_label(size: float, _position: object) -> str:
 
 
 def draw_figures(axes: Any, results: Results, cases: list[str]) -> None:
-    for name in results.libraries:
+    for index, name in enumerate(results.libraries):
         figures = {size_of(case): figure for case in cases if (figure := results.figure(case, name))}
-        style = {"linewidth": 2.2, "color": "black", "zorder": 3} if name == "ibx" else {"linewidth": 1.1}
+        style = {"linewidth": 2.2, "color": "black", "zorder": 3} if name == "ibx" else {"linewidth": 1.1, "color": f"C{index - 1 if index else 9}"}
         (line,) = axes.plot(list(figures), [each.median for each in figures.values()], label=name, **style)
         axes.fill_between(list(figures), [each.low for each in figures.values()],
                           [each.high for each in figures.values()], color=line.get_color(), alpha=0.15, linewidth=0)
@@ -41,16 +41,19 @@ def draw_ratios(axes: Any, results: Results, cases: list[str]) -> None:
 
 
 def draw(results: Results, folder: Path) -> None:
+    placements = {f", CPUs {place}": part for place, part in results.by_placement().items()} or {"": results}
     for kind, title in SWEEPS.items():
-        cases = results.cases_of(kind)
-        if len(cases) < 2:
+        panels = {place: part for place, part in placements.items() if len(part.cases_of(kind)) > 1}
+        if not panels:
             continue
-        canvas = Canvas(figsize=(7.5, 5), layout="constrained")
-        above, below = canvas.subplots(2, sharex=True, height_ratios=(3, 1))
-        better = "lower" if results.lower_is_better(cases[0]) else "higher"
-        above.set_title(f"{title} over {results.link} ({better} is better)")
-        draw_figures(above, results, cases)
-        draw_ratios(below, results, cases)
-        for axes in (above, below):
-            axes.grid(alpha=0.25)
+        canvas = Canvas(figsize=(2 + 4.5 * len(panels), 5), layout="constrained")
+        grid = canvas.subplots(2, len(panels), sharex=True, sharey="row", squeeze=False, height_ratios=(3, 1))
+        for (place, part), (above, below) in zip(panels.items(), grid.T):
+            cases = part.cases_of(kind)
+            better = "lower" if part.lower_is_better(cases[0]) else "higher"
+            above.set_title(f"{title}{place} ({better} is better)")
+            draw_figures(above, part, cases)
+            draw_ratios(below, part, cases)
+            for axes in (above, below):
+                axes.grid(alpha=0.25)
         canvas.savefig(folder / f"{results.link}-{kind}.png", dpi=90)

@@ -14,10 +14,9 @@ from typing import Any
 
 from . import machine
 from .contenders import BenchError, Contender
+from .results import SAME_PLACE
 
 UNITS = ("us", "M/s", "GB/s")
-# The two CPUs count as having stayed put while their distance keeps within this factor.
-SAME_PLACE = 1.7
 RETAKES = 3
 
 

@@ -20,10 +20,12 @@ protected:
     void bounce(Endpoint& endpoint, size_t iterations) {
         const size_t bystanders = endpoint.pending_receives();
         const bool serves = leading();
-        for (size_t i = 0; i < iterations; ++i) {
+        endpoint.receive(sink_, kDataTag);
+        for (size_t left = iterations; left-- > 0;) {
             if (serves) endpoint.send(source_, kDataTag);
-            endpoint.receive(sink_, kDataTag);
-            endpoint.wait(bystanders);
+            // One receive ahead, so that posting is never late and never on the critical path.
+            if (left > 0) endpoint.receive(sink_, kDataTag);
+            endpoint.wait(bystanders + (left > 0 ? 1 : 0));
             if (!serves) endpoint.send(source_, kDataTag);
         }
         endpoint.wait(bystanders);
