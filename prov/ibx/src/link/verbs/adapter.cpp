@@ -1,0 +1,105 @@
+#include "link/verbs/adapter.h"
+
+#include <algorithm>
+
+#include "memory/memlock.h"
+#include "support/failure.h"
+
+namespace ibx::verbs {
+namespace {
+
+constexpr uint32_t kSoftRoceVendor = 0xffffff;
+constexpr uint32_t kLongestRequest = 1U << 30;
+constexpr int kFewestCompletions = 256;
+
+// Soft-RoCE rounds each send slot up to a power of two, and this much keeps it at 256 bytes. It is also
+// the least that iWARP adapters hold, some of which grant more than they can do.
+constexpr uint32_t kModestInlineBytes = 48;
+
+} // namespace
+
+void check_verb(int result, const char* action) {
+    if (result == 0) return;
+    if (result != -1) errno = std::abs(result);
+    fail_from_errno(action);
+}
+
+void fail_to_create(const char* queue) {
+    const int code = errno ? errno : FI_EOTHER;
+    const std::optional<size_t> limit = memlock_limit();
+    fail(code, "creating ", queue, ": ", std::strerror(code),
+         code == ENOMEM && limit
+             ? concat("; the memlock limit of ", *limit / 1024, " KiB may be too low (ulimit -l)")
+             : "");
+}
+
+ibv_device_attr query_device(ibv_context* context) {
+    ibv_device_attr attributes{};
+    check_verb(ibv_query_device(context, &attributes), "querying an adapter");
+    return attributes;
+}
+
+ibv_port_attr query_port(ibv_context* context, unsigned number) {
+    ibv_port_attr attributes{};
+    check_verb(ibv_query_port(context, number, &attributes), "querying an adapter's port");
+    return attributes;
+}
+
+Adapter::Adapter(const Port& port)
+    : port_(port), context_(devices_.named(port.device)), attributes_(query_device(context_)) {
+    if (attributes_.max_qp_wr < int(kSendSlots) || attributes_.max_cqe < kFewestCompletions ||
+        attributes_.max_qp_rd_atom < 1 || attributes_.max_qp_init_rd_atom < 1) {
+        fail(FI_EOPNOTSUPP, port.device, " is too small: ibx needs RDMA READ, send queues of ", kSendSlots,
+             " entries and completion queues of ", kFewestCompletions);
+    }
+    // Before Linux 5.12, a fork could take pinned pages away from the parent.
+    if (ibv_is_fork_initialized() == IBV_FORK_DISABLED) ibv_fork_init();
+    domain_.reset(checked(ibv_alloc_pd(context_), "allocating a protection domain"));
+}
+
+Registrar::Pin Adapter::pin(void* start, size_t size, Access access) noexcept {
+    unsigned flags = 0;
+    if (allows(access, Access::local_write)) flags |= IBV_ACCESS_LOCAL_WRITE;
+    if (allows(access, Access::remote_read)) flags |= IBV_ACCESS_REMOTE_READ;
+    // On iWARP a READ's answer arrives as a write. No peer is ever given the key of such a registration.
+    if (allows(access, Access::remote_write) || (is_iwarp() && access == Access::local_write)) {
+        flags |= IBV_ACCESS_LOCAL_WRITE | IBV_ACCESS_REMOTE_WRITE;
+    }
+    ibv_mr* region = ibv_reg_mr_iova2(domain(), start, size, reinterpret_cast<uintptr_t>(start), flags);
+    if (!region) return {.error = errno ? errno : ENOMEM};
+    return {region, {region->lkey, region->rkey}};
+}
+
+void Adapter::unpin(void* handle) noexcept { ibv_dereg_mr(static_cast<ibv_mr*>(handle)); }
+
+ibv_qp_init_attr Adapter::queue_pair_shape(const RequestLimits& limits, ibv_cq* queue) {
+    return {.send_cq = queue,
+            .recv_cq = queue,
+            .cap = {.max_send_wr = kSendSlots,
+                    .max_recv_wr = 1,
+                    .max_send_sge = uint32_t(limits.entries),
+                    .max_recv_sge = 1,
+                    .max_inline_data = limits.inline_bytes},
+            .qp_type = IBV_QPT_RC};
+}
+
+RequestLimits Adapter::probe_limits(ibv_cq* queue) const {
+    const bool soft_roce = attributes_.vendor_id == kSoftRoceVendor;
+    const int entries =
+        std::min<int>(attributes_.max_sge, soft_roce ? kModestInlineBytes / sizeof(ibv_sge) : kMaxFragments);
+    RequestLimits limits{
+        .inline_bytes = soft_roce || is_iwarp() ? kModestInlineBytes : uint32_t(kMostInlineBytes),
+        .entries = entries,
+        .read_entries = std::clamp(attributes_.max_sge_rd, 1, entries),
+        .bytes = std::min(query_port(context_, port_.number).max_msg_sz, kLongestRequest)};
+    for (;; limits.inline_bytes = (limits.inline_bytes - 1) / 16 * 16) {
+        ibv_qp_init_attr shape = queue_pair_shape(limits, queue);
+        if (Handle<ibv_qp, ibv_destroy_qp>(ibv_create_qp(domain(), &shape))) {
+            limits.inline_bytes = std::min(limits.inline_bytes, shape.cap.max_inline_data);
+            return limits;
+        }
+        if (limits.inline_bytes == 0) fail_to_create("a queue pair");
+    }
+}
+
+} // namespace ibx::verbs

@@ -1,0 +1,54 @@
+#pragma once
+
+#include "link/verbs/cm.h"
+#include "memory/registrar.h"
+
+namespace ibx::verbs {
+
+ibv_device_attr query_device(ibv_context* context);
+ibv_port_attr query_port(ibv_context* context, unsigned number);
+
+// Throws the result of a verb that returns an error number, of either sign.
+void check_verb(int result, const char* action);
+
+// Throws errno for a queue that could not be made. Adapters pin their queues.
+[[noreturn]] void fail_to_create(const char* queue);
+
+constexpr unsigned kSendSlots = 63;
+constexpr size_t kMostInlineBytes = 220; // with its headers, this fills a 256-byte slot on common hardware
+
+// What one work request may hold.
+struct RequestLimits {
+    uint32_t inline_bytes;
+    int entries;
+    int read_entries;
+    uint32_t bytes;
+};
+
+// One port of an adapter, with a protection domain on it.
+class Adapter final : public Registrar {
+public:
+    explicit Adapter(const Port& port);
+
+    Pin pin(void* start, size_t size, Access access) noexcept override;
+    void unpin(void* handle) noexcept override;
+
+    // No attribute gives the inline limit, so this creates queue pairs until one is granted.
+    RequestLimits probe_limits(ibv_cq* queue) const;
+    static ibv_qp_init_attr queue_pair_shape(const RequestLimits& limits, ibv_cq* queue);
+
+    const Port& port() const { return port_; }
+    ibv_context* context() const { return context_; }
+    ibv_pd* domain() const { return domain_.get(); }
+    const ibv_device_attr& attributes() const { return attributes_; }
+    bool is_iwarp() const { return context_->device->transport_type == IBV_TRANSPORT_IWARP; }
+
+private:
+    Port port_;
+    Devices devices_;
+    ibv_context* context_;
+    ibv_device_attr attributes_;
+    Handle<ibv_pd, ibv_dealloc_pd> domain_;
+};
+
+} // namespace ibx::verbs

@@ -1,0 +1,102 @@
+#pragma once
+
+#include <array>
+#include <unordered_map>
+
+#include "link/link.h"
+
+// How a link and its connections keep track of each other.
+namespace ibx::verbs {
+
+class VerbsConnection;
+
+// The events that the poll under way will return.
+class EventBatch {
+public:
+    EventBatch() = default;
+    EventBatch(const EventBatch&) = delete;
+
+    void clear() { end_ = events_.data(); }
+    bool empty() const { return end_ == events_.data(); }
+    std::span<const LinkEvent> all() const { return {events_.data(), end_}; }
+
+    // Whether a connection may add one event of each kind. There is always room for a batch of frames.
+    bool has_room() const { return end_ < &events_[kCapacity - kKinds]; }
+
+    LinkEvent& add(Connection* connection, LinkEvent::Kind kind, uint32_t size = 0) {
+        end_->connection = connection;
+        end_->size = size;
+        end_->kind = kind;
+        return *end_++;
+    }
+
+private:
+    static constexpr size_t kCapacity = 128;
+    static constexpr size_t kKinds = 6;
+
+    LinkEvent* end_ = events_.data();
+    std::array<LinkEvent, kCapacity> events_;
+};
+
+// Finds a connection by its queue pair's number, which is all that a shared receive's completion tells.
+class QueuePairTable {
+public:
+    void add(uint32_t number, VerbsConnection& connection) { all_.emplace(number, &connection); }
+
+    void remove(uint32_t number) {
+        all_.erase(number);
+        recent_[number % recent_.size()] = {};
+    }
+
+    VerbsConnection* find(uint32_t number) {
+        Entry& entry = recent_[number % recent_.size()];
+        if (entry.number != number) [[unlikely]] {
+            entry = look_up(number);
+        }
+        return entry.connection;
+    }
+
+    size_t size() const { return all_.size(); }
+
+private:
+    struct Entry {
+        uint32_t number = 0;
+        VerbsConnection* connection = nullptr;
+    };
+
+    [[gnu::noinline]] Entry look_up(uint32_t number) const {
+        const auto found = all_.find(number);
+        return found == all_.end() ? Entry{} : Entry{number, found->second};
+    }
+
+    std::array<Entry, 256> recent_{};
+    std::unordered_map<uint32_t, VerbsConnection*> all_;
+};
+
+// Tags for the lists that a connection can stand in at the same time.
+struct Alive;
+struct Alerted;
+struct Waiting;
+struct Restocking;
+struct Lagging;
+
+// What the link has to do for its connections.
+struct Agenda {
+    bool before_poll = false; // a held doorbell, receives to repost, or connections to free
+    bool after_poll = false;  // alerted, halted or starved connections
+    VerbsConnection* doorbell_holder = nullptr;
+
+    List<VerbsConnection, Alive> alive;
+    List<VerbsConnection, Alerted> alerted;       // have events to give, or something to send
+    List<VerbsConnection, Restocking> restocking; // have private receives to repost
+    List<VerbsConnection, Lagging> lagging;       // have quiet transfers that no completion will finish
+
+    List<VerbsConnection, Waiting> undialled; // past the cap on connects in flight
+    List<VerbsConnection, Waiting> starved;   // of send buffers or budget
+    List<VerbsConnection, Waiting> halted;    // go down once their last completions are handled
+    List<VerbsConnection, Waiting> closed;    // are freed when the batch in hand comes back
+
+    unsigned dialling = 0;
+};
+
+} // namespace ibx::verbs

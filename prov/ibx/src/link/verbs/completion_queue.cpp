@@ -1,0 +1,79 @@
+#include "link/verbs/completion_queue.h"
+
+#include <algorithm>
+
+#include "support/failure.h"
+#include "support/fork.h"
+
+namespace ibx::verbs {
+namespace {
+
+constexpr unsigned kSendBudget = 4096;
+
+// Adapters add one entry and round up to a power of two. Private receives grow with the number of peers,
+// and not every adapter can resize a queue.
+constexpr unsigned kUsualCapacity = 8191;
+constexpr unsigned kCapacityForPrivateReceives = 32767;
+
+} // namespace
+
+CompletionQueue::CompletionQueue(const Adapter& adapter, bool private_receives)
+    : channel_(checked(ibv_create_comp_channel(adapter.context()), "creating a completion channel")),
+      most_(adapter.attributes().max_cqe),
+      capacity_(std::min(most_, private_receives ? kCapacityForPrivateReceives : kUsualCapacity)),
+      send_budget_(std::min(kSendBudget, (capacity_ + 1) / 2)),
+      entries_(new ibv_wc[capacity_]) {
+    queue_.reset(ibv_create_cq(adapter.context(), capacity_, nullptr, channel_.get(), 0));
+    if (!queue_) fail_to_create("a completion queue");
+    adopt_descriptor(fd());
+}
+
+CompletionQueue::~CompletionQueue() { close_in_children(fd(), false); }
+
+std::span<const ibv_wc> CompletionQueue::take_from_backlog() noexcept {
+    const std::span batch(backlog_begin_, std::min<size_t>(kBatch, backlog_end_ - backlog_begin_));
+    backlog_begin_ += batch.size();
+    return batch;
+}
+
+void CompletionQueue::move_backlog_to(ibv_wc* start) noexcept {
+    const size_t count = backlog_end_ - backlog_begin_;
+    if (count > 0) std::memmove(start, backlog_begin_, count * sizeof *start);
+    backlog_begin_ = start;
+    backlog_end_ = start + count;
+}
+
+void CompletionQueue::fetch_all() noexcept {
+    move_backlog_to(entries_.get());
+    while (const int room = entries_.get() + capacity_ - backlog_end_) {
+        const int count = ibv_poll_cq(get(), room, backlog_end_);
+        unreadable_ |= count < 0;
+        if (count <= 0) return;
+        backlog_end_ += count;
+    }
+}
+
+bool CompletionQueue::arm() noexcept {
+    ibv_cq* queue = nullptr;
+    void* context = nullptr;
+    while (ibv_get_cq_event(channel_.get(), &queue, &context) == 0) ibv_ack_cq_events(queue, 1);
+    return ibv_req_notify_cq(get(), 0) == 0;
+}
+
+void CompletionQueue::hold_for_receives(unsigned count) {
+    if (count > receive_room()) {
+        const unsigned needed = capacity_ + count - receive_room();
+        const unsigned wanted = std::min(most_, std::max(needed, 2 * capacity_ + 1));
+        std::unique_ptr<ibv_wc[]> entries(new ibv_wc[wanted]);
+        if (wanted < needed || ibv_resize_cq(get(), wanted) != 0) {
+            fail(FI_ENOSPC, "the completion queue cannot grow past ", capacity_,
+                 " entries for another peer's receive buffers; lower FI_IBX_CREDITS");
+        }
+        move_backlog_to(entries.get());
+        entries_ = std::move(entries);
+        capacity_ = wanted;
+    }
+    receives_ += count;
+}
+
+} // namespace ibx::verbs

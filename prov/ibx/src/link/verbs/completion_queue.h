@@ -1,0 +1,70 @@
+#pragma once
+
+#include "link/verbs/adapter.h"
+
+namespace ibx::verbs {
+
+// A link's one completion queue. Unsignalled work completes too when it fails, so each unretired work
+// request and each posted receive holds an entry, and the queue cannot overrun.
+class CompletionQueue {
+public:
+    static constexpr int kBatch = 32;
+
+    CompletionQueue(const Adapter& adapter, bool private_receives);
+    ~CompletionQueue();
+
+    // The next batch, oldest first. It is valid until the next call of any function here that polls.
+    std::span<const ibv_wc> take() noexcept {
+        if (has_backlog()) [[unlikely]] {
+            return take_from_backlog();
+        }
+        const int count = ibv_poll_cq(get(), kBatch, entries_.get());
+        if (count < 0) [[unlikely]] {
+            unreadable_ = true;
+            return {};
+        }
+        return {entries_.get(), size_t(count)};
+    }
+
+    // Moves all that the adapter has reported into the backlog, where take() finds it first.
+    void fetch_all() noexcept;
+    bool has_backlog() const { return backlog_begin_ != backlog_end_; }
+    bool unreadable() const { return unreadable_; }
+
+    // Takes out of the backlog each entry for which `drop` is true.
+    void drop_from_backlog(auto drop) {
+        ibv_wc* kept = backlog_begin_;
+        for (const ibv_wc& entry : std::span(backlog_begin_, backlog_end_)) {
+            if (!drop(entry)) *kept++ = entry;
+        }
+        backlog_end_ = kept;
+    }
+
+    // Clears fd(), and has the next new entry make it readable. False if the adapter refuses.
+    bool arm() noexcept;
+    int fd() const { return channel_->fd; }
+
+    unsigned send_budget() const { return send_budget_; }
+    unsigned receive_room() const { return capacity_ - send_budget_ - receives_; }
+    void hold_for_receives(unsigned count); // grows the queue, or throws Failure
+    void release_from_receives(unsigned count) noexcept { receives_ -= count; }
+
+    ibv_cq* get() const { return queue_.get(); }
+
+private:
+    std::span<const ibv_wc> take_from_backlog() noexcept;
+    void move_backlog_to(ibv_wc* start) noexcept;
+
+    Handle<ibv_comp_channel, ibv_destroy_comp_channel> channel_;
+    Handle<ibv_cq, ibv_destroy_cq> queue_;
+    unsigned most_;
+    unsigned capacity_;
+    unsigned send_budget_;
+    unsigned receives_ = 0;
+    std::unique_ptr<ibv_wc[]> entries_; // as many as the queue holds, though few are ever touched
+    ibv_wc* backlog_begin_ = nullptr;
+    ibv_wc* backlog_end_ = nullptr;
+    bool unreadable_ = false;
+};
+
+} // namespace ibx::verbs

@@ -1,0 +1,316 @@
+#include "link/verbs/connection.h"
+
+#include <rdma/fi_errno.h>
+
+#include <algorithm>
+
+namespace ibx::verbs {
+namespace {
+
+constexpr size_t kHelloSize = kFrameHeaderSize + Scratch::kWireSize;
+
+// With one sweep to post the READ and one to see older completions, this stays inside the peer timeout.
+constexpr unsigned kMostSilentSweeps = 3;
+
+} // namespace
+
+// Sending
+
+std::byte* VerbsConnection::reserve(size_t size) noexcept {
+    size += kFrameHeaderSize;
+    if (!takes_frame() || !sends_.has_room(1) || size > link_.send_path.limits.inline_bytes ||
+        link_.agenda.doorbell_holder) {
+        return reserve_otherwise(size);
+    }
+    std::byte* frame = sends_.add_inline_frame(size);
+    FrameHeader{FrameType::data, credits_.send_data()}.store(frame);
+    return frame + kFrameHeaderSize;
+}
+
+[[gnu::noinline]] std::byte* VerbsConnection::reserve_otherwise(size_t size) noexcept {
+    take_doorbell();
+    if (std::byte* frame = takes_frame() ? add_frame(size) : nullptr) {
+        FrameHeader{FrameType::data, credits_.send_data()}.store(frame);
+        return frame + kFrameHeaderSize;
+    }
+    link_.counts.credit_waits += !credits_.can_send();
+    blocked_ = true;
+    ring_or_hold(false);
+    return nullptr;
+}
+
+std::byte* VerbsConnection::add_frame(size_t size) noexcept {
+    if (!find_room(1)) return nullptr;
+    std::byte* frame = sends_.add_frame(size);
+    if (!frame) starve(link_.counts.buffer_waits);
+    return frame;
+}
+
+void VerbsConnection::commit(FrameFlags flags) noexcept {
+    if (flags.confirm) sends_.confirm();
+    if (flags.more) return ring_or_hold(true);
+    ring();
+}
+
+void VerbsConnection::start(Transfer& transfer) noexcept {
+    const bool first = !transfers_.has_waiting();
+    transfers_.push(transfer);
+    take_doorbell();
+    if (first && sending_) add_transfers();
+    ring_or_hold(transfer.more && !transfers_.has_waiting());
+}
+
+void VerbsConnection::add_transfers() noexcept {
+    using enum TransferQueue::Outcome;
+    while (transfers_.has_waiting()) {
+        const TransferQueue::Outcome outcome = transfers_.add_next();
+        if (outcome == added) continue;
+        if (outcome == no_buffer) starve(link_.counts.buffer_waits);
+        if (outcome == no_room) find_room(transfers_.room_for_next());
+        break;
+    }
+    if (!Hook<Lagging>::linked()) link_.agenda.lagging.push_back(*this);
+}
+
+// A connection that lacks slots is attended at its next completion.
+bool VerbsConnection::find_room(unsigned count) noexcept {
+    if (sends_.has_room(count)) return true;
+    if (sends_.has_slots(count)) {
+        starve(link_.counts.budget_waits);
+    } else {
+        ++link_.counts.slot_waits;
+    }
+    return false;
+}
+
+void VerbsConnection::starve(uint64_t& count) noexcept {
+    ++count;
+    link_.send_path.replenished = false;
+    if (!Hook<Waiting>::linked()) link_.agenda.starved.push_back(*this);
+}
+
+void VerbsConnection::take_doorbell() noexcept {
+    VerbsConnection* holder = link_.agenda.doorbell_holder;
+    if (holder && holder != this) holder->ring();
+}
+
+// The chain is this connection's, or empty.
+void VerbsConnection::ring_or_hold(bool more) noexcept {
+    const unsigned length = link_.send_path.chain_length();
+    if (length == 0) return;
+    if (!more || length >= SendQueue::kLongChain) return ring();
+    link_.agenda.doorbell_holder = this;
+    link_.agenda.before_poll = true;
+}
+
+// A chain that fails midway has lost its signalled tail, so the connection cannot go on.
+void VerbsConnection::ring() noexcept {
+    link_.agenda.doorbell_holder = nullptr;
+    if (const int error = sends_.ring(queue_pair_)) [[unlikely]] {
+        go_down(FI_EIO, "the adapter refused a work request: ", std::strerror(std::abs(error)));
+    }
+}
+
+// Decides what goes next. The link's own frames come first, since they spend no credit and the peer may
+// be waiting for them. Frames from above come last, so that none passes a write.
+void VerbsConnection::send_waiting() noexcept {
+    take_doorbell();
+    if (hello_due_ || (sending_ && credits_.noop_due())) add_link_frame();
+    if (sending_ && transfers_.has_waiting()) add_transfers();
+    if (sends_.owes_read() || probe_due_) {
+        probe_due_ = !find_room(1);
+        if (!probe_due_) sends_.add_probe();
+        link_.counts.probes += !probe_due_;
+    }
+    ring_or_hold(false);
+}
+
+void VerbsConnection::add_link_frame() noexcept {
+    std::byte* frame = add_frame(hello_due_ ? kHelloSize : kFrameHeaderSize);
+    if (!frame) return;
+    if (std::exchange(hello_due_, false)) {
+        FrameHeader{FrameType::hello, 0}.store(frame);
+        link_.scratch.store(frame + kFrameHeaderSize);
+        sending_ = true;
+    } else {
+        FrameHeader{FrameType::noop, credits_.send_noop()}.store(frame);
+        ++link_.counts.noops;
+    }
+}
+
+// Before the hello, iWARP lets the accepting side send nothing.
+void VerbsConnection::probe() noexcept {
+    if (state_ != State::connected || (!sending_ && link_.send_path.iwarp) || hello_due_) return;
+    if (link_.agenda.doorbell_holder) link_.agenda.doorbell_holder->ring();
+    if (state_ != State::connected || sends_.ends_in_probe()) return;
+    probe_due_ = true;
+    send_waiting();
+}
+
+void VerbsConnection::hurry_transfers() noexcept {
+    if (transfers_.has_in_flight()) probe();
+}
+
+bool VerbsConnection::drained() noexcept {
+    if (state_ != State::connected || (sends_.delivered() && !transfers_.has_waiting())) return true;
+    probe();
+    return false;
+}
+
+// InfiniBand and RoCE adapters give up by themselves on a request that goes unanswered. TCP takes far
+// too long. Either way the peer's adapter answers, so a stopped process stays alive.
+void VerbsConnection::keep_alive() noexcept {
+    if (state_ != State::connected) return;
+    if (!link_.send_path.iwarp) {
+        if (!sends_.awaits_completion()) probe();
+        return;
+    }
+    const bool stalled = std::exchange(retired_at_sweep_, sends_.retired()) == sends_.retired() &&
+                         (sends_.awaits_completion() || awaits_hello_);
+    silent_sweeps_ = stalled ? silent_sweeps_ + 1 : 0;
+    if (silent_sweeps_ >= kMostSilentSweeps) {
+        go_down(FI_ETIMEDOUT, "the peer's adapter has not answered within FI_IBX_PEER_TIMEOUT");
+    } else if (!sends_.awaits_read()) {
+        probe();
+    }
+}
+
+// Receiving
+
+void VerbsConnection::on_other_frame(PoolBuffer& buffer, uint32_t size) noexcept {
+    const FrameHeader header = FrameHeader::load(buffer.data);
+    if (size < kFrameHeaderSize) {
+        refuse_frame("a frame that is shorter than its header");
+    } else if (awaits_hello_ && header.type == FrameType::hello && size >= kHelloSize) {
+        on_hello(buffer.data + kFrameHeaderSize);
+    } else if (awaits_hello_ || !established_) {
+        refuse_frame("a frame before the hello");
+    } else if (header.type == FrameType::noop) {
+        if (!credits_.receive_noop(header.credits)) refuse_frame("a NOOP with too few or too many credits");
+        if (blocked_) alert();
+    } else if (header.type != FrameType::data) {
+        refuse_frame("a frame of an unknown type");
+    } else if (!distrusted_ && credits_.receive_data(header.credits)) {
+        announce();
+        return deliver(buffer, size);
+    } else {
+        refuse_frame(credits_.granted() == 0 ? "a frame that it had no credit for"
+                                             : "more credits than it was owed");
+    }
+    discard(buffer);
+}
+
+void VerbsConnection::refuse_frame(const char* what) noexcept {
+    distrusted_ = true;
+    receiving_ = false;
+    go_down(EPROTO, "the peer sent ", what);
+}
+
+// It can overtake the connection manager's word that the connection stands, or that word can be lost.
+void VerbsConnection::on_hello(const std::byte* body) noexcept {
+    if (distrusted_) return;
+    sends_.peer_scratch = Scratch::load(body);
+    awaits_hello_ = false;
+    established_ = true;
+    if (state_ == State::accepting) {
+        rdma_notify(id_.get(), IBV_EVENT_COMM_EST);
+        enter(State::connected);
+    }
+    sending_ = state_ == State::connected;
+    announce();
+    alert();
+}
+
+// A NOOP's buffer must be back before the credits that it brought are spent.
+void VerbsConnection::discard(PoolBuffer& buffer) noexcept {
+    if (!link_.strict) return give_back_shared(buffer);
+    if (state_ < State::failed && !private_receives_.repost_one(queue_pair_, buffer)) {
+        go_down(FI_EIO, "the adapter refused a receive buffer");
+    }
+}
+
+// Fewer than a quarter of the window wait, so a peer that has run out is always owed a NOOP.
+void VerbsConnection::restock_later(PoolBuffer& buffer) noexcept {
+    private_receives_.give_back(buffer);
+    if (blocked_) alert();
+    if (private_receives_.spent() < link_.window / 4 || Hook<Restocking>::linked()) return;
+    link_.agenda.restocking.push_back(*this);
+    link_.agenda.before_poll = true;
+}
+
+void VerbsConnection::restock() noexcept {
+    if (state_ != State::connected) return;
+    const unsigned count = private_receives_.spent();
+    if (!private_receives_.repost(queue_pair_))
+        return go_down(FI_EIO, "the adapter refused a receive buffer");
+    credits_.release(count);
+    if (credits_.noop_due()) alert();
+}
+
+// Completions and events
+
+void VerbsConnection::on_other_completion(const ibv_wc& completion) noexcept {
+    if (completion.status != IBV_WC_SUCCESS) return on_error(completion);
+    sends_.note_completion(sequence_of(completion));
+    alert();
+}
+
+void VerbsConnection::on_error(const ibv_wc& completion) noexcept {
+    const ibv_wc_status status = completion.status;
+    if (!is_send(completion)) {
+        if (!link_.strict) give_back_shared(buffer_of(completion));
+        if (status == IBV_WC_LOC_LEN_ERR) return refuse_frame("a frame that is longer than agreed");
+    } else if (status == IBV_WC_REM_ACCESS_ERR) {
+        if (!link_.send_path.iwarp) sends_.note_completion(sequence_of(completion) - 1);
+        transfers_.refuse_request(sequence_of(completion));
+        alert();
+        return go_down(FI_ECONNRESET,
+                       "the peer's adapter refused a key or a range, which ends the connection");
+    }
+    if (status == IBV_WC_RETRY_EXC_ERR) {
+        go_down(FI_ETIMEDOUT, "the peer's adapter does not answer: its process, host or cable is gone");
+    } else if (status != IBV_WC_WR_FLUSH_ERR) {
+        go_down(FI_EIO, "a work request failed: ", ibv_wc_status_str(status));
+    } else if (established_) {
+        // Until then the connection manager's event follows, and says more.
+        go_down(FI_ECONNRESET, "the connection was broken off");
+    }
+}
+
+void VerbsConnection::alert() noexcept {
+    link_.agenda.after_poll = true;
+    if (!Hook<Alerted>::linked()) link_.agenda.alerted.push_back(*this);
+}
+
+void VerbsConnection::announce() noexcept {
+    if (!established_) return;
+    receiving_ = !awaits_hello_ && !distrusted_;
+    if (!std::exchange(announced_, true)) link_.events.add(this, LinkEvent::Kind::up);
+}
+
+void VerbsConnection::attend() noexcept {
+    if (state_ >= State::down) return;
+    if (!announced_) announce();
+    if (!report_finished()) return alert();
+    if (state_ == State::failed) return halt();
+    if (state_ != State::connected) return;
+    send_waiting();
+    if (blocked_ && takes_frame() && !Hook<Waiting>::linked() && find_room(1)) {
+        blocked_ = false;
+        link_.events.add(this, LinkEvent::Kind::writable);
+    }
+}
+
+// False if the batch has no room for all of it.
+bool VerbsConnection::report_finished() noexcept {
+    if (const unsigned confirmed = sends_.retire())
+        link_.events.add(this, LinkEvent::Kind::confirmed, confirmed);
+    while (link_.events.has_room()) {
+        Transfer* transfer = transfers_.take_finished();
+        if (!transfer) return true;
+        link_.events.add(this, LinkEvent::Kind::transferred).transfer = transfer;
+    }
+    return false;
+}
+
+} // namespace ibx::verbs

@@ -1,0 +1,150 @@
+#pragma once
+
+#include "link/verbs/credits.h"
+#include "link/verbs/listener.h"
+#include "link/verbs/resources.h"
+#include "link/verbs/transfer_queue.h"
+#include "support/text.h"
+
+namespace ibx::verbs {
+
+// One reliable queue pair. connection.cpp has its traffic, and connection_setup.cpp its start and end.
+class VerbsConnection final : public Connection,
+                              public Hook<Alive>,
+                              public Hook<Alerted>,
+                              public Hook<Waiting>,
+                              public Hook<Restocking>,
+                              public Hook<Lagging> {
+public:
+    VerbsConnection(Resources& link, const Address& local, const Address& remote);
+
+    std::byte* reserve(size_t size) noexcept override;
+    void commit(FrameFlags flags) noexcept override;
+    void start(Transfer& transfer) noexcept override;
+    bool drained() noexcept override;
+    void close() noexcept override;
+    Bytes greeting() const override { return answered_ ? peer_handshake_.greeting() : Bytes(); }
+    Address local_address() const override { return local_; }
+    std::string describe() const override;
+
+    void wait_to_dial(Bytes greeting);
+    void dial() noexcept;
+    void accept(VerbsRequest& request, Bytes greeting); // throws Failure
+    void on_cm_event(const CmEvent& event) noexcept;
+    void on_queue_pair_event(ibv_event_type type) noexcept;
+
+    void on_completion(const ibv_wc& completion) noexcept {
+        if (completion.status != IBV_WC_SUCCESS || is_send(completion)) [[unlikely]] {
+            return on_other_completion(completion);
+        }
+        PoolBuffer& buffer = buffer_of(completion);
+        const FrameHeader header = FrameHeader::load(buffer.data);
+        if (receiving_ && completion.byte_len >= kFrameHeaderSize && header.type == FrameType::data &&
+            credits_.receive_data(header.credits)) [[likely]] {
+            return deliver(buffer, completion.byte_len);
+        }
+        on_other_frame(buffer, completion.byte_len);
+    }
+
+    // Gives the events that are due and sends what has been waiting. It needs room in the batch.
+    void attend() noexcept;
+    void ring() noexcept;
+    void restock() noexcept;
+    void probe() noexcept;
+    void hurry_transfers() noexcept;
+    // Called kSweepsPerTimeout times in each peer timeout.
+    void keep_alive() noexcept;
+    static constexpr unsigned kSweepsPerTimeout = 6;
+
+    // The first fault is the one reported. `down` follows from a later poll.
+    [[gnu::cold]] void go_down(int code, const auto&... reason) noexcept {
+        if (state_ >= State::failed) return;
+        try {
+            fault.reason = concat(reason..., link_.port_down ? "; the adapter's port is down" : "");
+        } catch (const std::bad_alloc&) {
+            fault.reason.clear();
+        }
+        enter_failed(code);
+    }
+    void report_down() noexcept;
+
+private:
+    enum class State : uint8_t { undialled, dialling, accepting, connected, failed, halted, down, closed };
+
+    void deliver(PoolBuffer& buffer, uint32_t size) {
+        link_.events.add(this, LinkEvent::Kind::frame, size - kFrameHeaderSize).frame =
+            buffer.data + kFrameHeaderSize;
+        if (link_.strict) return restock_later(buffer);
+        give_back_shared(buffer);
+        credits_.release(1);
+        if (credits_.noop_due() || blocked_) alert();
+    }
+
+    void give_back_shared(PoolBuffer& buffer) {
+        if (link_.shared_receives->give_back(buffer)) link_.agenda.before_poll = true;
+    }
+
+    void on_other_completion(const ibv_wc& completion) noexcept;
+    void on_other_frame(PoolBuffer& buffer, uint32_t size) noexcept;
+    void on_hello(const std::byte* body) noexcept;
+    void on_error(const ibv_wc& completion) noexcept;
+    void restock_later(PoolBuffer& buffer) noexcept;
+    void discard(PoolBuffer& buffer) noexcept;
+    void refuse_frame(const char* what) noexcept;
+
+    std::byte* reserve_otherwise(size_t size) noexcept;
+    std::byte* add_frame(size_t size) noexcept;
+    bool takes_frame() const { return sending_ && credits_.can_send() && !transfers_.has_waiting(); }
+    void take_doorbell() noexcept;
+    void ring_or_hold(bool more) noexcept;
+    void send_waiting() noexcept;
+    void add_link_frame() noexcept;
+    void add_transfers() noexcept;
+    bool find_room(unsigned count) noexcept;
+    void starve(uint64_t& count) noexcept;
+    bool report_finished() noexcept;
+    void announce() noexcept;
+    void alert() noexcept;
+
+    void advance(const CmEvent& event);
+    void create_queue_pair();
+    rdma_conn_param offer(const Handshake& handshake) const;
+    void adopt_terms(const CmEvent& event);
+    void shorten_rnr_delay();
+    void on_established(const CmEvent& event);
+    void on_rejected(const CmEvent& event);
+    void enter(State next) noexcept;
+    void enter_failed(int code) noexcept;
+    void halt() noexcept;
+    void destroy_queue_pair() noexcept;
+
+    Resources& link_;
+    ibv_qp* queue_pair_ = nullptr;
+    Credits credits_;
+    State state_ = State::undialled;
+    bool sending_ = false;   // connected, and past the hello
+    bool receiving_ = false; // `up` is given, past the hello, and no frame has broken the rules
+    bool blocked_ = false;   // a `writable` event is owed
+    SendQueue sends_;
+    TransferQueue transfers_;
+
+    bool established_ = false;
+    bool announced_ = false;
+    bool answered_ = false; // the peer accepted or rejected
+    bool awaits_hello_ = false;
+    bool hello_due_ = false;
+    bool probe_due_ = false;
+    bool distrusted_ = false;
+    bool terminated_ = false; // iWARP's only sign that the peer refused a write
+    uint8_t silent_sweeps_ = 0;
+    uint64_t retired_at_sweep_ = 0;
+
+    Address local_;
+    Address remote_;
+    Handshake own_handshake_;
+    Handshake peer_handshake_;
+    PrivateReceives private_receives_;
+    CmId id_;
+};
+
+} // namespace ibx::verbs

@@ -1,0 +1,318 @@
+#include <algorithm>
+
+#include "link/verbs/connection.h"
+#include "support/failure.h"
+
+namespace ibx::verbs {
+namespace {
+
+constexpr int kResolveMilliseconds = 2000;
+constexpr int kMostReadsInFlight = 16;
+constexpr uint8_t kMostRetries = 7;   // which for RNR means for ever
+constexpr uint8_t kRnrDelayCode = 14; // 1.28 ms, where the default is 655
+constexpr int kRejectedAsStale = 10;
+constexpr int kRejectedByConsumer = 28;
+
+// Two copies of a frame cost less than a descriptor's round trip, up to a few frames.
+constexpr size_t kEagerLimit = 16 << 10;
+constexpr size_t kDirectLimit = 8 << 10;
+
+// The adapter waits 4.096 µs times two to this power for each of its eight tries. Hardware may take twice
+// as long, so they are fitted into a quarter of the peer timeout.
+uint8_t ack_timeout_code(Duration peer_timeout) {
+    uint8_t code = 18;
+    while (code > 8 && Duration(int64_t{4096} << code) * (kMostRetries + 1) > peer_timeout / 4) --code;
+    return code;
+}
+
+const char* text_of(int status) { return std::strerror(status < 0 ? -status : EIO); }
+
+} // namespace
+
+VerbsConnection::VerbsConnection(Resources& link, const Address& local, const Address& remote)
+    : link_(link),
+      sends_(link.send_path),
+      transfers_(link.send_path, sends_),
+      local_(local),
+      remote_(remote),
+      private_receives_(link.completions, link.receive_buffers, link.receive_chain) {
+    traits = {.kind = LinkKind::verbs,
+              .confirmation = link.adapter.is_iwarp() ? Confirmation::never : Confirmation::on_request,
+              .has_descriptors = true,
+              .can_read = true,
+              .can_write = true,
+              .checks_keys = true,
+              .max_frame = kMaxFrame,
+              .stream_frame = kMaxFrame,
+              .eager_limit = kEagerLimit,
+              .direct_limit = kDirectLimit};
+    link.agenda.alive.push_back(*this);
+}
+
+// Connecting
+
+void VerbsConnection::wait_to_dial(Bytes greeting) {
+    own_handshake_ = Handshake(link_.window, greeting);
+    link_.agenda.undialled.push_back(*this);
+}
+
+void VerbsConnection::dial() noexcept {
+    enter(State::dialling);
+    try {
+        id_ = link_.channel.create_id(this);
+        set_type_of_service(id_.get(), link_.settings);
+    } catch (const std::exception& caught) {
+        return go_down(code_of(caught), caught.what());
+    }
+    if (rdma_resolve_addr(id_.get(), const_cast<sockaddr*>(local_.get()),
+                          const_cast<sockaddr*>(remote_.get()), kResolveMilliseconds) != 0) {
+        const int error = errno;
+        go_down(error == ENOMEM ? FI_ENOMEM : FI_EHOSTUNREACH, "no route from ", local_, ": ",
+                text_of(-error));
+    }
+}
+
+void VerbsConnection::on_cm_event(const CmEvent& event) noexcept {
+    if (state_ >= State::failed) return;
+    try {
+        advance(event);
+    } catch (const std::exception& caught) {
+        go_down(code_of(caught), caught.what());
+    }
+}
+
+void VerbsConnection::advance(const CmEvent& event) {
+    switch (event.type) {
+        case RDMA_CM_EVENT_ADDR_RESOLVED:
+            if (id_->verbs != link_.adapter.context()) {
+                return go_down(FI_EHOSTUNREACH, "the route does not lead through ",
+                               link_.adapter.port().device);
+            }
+            local_ = local_address_of(id_.get());
+            checked(rdma_resolve_route(id_.get(), kResolveMilliseconds), "resolving a route");
+            return;
+        case RDMA_CM_EVENT_ROUTE_RESOLVED: {
+            create_queue_pair();
+            rdma_conn_param parameters = offer(own_handshake_);
+            checked(rdma_connect(id_.get(), &parameters), "sending a connection request");
+            return;
+        }
+        case RDMA_CM_EVENT_ESTABLISHED:
+            return on_established(event);
+        case RDMA_CM_EVENT_REJECTED:
+            return on_rejected(event);
+        case RDMA_CM_EVENT_ADDR_ERROR:
+        case RDMA_CM_EVENT_ROUTE_ERROR:
+            return go_down(FI_EHOSTUNREACH, "no RDMA route from ", local_, ": ", text_of(event.status));
+        case RDMA_CM_EVENT_UNREACHABLE:
+            return go_down(FI_ETIMEDOUT, "no RDMA adapter answered at the peer's address");
+        case RDMA_CM_EVENT_CONNECT_ERROR:
+            return go_down(FI_ECONNRESET, "the handshake was broken off: ", text_of(event.status));
+        case RDMA_CM_EVENT_DISCONNECTED:
+            return go_down(FI_ECONNRESET, "the peer closed the connection or died");
+        case RDMA_CM_EVENT_DEVICE_REMOVAL:
+            return go_down(FI_ENODEV, "the adapter ", link_.adapter.port().device, " was removed");
+        default:
+            return;
+    }
+}
+
+void VerbsConnection::create_queue_pair() {
+    const unsigned receives = link_.window + Credits::kNoopReserve;
+    ibv_qp_init_attr shape = Adapter::queue_pair_shape(link_.send_path.limits, link_.completions.get());
+    shape.srq = link_.strict ? nullptr : link_.shared_receives->get();
+    shape.cap.max_recv_wr = link_.strict ? receives : 0;
+    while (rdma_create_qp(id_.get(), link_.adapter.domain(), &shape) != 0) {
+        const int error = errno;
+        if (error == ENOMEM && link_.cache.evict()) continue;
+        errno = error;
+        fail_to_create("a queue pair");
+    }
+    queue_pair_ = id_->qp;
+    link_.queue_pairs.add(queue_pair_->qp_num, *this);
+    if (link_.strict) private_receives_.stock(queue_pair_, receives);
+    if (link_.adapter.is_iwarp()) return;
+    uint8_t code = ack_timeout_code(link_.settings.peer_timeout);
+    checked(rdma_set_option(id_.get(), RDMA_OPTION_ID, RDMA_OPTION_ID_ACK_TIMEOUT, &code, sizeof code),
+            "setting the acknowledgement timeout");
+}
+
+// The RNR count governs the peer's sends, so each side asks for what its own buffers need.
+rdma_conn_param VerbsConnection::offer(const Handshake& handshake) const {
+    const ibv_device_attr& limits = link_.adapter.attributes();
+    return {.private_data = handshake.data(),
+            .private_data_len = handshake.size(),
+            .responder_resources = uint8_t(std::min(limits.max_qp_rd_atom, kMostReadsInFlight)),
+            .initiator_depth = uint8_t(std::min(limits.max_qp_init_rd_atom, kMostReadsInFlight)),
+            .retry_count = kMostRetries,
+            .rnr_retry_count = link_.strict ? uint8_t{0} : kMostRetries};
+}
+
+void VerbsConnection::adopt_terms(const CmEvent& event) {
+    peer_handshake_ = event.handshake;
+    credits_ = Credits(link_.window, peer_handshake_.window());
+    traits.max_frame = traits.stream_frame = std::min(kMaxFrame, peer_handshake_.max_frame());
+}
+
+void VerbsConnection::shorten_rnr_delay() {
+    if (link_.strict) return;
+    ibv_qp_attr attributes{.min_rnr_timer = kRnrDelayCode};
+    check_verb(ibv_modify_qp(queue_pair_, &attributes, IBV_QP_MIN_RNR_TIMER), "setting the RNR timer");
+}
+
+void VerbsConnection::accept(VerbsRequest& request, Bytes greeting) {
+    id_ = request.move_to(link_.channel, link_.adapter.context());
+    id_->context = this;
+    enter(State::accepting);
+    awaits_hello_ = true;
+    const CmEvent& event = request.event();
+    adopt_terms(event);
+    own_handshake_ = Handshake(link_.window, greeting, &link_.scratch);
+    rdma_conn_param parameters = offer(own_handshake_);
+    parameters.responder_resources = std::min(parameters.responder_resources, event.responder_resources);
+    parameters.initiator_depth = std::min(parameters.initiator_depth, event.initiator_depth);
+    try {
+        create_queue_pair();
+    } catch (...) {
+        send_reject(id_.get(), {});
+        throw;
+    }
+    // The peer may have given up meanwhile, which is no failure of this side.
+    if (rdma_accept(id_.get(), &parameters) != 0) {
+        return go_down(FI_ECONNRESET, "accepting the connection: ", text_of(-errno));
+    }
+    shorten_rnr_delay();
+}
+
+void VerbsConnection::on_established(const CmEvent& event) {
+    if (state_ == State::connected) return;
+    if (state_ == State::dialling) {
+        const std::optional<Scratch> scratch = event.handshake.scratch();
+        if (!scratch || !event.handshake.has_usable_limits()) {
+            return go_down(EPROTO, "the peer does not speak this version of ibx");
+        }
+        adopt_terms(event);
+        sends_.peer_scratch = *scratch;
+        answered_ = hello_due_ = true;
+        shorten_rnr_delay();
+    }
+    established_ = true;
+    enter(State::connected);
+    send_waiting();
+    alert();
+    link_.wake();
+}
+
+// The kernel answers for a full backlog, as a consumer that has nothing to say.
+void VerbsConnection::on_rejected(const CmEvent& event) {
+    if (state_ != State::dialling) return go_down(FI_ECONNRESET, "the peer gave up connecting");
+    peer_handshake_ = event.handshake;
+    answered_ = true;
+    if (event.handshake.well_formed()) {
+        go_down(FI_ECONNREFUSED, "the peer rejected the connection");
+    } else if (!event.handshake.absent()) {
+        go_down(FI_ECONNREFUSED, "the peer does not speak this version of ibx");
+    } else if (event.status == kRejectedByConsumer || event.status == kRejectedAsStale) {
+        go_down(FI_EAGAIN, "the peer's backlog of connection requests is full");
+    } else {
+        go_down(FI_ECONNREFUSED, "nobody listens at the peer's address");
+    }
+}
+
+// Ending
+
+void VerbsConnection::on_queue_pair_event(ibv_event_type type) noexcept {
+    terminated_ = link_.adapter.is_iwarp();
+    if (type == IBV_EVENT_QP_ACCESS_ERR) {
+        go_down(FI_ECONNRESET, "the peer used a wrong key or range, which ends the connection");
+    } else {
+        go_down(FI_EIO, "the adapter reports: ", ibv_event_type_str(type));
+    }
+}
+
+// States only ever advance.
+void VerbsConnection::enter(State next) noexcept {
+    Agenda& agenda = link_.agenda;
+    if (next == State::dialling) ++agenda.dialling;
+    if (std::exchange(state_, next) == State::dialling) {
+        --agenda.dialling;
+        if (!agenda.undialled.empty()) link_.service_bell.ring();
+    }
+    Hook<Waiting>::unlink();
+    if (next < State::failed) return;
+    sending_ = hello_due_ = probe_due_ = false;
+    if (next == State::halted) agenda.halted.push_back(*this);
+    if (next == State::closed) agenda.closed.push_back(*this);
+}
+
+void VerbsConnection::enter_failed(int code) noexcept {
+    fault.code = code;
+    enter(State::failed);
+    if (link_.agenda.doorbell_holder == this) ring();
+    alert();
+    link_.wake();
+}
+
+// Once the queue pair has stopped, all that will ever arrive is in the backlog.
+void VerbsConnection::halt() noexcept {
+    if (queue_pair_) {
+        rdma_disconnect(id_.get());
+        link_.completions.fetch_all();
+    }
+    enter(State::halted);
+}
+
+void VerbsConnection::report_down() noexcept {
+    if (std::exchange(terminated_, false)) transfers_.refuse_writes();
+    if (!report_finished()) return;
+    receiving_ = false;
+    distrusted_ = true;
+    enter(State::down);
+    link_.events.add(this, LinkEvent::Kind::down);
+}
+
+void VerbsConnection::close() noexcept {
+    if (link_.agenda.doorbell_holder == this) ring();
+    owner = nullptr;
+    enter(State::closed);
+    Hook<Alive>::unlink();
+    if (queue_pair_) destroy_queue_pair();
+    id_.reset();
+    transfers_.abandon();
+    sends_.abandon();
+    Agenda& agenda = link_.agenda;
+    agenda.before_poll = true;
+    if (agenda.starved.empty()) return;
+    agenda.after_poll = true;
+    link_.wake();
+}
+
+// Some drivers drop a destroyed queue pair's completions, and with them shared buffers. Others keep them,
+// and reuse the number. So they are all fetched and settled here.
+void VerbsConnection::destroy_queue_pair() noexcept {
+    const uint32_t number = std::exchange(queue_pair_, nullptr)->qp_num;
+    CompletionQueue& completions = link_.completions;
+    rdma_disconnect(id_.get());
+    completions.fetch_all();
+    rdma_destroy_qp(id_.get());
+    completions.fetch_all();
+    completions.drop_from_backlog([&](const ibv_wc& completion) {
+        if (completion.qp_num != number) return false;
+        if (!is_send(completion)) discard(buffer_of(completion));
+        return true;
+    });
+    link_.queue_pairs.remove(number);
+    link_.adapter_events.forget(number);
+}
+
+std::string VerbsConnection::describe() const {
+    constexpr const char* kStates[] = {"undialled", "dialling", "accepting", "connected",
+                                       "failed",    "halted",   "down",      "closed"};
+    return concat(
+        "link=verbs state=", kStates[size_t(state_)], " queue_pair=", queue_pair_ ? queue_pair_->qp_num : 0,
+        " receive_buffers=", link_.strict ? "strict" : "shared", " credits=", credits_.available(),
+        " granted=", credits_.granted(), " owed=", credits_.owed(), " send_slots=", sends_.unretired(),
+        " transfers_waiting=", int(transfers_.has_waiting()), " blocked=", int(blocked_));
+}
+
+} // namespace ibx::verbs

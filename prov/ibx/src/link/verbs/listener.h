@@ -1,0 +1,37 @@
+#pragma once
+
+#include "link/verbs/cm.h"
+
+namespace ibx::verbs {
+
+class VerbsRequest final : public Request {
+public:
+    VerbsRequest(std::shared_ptr<const EventChannel> channel, CmId&& id, const CmEvent& event) noexcept
+        : channel_(std::move(channel)),
+          id_(std::move(id)),
+          event_(event),
+          local_(local_address_of(id_.get())),
+          remote_(remote_address_of(id_.get())) {}
+    ~VerbsRequest() override { reject({}); }
+
+    LinkKind kind() const override { return LinkKind::verbs; }
+    Bytes greeting() const override { return event_.handshake.greeting(); }
+    Address local_address() const override { return local_; }
+    Address remote_address() const override { return remote_; }
+    void reject(Bytes greeting) noexcept override;
+
+    const CmEvent& event() const { return event_; }
+    // The id no longer depends on the listener's channel after this. Throws Failure.
+    CmId move_to(const EventChannel& channel, const ibv_context* adapter);
+
+private:
+    std::shared_ptr<const EventChannel> channel_;
+    CmId id_;
+    CmEvent event_;
+    Address local_;
+    Address remote_;
+};
+
+std::unique_ptr<Listener> listen_on(const Address& address, const Settings& settings);
+
+} // namespace ibx::verbs

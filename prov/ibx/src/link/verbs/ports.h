@@ -1,0 +1,10 @@
+#pragma once
+
+#include "link/link.h"
+
+namespace ibx::verbs {
+
+// Every port of every adapter, with the IP addresses through which rdma_cm reaches it. Throws Failure.
+std::vector<Port> find_ports();
+
+} // namespace ibx::verbs

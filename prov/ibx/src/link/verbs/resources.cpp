@@ -1,0 +1,72 @@
+#include "link/verbs/resources.h"
+
+#include <algorithm>
+
+#include "link/verbs/credits.h"
+#include "memory/memlock.h"
+#include "memory/topology.h"
+#include "support/failure.h"
+
+namespace ibx::verbs {
+namespace {
+
+constexpr unsigned kSharedWindow = 64;
+constexpr unsigned kStrictWindow = 16;
+
+// A shared queue holds fewer buffers than the peers have credits, which needs the retries that iWARP lacks.
+bool choose_strict(const Adapter& adapter, const Settings& settings) {
+    const ibv_device_attr& limits = adapter.attributes();
+    const bool can_share =
+        !adapter.is_iwarp() && limits.max_srq > 0 && limits.max_srq_wr >= int(SharedReceives::kFewestBuffers);
+    if (settings.receive_buffers == ReceiveBuffers::shared && !can_share) {
+        fail(FI_EINVAL,
+             "FI_IBX_RECEIVE_BUFFERS=shared needs a shared receive queue on InfiniBand or RoCE, which ",
+             adapter.port().device, " does not have; use auto or strict");
+    }
+    return settings.receive_buffers == ReceiveBuffers::strict || !can_share;
+}
+
+unsigned choose_window(const Adapter& adapter, const Settings& settings, bool strict) {
+    if (!strict) return settings.credits.value_or(kSharedWindow);
+    return std::min<size_t>(settings.credits.value_or(kStrictWindow),
+                            adapter.attributes().max_qp_wr - Credits::kNoopReserve);
+}
+
+size_t first_receive_buffers(bool strict, unsigned window) {
+    return strict ? window + Credits::kNoopReserve : SharedReceives::kFewestBuffers;
+}
+
+// Says all that is needed at once, where a failed registration would name only its own part.
+Placement check_memlock_and_place(const Port& port, const Settings& settings, size_t receive_buffers) {
+    constexpr size_t kRounding = 16 << 10;
+    const size_t needed = (SendPath::kFewestBuffers + receive_buffers) * kBufferSize + kRounding;
+    if (const std::optional<size_t> limit = memlock_limit(); limit && *limit < needed) {
+        fail(FI_ENOMEM, "the verbs link needs ", needed / 1024 + 1,
+             " KiB of locked memory to start, and the ", "memlock limit is ", *limit / 1024,
+             " KiB; raise it with ulimit -l or in /etc/security/limits.conf");
+    }
+    return {locate_adapter(port.device, port.interface), settings};
+}
+
+} // namespace
+
+Resources::Resources(const Port& port, const Settings& link_settings)
+    : settings(link_settings),
+      adapter(port),
+      strict(choose_strict(adapter, settings)),
+      window(choose_window(adapter, settings, strict)),
+      cache(adapter, check_memlock_and_place(port, settings, first_receive_buffers(strict, window)),
+            settings),
+      completions(adapter, strict),
+      send_path(adapter, cache, adapter.probe_limits(completions.get()), completions.send_budget()),
+      scratch_registration(cache.pin(send_path.sink.data, 1, Access::remote_read)),
+      scratch{reinterpret_cast<uintptr_t>(send_path.sink.data), scratch_registration.keys().remote},
+      receive_buffers(cache, {"receive buffers", kBufferSize, first_receive_buffers(strict, window)}),
+      adapter_events(adapter, completions.get(), service_bell) {
+    if (!scratch_registration) {
+        fail(scratch_registration.error(), explain_pin_failure(scratch_registration.error(), 1));
+    }
+    if (!strict) shared_receives.emplace(adapter, completions, receive_buffers, receive_chain);
+}
+
+} // namespace ibx::verbs

@@ -1,0 +1,213 @@
+#include "link/verbs/transfer_queue.h"
+
+#include <rdma/fi_errno.h>
+
+#include <algorithm>
+#include <new>
+
+namespace ibx::verbs {
+namespace {
+
+// On iWARP only completions show that the peer lives, so a very long transfer gives one this often.
+constexpr uint32_t kIwarpStride = 64 << 20;
+
+struct Progress {
+    uint64_t size;
+    uint64_t added;    // bytes
+    uint64_t sequence; // of the last work request so far
+    PoolBuffer* staging;
+};
+static_assert(sizeof(Progress) <= sizeof(Transfer::link_state));
+
+Progress& progress_of(Transfer& transfer) {
+    return *std::launder(reinterpret_cast<Progress*>(transfer.link_state));
+}
+const Progress& progress_of(const Transfer& transfer) { return progress_of(const_cast<Transfer&>(transfer)); }
+
+bool is_write(const Transfer& transfer) { return transfer.direction == Transfer::Direction::write; }
+
+// A position in a list of fragments.
+class Cursor {
+public:
+    Cursor(const Fragment* first, uint64_t offset) : fragment_(first), offset_(offset) {
+        while (offset_ >= fragment_->length) offset_ -= fragment_++->length;
+    }
+
+    uint64_t address() const { return fragment_->address + offset_; }
+    uint64_t left() const { return fragment_->length - offset_; }
+    uint32_t key() const { return fragment_->key; }
+
+    void advance(uint64_t bytes) {
+        offset_ += bytes;
+        if (offset_ < fragment_->length) return;
+        ++fragment_;
+        offset_ = 0;
+    }
+
+private:
+    const Fragment* fragment_;
+    uint64_t offset_;
+};
+
+// Gives the request as much of `most` bytes as its entries hold, and says how much that is.
+uint32_t fill_entries(ibv_send_wr& request, int most_entries, Cursor& local, uint32_t most) {
+    uint32_t size = 0;
+    int count = 0;
+    do {
+        const auto length = uint32_t(std::min<uint64_t>(local.left(), most - size));
+        request.sg_list[count++] = {local.address(), length, local.key()};
+        local.advance(length);
+        size += length;
+    } while (size < most && count < most_entries);
+    request.num_sge = count;
+    return size;
+}
+
+void copy_staged(const Transfer& transfer, std::byte* staging) {
+    for (const Fragment& fragment : std::span(transfer.local, transfer.local_count)) {
+        auto* memory = reinterpret_cast<std::byte*>(fragment.address);
+        std::memcpy(is_write(transfer) ? staging : memory, is_write(transfer) ? memory : staging,
+                    fragment.length);
+        staging += fragment.length;
+    }
+}
+
+} // namespace
+
+void TransferQueue::push(Transfer& transfer) {
+    uint64_t size = 0;
+    for (const Fragment& fragment : std::span(transfer.remote, transfer.remote_count))
+        size += fragment.length;
+    new (transfer.link_state) Progress{.size = size};
+    transfer.error = 0;
+    waiting_.push_back(transfer);
+}
+
+bool TransferQueue::is_inline(const Transfer& transfer) const {
+    return is_write(transfer) && progress_of(transfer).size <= path_.limits.inline_bytes;
+}
+
+// On iWARP a write's completion does not say that it arrived, or even that its pages are free again.
+bool TransferQueue::needs_read(const Transfer& transfer) const {
+    return is_write(transfer) &&
+           (transfer.visible || (path_.iwarp && !(transfer.quiet && is_inline(transfer))));
+}
+
+unsigned TransferQueue::room_for_next() const {
+    const Transfer& transfer = waiting_.front();
+    const uint64_t splits = progress_of(transfer).size / path_.limits.bytes;
+    return std::min<uint64_t>(transfer.local_count + transfer.remote_count - 1 + splits,
+                              SendQueue::kLongChain);
+}
+
+TransferQueue::Outcome TransferQueue::add_next() {
+    if (!sends_.has_room(room_for_next())) return Outcome::no_room;
+    Transfer& transfer = waiting_.front();
+    const Progress& progress = progress_of(transfer);
+    const Fragment* local = transfer.local;
+    Fragment staged;
+    if (transfer.staged && !is_inline(transfer)) {
+        if (!stage(transfer)) return Outcome::no_buffer;
+        staged = {reinterpret_cast<uintptr_t>(progress.staging->data), progress.size,
+                  progress.staging->keys.local};
+        local = &staged;
+    }
+    if (!add_requests(transfer, local)) {
+        sends_.signal_doorbell();
+        return Outcome::no_room;
+    }
+    choose_signalling(transfer);
+    in_flight_.push_back(waiting_.pop_front());
+    return Outcome::added;
+}
+
+bool TransferQueue::stage(Transfer& transfer) {
+    PoolBuffer*& staging = progress_of(transfer).staging;
+    if (staging) return true;
+    staging = path_.buffers.take();
+    if (staging && is_write(transfer)) copy_staged(transfer, staging->data);
+    return staging;
+}
+
+// One work request has one remote range and key, and any local ones.
+bool TransferQueue::add_requests(Transfer& transfer, const Fragment* local_fragments) {
+    Progress& progress = progress_of(transfer);
+    Cursor local(local_fragments, progress.added);
+    Cursor remote(transfer.remote, progress.added);
+    const RequestLimits& limits = path_.limits;
+    const uint32_t longest = path_.iwarp ? std::min(limits.bytes, kIwarpStride) : limits.bytes;
+    const unsigned flags = is_inline(transfer) ? IBV_SEND_INLINE : 0;
+    do {
+        ibv_send_wr& request = is_write(transfer) ? sends_.add(IBV_WR_RDMA_WRITE, flags) : sends_.add_read();
+        request.wr.rdma = {remote.address(), remote.key()};
+        const uint32_t size = fill_entries(request, is_write(transfer) ? limits.entries : limits.read_entries,
+                                           local, std::min<uint64_t>(remote.left(), longest));
+        if (size == kIwarpStride && path_.iwarp) sends_.signal_now();
+        remote.advance(size);
+        progress.added += size;
+    } while (progress.added < progress.size && sends_.has_room(1));
+    progress.sequence = sends_.posted();
+    return progress.added == progress.size;
+}
+
+void TransferQueue::choose_signalling(const Transfer& transfer) {
+    if (needs_read(transfer)) {
+        sends_.follow_with_read();
+        if (!is_inline(transfer)) sends_.signal_doorbell();
+    } else if (path_.iwarp && !is_write(transfer)) {
+        sends_.signal_now(); // no later request's completion would speak for this READ
+    } else if (!transfer.quiet || !is_inline(transfer)) {
+        sends_.signal_doorbell();
+    }
+}
+
+Transfer* TransferQueue::take_finished() {
+    if (has_in_flight()) {
+        Transfer& transfer = in_flight_.front();
+        const Progress& progress = progress_of(transfer);
+        if (progress.sequence <= (needs_read(transfer) ? sends_.answered() : sends_.retired())) {
+            if (progress.staging && !is_write(transfer)) copy_staged(transfer, progress.staging->data);
+            let_go(transfer);
+            return &transfer;
+        }
+    }
+    if (refused_.empty()) return nullptr;
+    Transfer& transfer = refused_.front();
+    transfer.error = FI_EACCES;
+    let_go(transfer);
+    return &transfer;
+}
+
+void TransferQueue::refuse_request(uint64_t sequence) {
+    for (Transfers* list : {&in_flight_, &waiting_}) {
+        for (Transfer& transfer : *list) {
+            if (progress_of(transfer).sequence < sequence) continue;
+            transfer.unlink();
+            return refused_.push_back(transfer);
+        }
+    }
+}
+
+void TransferQueue::refuse_writes() {
+    for (Transfer& transfer : in_flight_) {
+        if (!is_write(transfer) || progress_of(transfer).sequence <= sends_.answered()) continue;
+        transfer.unlink();
+        refused_.push_back(transfer);
+    }
+}
+
+void TransferQueue::abandon() {
+    for (Transfers* list : {&waiting_, &in_flight_, &refused_}) {
+        for (Transfer& transfer : *list) let_go(transfer);
+    }
+}
+
+void TransferQueue::let_go(Transfer& transfer) {
+    transfer.unlink();
+    if (PoolBuffer* staging = progress_of(transfer).staging) {
+        path_.buffers.give(staging);
+        path_.replenished = true;
+    }
+}
+
+} // namespace ibx::verbs

@@ -1,0 +1,71 @@
+#include "link/verbs/wire.h"
+
+#include <algorithm>
+
+namespace ibx::verbs {
+namespace {
+
+constexpr size_t kWindowOffset = 2;
+constexpr size_t kMaxFrameOffset = 4;
+
+void store_number(std::byte* to, size_t size, uint64_t number) {
+    const uint64_t word = htole64(number);
+    std::memcpy(to, &word, size);
+}
+
+uint64_t load_number(const std::byte* from, size_t size) {
+    uint64_t word = 0;
+    std::memcpy(&word, from, size);
+    return le64toh(word);
+}
+
+} // namespace
+
+Scratch Scratch::load(const std::byte* from) {
+    return {load_number(from, sizeof address), uint32_t(load_number(from + sizeof address, sizeof key))};
+}
+
+void Scratch::store(std::byte* to) const {
+    store_number(to, sizeof address, address);
+    store_number(to + sizeof address, sizeof key, key);
+}
+
+Handshake::Handshake(unsigned window, Bytes greeting, const Scratch* scratch) {
+    greeting = greeting.first(std::min(greeting.size(), kMaxGreeting));
+    bytes_[0] = std::byte{kWireVersion};
+    bytes_[1] = std::byte(greeting.size());
+    store_number(&bytes_[kWindowOffset], 2, window);
+    store_number(&bytes_[kMaxFrameOffset], 2, kMaxFrame);
+    std::copy(greeting.begin(), greeting.end(), &bytes_[kHeaderSize]);
+    size_ = kHeaderSize + greeting.size();
+    if (!scratch) return;
+    scratch->store(&bytes_[size_]);
+    size_ += Scratch::kWireSize;
+}
+
+Handshake::Handshake(Bytes private_data) : size_(std::min(private_data.size(), kMaxSize)) {
+    std::copy_n(private_data.begin(), size_, bytes_.begin());
+}
+
+bool Handshake::well_formed() const {
+    return bytes_[0] == std::byte{kWireVersion} && greeting_size() <= kMaxGreeting &&
+           kHeaderSize + greeting_size() <= size_;
+}
+
+bool Handshake::has_usable_limits() const {
+    return well_formed() && window() >= 2 && max_frame() >= kMinFrame;
+}
+
+unsigned Handshake::window() const { return load_number(&bytes_[kWindowOffset], 2); }
+
+size_t Handshake::max_frame() const { return load_number(&bytes_[kMaxFrameOffset], 2); }
+
+Bytes Handshake::greeting() const { return {&bytes_[kHeaderSize], well_formed() ? greeting_size() : 0}; }
+
+std::optional<Scratch> Handshake::scratch() const {
+    const size_t offset = kHeaderSize + greeting_size();
+    if (!well_formed() || offset + Scratch::kWireSize > size_) return std::nullopt;
+    return Scratch::load(&bytes_[offset]);
+}
+
+} // namespace ibx::verbs

@@ -1,0 +1,77 @@
+#pragma once
+
+#include <endian.h>
+
+#include <array>
+#include <cstring>
+
+#include "link/link.h"
+
+// All that the verbs link puts on the wire, little-endian. docs/links-verbs.md describes it.
+namespace ibx::verbs {
+
+constexpr uint8_t kWireVersion = 0xb1;
+constexpr size_t kFrameHeaderSize = 8;
+constexpr size_t kBufferSize = 8256; // 8 KiB of payload, and a cache line for all headers
+constexpr size_t kMaxFrame = kBufferSize - kFrameHeaderSize;
+
+enum class FrameType : uint16_t { data = 1, noop = 2, hello = 3 };
+
+struct FrameHeader {
+    FrameType type;
+    uint16_t credits;
+
+    static FrameHeader load(const std::byte* from) {
+        uint32_t word;
+        std::memcpy(&word, from, sizeof word);
+        return {FrameType(le32toh(word) & 0xffff), uint16_t(le32toh(word) >> 16)};
+    }
+
+    void store(std::byte* to) const {
+        const uint64_t word = htole64(uint32_t(type) | uint32_t(credits) << 16);
+        std::memcpy(to, &word, sizeof word);
+    }
+};
+
+// One byte that the peer may read, to learn that all it posted before has arrived.
+struct Scratch {
+    static constexpr size_t kWireSize = 12;
+
+    uint64_t address = 0;
+    uint32_t key = 0;
+
+    static Scratch load(const std::byte* from);
+    void store(std::byte* to) const;
+};
+
+// The private data of a connect, an accept or a reject. Only an accept has room for the scratch byte.
+class Handshake {
+public:
+    static constexpr size_t kHeaderSize = 6;
+    static constexpr size_t kMaxSize = kHeaderSize + kMaxGreeting + Scratch::kWireSize;
+
+    Handshake() = default;
+    Handshake(unsigned window, Bytes greeting, const Scratch* scratch = nullptr);
+    // Keeps what came from the peer, unchecked.
+    explicit Handshake(Bytes private_data);
+
+    bool absent() const { return bytes_[0] == std::byte{0}; }
+    bool well_formed() const;
+    bool has_usable_limits() const;
+
+    unsigned window() const;
+    size_t max_frame() const;
+    Bytes greeting() const; // empty unless it is well formed
+    std::optional<Scratch> scratch() const;
+
+    const std::byte* data() const { return bytes_.data(); }
+    uint8_t size() const { return size_; }
+
+private:
+    size_t greeting_size() const { return size_t(bytes_[1]); }
+
+    std::array<std::byte, kMaxSize> bytes_{};
+    uint8_t size_ = 0;
+};
+
+} // namespace ibx::verbs
