@@ -33,6 +33,7 @@ ADDED_OPTIONS = {
     r"fi_(msg_inject|inject_test)": "-v -I 5 -S 1024",
     r"fi_multi_recv": "-v -I 10",
     r"fi_multi_mr": "-v",
+    r"fi_multinode": "-I 2",
     r"fi_multi_ep .*(-A|-Q|--threading)": "-v -S 256",
     r"fi_unmap_mem": "-I 5 -S r:8,100000,200008",
 }
