@@ -64,12 +64,11 @@ void VerbsConnection::add_transfers() noexcept {
     using enum TransferQueue::Outcome;
     while (transfers_.has_waiting()) {
         const TransferQueue::Outcome outcome = transfers_.add_next();
-        if (outcome == added) continue;
         if (outcome == no_buffer) starve(link_.counts.buffer_waits);
         if (outcome == no_room) find_room(transfers_.room_for_next());
-        break;
+        if (outcome != added) return;
+        if (!Hook<Lagging>::linked()) link_.agenda.lagging.push_back(*this);
     }
-    if (!Hook<Lagging>::linked()) link_.agenda.lagging.push_back(*this);
 }
 
 // A connection that lacks slots is attended at its next completion.
@@ -200,10 +199,12 @@ void VerbsConnection::on_other_frame(PoolBuffer& buffer, uint32_t size) noexcept
     discard(buffer);
 }
 
+// This is the cause to report even if the peer has hung up since.
 void VerbsConnection::refuse_frame(const char* what) noexcept {
-    distrusted_ = true;
+    if (std::exchange(distrusted_, true)) return;
     receiving_ = false;
-    go_down(EPROTO, "the peer sent ", what);
+    explain(EPROTO, "the peer sent ", what);
+    if (state_ < State::failed) enter_failed();
 }
 
 // It can overtake the connection manager's word that the connection stands, or that word can be lost.

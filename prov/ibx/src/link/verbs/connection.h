@@ -59,17 +59,22 @@ public:
     // The first fault is the one reported. `down` follows from a later poll.
     [[gnu::cold]] void go_down(int code, const auto&... reason) noexcept {
         if (state_ >= State::failed) return;
-        try {
-            fault.reason = concat(reason..., link_.port_down ? "; the adapter's port is down" : "");
-        } catch (const std::bad_alloc&) {
-            fault.reason.clear();
-        }
-        enter_failed(code);
+        explain(code, reason...);
+        enter_failed();
     }
     void report_down() noexcept;
 
 private:
     enum class State : uint8_t { undialled, dialling, accepting, connected, failed, halted, down, closed };
+
+    void explain(int code, const auto&... reason) noexcept {
+        fault.code = code;
+        try {
+            fault.reason = concat(reason..., link_.port_down ? "; the adapter's port is down" : "");
+        } catch (const std::bad_alloc&) {
+            fault.reason.clear();
+        }
+    }
 
     void deliver(PoolBuffer& buffer, uint32_t size) {
         link_.events.add(this, LinkEvent::Kind::frame, size - kFrameHeaderSize).frame =
@@ -114,7 +119,7 @@ private:
     void on_established(const CmEvent& event);
     void on_rejected(const CmEvent& event);
     void enter(State next) noexcept;
-    void enter_failed(int code) noexcept;
+    void enter_failed() noexcept;
     void halt() noexcept;
     void destroy_queue_pair() noexcept;
 

@@ -245,8 +245,7 @@ void VerbsConnection::enter(State next) noexcept {
     if (next == State::closed) agenda.closed.push_back(*this);
 }
 
-void VerbsConnection::enter_failed(int code) noexcept {
-    fault.code = code;
+void VerbsConnection::enter_failed() noexcept {
     enter(State::failed);
     if (link_.agenda.doorbell_holder == this) ring();
     alert();
