@@ -69,6 +69,20 @@ TEST(Kernel, AFurtherPeerCostsLittleMemory) {
     EXPECT_LE(each, 64U << 10);
 }
 
+TEST(Kernel, APeerThatTakesNoFramesStaysAlive) {
+    Settings settings = with_window(1024);
+    settings.peer_timeout = std::chrono::seconds(3);
+    Pair pair(settings);
+    size_t sent = 0;
+    for (const TimePoint end = now() + settings.peer_timeout; now() < end; usleep(10000)) {
+        while (pair.left.try_send(pattern(8, sent))) ++sent;
+        pair.a.turn();
+    }
+    ASSERT_FALSE(pair.left.down) << pair.left->fault.reason;
+    EXPECT_TRUE(pair.a.is_strict() || sent < 1024) << "the shared receive queue never ran empty";
+    pair.run_until([&] { return pair.right.frames.size() == sent; });
+}
+
 TEST(Kernel, TwoLinksWorkWithinEightMebibytes) {
     const MemlockLimit limit(8 << 20);
     Pair pair;

@@ -8,7 +8,8 @@ namespace {
 
 constexpr int kResolveMilliseconds = 2000;
 constexpr int kMostReadsInFlight = 16;
-constexpr uint8_t kMostRetries = 7;   // which for RNR means for ever
+constexpr uint8_t kRetries = 6; // Soft-RoCE takes 7 to mean for ever, and would never notice a cut cable
+constexpr uint8_t kEndlessRnrRetries = 7;
 constexpr uint8_t kRnrDelayCode = 14; // 1.28 ms, where the default is 655
 constexpr int kRejectedAsStale = 10;
 constexpr int kRejectedByConsumer = 28;
@@ -17,11 +18,11 @@ constexpr int kRejectedByConsumer = 28;
 constexpr size_t kEagerLimit = 16 << 10;
 constexpr size_t kDirectLimit = 8 << 10;
 
-// The adapter waits 4.096 µs times two to this power for each of its eight tries. Hardware may take twice
-// as long, so they are fitted into a quarter of the peer timeout.
+// The adapter waits 4.096 µs times two to this power for each of its tries. Hardware may take twice
+// as long, so they are fitted into a third of the peer timeout.
 uint8_t ack_timeout_code(Duration peer_timeout) {
-    uint8_t code = 18;
-    while (code > 8 && Duration(int64_t{4096} << code) * (kMostRetries + 1) > peer_timeout / 4) --code;
+    uint8_t code = 17;
+    while (code > 8 && Duration(int64_t{4096} << code) * (kRetries + 1) > peer_timeout / 3) --code;
     return code;
 }
 
@@ -144,8 +145,8 @@ rdma_conn_param VerbsConnection::offer(const Handshake& handshake) const {
             .private_data_len = handshake.size(),
             .responder_resources = uint8_t(std::min(limits.max_qp_rd_atom, kMostReadsInFlight)),
             .initiator_depth = uint8_t(std::min(limits.max_qp_init_rd_atom, kMostReadsInFlight)),
-            .retry_count = kMostRetries,
-            .rnr_retry_count = link_.strict ? uint8_t{0} : kMostRetries};
+            .retry_count = kRetries,
+            .rnr_retry_count = link_.strict ? uint8_t{0} : kEndlessRnrRetries};
 }
 
 void VerbsConnection::adopt_terms(const CmEvent& event) {
