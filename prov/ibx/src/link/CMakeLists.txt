@@ -1,2 +1,3 @@
+ibx_layer(ibx_link drivers.cpp self_link.cpp)
 add_subdirectory(shm)
 add_subdirectory(verbs)

@@ -1,5 +1,5 @@
 ibx_layer(ibx_support
-    address.cpp failure.cpp fork.cpp handles.cpp log.cpp parse.cpp service.cpp settings.cpp statistics.cpp
+    address.cpp biased_lock.cpp failure.cpp fork.cpp handles.cpp log.cpp parse.cpp service.cpp settings.cpp statistics.cpp
     text.cpp thread.cpp)
 
 # Apart, so that the simulation can put a virtual clock in its place.

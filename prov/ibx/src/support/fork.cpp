@@ -7,6 +7,8 @@
 #include <cstdint>
 #include <mutex>
 
+#include "support/failure.h"
+
 namespace ibx {
 namespace {
 
@@ -59,6 +61,11 @@ ForkMark::ForkMark(std::atomic<bool>* alarm) : alarm_(alarm) {
 ForkMark::~ForkMark() {
     const std::lock_guard lock(registry_mutex);
     unlink();
+}
+
+void ForkMark::refuse_if_inherited() const {
+    if (inherited())
+        fail(FI_EOPBADSTATE, "this object belongs to the parent process; open a new fabric after fork");
 }
 
 void ForkMark::raise_alarm() const {

@@ -22,6 +22,7 @@ public:
     ~ForkMark();
 
     bool inherited() const { return generation_ != process_generation(); }
+    void refuse_if_inherited() const; // throws Failure
     void raise_alarm() const;
 
 private:

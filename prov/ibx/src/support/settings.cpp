@@ -73,6 +73,13 @@ constexpr SettingSpec kSpecs[] = {
      [](Text text, Settings& to) { to.peer_timeout = parse_duration(text); }},
     {"CLOSE_TIMEOUT", "10s", "How long closing an endpoint waits to deliver the sends that it accepted.",
      [](Text text, Settings& to) { to.close_timeout = parse_duration(text); }},
+    {"PROGRESS_INTERVAL", "auto",
+     "How long the application may leave a domain alone before the service thread progresses it. auto is "
+     "1ms with FI_PROGRESS_AUTO and 10ms otherwise.",
+     [](Text text, Settings& to) {
+         to.progress_interval =
+             equal_ignoring_case(text, "auto") ? std::nullopt : std::optional(parse_duration(text));
+     }},
     {"CREDITS", "auto", "The most frames that one peer may have on their way to this process.",
      [](Text text, Settings& to) { to.credits = size_or_auto(text, 2, 1024); }},
     {"RECEIVE_BUFFERS", "auto",

@@ -35,6 +35,7 @@ struct Settings {
     Duration connect_timeout;
     Duration peer_timeout;
     Duration close_timeout;
+    std::optional<Duration> progress_interval;
 
     std::optional<size_t> credits;
     ReceiveBuffers receive_buffers;

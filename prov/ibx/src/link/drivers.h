@@ -1,0 +1,40 @@
+#pragma once
+
+#include "link/link.h"
+#include "support/handles.h"
+
+// Which links serve a port, and listening on all of them at once.
+namespace ibx {
+
+// The port of a host with no adapter.
+bool is_shm_port(const Port& port);
+
+// The adapter ports that FI_IBX_LINK lets this process use, whatever their state.
+std::vector<Port> adapter_ports(const Settings& settings);
+
+struct LinkDriver {
+    LinkKind kind;
+    const Driver* driver;
+};
+
+// In the order in which they are tried for a new peer.
+std::vector<LinkDriver> drivers_for(const Port& port, const Settings& settings);
+
+// One address and port, listened to on every link.
+class Listeners {
+public:
+    // `watcher` has their descriptors for as long as they live.
+    Listeners(const Port& port, const Address& address, const Settings& settings, const FdSet& watcher);
+    Listeners(const Listeners&) = delete;
+    ~Listeners();
+
+    Address address() const { return listeners_.front()->address(); }
+    void start_watching();
+    std::unique_ptr<Request> next() noexcept;
+
+private:
+    std::vector<std::unique_ptr<Listener>> listeners_;
+    const FdSet& watcher_;
+};
+
+} // namespace ibx

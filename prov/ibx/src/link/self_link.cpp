@@ -1,0 +1,171 @@
+#include "link/self_link.h"
+
+#include <array>
+#include <cstring>
+#include <list>
+
+#include "support/failure.h"
+#include "support/handles.h"
+
+namespace ibx {
+namespace {
+
+constexpr size_t kFrameSize = 8192;
+constexpr size_t kBatchBytes = 4 * kFrameSize;
+constexpr size_t kBatchFrames = 64;
+
+void copy_fragments(const Fragment* to, const Fragment* from, size_t from_count) {
+    size_t filled = 0;
+    for (const Fragment& source : std::span(from, from_count)) {
+        for (size_t taken = 0; taken < source.length;) {
+            const size_t size = std::min(source.length - taken, to->length - filled);
+            std::memmove(reinterpret_cast<void*>(to->address + filled),
+                         reinterpret_cast<void*>(source.address + taken), size);
+            taken += size;
+            filled += size;
+            if (filled == to->length) ++to, filled = 0;
+        }
+    }
+}
+
+// An eventfd that costs a system call only while somebody sleeps on it.
+class Alarm {
+public:
+    void arm() {
+        if (!armed_) bell_.clear();
+        armed_ = true;
+    }
+    void raise() {
+        if (std::exchange(armed_, false)) bell_.ring();
+    }
+    int fd() const { return bell_.fd(); }
+
+private:
+    Bell bell_;
+    bool armed_ = false;
+};
+
+class Loop final : public Connection {
+public:
+    static constexpr size_t kMostEvents = 2 * kBatchFrames + 2;
+
+    Loop(Alarm& alarm, const Address& address, Bytes greeting)
+        : alarm_(alarm), address_(address), greeting_(greeting.begin(), greeting.end()) {
+        traits = {.kind = LinkKind::self,
+                  .confirmation = Confirmation::at_commit,
+                  .has_descriptors = true,
+                  .can_read = true,
+                  .max_frame = kFrameSize,
+                  .stream_frame = kFrameSize,
+                  .eager_limit = 2 * kFrameSize};
+        frames_.reserve(kBatchFrames);
+        alarm_.raise();
+    }
+
+    std::byte* reserve(size_t size) noexcept override {
+        if (frames_.size() == kBatchFrames || used_ + size > kBatchBytes) {
+            refused_ = true;
+            return nullptr;
+        }
+        reserved_ = {&arenas_[filling_][used_], size};
+        return &arenas_[filling_][used_];
+    }
+
+    void commit(FrameFlags) noexcept override {
+        frames_.push_back(reserved_);
+        used_ += (reserved_.size() + 7) / 8 * 8;
+        alarm_.raise();
+    }
+
+    void start(Transfer& transfer) noexcept override {
+        transfers_.push_back(transfer);
+        alarm_.raise();
+    }
+
+    bool drained() noexcept override { return frames_.empty(); }
+
+    void close() noexcept override {
+        owner = nullptr;
+        closed_ = true;
+        while (!transfers_.empty()) transfers_.pop_front();
+    }
+
+    Bytes greeting() const override { return greeting_; }
+    Address local_address() const override { return address_; }
+    std::string describe() const override { return concat("frames_waiting=", frames_.size()); }
+
+    bool closed() const { return closed_; }
+
+    void collect(std::vector<LinkEvent>& events) {
+        using enum LinkEvent::Kind;
+        if (!std::exchange(announced_, true)) events.push_back({this, {}, 0, up});
+        for (const Bytes bytes : frames_)
+            events.push_back({this, {bytes.data()}, uint32_t(bytes.size()), frame});
+        for (size_t i = 0; i < kBatchFrames && !transfers_.empty(); ++i) {
+            Transfer& read = transfers_.pop_front();
+            copy_fragments(read.local, read.remote, read.remote_count);
+            read.error = 0;
+            events.push_back({this, {.transfer = &read}, 0, transferred});
+        }
+        if (std::exchange(refused_, false)) events.push_back({this, {}, 0, writable});
+        frames_.clear();
+        filling_ ^= 1;
+        used_ = 0;
+    }
+
+private:
+    Alarm& alarm_;
+    Address address_;
+    std::vector<std::byte> greeting_;
+    alignas(8) std::array<std::byte, kBatchBytes> arenas_[2]; // one fills while the other is being read
+    unsigned filling_ = 0;
+    size_t used_ = 0;
+    Bytes reserved_;
+    std::vector<Bytes> frames_;
+    List<Transfer, Transfer> transfers_;
+    bool announced_ = false;
+    bool refused_ = false;
+    bool closed_ = false;
+};
+
+class SelfLink final : public Link {
+public:
+    ConnectionHandle connect(const Address& local, const Address&, Bytes greeting) override {
+        // The batch in hand must stay where it is, so a larger array takes over at the next poll.
+        larger_events_.reserve((loops_.size() + 1) * Loop::kMostEvents);
+        return ConnectionHandle(&loops_.emplace_back(alarm_, local, greeting));
+    }
+
+    ConnectionHandle accept(std::unique_ptr<Request>, Bytes) override { return nullptr; }
+
+    std::span<const LinkEvent> poll() noexcept override {
+        if (larger_events_.capacity() > events_.capacity()) events_.swap(larger_events_);
+        events_.clear();
+        for (auto loop = loops_.begin(); loop != loops_.end();) {
+            if (loop->closed()) {
+                loop = loops_.erase(loop);
+            } else {
+                loop++->collect(events_);
+            }
+        }
+        return events_;
+    }
+
+    void arm() noexcept override { alarm_.arm(); }
+    int wake_fd() const override { return alarm_.fd(); }
+    TimePoint service(TimePoint) noexcept override { return kNever; }
+    int service_fd() const override { return -1; }
+    void report(Statistics&) const override {}
+
+private:
+    Alarm alarm_;
+    std::list<Loop> loops_;
+    std::vector<LinkEvent> events_;
+    std::vector<LinkEvent> larger_events_;
+};
+
+} // namespace
+
+std::unique_ptr<Link> open_self_link() { return std::make_unique<SelfLink>(); }
+
+} // namespace ibx

@@ -1,0 +1,30 @@
+#pragma once
+
+#include <rdma/fabric.h>
+
+#include <set>
+#include <unordered_map>
+#include <vector>
+
+#include "support/address.h"
+
+namespace ibx {
+
+// An address vector's contents. Maps and tables are both served by index, lowest free first.
+class AddressTable {
+public:
+    fi_addr_t insert(const Address& address);
+    void remove(fi_addr_t index);
+
+    const Address* at(fi_addr_t index) const {
+        return index < addresses_.size() && addresses_[index].valid() ? &addresses_[index] : nullptr;
+    }
+    fi_addr_t find(const Address& address) const; // the lowest index, or FI_ADDR_NOTAVAIL
+
+private:
+    std::vector<Address> addresses_;
+    std::unordered_multimap<size_t, uint32_t> by_hash_; // smaller than a second copy of each address
+    std::set<fi_addr_t> free_;
+};
+
+} // namespace ibx

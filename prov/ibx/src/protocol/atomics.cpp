@@ -1,0 +1,120 @@
+#include "protocol/atomics.h"
+
+#include <rdma/fi_domain.h>
+
+#include "protocol/atomic_ops.h"
+
+namespace ibx {
+namespace {
+
+static_assert(sizeof(wire::Atomic) + kMaxIov * sizeof(wire::Target) + 2 * kMaxAtomicBytes <= kMinFrame);
+
+struct ArrivedAtomic {
+    uint32_t datatype;
+    uint32_t operation;
+    bool fetches;
+    Targets targets;
+    const std::byte* operands = nullptr;
+    const std::byte* comparands = nullptr;
+};
+
+void read_arrays(ArrivedAtomic& atomic, FrameReader frame) {
+    const bool compares = atomic_compares(atomic.operation);
+    const AtomicForm form = !atomic.fetches ? AtomicForm::plain
+                            : compares      ? AtomicForm::comparing
+                                            : AtomicForm::fetching;
+    if (!atomic_defined(atomic.datatype, atomic.operation, form))
+        violation("an atomic operation is not defined");
+    if (atomic.targets.length > kMaxAtomicBytes) violation("an atomic operation is too long");
+    for (const wire::Target& target : atomic.targets.span()) {
+        if (target.length % atomic_size(atomic.datatype) != 0)
+            violation("an atomic target splits an element");
+    }
+    if (atomic.operation != FI_ATOMIC_READ) atomic.operands = frame.take_bytes(atomic.targets.length).data();
+    if (compares) atomic.comparands = frame.take_bytes(atomic.targets.length).data();
+    if (!frame.rest().empty()) violation("an atomic operation has bytes after its operands");
+}
+
+// Changes nothing unless all of it can be done.
+wire::Status execute(const Regions& regions, const ArrivedAtomic& atomic, std::byte* old_values) {
+    const bool modifies = atomic.operation != FI_ATOMIC_READ;
+    const uint64_t rights = (modifies ? FI_REMOTE_WRITE : 0) | (atomic.fetches ? FI_REMOTE_READ : 0);
+    Buffer memory;
+    const wire::Status status = regions.resolve(atomic.targets.span(), rights, memory);
+    if (status != wire::Status::ok) return status;
+    for (const Buffer::Part& part : memory.parts()) {
+        if (reinterpret_cast<uintptr_t>(part.start) % atomic_alignment(atomic.datatype))
+            return wire::Status::misaligned;
+    }
+
+    size_t done = 0;
+    const auto rest_of = [&done](auto* array) { return array ? array + done : nullptr; };
+    for (const Buffer::Part& part : memory.parts()) {
+        apply_atomic(atomic.datatype, atomic.operation, part.start, part.size, rest_of(atomic.operands),
+                     rest_of(atomic.comparands), rest_of(old_values));
+        done += part.size;
+    }
+    if (modifies) regions.count_write(atomic.targets.span());
+    return wire::Status::ok;
+}
+
+} // namespace
+
+bool post_atomic(Peer& peer, const AtomicRequest& request) {
+    if (!admit(peer, false, 0)) return false;
+    Operation& atomic = take_remote_access(peer, Role::atomic, request.access, request.length);
+    atomic.datatype = request.datatype;
+    atomic.atomic_operation = request.operation;
+    atomic.buffer = request.results;
+    atomic.copy.resize(request.operands.size() + request.comparands.size());
+    request.operands.load(0, atomic.copy.data(), request.operands.size());
+    request.comparands.load(0, atomic.copy.data() + request.operands.size(), request.comparands.size());
+    submit(atomic);
+    return true;
+}
+
+bool send_atomic(Operation& request) noexcept {
+    const Bytes targets = std::as_bytes(std::span(request.targets));
+    OutgoingFrame frame(*request.peer, sizeof(wire::Atomic) + targets.size() + request.copy.size());
+    if (!frame) return false;
+    const bool fetches = request.flags & FI_READ;
+    const uint8_t flags =
+        (request.flags & FI_REMOTE_CQ_DATA ? wire::kHasData : 0) | (fetches ? 0 : wire::kWantsAck);
+    frame.put(wire::Atomic{{frame.header(wire::Type::atomic, flags, request.targets.size()), request.data},
+                           fetches ? request.cookie() : wire::Cookie::none,
+                           request.datatype,
+                           request.atomic_operation});
+    frame.put_bytes(targets);
+    frame.put_bytes(request.copy);
+    frame.commit({.more = (request.flags & FI_MORE) != 0});
+    await(request, fetches ? Step::await_source : Step::await_ack);
+    return true;
+}
+
+void on_atomic(Peer& peer, const wire::Header& header, FrameReader frame) {
+    const auto data = frame.take<uint64_t>();
+    const auto result = frame.take<wire::Cookie>();
+    ArrivedAtomic atomic{frame.take<uint32_t>(), frame.take<uint32_t>(), result != wire::Cookie::none,
+                         Targets::read(frame, header.detail)};
+    read_arrays(atomic, frame);
+    const Regions& regions = peer.endpoint.engine.regions;
+    const size_t length = atomic.targets.length;
+
+    wire::Status status;
+    if (atomic.fetches) {
+        Operation& answer = take_for_peer(peer, Role::answer, length);
+        answer.remote_cookie = result;
+        answer.copy.resize(length);
+        answer.buffer.assign(answer.copy.data(), length);
+        answer.status = status = execute(regions, atomic, answer.copy.data());
+        reply(answer, Step::send_data);
+    } else {
+        status = execute(regions, atomic, nullptr);
+        status == wire::Status::ok ? acknowledge(peer) : refuse(peer, status);
+    }
+    if (status != wire::Status::ok) return;
+    const uint64_t direction = atomic.fetches ? FI_REMOTE_READ : FI_REMOTE_WRITE;
+    report_served(peer, FI_ATOMIC | direction | data_flag(header.flags), data, length);
+}
+
+} // namespace ibx

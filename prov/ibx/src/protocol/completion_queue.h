@@ -1,0 +1,107 @@
+#pragma once
+
+#include <rdma/fi_eq.h>
+
+#include <cstring>
+#include <deque>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "protocol/wakeup.h"
+
+namespace ibx {
+
+// Holds completions in order, and grows rather than lose one. While the application is reading, they
+// go straight into its array.
+class CompletionQueue {
+public:
+    using Entry = fi_cq_tagged_entry; // every other format is a prefix of this one
+
+    struct Error {
+        Entry entry;
+        int code;
+        size_t dropped; // bytes that a truncation cut off
+        std::string reason;
+    };
+
+    explicit CompletionQueue(size_t entry_size) : entry_size_(entry_size) {}
+
+    [[gnu::always_inline]] void push(const Entry& entry, fi_addr_t source = FI_ADDR_NOTAVAIL) noexcept {
+        if (direct_room_ > 0) {
+            --direct_room_;
+            write(direct_next_, entry);
+        } else {
+            Slot& slot = next_slot();
+            slot.entry = entry;
+            slot.source = source;
+        }
+    }
+
+    void push_error(const Entry& entry, int code, size_t dropped, std::string_view reason) noexcept;
+
+    bool empty() const { return head_ == tail_ && !overrun_; }
+    size_t size() const { return tail_ - head_; }
+    bool error_is_next() const { return head_ == tail_ ? overrun_ : slot(head_).entry.flags == kFailed; }
+    bool has_error() const { return overrun_ || !errors_.empty(); }
+
+    // Hands out up to `count` entries, stopping at an error, and calls `progress` unless the queue had
+    // enough. Returns how many.
+    [[gnu::always_inline]] size_t read(void* array, size_t count, auto progress) {
+        direct_next_ = static_cast<std::byte*>(array);
+        size_t room = count;
+        if (head_ != tail_) {
+            room -= take(direct_next_, count, nullptr);
+            if (head_ != tail_ && count > 0) return count - room;
+        }
+        direct_room_ = room;
+        unused_room_ = 0;
+        progress();
+        return count - std::exchange(direct_room_, 0) - unused_room_;
+    }
+
+    size_t take(std::byte*& array, size_t count, fi_addr_t* sources);
+    Error take_error(); // the oldest, when has_error()
+
+    std::optional<Wakeup> wakeup;
+
+private:
+    struct Slot {
+        Entry entry;
+        fi_addr_t source;
+    };
+    static constexpr uint64_t kFailed = ~uint64_t{0}; // in place of flags: see errors_
+
+    [[gnu::always_inline]] void write(std::byte*& array, const Entry& entry) const {
+        auto* out = reinterpret_cast<Entry*>(std::exchange(array, array + entry_size_));
+        if (entry_size_ == sizeof(Entry)) [[likely]] {
+            *out = entry;
+        } else {
+            const Entry whole = entry; // only this branch needs it in memory
+            std::memcpy(out, &whole, entry_size_);
+        }
+    }
+
+    const Slot& slot(size_t position) const { return ring_[position & mask_]; }
+    Slot& next_slot() noexcept {
+        if (wakeup) wakeup->ring();
+        if (size() > mask_ && !grow()) [[unlikely]]
+            return discarded_;
+        return ring_[tail_++ & mask_];
+    }
+    bool grow() noexcept;
+
+    const size_t entry_size_;
+    size_t direct_room_ = 0;
+    size_t unused_room_ = 0; // what an error left of direct_room_
+    std::byte* direct_next_ = nullptr;
+    size_t head_ = 0;
+    size_t tail_ = 0;
+    size_t mask_ = 63;
+    std::vector<Slot> ring_{mask_ + 1};
+    std::deque<Error> errors_;
+    bool overrun_ = false; // memory ran out, and an entry was lost
+    Slot discarded_;
+};
+
+} // namespace ibx

@@ -1,0 +1,130 @@
+#include "protocol/directory.h"
+
+#include <algorithm>
+
+#include "protocol/receive.h"
+#include "support/failure.h"
+
+namespace ibx {
+namespace {
+
+fi_addr_t address_of(const Peer& peer) {
+    const AddressTable* table = peer.endpoint.addresses;
+    if (!table) return FI_ADDR_NOTAVAIL;
+    return std::min(table->find(peer.name), peer.alias ? table->find(*peer.alias) : FI_ADDR_NOTAVAIL);
+}
+
+void forget_name(Peer& peer, const Address& name) {
+    if (find_peer(peer.endpoint, name) == &peer) peer.endpoint.peers_by_name.erase(name);
+}
+
+} // namespace
+
+Peer& add_peer(Endpoint& endpoint, const Address& name) {
+    auto peer = std::make_unique<Peer>(endpoint, name);
+    peer->address = address_of(*peer);
+    endpoint.peers_by_name[name] = peer.get();
+    endpoint.peers.push_back(*peer);
+    return *peer.release();
+}
+
+Peer* find_peer(const Endpoint& endpoint, const Address& name) {
+    const auto found = endpoint.peers_by_name.find(name);
+    return found == endpoint.peers_by_name.end() ? nullptr : found->second;
+}
+
+Peer& route(Endpoint& endpoint, fi_addr_t address) {
+    if (Peer* known = endpoint.known_route(address)) return *known;
+    if (endpoint.connected_type) fail(FI_ENOTCONN, "the endpoint is not connected; wait for FI_CONNECTED");
+    const Address* name = endpoint.addresses->at(address);
+    if (!name)
+        fail(FI_EINVAL, "address ", address, " is not in the address vector; use one from fi_av_insert");
+
+    if (address >= endpoint.routes.size()) endpoint.routes.resize(address + 1);
+    Peer* peer = find_peer(endpoint, *name);
+    return *(endpoint.routes[address] = peer ? peer : &add_peer(endpoint, *name));
+}
+
+void on_address_inserted(Endpoint& endpoint, const Address& name, fi_addr_t address) noexcept {
+    if (Peer* peer = find_peer(endpoint, name)) {
+        peer->address = std::min(peer->address, address);
+        peer->removed = false;
+    }
+}
+
+void on_address_removed(Endpoint& endpoint, const Address& name, fi_addr_t address) noexcept {
+    if (address < endpoint.routes.size()) endpoint.routes[address] = nullptr;
+    Peer* peer = find_peer(endpoint, name);
+    if (!peer) return;
+    peer->address = address_of(*peer);
+    if (peer->address != FI_ADDR_NOTAVAIL) return;
+    peer->removed = true;
+    fail_receives(endpoint, peer, FI_ECANCELED, "the receive's source was removed from the address vector");
+    endpoint.engine.flush_soon(*peer);
+    destroy_if_unused(*peer);
+}
+
+void learn_own_name(Peer& peer, const Address& name) {
+    if (name == peer.name || name == peer.alias) return;
+    Peer* other = find_peer(peer.endpoint, name);
+    if (other && other->state == PeerState::connected) return;
+    if (other) merge(*other, peer);
+    if (peer.alias) forget_name(peer, *peer.alias);
+    peer.endpoint.peers_by_name[name] = &peer;
+    peer.alias = name;
+    peer.address = address_of(peer);
+}
+
+void merge(Peer& from, Peer& to) {
+    Endpoint& endpoint = from.endpoint;
+    from.connection.reset();
+    from.state = PeerState::idle;
+    endpoint.engine.set_timer(from, kNever);
+    endpoint.peers_by_name[from.name] = &to;
+    to.alias = from.name;
+    to.address = address_of(to);
+    from.address = FI_ADDR_NOTAVAIL;
+    std::replace(endpoint.routes.begin(), endpoint.routes.end(), &from, &to);
+
+    while (!from.requests.empty()) {
+        Operation& request = from.requests.pop_front();
+        request.peer = &to;
+        to.requests.push_back(request);
+    }
+    to.queued += from.queued;
+    to.unfinished += std::exchange(from.queued, 0);
+    from.unfinished = 0;
+
+    const auto adopt = [&](Unexpected& message) {
+        if (message.peer == &from) message.peer = &to;
+    };
+    for (Unexpected& message : endpoint.claimed) adopt(message);
+    to.unexpected += std::exchange(from.unexpected, 0);
+    for (Inbox& inbox : endpoint.inboxes) {
+        for (Unexpected& message : inbox.unexpected.arrivals()) adopt(message);
+        const auto affected = [&](const Operation& receive) {
+            return receive.peer == &from || receive.peer == &to;
+        };
+        for (Operation* receive : inbox.posted.select(affected)) {
+            inbox.posted.remove(*receive);
+            receive->peer = &to;
+            repost_receive(endpoint, *receive);
+        }
+    }
+    endpoint.engine.flush_soon(to);
+}
+
+void destroy_if_unused(Peer& peer) noexcept {
+    if (peer.state == PeerState::idle && peer.address == FI_ADDR_NOTAVAIL && peer.unexpected == 0 &&
+        peer.at_rest() && !peer.endpoint.connected_type) {
+        destroy(peer);
+    }
+}
+
+void destroy(Peer& peer) noexcept {
+    forget_name(peer, peer.name);
+    if (peer.alias) forget_name(peer, *peer.alias);
+    delete &peer;
+}
+
+} // namespace ibx

@@ -1,0 +1,114 @@
+// Engine::progress(): from the links' events to the code that handles each.
+
+#include "protocol/atomics.h"
+#include "protocol/bulk.h"
+#include "protocol/connections.h"
+#include "protocol/loss.h"
+#include "protocol/parting.h"
+#include "protocol/receive.h"
+#include "protocol/send.h"
+#include "protocol/unexpected.h"
+#include "support/failure.h"
+
+namespace ibx {
+namespace {
+
+[[gnu::noinline]] void on_other_frame(Peer& peer, wire::Header header, FrameReader frame) {
+    switch (header.type) {
+        using enum wire::Type;
+        case message_head:
+            return on_message_head(peer, header, frame);
+        case message_tail:
+            return on_message_tail(peer, header, frame);
+        case message_offer:
+            return on_message_offer(peer, header, frame);
+        case write:
+            return on_write(peer, header, frame);
+        case write_offer:
+            return on_write_offer(peer, header, frame);
+        case read:
+            return on_read(peer, header, frame);
+        case read_offer:
+            return on_read_offer(peer, frame);
+        case atomic:
+            return on_atomic(peer, header, frame);
+        case grant:
+            return on_grant(peer, frame);
+        case data:
+            return on_data(peer, frame);
+        case source_done:
+            return on_source_done(peer, header, frame);
+        case sink_done:
+            return on_sink_done(peer, header, frame);
+        case ack:
+            return;
+        case refusal:
+            return on_refusal(peer, header);
+        case pressure:
+            return on_pressure(peer, header);
+        case parting:
+            return on_parting(peer, header);
+        default:
+            violation("a frame has an unknown type");
+    }
+}
+
+[[gnu::always_inline]] inline void on_frame(Peer& peer, FrameReader frame) {
+    const auto header = frame.take<wire::Header>();
+    ++peer.session.frames;
+    if (header.ack != peer.session.acks_received) on_ack(peer, header.ack);
+    if (header.type == wire::Type::message) [[likely]] {
+        on_message(peer, header, frame);
+    } else {
+        on_other_frame(peer, header, frame);
+    }
+}
+
+[[gnu::noinline]] void on_other_event(Peer& peer, const LinkEvent& event) {
+    switch (event.kind) {
+        using enum LinkEvent::Kind;
+        case transferred:
+            return on_transferred(*event.transfer);
+        case confirmed:
+            return on_confirmed(peer, event.size);
+        case writable:
+            return peer.endpoint.engine.flush_soon(peer);
+        case up:
+            return on_up(peer);
+        default:
+            return on_down(peer);
+    }
+}
+
+// Not inlined, so that a poll that finds nothing saves no registers for it.
+[[gnu::noinline]] void handle(std::span<const LinkEvent> events) noexcept {
+    for (const LinkEvent& event : events) {
+        auto* peer = static_cast<Peer*>(event.connection->owner);
+        if (!peer) continue; // closed earlier in this batch
+        try {
+            if (event.kind == LinkEvent::Kind::frame) [[likely]] {
+                on_frame(*peer, FrameReader({event.frame, event.size}));
+            } else {
+                on_other_event(*peer, event);
+            }
+        } catch (const std::exception& caught) {
+            lose(*peer, code_of(caught), caught.what());
+        }
+    }
+}
+
+} // namespace
+
+bool Engine::progress() noexcept {
+    bool anything = false;
+    for (Link* const* link = active_.data(); *link; ++link) {
+        const std::span<const LinkEvent> events = (*link)->poll();
+        if (events.empty()) continue;
+        handle(events);
+        anything = true;
+    }
+    if (!to_flush_.empty()) flush_peers();
+    return anything;
+}
+
+} // namespace ibx

@@ -1,0 +1,33 @@
+#include "protocol/endpoint.h"
+
+#include "protocol/directory.h"
+#include "protocol/engine.h"
+#include "protocol/loss.h"
+#include "protocol/receive.h"
+#include "protocol/unexpected.h"
+
+namespace ibx {
+
+Endpoint::Endpoint(Engine& domain_engine, bool is_connected_type)
+    : engine(domain_engine),
+      route_mask(is_connected_type ? 0 : ~fi_addr_t{0}),
+      connected_type(is_connected_type),
+      incarnation(random_bits()) {
+    engine.endpoints.push_back(*this);
+}
+
+void Endpoint::stop_reporting() noexcept {
+    closing = true;
+    transmit_queue = receive_queue = nullptr;
+    counters = {};
+    fail_receives(*this, nullptr, FI_ECANCELED, {});
+}
+
+Endpoint::~Endpoint() {
+    stop_reporting();
+    for (Peer& peer : peers) fail_operations(peer, FI_ECANCELED, {});
+    drop_all_unexpected(*this);
+    for (Peer& peer : peers) destroy(peer);
+}
+
+} // namespace ibx

@@ -1,0 +1,108 @@
+#pragma once
+
+#include "memory/topology.h"
+#include "protocol/endpoint.h"
+#include "protocol/regions.h"
+#include "support/biased_lock.h"
+#include "support/service.h"
+
+namespace ibx {
+
+// One domain's links, operations and progress. Everything in a domain is used under `lock`.
+class Engine {
+public:
+    struct Options {
+        Port port;
+        Settings settings;
+        KeyMode key_mode;
+        bool serialised; // the application promises one thread at a time
+    };
+
+    explicit Engine(const Options& options);
+
+    // Handles one batch from each link, and says whether there was anything.
+    bool progress() noexcept;
+
+    // The same for the application, which keeps the service thread away by calling it.
+    void poll() noexcept {
+        activity_.store(activity_.load(std::memory_order_relaxed) + 1, std::memory_order_relaxed);
+        progress();
+    }
+
+    // Arms the links and polls again. Sleeping is safe only if this returns true.
+    bool prepare_to_sleep() noexcept;
+
+    // The whole of poll, arm, poll again, for an application that sleeps in a loop of its own. It tries
+    // a few times, since frames that complete nothing are no reason to stay awake.
+    bool settle() noexcept;
+
+    // Polls, and sleeps on `wakeup`, until ready() holds. Call it without the lock; ready() runs with it.
+    bool wait(Wakeup& wakeup, TimePoint deadline, const std::function<bool()>& ready);
+
+    // Polls until nothing more comes. Unless ready() then holds, it sleeps until `until`. It too takes
+    // the lock itself, and it cannot fail, which suits closing.
+    void nap(TimePoint until, const std::function<bool()>& ready);
+
+    // Tries each link in turn. Null if none of them can reach the address.
+    ConnectionHandle connect(const Address& local, const Address& remote, bool to_self, Bytes greeting);
+    ConnectionHandle accept(std::unique_ptr<Request> request, Bytes greeting);
+
+    // The peer has something to send. It goes at the end of the batch or the call in hand.
+    void flush_soon(Peer& peer) {
+        peer.express_limit = 0;
+        if (!to_flush_.holds(peer)) to_flush_.push_back(peer);
+    }
+    void flush_peers() noexcept;
+
+    void set_timer(Peer& peer, TimePoint due) noexcept;
+
+    bool has_network() const { return links_.back().kind > LinkKind::shm; }
+    RegistrationCache* cache() const { return links_.back().link->cache(); }
+    std::span<const int> wake_fds() const { return wake_fds_; }
+    void report(Statistics& statistics) const;
+
+    // The upkeep task's part: connection events and timers. Says when to call again.
+    TimePoint keep_up(TimePoint now) noexcept;
+    uint32_t age_in_seconds() const { return age_in_seconds_; } // coarse, and free to read
+
+    uint64_t activity() const { return activity_.load(std::memory_order_relaxed); }
+
+private:
+    struct OpenLink {
+        LinkKind kind;
+        std::unique_ptr<Link> link;
+    };
+    static std::vector<OpenLink> open_links(const Options& options);
+    Link& activate(Link& link);
+    void sweep(TimePoint now) noexcept;
+
+    // Only links that have had a connection are polled.
+    std::array<Link*, 4> active_{}; // ends at the first null
+    std::atomic<uint64_t> activity_ = 0;
+    List<Peer, FlushTag> to_flush_;
+    std::vector<OpenLink> links_;
+
+public:
+    BiasedLock lock;
+    Operations operations;
+    Regions regions;
+    List<Operation, ServingTag> serving; // peers' reads and writes that still use a region
+    List<Endpoint> endpoints;
+    const Port port;
+    const Settings settings;
+
+    FdSet upkeep_fds;  // the links' events, the listeners, and the bell for new timers
+    Bell standby_bell; // work has turned up that no armed link will announce
+    std::atomic<bool> standby_parked = false;
+
+private:
+    std::vector<int> wake_fds_;
+    Bell timer_bell_;
+    List<Peer, TimerTag> timed_;
+    TimePoint next_upkeep_{};
+    TimePoint next_sweep_{};
+    const TimePoint opened_ = now();
+    uint32_t age_in_seconds_ = 0;
+};
+
+} // namespace ibx

@@ -1,0 +1,207 @@
+#include "protocol/outbox.h"
+
+#include "protocol/atomics.h"
+#include "protocol/bulk.h"
+#include "protocol/connections.h"
+#include "protocol/directory.h"
+#include "protocol/parting.h"
+#include "protocol/rma.h"
+#include "protocol/send.h"
+#include "support/failure.h"
+
+namespace ibx {
+namespace {
+
+constexpr ptrdiff_t kAllowance = 256 << 10;
+
+// An honest peer has at most kMaxQueueSize requests out.
+constexpr size_t kMostRepliesOwed = 2 * kMaxQueueSize;
+
+bool send_bare(Peer& peer, wire::Type type, uint16_t detail = 0) {
+    OutgoingFrame frame(peer, sizeof(wire::Header));
+    if (!frame) return false;
+    frame.put(frame.header(type, 0, detail));
+    frame.commit();
+    return true;
+}
+
+bool send_refusal(Operation& refusal) {
+    Session& session = refusal.peer->session;
+    const auto refused = static_cast<uint32_t>(refusal.sequence);
+    session.ack_to_send = refused - 1;
+    if (!send_bare(*refusal.peer, wire::Type::refusal, uint16_t(refusal.status))) return false;
+    session.ack_sent = refused;
+    session.ack_to_send = --session.refusals_waiting > 0 ? refused : session.delivered;
+    finish(refusal);
+    return true;
+}
+
+// Each sender below gets an operation that is in no list. It returns false if the link ran out of room,
+// and otherwise has passed the operation on.
+bool send_request(Operation& request) {
+    if (request.role == Role::send) return send_message(request);
+    Session& session = request.peer->session;
+    if (!std::exchange(request.launched, true)) ++session.rma_launched;
+    return request.role == Role::atomic ? send_atomic(request) : send_rma(request);
+}
+
+bool is_held(const Operation& request) {
+    const Peer& peer = *request.peer;
+    if (request.step != Step::begin || request.launched) return false;
+    if ((request.flags & FI_FENCE) && peer.unfinished > peer.queued) return true;
+    return peer.endpoint.ordering != Ordering::basic && peer.session.rma_launched > 0;
+}
+
+bool send_replies(Peer& peer) {
+    while (!peer.replies.empty()) {
+        Operation& next = peer.replies.pop_front();
+        if (next.step == Step::send_refusal ? send_refusal(next) : send_bulk_reply(next)) continue;
+        peer.replies.push_front(next);
+        return false;
+    }
+    return true;
+}
+
+bool send_pressure(Peer& peer) {
+    Session& session = peer.session;
+    if (session.pressure_told == session.pressure_to_tell) return true;
+    if (!send_bare(peer, wire::Type::pressure, uint16_t(session.pressure_to_tell))) return false;
+    session.pressure_told = session.pressure_to_tell;
+    return true;
+}
+
+bool send_requests(Peer& peer) {
+    while (!peer.requests.empty()) {
+        if (peer.session.agreed_to_part || peer.state != PeerState::connected) return false;
+        if (is_held(peer.requests.front())) {
+            peer.connection->drained(); // hurries the quiet transfers that it waits for
+            return false;
+        }
+        Operation& next = peer.requests.pop_front();
+        --peer.queued;
+        if (send_request(next)) continue;
+        peer.requests.push_front(next);
+        ++peer.queued;
+        return false;
+    }
+    return true;
+}
+
+bool send_ack(Peer& peer) {
+    return peer.session.ack_sent == peer.session.ack_to_send || send_bare(peer, wire::Type::ack);
+}
+
+bool send_parting(Peer& peer) {
+    consider_parting(peer);
+    std::optional<wire::Parting>& word = peer.session.parting_to_tell;
+    if (word && send_bare(peer, wire::Type::parting, uint16_t(*word))) word.reset();
+    return !word;
+}
+
+size_t express_limit(const Peer& peer) {
+    const Session& session = peer.session;
+    if (peer.state != PeerState::connected || session.agreed_to_part) return 0;
+    if (peer.endpoint.ordering != Ordering::basic) return 0;
+    if (session.pressure_heard == wire::Pressure::refuse_sends) return 0;
+    return std::min(eager_limit(peer), peer.connection->traits.stream_frame - sizeof(wire::Envelope)) + 1;
+}
+
+bool has_room(const Peer& peer, bool is_message) {
+    if (is_message && peer.session.pressure_heard == wire::Pressure::refuse_sends) return false;
+    return peer.queued + peer.session.rma_launched < peer.endpoint.queue_size;
+}
+
+} // namespace
+
+bool admit(Peer& peer, bool is_message, size_t length) {
+    Endpoint& endpoint = peer.endpoint;
+    peer.allowance -= message_cost(std::min<size_t>(length, peer.session.eager_limit));
+    if (peer.express_limit == 0 || peer.allowance < 0 || !has_room(peer, is_message)) {
+        peer.allowance = kAllowance;
+        endpoint.engine.poll();
+        if (endpoint.connected_type && peer.state != PeerState::connected) {
+            fail(FI_ENOTCONN, "the endpoint is not connected; send between FI_CONNECTED and FI_SHUTDOWN");
+        }
+    }
+    if (has_room(peer, is_message)) return true;
+    ++endpoint.counts.refused_ops;
+    return false;
+}
+
+void submit(Operation& request) noexcept {
+    Peer& peer = *request.peer;
+    Engine& engine = peer.endpoint.engine;
+    request.step = Step::begin;
+    ++peer.unfinished;
+    if (peer.express_limit > 0 && !(request.flags & FI_FENCE) && send_request(request)) return;
+
+    peer.requests.push_back(request);
+    ++peer.queued;
+    ++peer.endpoint.counts.queued_ops;
+    if (peer.state == PeerState::idle) dial(peer);
+    engine.flush_soon(peer);
+    engine.flush_peers();
+}
+
+void reply(Operation& operation, Step step) noexcept {
+    Peer& peer = *operation.peer;
+    peer.replies.remove(operation);
+    operation.step = step;
+    peer.replies.push_back(operation);
+    peer.endpoint.engine.flush_soon(peer);
+}
+
+void await(Operation& operation, Step step) noexcept {
+    Peer& peer = *operation.peer;
+    List<Operation>& list = step == Step::await_ack            ? peer.unacknowledged
+                            : step == Step::await_confirmation ? peer.unconfirmed
+                                                               : peer.waiting;
+    list.remove(operation);
+    operation.step = step;
+    list.push_back(operation);
+}
+
+Operation& take_for_peer(Peer& peer, Role role, size_t length) {
+    if (peer.session.replies_owed >= kMostRepliesOwed) violation("too many requests are open at once");
+    Operation& operation =
+        Operations::start(peer.endpoint.engine.operations.take(role, 0, nullptr, &peer), length);
+    operation.buffer.clear();
+    operation.for_peer = true;
+    ++peer.session.replies_owed;
+    return operation;
+}
+
+void refuse(Peer& peer, wire::Status status) {
+    Operation& refusal = take_for_peer(peer, Role::answer, 0);
+    refusal.status = status;
+    refusal.sequence = ++peer.session.delivered;
+    ++peer.session.refusals_waiting;
+    reply(refusal, Step::send_refusal);
+}
+
+void on_ack(Peer& peer, uint32_t ack) {
+    for (uint32_t& received = peer.session.acks_received; received != ack; ++received) {
+        if (peer.unacknowledged.empty()) violation("an ack covers frames that were not sent");
+        finish(peer.unacknowledged.front());
+    }
+}
+
+void on_refusal(Peer& peer, const wire::Header& header) {
+    const wire::Status status = read_status(header);
+    if (peer.unacknowledged.empty() || status == wire::Status::ok) violation("a refusal refuses nothing");
+    ++peer.session.acks_received;
+    peer.unacknowledged.front().status = status;
+    finish(peer.unacknowledged.front());
+}
+
+void flush(Peer& peer) noexcept {
+    if (peer.state != PeerState::connected && peer.state != PeerState::leaving) return;
+    Engine& engine = peer.endpoint.engine;
+    const bool caught_up = send_replies(peer) && send_pressure(peer) && send_requests(peer);
+    const bool clear = send_ack(peer) && send_parting(peer) && caught_up;
+    List<Peer, FlushTag>::remove(peer); // what ended above may have asked for this very flush
+    peer.express_limit = clear ? express_limit(peer) : 0;
+    if (!clear && engine.standby_parked.exchange(false)) engine.standby_bell.ring();
+}
+
+} // namespace ibx

@@ -1,0 +1,64 @@
+#pragma once
+
+#include "protocol/frame.h"
+#include "protocol/report.h"
+
+// What goes to a peer next. Nothing here ever blocks an arriving frame: work that finds no room waits
+// in its operation's record.
+namespace ibx {
+
+// One frame being built. It is false when the link has no room.
+class OutgoingFrame : public FrameWriter {
+public:
+    OutgoingFrame(Peer& peer, size_t size) : OutgoingFrame(peer, peer.connection->reserve(size)) {}
+    explicit operator bool() const { return reserved_; }
+
+    wire::Header header(wire::Type type, uint8_t flags = 0, uint16_t detail = 0) const {
+        return {type, flags, detail, peer_.session.ack_to_send};
+    }
+
+    void commit(FrameFlags flags = {}) {
+        peer_.session.ack_sent = peer_.session.ack_to_send;
+        ++peer_.session.frames;
+        peer_.connection->commit(flags);
+    }
+
+private:
+    OutgoingFrame(Peer& peer, std::byte* frame) : FrameWriter(frame), peer_(peer), reserved_(frame) {}
+
+    Peer& peer_;
+    bool reserved_;
+};
+
+// Whether the peer can take another request now. It polls once before it says no, and starts the
+// connection if there is none. Throws Failure if a connected endpoint is not connected.
+bool admit(Peer& peer, bool is_message, size_t length);
+
+// Takes over a started request that admit() allowed. It goes at once if nothing is ahead of it.
+void submit(Operation& request) noexcept;
+
+// Queues the frame that `step` names.
+void reply(Operation& operation, Step step) noexcept;
+
+// Leaves the operation until the peer or the link does what `step` names.
+void await(Operation& operation, Step step) noexcept;
+
+// A started record for one of the peer's requests.
+Operation& take_for_peer(Peer& peer, Role role, size_t length);
+
+// Answers a frame that wanted an ack.
+inline void acknowledge(Peer& peer) {
+    Session& session = peer.session;
+    ++session.delivered;
+    if (session.refusals_waiting == 0) session.ack_to_send = session.delivered;
+    peer.endpoint.engine.flush_soon(peer);
+}
+void refuse(Peer& peer, wire::Status status);
+
+void on_ack(Peer& peer, uint32_t ack);
+void on_refusal(Peer& peer, const wire::Header& header);
+
+// Sends all that may go now: replies, then notices, then requests, then an ack if none carried it.
+void flush(Peer& peer) noexcept;
+
+} // namespace ibx

@@ -1,0 +1,24 @@
+#pragma once
+
+#include "protocol/engine.h"
+
+// Ending a connection in good order: when an endpoint closes, and when a peer leaves the address vector.
+// In the second case the other side may still be sending, so it is asked, and agrees once it is at rest.
+namespace ibx {
+
+// For the outbox: chooses Session::parting_to_tell.
+void consider_parting(Peer& peer) noexcept;
+
+void on_parting(Peer& peer, const wire::Header& header);
+
+// A leaving peer's timer: hangs up once the link has drained.
+void continue_leaving(Peer& peer, TimePoint now) noexcept;
+
+// Closes a connection that both sides have finished with, and dials again if new requests are waiting.
+void part(Peer& peer) noexcept;
+
+// Delivers what the endpoint has accepted, and says goodbye to its peers. It takes the lock itself, and
+// gives up at FI_IBX_CLOSE_TIMEOUT.
+void drain(Endpoint& endpoint);
+
+} // namespace ibx

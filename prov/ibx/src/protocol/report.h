@@ -1,0 +1,48 @@
+#pragma once
+
+#include "protocol/engine.h"
+
+// Ending operations, and telling the application.
+namespace ibx {
+
+constexpr uint64_t kTransmitReportFlags =
+    FI_MSG | FI_TAGGED | FI_RMA | FI_ATOMIC | FI_SEND | FI_READ | FI_WRITE;
+constexpr uint64_t kReceiveReportFlags = FI_MSG | FI_TAGGED | FI_RECV | FI_REMOTE_CQ_DATA;
+
+constexpr uint64_t data_flag(uint8_t frame_flags) {
+    return frame_flags & wire::kHasData ? FI_REMOTE_CQ_DATA : 0;
+}
+
+inline Counter* transmit_counter(const Counters& counters, uint64_t flags) {
+    return flags & FI_SEND ? counters.send : flags & FI_WRITE ? counters.write : counters.read;
+}
+
+[[gnu::always_inline]] inline void report_sent(Endpoint& endpoint, uint64_t flags, void* context) {
+    if ((flags & FI_COMPLETION) && endpoint.transmit_queue) {
+        endpoint.transmit_queue->push({.op_context = context, .flags = flags & kTransmitReportFlags});
+    }
+    if (Counter* counter = transmit_counter(endpoint.counters, flags)) counter->count(true);
+}
+
+[[gnu::always_inline]] inline void report_received(Peer& peer, bool wanted,
+                                                   const CompletionQueue::Entry& entry) {
+    Endpoint& endpoint = peer.endpoint;
+    if (wanted && endpoint.receive_queue) endpoint.receive_queue->push(entry, peer.address);
+    if (endpoint.counters.receive) endpoint.counters.receive->count(true);
+}
+
+// A peer's RMA or atomic has been carried out here. `flags` are those of its completion, if it has one.
+void report_served(Peer& peer, uint64_t flags, uint64_t data, size_t length) noexcept;
+
+// A receive has ended with no message: cancelled, or a probe that missed.
+void report_unmatched(Endpoint& endpoint, const Operation& receive, int error,
+                      std::string_view reason) noexcept;
+
+// Reports a started operation that is in no list: the failure given, else its own status, else success.
+// The record stays, with the role of an answer.
+void conclude(Operation& operation, int error = 0, std::string_view reason = {}) noexcept;
+
+// Concludes a started operation, wherever it is, and recycles it.
+void finish(Operation& operation, int error = 0, std::string_view reason = {}) noexcept;
+
+} // namespace ibx

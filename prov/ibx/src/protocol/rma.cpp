@@ -1,0 +1,166 @@
+#include "protocol/rma.h"
+
+#include <algorithm>
+
+#include "protocol/bulk.h"
+#include "protocol/loss.h"
+
+namespace ibx {
+namespace {
+
+bool may_go_one_sided(const Operation& request) {
+    if (!request.peer->session.one_sided || request.length == 0 || (request.flags & FI_REMOTE_CQ_DATA))
+        return false;
+    return std::all_of(request.targets.begin(), request.targets.end(),
+                       [](const wire::Target& target) { return target.key & Regions::kHasAdapterKey; });
+}
+
+bool start_one_sided(Operation& request) {
+    Peer& peer = *request.peer;
+    const bool writes = request.role == Role::write;
+    std::optional<Access> access;
+    if (request.length > kMaxStagedTransfer) access = writes ? Access::none : Access::local_write;
+    if (!expose(request, request.length, access)) return false;
+
+    const bool completes_early = peer.connection->traits.confirmation == Confirmation::never;
+    const bool awaited = (request.flags & FI_COMPLETION) || peer.endpoint.counters.write;
+    Direct& direct = *request.direct;
+    direct.visible =
+        writes && (request.flags & (FI_DELIVERY_COMPLETE | (completes_early ? FI_TRANSMIT_COMPLETE : 0)));
+    direct.quiet =
+        writes && direct.staged && !awaited && peer.session.rma_launched < peer.endpoint.queue_size / 2;
+    direct.more = request.flags & FI_MORE;
+
+    Fragment remote[kMaxIov];
+    size_t count = 0;
+    for (const wire::Target& target : request.targets) {
+        if (target.length > 0)
+            remote[count++] = {target.address, target.length, static_cast<uint32_t>(target.key)};
+    }
+    ++peer.endpoint.counts.one_sided_ops;
+    start_transfer(request, writes ? Transfer::Direction::write : Transfer::Direction::read, {remote, count});
+    return true;
+}
+
+// Sends a request's opening word and its targets, then `body`, or else its payload.
+bool send_request_frame(Operation& request, wire::Type type, uint64_t word, std::optional<Bytes> body) {
+    const Bytes targets = std::as_bytes(std::span(request.targets));
+    OutgoingFrame frame(*request.peer,
+                        sizeof(wire::Write) + targets.size() + (body ? body->size() : request.length));
+    if (!frame) return false;
+    const uint8_t flags =
+        (request.flags & FI_REMOTE_CQ_DATA ? wire::kHasData : 0) | (body ? 0 : wire::kWantsAck);
+    frame.put(frame.header(type, flags, request.targets.size()));
+    frame.put(word);
+    frame.put_bytes(targets);
+    body ? frame.put_bytes(*body) : request.buffer.load(0, frame.skip(request.length), request.length);
+    frame.commit({.more = (request.flags & FI_MORE) != 0});
+    await(request, type == wire::Type::write  ? Step::await_ack
+                   : type == wire::Type::read ? Step::await_source
+                                              : Step::await_sink);
+    return true;
+}
+
+// The target's record of a read or a large write. Its status says whether the key allows it.
+Operation& serve(Peer& peer, Role role, const Targets& targets) {
+    Engine& engine = peer.endpoint.engine;
+    const uint64_t right = role == Role::serve_write ? FI_REMOTE_WRITE : FI_REMOTE_READ;
+    Operation& service = take_for_peer(peer, role, targets.length);
+    service.flags = FI_RMA | right;
+    service.targets.assign(targets.span().begin(), targets.span().end());
+    service.status = engine.regions.resolve(targets.span(), right, service.buffer);
+    engine.serving.push_back(service);
+    return service;
+}
+
+} // namespace
+
+Operation& take_remote_access(Peer& peer, Role role, const RemoteAccess& access, size_t length) {
+    Operation& request = peer.endpoint.engine.operations.take(role, access.flags, access.context, &peer);
+    request.data = access.data;
+    request.targets.assign(access.targets.begin(), access.targets.end());
+    return Operations::start(request, length);
+}
+
+bool post_rma(Peer& peer, const Buffer& memory, const RemoteAccess& access) {
+    if (!admit(peer, false, 0)) return false;
+    Operation& request =
+        take_remote_access(peer, access.flags & FI_WRITE ? Role::write : Role::read, access, memory.size());
+    request.buffer = memory;
+    if (request.role == Role::write && (access.flags & FI_INJECT)) request.keep_own_copy();
+    submit(request);
+    return true;
+}
+
+bool send_rma(Operation& request) noexcept {
+    using wire::Type;
+    if (!request.offered && may_go_one_sided(request) && start_one_sided(request)) return true;
+    if (request.role == Role::read)
+        return send_request_frame(request, Type::read, uint64_t(request.cookie()), Bytes{});
+
+    const size_t overhead = sizeof(wire::Write) + request.targets.size() * sizeof(wire::Target);
+    if (overhead + request.length <= request.peer->connection->traits.max_frame) {
+        return send_request_frame(request, Type::write, request.data, std::nullopt);
+    }
+    return send_request_frame(request, Type::write_offer, request.data, prepare_offer(request).bytes());
+}
+
+void on_write(Peer& peer, const wire::Header& header, FrameReader frame) {
+    const auto data = frame.take<uint64_t>();
+    const Targets targets = Targets::read(frame, header.detail);
+    if (targets.length != frame.rest().size()) violation("a write's payload is not as long as its targets");
+
+    const Regions& regions = peer.endpoint.engine.regions;
+    Buffer memory;
+    const wire::Status status = regions.resolve(targets.span(), FI_REMOTE_WRITE, memory);
+    if (status != wire::Status::ok) return refuse(peer, status);
+    memory.store(0, frame.rest());
+    peer.endpoint.counts.copied_bytes += targets.length;
+    regions.count_write(targets.span());
+    report_served(peer, FI_RMA | FI_REMOTE_WRITE | data_flag(header.flags), data, targets.length);
+    acknowledge(peer);
+}
+
+void on_write_offer(Peer& peer, const wire::Header& header, FrameReader frame) {
+    const auto data = frame.take<uint64_t>();
+    const Targets targets = Targets::read(frame, header.detail);
+    const Exposure offer = Exposure::read(frame);
+    if (offer.length != targets.length) violation("a write's offer is not as long as its targets");
+
+    Operation& sink = serve(peer, Role::serve_write, targets);
+    sink.flags |= data_flag(header.flags);
+    sink.data = data;
+    accept_offer(sink, offer);
+}
+
+void on_read(Peer& peer, const wire::Header& header, FrameReader frame) {
+    const auto cookie = frame.take<wire::Cookie>();
+    const Targets targets = Targets::read(frame, header.detail);
+    if (!frame.rest().empty()) violation("a read has bytes after its targets");
+
+    Operation& source = serve(peer, Role::serve_read, targets);
+    source.remote_cookie = cookie;
+    const bool large = targets.length > peer.session.eager_limit && goes_directly(peer, targets.length);
+    reply(source, large ? Step::send_read_offer : Step::send_data);
+}
+
+bool revoke(Engine& engine, const Region& region, bool by_force) noexcept {
+    Peer* still_copying = nullptr;
+    for (Operation& service : engine.serving) {
+        const auto in_region = [&](const wire::Target& target) {
+            return engine.regions.find(target.key) == &region;
+        };
+        if (std::none_of(service.targets.begin(), service.targets.end(), in_region)) continue;
+        if (service.step == Step::await_transfer) {
+            still_copying = service.peer;
+        } else {
+            service.status = wire::Status::bad_key;
+        }
+    }
+    if (!still_copying || !by_force) return !still_copying;
+    lose(*still_copying, FI_ECONNABORTED,
+         "a memory region was closed while the peer's transfer into it was stuck");
+    return revoke(engine, region, true);
+}
+
+} // namespace ibx

@@ -1,0 +1,33 @@
+#pragma once
+
+#include "protocol/outbox.h"
+
+// Reads and writes. With a provider key on an adapter they are one-sided. Otherwise the target checks
+// the key in software, and the data goes in a frame or by rendezvous.
+namespace ibx {
+
+struct RemoteAccess {
+    uint64_t flags; // has FI_READ or FI_WRITE
+    uint64_t data;
+    void* context;
+    std::span<const wire::Target> targets;
+};
+
+// A started request that admit() allowed, with its targets.
+Operation& take_remote_access(Peer& peer, Role role, const RemoteAccess& access, size_t length);
+
+// `memory` is as long as the targets together. False means -FI_EAGAIN.
+bool post_rma(Peer& peer, const Buffer& memory, const RemoteAccess& access);
+
+// For the outbox.
+bool send_rma(Operation& request) noexcept;
+
+void on_write(Peer& peer, const wire::Header& header, FrameReader frame);
+void on_write_offer(Peer& peer, const wire::Header& header, FrameReader frame);
+void on_read(Peer& peer, const wire::Header& header, FrameReader frame);
+
+// Fails the peers' operations that use a region. It returns false while a link is still copying for one
+// of them; with `by_force`, their connections are closed instead.
+bool revoke(Engine& engine, const Region& region, bool by_force) noexcept;
+
+} // namespace ibx

@@ -1,0 +1,110 @@
+#pragma once
+
+#include <bit>
+#include <cstdint>
+
+// The frames, as docs/protocol.md specifies them. Every field is little-endian and naturally aligned.
+namespace ibx::wire {
+
+static_assert(std::endian::native == std::endian::little, "frames are copied without byte swapping");
+
+constexpr uint8_t kVersion = 1;
+
+// Names an operation to the side that made it: a generation above an index.
+enum class Cookie : uint64_t { none = 0 };
+
+enum class Type : uint8_t {
+    message = 1,   // Envelope, payload
+    message_head,  // MessageHead, payload
+    message_tail,  // Header, payload
+    message_offer, // Envelope, Exposure, descriptors
+    write,         // Write, targets, payload
+    write_offer,   // Write, targets, Exposure, descriptors
+    read,          // Reference, targets
+    read_offer,    // Reference, Exposure, descriptors
+    atomic,        // Atomic, targets, operands, comparands
+    grant,         // Reference, Exposure, descriptors
+    data,          // Reference, payload
+    source_done,   // Reference; detail is a Status
+    sink_done,     // Reference; detail is a Status
+    ack,           // Header
+    refusal,       // Header; detail is a Status
+    pressure,      // Header; detail is a Pressure
+    parting,       // Header; detail is a Parting
+};
+
+constexpr uint8_t kTagged = 1;
+constexpr uint8_t kHasData = 2;
+constexpr uint8_t kWantsAck = 4;
+
+enum class Status : uint16_t { ok, bad_key, out_of_bounds, no_right, misaligned, failed };
+enum class Pressure : uint16_t { none, envelopes_only, refuse_sends };
+enum class Parting : uint16_t { ask, agree, stay, closing };
+
+struct Header {
+    Type type;
+    uint8_t flags;
+    uint16_t detail; // the number of targets, in frames that have them
+    uint32_t ack;    // how many of the peer's frames that wanted an ack have been dealt with
+};
+
+struct Envelope {
+    Header header;
+    uint64_t tag;
+    uint64_t data;
+};
+
+struct MessageHead {
+    Envelope envelope;
+    uint64_t length;
+};
+
+struct Reference {
+    Header header;
+    Cookie cookie;
+};
+
+struct Write {
+    Header header;
+    uint64_t data;
+};
+
+struct Atomic {
+    Write write;
+    Cookie result; // where the old values go, if anywhere
+    uint32_t datatype;
+    uint32_t operation;
+};
+
+// A range of a memory region.
+struct Target {
+    uint64_t address;
+    uint64_t length;
+    uint64_t key;
+};
+
+// Opens the tagged RDMA descriptor. Its descriptors run to the end of the frame, one for each
+// registration; with none, the data goes by frames.
+struct Exposure {
+    Cookie cookie;
+    uint64_t length;
+};
+
+struct Descriptor {
+    uint32_t key;
+    uint16_t fragment_count; // this many Extents follow
+    uint8_t rail;            // 0
+    uint8_t reserved;
+};
+
+struct Extent {
+    uint64_t address;
+    uint64_t length;
+};
+
+static_assert(sizeof(Header) == 8 && sizeof(Envelope) == 24 && sizeof(MessageHead) == 32);
+static_assert(sizeof(Reference) == 16 && sizeof(Write) == 16 && sizeof(Atomic) == 32);
+static_assert(sizeof(Target) == 24 && sizeof(Exposure) == 16 && sizeof(Descriptor) == 8 &&
+              sizeof(Extent) == 16);
+
+} // namespace ibx::wire
