@@ -1,0 +1,91 @@
+#include "ofi/addresses.h"
+
+#include <ifaddrs.h>
+#include <netdb.h>
+
+#include <algorithm>
+#include <cstring>
+
+#include "ofi/ports.h"
+#include "support/failure.h"
+
+namespace ibx::ofi {
+namespace {
+
+constexpr uint32_t kSockaddrIp = 17; // FI_SOCKADDR_IP, which only later headers have
+
+// Splits "fi_sockaddr_in6://[::1]:7" into its host and port.
+std::vector<Address> resolve_string(std::string_view text, sa_family_t family) {
+    text.remove_prefix(text.find("://") + 3);
+    text = text.substr(0, text.find_first_of("/?"));
+    const bool bracketed = text.starts_with('[');
+    const size_t host_end = std::min(text.find(bracketed ? ']' : ':'), text.size());
+    const std::string host(text.substr(bracketed, host_end - bracketed));
+    const size_t colon = text.find(':', host_end);
+    const std::string service(colon == text.npos ? "0" : text.substr(colon + 1));
+    return resolve(host.empty() ? nullptr : host.c_str(), service.c_str(), family);
+}
+
+} // namespace
+
+std::optional<sa_family_t> family_of_format(uint32_t format) {
+    if (format == FI_SOCKADDR_IN) return AF_INET;
+    if (format == FI_SOCKADDR_IN6) return AF_INET6;
+    if (format == FI_FORMAT_UNSPEC || format == FI_SOCKADDR || format == kSockaddrIp) return AF_UNSPEC;
+
+    return std::nullopt;
+}
+
+std::vector<Address> resolve(const char* node, const char* service, sa_family_t family, bool numeric) {
+    if (node && std::string_view(node).starts_with("fi_sockaddr") && std::strstr(node, "://")) {
+        return resolve_string(node, family);
+    }
+    if (service && std::strtoul(service, nullptr, 10) > UINT16_MAX) return {}; // getaddrinfo would wrap it
+    const addrinfo wanted{.ai_flags = AI_PASSIVE | (numeric ? AI_NUMERICHOST : 0),
+                          .ai_family = family,
+                          .ai_socktype = SOCK_STREAM};
+    addrinfo* found = nullptr;
+    if (getaddrinfo(node, service ? service : "0", &wanted, &found) != 0) return {};
+    const Handle<addrinfo, freeaddrinfo> owned(found);
+
+    std::vector<Address> addresses;
+    for (; found; found = found->ai_next) {
+        if (const auto address = Address::from(found->ai_addr, found->ai_addrlen))
+            addresses.push_back(*address);
+    }
+    std::stable_partition(addresses.begin(), addresses.end(),
+                          [](const Address& a) { return a.family() == AF_INET; });
+    return addresses;
+}
+
+std::string address_string(const Address& address) {
+    return concat(address.family() == AF_INET ? "fi_sockaddr_in://" : "fi_sockaddr_in6://", address);
+}
+
+Address source_address(const fi_info& info, const Port& port) {
+    const auto address = info.src_addr
+                             ? Address::from(info.src_addr, info.src_addrlen)
+                             : default_address(port, family_of_format(info.addr_format).value_or(AF_UNSPEC));
+    if (!address) fail(FI_EINVAL, "the fi_info has no usable source address; use one from fi_getinfo");
+    return *address;
+}
+
+void set_address(void*& field, size_t& size, const Address& address) {
+    void* copy = checked(std::malloc(address.size()), "allocating an address");
+    std::free(std::exchange(field, std::memcpy(copy, address.get(), address.size())));
+    size = address.size();
+}
+
+bool is_local(const Address& address) {
+    if (address.is_any() || address.is_loopback()) return true;
+    ifaddrs* interface = nullptr;
+    checked(getifaddrs(&interface), "listing the network interfaces");
+    const Handle<ifaddrs, freeifaddrs> owned(interface);
+    for (; interface; interface = interface->ifa_next) {
+        const auto own = Address::from(interface->ifa_addr);
+        if (own && own->same_host(address)) return true;
+    }
+    return false;
+}
+
+} // namespace ibx::ofi

@@ -1,0 +1,29 @@
+#pragma once
+
+#include <rdma/fabric.h>
+
+#include <vector>
+
+#include "link/link.h"
+
+// libfabric's ways of naming an address.
+namespace ibx::ofi {
+
+// AF_UNSPEC if either will do, and nothing if the format is not ours.
+std::optional<sa_family_t> family_of_format(uint32_t format);
+
+// The addresses of a host name, a number, or a string such as fi_sockaddr_in://192.0.2.1:7; IPv4 first.
+// With no node, the wildcard. Empty if there are none.
+std::vector<Address> resolve(const char* node, const char* service, sa_family_t family, bool numeric = false);
+
+std::string address_string(const Address& address); // "fi_sockaddr_in://192.0.2.1:7"
+
+// The info's source address, or else the port's.
+Address source_address(const fi_info& info, const Port& port);
+
+// Replaces one of an fi_info's addresses, which libfabric frees.
+void set_address(void*& field, size_t& size, const Address& address);
+
+bool is_local(const Address& address);
+
+} // namespace ibx::ofi

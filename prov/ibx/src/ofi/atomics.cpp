@@ -1,0 +1,229 @@
+#include "ofi/atomics.h"
+
+#include "ofi/arguments.h"
+#include "protocol/atomic_ops.h"
+#include "protocol/atomics.h"
+
+namespace ibx::ofi {
+namespace {
+
+using Elements = std::span<const fi_ioc>;
+
+struct Call {
+    AtomicForm form;
+    uint64_t flags;
+    fi_addr_t peer;
+    uint32_t datatype;
+    uint32_t operation;
+    void* context;
+    Elements operands;
+    Elements comparands;
+    Elements results;
+    uint64_t data;
+};
+
+// Either the one place that a simple call names, or the array of a described one.
+struct Where {
+    uint64_t address;
+    uint64_t key;
+    const fi_msg_atomic* described;
+};
+
+Buffer gather_elements(Elements elements, size_t unit) {
+    return gather(elements.data(), nullptr, elements.size(), unit);
+}
+
+AtomicRequest read_arrays(const Call& call) {
+    require(atomic_defined(call.datatype, call.operation, call.form),
+            "that atomic operation is not defined for the datatype or the call; see fi_atomicvalid",
+            FI_EOPNOTSUPP);
+    const size_t unit = atomic_size(call.datatype);
+    const bool has_operands = call.operation != FI_ATOMIC_READ;
+    AtomicRequest request{.datatype = call.datatype,
+                          .operation = call.operation,
+                          .operands = gather_elements(has_operands ? call.operands : Elements(), unit),
+                          .comparands = gather_elements(call.comparands, unit),
+                          .results = gather_elements(call.results, unit)};
+    const size_t length = request.length = (has_operands ? request.operands : request.results).size();
+    require(length <= kMaxAtomicBytes, "an atomic operation covers at most 2048 bytes; see fi_atomicvalid",
+            FI_EMSGSIZE);
+    require(call.form == AtomicForm::plain || request.results.size() == length,
+            "the results differ in count from the operands");
+    require(call.form != AtomicForm::comparing || request.comparands.size() == length,
+            "the comparands differ in count from the operands");
+    return request;
+}
+
+ssize_t post(Ep& ep, const Call& call, const Where& where) {
+    return locked(ep.engine.lock, [&] {
+        const uint64_t direction = call.form == AtomicForm::plain ? FI_WRITE : FI_READ;
+        ep.permit(direction);
+        AtomicRequest request = read_arrays(call);
+        check_inject_size(call.flags, request.operands.size());
+
+        const fi_rma_iov whole{where.address, request.length, where.key};
+        const Targets targets = where.described
+                                    ? gather_targets(where.described->rma_iov, where.described->rma_iov_count,
+                                                     atomic_size(call.datatype))
+                                    : gather_targets(&whole, 1);
+        require(targets.length == request.length, "the local and the remote arrays differ in total count");
+        request.access = {FI_ATOMIC | direction | call.flags, call.data, call.context, targets.span()};
+        return accepted_or_busy(post_atomic(ep.peer_at(call.peer), request));
+    });
+}
+
+ssize_t post_simple(fid_ep* handle, Call call, uint64_t address, uint64_t key) {
+    call.flags = Ep::from(handle).transmit.defaults & ~FI_INJECT; // operands are always copied
+    return post(Ep::from(handle), call, {address, key});
+}
+
+ssize_t post_described(fid_ep* handle, AtomicForm form, const fi_msg_atomic* call, Elements comparands,
+                       Elements results, uint64_t flags) {
+    Ep& ep = Ep::from(handle);
+    return guarded([&] {
+        require(call, "the call's description is null");
+        return post(ep,
+                    {form,
+                     memory_flags(ep, flags),
+                     call->addr,
+                     call->datatype,
+                     call->op,
+                     call->context,
+                     {call->msg_iov, call->iov_count},
+                     comparands,
+                     results,
+                     call->data},
+                    {.described = call});
+    });
+}
+
+ssize_t update_vector(fid_ep* ep, const fi_ioc* operands, void**, size_t count, fi_addr_t peer,
+                      uint64_t address, uint64_t key, fi_datatype datatype, fi_op operation, void* context) {
+    return post_simple(ep, {AtomicForm::plain, 0, peer, datatype, operation, context, {operands, count}},
+                       address, key);
+}
+
+ssize_t fetch_vector(fid_ep* ep, const fi_ioc* operands, void**, size_t count, fi_ioc* results, void**,
+                     size_t result_count, fi_addr_t peer, uint64_t address, uint64_t key,
+                     fi_datatype datatype, fi_op operation, void* context) {
+    return post_simple(ep,
+                       {AtomicForm::fetching,
+                        0,
+                        peer,
+                        datatype,
+                        operation,
+                        context,
+                        {operands, count},
+                        {},
+                        {results, result_count}},
+                       address, key);
+}
+
+ssize_t compare_vector(fid_ep* ep, const fi_ioc* operands, void**, size_t count, const fi_ioc* comparands,
+                       void**, size_t comparand_count, fi_ioc* results, void**, size_t result_count,
+                       fi_addr_t peer, uint64_t address, uint64_t key, fi_datatype datatype, fi_op operation,
+                       void* context) {
+    return post_simple(ep,
+                       {AtomicForm::comparing,
+                        0,
+                        peer,
+                        datatype,
+                        operation,
+                        context,
+                        {operands, count},
+                        {comparands, comparand_count},
+                        {results, result_count}},
+                       address, key);
+}
+
+fi_ioc array(const void* start, size_t count) { return {const_cast<void*>(start), count}; }
+
+ssize_t update(fid_ep* ep, const void* operands, size_t count, void*, fi_addr_t peer, uint64_t address,
+               uint64_t key, fi_datatype datatype, fi_op operation, void* context) {
+    const fi_ioc in = array(operands, count);
+    return update_vector(ep, &in, nullptr, 1, peer, address, key, datatype, operation, context);
+}
+
+ssize_t inject(fid_ep* handle, const void* operands, size_t count, fi_addr_t peer, uint64_t address,
+               uint64_t key, fi_datatype datatype, fi_op operation) {
+    Ep& ep = Ep::from(handle);
+    const fi_ioc in = array(operands, count);
+    return post(ep,
+                {AtomicForm::plain, memory_inject_flags(ep), peer, datatype, operation, nullptr, {&in, 1}},
+                {address, key});
+}
+
+ssize_t fetch(fid_ep* ep, const void* operands, size_t count, void*, void* results, void*, fi_addr_t peer,
+              uint64_t address, uint64_t key, fi_datatype datatype, fi_op operation, void* context) {
+    fi_ioc in = array(operands, count), out = array(results, count);
+    return fetch_vector(ep, &in, nullptr, 1, &out, nullptr, 1, peer, address, key, datatype, operation,
+                        context);
+}
+
+ssize_t compare(fid_ep* ep, const void* operands, size_t count, void*, const void* comparands, void*,
+                void* results, void*, fi_addr_t peer, uint64_t address, uint64_t key, fi_datatype datatype,
+                fi_op operation, void* context) {
+    fi_ioc in = array(operands, count), against = array(comparands, count), out = array(results, count);
+    return compare_vector(ep, &in, nullptr, 1, &against, nullptr, 1, &out, nullptr, 1, peer, address, key,
+                          datatype, operation, context);
+}
+
+ssize_t update_described(fid_ep* ep, const fi_msg_atomic* call, uint64_t flags) {
+    return post_described(ep, AtomicForm::plain, call, {}, {}, flags);
+}
+
+ssize_t fetch_described(fid_ep* ep, const fi_msg_atomic* call, fi_ioc* results, void**, size_t result_count,
+                        uint64_t flags) {
+    return post_described(ep, AtomicForm::fetching, call, {}, {results, result_count}, flags);
+}
+
+ssize_t compare_described(fid_ep* ep, const fi_msg_atomic* call, const fi_ioc* comparands, void**,
+                          size_t comparand_count, fi_ioc* results, void**, size_t result_count,
+                          uint64_t flags) {
+    return post_described(ep, AtomicForm::comparing, call, {comparands, comparand_count},
+                          {results, result_count}, flags);
+}
+
+int most_elements(AtomicForm form, uint32_t datatype, uint32_t operation, size_t* count) {
+    if (!atomic_defined(datatype, operation, form)) return -FI_EOPNOTSUPP;
+    if (count) *count = kMaxAtomicBytes / atomic_size(datatype);
+    return 0;
+}
+
+template <AtomicForm form>
+int check_valid(fid_ep*, fi_datatype datatype, fi_op operation, size_t* count) {
+    return most_elements(form, datatype, operation, count);
+}
+
+} // namespace
+
+int query_atomic(fid_domain*, fi_datatype datatype, fi_op operation, fi_atomic_attr* attributes,
+                 uint64_t flags) noexcept {
+    if (flags & FI_TAGGED) return -FI_EOPNOTSUPP;
+    if (flags != 0 && flags != FI_FETCH_ATOMIC && flags != FI_COMPARE_ATOMIC) return -FI_EBADFLAGS;
+    if (!attributes) return -FI_EINVAL;
+    const AtomicForm form = flags == 0                 ? AtomicForm::plain
+                            : flags == FI_FETCH_ATOMIC ? AtomicForm::fetching
+                                                       : AtomicForm::comparing;
+    attributes->size = atomic_size(datatype);
+    return most_elements(form, datatype, operation, &attributes->count);
+}
+
+fi_ops_atomic atomic_ops{
+    .size = sizeof(fi_ops_atomic),
+    .write = update,
+    .writev = update_vector,
+    .writemsg = update_described,
+    .inject = inject,
+    .readwrite = fetch,
+    .readwritev = fetch_vector,
+    .readwritemsg = fetch_described,
+    .compwrite = compare,
+    .compwritev = compare_vector,
+    .compwritemsg = compare_described,
+    .writevalid = check_valid<AtomicForm::plain>,
+    .readwritevalid = check_valid<AtomicForm::fetching>,
+    .compwritevalid = check_valid<AtomicForm::comparing>,
+};
+
+} // namespace ibx::ofi

@@ -1,0 +1,23 @@
+#pragma once
+
+#include "protocol/endpoint.h"
+#include "protocol/regions.h"
+
+// What ibx offers, narrowed by the application's hints.
+namespace ibx::ofi {
+
+constexpr uint64_t kTransmitOpFlags = FI_COMPLETION | FI_INJECT | FI_INJECT_COMPLETE | FI_TRANSMIT_COMPLETE |
+                                      FI_DELIVERY_COMPLETE | FI_MATCH_COMPLETE;
+constexpr uint64_t kReceiveOpFlags = FI_COMPLETION | FI_MULTI_RECV;
+constexpr size_t kMaxErrorData = 256;
+
+// All of an fi_info but its names and addresses. Throws FI_ENODATA, naming the hint that cannot be met.
+InfoHandle negotiate(uint32_t version, const fi_info* hints, fi_ep_type type, const Settings& settings);
+
+// Adds the directions that the primary capabilities imply when none is named.
+uint64_t with_implied_directions(uint64_t caps);
+
+KeyMode key_mode(const fi_info& info);
+Ordering ordering(const fi_info& info);
+
+} // namespace ibx::ofi

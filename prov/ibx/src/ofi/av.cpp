@@ -1,0 +1,189 @@
+#include "ofi/av.h"
+
+#include <cstdio>
+
+#include "ofi/addresses.h"
+#include "protocol/directory.h"
+
+namespace ibx::ofi {
+namespace {
+
+using Candidate = std::optional<Address>;
+
+void tell_endpoints(const Av& av, auto tell, const Address& name, fi_addr_t index) {
+    for (Endpoint& endpoint : av.domain->engine.endpoints) {
+        if (endpoint.addresses == &av.table) tell(endpoint, name, index);
+    }
+}
+
+fi_addr_t insert_one(Av& av, const Candidate& address) {
+    if (!address || address->family() != av.domain->family) return FI_ADDR_NOTAVAIL;
+    const fi_addr_t index = av.table.insert(*address);
+    tell_endpoints(av, on_address_inserted, *address, index);
+    return index;
+}
+
+// Inserts candidate(0), candidate(1) and so on, and reports in the way that the application chose.
+int insert_all(Av& av, size_t count, auto candidate, fi_addr_t* indices, uint64_t flags, void* context) {
+    return locked(av.domain->engine.lock, [&] {
+        require_flags(flags, FI_MORE | FI_SYNC_ERR);
+        require(!av.reports_by_event || av.eq, "an address vector with FI_EVENT needs an event queue",
+                FI_ENOEQ);
+        require(!(flags & FI_SYNC_ERR) || (context && !av.reports_by_event),
+                "FI_SYNC_ERR needs an array as context");
+        constexpr const char* kComplaint = "an address is not a socket address of the domain's format";
+        size_t inserted = 0;
+        for (size_t i = 0; i < count; ++i) {
+            const fi_addr_t index = insert_one(av, candidate(i));
+            const bool good = index != FI_ADDR_NOTAVAIL;
+            inserted += good;
+            if (indices) indices[i] = index;
+            if (flags & FI_SYNC_ERR) static_cast<int*>(context)[i] = good ? 0 : FI_EINVAL;
+            if (good) continue;
+            log::warning("fi_av_insert: ", kComplaint);
+            if (!av.reports_by_event) continue;
+            av.eq->events.push({.subject = &av.fid,
+                                .error = FI_EINVAL,
+                                .reason = kComplaint,
+                                .context = context,
+                                .index = i});
+        }
+        if (!av.reports_by_event) return static_cast<int>(inserted);
+
+        const fi_eq_entry entry{&av.fid, context, inserted};
+        const auto bytes = std::as_bytes(std::span(&entry, 1));
+        av.eq->events.push(
+            {.type = FI_AV_COMPLETE, .subject = &av.fid, .data = {bytes.begin(), bytes.end()}});
+        return 0;
+    });
+}
+
+int insert(fid_av* handle, const void* addresses, size_t count, fi_addr_t* indices, uint64_t flags,
+           void* context) {
+    if (!addresses && count > 0) return -FI_EINVAL;
+    Av& av = Av::from(handle);
+    const size_t stride = Address::any(av.domain->family).size();
+    const auto candidate = [&](size_t i) {
+        return Address::from(static_cast<const char*>(addresses) + i * stride, stride);
+    };
+    return insert_all(av, count, candidate, indices, flags, context);
+}
+
+Candidate first_address(const Av& av, const char* node, const char* service) {
+    const std::vector<Address> found = resolve(node, service, av.domain->family);
+    return found.empty() ? Candidate() : found.front();
+}
+
+// The host that is `steps` after `node`: by number, or by the digits that end its name.
+Candidate later_host(const Av& av, const char* node, const char* service, size_t steps) {
+    if (steps == 0) return first_address(av, node, service);
+    if (const auto numeric = resolve(node, service, av.domain->family, true); !numeric.empty()) {
+        Address::Ip ip = numeric.front().ip();
+        for (size_t byte = av.domain->family == AF_INET ? 4 : 16; byte-- > 0; steps >>= 8)
+            ip[byte] = steps += ip[byte];
+        return Address(av.domain->family, ip, numeric.front().port());
+    }
+    const std::string name = node;
+    const size_t stem = name.find_last_not_of("0123456789") + 1;
+    if (stem == name.size()) return std::nullopt;
+    std::string digits = std::to_string(std::strtoull(node + stem, nullptr, 10) + steps);
+    digits.insert(0, name.size() - stem - std::min(name.size() - stem, digits.size()), '0');
+    return first_address(av, (name.substr(0, stem) + digits).c_str(), service);
+}
+
+int insert_range(fid_av* handle, const char* node, size_t nodes, const char* service, size_t services,
+                 fi_addr_t* indices, uint64_t flags, void* context) {
+    if (!node) return -FI_EINVAL;
+    Av& av = Av::from(handle);
+    Candidate host;
+    const auto candidate = [&](size_t i) -> Candidate {
+        if (i % services == 0) host = later_host(av, node, service, i / services);
+        if (!host || host->port() + i % services > UINT16_MAX) return std::nullopt;
+        return host->with_port(host->port() + i % services);
+    };
+    return insert_all(av, nodes * services, candidate, indices, flags, context);
+}
+
+int insert_named(fid_av* handle, const char* node, const char* service, fi_addr_t* index, uint64_t flags,
+                 void* context) {
+    return insert_range(handle, node, 1, service, 1, index, flags, context);
+}
+
+int remove(fid_av* handle, fi_addr_t* indices, size_t count, uint64_t flags) {
+    Av& av = Av::from(handle);
+    return locked(av.domain->engine.lock, [&] {
+        require_flags(flags, 0);
+        require(indices || count == 0, "fi_av_remove got no addresses");
+        int result = 0;
+        for (const fi_addr_t index : std::span(indices, count)) {
+            if (!av.table.at(index)) {
+                result = -FI_EINVAL;
+                continue;
+            }
+            const Address name = *av.table.at(index);
+            av.table.remove(index);
+            tell_endpoints(av, on_address_removed, name, index);
+        }
+        av.domain->engine.flush_peers();
+        return result;
+    });
+}
+
+int look_up(fid_av* handle, fi_addr_t index, void* address, size_t* size) {
+    Av& av = Av::from(handle);
+    return locked(av.domain->engine.lock, [&] {
+        const Address* found = av.table.at(index);
+        require(found, "that address is not in the address vector");
+        copy_out(found->get(), found->size(), address, size); // a short buffer is no error here
+        return 0;
+    });
+}
+
+const char* print(fid_av*, const void* address, char* buffer, size_t* size) {
+    const int result = guarded([&] {
+        require(size && (buffer || *size == 0), "fi_av_straddr got no buffer");
+        const Candidate parsed = Address::from(address);
+        *size =
+            std::snprintf(buffer, *size, "%s", parsed ? address_string(*parsed).c_str() : "(unknown)") + 1;
+        return 0;
+    });
+    return result == 0 ? buffer : nullptr;
+}
+
+int bind(fid* handle, fid* other, uint64_t flags) {
+    Av& av = Av::from(handle);
+    return locked(av.domain->engine.lock, [&] {
+        require(other && other->fclass == FI_CLASS_EQ && !av.eq, "an address vector takes one event queue");
+        require_flags(flags, 0);
+        av.eq = Use(Eq::from(other));
+        return 0;
+    });
+}
+
+fi_ops base_ops = fid_ops(Av::close, bind);
+fi_ops_av av_ops{sizeof(fi_ops_av), insert, insert_named, insert_range, remove, look_up, print, kUnsupported};
+
+} // namespace
+
+Av::Av(Domain& owner, fi_av_attr& attributes, void* context)
+    : Object(FI_CLASS_AV, base_ops, context),
+      domain(owner),
+      reports_by_event(attributes.flags & FI_COMPLETION) {
+    require(attributes.type <= FI_AV_TABLE, "the address vector's type is unknown");
+    require(!attributes.name, "address vectors cannot be shared by name", FI_ENOSYS);
+    require(attributes.rx_ctx_bits == 0, "there are no scalable endpoints, so rx_ctx_bits must be 0",
+            FI_ENOSYS);
+    require_flags(attributes.flags, FI_COMPLETION | FI_SYMMETRIC); // FI_COMPLETION is FI_EVENT
+    if (attributes.type == FI_AV_UNSPEC) attributes.type = FI_AV_TABLE;
+    ops = &av_ops;
+}
+
+Av::~Av() {
+    if (eq) eq->events.forget(&fid);
+}
+
+int open_av(fid_domain* domain, fi_av_attr* attributes, fid_av** result, void* context) noexcept {
+    return attributes ? open_object<Av>(result, Domain::from(domain), *attributes, context) : -FI_EINVAL;
+}
+
+} // namespace ibx::ofi

@@ -1,0 +1,108 @@
+// An active endpoint's fi_cm calls.
+
+#include "ofi/endpoint.h"
+#include "ofi/ports.h"
+#include "ofi/requests.h"
+#include "protocol/connections.h"
+#include "protocol/loss.h"
+#include "protocol/parting.h"
+
+namespace ibx::ofi {
+namespace {
+
+Bytes connection_data(const void* data, size_t size) {
+    require(data || size == 0, "the connection data is missing");
+    return {static_cast<const std::byte*>(data), size};
+}
+
+void prepare_to_connect(Ep& ep) {
+    require(ep.core->connected_type, "only FI_EP_MSG connects", FI_ENOSYS);
+    require(ep.core->peers.empty(), "an endpoint connects once; open a new one", FI_EOPBADSTATE);
+    ep.enable();
+}
+
+Peer& connected_peer(Ep& ep) {
+    require(ep.core->connected_type, "only FI_EP_MSG has a peer", FI_ENOSYS);
+    require(!ep.core->peers.empty(), "the endpoint is not connected", FI_ENOTCONN);
+    return ep.core->peers.front();
+}
+
+int set_name(fid* handle, void* address, size_t size) {
+    Ep& ep = Ep::from(handle);
+    return locked(ep.engine.lock, [&] {
+        const auto parsed = Address::from(address, size);
+        require(parsed && parsed->family() == ep.domain->family,
+                "the name is not a socket address of the domain's format");
+        require(ep.core->connected_type ? ep.core->peers.empty() : !ep.enabled,
+                "the endpoint's name is in use already", FI_EOPBADSTATE);
+        ep.core->listeners.reset();
+        ep.source = *parsed;
+        ep.core->name = public_name(ep.engine.port, ep.source);
+        ep.claim_address();
+        return 0;
+    });
+}
+
+int get_name(fid* handle, void* address, size_t* size) {
+    Ep& ep = Ep::from(handle);
+    return locked(ep.engine.lock, [&] {
+        ep.claim_address();
+        return copy_out(ep.core->name.get(), ep.core->name.size(), address, size);
+    });
+}
+
+int get_peer(fid_ep* handle, void* address, size_t* size) {
+    Ep& ep = Ep::from(handle);
+    return locked(ep.engine.lock, [&] {
+        const Address& name = connected_peer(ep).name;
+        return copy_out(name.get(), name.size(), address, size);
+    });
+}
+
+int connect(fid_ep* handle, const void* address, const void* data, size_t size) {
+    Ep& ep = Ep::from(handle);
+    return locked(ep.engine.lock, [&] {
+        prepare_to_connect(ep);
+        const auto remote = address ? Address::from(address) : ep.destination;
+        require(remote && remote->family() == ep.source.family(),
+                "fi_connect needs a socket address of the endpoint's format");
+        connect_endpoint(*ep.core, public_name(ep.engine.port, *remote), connection_data(data, size));
+        return 0;
+    });
+}
+
+int accept(fid_ep* handle, const void* data, size_t size) {
+    Ep& ep = Ep::from(handle);
+    return locked(ep.engine.lock, [&] {
+        prepare_to_connect(ep);
+        const Bytes answer = connection_data(data, size);
+        std::unique_ptr<Request> request = take_request(std::exchange(ep.request, nullptr));
+        require(bool(request), "the endpoint has no open request; open it from the fi_info of FI_CONNREQ",
+                FI_EOPBADSTATE);
+        accept_request(*ep.core, std::move(request), answer);
+        return 0;
+    });
+}
+
+int shut_down(fid_ep* handle, uint64_t flags) {
+    Ep& ep = Ep::from(handle);
+    return guarded([&] {
+        require_flags(flags, 0);
+        {
+            const BiasedLock::Owner held(ep.engine.lock);
+            if (connected_peer(ep).state == PeerState::ended) return 0;
+            ep.core->closing = true;
+        }
+        drain(*ep.core);
+        const BiasedLock::Owner held(ep.engine.lock);
+        lose(connected_peer(ep), FI_ECANCELED, "this side shut the connection down");
+        return 0;
+    });
+}
+
+} // namespace
+
+fi_ops_cm connection_ops{sizeof(fi_ops_cm), set_name, get_name,     get_peer,  connect,
+                         kUnsupported,      accept,   kUnsupported, shut_down, kUnsupported};
+
+} // namespace ibx::ofi

@@ -1,0 +1,110 @@
+#include "ofi/counter.h"
+
+#include "ofi/waiting.h"
+
+namespace ibx::ofi {
+namespace {
+
+template <uint64_t Counter::*value>
+uint64_t read(fid_cntr* handle) {
+    Cntr& cntr = Cntr::from(handle);
+    uint64_t result = 0; // these calls have no way to fail
+    locked(cntr.engine.lock, [&] {
+        cntr.engine.poll();
+        result = cntr.counter.*value;
+        if (value == &Counter::errors) cntr.errors_seen = result;
+        return 0;
+    });
+    return result;
+}
+
+// A visitor, because one thread may wake another this way.
+template <uint64_t Counter::*value, bool adds>
+int change(fid_cntr* handle, uint64_t amount) {
+    Cntr& cntr = Cntr::from(handle);
+    return locked<BiasedLock::Visitor>(cntr.engine.lock, [&] {
+        cntr.counter.*value = (adds ? cntr.counter.*value : 0) + amount;
+        if (value == &Counter::errors && !adds) cntr.errors_seen = amount;
+        cntr.counter.changed();
+        return 0;
+    });
+}
+
+// An error that the service thread counted before the call ends the wait too, or it could last for ever.
+int wait(fid_cntr* handle, uint64_t threshold, int timeout) {
+    Cntr& cntr = Cntr::from(handle);
+    Counter& counter = cntr.counter;
+    return guarded([&] {
+        uint64_t errors_before;
+        {
+            const BiasedLock::Owner held(cntr.engine.lock);
+            if (counter.successes >= threshold) return 0;
+            if (!counter.wakeup) counter.wakeup.emplace(cntr.engine.wake_fds());
+            errors_before = cntr.errors_seen;
+        }
+        int result = -FI_ETIMEDOUT;
+        cntr.engine.wait(*counter.wakeup, deadline_after(timeout), [&] {
+            if (counter.successes >= threshold) {
+                result = 0;
+            } else if (counter.errors != errors_before) {
+                cntr.errors_seen = counter.errors;
+                result = -FI_EAVAIL;
+            }
+            return result != -FI_ETIMEDOUT;
+        });
+        return result;
+    });
+}
+
+int control(fid* handle, int command, void* argument) {
+    Cntr& cntr = Cntr::from(handle);
+    return locked(cntr.engine.lock, [&] {
+        return control_wait(command, argument, cntr.waitable ? cntr.counter.wakeup->export_fd() : -1);
+    });
+}
+
+fi_ops base_ops = fid_ops(Cntr::close, kUnsupported, control);
+
+fi_ops_cntr counter_ops{
+    .size = sizeof(fi_ops_cntr),
+    .read = read<&Counter::successes>,
+    .readerr = read<&Counter::errors>,
+    .add = change<&Counter::successes, true>,
+    .set = change<&Counter::successes, false>,
+    .wait = wait,
+    .adderr = change<&Counter::errors, true>,
+    .seterr = change<&Counter::errors, false>,
+};
+
+} // namespace
+
+Cntr::Cntr(Domain& owner, const fi_cntr_attr& attributes, void* context)
+    : Object(FI_CLASS_CNTR, base_ops, context),
+      domain(owner),
+      engine(owner.engine),
+      waitable(is_waitable(attributes.wait_obj)) {
+    owner.refuse_if_inherited();
+    require(attributes.events == FI_CNTR_EVENTS_COMP, "counters count completions only", FI_ENOSYS);
+    require_flags(attributes.flags, 0);
+    if (waitable) counter.wakeup.emplace(engine.wake_fds());
+    ops = &counter_ops;
+}
+
+bool Cntr::take_change() {
+    const std::pair values(counter.successes, counter.errors);
+    return std::exchange(last_values_, values) != values;
+}
+
+bool Cntr::prepare_to_sleep() {
+    const BiasedLock::Owner held(engine.lock);
+    require(waitable, "the counter has no wait object");
+    if (!engine.settle() || take_change()) return false;
+    counter.wakeup->arm();
+    return true;
+}
+
+int open_counter(fid_domain* domain, fi_cntr_attr* attributes, fid_cntr** result, void* context) noexcept {
+    return attributes ? open_object<Cntr>(result, Domain::from(domain), *attributes, context) : -FI_EINVAL;
+}
+
+} // namespace ibx::ofi

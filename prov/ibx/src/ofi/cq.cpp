@@ -1,0 +1,151 @@
+#include "ofi/cq.h"
+
+#include "ofi/attributes.h"
+#include "ofi/waiting.h"
+
+namespace ibx::ofi {
+namespace {
+
+size_t entry_size(fi_cq_format& format) {
+    switch (format) {
+        case FI_CQ_FORMAT_UNSPEC:
+            format = FI_CQ_FORMAT_CONTEXT;
+            [[fallthrough]];
+        case FI_CQ_FORMAT_CONTEXT:
+            return sizeof(fi_cq_entry);
+        case FI_CQ_FORMAT_MSG:
+            return sizeof(fi_cq_msg_entry);
+        case FI_CQ_FORMAT_DATA:
+            return sizeof(fi_cq_data_entry);
+        case FI_CQ_FORMAT_TAGGED:
+            return sizeof(fi_cq_tagged_entry);
+    }
+    fail(FI_EINVAL, "the completion format is unknown");
+}
+
+ssize_t outcome(const CompletionQueue& queue, size_t entries, size_t count) {
+    if (entries > 0) return static_cast<ssize_t>(entries);
+    if (queue.empty()) [[likely]]
+        return -FI_EAGAIN;
+    return queue.error_is_next() ? -FI_EAVAIL : count == 0 ? 0 : -FI_EAGAIN;
+}
+
+ssize_t read(fid_cq* handle, void* array, size_t count) {
+    Cq& cq = Cq::from(handle);
+    return locked(
+        cq.engine.lock, [&]() __attribute__((always_inline)) {
+            require(array || count == 0, "fi_cq_read got no array");
+            return outcome(cq.queue, cq.queue.read(array, count, [&] { cq.engine.poll(); }), count);
+        });
+}
+
+ssize_t read_from(fid_cq* handle, void* array, size_t count, fi_addr_t* sources) {
+    Cq& cq = Cq::from(handle);
+    return locked(cq.engine.lock, [&] {
+        require(array || count == 0, "fi_cq_readfrom got no array");
+        if (cq.queue.size() < count || count == 0) cq.engine.poll();
+        auto* next = static_cast<std::byte*>(array);
+        return outcome(cq.queue, cq.queue.take(next, count, sources), count);
+    });
+}
+
+ssize_t read_error(fid_cq* handle, fi_cq_err_entry* entry, uint64_t) {
+    Cq& cq = Cq::from(handle);
+    return locked(cq.engine.lock, [&]() -> ssize_t {
+        require(entry, "fi_cq_readerr got no entry");
+        if (!cq.queue.has_error()) return -FI_EAGAIN;
+        CompletionQueue::Error error = cq.queue.take_error();
+        std::memcpy(static_cast<void*>(entry), &error.entry, sizeof error.entry);
+        entry->olen = error.dropped;
+        entry->err = entry->prov_errno = error.code;
+
+        // The data is text, and stays text however little room the caller has for it.
+        const uint32_t version = cq.domain->fabric->api_version;
+        const bool has_buffer = version >= FI_VERSION(1, 5) && entry->err_data_size > 0;
+        cq.error_data = std::move(error.reason);
+        cq.error_data.resize(
+            std::min(cq.error_data.size(), (has_buffer ? entry->err_data_size : kMaxErrorData) - 1));
+        cq.error_data += '\0';
+        give_error_data(cq.error_data, version, entry->err_data, entry->err_data_size);
+        return 1;
+    });
+}
+
+ssize_t wait_and_read_from(fid_cq* handle, void* array, size_t count, fi_addr_t* sources,
+                           const void* condition, int timeout) {
+    Cq& cq = Cq::from(handle);
+    return guarded([&] {
+        require(cq.queue.wakeup.has_value(),
+                "the completion queue has no wait object; open it with FI_WAIT_UNSPEC");
+        require(array || count == 0, "fi_cq_sread got no array");
+        const size_t threshold = cq.has_threshold ? std::min(reinterpret_cast<size_t>(condition), count) : 0;
+        const TimePoint deadline = deadline_after(timeout);
+        ssize_t result = -FI_EAGAIN;
+        const bool ended_early = cq.engine.wait(*cq.queue.wakeup, deadline, [&] {
+            const bool enough = cq.queue.size() >= std::max<size_t>(threshold, 1) || cq.queue.has_error();
+            if (!enough && !std::exchange(cq.signalled, false)) return false;
+            auto* next = static_cast<std::byte*>(array);
+            result = outcome(cq.queue, cq.queue.take(next, count, sources), count);
+            return true;
+        });
+        return ended_early ? result : read_from(handle, array, count, sources);
+    });
+}
+
+ssize_t wait_and_read(fid_cq* handle, void* array, size_t count, const void* condition, int timeout) {
+    return wait_and_read_from(handle, array, count, nullptr, condition, timeout);
+}
+
+// It comes from a second thread by its nature, whatever the threading model.
+int signal(fid_cq* handle) {
+    Cq& cq = Cq::from(handle);
+    return locked<BiasedLock::Visitor>(cq.engine.lock, [&] {
+        require(cq.queue.wakeup.has_value(), "the completion queue has no wait object");
+        cq.signalled = true;
+        cq.queue.wakeup->ring();
+        return 0;
+    });
+}
+
+const char* describe_error(fid_cq*, int error, const void* data, char* buffer, size_t size) {
+    return error_text(error, static_cast<const char*>(data), buffer, size);
+}
+
+int control(fid* handle, int command, void* argument) {
+    Cq& cq = Cq::from(handle);
+    return locked(cq.engine.lock, [&] {
+        return control_wait(command, argument, cq.queue.wakeup ? cq.queue.wakeup->export_fd() : -1);
+    });
+}
+
+fi_ops base_ops = fid_ops(Cq::close, kUnsupported, control);
+fi_ops_cq cq_ops{sizeof(fi_ops_cq),  read,   read_from,     read_error, wait_and_read,
+                 wait_and_read_from, signal, describe_error};
+
+} // namespace
+
+Cq::Cq(Domain& owner, fi_cq_attr& attributes, void* context)
+    : Object(FI_CLASS_CQ, base_ops, context),
+      domain(owner),
+      engine(owner.engine),
+      queue(entry_size(attributes.format)),
+      has_threshold(attributes.wait_cond == FI_CQ_COND_THRESHOLD) {
+    owner.refuse_if_inherited();
+    require_flags(attributes.flags, FI_AFFINITY);
+    if (is_waitable(attributes.wait_obj)) queue.wakeup.emplace(engine.wake_fds());
+    ops = &cq_ops;
+}
+
+bool Cq::prepare_to_sleep() {
+    const BiasedLock::Owner held(engine.lock);
+    require(queue.wakeup.has_value(), "the completion queue has no wait object");
+    if (!engine.settle() || !queue.empty() || std::exchange(signalled, false)) return false;
+    queue.wakeup->arm();
+    return true;
+}
+
+int open_cq(fid_domain* domain, fi_cq_attr* attributes, fid_cq** result, void* context) noexcept {
+    return attributes ? open_object<Cq>(result, Domain::from(domain), *attributes, context) : -FI_EINVAL;
+}
+
+} // namespace ibx::ofi

@@ -1,0 +1,22 @@
+#pragma once
+
+#include "ofi/domain.h"
+
+namespace ibx::ofi {
+
+struct Cq : Object<Cq, fid_cq> {
+    Cq(Domain& owner, fi_cq_attr& attributes, void* context);
+
+    bool prepare_to_sleep();
+
+    const Use<Domain> domain;
+    Engine& engine;
+    CompletionQueue queue;
+    const bool has_threshold;
+    bool signalled = false;
+    std::string error_data; // of the error last read
+};
+
+int open_cq(fid_domain* domain, fi_cq_attr* attributes, fid_cq** result, void* context) noexcept;
+
+} // namespace ibx::ofi

@@ -1,0 +1,79 @@
+#include "ofi/domain.h"
+
+#include "ofi/addresses.h"
+#include "ofi/atomics.h"
+#include "ofi/attributes.h"
+#include "ofi/av.h"
+#include "ofi/counter.h"
+#include "ofi/cq.h"
+#include "ofi/endpoint.h"
+#include "ofi/mr.h"
+#include "ofi/poll_set.h"
+#include "ofi/ports.h"
+
+namespace ibx::ofi {
+namespace {
+
+using namespace std::chrono_literals;
+
+Engine::Options engine_options(const Fabric& fabric, const fi_info* info) {
+    fabric.refuse_if_inherited();
+    require(info && info->domain_attr, "fi_domain needs an fi_info from fi_getinfo");
+    const Settings settings = Settings::from_environment();
+    return {find_port(info->domain_attr->name, settings), settings, key_mode(*info),
+            info->domain_attr->threading == FI_THREAD_DOMAIN};
+}
+
+Duration tick(const Settings& settings, const fi_info& info) {
+    return settings.progress_interval.value_or(info.domain_attr->data_progress == FI_PROGRESS_AUTO ? 1ms
+                                                                                                   : 10ms);
+}
+
+int bind(fid* handle, fid* other, uint64_t flags) {
+    Domain& domain = Domain::from(handle);
+    return locked(domain.engine.lock, [&] {
+        require(other && other->fclass == FI_CLASS_EQ && !domain.eq, "a domain takes one event queue");
+        require_flags(flags, 0);
+        domain.eq = Use(Eq::from(other));
+        return 0;
+    });
+}
+
+fi_ops base_ops = fid_ops(Domain::close, bind);
+
+fi_ops_domain domain_ops{
+    .size = sizeof(fi_ops_domain),
+    .av_open = open_av,
+    .cq_open = open_cq,
+    .endpoint = open_endpoint,
+    .scalable_ep = kUnsupported,
+    .cntr_open = open_counter,
+    .poll_open = open_poll_set,
+    .stx_ctx = kUnsupported,
+    .srx_ctx = kUnsupported,
+    .query_atomic = query_atomic,
+    .query_collective = kUnsupported,
+    .endpoint2 =
+        [](fid_domain* domain, fi_info* info, fid_ep** result, uint64_t flags, void* context) {
+            return flags ? -FI_EBADFLAGS : open_endpoint(domain, info, result, context);
+        },
+};
+
+} // namespace
+
+Domain::Domain(Fabric& owner, const fi_info* info, void* context)
+    : Object(FI_CLASS_DOMAIN, base_ops, context),
+      fabric(owner),
+      engine(engine_options(owner, info)),
+      family(source_address(*info, engine.port).family()),
+      upkeep_(engine, locate(engine.port)),
+      standby_(engine, tick(engine.settings, *info)) {
+    ops = &domain_ops;
+    mr = &mr_ops;
+}
+
+int open_domain(fid_fabric* fabric, fi_info* info, fid_domain** result, void* context) noexcept {
+    return open_object<Domain, log::Level::error>(result, Fabric::from(fabric), info, context);
+}
+
+} // namespace ibx::ofi

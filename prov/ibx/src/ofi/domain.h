@@ -1,0 +1,35 @@
+#pragma once
+
+#include <rdma/fi_domain.h>
+
+#include "ofi/eq.h"
+#include "protocol/background.h"
+#include "protocol/state_socket.h"
+
+namespace ibx::ofi {
+
+struct Domain : Object<Domain, fid_domain> {
+    Domain(Fabric& owner, const fi_info* info, void* context);
+
+    const Use<Fabric> fabric;
+    Use<Eq> eq; // for endpoints that have none of their own
+    Engine engine;
+    const sa_family_t family;
+
+private:
+    StateEntry state_entry_{engine};
+    Upkeep upkeep_;
+    Standby standby_;
+};
+
+int open_domain(fid_fabric* fabric, fi_info* info, fid_domain** result, void* context) noexcept;
+
+// The object that is being bound, which must be open on `domain`.
+template <typename T>
+T& of_domain(const Domain& domain, fid* handle) {
+    T& object = T::from(handle);
+    require(&*object.domain == &domain, "the two objects belong to different domains", FI_EDOMAIN);
+    return object;
+}
+
+} // namespace ibx::ofi

@@ -1,0 +1,221 @@
+#include "ofi/endpoint.h"
+
+#include <rdma/fi_collective.h>
+
+#include <cstdio>
+
+#include "ofi/addresses.h"
+#include "ofi/attributes.h"
+#include "ofi/ports.h"
+#include "ofi/requests.h"
+#include "protocol/inspect.h"
+#include "protocol/parting.h"
+#include "protocol/receive.h"
+#include "protocol/send.h"
+
+namespace ibx::ofi {
+namespace {
+
+constexpr uint64_t kTransmitting = FI_SEND | FI_READ | FI_WRITE;
+
+constexpr std::pair<uint64_t, Counter * Counters::*> kCounterSlots[] = {
+    {FI_SEND, &Counters::send},
+    {FI_RECV, &Counters::receive},
+    {FI_WRITE, &Counters::write},
+    {FI_READ, &Counters::read},
+    {FI_REMOTE_WRITE, &Counters::remote_write},
+    {FI_REMOTE_READ, &Counters::remote_read},
+};
+
+void bind_cq(Ep& ep, Cq& cq, uint64_t flags) {
+    require_flags(flags, FI_TRANSMIT | FI_RECV | FI_SELECTIVE_COMPLETION);
+    require(flags & (FI_TRANSMIT | FI_RECV), "bind a completion queue with FI_TRANSMIT, FI_RECV or both",
+            FI_EBADFLAGS);
+    require(!((flags & FI_TRANSMIT) && ep.transmit.cq) && !((flags & FI_RECV) && ep.receive.cq),
+            "that side of the endpoint has a completion queue already");
+    const auto attach = [&](Ep::Side& side, CompletionQueue*& queue) {
+        side.cq = Use(cq);
+        side.forced = flags & FI_SELECTIVE_COMPLETION ? 0 : FI_COMPLETION;
+        queue = &cq.queue;
+    };
+    if (flags & FI_TRANSMIT) attach(ep.transmit, ep.core->transmit_queue);
+    if (flags & FI_RECV) attach(ep.receive, ep.core->receive_queue);
+}
+
+void bind_counter(Ep& ep, Cntr& cntr, uint64_t flags) {
+    require_flags(flags, kTransmitting | FI_RECV | FI_REMOTE_READ | FI_REMOTE_WRITE);
+    require(flags, "bind a counter with the kinds of operation that it counts", FI_EBADFLAGS);
+    for (const auto& [flag, slot] : kCounterSlots) {
+        require(!(flags & flag) || !(ep.core->counters.*slot),
+                "that kind of operation has a counter already");
+    }
+    ep.counters.emplace_back(cntr);
+    for (const auto& [flag, slot] : kCounterSlots) {
+        if (flags & flag) ep.core->counters.*slot = &cntr.counter;
+    }
+}
+
+int bind(fid* handle, fid* other, uint64_t flags) {
+    Ep& ep = Ep::from(handle);
+    return locked(ep.engine.lock, [&] {
+        require(other, "fi_ep_bind got no object");
+        require(!ep.enabled, "bind before fi_enable", FI_EOPBADSTATE);
+        if (other->fclass == FI_CLASS_CQ) {
+            bind_cq(ep, of_domain<Cq>(*ep.domain, other), flags);
+        } else if (other->fclass == FI_CLASS_CNTR) {
+            bind_counter(ep, of_domain<Cntr>(*ep.domain, other), flags);
+        } else if (other->fclass == FI_CLASS_AV) {
+            require(!ep.av, "the endpoint has an address vector already");
+            ep.av = Use(of_domain<Av>(*ep.domain, other));
+        } else {
+            require(other->fclass == FI_CLASS_EQ && !ep.eq,
+                    "an endpoint takes queues, counters and an address vector");
+            ep.eq = Use(Eq::from(other));
+        }
+        return 0;
+    });
+}
+
+int control_op_flags(Ep& ep, int command, uint64_t* flags) {
+    require(flags && bool(*flags & FI_TRANSMIT) != bool(*flags & FI_RECV),
+            "name either FI_TRANSMIT or FI_RECV");
+    const bool transmit = *flags & FI_TRANSMIT;
+    Ep::Side& side = transmit ? ep.transmit : ep.receive;
+    if (command == FI_GETOPSFLAG) {
+        *flags = side.op_flags;
+        return 0;
+    }
+    require_flags(*flags, transmit ? FI_TRANSMIT | kTransmitOpFlags : FI_RECV | kReceiveOpFlags);
+    side.op_flags = *flags & ~(FI_TRANSMIT | FI_RECV);
+    ep.refresh_flags();
+    return 0;
+}
+
+int control(fid* handle, int command, void* argument) {
+    Ep& ep = Ep::from(handle);
+    if (command == FI_ENABLE) {
+        return locked<BiasedLock::Owner, log::Level::error>(ep.engine.lock, [&] { return ep.enable(), 0; });
+    }
+    if (command != FI_GETOPSFLAG && command != FI_SETOPSFLAG) return -FI_ENOSYS;
+    return locked(ep.engine.lock,
+                  [&] { return control_op_flags(ep, command, static_cast<uint64_t*>(argument)); });
+}
+
+void print_statistics(const Endpoint& endpoint) {
+    guarded([&] { return std::fprintf(stderr, "ibx: %s\n", gather_statistics(endpoint).text().c_str()); });
+}
+
+fi_ops base_ops = fid_ops(Ep::close, bind, control, open_extension);
+
+fi_ops_collective collective_ops{sizeof(fi_ops_collective),
+                                 kUnsupported,
+                                 kUnsupported,
+                                 kUnsupported,
+                                 kUnsupported,
+                                 kUnsupported,
+                                 kUnsupported,
+                                 kUnsupported,
+                                 kUnsupported,
+                                 kUnsupported,
+                                 kUnsupported,
+                                 kUnsupported};
+
+} // namespace
+
+Ep::Ep(Domain& owner, const fi_info& info, void* context)
+    : Object(FI_CLASS_EP, base_ops, context),
+      engine(owner.engine),
+      caps(with_implied_directions(info.caps ? info.caps : FI_MSG | FI_RMA)),
+      domain(owner),
+      source(source_address(info, engine.port)),
+      destination(Address::from(info.dest_addr, info.dest_addrlen)),
+      request(info.handle) {
+    require(info.ep_attr && (info.ep_attr->type == FI_EP_RDM || info.ep_attr->type == FI_EP_MSG),
+            "an endpoint is FI_EP_RDM or FI_EP_MSG; use an fi_info from fi_getinfo");
+    const size_t queue_size = info.tx_attr && info.tx_attr->size ? info.tx_attr->size : kDefaultQueueSize;
+    require(queue_size <= kMaxQueueSize, "tx_attr->size is above the limit of 65536");
+    if (info.tx_attr) transmit.op_flags = info.tx_attr->op_flags & kTransmitOpFlags;
+    if (info.rx_attr) receive.op_flags = info.rx_attr->op_flags & kReceiveOpFlags;
+    ops = &option_ops;
+    cm = &connection_ops;
+    msg = &message_ops;
+    tagged = &tagged_ops;
+    rma = &rma_ops;
+    atomic = &atomic_ops;
+    collective = &collective_ops;
+
+    const BiasedLock::Owner held(engine.lock);
+    core.emplace(engine, info.ep_attr->type == FI_EP_MSG);
+    core->ordering = ordering(info);
+    core->queue_size = queue_size;
+    core->name = public_name(engine.port, source);
+    core->handle = &fid;
+}
+
+void Ep::claim_address() {
+    if (core->connected_type || core->listeners) return;
+    core->name = public_name(
+        engine.port,
+        core->listeners.emplace(engine.port, source, engine.settings, engine.upkeep_fds).address());
+}
+
+void Ep::refresh_flags() {
+    transmit.defaults = transmit.op_flags | transmit.forced;
+    receive.defaults = receive.op_flags | receive.forced;
+    // Nothing reports an injected message but a counter, so without one no level of completion matters.
+    inject_level = core->counters.send ? transmit.op_flags & kCompletionLevels : 0;
+}
+
+void Ep::enable() {
+    if (enabled) return;
+    const Counters& bound = core->counters;
+    require(!(caps & kTransmitting) || transmit.cq || bound.send || bound.write || bound.read,
+            "bind a completion queue with FI_TRANSMIT before fi_enable", FI_ENOCQ);
+    require(!(caps & FI_RECV) || !(caps & (FI_MSG | FI_TAGGED)) || receive.cq || bound.receive,
+            "bind a completion queue with FI_RECV before fi_enable", FI_ENOCQ);
+    if (core->connected_type) {
+        require(eq || domain->eq, "bind an event queue before connecting", FI_ENOEQ);
+        if (!eq) eq = Use(*domain->eq);
+        core->events = &eq->events;
+    } else {
+        require(bool(av), "bind an address vector before fi_enable", FI_ENOAV);
+        claim_address();
+        core->listeners->start_watching();
+        core->addresses = &av->table;
+        core->accepting = true;
+    }
+    refresh_flags();
+    permitted = caps & (kTransmitting | FI_RECV | (core->connected_type ? 0 : FI_DIRECTED_RECV));
+    enabled = true;
+}
+
+void Ep::refuse(uint64_t direction) const {
+    require(enabled, "call fi_enable first", FI_EOPBADSTATE);
+    fail(FI_EOPNOTSUPP, "the endpoint lacks the capability ",
+         direction == FI_SEND   ? "FI_SEND"
+         : direction == FI_RECV ? "FI_RECV"
+         : direction == FI_READ ? "FI_READ"
+                                : "FI_WRITE",
+         "; ask for it in fi_getinfo");
+}
+
+void Ep::before_closing() {
+    {
+        const BiasedLock::Owner held(engine.lock);
+        core->stop_reporting();
+    }
+    drain(*core);
+    take_request(request);
+
+    const BiasedLock::Owner held(engine.lock);
+    if (engine.settings.stats) print_statistics(*core);
+    core.reset();
+    engine.progress(); // lets the links free the connections
+    if (eq) eq->events.forget(&fid);
+}
+
+int open_endpoint(fid_domain* domain, fi_info* info, fid_ep** result, void* context) noexcept {
+    return info ? open_object<Ep>(result, Domain::from(domain), *info, context) : -FI_EINVAL;
+}
+
+} // namespace ibx::ofi

@@ -1,0 +1,78 @@
+#pragma once
+
+#include <rdma/fi_atomic.h>
+#include <rdma/fi_cm.h>
+#include <rdma/fi_rma.h>
+#include <rdma/fi_tagged.h>
+
+#include "ofi/av.h"
+#include "ofi/counter.h"
+#include "ofi/cq.h"
+#include "protocol/directory.h"
+
+namespace ibx::ofi {
+
+// An active endpoint: the application's choices and bindings, around the protocol's Endpoint.
+struct Ep : Object<Ep, fid_ep> {
+    Ep(Domain& owner, const fi_info& info, void* context);
+
+    void before_closing();
+
+    // These need the domain's lock.
+    void enable();
+    void claim_address();
+    void refresh_flags();
+
+    // Throws unless the endpoint is enabled and has the capability.
+    void permit(uint64_t direction) const {
+        if (!(permitted & direction)) [[unlikely]]
+            refuse(direction);
+    }
+
+    Peer& peer_at(fi_addr_t address) {
+        Peer* known = core->known_route(address);
+        return known ? *known : route(*core, address);
+    }
+
+    // One side of the endpoint.
+    struct Side {
+        uint64_t op_flags = 0; // as the application set them
+        uint64_t forced = 0;   // FI_COMPLETION, unless completions are selective
+        uint64_t defaults = 0; // for calls that take no flags
+        Use<Cq> cq;
+    };
+
+    Engine& engine;
+    uint64_t permitted = 0;
+    uint64_t inject_level = 0; // of completion, for injected messages
+    Side transmit;
+    Side receive;
+    const uint64_t caps;
+    std::optional<Endpoint> core; // made and destroyed under the lock
+
+    const Use<Domain> domain;
+    Use<Av> av;
+    Use<Eq> eq;
+    std::vector<Use<Cntr>> counters;
+    Address source;
+    std::optional<Address> destination;
+    const struct fid* request; // the connection request that it was opened for
+    bool enabled = false;
+
+private:
+    [[noreturn]] void refuse(uint64_t direction) const;
+};
+
+int open_endpoint(fid_domain* domain, fi_info* info, fid_ep** result, void* context) noexcept;
+
+extern fi_ops_ep option_ops;
+extern fi_ops_cm connection_ops;
+extern fi_ops_msg message_ops;
+extern fi_ops_tagged tagged_ops;
+extern fi_ops_rma rma_ops;
+extern fi_ops_atomic atomic_ops;
+
+// fi_open_ops(), for rdma/fi_ext_ibx.h.
+int open_extension(fid* handle, const char* name, uint64_t flags, void** ops, void* context) noexcept;
+
+} // namespace ibx::ofi

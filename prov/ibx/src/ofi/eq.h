@@ -1,0 +1,25 @@
+#pragma once
+
+#include "ofi/fabric.h"
+#include "protocol/event_queue.h"
+
+namespace ibx::ofi {
+
+struct Eq : Object<Eq, fid_eq> {
+    Eq(Fabric& owner, const fi_eq_attr* attributes, void* context);
+
+    bool prepare_to_sleep();
+
+    const Use<Fabric> fabric;
+    const bool waitable;
+    EventQueue events;
+
+    // Of the error last read. Its err_data is the peer's reject data, so the words are kept apart.
+    std::string error_data;
+    std::string error_reason;
+    int error_code = 0;
+};
+
+int open_eq(fid_fabric* fabric, fi_eq_attr* attributes, fid_eq** result, void* context) noexcept;
+
+} // namespace ibx::ofi

@@ -1,0 +1,58 @@
+#include "ofi/fabric.h"
+
+#include "ofi/counter.h"
+#include "ofi/cq.h"
+#include "ofi/eq.h"
+#include "ofi/passive_endpoint.h"
+#include "ofi/requests.h"
+
+namespace ibx::ofi {
+namespace {
+
+bool may_sleep_on(fid* object) {
+    require(object, "fi_trywait got a null object");
+    if (object->fclass == FI_CLASS_CQ) return Cq::from(object).prepare_to_sleep();
+    if (object->fclass == FI_CLASS_CNTR) return Cntr::from(object).prepare_to_sleep();
+    require(object->fclass == FI_CLASS_EQ, "fi_trywait takes completion queues, counters and event queues");
+    return Eq::from(object).prepare_to_sleep();
+}
+
+int try_wait(fid_fabric*, fid** objects, int count) {
+    return guarded([&] {
+        require(objects || count == 0, "fi_trywait got no objects");
+        for (int i = 0; i < count; ++i) {
+            if (!may_sleep_on(objects[i])) return -FI_EAGAIN;
+        }
+        return 0;
+    });
+}
+
+fi_ops base_ops = fid_ops(Fabric::close);
+
+fi_ops_fabric fabric_ops{
+    .size = sizeof(fi_ops_fabric),
+    .domain = open_domain,
+    .passive_ep = open_passive_endpoint,
+    .eq_open = open_eq,
+    .wait_open = kUnsupported,
+    .trywait = try_wait,
+    .domain2 =
+        [](fid_fabric* fabric, fi_info* info, fid_domain** result, uint64_t flags, void* context) {
+            return flags ? -FI_EBADFLAGS : open_domain(fabric, info, result, context);
+        },
+};
+
+} // namespace
+
+Fabric::Fabric(void* context) : Object(FI_CLASS_FABRIC, base_ops, context) {
+    ops = &fabric_ops;
+    take_request(nullptr); // makes the process's list now, where failing to is no harm
+}
+
+Fabric::~Fabric() { refuse_requests_of(*this); }
+
+int open_fabric(fi_fabric_attr*, fid_fabric** result, void* context) noexcept {
+    return open_object<Fabric>(result, context);
+}
+
+} // namespace ibx::ofi

@@ -1,0 +1,199 @@
+#include "ofi/info.h"
+
+#include <rdma/fi_cm.h>
+
+#include <algorithm>
+
+#include "ofi/addresses.h"
+#include "ofi/attributes.h"
+#include "ofi/nic.h"
+#include "ofi/object.h"
+#include "ofi/ports.h"
+
+namespace ibx::ofi {
+namespace {
+
+// The private flag with which a utility provider looks for a core to stack on. Answering would put
+// ibx;ofi_rxm ahead of ibx's own entries.
+constexpr uint64_t kLayeredQuery = uint64_t{1} << 59;
+
+// The addresses that a query names. Each list has the choices in order, and is empty if there is no wish.
+struct Query {
+    sa_family_t family = AF_UNSPEC;
+    std::vector<Address> sources;
+    std::vector<Address> destinations;
+    const char* domain = nullptr;
+    const char* fabric = nullptr;
+};
+
+struct Candidate {
+    Port port;
+    Address source;
+    std::optional<Address> destination;
+};
+
+std::vector<Address> hinted_address(const void* address, size_t size, sa_family_t family) {
+    if (!address) return {};
+    const auto parsed = Address::from(address, size);
+    if (!parsed || (family != AF_UNSPEC && parsed->family() != family)) {
+        fail(FI_ENODATA, "an address in the hints is not a socket address of the format asked for");
+    }
+    return {*parsed};
+}
+
+Query read_query(const char* node, const char* service, uint64_t flags, const fi_info* hints) {
+    Query query;
+    if (hints) {
+        const auto family = family_of_format(hints->addr_format);
+        if (!family)
+            fail(FI_ENODATA, "cannot meet the hint addr_format; ibx has IPv4 and IPv6 socket addresses");
+        query.family = *family;
+        query.sources = hinted_address(hints->src_addr, hints->src_addrlen, query.family);
+        query.destinations = hinted_address(hints->dest_addr, hints->dest_addrlen, query.family);
+        if (hints->domain_attr) query.domain = hints->domain_attr->name;
+        if (hints->fabric_attr) query.fabric = hints->fabric_attr->name;
+        sockaddr_in6 name;
+        size_t size = sizeof name;
+        if (hints->handle && hints->handle->fclass == FI_CLASS_PEP &&
+            fi_getname(hints->handle, &name, &size) == 0) {
+            query.sources = hinted_address(&name, size, query.family);
+        }
+    }
+    if (!node && !service) return query;
+    std::vector<Address>& named = flags & FI_SOURCE ? query.sources : query.destinations;
+    named = resolve(node, service, query.family, flags & FI_NUMERICHOST);
+    if (named.empty())
+        fail(FI_ENODATA, "cannot resolve node ", quote(node ? node : ""), " and service ",
+             quote(service ? service : ""));
+    return query;
+}
+
+std::optional<Address> choose_source(const Port& port, const Query& query, sa_family_t family) {
+    if (query.sources.empty()) return default_address(port, family);
+    for (const Address& source : query.sources) {
+        if ((family != AF_UNSPEC && source.family() != family) || !default_address(port, source.family()))
+            continue;
+        for (const Address& own : port.addresses) {
+            if (own.same_host(source)) return own.with_port(source.port()); // ours has the scope
+        }
+        if (source.is_any() || (is_shm_port(port) && is_local(source))) return source;
+    }
+    return std::nullopt;
+}
+
+std::optional<Candidate> fit(const Port& port, const Query& query) {
+    if (!port.up || (query.domain && domain_name(port) != query.domain)) return std::nullopt;
+    if (query.fabric && fabric_name(port) != query.fabric) return std::nullopt;
+    if (query.destinations.empty()) {
+        const auto source = choose_source(port, query, query.family);
+        return source ? std::optional(Candidate{port, *source}) : std::nullopt;
+    }
+    for (const Address& destination : query.destinations) {
+        if (destination.is_loopback() && !is_shm_port(port)) continue;
+        if (const auto source = choose_source(port, query, destination.family())) {
+            return Candidate{port, *source, public_name(port, destination)};
+        }
+    }
+    return std::nullopt;
+}
+
+bool names_ibx(const char* providers) {
+    std::string_view rest = providers ? providers : "";
+    if (rest.starts_with('^')) return false;
+    while (!rest.empty()) {
+        const std::string_view name = rest.substr(0, rest.find_first_of(",;"));
+        if (equal_ignoring_case(name, "ibx")) return true;
+        rest.remove_prefix(std::min(name.size() + 1, rest.size()));
+    }
+    return false;
+}
+
+// Shared memory alone would capture a job that needs a network, so it must be asked for.
+bool may_offer_shm(const fi_info* hints, const Settings& settings) {
+    if (settings.link != LinkChoice::automatic) return settings.link == LinkChoice::shm;
+    return names_ibx(std::getenv("FI_PROVIDER")) ||
+           (hints && hints->fabric_attr && names_ibx(hints->fabric_attr->prov_name));
+}
+
+// Those that reach the destination come first, and then the nearest.
+std::vector<Candidate> find_candidates(const Query& query, const fi_info* hints, const Settings& settings) {
+    const std::vector<Port> ports = adapter_ports(settings);
+    std::vector<Candidate> candidates;
+    for (const Port& port : ports) {
+        if (auto candidate = fit(port, query)) candidates.push_back(std::move(*candidate));
+    }
+    const auto rank = [](const Candidate& candidate) {
+        const bool routed = candidate.destination && !shares_subnet(candidate.port, *candidate.destination);
+        return std::pair(routed, distance_from_caller(locate(candidate.port)));
+    };
+    std::stable_sort(candidates.begin(), candidates.end(),
+                     [&](auto& left, auto& right) { return rank(left) < rank(right); });
+
+    if (candidates.empty() && may_offer_shm(hints, settings)) {
+        if (auto candidate = fit(shm_port(settings), query)) candidates.push_back(std::move(*candidate));
+    }
+    const auto usable = [](const Port& port) { return port.up && !port.addresses.empty(); };
+    if (settings.link == LinkChoice::verbs && std::none_of(ports.begin(), ports.end(), usable)) {
+        fail(FI_ENODEV, "FI_IBX_LINK=verbs, but no RDMA port is up with an IP address; run ibx_info --check");
+    }
+    return candidates;
+}
+
+std::vector<InfoHandle> negotiate_types(uint32_t version, const fi_info* hints, const Settings& settings) {
+    std::vector<InfoHandle> offers;
+    for (const fi_ep_type type : {FI_EP_RDM, FI_EP_MSG}) {
+        try {
+            offers.push_back(negotiate(version, hints, type, settings));
+        } catch (const Failure& failure) {
+            if (failure.code() != FI_ENODATA) throw;
+            log::info(type == FI_EP_RDM ? "FI_EP_RDM: " : "FI_EP_MSG: ", failure.what());
+        }
+    }
+    return offers;
+}
+
+InfoHandle list_entries(const std::vector<InfoHandle>& offers, const std::vector<Candidate>& candidates,
+                        fid* handle) {
+    InfoHandle first;
+    fi_info* last = nullptr;
+    for (const InfoHandle& offer : offers) {
+        for (const Candidate& candidate : candidates) {
+            fi_info* entry = checked(fi_dupinfo(offer.get()), "allocating an fi_info");
+            last ? void(last->next = entry) : first.reset(entry);
+            last = entry;
+            entry->handle = handle;
+            place_on_port(*entry, candidate.port, candidate.source);
+            if (candidate.destination)
+                set_address(entry->dest_addr, entry->dest_addrlen, *candidate.destination);
+        }
+    }
+    return first;
+}
+
+} // namespace
+
+void place_on_port(fi_info& info, const Port& port, const Address& source) {
+    info.addr_format = source.family() == AF_INET ? FI_SOCKADDR_IN : FI_SOCKADDR_IN6;
+    set_address(info.src_addr, info.src_addrlen, source);
+    std::free(std::exchange(info.domain_attr->name, copy_string(domain_name(port))));
+    std::free(std::exchange(info.fabric_attr->name, copy_string(fabric_name(port))));
+    if (info.nic) fi_close(&std::exchange(info.nic, nullptr)->fid);
+    if (!is_shm_port(port)) info.nic = describe_nic(port, locate(port));
+}
+
+int get_info(uint32_t version, const char* node, const char* service, uint64_t flags, const fi_info* hints,
+             fi_info** result) noexcept try {
+    const Settings settings = Settings::from_environment();
+    if ((flags & kLayeredQuery) && !settings.layering) return -FI_ENODATA;
+    const std::vector<InfoHandle> offers = negotiate_types(version, hints, settings);
+    if (offers.empty()) return -FI_ENODATA;
+    const std::vector<Candidate> candidates =
+        find_candidates(read_query(node, service, flags, hints), hints, settings);
+    if (candidates.empty()) fail(FI_ENODATA, "no port has the names and addresses asked for");
+    *result = list_entries(offers, candidates, hints ? hints->handle : nullptr).release();
+    return 0;
+} catch (const std::exception& caught) {
+    return refusal(caught, code_of(caught) == FI_ENODATA ? log::Level::info : log::Level::error);
+}
+
+} // namespace ibx::ofi

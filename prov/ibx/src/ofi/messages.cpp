@@ -1,0 +1,238 @@
+// fi_msg(3) and fi_tagged(3). The calls with one buffer are the small-message path.
+
+#include "ofi/arguments.h"
+#include "protocol/receive.h"
+#include "protocol/send.h"
+
+namespace ibx::ofi {
+namespace {
+
+constexpr uint64_t kSendUntagged = FI_SEND | FI_MSG;
+constexpr uint64_t kSendTagged = FI_SEND | FI_TAGGED;
+
+ssize_t send_buffer(Ep& ep, const Buffer& payload, fi_addr_t to, const Message& message) {
+    ep.permit(FI_SEND);
+    check_inject_size(message.flags, payload.size());
+    return accepted_or_busy(post_send(ep.peer_at(to), payload, message));
+}
+
+[[gnu::noinline]] ssize_t send_with_care(Ep& ep, const void* payload, size_t length, void* descriptor,
+                                         fi_addr_t to, Message message) {
+    check_memory(payload, length);
+    return send_buffer(ep, {payload, length, descriptor}, to, message);
+}
+
+[[gnu::always_inline]] inline ssize_t send_one(Ep& ep, const void* payload, size_t length, void* descriptor,
+                                               fi_addr_t to, const Message& message) {
+    return locked(
+        ep.engine.lock, [&]() __attribute__((always_inline))->ssize_t {
+            Peer* peer = ep.core->known_route(to);
+            const bool plain = peer && (ep.permitted & FI_SEND) && (payload || length == 0) &&
+                               (!(message.flags & FI_INJECT) || length <= kInjectSize);
+            if (plain && send_express(*peer, payload, length, message)) [[likely]]
+                return 0;
+            return send_with_care(ep, payload, length, descriptor, to, message);
+        });
+}
+
+[[gnu::noinline]] ssize_t send_vector(Ep& ep, const iovec* iov, void** descriptors, size_t count,
+                                      fi_addr_t to, const Message& message) {
+    if (count == 1 && iov)
+        return send_one(ep, iov->iov_base, iov->iov_len, descriptors ? *descriptors : nullptr, to, message);
+    return locked(ep.engine.lock,
+                  [&] { return send_buffer(ep, gather(iov, descriptors, count), to, message); });
+}
+
+// With its flags known at compile time, most of send_one() falls away.
+[[gnu::always_inline]] inline ssize_t inject(Ep& ep, const void* payload, size_t length, fi_addr_t to,
+                                             Message message) {
+    message.flags |= FI_INJECT;
+    if (ep.inject_level == 0) [[likely]]
+        return send_one(ep, payload, length, nullptr, to, message);
+    const iovec whole{const_cast<void*>(payload), length};
+    return send_vector(ep, &whole, nullptr, 1, to,
+                       {message.flags | ep.inject_level, message.tag, message.data});
+}
+
+ssize_t send_described(fid_ep* handle, const auto* call, uint64_t flags, uint64_t kind, uint64_t tag) {
+    Ep& ep = Ep::from(handle);
+    return guarded([&] {
+        const Message message{kind | transmit_flags(ep, flags), tag,
+                              flags & FI_REMOTE_CQ_DATA ? call->data : 0, call->context};
+        return send_vector(ep, call->msg_iov, call->desc, call->iov_count, call->addr, message);
+    });
+}
+
+struct Wanted {
+    uint64_t flags;
+    fi_addr_t source;
+    uint64_t tag;
+    uint64_t ignore;
+    void* context;
+};
+
+// All of a receive but its buffer.
+[[gnu::always_inline]] inline Operation& take_receive(Ep& ep, const Wanted& wanted) {
+    ep.permit(FI_RECV);
+    const bool directed = wanted.source != FI_ADDR_UNSPEC && (ep.permitted & FI_DIRECTED_RECV);
+    Peer* source = directed ? &ep.peer_at(wanted.source) : nullptr;
+    Operation& receive =
+        ep.engine.operations.take(Role::receive, FI_RECV | wanted.flags, wanted.context, source);
+    receive.tag = wanted.tag;
+    receive.ignore = wanted.ignore;
+    return receive;
+}
+
+[[gnu::always_inline]] inline ssize_t receive_one(Ep& ep, void* buffer, size_t length, void* descriptor,
+                                                  const Wanted& wanted) {
+    return locked(
+        ep.engine.lock, [&]() __attribute__((always_inline))->ssize_t {
+            require(buffer || length == 0, "the buffer is null");
+            Operation& receive = take_receive(ep, wanted);
+            receive.buffer.assign(buffer, length, descriptor);
+            post_receive(*ep.core, receive);
+            return 0;
+        });
+}
+
+ssize_t receive_vector(Ep& ep, const iovec* iov, void** descriptors, size_t count, Wanted wanted) {
+    return locked(ep.engine.lock, [&] {
+        const uint64_t flags = wanted.flags;
+        require(!(flags & FI_MULTI_RECV) || count == 1, "a multi-receive buffer is one iovec");
+        require(!(flags & FI_DISCARD) || (flags & (FI_PEEK | FI_CLAIM)),
+                "FI_DISCARD needs FI_PEEK or FI_CLAIM", FI_EBADFLAGS);
+        require(!(flags & FI_CLAIM) || wanted.context, "FI_CLAIM needs a context");
+        const Buffer buffer = flags & (FI_PEEK | FI_DISCARD) ? Buffer() : gather(iov, descriptors, count);
+        if ((flags & (FI_PEEK | FI_CLAIM)) == FI_CLAIM)
+            wanted.source = FI_ADDR_UNSPEC; // the context says it all
+
+        Operation& receive = take_receive(ep, wanted);
+        receive.buffer = buffer;
+        (flags & FI_PEEK ? peek : flags & FI_CLAIM ? receive_claimed : post_receive)(*ep.core, receive);
+        return 0;
+    });
+}
+
+ssize_t receive_described(fid_ep* handle, const auto* call, uint64_t flags, uint64_t own_flags,
+                          Wanted wanted) {
+    Ep& ep = Ep::from(handle);
+    return guarded([&] {
+        require_flags(flags, kHarmlessFlags | own_flags);
+        wanted.flags |= (flags & (FI_COMPLETION | own_flags)) | ep.receive.forced;
+        return receive_vector(ep, call->msg_iov, call->desc, call->iov_count, wanted);
+    });
+}
+
+uint64_t tagged_receive_flags(const Ep& ep) { return FI_TAGGED | (ep.receive.defaults & FI_COMPLETION); }
+
+} // namespace
+
+fi_ops_msg message_ops{
+    .size = sizeof(fi_ops_msg),
+    .recv =
+        [](fid_ep* handle, void* buffer, size_t length, void* descriptor, fi_addr_t from, void* context) {
+            Ep& ep = Ep::from(handle);
+            return receive_one(ep, buffer, length, descriptor,
+                               {FI_MSG | ep.receive.defaults, from, 0, 0, context});
+        },
+    .recvv =
+        [](fid_ep* handle, const iovec* iov, void** descriptors, size_t count, fi_addr_t from,
+           void* context) {
+            Ep& ep = Ep::from(handle);
+            return receive_vector(ep, iov, descriptors, count,
+                                  {FI_MSG | ep.receive.defaults, from, 0, 0, context});
+        },
+    .recvmsg = [](fid_ep* handle, const fi_msg* call, uint64_t flags) -> ssize_t {
+        if (!call) return -FI_EINVAL;
+        return receive_described(handle, call, flags, FI_MULTI_RECV,
+                                 {FI_MSG, call->addr, 0, 0, call->context});
+    },
+    .send =
+        [](fid_ep* handle, const void* payload, size_t length, void* descriptor, fi_addr_t to,
+           void* context) {
+            Ep& ep = Ep::from(handle);
+            return send_one(ep, payload, length, descriptor, to,
+                            {kSendUntagged | ep.transmit.defaults, 0, 0, context});
+        },
+    .sendv =
+        [](fid_ep* handle, const iovec* iov, void** descriptors, size_t count, fi_addr_t to, void* context) {
+            Ep& ep = Ep::from(handle);
+            return send_vector(ep, iov, descriptors, count, to,
+                               {kSendUntagged | ep.transmit.defaults, 0, 0, context});
+        },
+    .sendmsg = [](fid_ep* handle, const fi_msg* call, uint64_t flags) -> ssize_t {
+        return call ? send_described(handle, call, flags, kSendUntagged, 0) : -FI_EINVAL;
+    },
+    .inject = [](fid_ep* handle, const void* payload, size_t length,
+                 fi_addr_t to) { return inject(Ep::from(handle), payload, length, to, {kSendUntagged}); },
+    .senddata =
+        [](fid_ep* handle, const void* payload, size_t length, void* descriptor, uint64_t data, fi_addr_t to,
+           void* context) {
+            Ep& ep = Ep::from(handle);
+            return send_one(ep, payload, length, descriptor, to,
+                            {kSendUntagged | FI_REMOTE_CQ_DATA | ep.transmit.defaults, 0, data, context});
+        },
+    .injectdata =
+        [](fid_ep* handle, const void* payload, size_t length, uint64_t data, fi_addr_t to) {
+            return inject(Ep::from(handle), payload, length, to,
+                          {kSendUntagged | FI_REMOTE_CQ_DATA, 0, data});
+        },
+};
+
+fi_ops_tagged tagged_ops{
+    .size = sizeof(fi_ops_tagged),
+    .recv =
+        [](fid_ep* handle, void* buffer, size_t length, void* descriptor, fi_addr_t from, uint64_t tag,
+           uint64_t ignore, void* context) {
+            Ep& ep = Ep::from(handle);
+            return receive_one(ep, buffer, length, descriptor,
+                               {tagged_receive_flags(ep), from, tag, ignore, context});
+        },
+    .recvv =
+        [](fid_ep* handle, const iovec* iov, void** descriptors, size_t count, fi_addr_t from, uint64_t tag,
+           uint64_t ignore, void* context) {
+            Ep& ep = Ep::from(handle);
+            return receive_vector(ep, iov, descriptors, count,
+                                  {tagged_receive_flags(ep), from, tag, ignore, context});
+        },
+    .recvmsg = [](fid_ep* handle, const fi_msg_tagged* call, uint64_t flags) -> ssize_t {
+        if (!call) return -FI_EINVAL;
+        return receive_described(handle, call, flags, FI_PEEK | FI_CLAIM | FI_DISCARD,
+                                 {FI_TAGGED, call->addr, call->tag, call->ignore, call->context});
+    },
+    .send =
+        [](fid_ep* handle, const void* payload, size_t length, void* descriptor, fi_addr_t to, uint64_t tag,
+           void* context) {
+            Ep& ep = Ep::from(handle);
+            return send_one(ep, payload, length, descriptor, to,
+                            {kSendTagged | ep.transmit.defaults, tag, 0, context});
+        },
+    .sendv =
+        [](fid_ep* handle, const iovec* iov, void** descriptors, size_t count, fi_addr_t to, uint64_t tag,
+           void* context) {
+            Ep& ep = Ep::from(handle);
+            return send_vector(ep, iov, descriptors, count, to,
+                               {kSendTagged | ep.transmit.defaults, tag, 0, context});
+        },
+    .sendmsg = [](fid_ep* handle, const fi_msg_tagged* call, uint64_t flags) -> ssize_t {
+        return call ? send_described(handle, call, flags, kSendTagged, call->tag) : -FI_EINVAL;
+    },
+    .inject =
+        [](fid_ep* handle, const void* payload, size_t length, fi_addr_t to, uint64_t tag) {
+            return inject(Ep::from(handle), payload, length, to, {kSendTagged, tag});
+        },
+    .senddata =
+        [](fid_ep* handle, const void* payload, size_t length, void* descriptor, uint64_t data, fi_addr_t to,
+           uint64_t tag, void* context) {
+            Ep& ep = Ep::from(handle);
+            return send_one(ep, payload, length, descriptor, to,
+                            {kSendTagged | FI_REMOTE_CQ_DATA | ep.transmit.defaults, tag, data, context});
+        },
+    .injectdata =
+        [](fid_ep* handle, const void* payload, size_t length, uint64_t data, fi_addr_t to, uint64_t tag) {
+            return inject(Ep::from(handle), payload, length, to,
+                          {kSendTagged | FI_REMOTE_CQ_DATA, tag, data});
+        },
+};
+
+} // namespace ibx::ofi

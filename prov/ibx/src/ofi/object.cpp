@@ -1,0 +1,23 @@
+#include "ofi/object.h"
+
+#include <cstring>
+
+namespace ibx::ofi {
+
+int refusal(const std::exception& caught, log::Level level) noexcept {
+    log::print(level, caught.what());
+    return -code_of(caught);
+}
+
+TimePoint deadline_after(int timeout) {
+    return timeout < 0 ? kNever : now() + std::chrono::milliseconds(timeout);
+}
+
+int copy_out(const void* value, size_t value_size, void* to, size_t* size) {
+    require(size && (to || *size == 0), "the buffer or its size is missing");
+    const size_t room = std::exchange(*size, value_size);
+    if (room > 0) std::memcpy(to, value, std::min(room, value_size));
+    return room < value_size ? -FI_ETOOSMALL : 0;
+}
+
+} // namespace ibx::ofi

@@ -1,0 +1,137 @@
+#pragma once
+
+#include <rdma/fabric.h>
+
+#include <atomic>
+#include <memory>
+#include <utility>
+
+#include "support/biased_lock.h"
+#include "support/failure.h"
+#include "support/log.h"
+#include "support/runtime.h"
+
+// What all of libfabric's objects share: the C boundary, and lifetimes.
+namespace ibx::ofi {
+
+// Fills any slot of an ops table with a function that returns -FI_ENOSYS.
+inline constexpr struct Unsupported {
+    template <typename Result, typename... Arguments>
+    using Function = Result (*)(Arguments...);
+
+    template <typename Result, typename... Arguments>
+    constexpr operator Function<Result, Arguments...>() const {
+        return [](Arguments...) -> Result { return -FI_ENOSYS; };
+    }
+} kUnsupported;
+
+[[gnu::cold]] int refusal(const std::exception& caught, log::Level level) noexcept;
+
+// Lets no exception cross into C. A mistake of the caller is a warning; set-up that fails is an error.
+template <log::Level level = log::Level::warning>
+[[gnu::always_inline]] inline auto guarded(auto body) noexcept -> decltype(body()) {
+    try {
+        return body();
+    } catch (const std::exception& caught) {
+        return refusal(caught, level);
+    }
+}
+
+template <typename Held = BiasedLock::Owner, log::Level level = log::Level::warning>
+[[gnu::always_inline]] inline auto locked(BiasedLock& lock, auto body) noexcept -> decltype(body()) {
+    try {
+        const Held held(lock);
+        return body();
+    } catch (const std::exception& caught) {
+        return refusal(caught, level);
+    }
+}
+
+inline void require(bool condition, const char* complaint, int code = FI_EINVAL) {
+    if (!condition) [[unlikely]]
+        fail(code, complaint);
+}
+
+inline void require_flags(uint64_t flags, uint64_t allowed) {
+    if (flags & ~allowed) [[unlikely]]
+        fail(FI_EBADFLAGS, "this call does not support flags ", hex(flags & ~allowed));
+}
+
+// A timeout in milliseconds, where a negative one is none.
+TimePoint deadline_after(int timeout);
+
+// Copies as much of a value as fits, and sets `size` to what it needs. Gives -FI_ETOOSMALL or 0.
+int copy_out(const void* value, size_t value_size, void* to, size_t* size);
+
+// The base of each object: libfabric's struct, and a count of the objects that depend on this one.
+template <typename Self, typename Fid>
+struct Object : Fid {
+    Object(size_t fid_class, fi_ops& fid_ops, void* context) : Fid{} {
+        this->fid = {fid_class, context, &fid_ops};
+    }
+    Object(const Object&) = delete;
+
+    static Self& from(Fid* handle) { return *static_cast<Self*>(handle); }
+    static Self& from(struct fid* handle) { return from(reinterpret_cast<Fid*>(handle)); }
+
+    // Self may hide this, to do what needs the object whole and unused.
+    void before_closing() {}
+
+    static int close(struct fid* handle) noexcept {
+        Self& self = from(handle);
+        if (self.generation_ != process_generation()) return 0; // the parent's; its resources are not here
+        return guarded([&] {
+            require(self.users == 0,
+                    "the object is in use; first close what was opened from it or bound to it", FI_EBUSY);
+            self.before_closing();
+            delete &self;
+            return 0;
+        });
+    }
+
+    void refuse_if_inherited() const {
+        require(generation_ == process_generation(), "the object belongs to the parent process",
+                FI_EOPBADSTATE);
+    }
+
+    std::atomic<size_t> users = 0;
+
+private:
+    const unsigned generation_ = process_generation();
+};
+
+// Keeps an object from being closed.
+template <typename T>
+class Use {
+public:
+    Use() = default;
+    explicit Use(T& object) : object_(&object) { ++object.users; }
+
+    explicit operator bool() const { return bool(object_); }
+    T* operator->() const { return object_.get(); }
+    T& operator*() const { return *object_; }
+
+private:
+    struct Release {
+        void operator()(T* object) const { --object->users; }
+    };
+    std::unique_ptr<T, Release> object_;
+};
+
+constexpr fi_ops fid_ops(decltype(fi_ops::close) close, decltype(fi_ops::bind) bind = kUnsupported,
+                         decltype(fi_ops::control) control = kUnsupported,
+                         decltype(fi_ops::ops_open) open = kUnsupported) {
+    return {sizeof(fi_ops), close, bind, control, open, kUnsupported, kUnsupported};
+}
+
+// Makes an object and hands it to the application.
+template <typename T, log::Level level = log::Level::warning>
+int open_object(auto** result, auto&&... arguments) noexcept {
+    return guarded<level>([&] {
+        require(result, "there is nowhere to put the new object");
+        *result = new T(arguments...);
+        return 0;
+    });
+}
+
+} // namespace ibx::ofi

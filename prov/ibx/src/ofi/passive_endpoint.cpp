@@ -1,0 +1,201 @@
+#include "ofi/passive_endpoint.h"
+
+#include <rdma/fi_cm.h>
+
+#include "ofi/addresses.h"
+#include "ofi/eq.h"
+#include "ofi/info.h"
+#include "ofi/ports.h"
+#include "ofi/requests.h"
+#include "protocol/hello.h"
+#include "support/service.h"
+
+namespace ibx::ofi {
+namespace {
+
+// The service thread turns its listeners' requests into FI_CONNREQ events.
+class PassiveEndpoint final : Service::Task {
+public:
+    PassiveEndpoint(Fabric& fabric, const fi_info* info)
+        : fabric_(fabric),
+          info_(copy_info(info)),
+          port_(find_port(info->domain_attr->name, settings_)),
+          address_(source_address(*info, port_)) {}
+
+    void bind(Eq& eq) {
+        require(!eq_, "the passive endpoint has an event queue already");
+        eq_ = Use(eq);
+    }
+
+    void set_name(const Address& address) {
+        require(!membership_, "the passive endpoint is listening already", FI_EOPBADSTATE);
+        listeners_.reset();
+        address_ = address;
+        claim_address();
+    }
+
+    Address name() { return public_name(port_, claim_address().address()); }
+
+    void listen(fid& handle) {
+        require(bool(eq_), "bind an event queue before fi_listen", FI_ENOEQ);
+        if (membership_) return;
+        handle_ = &handle;
+        claim_address().start_watching();
+        membership_.emplace(static_cast<Task&>(*this), watched_);
+    }
+
+    // Requests that the application has not seen are refused.
+    ~PassiveEndpoint() {
+        membership_.reset();
+        if (handle_)
+            eq_->events.forget(handle_,
+                               [](const EventQueue::Event& event) { take_request(event.info->handle); });
+    }
+
+private:
+    static InfoHandle copy_info(const fi_info* info) {
+        require(info && info->domain_attr && info->fabric_attr && info->ep_attr,
+                "fi_passive_ep needs an fi_info from fi_getinfo");
+        require(info->ep_attr->type == FI_EP_MSG, "a passive endpoint is for FI_EP_MSG");
+        return InfoHandle(checked(fi_dupinfo(info), "copying an fi_info"));
+    }
+
+    Listeners& claim_address() {
+        if (!listeners_) listeners_.emplace(port_, address_, settings_, watched_);
+        return *listeners_;
+    }
+
+    // A wildcard listener hears requests on every adapter.
+    Port port_of(const Request& request) const {
+        if (request.kind() == LinkKind::shm || has_address(port_, request.local_address())) return port_;
+        for (Port& port : adapter_ports(settings_)) {
+            if (has_address(port, request.local_address())) return std::move(port);
+        }
+        return port_;
+    }
+
+    void announce(std::unique_ptr<Request> request) {
+        std::optional<Hello> hello = screen(*request, true);
+        if (!hello) return;
+        InfoHandle info = copy_info(info_.get());
+        const Port port = port_of(*request);
+        place_on_port(*info, port, public_name(port, request->local_address()));
+        set_address(info->dest_addr, info->dest_addrlen, request->remote_address());
+        fid* const handle = info->handle = keep_request(*fabric_, std::move(request));
+        try {
+            eq_->events.push({.type = FI_CONNREQ,
+                              .subject = handle_,
+                              .info = std::move(info),
+                              .data = std::move(hello->data)});
+        } catch (...) {
+            take_request(handle);
+            throw;
+        }
+    }
+
+    TimePoint serve(TimePoint, bool) noexcept override {
+        while (std::unique_ptr<Request> request = listeners_->next()) {
+            try {
+                announce(std::move(request));
+            } catch (const std::exception& caught) {
+                log::error("refused a connection request: ", caught.what());
+            }
+        }
+        return kNever;
+    }
+
+    const Use<Fabric> fabric_;
+    const Settings settings_ = Settings::from_environment();
+    const InfoHandle info_;
+    const Port port_;
+    Address address_;
+    Use<Eq> eq_;
+    fid* handle_ = nullptr;
+    FdSet watched_;
+    std::optional<Listeners> listeners_;
+    std::optional<Service::Membership> membership_;
+};
+
+struct Pep : Object<Pep, fid_pep> {
+    Pep(Fabric& fabric, const fi_info* info, void* context);
+
+    static int with(struct fid* handle, auto body) {
+        return guarded<log::Level::error>([&] {
+            from(handle).refuse_if_inherited();
+            return body(from(handle).endpoint);
+        });
+    }
+
+    PassiveEndpoint endpoint;
+};
+
+int bind(fid* handle, fid* other, uint64_t) {
+    if (!other || other->fclass != FI_CLASS_EQ) return -FI_EINVAL;
+    return Pep::with(handle, [&](PassiveEndpoint& endpoint) { return endpoint.bind(Eq::from(other)), 0; });
+}
+
+// Requests wait on the event queue, which has no limit, so any backlog is granted.
+int control(fid*, int command, void* argument) {
+    return command != FI_BACKLOG ? -FI_ENOSYS : argument ? 0 : -FI_EINVAL;
+}
+
+int get_option(fid*, int level, int name, void* value, size_t* size) {
+    if (level != FI_OPT_ENDPOINT || name != FI_OPT_CM_DATA_SIZE) return -FI_ENOPROTOOPT;
+    return guarded([&] { return copy_out(&kMaxConnectionData, sizeof kMaxConnectionData, value, size); });
+}
+
+int set_name(fid* handle, void* address, size_t size) {
+    const auto parsed = Address::from(address, size);
+    if (!parsed) return -FI_EINVAL;
+    return Pep::with(handle, [&](PassiveEndpoint& endpoint) { return endpoint.set_name(*parsed), 0; });
+}
+
+int get_name(fid* handle, void* address, size_t* size) {
+    return Pep::with(handle, [&](PassiveEndpoint& endpoint) {
+        const Address name = endpoint.name();
+        return copy_out(name.get(), name.size(), address, size);
+    });
+}
+
+int listen(fid_pep* pep) {
+    return Pep::with(&pep->fid, [&](PassiveEndpoint& endpoint) { return endpoint.listen(pep->fid), 0; });
+}
+
+int reject(fid_pep*, fid* handle, const void* data, size_t size) {
+    return guarded([&] {
+        require(data || size == 0, "fi_reject got no data");
+        const auto* bytes = static_cast<const std::byte*>(data);
+        const Hello answer{.connected_endpoint = true,
+                           .verdict = Hello::Verdict::refused,
+                           .data = {bytes, bytes + std::min(size, kMaxConnectionData)}};
+        const std::vector<std::byte> greeting = answer.encode();
+        const std::unique_ptr<Request> request = take_request(handle);
+        require(bool(request), "the handle is not that of an open connection request");
+        request->reject(greeting);
+        return 0;
+    });
+}
+
+fi_ops base_ops = fid_ops(Pep::close, bind, control);
+
+fi_ops_ep endpoint_ops{sizeof(fi_ops_ep), kUnsupported,
+                       get_option,        [](fid*, int, int, const void*, size_t) { return -FI_ENOPROTOOPT; },
+                       kUnsupported,      kUnsupported,
+                       kUnsupported,      kUnsupported};
+
+fi_ops_cm connection_ops{sizeof(fi_ops_cm), set_name, get_name,     kUnsupported, kUnsupported, listen,
+                         kUnsupported,      reject,   kUnsupported, kUnsupported};
+
+Pep::Pep(Fabric& fabric, const fi_info* info, void* context)
+    : Object(FI_CLASS_PEP, base_ops, context), endpoint(fabric, info) {
+    ops = &endpoint_ops;
+    cm = &connection_ops;
+}
+
+} // namespace
+
+int open_passive_endpoint(fid_fabric* fabric, fi_info* info, fid_pep** result, void* context) noexcept {
+    return open_object<Pep, log::Level::error>(result, Fabric::from(fabric), info, context);
+}
+
+} // namespace ibx::ofi

@@ -1,0 +1,69 @@
+#include "ofi/ports.h"
+
+#include <algorithm>
+
+#include "support/failure.h"
+
+namespace ibx::ofi {
+namespace {
+
+Address subnet(const Address& address, unsigned prefix_length) {
+    Address::Ip ip = address.ip();
+    for (unsigned bit = prefix_length; bit < 8 * ip.size(); ++bit) ip[bit / 8] &= ~(0x80 >> bit % 8);
+    return {address.family(), ip, 0};
+}
+
+} // namespace
+
+std::string domain_name(const Port& port) {
+    return port.number == 1 ? port.device : concat(port.device, ":", port.number);
+}
+
+std::string fabric_name(const Port& port) {
+    if (is_shm_port(port) || port.addresses.empty()) return port.device;
+    return concat(subnet(port.addresses.front(), port.prefix_length).host(), "/", port.prefix_length);
+}
+
+Port shm_port(const Settings& settings) { return shm_driver().ports(settings).front(); }
+
+Port find_port(const char* domain, const Settings& settings) {
+    if (!domain) fail(FI_EINVAL, "the fi_info names no domain; use one from fi_getinfo");
+    if (is_shm_port({.device = domain})) return shm_port(settings);
+    for (Port& port : adapter_ports(settings)) {
+        if (domain_name(port) == domain) return std::move(port);
+    }
+    fail(FI_ENODEV, "there is no domain ", quote(domain), "; ibx_info lists the adapters");
+}
+
+Locality locate(const Port& port) {
+    return is_shm_port(port) ? Locality{} : locate_adapter(port.device, port.interface);
+}
+
+bool has_address(const Port& port, const Address& address) {
+    return std::any_of(port.addresses.begin(), port.addresses.end(),
+                       [&](const Address& own) { return own.same_host(address); });
+}
+
+bool shares_subnet(const Port& port, const Address& address) {
+    return !port.addresses.empty() &&
+           subnet(address, port.prefix_length) == subnet(port.addresses.front(), port.prefix_length);
+}
+
+std::optional<Address> default_address(const Port& port, sa_family_t family) {
+    const auto rank = [](const Address& address) {
+        return address.family() == AF_INET ? 0 : address.is_link_local() ? 2 : 1;
+    };
+    std::optional<Address> best;
+    for (const Address& address : port.addresses) {
+        if (family != AF_UNSPEC && address.family() != family) continue;
+        if (!best || rank(address) < rank(*best)) best = address;
+    }
+    return best;
+}
+
+Address public_name(const Port& port, const Address& bound) {
+    return bound.is_any() ? default_address(port, bound.family()).value_or(bound).with_port(bound.port())
+                          : bound;
+}
+
+} // namespace ibx::ofi

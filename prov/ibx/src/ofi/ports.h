@@ -1,0 +1,28 @@
+#pragma once
+
+#include "link/drivers.h"
+#include "memory/topology.h"
+
+// Ports as libfabric sees them: a domain each, with a name and addresses.
+namespace ibx::ofi {
+
+std::string domain_name(const Port& port); // "mlx5_0", "mlx5_0:2" for a second port, or "shm"
+std::string fabric_name(const Port& port); // its subnet, so that ports that reach each other share it
+
+Port shm_port(const Settings& settings);
+
+// Throws Failure if there is no such domain.
+Port find_port(const char* domain, const Settings& settings);
+
+Locality locate(const Port& port);
+
+bool has_address(const Port& port, const Address& address);
+bool shares_subnet(const Port& port, const Address& address);
+
+// The address that the port goes by. With AF_UNSPEC, IPv4 is preferred.
+std::optional<Address> default_address(const Port& port, sa_family_t family);
+
+// The address itself, or the port's if it is the wildcard, which no peer could dial.
+Address public_name(const Port& port, const Address& bound);
+
+} // namespace ibx::ofi

@@ -1,0 +1,102 @@
+// fi_rma(3).
+
+#include "protocol/rma.h"
+
+#include "ofi/arguments.h"
+
+namespace ibx::ofi {
+namespace {
+
+struct Call {
+    uint64_t flags; // with FI_READ or FI_WRITE
+    fi_addr_t peer;
+    void* context;
+    uint64_t data;
+};
+
+ssize_t post(Ep& ep, const Buffer& memory, std::span<const wire::Target> targets, const Call& call) {
+    ep.permit(call.flags & (FI_READ | FI_WRITE));
+    const uint64_t flags =
+        FI_RMA | (call.flags & FI_READ ? call.flags & ~(FI_INJECT | FI_REMOTE_CQ_DATA) : call.flags);
+    check_inject_size(flags, memory.size());
+    return accepted_or_busy(
+        post_rma(ep.peer_at(call.peer), memory, {flags, call.data, call.context, targets}));
+}
+
+ssize_t post_one(Ep& ep, const void* start, size_t length, void* descriptor, uint64_t address, uint64_t key,
+                 const Call& call) {
+    return locked(ep.engine.lock, [&] {
+        check_memory(start, length);
+        const wire::Target target{address, length, key};
+        return post(ep, {start, length, descriptor}, {&target, 1}, call);
+    });
+}
+
+template <uint64_t direction, typename Pointer>
+ssize_t transfer(fid_ep* handle, Pointer start, size_t length, void* descriptor, fi_addr_t peer,
+                 uint64_t address, uint64_t key, void* context) {
+    Ep& ep = Ep::from(handle);
+    return post_one(ep, start, length, descriptor, address, key,
+                    {direction | ep.transmit.defaults, peer, context});
+}
+
+template <uint64_t direction>
+ssize_t transfer_vector(fid_ep* handle, const iovec* iov, void** descriptors, size_t count, fi_addr_t peer,
+                        uint64_t address, uint64_t key, void* context) {
+    Ep& ep = Ep::from(handle);
+    return locked(ep.engine.lock, [&] {
+        const Buffer memory = gather(iov, descriptors, count);
+        const wire::Target target{address, memory.size(), key};
+        return post(ep, memory, {&target, 1}, {direction | ep.transmit.defaults, peer, context});
+    });
+}
+
+template <uint64_t direction>
+ssize_t transfer_described(fid_ep* handle, const fi_msg_rma* call, uint64_t flags) {
+    Ep& ep = Ep::from(handle);
+    return locked(ep.engine.lock, [&] {
+        require(call, "the call's description is null");
+        const Buffer memory = gather(call->msg_iov, call->desc, call->iov_count);
+        const Targets targets = gather_targets(call->rma_iov, call->rma_iov_count);
+        require(targets.length == memory.size(), "the local and the remote iovecs differ in total length");
+        return post(ep, memory, targets.span(),
+                    {direction | memory_flags(ep, flags), call->addr, call->context, call->data});
+    });
+}
+
+ssize_t inject(fid_ep* handle, const void* start, size_t length, fi_addr_t peer, uint64_t address,
+               uint64_t key) {
+    Ep& ep = Ep::from(handle);
+    return post_one(ep, start, length, nullptr, address, key, {FI_WRITE | memory_inject_flags(ep), peer});
+}
+
+ssize_t write_with_data(fid_ep* handle, const void* start, size_t length, void* descriptor, uint64_t data,
+                        fi_addr_t peer, uint64_t address, uint64_t key, void* context) {
+    Ep& ep = Ep::from(handle);
+    const uint64_t flags = FI_WRITE | FI_REMOTE_CQ_DATA | ep.transmit.defaults;
+    return post_one(ep, start, length, descriptor, address, key, {flags, peer, context, data});
+}
+
+ssize_t inject_with_data(fid_ep* handle, const void* start, size_t length, uint64_t data, fi_addr_t peer,
+                         uint64_t address, uint64_t key) {
+    Ep& ep = Ep::from(handle);
+    const uint64_t flags = FI_WRITE | FI_REMOTE_CQ_DATA | memory_inject_flags(ep);
+    return post_one(ep, start, length, nullptr, address, key, {flags, peer, nullptr, data});
+}
+
+} // namespace
+
+fi_ops_rma rma_ops{
+    .size = sizeof(fi_ops_rma),
+    .read = transfer<FI_READ, void*>,
+    .readv = transfer_vector<FI_READ>,
+    .readmsg = transfer_described<FI_READ>,
+    .write = transfer<FI_WRITE, const void*>,
+    .writev = transfer_vector<FI_WRITE>,
+    .writemsg = transfer_described<FI_WRITE>,
+    .inject = inject,
+    .writedata = write_with_data,
+    .injectdata = inject_with_data,
+};
+
+} // namespace ibx::ofi

@@ -1,0 +1,46 @@
+#include "ofi/waiting.h"
+
+#include <cstdio>
+#include <cstring>
+
+#include "ofi/object.h"
+
+namespace ibx::ofi {
+
+bool is_waitable(fi_wait_obj kind) {
+    if (kind == FI_WAIT_NONE) return false;
+    require(kind == FI_WAIT_UNSPEC || kind == FI_WAIT_FD || kind == FI_WAIT_YIELD,
+            "that wait object is not supported; use FI_WAIT_FD or FI_WAIT_UNSPEC", FI_ENOSYS);
+    return true;
+}
+
+int control_wait(int command, void* argument, int fd) {
+    if (command != FI_GETWAIT && command != FI_GETWAITOBJ) return -FI_ENOSYS;
+    if (!argument) return -FI_EINVAL;
+    if (command == FI_GETWAITOBJ) {
+        *static_cast<fi_wait_obj*>(argument) = fd < 0 ? FI_WAIT_NONE : FI_WAIT_FD;
+        return 0;
+    }
+    if (fd < 0) return -FI_ENODATA;
+    *static_cast<int*>(argument) = fd;
+    return 0;
+}
+
+void give_error_data(const std::string& kept, uint32_t api_version, void*& data, size_t& size) {
+    const bool has_size_field = api_version >= FI_VERSION(1, 5);
+    if (has_size_field && size > 0 && data) {
+        size = kept.copy(static_cast<char*>(data), size);
+        return;
+    }
+    data = kept.empty() ? nullptr : const_cast<char*>(kept.data());
+    if (has_size_field) size = kept.size();
+}
+
+const char* error_text(int error, const char* reason, char* buffer, size_t size) {
+    const char* text = reason && *reason ? reason : fi_strerror(error);
+    if (!buffer || size == 0) return text;
+    std::snprintf(buffer, size, "%s", text);
+    return buffer;
+}
+
+} // namespace ibx::ofi
