@@ -13,6 +13,7 @@ namespace ibx::test {
 namespace {
 
 thread_local std::vector<fid_cq*> driven_queues;
+thread_local std::function<void()> waiting_work;
 
 // A yield can cost a whole time slice on a loaded machine, so a wait polls a few times first.
 constexpr unsigned kPollsPerYield = 16;
@@ -32,7 +33,10 @@ Driven::~Driven() { std::erase(driven_queues, cq_); }
 
 void progress() {
     for (fid_cq* cq : driven_queues) fi_cq_read(cq, nullptr, 0);
+    if (waiting_work) waiting_work();
 }
+
+void while_waiting(std::function<void()> work) { waiting_work = std::move(work); }
 
 void progress_for(Clock::duration duration) {
     const auto end = Clock::now() + duration;

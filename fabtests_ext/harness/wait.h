@@ -31,6 +31,8 @@ private:
 // Drives each of this thread's queues once, taking no completion.
 void progress();
 void progress_for(Clock::duration duration);
+// Has progress() also run this, for tests in which nothing happens by itself. An empty function removes it.
+void while_waiting(std::function<void()> work);
 
 void wait_until(const char* what, const std::function<bool()>& done, Where where = {});
 
