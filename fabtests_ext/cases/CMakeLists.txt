@@ -21,9 +21,6 @@ add_executable(ibx_blackbox
     survival_test.cpp
     threads_test.cpp)
 target_link_libraries(ibx_blackbox PRIVATE ibx_harness)
-if(NOT TARGET ibx_on_sim)
-    return()
-endif()
 add_dependencies(ibx_blackbox ibx ibx_on_sim)
 
 function(add_blackbox_run name)

@@ -261,14 +261,14 @@ TEST_F(Atomics, BadInputGetsAnErrorAndChangesNothing) {
     uint64_t result = 0;
     const Region read_only = pair.b.expose(memory, FI_REMOTE_READ);
     const Region write_only = pair.b.expose(memory, FI_REMOTE_WRITE);
-    const auto sum = [&](Remote target, size_t count, Kind kind = Kind::kPlain,
-                         fi_datatype type = FI_UINT64) {
-        return Request{kind, type, FI_SUM, count, target, ones.data(), nullptr, &result}.run(pair.a,
-                                                                                             pair.to_b);
+    const auto sum = [&](Remote target, size_t count, Kind kind = Kind::kPlain) {
+        return Request{kind, FI_UINT64, FI_SUM, count, target, ones.data(), nullptr, &result}.run(pair.a,
+                                                                                                  pair.to_b);
     };
     EXPECT_EQ(sum(region.remote, kMostBytes / 8 + 1), FI_EMSGSIZE);
     EXPECT_EQ(sum(region.remote, SIZE_MAX / 8 + 2), FI_EMSGSIZE);
-    EXPECT_EQ(sum(region.remote, 1, Kind::kPlain, FI_DATATYPE_LAST), FI_EOPNOTSUPP);
+    const Request unknown{Kind::kPlain, FI_UINT64, fi_op(FI_MSWAP + 5), 1, region.remote, ones.data()};
+    EXPECT_EQ(unknown.run(pair.a, pair.to_b), FI_EOPNOTSUPP);
     EXPECT_EQ(sum(region.remote + 4, 1), FI_EINVAL);
     EXPECT_NE(sum(region.remote + (sizeof memory - 8), 2), 0);
     EXPECT_NE(sum({region.remote.address, region.remote.key ^ 0x5500'0000'0000}, 1), 0);

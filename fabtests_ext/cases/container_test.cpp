@@ -169,10 +169,8 @@ TEST_F(FieldOnShmInConfinedProcesses, AnAddressNeedsNoFileAndIsFreedByDeath) {
         EXPECT_EQ(child.receive<size_t>(), 1U);
         round_trip(node, to_child, kLarge);
 
-        const Domain domain(first_info(hints_for({.source = name}).get()));
-        Owned<fid_ep> duplicate;
-        EXPECT_EQ(fi_endpoint(domain.domain.get(), domain.info.get(), out(duplicate), nullptr),
-                  -FI_EADDRINUSE);
+        const Node duplicate({.source = name, .enable = false});
+        EXPECT_EQ(fi_enable(duplicate.ep()), -FI_EADDRINUSE);
     }
 }
 

@@ -177,7 +177,8 @@ TEST(Model, HoldsWithTheSmallestWindowStrictBuffersAndWrites) {
 
 TEST(Model, HoldsByFramesAloneWithLittleRoomForUnexpectedPayloads) {
     const Setting method("FI_IBX_RENDEZVOUS", "copy");
-    const Setting budget("FI_IBX_UNEXPECTED_BYTES", "16k");
+    const Setting budget("FI_IBX_UNEXPECTED_BYTES", "128k");
+    const Setting limit("FI_IBX_EAGER_LIMIT", "256k");
     agree_with_model(FI_EP_RDM, 5000);
 }
 

@@ -40,7 +40,7 @@ protected:
 };
 
 // A process that runs body(Pipe&) with the present environment and stderr. It is forked from a copy of the
-// program made before any test ran, so it inherits no libfabric state and the body must capture by value.
+// program made before any test ran, so it inherits no libfabric object and the body must capture by value.
 // The destructor kills it.
 class Child : public Pipe {
 public:

@@ -31,6 +31,14 @@ void leave_out_what_does_not_apply() {
     GTEST_FLAG_SET(filter, filter);
 }
 
+// Starting libfabric is slow, so children inherit that work, unless it would open an adapter for them.
+void start_libfabric_for_children() {
+    if (variable("FI_IBX_LINK") != "shm") return;
+    fi_param* parameters = nullptr;
+    int count = 0;
+    if (fi_getparams(&parameters, &count) == 0) fi_freeparams(parameters);
+}
+
 } // namespace
 } // namespace ibx::test
 
@@ -38,6 +46,7 @@ int main(int argc, char** argv) {
     setenv("FI_PROVIDER", "ibx", 0);
     testing::InitGoogleTest(&argc, argv);
     ibx::test::leave_out_what_does_not_apply();
+    ibx::test::start_libfabric_for_children();
     ibx::test::start_nursery();
     testing::UnitTest::GetInstance()->listeners().Append(new ibx::test::Watchdog);
     testing::AddGlobalTestEnvironment(new ibx::test::LinkProof);
