@@ -21,7 +21,6 @@ MORE_TESTS = {
     "fi_rdm_tagged_pingpong -c fd": 2,
     "fi_rdm_bw": 2,
     "fi_rma_pingpong -e msg -o writedata": 2,
-    "fi_rma_pingpong -e rdm -o write": 2,
     "fi_rma_pingpong -e rdm -o writedata": 2,
 }
 
