@@ -1,3 +1,4 @@
 ibx_layer(ibx_link drivers.cpp self_link.cpp)
 add_subdirectory(shm)
 add_subdirectory(verbs)
+add_subdirectory(proxy)

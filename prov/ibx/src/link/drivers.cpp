@@ -6,8 +6,7 @@ namespace ibx {
 namespace {
 
 LinkDriver network_driver(const Settings& settings) {
-    if (settings.link == LinkChoice::proxy)
-        fail(FI_ENOSYS, "this build has no proxy link; unset FI_IBX_LINK");
+    if (settings.link == LinkChoice::proxy) return {LinkKind::proxy, &proxy_driver()};
     return {LinkKind::verbs, &verbs_driver()};
 }
 

@@ -4,18 +4,13 @@
 
 #include "link/shm/layout.h"
 #include "link/shm/sealed_memory.h"
+#include "link/shm/wire_address.h"
 #include "support/failure.h"
 
 namespace ibx::shm {
 namespace {
 
 constexpr std::array<char, 4> kMagic{'i', 'b', 'x', 's'};
-
-struct WireAddress {
-    uint16_t ip_version; // 4, 6, or 0 for no address
-    uint16_t port;
-    Address::Ip ip;
-};
 
 struct Packet {
     std::array<char, 4> magic;
@@ -29,16 +24,6 @@ struct Packet {
     std::byte greeting[76];
 };
 static_assert(sizeof(Packet) == 128 && sizeof Packet::greeting >= kMaxGreeting);
-
-WireAddress encode(const Address& address) {
-    if (!address.valid()) return {};
-    return {static_cast<uint16_t>(address.family() == AF_INET ? 4 : 6), address.port(), address.ip()};
-}
-
-Address decode(const WireAddress& address) {
-    if (address.ip_version != 4 && address.ip_version != 6) return {};
-    return {static_cast<sa_family_t>(address.ip_version == 4 ? AF_INET : AF_INET6), address.ip, address.port};
-}
 
 void check(const Packet& packet, size_t size) {
     using enum Handshake::Kind;

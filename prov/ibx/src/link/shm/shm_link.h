@@ -7,6 +7,8 @@ namespace ibx::shm {
 // Polls the connections that are in use and leaves the others to the doorbell.
 class ShmLink final : public Link {
 public:
+    static constexpr size_t kMostEvents = 2 * ShmConnection::kEventsPerPoll; // in one batch
+
     // With any other kind than shm, peers' memory is never read.
     explicit ShmLink(const Settings& settings, LinkKind kind = LinkKind::shm);
     ~ShmLink() override;
@@ -54,7 +56,7 @@ private:
     unsigned polls_left_in_round_ = kPollsPerRound;
     UniqueFd doorbell_memory_;
     Doorbell doorbell_;
-    std::array<LinkEvent, 2 * ShmConnection::kEventsPerPoll> events_;
+    std::array<LinkEvent, kMostEvents> events_;
 
     std::array<Group, Doorbell::kGroups> groups_; // these and retired_ own the connections
     Group retired_;

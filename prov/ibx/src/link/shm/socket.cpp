@@ -48,6 +48,12 @@ Socket Socket::create() {
     return Socket(checked(socket(AF_UNIX, SOCK_SEQPACKET | kFlags, 0), "creating a Unix socket"));
 }
 
+std::pair<Socket, Socket> Socket::pair() {
+    int ends[2];
+    checked(socketpair(AF_UNIX, SOCK_SEQPACKET | kFlags, 0, ends), "creating a pair of Unix sockets");
+    return {Socket(ends[0]), Socket(ends[1])};
+}
+
 Socket Socket::bind(std::string_view name) {
     const UnixAddress address(name);
     Socket socket = create();

@@ -23,6 +23,8 @@ public:
     };
 
     Socket() = default;
+    explicit Socket(UniqueFd fd) : fd_(std::move(fd)) {}
+    static std::pair<Socket, Socket> pair();
 
     // Empty if the name is taken.
     static Socket bind(std::string_view name);

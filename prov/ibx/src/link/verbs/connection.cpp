@@ -1,5 +1,7 @@
 #include "link/verbs/connection.h"
 
+#include "link/verbs/relaying.h"
+
 #include <rdma/fi_errno.h>
 
 #include <algorithm>
@@ -312,6 +314,15 @@ bool VerbsConnection::report_finished() noexcept {
         link_.events.add(this, LinkEvent::Kind::transferred).transfer = transfer;
     }
     return false;
+}
+
+void VerbsConnection::withhold_credits(bool withhold) noexcept {
+    credits_.allow_noops(!withhold);
+    if (credits_.noop_due()) alert();
+}
+
+void withhold_credits(Connection& connection, bool withhold) noexcept {
+    static_cast<VerbsConnection&>(connection).withhold_credits(withhold);
 }
 
 } // namespace ibx::verbs

@@ -52,6 +52,7 @@ public:
     void restock() noexcept;
     void probe() noexcept;
     void hurry_transfers() noexcept;
+    void withhold_credits(bool withhold) noexcept;
     // Called kSweepsPerTimeout times in each peer timeout.
     void keep_alive() noexcept;
     static constexpr unsigned kSweepsPerTimeout = 6;

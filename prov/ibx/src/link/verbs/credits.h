@@ -16,7 +16,8 @@ public:
         : available_(peer_window),
           peer_window_(peer_window),
           granted_(own_window),
-          noop_threshold_(half(own_window)) {}
+          noop_threshold_(half(own_window)),
+          own_window_(own_window) {}
 
     bool can_send() const { return available_ > 0; }
     bool noop_due() const { return owed_ >= noop_threshold_; }
@@ -42,6 +43,8 @@ public:
     // There is room again for this many of the frames that arrived.
     void release(unsigned count) { owed_ += count; }
 
+    void allow_noops(bool allow) { noop_threshold_ = allow ? half(own_window_) : own_window_ + 1; }
+
     unsigned available() const { return available_; }
     unsigned granted() const { return granted_; }
     unsigned owed() const { return owed_; }
@@ -60,6 +63,7 @@ private:
     unsigned granted_ = 0; // what the peer may still send
     unsigned owed_ = 0;
     unsigned noop_threshold_ = 1;
+    unsigned own_window_ = 0;
 };
 
 } // namespace ibx::verbs

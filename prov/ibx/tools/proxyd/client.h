@@ -1,0 +1,84 @@
+#pragma once
+
+#include <list>
+
+#include "loop.h"
+#include "options.h"
+#include "relay.h"
+
+namespace ibx::proxyd {
+
+// The adapter ports' verbs links, each opened when a client first needs it.
+class Adapters {
+public:
+    Adapters(Loop& loop, const Settings& settings) : loop_(loop), settings_(settings) {}
+
+    Loop::DrivenLink& link_for(const proxy::Order& order); // throws Failure
+
+private:
+    struct Open {
+        Open(Loop& loop, const Port& which, const Settings& settings)
+            : port(which),
+              link(loop, verbs_driver().open(which, settings), Loop::DrivenLink::Side::adapter) {}
+        Port port;
+        Loop::DrivenLink link;
+    };
+
+    Loop& loop_;
+    const Settings& settings_;
+    std::list<Open> open_;
+};
+
+struct Surroundings {
+    const Options& options;
+    const Settings& settings;
+    Loop& loop;
+    Adapters& adapters;
+};
+
+// All that the daemon holds for one process. Nothing here is named by an id that another could guess:
+// each listener, request and connection is reached only through its own socket.
+class Client {
+public:
+    Client(const Surroundings& surroundings, const ucred& process)
+        : around_(surroundings), process_(process) {}
+
+    bool is(const ucred& process) const { return process.pid == process_.pid && process.uid == process_.uid; }
+    bool holds_nothing() const { return conversations_.empty() && relays_.empty(); }
+
+    // Takes a socket on which an order is to come. Past a limit it throws Failure, and leaves the socket.
+    void add(shm::Socket& socket) { converse(socket); }
+
+    void forget_finished_relays();
+
+private:
+    // A socket that is not yet a connection, or never will be one.
+    struct Conversation {
+        shm::Socket socket;
+        std::optional<proxy::Order> order;  // once it has come
+        std::unique_ptr<Request> request;   // the peer's, which this socket is to answer
+        std::unique_ptr<Listener> listener; // after `listen`
+        std::optional<Loop::Watch> socket_watch;
+        std::optional<Loop::Watch> listener_watch;
+    };
+
+    Conversation& converse(shm::Socket& socket);
+    void hear(Conversation& conversation) noexcept;
+    bool take_order(Conversation& conversation);
+    void list_ports(const Conversation& conversation) const;
+    void listen(Conversation& conversation);
+    void pass_requests_on(Conversation& listening) noexcept;
+    bool start_relay(Conversation& conversation);
+    void check_limits() const;
+
+    const Surroundings& around_;
+    const ucred process_;
+    std::optional<Loop::DrivenLink> rings_; // its own, so that it shares no doorbell with another client
+    std::list<Conversation> conversations_;
+    std::list<Relay> relays_;
+};
+
+// Answers an order with an error, as far as the socket takes it.
+void send_refusal(const shm::Socket& socket, const std::exception& cause) noexcept;
+
+} // namespace ibx::proxyd

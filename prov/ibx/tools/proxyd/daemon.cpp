@@ -1,0 +1,91 @@
+#include "daemon.h"
+
+#include <sys/signalfd.h>
+
+#include <csignal>
+
+#include "support/failure.h"
+#include "support/log.h"
+
+namespace ibx::proxyd {
+namespace {
+
+using namespace std::chrono_literals;
+
+UniqueFd catch_termination() {
+    sigset_t signals;
+    sigemptyset(&signals);
+    sigaddset(&signals, SIGTERM);
+    sigaddset(&signals, SIGINT);
+    sigprocmask(SIG_BLOCK, &signals, nullptr);
+    return UniqueFd(checked(signalfd(-1, &signals, SFD_CLOEXEC), "watching for signals"));
+}
+
+// Closing a socket with a packet unread would reset it, and the caller would never see the reason.
+void turn_away(const shm::Socket& caller, const std::exception& cause) {
+    send_refusal(caller, cause);
+    shutdown(caller.fd(), SHUT_RD);
+    caller.discard_nudges();
+}
+
+} // namespace
+
+Daemon::Daemon(const Options& options, const Settings& settings)
+    : signals_(catch_termination()),
+      signal_watch_(loop_, signals_.get(), [this] { loop_.stop(); }),
+      door_(options),
+      adapters_(loop_, settings),
+      surroundings_{options, settings, loop_, adapters_} {}
+
+Client& Daemon::client_for(const ucred& process) {
+    const Options& options = surroundings_.options;
+    if (std::find(options.users.begin(), options.users.end(), process.uid) == options.users.end()) {
+        fail(FI_EACCES, "user ", process.uid, " is not served; start the daemon with --allow-user ",
+             process.uid);
+    }
+    for (Client& client : clients_) {
+        if (client.is(process)) return client;
+    }
+    if (clients_.size() >= options.most_clients) fail(FI_ENOSPC, "past --max-clients ", options.most_clients);
+    return clients_.emplace_back(surroundings_, process);
+}
+
+void Daemon::admit() noexcept {
+    shm::Socket caller;
+    try {
+        caller = door_.socket().accept();
+        if (caller) client_for(caller.peer()).add(caller);
+    } catch (const std::exception& caught) {
+        log::error("refused a caller: ", caught.what());
+        if (caller) return turn_away(caller, caught);
+        door_watch_.reset(); // out of descriptors; the caller waits in the backlog
+        door_opens_ = now() + 1s;
+    }
+}
+
+void Daemon::on_event(const LinkEvent& event) noexcept {
+    Relay& relay = *static_cast<Relay*>(event.connection->owner);
+    if (relay.on_event(event) && !relay.linked()) unsettled_.push_back(relay);
+}
+
+TimePoint Daemon::tidy(TimePoint now) noexcept {
+    bool any_finished = false;
+    for (Relay& relay : unsettled_) {
+        if (!relay.settle(now)) relay.unlink();
+        any_finished |= relay.finished();
+    }
+    for (Client& client : clients_) {
+        if (any_finished) client.forget_finished_relays();
+    }
+    clients_.remove_if([](const Client& client) { return client.holds_nothing(); });
+
+    try {
+        if (!door_watch_ && now >= door_opens_)
+            door_watch_.emplace(loop_, door_.socket().fd(), [this] { admit(); });
+    } catch (const std::exception&) {
+        door_opens_ = now + 1s;
+    }
+    return !unsettled_.empty() ? now + 1ms : door_watch_ ? kNever : door_opens_;
+}
+
+} // namespace ibx::proxyd

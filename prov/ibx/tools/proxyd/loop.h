@@ -1,0 +1,70 @@
+#pragma once
+
+#include <functional>
+
+#include "link/link.h"
+#include "support/handles.h"
+
+namespace ibx::proxyd {
+
+// The daemon's one thread. It polls the links while frames flow, and otherwise sleeps.
+class Loop {
+public:
+    // Calls a function while a descriptor is readable. The function may destroy its own Watch.
+    class Watch {
+    public:
+        Watch(Loop& loop, int fd, std::function<void()> on_readable);
+        Watch(const Watch&) = delete;
+        ~Watch() { loop_.control_.remove(fd_); }
+
+    private:
+        friend class Loop;
+        Loop& loop_;
+        int fd_;
+        std::function<void()> on_readable_;
+    };
+
+    // Keeps a link polled, serviced and armed.
+    class DrivenLink : public Hook<> {
+    public:
+        enum class Side { client, adapter };
+
+        DrivenLink(Loop& loop, std::unique_ptr<Link> link, Side side);
+        ~DrivenLink() { loop_.sleep_.remove(link_->wake_fd()); }
+
+        Link* operator->() const { return link_.get(); }
+
+    private:
+        friend class Loop;
+        Loop& loop_;
+        std::unique_ptr<Link> link_;
+        TimePoint service_due_{};
+        Watch service_watch_;
+    };
+
+    class Handler {
+    public:
+        virtual void on_event(const LinkEvent& event) noexcept = 0;
+        // Runs between rounds, when no batch is in hand. Says when it next must.
+        virtual TimePoint tidy(TimePoint now) noexcept = 0;
+
+    protected:
+        ~Handler() = default;
+    };
+
+    Loop() { sleep_.add(control_.fd()); }
+
+    void run(Handler& handler);
+    void stop() { stopped_ = true; }
+
+private:
+    bool poll(Handler& handler);
+    TimePoint attend(Handler& handler);
+
+    FdSet control_;
+    FdSet sleep_;
+    List<DrivenLink> links_; // the adapters' last, so that they ring for what the clients' brought
+    bool stopped_ = false;
+};
+
+} // namespace ibx::proxyd

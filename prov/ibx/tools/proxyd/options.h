@@ -1,0 +1,22 @@
+#pragma once
+
+#include <sys/types.h>
+
+#include <optional>
+#include <string>
+#include <vector>
+
+namespace ibx::proxyd {
+
+struct Options {
+    std::string socket;
+    std::vector<uid_t> users;
+    size_t most_clients = 256;
+    size_t most_connections = 1024; // of one client, with its listeners and the requests that wait for it
+    size_t most_memory = size_t{4} << 30; // of one client
+
+    // Nothing after --help or --version, which it answers. Throws Failure.
+    static std::optional<Options> parse(int argc, char** argv, std::string default_socket);
+};
+
+} // namespace ibx::proxyd

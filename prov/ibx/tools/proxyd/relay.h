@@ -1,0 +1,52 @@
+#pragma once
+
+#include <deque>
+
+#include "link/proxy/wire.h"
+
+namespace ibx::proxyd {
+
+// Joins a client's rings to a verbs connection. A frame is copied once, from the one to the other; only
+// while that side has no room does it wait here, and then its sender is held back.
+class Relay : public Hook<> {
+public:
+    Relay(ConnectionHandle client, ConnectionHandle peer);
+
+    // Whether the relay now needs settle().
+    bool on_event(const LinkEvent& event) noexcept;
+
+    // Does what no event will prompt. False once there is nothing more of that kind.
+    bool settle(TimePoint now) noexcept;
+
+    bool finished() const { return !client_ && !peer_; }
+
+private:
+    using Record = proxy::Record;
+
+    struct Entry {
+        Record::Type type;
+        std::vector<std::byte> body;
+    };
+
+    void on_client_event(const LinkEvent& event);
+    void on_peer_event(const LinkEvent& event);
+    void take_request(Bytes entry);
+    bool forward(Record::Type type, Bytes body);
+    void forward_waiting();
+    void tell(Record::Type type, Bytes body = {});
+    bool write_record(Record::Type type, Bytes body);
+    void tell_waiting();
+    void end_peer(int error, std::string_view reason, Bytes greeting);
+    bool unsettled() const;
+
+    ConnectionHandle client_;
+    ConnectionHandle peer_;
+    size_t max_frame_ = 0; // 0 until the peer is up, so that no request is valid before
+    std::deque<Entry> to_peer_;
+    std::deque<Entry> to_client_;
+    unsigned held_ = 0;      // requests whose completion the client has not been told
+    unsigned completed_ = 0; // of those, the ones that have left
+    TimePoint linger_until_ = kNever;
+};
+
+} // namespace ibx::proxyd
