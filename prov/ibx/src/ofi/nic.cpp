@@ -37,8 +37,10 @@ fid_nic* build(const fi_device_attr& device, const fi_bus_attr& bus, const fi_li
 int control(fid* handle, int command, void* argument) {
     if (command != FI_DUP) return -FI_ENOSYS;
     const auto& nic = *reinterpret_cast<fid_nic*>(handle);
+    // fi_dupinfo passes a copy of the original's pointer, and frees whatever is there if this fails.
+    fid_nic*& copy = *static_cast<fid_nic**>(argument) = nullptr;
     return guarded([&] {
-        *static_cast<fid_nic**>(argument) = build(*nic.device_attr, *nic.bus_attr, *nic.link_attr);
+        copy = build(*nic.device_attr, *nic.bus_attr, *nic.link_attr);
         return 0;
     });
 }

@@ -67,9 +67,11 @@ private:
 
     // Not everything that is waited for here rings a bell, so it sleeps in short spells.
     void wait_for(auto busy) {
-        for (bool done = false; !done && now() < start_ + timeout_;) {
-            endpoint_.engine.nap(now() + kDrainInterval, [&] { return done = !any_peer(busy); });
-        }
+        bool done = false;
+        const auto ready = [&] { return done = !any_peer(busy); };
+        // By reference, since a copy would allocate, and closing must not fail.
+        while (!done && now() < start_ + timeout_)
+            endpoint_.engine.nap(now() + kDrainInterval, std::cref(ready));
     }
 
     Endpoint& endpoint_;
