@@ -66,7 +66,9 @@ Info first_info(const fi_info* hints, const char* node, const char* service, uin
     Info all;
     check(fi_getinfo(kApiVersion, node, service, flags, hints, out(all)));
     require(std::strcmp(all->fabric_attr->prov_name, "ibx") == 0, "the provider's name is exactly ibx");
-    return Info(fi_dupinfo(all.get()));
+    Info first(fi_dupinfo(all.get()));
+    require(first != nullptr, "the answer can be copied");
+    return first;
 }
 
 Domain::Domain(Info chosen) : info(std::move(chosen)) {

@@ -1,0 +1,28 @@
+# The provider's own objects, over the simulated adapter and a virtual clock. libfabric loads the library as a
+# provider, and the tests link it to reach its controls.
+set(folder ${PROJECT_BINARY_DIR}/simulation)
+set(allocators
+    _Znwm _Znam _ZnwmSt11align_val_t _ZdlPv _ZdaPv _ZdlPvm _ZdaPvm _ZdlPvmSt11align_val_t
+    malloc calloc strdup mmap munmap eventfd epoll_create1 epoll_ctl)
+list(TRANSFORM allocators PREPEND LINKER:--wrap=)
+
+add_library(ibx_in_simulation SHARED allocations.cpp virtual_time.cpp)
+target_link_libraries(ibx_in_simulation PRIVATE ${IBX_LAYERS} ibx_sim)
+target_link_options(ibx_in_simulation PRIVATE
+    ${allocators} LINKER:-z,nodelete LINKER:--version-script=${CMAKE_CURRENT_SOURCE_DIR}/exports.map)
+set_target_properties(ibx_in_simulation PROPERTIES OUTPUT_NAME ibx-fi LIBRARY_OUTPUT_DIRECTORY ${folder})
+
+add_executable(ibx_simulation
+    adapter_events_test.cpp cluster.cpp cluster_test.cpp failure_test.cpp ledger.cpp malformed_test.cpp member.cpp
+    scale_test.cpp stage.cpp wake_test.cpp)
+target_include_directories(ibx_simulation PRIVATE .. ../../src)
+target_compile_definitions(ibx_simulation PRIVATE IBX_SIMULATION_DIRECTORY="${folder}")
+target_link_libraries(ibx_simulation PRIVATE ibx_in_simulation ibx_harness)
+
+add_test(NAME simulation.seeds COMMAND ibx_simulation --gtest_brief=1 --gtest_filter=WholeSystem.*)
+set_tests_properties(simulation.seeds PROPERTIES LABELS native TIMEOUT 1800)
+foreach(personality infiniband iwarp)
+    add_test(NAME simulation.${personality} COMMAND ibx_simulation --gtest_brief=1 --gtest_filter=-WholeSystem.*)
+    set_tests_properties(simulation.${personality} PROPERTIES
+        ENVIRONMENT IBX_SIM=${personality} LABELS native TIMEOUT 1800)
+endforeach()

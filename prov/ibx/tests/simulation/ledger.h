@@ -1,0 +1,71 @@
+// What the whole-system simulation knows must be true of each operation.
+#pragma once
+
+#include <map>
+#include <set>
+
+#include "simulation/stage.h"
+
+namespace ibx::simulation {
+
+struct Record {
+    enum class Kind { send, receive, write, read, add };
+
+    Kind kind;
+    size_t owner;       // members are numbered
+    size_t incarnation; // of the owner
+    size_t peer;        // kAnyMember for an undirected receive
+    Buffer local;
+    Buffer remote;      // where a write goes, or a read comes from
+    uint64_t flags = 0; // FI_INJECT promises no completion
+    uint64_t number = 0;
+    bool ended = false;
+    bool failed = false;
+    bool cancelled = false;
+    bool delivered = false;
+};
+
+constexpr size_t kAnyMember = ~size_t{0};
+
+// Checks that each operation ends once, that messages arrive once, intact and in order, and that errors come
+// only where a fault explains them. It throws when something is not so.
+class Ledger {
+public:
+    // The record's address is the operation's context. Its number is a message's tag and the seed of its
+    // data.
+    Record& open(const Record& record);
+    // The call that opened the newest record was refused.
+    void withdraw();
+    void complete(size_t member, const Completion& entry);
+
+    // Until the end of the round, operations between these two may fail. kAnyMember stands for all.
+    void excuse(size_t one, size_t other) { excused_.insert(std::minmax(one, other)); }
+    [[nodiscard]] bool any_excuse() const { return !excused_.empty(); }
+    // The member's endpoint closes, and its operations with it.
+    void forget(size_t member);
+
+    [[nodiscard]] std::vector<Record*> open_receives(size_t member);
+    [[nodiscard]] size_t undirected_receives(size_t member) { return undirected_receives_[member]; }
+    // Describes an operation, other than a receive, that still has to end or to arrive. Empty if none does.
+    [[nodiscard]] std::string unfinished() const;
+    // How many additions to the member's counter must have happened, and how many may have.
+    [[nodiscard]] std::pair<uint64_t, uint64_t> additions(size_t member) const;
+    void end_round();
+
+    [[nodiscard]] size_t size() const { return records_.size(); }
+
+private:
+    [[nodiscard]] bool is_excused(const Record& record) const;
+    void check_arrival(const Record& receive, const Completion& entry);
+    void check_order(const Record& receive, const Record& send);
+
+    std::deque<Record> records_;
+    size_t round_start_ = 0;
+    std::map<size_t, size_t> undirected_receives_;
+    std::set<std::pair<size_t, size_t>> excused_;
+    // For one incarnation of a sender and one of a receiver: which send each receive got.
+    std::map<std::array<size_t, 4>, std::map<uint64_t, uint64_t>> matches_;
+    std::set<std::pair<size_t, uint64_t>> fetched_values_;
+};
+
+} // namespace ibx::simulation

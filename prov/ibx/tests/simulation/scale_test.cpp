@@ -1,0 +1,111 @@
+// Many connections, one after another and all at once, and one very long message.
+#include <sys/resource.h>
+
+#include "simulation/allocations.h"
+#include "simulation/stage.h"
+
+namespace ibx::simulation {
+namespace {
+
+bool on_iwarp() { return sim::personality_from_environment() == sim::Personality::iwarp; }
+
+// Runs the cycle many times, and expects the provider to hold no more at the end than after the first few.
+void expect_flat(const std::function<void()>& cycle) {
+    constexpr size_t kWarmUp = 20;
+    const size_t cycles = long_run() ? 10'000 : 200;
+    provider_holdings();
+    for (size_t done = 0; done < kWarmUp; ++done) cycle();
+    const Holdings before = provider_holdings();
+    const sim::LiveObjects objects = sim::live_objects();
+    const size_t fds = footprint().fds;
+    const uint64_t connections = sim::counters().connections;
+    for (size_t done = 0; done < cycles; ++done) cycle();
+    const Holdings after = provider_holdings();
+    EXPECT_EQ(sim::counters().connections - connections, cycles);
+    EXPECT_LE(after.block_bytes, before.block_bytes);
+    EXPECT_EQ(after.mapped_bytes, before.mapped_bytes);
+    EXPECT_EQ(footprint().fds, fds);
+    EXPECT_TRUE(sim::live_objects() == objects);
+}
+
+TEST(Cycles, OfConnectedEndpointsLeaveMemoryFlat) {
+    const Stage stage;
+    Listener listener;
+    const auto domain = std::make_shared<Domain>(first_info(hints_for(listener.options).get()));
+    expect_flat([&] {
+        Node client(domain, listener.options);
+        const auto server = connect(client, listener, listener.name());
+        exchange(client, FI_ADDR_UNSPEC, *server, 8);
+    });
+}
+
+TEST(Cycles, OfClientsLeaveAnUnconnectedServerFlat) {
+    const Stage stage;
+    Node server;
+    const auto domain = std::make_shared<Domain>(first_info(hints_for({}).get()));
+    expect_flat([&] {
+        {
+            Node client(domain, {});
+            exchange(client, client.insert(server.name()), server, 8);
+        }
+        pass(20ms);
+    });
+}
+
+void allow_all_descriptors() {
+    rlimit limit{};
+    check_system(getrlimit(RLIMIT_NOFILE, &limit));
+    limit.rlim_cur = limit.rlim_max;
+    check_system(setrlimit(RLIMIT_NOFILE, &limit));
+}
+
+// Every endpoint has a domain of its own, and every connect crosses another.
+TEST(Crowd, AllConnectToAllAtOnce) {
+    // On iWARP every connection has its own receive buffers, which makes 2 GiB for 256 endpoints.
+    const size_t count = long_run() ? 256 : on_iwarp() ? 24 : 64;
+    allow_all_descriptors();
+    Stage stage({.adapters = 4, .stepped = true});
+    stage.set("FI_IBX_CREDITS", "2");
+    std::vector<std::vector<uint64_t>> inboxes(count, std::vector<uint64_t>(count));
+    std::deque<Node> nodes;
+    for (size_t index = 0; index < count; ++index) nodes.emplace_back(on_adapter(index % 4));
+    for (Node& node : nodes) {
+        for (const Node& other : nodes) node.insert(other.name());
+    }
+    for (size_t self = 0; self < count; ++self) {
+        for (size_t other = 0; other < count; ++other) {
+            const uint64_t word = self * count + other;
+            check(fi_trecv(nodes[self].ep(), &inboxes[self][other], sizeof word, nullptr, other, 0, 0,
+                           nullptr));
+            check(fi_tinject(nodes[self].ep(), &word, sizeof word, other, 0));
+        }
+    }
+    for (size_t self = 0; self < count; ++self) {
+        wait_until("all messages arrive", [&] { return nodes[self].pending() == count; });
+        for (size_t other = 0; other < count; ++other) ASSERT_EQ(inboxes[self][other], other * count + self);
+    }
+    pass(1s);
+    EXPECT_EQ(sim::live_objects().queue_pairs, count * (count - 1));
+}
+
+TEST(LongMessage, IsCutToTheAdaptersLargest) {
+    sim::Config config;
+    config.limits.message_bytes = long_run() ? kGiB : kMiB;
+    const size_t size = size_t{5} * config.limits.message_bytes;
+    const Mapping message(size);
+    const Mapping buffer(size);
+    for (const char* rendezvous : {"read", "write"}) {
+        Stage stage(config);
+        stage.set("FI_IBX_RENDEZVOUS", rendezvous);
+        Pair pair;
+        fill(message.bytes(), rendezvous[0]);
+        const Operation received = pair.b.receive(buffer.bytes(), 1);
+        pair.a.finish(pair.a.send(pair.to_b, message.bytes(), 1));
+        EXPECT_EQ(pair.b.finish(received).len, size);
+        check_pattern(buffer.bytes(), rendezvous[0]);
+        EXPECT_GE(sim::counters().rdma_bytes, size);
+    }
+}
+
+} // namespace
+} // namespace ibx::simulation

@@ -1,0 +1,57 @@
+// The setting for tests that go through fi_* with the simulated adapter and virtual time beneath.
+#pragma once
+
+#include <list>
+
+#include "harness/harness.h"
+#include "sim/control.h"
+#include "simulation/virtual_time.h"
+
+namespace ibx::simulation {
+
+using namespace ibx::test;
+
+constexpr Span kPeerTimeout = 6s;
+constexpr Span kConnectTimeout = 3s;
+
+// Not a std::exception, so that code which expects clean errors does not take it for one.
+struct Stalled {};
+
+// While it lives, the harness's waits make things happen and time pass. One that lasts too long throws
+// Stalled. At its end no verbs or rdma_cm object may be left.
+class Stage {
+public:
+    explicit Stage(const sim::Config& config = {});
+    Stage(const Stage&) = delete;
+    ~Stage();
+
+    void set(const char* name, const std::string& value);
+
+private:
+    std::list<Setting> settings_;
+};
+
+// Options for an endpoint on the given adapter.
+Options on_adapter(int adapter, Options options = {}, uint16_t port = 0);
+
+// The number after " name=" in a line of a state dump.
+uint64_t field(const std::string& line, const std::string& name);
+// The lines of a state dump that describe a connected queue pair.
+std::vector<std::string> connections_of(const Node& node);
+// The number of the node's only queue pair.
+uint32_t queue_pair_of(const Node& node);
+
+// Anonymous memory of its own, so that its place in a page is the same in every run.
+class Mapping {
+public:
+    explicit Mapping(size_t size);
+    Mapping(const Mapping&) = delete;
+    ~Mapping();
+
+    [[nodiscard]] Buffer bytes() const { return bytes_; }
+
+private:
+    Buffer bytes_;
+};
+
+} // namespace ibx::simulation

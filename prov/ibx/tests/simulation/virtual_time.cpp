@@ -1,0 +1,81 @@
+#include "simulation/virtual_time.h"
+
+#include <poll.h>
+
+#include <cstdio>
+#include <cstdlib>
+#include <random>
+
+#include "sim/control.h"
+#include "support/runtime.h"
+#include "support/service.h"
+
+namespace ibx {
+namespace {
+
+constexpr TimePoint kStart{std::chrono::hours(1)};
+constexpr Duration kLongestSleep = std::chrono::minutes(10);
+
+TimePoint virtual_now = kStart;
+TimePoint service_due = kNever;
+Service* background = nullptr;
+std::mt19937_64 generator;
+
+bool is_readable(int fd) {
+    pollfd interest{.fd = fd, .events = POLLIN};
+    return poll(&interest, 1, 0) > 0;
+}
+
+} // namespace
+
+TimePoint now() noexcept { return virtual_now; }
+
+uint64_t random_bits() noexcept { return generator(); }
+
+void run_in_background(Service& service) { background = &service; }
+
+void wait_readable(int fd, TimePoint deadline) noexcept {
+    if (simulation::sleep_on(fd, std::min(deadline - now(), kLongestSleep)) || deadline != kNever) return;
+    std::fputs("simulation: a wait with no deadline was never woken\n", stderr);
+    std::abort();
+}
+
+namespace simulation {
+
+void restart_time(uint64_t seed) {
+    virtual_now = service_due = kStart;
+    generator.seed(seed);
+}
+
+Span elapsed() { return virtual_now - kStart; }
+
+bool serve() {
+    if (!background || (service_due > virtual_now && !is_readable(background->fd()))) return false;
+    service_due = background->step();
+    return true;
+}
+
+bool run_pending() {
+    bool anything = sim::settle();
+    for (; serve(); anything = true) sim::settle();
+    return anything;
+}
+
+void skip_ahead(Span most) {
+    virtual_now = std::clamp(background ? service_due : kNever, virtual_now, virtual_now + most);
+}
+
+void pass(Span span) { sleep_on(-1, span); }
+
+bool sleep_on(int fd, Span most) {
+    const TimePoint end = virtual_now + most;
+    for (;;) {
+        run_pending();
+        if (fd >= 0 && is_readable(fd)) return true;
+        if (virtual_now >= end) return false;
+        skip_ahead(end - virtual_now);
+    }
+}
+
+} // namespace simulation
+} // namespace ibx
