@@ -1,5 +1,6 @@
 #pragma once
 
+#include <cstring>
 #include <memory>
 #include <optional>
 #include <span>
@@ -25,6 +26,7 @@ constexpr size_t kMaxGreeting = 50;         // bytes that ride on a connect, an 
 constexpr size_t kMinFrame = 4096 + 512;    // every link carries frames this long
 constexpr size_t kMaxFragments = 8;         // on each side of one transfer
 constexpr size_t kMaxStagedTransfer = 4096; // see Transfer::staged
+constexpr size_t kLongFill = 2048;          // see Connection::fill
 
 enum class LinkKind { self, shm, verbs, proxy };
 
@@ -92,6 +94,11 @@ public:
     // frame cannot go now; one `writable` event then follows when it is worth trying again.
     virtual std::byte* reserve(size_t size) noexcept = 0;
     virtual void commit(FrameFlags flags) noexcept = 0;
+
+    // Copies payload into the reserved frame, in the way that suits its reader. It pays from kLongFill up.
+    virtual void fill(std::byte* to, const std::byte* from, size_t size) noexcept {
+        std::memcpy(to, from, size);
+    }
 
     // Always accepts. Transfers start in order, and a frame committed later does not pass a write.
     virtual void start(Transfer& transfer) noexcept = 0;

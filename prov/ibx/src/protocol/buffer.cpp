@@ -50,4 +50,10 @@ void Buffer::load(size_t offset, std::byte* to, size_t size) const {
          [&](const std::byte* memory, size_t done, size_t piece) { copy_payload(to + done, memory, piece); });
 }
 
+void Buffer::load_into_frame(size_t offset, Connection& connection, std::byte* to, size_t size) const {
+    walk(parts(), offset, size, [&](const std::byte* memory, size_t done, size_t piece) {
+        fill_frame(connection, to + done, memory, piece);
+    });
+}
+
 } // namespace ibx

@@ -27,6 +27,14 @@ namespace ibx {
     }
 }
 
+// The same into a reserved frame, where a long copy is the link's to make.
+[[gnu::always_inline]] inline void fill_frame(Connection& connection, std::byte* to, const void* from,
+                                              size_t size) {
+    if (size < kLongFill) [[likely]]
+        return copy_payload(to, from, size);
+    connection.fill(to, static_cast<const std::byte*>(from), size);
+}
+
 // Local memory in up to kMaxIov parts, seen as one run of bytes.
 class Buffer {
 public:
@@ -57,6 +65,7 @@ public:
     // Bytes that fall past the end are dropped.
     void store(size_t offset, Bytes bytes) const;
     void load(size_t offset, std::byte* to, size_t size) const;
+    void load_into_frame(size_t offset, Connection& connection, std::byte* to, size_t size) const;
 
 private:
     size_t size_;

@@ -53,7 +53,7 @@ bool send_data(Operation& source) {
         OutgoingFrame frame(peer, sizeof(wire::Reference) + size);
         if (!frame) return false;
         frame.put(wire::Reference{frame.header(wire::Type::data), source.remote_cookie});
-        source.buffer.load(std::exchange(source.moved, source.moved + size), frame.skip(size), size);
+        frame.put_payload(source.buffer, std::exchange(source.moved, source.moved + size), size);
         frame.commit();
         peer.endpoint.counts.copied_bytes += size;
     } while (source.moved < source.length);

@@ -17,6 +17,10 @@ public:
         return {type, flags, detail, peer_.session.ack_to_send};
     }
 
+    void put_payload(const Buffer& buffer, size_t offset, size_t size) {
+        buffer.load_into_frame(offset, *peer_.connection, skip(size), size);
+    }
+
     void commit(FrameFlags flags = {}) {
         peer_.session.ack_sent = peer_.session.ack_to_send;
         ++peer_.session.frames;

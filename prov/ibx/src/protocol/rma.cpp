@@ -53,7 +53,7 @@ bool send_request_frame(Operation& request, wire::Type type, uint64_t word, std:
     frame.put(frame.header(type, flags, request.targets.size()));
     frame.put(word);
     frame.put_bytes(targets);
-    body ? frame.put_bytes(*body) : request.buffer.load(0, frame.skip(request.length), request.length);
+    body ? frame.put_bytes(*body) : frame.put_payload(request.buffer, 0, request.length);
     frame.commit({.more = (request.flags & FI_MORE) != 0});
     await(request, type == wire::Type::write  ? Step::await_ack
                    : type == wire::Type::read ? Step::await_source

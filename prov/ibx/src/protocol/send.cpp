@@ -48,7 +48,7 @@ bool send_eagerly(Operation& send) {
             frame.put(envelope(frame, type, send, flags));
             if (type == Type::message_head) frame.put(uint64_t{send.length});
         }
-        send.buffer.load(std::exchange(send.moved, send.moved + size), frame.skip(size), size);
+        frame.put_payload(send.buffer, std::exchange(send.moved, send.moved + size), size);
         frame.commit(
             {.more = (send.flags & FI_MORE) != 0, .confirm = last && next_step == Step::await_confirmation});
     }

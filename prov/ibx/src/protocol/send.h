@@ -42,7 +42,7 @@ constexpr uint8_t envelope_flags(uint64_t flags) {
     writer.put(wire::Header{wire::Type::message, frame_flags, 0, peer.session.ack_to_send});
     writer.put(message.tag);
     writer.put(message.data);
-    copy_payload(writer.skip(length), payload, length);
+    fill_frame(connection, writer.skip(length), payload, length);
     connection.commit({.more = (flags & FI_MORE) != 0});
     ++peer.session.frames;
     ++endpoint.counts.eager_sends;

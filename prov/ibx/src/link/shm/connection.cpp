@@ -27,6 +27,7 @@ ShmConnection::ShmConnection(ShmLink& link, Side side, Mapping segment, const Ad
       reader_(lane_read_by(side, segment_)),
       writer_(lane_read_by(other(side), segment_), link.bulk_budget()),
       link_(link),
+      copier_(lane_read_by(other(side), segment_).ring.beacon),
       group_(group),
       local_(local) {
     bind_to_callers_node(&lane_read_by(side, segment_), sizeof(Lane));
@@ -240,7 +241,7 @@ std::string ShmConnection::describe() const {
     return concat("state=", kStates[static_cast<size_t>(state_)], " parked=", parked_,
                   " window=", writer_.window(), " in_flight=", writer_.in_flight(),
                   " wants_room=", writer_.wants_room(), " bulk_width=", writer_.bulk_width(),
-                  " reading=", direct_reader_.busy());
+                  " far=", copier_.reader_is_far(), " reading=", direct_reader_.busy());
 }
 
 } // namespace ibx::shm

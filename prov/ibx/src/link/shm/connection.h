@@ -1,5 +1,6 @@
 #pragma once
 
+#include "link/shm/copier.h"
 #include "link/shm/direct_reader.h"
 #include "link/shm/handshake.h"
 #include "link/shm/ring.h"
@@ -25,6 +26,9 @@ public:
     void break_off(int code, std::string_view reason) noexcept;
 
     std::byte* reserve(size_t size) noexcept override;
+    void fill(std::byte* to, const std::byte* from, size_t size) noexcept override {
+        copier_.copy(to, from, size);
+    }
     void commit(FrameFlags flags) noexcept override;
     void start(Transfer& transfer) noexcept override;
     bool drained() noexcept override { return true; }
@@ -102,6 +106,7 @@ private:
     RingWriter writer_;
 
     ShmLink& link_;
+    Copier copier_;
     DirectReader direct_reader_;
     Socket socket_;
     UniqueFd peer_process_;

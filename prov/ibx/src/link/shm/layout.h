@@ -34,6 +34,7 @@ enum class Attention : uint32_t { parked, polling, closed };
 // lines away from the one that every send looks at.
 struct Ring {
     alignas(2 * kCacheLine) std::atomic<Attention> attention; // the reader's
+    alignas(kCacheLine) std::atomic<uint32_t> beacon;         // a copy of `consumed`, for the writer to time
     alignas(2 * kCacheLine) std::atomic<uint32_t> consumed;   // the reader's count of frames
     alignas(kCacheLine) std::atomic<uint32_t> wants_room;     // the writer's
     alignas(kCacheLine) Slot slots[kSlots];

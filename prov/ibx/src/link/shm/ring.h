@@ -55,6 +55,7 @@ public:
     void release() {
         released_ = at_.frames;
         lane_.ring.consumed.store(released_, std::memory_order_release);
+        lane_.ring.beacon.store(released_, std::memory_order_relaxed);
     }
 
     // A read-modify-write, so that either this sees the wish or the writer sees the release.
