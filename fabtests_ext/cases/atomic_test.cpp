@@ -292,7 +292,7 @@ TEST_F(Atomics, BadInputGetsAnErrorAndChangesNothing) {
 // The initiators are the target itself, a peer on the link under test and one on the nearest link.
 TEST(AtomicsInThreads, AreAtomicAcrossLinksAndEndpoints) {
     Node on_chosen_link;
-    const Setting link("FI_IBX_LINK", "auto");
+    const Setting link("FI_IBX_LINK", variable("FI_IBX_LINK") == "proxy" ? "proxy" : "auto");
     Node on_nearest_link;
     const Options shared{.threading = FI_THREAD_SAFE, .progress = FI_PROGRESS_AUTO};
     Node target(shared);

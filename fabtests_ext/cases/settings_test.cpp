@@ -123,9 +123,11 @@ TEST(Statistics, OneLinePerEndpointAtClose) {
     ASSERT_EQ(lines.size(), 2U);
     for (const std::string& line : lines) {
         EXPECT_TRUE(line.starts_with("ibx:")) << line;
-        EXPECT_NE(line.find(" proxy_frames=0"), std::string::npos) << line;
-        EXPECT_EQ(line.find(" shm_frames=0") != std::string::npos, on_verbs()) << line;
-        EXPECT_EQ(line.find(" verbs_frames=0") == std::string::npos, on_verbs()) << line;
+        const std::string own = &line == &lines.front() ? peer_link(true) : variable("FI_IBX_LINK");
+        for (const std::string link : {"verbs", "shm", "proxy"}) {
+            EXPECT_NE(line.find(" " + link + "_frames="), std::string::npos) << line;
+            EXPECT_EQ(line.find(" " + link + "_frames=0") == std::string::npos, link == own) << line;
+        }
     }
 }
 

@@ -100,7 +100,7 @@ TEST(PeerProcesses, OneKilledWhileBeingConnectedToFailsByTheDeadline) {
 }
 
 TEST(PeerProcesses, AStoppedOneIsNotDeclaredDead) {
-    const Setting timeout("FI_IBX_PEER_TIMEOUT", on_verbs() ? "1s" : "100ms");
+    const Setting timeout("FI_IBX_PEER_TIMEOUT", on_shm() ? "100ms" : "1s");
     Node node;
     Partner partner(node, {}, echo);
     round_trip(node, partner.address, kSmall);
@@ -109,7 +109,7 @@ TEST(PeerProcesses, AStoppedOneIsNotDeclaredDead) {
     Bytes answer(kLarge);
     Operation received = node.receive(answer, 1, 0, partner.address);
     Operation sent = node.send(partner.address, message, 1);
-    progress_for(on_verbs() ? 3s : 400ms);
+    progress_for(on_shm() ? 400ms : 3s);
     partner.resume();
     node.finish(sent);
     node.finish(received);

@@ -2,7 +2,12 @@
 
 #include <dirent.h>
 #include <fcntl.h>
+#include <linux/capability.h>
+#include <sched.h>
 #include <sys/mman.h>
+#include <sys/mount.h>
+#include <sys/resource.h>
+#include <sys/syscall.h>
 #include <unistd.h>
 
 #include <cstdio>
@@ -65,12 +70,34 @@ Setting::Setting(const char* name, const char* value) : name_(name) {
 Setting::~Setting() { assign(name_, before_ ? before_->c_str() : nullptr); }
 
 bool on_verbs() { return variable("FI_IBX_LINK") == "verbs"; }
+bool on_shm() { return variable("FI_IBX_LINK") == "shm"; }
+
+std::string peer_link(bool in_this_process) {
+    const bool differs = variable("FI_IBX_LINK") == "proxy" && !variable("IBX_TEST_PEER_LINK").empty() &&
+                         !(in_this_process && variable("IBX_TEST_CONFINED") == "1");
+    return variable(differs ? "IBX_TEST_PEER_LINK" : "FI_IBX_LINK");
+}
+
+void confine_if_asked() {
+    if (variable("IBX_TEST_CONFINED") != "1") return;
+    check_system(unshare(CLONE_NEWNS));
+    check_system(mount(nullptr, "/", nullptr, MS_REC | MS_PRIVATE, nullptr));
+    check_system(mount("none", "/dev/infiniband", "tmpfs", MS_RDONLY, nullptr));
+    const rlimit nothing{};
+    check_system(setrlimit(RLIMIT_MEMLOCK, &nothing));
+    __user_cap_header_struct header{.version = _LINUX_CAPABILITY_VERSION_3};
+    __user_cap_data_struct held[2];
+    check_system(syscall(SYS_capget, &header, held));
+    held[0].effective = held[0].permitted &= ~CAP_TO_MASK(CAP_IPC_LOCK);
+    check_system(syscall(SYS_capset, &header, held));
+}
+
 bool on_simulator() { return !variable("IBX_SIM").empty(); }
 bool long_run() { return variable("IBX_TEST_LONG") == "1"; }
 
 size_t scaled(size_t slow, size_t quick, size_t full) {
     if (long_run()) return full;
-    return on_verbs() && !on_simulator() ? slow : quick;
+    return !on_shm() && !on_simulator() ? slow : quick;
 }
 
 LogCapture::LogCapture()

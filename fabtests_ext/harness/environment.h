@@ -26,6 +26,14 @@ private:
 
 // FI_IBX_LINK is verbs, on a real or the simulated adapter.
 bool on_verbs();
+// FI_IBX_LINK is shm.
+bool on_shm();
+// The link of a Pair's second endpoint and of a Partner: IBX_TEST_PEER_LINK, or else FI_IBX_LINK. A
+// confined process opens every endpoint of its own on FI_IBX_LINK.
+std::string peer_link(bool in_this_process);
+// Takes the adapter and the right to pin memory from this process, but not from its Child processes.
+// IBX_TEST_CONFINED=1 asks for it, and it needs root.
+void confine_if_asked();
 // IBX_SIM is set: the adapter is simulated and reaches no other process.
 bool on_simulator();
 // IBX_TEST_LONG=1 asks for the full counts and sizes.

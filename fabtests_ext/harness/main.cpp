@@ -22,7 +22,7 @@ class LinkProof : public testing::Environment {
 // A word in a suite's name says where it applies. The rest are left out, and the run says so.
 void leave_out_what_does_not_apply() {
     const std::pair<const char*, bool> applies[] = {{"*OnVerbs*.*", on_verbs()},
-                                                    {"*OnShm*.*", !on_verbs()},
+                                                    {"*OnShm*.*", on_shm()},
                                                     {"*Processes*.*", !on_simulator()},
                                                     {"*Huge*.*", long_run()}};
     std::string filter = GTEST_FLAG_GET(filter);
@@ -48,6 +48,7 @@ int main(int argc, char** argv) {
     ibx::test::leave_out_what_does_not_apply();
     ibx::test::start_libfabric_for_children();
     ibx::test::start_nursery();
+    ibx::test::confine_if_asked();
     testing::UnitTest::GetInstance()->listeners().Append(new ibx::test::Watchdog);
     testing::AddGlobalTestEnvironment(new ibx::test::LinkProof);
     return RUN_ALL_TESTS();

@@ -1,5 +1,7 @@
 #include "harness/pair.h"
 
+#include "harness/environment.h"
+
 #include <rdma/fi_cm.h>
 
 namespace ibx::test {
@@ -14,6 +16,7 @@ Event read_error(fid_eq* eq) {
 }
 
 std::unique_ptr<Node> open_partner(Node& first, const Options& options) {
+    const Setting link("FI_IBX_LINK", peer_link(true).c_str());
     if (options.type == FI_EP_RDM) return std::make_unique<Node>(options);
     Listener listener(options);
     return connect(first, listener, listener.name());

@@ -1,6 +1,7 @@
 #pragma once
 
 #include "harness/child.h"
+#include "harness/environment.h"
 #include "harness/node.h"
 
 namespace ibx::test {
@@ -12,6 +13,7 @@ public:
     template <class Body>
     Partner(Node& local, const Options& options, Body body)
         : Child([=](Pipe& pipe) {
+              const Setting link("FI_IBX_LINK", peer_link(false).c_str());
               Node node(options);
               pipe.send(node.name());
               body(node, node.insert(pipe.receive<Address>()), pipe);

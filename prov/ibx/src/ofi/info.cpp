@@ -193,7 +193,9 @@ int get_info(uint32_t version, const char* node, const char* service, uint64_t f
     *result = list_entries(offers, candidates, hints ? hints->handle : nullptr).release();
     return 0;
 } catch (const std::exception& caught) {
-    return refusal(caught, code_of(caught) == FI_ENODATA ? log::Level::info : log::Level::error);
+    // The application's own query follows those of the utility providers, and says it once.
+    const bool quiet = code_of(caught) == FI_ENODATA || (flags & kLayeredQuery);
+    return refusal(caught, quiet ? log::Level::info : log::Level::error);
 }
 
 } // namespace ibx::ofi

@@ -1,0 +1,141 @@
+// Clients that break the proxy protocol lose their own connection and nothing else.
+
+#include "daemon_process.h"
+#include "harness/harness.h"
+#include "link/proxy/daemon_socket.h"
+#include "link/shm/shm_link.h"
+
+namespace {
+
+using namespace ibx;
+using proxy::Order;
+using proxy::Record;
+
+class BadClient : public testing::Test {
+protected:
+    BadClient() { bystanders.warm_up(); }
+    void TearDown() override { bystanders.warm_up(); }
+
+    int error_for(Bytes packet) const {
+        const shm::Socket socket = proxy::dial_daemon(settings);
+        socket.send(packet, {});
+        proxy::Reply reply;
+        proxy::await_packet(socket, std::as_writable_bytes(std::span(&reply, 1)), settings);
+        return reply.error;
+    }
+
+    // Rings to a peer that the client's own listener accepts, once the daemon has said that they are up.
+    ConnectionHandle connect(shm::ShmLink& rings) {
+        const Port port = proxy_driver().ports(settings).front();
+        const auto listener = proxy_driver().listen(port.addresses.front(), settings);
+        const Address address = listener->address();
+        shm::Socket socket = proxy::dial_daemon(settings);
+        proxy::send_order(socket,
+                          {.kind = Order::Kind::connect,
+                           .port_number = 1,
+                           .device = proxy::Field<62>(port.device),
+                           .local = shm::encode(address),
+                           .remote = shm::encode(address),
+                           .greeting = greeting},
+                          settings);
+        ConnectionHandle connection = rings.connect_over(std::move(socket), address, address, {});
+
+        std::unique_ptr<Request> request;
+        test::wait_until("the request comes", [&] { return bool(request = listener->next()); });
+        far_link = proxy_driver().open(port, settings);
+        far_end = far_link->accept(std::move(request), greeting.bytes());
+        await(rings, LinkEvent::Kind::frame);
+        return connection;
+    }
+
+    static void await(
+        Link& link, LinkEvent::Kind kind, const std::function<void()>& meanwhile = [] {}) {
+        test::wait_until("the link has the event", [&] {
+            meanwhile();
+            link.service(now());
+            const auto events = link.poll();
+            return std::any_of(events.begin(), events.end(),
+                               [&](const LinkEvent& event) { return event.kind == kind; });
+        });
+    }
+
+    static void send(Connection& connection, const Record& record, size_t size) {
+        std::byte* entry = connection.reserve(size);
+        if (!entry) return;
+        std::memcpy(entry, &record, std::min(size, sizeof record));
+        connection.commit({});
+    }
+
+    const test::LogCapture log;
+    const test::DaemonProcess daemon;
+    const Settings settings = Settings::from_environment();
+    const proxy::Greeting greeting{"hello"};
+    test::Pair bystanders;
+    std::unique_ptr<Link> far_link;
+    ConnectionHandle far_end;
+};
+
+TEST_F(BadClient, MalformedOrdersAreRefused) {
+    const auto changed = [](auto change) {
+        Order order{.kind = Order::Kind::ports};
+        change(order);
+        return order;
+    };
+    for (const Order& order :
+         {changed([](Order& o) { o.magic[0] = 'x'; }), changed([](Order& o) { ++o.version; }),
+          changed([](Order& o) { o.kind = Order::Kind(9); }), changed([](Order& o) { o.device.size = 63; }),
+          changed([](Order& o) { o.greeting.size = 0xffff; }),
+          changed([](Order& o) { o.kind = Order::Kind::listen; })}) {
+        EXPECT_EQ(error_for(proxy::bytes_of(order)), EPROTO);
+    }
+    const Order sound{.kind = Order::Kind::ports};
+    EXPECT_EQ(error_for(proxy::bytes_of(sound).first(3)), EPROTO);
+    EXPECT_EQ(error_for(proxy::bytes_of(sound).first(100)), EPROTO);
+    EXPECT_EQ(error_for(proxy::bytes_of(sound)), 0);
+}
+
+TEST_F(BadClient, CannotAnswerARequestThatWasNotPassedToIt) {
+    for (const Order::Kind kind : {Order::Kind::accept, Order::Kind::reject}) {
+        EXPECT_EQ(error_for(proxy::bytes_of(Order{.kind = kind, .greeting = greeting})), EPROTO);
+    }
+}
+
+TEST_F(BadClient, CannotTakeAnothersPortOrAPrivilegedOne) {
+    const Address taken = *Address::from(&static_cast<const sockaddr_storage&>(bystanders.a.name().storage));
+    for (const auto& [address, error] : {std::pair{taken, FI_EADDRINUSE}, {taken.with_port(22), FI_EACCES}}) {
+        EXPECT_EQ(
+            error_for(proxy::bytes_of(Order{.kind = Order::Kind::listen, .local = shm::encode(address)})),
+            error);
+    }
+}
+
+TEST_F(BadClient, AMalformedRequestClosesItsConnectionWithOneLine) {
+    const std::pair<Record, size_t> requests[] = {
+        {{.type = Record::Type::frame}, 4},
+        {{.type = Record::Type::frame}, 8},
+        {{.type = Record::Type::frame, .length = UINT32_MAX}, 16},
+        {{.type = Record::Type::frame, .length = 20'000}, 20'008},
+        {{.type = Record::Type::flush, .length = 8}, 16},
+        {{.type = Record::Type::down, .length = 8}, 16},
+    };
+    size_t lines = 0;
+    for (const auto& [record, size] : requests) {
+        shm::ShmLink rings(settings, LinkKind::proxy);
+        const ConnectionHandle connection = connect(rings);
+        send(*connection, record, size);
+        await(rings, LinkEvent::Kind::down);
+        EXPECT_EQ(log.lines_with("proxy protocol violation").size(), ++lines);
+        far_end.reset();
+    }
+}
+
+TEST_F(BadClient, IgnoringTheWindowClosesItsConnection) {
+    shm::ShmLink rings(settings, LinkKind::proxy);
+    const ConnectionHandle connection = connect(rings);
+    // The far end never reads, so requests pile up in the daemon.
+    await(rings, LinkEvent::Kind::down,
+          [&] { send(*connection, {.type = Record::Type::frame, .length = 8}, 16); });
+    EXPECT_EQ(log.lines_with("no room for it").size(), 1U);
+}
+
+} // namespace

@@ -1,0 +1,198 @@
+// ibx_proxyd as its users and its administrator see it.
+
+#include <unistd.h>
+
+#include <csignal>
+#include <filesystem>
+#include <fstream>
+
+#include "daemon_process.h"
+#include "harness/harness.h"
+
+namespace ibx::test {
+namespace {
+
+constexpr uid_t kNobody = 65534;
+
+int get_info_result() {
+    fi_info* info = nullptr;
+    const int result = fi_getinfo(kApiVersion, nullptr, nullptr, 0, hints_for({}).get(), &info);
+    fi_freeinfo(info);
+    return result;
+}
+
+void echo_for_ever(Node& node, fi_addr_t parent, Pipe&) {
+    for (Bytes message(100 * kKiB);;) {
+        node.finish(node.receive(message, 1));
+        node.finish(node.send(parent, message, 2));
+    }
+}
+
+void expect_echo(Node& node, fi_addr_t partner) {
+    const Bytes message = pattern(100 * kKiB, 1);
+    Bytes echo(message.size());
+    node.finish(node.send(partner, message, 1));
+    node.finish(node.receive(echo, 2, 0, partner));
+    EXPECT_EQ(echo, message);
+}
+
+TEST(Daemon, AMissingOneIsNamedByItsSocket) {
+    const Setting link("FI_IBX_LINK", "proxy");
+    const Setting path("FI_IBX_PROXY_SOCKET", "/nowhere/ibx.sock");
+    const LogCapture log;
+    EXPECT_EQ(get_info_result(), -FI_ENODATA);
+    EXPECT_EQ(log.lines_with("there is no ibx_proxyd at \"/nowhere/ibx.sock\"").size(), 1U);
+}
+
+TEST(Daemon, SigtermRemovesTheSocket) {
+    DaemonProcess daemon;
+    Pair pair;
+    pair.warm_up();
+    EXPECT_EQ(daemon.end(SIGTERM), 0);
+    EXPECT_FALSE(std::filesystem::exists(daemon.socket()));
+}
+
+TEST(Daemon, ReplacesTheSocketOfAKilledOneButNothingElse) {
+    DaemonProcess killed;
+    const LogCapture log;
+    EXPECT_EQ(run_daemon({}), 1);
+    EXPECT_EQ(log.lines_with("another daemon is listening").size(), 1U);
+    killed.end(SIGKILL);
+    {
+        const DaemonProcess successor;
+        Pair().warm_up();
+    }
+    std::ofstream(killed.socket()) << "precious";
+    EXPECT_EQ(run_daemon({}), 1);
+    EXPECT_EQ(std::filesystem::file_size(killed.socket()), 8U);
+}
+
+TEST(Daemon, BadOptionsAreNamed) {
+    const std::pair<std::vector<std::string>, const char*> cases[] = {
+        {{"--max-memory", "lots"}, "--max-memory \"lots\""},
+        {{"--allow-user", "no such"}, "no such user"},
+        {{"--sockets-please"}, "unknown option"},
+        {{"--socket"}, "needs a value"},
+        {{"--socket", std::string(200, 'x')}, "too long"},
+    };
+    for (const auto& [arguments, complaint] : cases) {
+        const LogCapture log;
+        EXPECT_EQ(run_daemon(arguments), 2) << complaint;
+        EXPECT_EQ(log.lines_with(complaint).size(), 1U) << complaint;
+    }
+}
+
+TEST(Daemon, KillingAClientFreesAllThatWasHeldForIt) {
+    const DaemonProcess daemon;
+    Node node;
+    const Partner survivor(node, {}, echo_for_ever);
+    expect_echo(node, survivor.address);
+    const size_t fds = daemon.fds(), mappings = daemon.shared_mappings();
+
+    Partner victim(node, {}, echo_for_ever);
+    expect_echo(node, victim.address);
+    EXPECT_GT(daemon.fds(), fds);
+    Bytes never(8);
+    const Operation doomed = node.receive(never, 3, 0, victim.address);
+    victim.kill();
+
+    EXPECT_NE(node.outcome(doomed).err, 0);
+    wait_until("the daemon lets go",
+               [&] { return daemon.fds() <= fds && daemon.shared_mappings() <= mappings; });
+    expect_echo(node, survivor.address);
+}
+
+TEST(Daemon, KillingItFailsItsClientsOperations) {
+    DaemonProcess daemon;
+    const Setting never("FI_IBX_PEER_TIMEOUT", "1h"), patience("FI_IBX_CONNECT_TIMEOUT", "1h");
+    Pair pair({.more_caps = FI_DIRECTED_RECV});
+    pair.warm_up();
+    Bytes large(kMiB), small(8);
+    const Operation unmatched = pair.a.send(pair.to_b, large, 1);
+    const Operation directed = pair.b.receive(small, 2, 0, pair.to_a);
+
+    const LogCapture log;
+    daemon.end(SIGKILL);
+    EXPECT_EQ(pair.a.outcome(unmatched).err, FI_ECONNABORTED);
+    EXPECT_EQ(pair.b.outcome(directed).err, FI_ECONNABORTED);
+    EXPECT_EQ(pair.a.outcome(pair.a.send(pair.to_b, small, 1)).err, FI_ENODEV);
+    EXPECT_FALSE(log.lines_with(daemon.socket()).empty());
+}
+
+TEST(Daemon, ServesOnlyTheUsersItIsToldTo) {
+    if (geteuid() != 0) GTEST_SKIP() << "changing user needs root";
+    for (const auto& [allowed, served] : {std::pair{"0", false}, {"12345", false}, {"65534", true}}) {
+        const DaemonProcess daemon({"--allow-user", allowed});
+        const LogCapture log;
+        Child([served = served](Pipe&) {
+            EXPECT_EQ(get_info_result(), 0); // as root, which also loads the provider while it can
+            check_system(seteuid(kNobody));
+            EXPECT_EQ(get_info_result(), served ? 0 : -FI_ENODATA);
+            check_system(seteuid(0));
+        }).join();
+        EXPECT_EQ(log.lines_with("--allow-user").empty(), served);
+    }
+}
+
+TEST(Daemon, RefusesPastEachLimitAndNamesIt) {
+    for (const auto& [option, value] : {std::pair{"--max-connections", "5"}, {"--max-memory", "7MiB"}}) {
+        const DaemonProcess daemon({option, value});
+        const LogCapture log;
+        Node third;
+        Pair pair; // three listeners, and both ends of a connection
+        pair.warm_up();
+        const Bytes message(8);
+        EXPECT_EQ(pair.a.outcome(pair.a.send(pair.a.insert(third.name()), message, 1)).err, FI_ENOSPC);
+        EXPECT_FALSE(log.lines_with(option).empty());
+        pair.warm_up();
+    }
+    const DaemonProcess daemon({"--max-clients", "1"});
+    const LogCapture log;
+    const Node first;
+    Child([](Pipe&) { EXPECT_EQ(get_info_result(), -FI_ENODATA); }).join();
+    EXPECT_FALSE(log.lines_with("--max-clients").empty());
+}
+
+TEST(Daemon, AStoppedClientHoldsItsSenderBackAndLosesNothing) {
+    constexpr size_t kSize = 1024, kTooMany = 20'000;
+    const DaemonProcess daemon;
+    Node node({.tx_size = 16});
+    Partner reader(node, {}, [](Node& own, fi_addr_t parent, Pipe& pipe) {
+        own.finish(own.send(parent, Bytes(1), 0, FI_DELIVERY_COMPLETE));
+        pipe.notify();
+        Bytes message(kSize);
+        for (size_t i = 0, count = pipe.receive<size_t>(); i < count; ++i) {
+            own.finish(own.receive(message, 1));
+            check_pattern(message, i);
+        }
+    });
+    reader.await();
+    reader.stop();
+    size_t sent = 0;
+    for (int refusals = 0; refusals < 20 && sent < kTooMany;) {
+        const bool accepted =
+            fi_tinject(node.ep(), pattern(kSize, sent).data(), kSize, reader.address, 1) == 0;
+        sent += accepted;
+        refusals = accepted ? 0 : refusals + 1;
+        if (!accepted) progress_for(10ms);
+    }
+    EXPECT_LT(sent, kTooMany);
+    reader.resume();
+    reader.send(sent);
+    reader.join();
+}
+
+TEST(Daemon, SleepsWhileItsClientsAreIdle) {
+    const DaemonProcess daemon;
+    Pair pair;
+    pair.warm_up();
+    usleep(200'000);
+    const double before = daemon.cpu_seconds();
+    sleep(2);
+    const double share = (daemon.cpu_seconds() - before) / 2;
+    std::printf("an idle daemon uses %.3f%% of a core\n", 100 * share);
+    EXPECT_LT(share, 0.01);
+}
+
+} // namespace
+} // namespace ibx::test
