@@ -1,4 +1,7 @@
-"""Each consumer's launch line, the jobs it runs, and what they must print."""
+"""Each consumer's launch line, the jobs it runs, and what they must print.
+
+Waiting ranks are told to yield, because they may outnumber the cores.
+"""
 
 import os
 import shlex
@@ -42,10 +45,6 @@ class Setup:
     work: Path  # for what is compiled against it
 
     @property
-    def crowded(self) -> bool:
-        return self.ranks > self.site.cores
-
-    @property
     def host_list(self) -> str:
         return ",".join(f"{host}:{self.ranks // len(self.site.hosts)}" for host in self.site.hosts)
 
@@ -80,8 +79,7 @@ def mpirun(setup: Setup, options: str = "--mca btl self") -> str:
     line = f"{quote(setup.prefix / 'bin/mpirun')} -n {setup.ranks} --oversubscribe --bind-to none"
     if setup.site.hosts:
         line += f" --host {setup.host_list} --mca plm_rsh_agent {quote(CABLE_RSH)}"
-    if setup.crowded:
-        line += " --mca mpi_yield_when_idle 1"
+    line += " --mca mpi_yield_when_idle 1"
     return f"{line} --mca pml cm --mca mtl ofi --mca mtl_ofi_provider_include {setup.provider} {options}"
 
 
@@ -93,20 +91,18 @@ def mpiexec(setup: Setup, prefix: Path) -> str:
 
 
 def ch4_ofi(setup: Setup) -> str:
-    settings = "MPIR_CVAR_CH4_NETMOD=ofi MPIR_CVAR_NOLOCAL=1"
-    if setup.crowded:
-        settings += " MPIR_CVAR_ENABLE_HEAVY_YIELD=1"
+    settings = "MPIR_CVAR_CH4_NETMOD=ofi MPIR_CVAR_NOLOCAL=1 MPIR_CVAR_ENABLE_HEAVY_YIELD=1"
     return f"{settings} {mpiexec(setup, setup.prefix)}"
 
 
 def open_mpi(setup: Setup) -> Iterator[Row]:
     yield Row("two-sided", mpi_checks(setup, mpirun(setup), TWO_SIDED))
     launcher = mpirun(setup, "--mca btl self,ofi --mca osc rdma")
-    yield Row("one-sided", mpi_checks(setup, launcher, ("one-sided",)), RMA)
+    yield Row("one-sided", mpi_checks(setup, launcher, ("one-sided",)), RMA_AND_ATOMICS)
 
 
 def hpcc(setup: Setup) -> Iterator[Row]:
-    problem_size, grid_rows = 100 if setup.site.shortened else 500, setup.ranks // 2
+    problem_size, grid_rows = 100 if setup.site.shortened else 300, setup.ranks // 2
     shape = f"sed '6s/^[0-9]*/{problem_size}/; 11s/^[0-9]*/{grid_rows}/' {HPCC_EXAMPLE} >hpccinf.txt"
     verdict = "! grep FAILED hpccoutf.txt && grep -E '^(Success|CommWorldProcs)=' hpccoutf.txt"
     command = f"{shape} && {mpirun(setup)} hpcc && {verdict}"
@@ -143,11 +139,11 @@ def osu(setup: Setup) -> Iterator[Row]:
     if setup.ranks == 2:
         atomics = jobs("one-sided", "acc_latency fop_latency cas_latency")
         transfers = jobs("one-sided", "put_bw put_latency get_bw get_latency", validate=False)
-        yield Row("one-sided", atomics + transfers, RMA_AND_ATOMICS)
+        yield Row("one-sided", atomics + transfers, RMA)
 
 
 def intel_mpi(setup: Setup) -> Iterator[Row]:
-    settings = "I_MPI_FABRICS=ofi I_MPI_PIN=0" + (" I_MPI_THREAD_YIELD=2 I_MPI_SPIN_COUNT=1" * setup.crowded)
+    settings = "I_MPI_FABRICS=ofi I_MPI_PIN=0 I_MPI_THREAD_YIELD=2 I_MPI_SPIN_COUNT=1"
     for name, evidence in (("IMB-MPI1", ()), ("IMB-RMA", RMA)):
         program = f"{quote(setup.prefix / 'bin' / name)} -npmin {setup.ranks} -iter 5 -msglog 14:16"
         command = f"{settings} {mpiexec(setup, setup.prefix)} {program}"

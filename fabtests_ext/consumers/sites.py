@@ -1,6 +1,5 @@
 """The places where a job can run, and which links must carry it there."""
 
-import os
 import shlex
 from dataclasses import dataclass
 from pathlib import Path
@@ -17,7 +16,6 @@ class Site:
     link_setting: str
     links: frozenset[str]
     ranks: tuple[int, ...]
-    cores: int
     shortened: bool = False
     hosts: tuple[str, ...] = ()
 
@@ -40,8 +38,8 @@ class Site:
 SITES = {
     site.name: site
     for site in (
-        Site("shm", "shm", frozenset({"shm"}), ranks=(2, 4), cores=len(os.sched_getaffinity(0))),
-        Site("verbs", "verbs", frozenset({"verbs"}), ranks=(2,), cores=2, shortened=True),
-        Site("two-guests", "auto", frozenset({"shm", "verbs"}), (4,), cores=2, shortened=True, hosts=GUESTS),
+        Site("shm", "shm", frozenset({"shm"}), ranks=(2, 4)),
+        Site("verbs", "verbs", frozenset({"verbs"}), ranks=(2,), shortened=True),
+        Site("two-guests", "auto", frozenset({"shm", "verbs"}), ranks=(4,), shortened=True, hosts=GUESTS),
     )
 }
