@@ -317,7 +317,8 @@ TEST(AtomicsInThreads, AreAtomicAcrossLinksAndEndpoints) {
     });
     std::sort(tickets.begin(), tickets.end());
     for (size_t index = 0; index < tickets.size(); ++index) ASSERT_EQ(tickets[index], index);
-    EXPECT_EQ(on_chosen_link.statistic("verbs_frames") > 0, on_chosen_link.statistic("shm_frames") == 0);
+    EXPECT_EQ(on_chosen_link.statistic("verbs_frames") + on_chosen_link.statistic("proxy_frames") > 0,
+              on_chosen_link.statistic("shm_frames") == 0);
 }
 
 } // namespace
