@@ -17,6 +17,7 @@ add_executable(ibx_blackbox
     rendezvous_test.cpp
     rma_test.cpp
     settings_test.cpp
+    shared_context_test.cpp
     sleeping_test.cpp
     survival_test.cpp
     threads_test.cpp)

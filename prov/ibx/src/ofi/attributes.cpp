@@ -72,6 +72,7 @@ int choose_mr_mode(uint32_t version, const fi_info* hints, const Settings& setti
 uint64_t choose_caps(const fi_info& hints, fi_ep_type type, bool provider_keys, const Settings& settings) {
     uint64_t offered = kTransmitCaps | kReceiveCaps | kDomainCaps;
     if (type == FI_EP_MSG) offered &= ~kAddressedCaps;
+    if (or_blank(hints.ep_attr).rx_ctx_cnt == FI_SHARED_CONTEXT) offered &= ~kUnsharedCaps;
     if (!provider_keys && !settings.application_keys)
         offered &= ~(kMemoryCaps | kMemoryDirections | FI_RMA_EVENT);
 
@@ -82,7 +83,7 @@ uint64_t choose_caps(const fi_info& hints, fi_ep_type type, bool provider_keys, 
     if (caps == 0) caps = offered & ~(provider_keys ? FI_RMA_EVENT : 0);
     if (!(caps & (kMessageCaps | kMemoryCaps))) caps |= offered & (kMessageCaps | kMemoryCaps);
     caps = with_implied_directions(caps) | of_contexts | kDomainCaps | FI_FENCE;
-    return caps | (caps & FI_MSG ? FI_MULTI_RECV : 0);
+    return caps | (caps & FI_MSG ? offered & FI_MULTI_RECV : 0);
 }
 
 void fill_contexts(fi_info& info, const fi_tx_attr& tx, const fi_rx_attr& rx) {
@@ -120,7 +121,9 @@ void fill_endpoint(fi_ep_attr& endpoint, const fi_ep_attr& hints, fi_ep_type typ
     endpoint.mem_tag_format =
         hints.mem_tag_format ? hints.mem_tag_format : 0xaaaa'aaaa'aaaa'aaaa; // any 64 bits
     endpoint.tx_ctx_cnt = limit(hints.tx_ctx_cnt, 1, "ep_attr->tx_ctx_cnt");
-    endpoint.rx_ctx_cnt = limit(hints.rx_ctx_cnt, 1, "ep_attr->rx_ctx_cnt");
+    endpoint.rx_ctx_cnt = hints.rx_ctx_cnt == FI_SHARED_CONTEXT
+                              ? FI_SHARED_CONTEXT
+                              : limit(hints.rx_ctx_cnt, 1, "ep_attr->rx_ctx_cnt");
 }
 
 void fill_domain(fi_domain_attr& domain, const fi_domain_attr& hints) {
@@ -139,7 +142,7 @@ void fill_domain(fi_domain_attr& domain, const fi_domain_attr& hints) {
     domain.max_ep_tx_ctx = limit(hints.max_ep_tx_ctx, 1, "max_ep_tx_ctx");
     domain.max_ep_rx_ctx = limit(hints.max_ep_rx_ctx, 1, "max_ep_rx_ctx");
     domain.max_ep_stx_ctx = limit(hints.max_ep_stx_ctx, 0, "max_ep_stx_ctx");
-    domain.max_ep_srx_ctx = limit(hints.max_ep_srx_ctx, 0, "max_ep_srx_ctx");
+    domain.max_ep_srx_ctx = limit(hints.max_ep_srx_ctx, kManyObjects, "max_ep_srx_ctx");
     domain.mr_iov_limit = limit(hints.mr_iov_limit, 1, "mr_iov_limit");
     domain.mr_cnt = limit(hints.mr_cnt, Regions::kMostRegions, "mr_cnt");
     domain.max_err_data = kMaxErrorData;

@@ -9,6 +9,8 @@ namespace ibx::ofi {
 constexpr uint64_t kTransmitOpFlags = FI_COMPLETION | FI_INJECT | FI_INJECT_COMPLETE | FI_TRANSMIT_COMPLETE |
                                       FI_DELIVERY_COMPLETE | FI_MATCH_COMPLETE;
 constexpr uint64_t kReceiveOpFlags = FI_COMPLETION | FI_MULTI_RECV;
+// What a shared receive context does not offer.
+constexpr uint64_t kUnsharedCaps = FI_TAGGED | FI_DIRECTED_RECV | FI_MULTI_RECV;
 constexpr size_t kMaxErrorData = 256;
 
 // All of an fi_info but its names and addresses. Throws FI_ENODATA, naming the hint that cannot be met.

@@ -10,6 +10,7 @@
 #include "ofi/mr.h"
 #include "ofi/poll_set.h"
 #include "ofi/ports.h"
+#include "ofi/shared_context.h"
 
 namespace ibx::ofi {
 namespace {
@@ -50,7 +51,7 @@ fi_ops_domain domain_ops{
     .cntr_open = open_counter,
     .poll_open = open_poll_set,
     .stx_ctx = kUnsupported,
-    .srx_ctx = kUnsupported,
+    .srx_ctx = open_shared_context,
     .query_atomic = query_atomic,
     .query_collective = kUnsupported,
     .endpoint2 =

@@ -64,12 +64,15 @@ int bind(fid* handle, fid* other, uint64_t flags) {
             bind_cq(ep, of_domain<Cq>(*ep.domain, other), flags);
         } else if (other->fclass == FI_CLASS_CNTR) {
             bind_counter(ep, of_domain<Cntr>(*ep.domain, other), flags);
+        } else if (other->fclass == FI_CLASS_SRX_CTX) {
+            require(!ep.shared, "the endpoint has a shared receive context already");
+            ep.shared = Use(of_domain<SharedContext>(*ep.domain, other));
         } else if (other->fclass == FI_CLASS_AV) {
             require(!ep.av, "the endpoint has an address vector already");
             ep.av = Use(of_domain<Av>(*ep.domain, other));
         } else {
             require(other->fclass == FI_CLASS_EQ && !ep.eq,
-                    "an endpoint takes queues, counters and an address vector");
+                    "an endpoint takes queues, counters, an address vector and a receive context");
             ep.eq = Use(Eq::from(other));
         }
         return 0;
@@ -186,11 +189,16 @@ void Ep::enable() {
     }
     refresh_flags();
     permitted = caps & (kTransmitting | FI_RECV | (core->connected_type ? 0 : FI_DIRECTED_RECV));
+    if (shared) {
+        shared->receives.join(*core, receive.forced);
+        permitted &= ~FI_RECV;
+    }
     enabled = true;
 }
 
 void Ep::refuse(uint64_t direction) const {
     require(enabled, "call fi_enable first", FI_EOPBADSTATE);
+    require(direction != FI_RECV || !shared, "post receives on the endpoint's shared context", FI_EOPNOTSUPP);
     fail(FI_EOPNOTSUPP, "the endpoint lacks the capability ",
          direction == FI_SEND   ? "FI_SEND"
          : direction == FI_RECV ? "FI_RECV"
@@ -202,6 +210,7 @@ void Ep::refuse(uint64_t direction) const {
 void Ep::before_closing() {
     {
         const BiasedLock::Owner held(engine.lock);
+        if (shared) shared->receives.leave(*core);
         core->stop_reporting();
     }
     drain(*core);

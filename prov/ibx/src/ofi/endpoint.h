@@ -8,6 +8,7 @@
 #include "ofi/av.h"
 #include "ofi/counter.h"
 #include "ofi/cq.h"
+#include "ofi/shared_context.h"
 #include "protocol/directory.h"
 
 namespace ibx::ofi {
@@ -53,6 +54,7 @@ struct Ep : Object<Ep, fid_ep> {
     const Use<Domain> domain;
     Use<Av> av;
     Use<Eq> eq;
+    Use<SharedContext> shared;
     std::vector<Use<Cntr>> counters;
     Address source;
     std::optional<Address> destination;

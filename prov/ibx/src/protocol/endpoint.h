@@ -13,6 +13,7 @@
 namespace ibx {
 
 class Engine;
+class SharedReceives;
 
 // The order that an endpoint promises beyond send-after-send and the atomic orders.
 enum class Ordering : uint8_t {
@@ -71,6 +72,9 @@ struct Endpoint : Hook<> {
     size_t min_multi_receive = 64;
     bool ended = false; // the one connection of FI_EP_MSG is over
     bool closing = false;
+
+    SharedReceives* shared_receives = nullptr;
+    uint64_t shared_receive_flags = 0;
 
     List<Unexpected> claimed;
     List<Unexpected> spare_messages; // small records, kept for reuse

@@ -1,6 +1,7 @@
 #include "protocol/receive.h"
 
 #include "protocol/bulk.h"
+#include "protocol/shared_receives.h"
 #include "protocol/unexpected.h"
 #include "support/failure.h"
 
@@ -54,7 +55,10 @@ Operation& assign_posted(PostedReceives::Match match, Peer& peer, const wire::En
 }
 
 PostedReceives::Match find_posted(Peer& peer, const wire::Envelope& envelope) {
-    return peer.endpoint.inbox(envelope.header.flags & wire::kTagged).posted.find(envelope.tag, peer);
+    Endpoint& endpoint = peer.endpoint;
+    const bool tagged = envelope.header.flags & wire::kTagged;
+    if (endpoint.shared_receives && !tagged) endpoint.shared_receives->hand_to(endpoint);
+    return endpoint.inbox(tagged).posted.find(envelope.tag, peer);
 }
 
 // Takes the next bytes of an eager message, and ends the receive with the last.
@@ -194,6 +198,7 @@ size_t fail_receives(Endpoint& endpoint, const Peer* source, int error, std::str
 }
 
 void place_message(Peer& peer, const wire::Envelope& envelope, Bytes payload, PostedReceives::Match match) {
+    if (!match.receive && peer.endpoint.shared_receives) match = find_posted(peer, envelope);
     if (match.receive) return absorb(assign_posted(match, peer, envelope, payload.size()), payload);
     keep_unexpected(peer, envelope, payload.size(), Unexpected::Form::payload, payload);
 }

@@ -1,0 +1,107 @@
+// fi_srx_context(): receives that several endpoints draw on.
+#include "cases/common.h"
+
+namespace ibx::test {
+namespace {
+
+constexpr Options kUntagged{.caps = FI_MSG};
+
+// Two endpoints of one domain on one context, and a client that can reach both.
+struct Rig {
+    Rig() {
+        check(fi_srx_context(domain->domain.get(), domain->info->rx_attr, out(context), nullptr));
+        for (size_t i = 0; i < 2; ++i) {
+            members[i].emplace(domain, Options{.caps = FI_MSG, .enable = false});
+            check(fi_ep_bind(members[i]->ep(), &context->fid, 0));
+            check(fi_enable(members[i]->ep()));
+            addresses[i] = client.insert(members[i]->name());
+        }
+    }
+
+    static Info sharing_info() {
+        const Info hints = hints_for(kUntagged);
+        hints->ep_attr->rx_ctx_cnt = FI_SHARED_CONTEXT;
+        return first_info(hints.get());
+    }
+
+    // The buffer is its own context.
+    void receive(Bytes& buffer) const {
+        check(fi_recv(context.get(), buffer.data(), buffer.size(), nullptr, FI_ADDR_UNSPEC, &buffer));
+    }
+
+    Operation send(size_t member, const Bytes& message) {
+        return client.start([&](Operation operation) {
+            return fi_send(client.ep(), message.data(), message.size(), nullptr, addresses[member],
+                           operation);
+        });
+    }
+
+    void send_early(size_t member, const Bytes& message) {
+        const uint64_t before = members[member]->statistic("unexpected_messages");
+        send(member, message);
+        wait_until("the message", [&] { return members[member]->statistic("unexpected_messages") > before; });
+    }
+
+    std::shared_ptr<Domain> domain = std::make_shared<Domain>(sharing_info());
+    Owned<fid_ep> context;
+    std::optional<Node> members[2];
+    fi_addr_t addresses[2];
+    Node client{kUntagged};
+};
+
+TEST(SharedContext, TheOldestReceiveGoesToWhicheverEndpointGetsAMessage) {
+    Rig rig;
+    for (const size_t size : {size_t{8}, size_t{12'000}, size_t{300'000}}) {
+        Bytes buffers[] = {blank(size), blank(size), blank(size)};
+        for (Bytes& buffer : buffers) rig.receive(buffer);
+        for (size_t i = 0; i < 3; ++i) {
+            const Bytes message = pattern(size, i);
+            rig.client.finish(rig.send(i % 2, message));
+            EXPECT_EQ(rig.members[i % 2]->finish(&buffers[i]).len, size);
+            check_pattern(buffers[i], i);
+        }
+    }
+}
+
+TEST(SharedContext, EndpointsWithEarlyMessagesTakeTurns) {
+    Rig rig;
+    const Bytes messages[] = {pattern(64, 0), pattern(64, 1), pattern(64, 2)};
+    rig.send_early(0, messages[0]);
+    rig.send_early(0, messages[2]);
+    rig.send_early(1, messages[1]);
+    for (size_t i = 0; i < 3; ++i) {
+        Bytes buffer = blank(64);
+        rig.receive(buffer);
+        rig.members[i % 2]->finish(&buffer);
+        check_pattern(buffer, i);
+    }
+}
+
+TEST(SharedContext, ReceivesOutliveAnEndpointAndCanBeCancelled) {
+    Rig rig;
+    Bytes cancelled = blank(8), kept = blank(8);
+    rig.receive(cancelled);
+    rig.receive(kept);
+    rig.members[0].reset();
+    check(fi_cancel(&rig.context->fid, &cancelled));
+    EXPECT_EQ(rig.members[1]->outcome(&cancelled).err, FI_ECANCELED);
+
+    const Bytes message = pattern(8, 1);
+    rig.client.finish(rig.send(1, message));
+    rig.members[1]->finish(&kept);
+    check_pattern(kept, 1);
+}
+
+TEST(SharedContext, MisuseIsRefused) {
+    Rig rig;
+    EXPECT_EQ(try_close(rig.context), -FI_EBUSY);
+    EXPECT_EQ(fi_recv(rig.members[0]->ep(), nullptr, 0, nullptr, FI_ADDR_UNSPEC, nullptr), -FI_EOPNOTSUPP);
+
+    const Info hints = hints_for({.caps = FI_TAGGED});
+    hints->ep_attr->rx_ctx_cnt = FI_SHARED_CONTEXT;
+    Info info;
+    EXPECT_EQ(fi_getinfo(kApiVersion, nullptr, nullptr, 0, hints.get(), out(info)), -FI_ENODATA);
+}
+
+} // namespace
+} // namespace ibx::test

@@ -1,0 +1,77 @@
+#include "ofi/shared_context.h"
+
+#include "ofi/arguments.h"
+
+namespace ibx::ofi {
+namespace {
+
+ssize_t receive(SharedContext& shared, const fi_msg& call, uint64_t flags) {
+    Engine& engine = shared.domain->engine;
+    return locked(engine.lock, [&] {
+        require_flags(flags, kHarmlessFlags);
+        const Buffer buffer = gather(call.msg_iov, call.desc, call.iov_count);
+        Operation& operation = engine.operations.take(
+            Role::receive, FI_RECV | FI_MSG | (flags & FI_COMPLETION), call.context, nullptr);
+        operation.tag = operation.ignore = 0;
+        operation.buffer = buffer;
+        shared.receives.post(operation);
+        return 0;
+    });
+}
+
+ssize_t receive_vector(fid_ep* handle, const iovec* iov, void** descriptors, size_t count, fi_addr_t from,
+                       void* context) {
+    SharedContext& shared = SharedContext::from(handle);
+    return receive(shared, {iov, descriptors, count, from, context}, shared.op_flags);
+}
+
+ssize_t receive_one(fid_ep* handle, void* buffer, size_t length, void* descriptor, fi_addr_t from,
+                    void* context) {
+    const iovec whole{buffer, length};
+    return receive_vector(handle, &whole, &descriptor, 1, from, context);
+}
+
+ssize_t receive_described(fid_ep* handle, const fi_msg* call, uint64_t flags) {
+    return call ? receive(SharedContext::from(handle), *call, flags) : -FI_EINVAL;
+}
+
+ssize_t cancel(fid* handle, void* context) {
+    SharedContext& shared = SharedContext::from(handle);
+    return locked(shared.domain->engine.lock, [&] { return shared.receives.cancel(context), 0; });
+}
+
+int control(fid*, int command, void*) { return command == FI_ENABLE ? 0 : -FI_ENOSYS; }
+
+fi_ops base_ops = fid_ops(SharedContext::close, kUnsupported, control);
+fi_ops_ep context_ops{sizeof(fi_ops_ep), cancel,       kUnsupported, kUnsupported,
+                      kUnsupported,      kUnsupported, kUnsupported, kUnsupported};
+fi_ops_msg receive_ops{sizeof(fi_ops_msg), receive_one,  receive_vector, receive_described, kUnsupported,
+                       kUnsupported,       kUnsupported, kUnsupported,   kUnsupported,      kUnsupported};
+fi_ops_tagged no_tagged_ops{sizeof(fi_ops_tagged), kUnsupported, kUnsupported, kUnsupported, kUnsupported,
+                            kUnsupported,          kUnsupported, kUnsupported, kUnsupported, kUnsupported};
+
+} // namespace
+
+SharedContext::SharedContext(Domain& owner, const fi_rx_attr* attributes, void* context)
+    : Object(FI_CLASS_SRX_CTX, base_ops, context),
+      domain(owner),
+      op_flags(attributes ? attributes->op_flags : 0),
+      receives(owner.engine) {
+    require(!attributes || !(attributes->caps & kUnsharedCaps),
+            "a shared receive context takes plain untagged receives; ask fi_getinfo for FI_SHARED_CONTEXT",
+            FI_ENOSYS);
+    ops = &context_ops;
+    msg = &receive_ops;
+    tagged = &no_tagged_ops;
+}
+
+void SharedContext::before_closing() {
+    const BiasedLock::Owner held(domain->engine.lock);
+    receives.drop_all();
+}
+
+int open_shared_context(fid_domain* domain, fi_rx_attr* attributes, fid_ep** result, void* context) noexcept {
+    return open_object<SharedContext>(result, Domain::from(domain), attributes, context);
+}
+
+} // namespace ibx::ofi

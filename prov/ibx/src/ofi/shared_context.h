@@ -1,0 +1,23 @@
+#pragma once
+
+#include <rdma/fi_endpoint.h>
+
+#include "ofi/domain.h"
+#include "protocol/shared_receives.h"
+
+namespace ibx::ofi {
+
+// A receive context that endpoints share: fi_srx_context(). It takes untagged receives from any source.
+struct SharedContext : Object<SharedContext, fid_ep> {
+    SharedContext(Domain& owner, const fi_rx_attr* attributes, void* context);
+
+    void before_closing();
+
+    const Use<Domain> domain;
+    const uint64_t op_flags;
+    SharedReceives receives;
+};
+
+int open_shared_context(fid_domain* domain, fi_rx_attr* attributes, fid_ep** result, void* context) noexcept;
+
+} // namespace ibx::ofi
