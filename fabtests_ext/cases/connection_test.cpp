@@ -168,6 +168,7 @@ TEST_F(Connection, ShutdownCancelsDeliversAndTellsThePeer) {
     EXPECT_EQ(client.outcome(waiting).err, FI_ECANCELED);
     EXPECT_LT(fi_inject(client.ep(), "", 0, 0), 0);
 
+    EXPECT_EQ(expect_event(client.eq.get(), FI_SHUTDOWN).source, &client.ep()->fid);
     EXPECT_EQ(expect_event(server->eq.get(), FI_SHUTDOWN).source, &server->ep()->fid);
     server->finish(server->receive({}, 2));
     EXPECT_EQ(fi_shutdown(server->ep(), 0), 0);

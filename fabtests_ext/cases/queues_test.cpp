@@ -44,17 +44,28 @@ TEST(CompletionQueue, AnErrorWaitsItsTurnAndExplainsItself) {
     EXPECT_EQ(fi_cq_read(cq, &entry, 1), -FI_EAGAIN);
     EXPECT_EQ(fi_cq_readerr(cq, &error, 0), -FI_EAGAIN);
 
-    check(fi_cancel(&node.ep()->fid, node.receive({}, 1)));
+    const fi_msg_tagged probe{.addr = FI_ADDR_UNSPEC, .context = node.operation()};
+    check(fi_trecvmsg(node.ep(), &probe, FI_PEEK | FI_COMPLETION));
     EXPECT_EQ(fi_cq_read(cq, &entry, 1), -FI_EAVAIL);
     EXPECT_EQ(fi_cq_read(cq, &entry, 1), -FI_EAVAIL);
     ASSERT_EQ(fi_cq_readerr(cq, &error, 0), 1);
-    EXPECT_EQ(error.err, FI_ECANCELED);
+    EXPECT_EQ(error.err, FI_ENOMSG);
     EXPECT_EQ(error.err_data, explanation);
     EXPECT_LE(error.err_data_size, sizeof explanation);
     char text[100] = "";
     EXPECT_STRNE(fi_cq_strerror(cq, error.prov_errno, error.err_data, text, sizeof text), "");
     EXPECT_STRNE(text, "");
     EXPECT_EQ(fi_cq_read(cq, &entry, 1), -FI_EAGAIN);
+}
+
+TEST(CompletionQueue, ACancellationCanBeReadIntoAnUninitialisedEntry) {
+    Node node;
+    fi_cq_err_entry error;
+    std::fill_n(reinterpret_cast<char*>(&error), sizeof error, 0x5a);
+    check(fi_cancel(&node.ep()->fid, node.receive({}, 1)));
+    ASSERT_EQ(fi_cq_readerr(node.cq.get(), &error, 0), 1);
+    EXPECT_EQ(error.err, FI_ECANCELED);
+    EXPECT_STRNE(fi_cq_strerror(node.cq.get(), error.prov_errno, error.err_data, nullptr, 0), "");
 }
 
 TEST(CompletionQueue, SendsAndReceivesMayHaveOneEach) {

@@ -20,6 +20,7 @@ struct Rig {
 
     static Info sharing_info() {
         const Info hints = hints_for(kUntagged);
+        hints->caps = FI_MSG;
         hints->ep_attr->rx_ctx_cnt = FI_SHARED_CONTEXT;
         return first_info(hints.get());
     }

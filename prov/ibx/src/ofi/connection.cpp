@@ -96,6 +96,8 @@ int shut_down(fid_ep* handle, uint64_t flags) {
         drain(*ep.core);
         const BiasedLock::Owner held(ep.engine.lock);
         lose(connected_peer(ep), FI_ECANCELED, "this side shut the connection down");
+        // As with the verbs provider, both sides hear of it; programs wait for that before they close.
+        ep.core->events->push({.type = FI_SHUTDOWN, .subject = &ep.fid});
         return 0;
     });
 }

@@ -62,6 +62,12 @@ ssize_t read_error(fid_cq* handle, fi_cq_err_entry* entry, uint64_t) {
         // The data is text, and stays text however little room the caller has for it.
         const uint32_t version = cq.domain->fabric->api_version;
         const bool has_buffer = version >= FI_VERSION(1, 5) && entry->err_data_size > 0;
+        if (has_buffer && error.code == FI_ECANCELED) {
+            // Other providers have no data for these, so programs read them into uninitialised entries.
+            entry->err_data = nullptr;
+            entry->err_data_size = 0;
+            return 1;
+        }
         cq.error_data = std::move(error.reason);
         cq.error_data.resize(
             std::min(cq.error_data.size(), (has_buffer ? entry->err_data_size : kMaxErrorData) - 1));

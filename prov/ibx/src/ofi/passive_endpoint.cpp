@@ -93,16 +93,18 @@ private:
         }
     }
 
-    TimePoint serve(TimePoint, bool) noexcept override {
-        while (std::unique_ptr<Request> request = listeners_->next()) {
-            try {
-                announce(std::move(request));
-            } catch (const std::exception& caught) {
-                log::error("refused a connection request: ", caught.what());
-            }
+    // A request is announced one round after it came, when the domains have caught up with all that
+    // happened before it. So a client's FI_CONNECTED precedes the FI_CONNREQ of its next connection.
+    TimePoint serve(TimePoint now, bool) noexcept override {
+        try {
+            if (arrived_) announce(std::move(arrived_));
+        } catch (const std::exception& caught) {
+            log::error("refused a connection request: ", caught.what());
         }
-        return kNever;
+        arrived_ = listeners_->next();
+        return arrived_ ? now : kNever;
     }
+    bool goes_last() const override { return true; }
 
     const Use<Fabric> fabric_;
     const Settings settings_ = Settings::from_environment();
@@ -113,6 +115,7 @@ private:
     fid* handle_ = nullptr;
     FdSet watched_;
     std::optional<Listeners> listeners_;
+    std::unique_ptr<Request> arrived_;
     std::optional<Service::Membership> membership_;
 };
 

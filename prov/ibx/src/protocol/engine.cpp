@@ -61,9 +61,8 @@ ConnectionHandle Engine::connect(const Address& local, const Address& remote, bo
 ConnectionHandle Engine::accept(std::unique_ptr<Request> request, Bytes greeting) {
     for (const OpenLink& open : links_) {
         if (open.kind != request->kind()) continue;
-        ConnectionHandle connection = activate(*open.link).accept(std::move(request), greeting);
-        timer_bell_.ring(); // has the service thread collect what the link now has to say
-        return connection;
+        timer_bell_.ring(); // once the lock is free, the service thread collects what the link has to say
+        return activate(*open.link).accept(std::move(request), greeting);
     }
     fail(FI_EINVAL,
          "the request came by a link that this domain lacks; open the domain from the request's fi_info");

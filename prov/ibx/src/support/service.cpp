@@ -24,7 +24,10 @@ void Service::add(Membership& member) {
     running_ = true;
     members_.reserve(members_.size() + 1);
     watched_.add(member.watched_.fd(), &member);
-    members_.push_back(&member);
+    const auto goes_last = [](const Membership* other) { return other->task_.goes_last(); };
+    members_.insert(
+        goes_last(&member) ? members_.end() : std::find_if(members_.begin(), members_.end(), goes_last),
+        &member);
     newcomer_.ring();
 }
 

@@ -18,6 +18,9 @@ public:
         // returned has come.
         virtual TimePoint serve(TimePoint now, bool signalled) noexcept = 0;
 
+        // Such a task runs after all others that are ready with it.
+        virtual bool goes_last() const { return false; }
+
     protected:
         ~Task() = default;
     };
