@@ -98,7 +98,8 @@ TEST(SharedContext, MisuseIsRefused) {
     EXPECT_EQ(try_close(rig.context), -FI_EBUSY);
     EXPECT_EQ(fi_recv(rig.members[0]->ep(), nullptr, 0, nullptr, FI_ADDR_UNSPEC, nullptr), -FI_EOPNOTSUPP);
 
-    const Info hints = hints_for({.caps = FI_TAGGED});
+    const Info hints = hints_for({});
+    hints->caps = FI_TAGGED;
     hints->ep_attr->rx_ctx_cnt = FI_SHARED_CONTEXT;
     Info info;
     EXPECT_EQ(fi_getinfo(kApiVersion, nullptr, nullptr, 0, hints.get(), out(info)), -FI_ENODATA);
