@@ -31,3 +31,5 @@ find_package(UCX QUIET NO_MODULE)
 if(UCX_FOUND)
     add_bench_program(ibx_bench_ucx ucx ucx::ucp ucx::ucs)
 endif()
+
+add_subdirectory(memory)
