@@ -1,5 +1,6 @@
 add_subdirectory(sim)
 add_subdirectory(memory)
+add_subdirectory(info)
 add_subdirectory(shm)
 add_subdirectory(verbs)
 add_subdirectory(unit)

@@ -1,1 +1,2 @@
 add_subdirectory(proxyd)
+add_subdirectory(info)

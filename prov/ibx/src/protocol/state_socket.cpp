@@ -90,8 +90,6 @@ private:
 
 } // namespace
 
-std::string state_socket_name(uid_t user, pid_t process) { return concat("ibx/", user, "/state/", process); }
-
 StateEntry::StateEntry(Engine& domain_engine) : engine(domain_engine) {
     per_process<StateServer>().add(*this);
 }

@@ -1,0 +1,155 @@
+#!/usr/bin/python3
+"""Runs ibx_info as a user would.
+
+Usage: test_info.py IBX_INFO DENY_CALL WRONG_TAG Anywhere|InGuest
+InGuest breaks the adapter in each way that --check knows, so it is for scripts/guest only.
+"""
+
+import json
+import os
+import subprocess
+import sys
+import tempfile
+import unittest
+from pathlib import Path
+from typing import Any
+
+IBX_INFO, DENY_CALL, WRONG_TAG = sys.argv[1:4]
+Row = dict[str, Any]
+
+
+def info(*arguments: str, through: tuple[str, ...] = (), **settings: str) -> subprocess.CompletedProcess[str]:
+    return subprocess.run([*through, IBX_INFO, *arguments], env=os.environ | settings, check=False,
+                          capture_output=True, text=True, timeout=120)
+
+
+def table(name: str, result: subprocess.CompletedProcess[str]) -> list[Row]:
+    rows: list[Row] = json.loads(result.stdout)[name]
+    return rows
+
+
+def denying(call: str) -> tuple[str, ...]:
+    return (DENY_CALL, call)
+
+
+class Case(unittest.TestCase):
+    def expect(self, result: subprocess.CompletedProcess[str], status: int, *words: str) -> None:
+        output = result.stdout + result.stderr
+        self.assertEqual(result.returncode, status, output)
+        for word in words:
+            self.assertIn(word, output)
+
+    def expect_finding(self, result: subprocess.CompletedProcess[str], verdict: str, check: str,
+                       *words: str) -> None:
+        found = [row for row in table("checks", result) if (row["verdict"], row["check"]) == (verdict, check)]
+        self.assertTrue(found, result.stdout + result.stderr)
+        self.expect(result, 1 if verdict == "fault" else 0)
+        for word in words:
+            self.assertIn(word, f"{found[0]['detail']} {found[0]['remedy']}")
+
+
+class Anywhere(Case):
+    def test_help_and_version(self) -> None:
+        self.expect(info("--help"), 0, "--check", "--pid")
+        self.assertRegex(info("--version").stdout, r"^ibx_info \d+\.\d+\.\d+\n$")
+
+    def test_bad_arguments(self) -> None:
+        for line in ("--frobnicate", "extra", "--pid", "--pid 12x", "--pid -1", "--pid 99999999999",
+                     "--check --settings", "--strict"):
+            with self.subTest(line):
+                self.expect(info(*line.split()), 2, "ibx_info: ")
+
+    def test_bad_and_misspelt_settings_are_named(self) -> None:
+        self.expect(info(FI_IBX_EAGER_LIMIT="lots"), 2, "FI_IBX_EAGER_LIMIT", "lots")
+        self.expect(info(FI_MR_CACHE_MAX_SIZE="lots"), 2, "FI_MR_CACHE_MAX_SIZE")
+        self.expect(info("--settings", FI_IBX_EAGER_LIMT="1"), 0, "FI_IBX_EAGER_LIMT")
+
+    def test_outside_text_stays_text(self) -> None:
+        path = '/a"b\\c\n\x1b[2J/é'
+        rows = table("settings", info("--settings", "--json", FI_IBX_PROXY_SOCKET=path + "\udcff"))
+        self.assertIn(path + "\ufffd", [row["value"] for row in rows])
+        self.assertNotIn("\x1b", info("--settings", FI_IBX_PROXY_SOCKET=path).stdout)
+
+    def test_protocols_follow_the_settings(self) -> None:
+        self.expect(info(), 0, "ports:", "limits:", "settings:", "eager")
+        rows = table("protocols", info("--json", FI_IBX_EAGER_LIMIT="3000", FI_IBX_RENDEZVOUS="copy"))
+        self.assertEqual([(row["from"], row["to"], row["protocol"]) for row in rows],
+                         [(0, 3000, "eager"), (3001, None, "rendezvous, copied")])
+
+    def test_check_passes(self) -> None:
+        self.expect_finding(info("--check", "--json"), "ok", "loopback", "shm")
+
+    def test_provider_not_found(self) -> None:
+        with tempfile.TemporaryDirectory() as folder:
+            self.expect_finding(info("-cj", FI_PROVIDER_PATH=folder), "fault", "provider", "does not find", folder)
+            Path(folder, "libibx-fi.so").write_text("not a library")
+            self.expect_finding(info("-cj", FI_PROVIDER_PATH=folder), "fault", "provider", "cannot load")
+
+    def test_process_vm_readv_denied(self) -> None:
+        denied = denying("process_vm_readv")
+        self.expect_finding(info("-cj", through=denied), "warning", "process_vm_readv", "ptrace_scope")
+        self.expect(info("--check", "--strict", through=denied), 1, "remedy: ")
+        self.assertEqual(table("protocols", info("-j", through=denied))[-1]["protocol"], "rendezvous, copied")
+
+    def test_a_process_without_ibx(self) -> None:
+        self.expect(info("--pid", str(os.getpid())), 1, "has no ibx")
+        self.expect(info("--pid", "2000000000"), 1, "there is no process")
+
+    def test_two_ranks_deadlocked_on_a_wrong_tag(self) -> None:
+        with subprocess.Popen([WRONG_TAG], stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True) as job:
+            assert job.stdout
+            sender, receiver = job.stdout.readline().split()
+            dump = info("--pid", receiver).stdout
+            self.assertRegex(dump, r"unexpected.*tag=0xbad")
+            self.assertRegex(dump, r"(posted|receive).*tag=0x600d")
+            lines = [row["line"] for row in table("state", info("--json", "--pid", sender))]
+            self.assertRegex("\n".join(lines), r"tag=0xbad")
+
+
+class InGuest(Case):
+    def alter(self, change: str, undo: str) -> None:
+        subprocess.run(change, shell=True, check=True)
+        self.addCleanup(subprocess.run, undo, shell=True, check=True)
+
+    @staticmethod
+    def without_capabilities(memlock: int) -> tuple[str, ...]:
+        return ("prlimit", f"--memlock={memlock}", "setpriv", "--bounding-set=-all")
+
+    def test_a_healthy_machine(self) -> None:
+        self.expect(info("--check", "--strict"), 0, "verbs rxe0:1 carried", "shm carried")
+        overview = info("--json")
+        port = table("ports", overview)[0]
+        self.assertEqual((port["adapter"], port["state"], port["numa_node"]), ("rxe0", "up", 1))
+        self.assertIn("192.0.2.1", port["addresses"])
+        last = table("protocols", overview)[-1]
+        self.assertEqual((last["link"], last["protocol"]), ("verbs rxe0:1", "rendezvous, direct"))
+
+    def test_low_memlock(self) -> None:
+        self.expect_finding(info("-cj", through=self.without_capabilities(8 << 20)), "warning", "memlock",
+                            "8 MiB", "ulimit -l")
+        self.expect_finding(info("-cj", through=self.without_capabilities(4096)), "fault", "loopback", "verbs")
+
+    def test_no_access_to_the_device(self) -> None:
+        self.alter("chmod 0 /dev/infiniband/uverbs0", "chmod 666 /dev/infiniband/uverbs0")
+        self.expect_finding(info("-cj", through=self.without_capabilities(8 << 20)), "fault", "access",
+                            "uverbs0: Permission denied")
+
+    def test_userfaultfd_denied(self) -> None:
+        self.expect_finding(info("-cj", through=denying("userfaultfd")), "warning", "userfaultfd", "seccomp")
+
+    def test_port_down(self) -> None:
+        self.alter("ip link set eth0 down", "ip link set eth0 up")
+        self.expect_finding(info("-cj"), "fault", "port", "rxe0 port 1 is down")
+
+    def test_no_address(self) -> None:
+        self.alter("ip address flush dev eth0", "ip address add 192.0.2.1/24 dev eth0")
+        self.expect_finding(info("-cj"), "fault", "address", "no IP address")
+
+    def test_no_adapter(self) -> None:
+        self.alter("rdma link delete rxe0", "rdma link add rxe0 type rxe netdev eth0")
+        self.expect_finding(info("-cj"), "note", "adapter", "no RDMA adapter")
+        self.expect_finding(info("-cj", FI_IBX_LINK="verbs"), "fault", "adapter", "rdma link add")
+
+
+if __name__ == "__main__":
+    unittest.main(argv=[sys.argv[0], sys.argv[4]])

@@ -1,0 +1,184 @@
+#include "info/check.h"
+
+#include <dlfcn.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <cstring>
+#include <filesystem>
+#include <fstream>
+#include <sstream>
+
+#include "memory/memlock.h"
+#include "memory/unmap_monitor.h"
+#include "support/failure.h"
+
+namespace ibx::info {
+namespace {
+
+namespace fs = std::filesystem;
+using Findings = std::vector<Finding>;
+using enum Verdict;
+
+constexpr char kLibrary[] = "libibx-fi.so";
+constexpr size_t kAmpleMemlock = size_t{1} << 30;
+
+const char* name_of(Verdict verdict) {
+    constexpr const char* kNames[] = {"ok", "note", "warning", "fault"};
+    return kNames[int(verdict)];
+}
+
+std::vector<fs::path> entries_of(const fs::path& folder) {
+    std::error_code missing;
+    return {fs::directory_iterator(folder, missing), fs::directory_iterator()};
+}
+
+// libfabric keeps to itself why a provider did not load, so this tries the same files.
+Finding explain_missing_provider() {
+    const char* search_path = std::getenv("FI_PROVIDER_PATH");
+    std::istringstream folders(search_path ? search_path : "");
+    for (std::string folder; std::getline(folders, folder, ':');) {
+        const std::string file = concat(folder, "/", kLibrary);
+        if (access(file.c_str(), F_OK) != 0 || dlopen(file.c_str(), RTLD_NOW)) continue;
+        return {fault, "provider", concat("libfabric cannot load ", dlerror()),
+                "install what it needs, or build ibx again on this system"};
+    }
+    return {fault, "provider",
+            concat("libfabric does not find ", kLibrary, " in ",
+                   search_path ? concat("FI_PROVIDER_PATH=", search_path) : "its own provider folder"),
+            concat("install ibx, or set FI_PROVIDER_PATH to the folder that holds ", kLibrary)};
+}
+
+Finding check_provider() {
+    if (!provider_is_loaded()) return explain_missing_provider();
+    return {ok, "provider",
+            concat("libfabric ", FI_MAJOR(fi_version()), ".", FI_MINOR(fi_version()), " loads ibx")};
+}
+
+std::string device_file_of(const std::string& adapter) {
+    for (const fs::path& entry : entries_of("/sys/class/infiniband_verbs")) {
+        std::string owner;
+        std::ifstream(entry / "ibdev") >> owner;
+        if (owner == adapter) return "/dev/infiniband" / entry.filename();
+    }
+    return "/dev/infiniband/uverbs0";
+}
+
+// For an adapter that the kernel lists and the verbs link does not.
+Finding explain_hidden_adapter(const std::string& adapter, Verdict verdict) {
+    for (const std::string& file : {device_file_of(adapter), std::string("/dev/infiniband/rdma_cm")}) {
+        if (access(file.c_str(), R_OK | W_OK) == 0) continue;
+        const int error = errno;
+        return {verdict, "access", concat("no access to ", adapter, ": ", file, ": ", std::strerror(error)),
+                error == ENOENT
+                    ? "run 'modprobe rdma_ucm', or pass /dev/infiniband into the container"
+                    : "let this user read and write it; rdma-core's udev rules give it mode 0666"};
+    }
+    return {verdict, "access", concat("libibverbs cannot open ", adapter),
+            "install its user-space driver (ibverbs-providers on Debian), and try ibv_devinfo"};
+}
+
+Finding check_port(const Port& port, Verdict if_unusable) {
+    const std::string name = concat(port.device, " port ", port.number);
+    if (!port.up) {
+        return {if_unusable, "port", name + " is down",
+                port.transport == "InfiniBand"
+                    ? "check the cable, and that a subnet manager runs"
+                    : "check the cable, and bring up the interface that 'rdma link' names for it"};
+    }
+    if (port.addresses.empty()) {
+        return {if_unusable, "address", name + " has no IP address",
+                "ibx connects by IP: give its interface (on InfiniBand, its IPoIB one) an address"};
+    }
+    return {ok, "port", concat(name, " is up at ", port.addresses.front().host())};
+}
+
+void check_adapters(const Machine& machine, Findings& findings) {
+    const auto& ports = machine.ports;
+    const Verdict if_unusable = std::any_of(ports.begin(), ports.end(), is_usable) ? warning : fault;
+    const size_t before = findings.size();
+    for (const fs::path& entry : entries_of("/sys/class/infiniband")) {
+        const auto listed = [&](const Port& port) { return port.device == entry.filename(); };
+        if (std::any_of(ports.begin(), ports.end(), listed)) continue;
+        findings.push_back(explain_hidden_adapter(entry.filename(), if_unusable));
+    }
+    for (const Port& port : ports) findings.push_back(check_port(port, if_unusable));
+    if (findings.size() > before) return;
+    findings.push_back(
+        {machine.settings.link == LinkChoice::verbs ? fault : note, "adapter",
+         "no RDMA adapter, so ibx reaches only this host, through shared memory",
+         "load the adapter's driver, or add Soft-RoCE: rdma link add rxe0 type rxe netdev eth0"});
+}
+
+Finding check_memlock(Verdict if_low) {
+    const auto limit = memlock_limit();
+    const std::string detail = concat("the memlock limit is ", limit ? size_text(*limit) : "unlimited");
+    if (!limit || *limit >= kAmpleMemlock) return {ok, "memlock", detail};
+    return {if_low, "memlock", detail + ", so on an adapter large messages are copied and few peers fit",
+            kMemlockRemedy};
+}
+
+Finding check_userfaultfd(Verdict if_denied) try {
+    open_userfaultfd();
+    return {ok, "userfaultfd", "registrations can be cached"};
+} catch (const Failure& failure) {
+    const std::string text = failure.what();
+    const size_t split = text.find("; ");
+    return {if_denied, "userfaultfd", text.substr(0, split), text.substr(split + 2)};
+}
+
+Finding check_direct_copies(int error) {
+    if (error == 0) return {ok, "process_vm_readv", "large messages within this host take one copy"};
+    return {warning, "process_vm_readv",
+            concat("process_vm_readv is denied (", std::strerror(error),
+                   "), so large messages within this host take two copies"),
+            "set kernel.yama.ptrace_scope=0, and in a container allow the call in its seccomp profile"};
+}
+
+Finding check_transfers(const Route& route) try {
+    Loopback loopback(route);
+    for (const size_t size : {8, 16 << 10, 1 << 20}) loopback.transfer(size);
+    return {ok, "loopback", concat(route.name(), " carried 8 B, 16 KiB and 1 MiB")};
+} catch (const Failure& failure) {
+    return {fault, "loopback", concat(route.name(), " failed: ", failure.what()),
+            "mend what the other lines name; FI_LOG_LEVEL=info shows each step"};
+}
+
+} // namespace
+
+Findings run_checks(const Machine& machine) {
+    Findings findings{check_provider()};
+    const bool loaded = findings.front().verdict == ok;
+    if (machine.wants_adapter()) {
+        check_adapters(machine, findings);
+        const Verdict if_limited = machine.ports.empty() ? note : warning;
+        findings.push_back(check_memlock(if_limited));
+        findings.push_back(check_userfaultfd(if_limited));
+    }
+    if (machine.settings.link != LinkChoice::verbs) {
+        findings.push_back(check_direct_copies(machine.sibling_read_error));
+    }
+    if (!loaded) return findings;
+    for (const Route& route : machine.routes()) findings.push_back(check_transfers(route));
+    return findings;
+}
+
+Table findings_table(const Findings& findings) {
+    Table table{"checks", {"verdict", "check", "detail", "remedy"}};
+    for (const auto& [verdict, check, detail, remedy] : findings) {
+        table.rows.push_back({name_of(verdict), check, detail, remedy.empty() ? Cell::null() : Cell(remedy)});
+    }
+    return table;
+}
+
+std::string findings_text(const Findings& findings) {
+    const std::string margin(9, ' ');
+    std::string text;
+    for (const auto& [verdict, check, detail, remedy] : findings) {
+        text += concat((name_of(verdict) + margin).substr(0, margin.size()), printable(detail), "\n");
+        if (!remedy.empty()) text += concat(margin, "remedy: ", remedy, "\n");
+    }
+    return text;
+}
+
+} // namespace ibx::info

@@ -1,0 +1,67 @@
+#include "info/live_state.h"
+
+#include <sys/socket.h>
+#include <sys/stat.h>
+#include <sys/un.h>
+#include <unistd.h>
+
+#include <sstream>
+
+#include "protocol/state_socket.h"
+#include "support/failure.h"
+#include "support/handles.h"
+
+namespace ibx::info {
+namespace {
+
+constexpr timeval kPatience{.tv_sec = 10};
+
+[[noreturn]] void explain_refusal(pid_t pid) {
+    struct stat process {};
+    if (stat(concat("/proc/", pid).c_str(), &process) != 0) fail(FI_ENOENT, "there is no process ", pid);
+    if (process.st_uid != geteuid()) {
+        fail(FI_EACCES, "process ", pid, " belongs to user ", process.st_uid, "; run ibx_info as that user");
+    }
+    fail(FI_ENOENT, "process ", pid, " has no ibx domain open, or is in another network namespace");
+}
+
+UniqueFd connect_to(pid_t pid) {
+    UniqueFd socket(checked(::socket(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC, 0), "creating a socket"));
+    for (const int option : {SO_RCVTIMEO, SO_SNDTIMEO}) {
+        setsockopt(socket.get(), SOL_SOCKET, option, &kPatience, sizeof kPatience);
+    }
+    sockaddr_un name{.sun_family = AF_UNIX};
+    const size_t length = state_socket_name(geteuid(), pid).copy(name.sun_path + 1, sizeof name.sun_path - 1);
+    if (connect(socket.get(), reinterpret_cast<sockaddr*>(&name),
+                offsetof(sockaddr_un, sun_path) + 1 + length) != 0) {
+        if (errno == ECONNREFUSED) explain_refusal(pid);
+        fail_from_errno("connecting to the process");
+    }
+
+    // Anyone can bind an abstract name.
+    ucred peer{};
+    socklen_t size = sizeof peer;
+    checked(getsockopt(socket.get(), SOL_SOCKET, SO_PEERCRED, &peer, &size), "asking who answered");
+    if (peer.uid != geteuid()) fail(FI_EACCES, "user ", peer.uid, " answers in the name of process ", pid);
+    return socket;
+}
+
+} // namespace
+
+std::vector<std::string> read_live_state(pid_t pid) {
+    const UniqueFd socket = connect_to(pid);
+    std::stringstream text;
+    char block[4096];
+    while (const ssize_t size = read(socket.get(), block, sizeof block)) {
+        if (size < 0 && errno == EAGAIN) {
+            fail(FI_ETIMEDOUT, "process ", pid, " has not answered in ", kPatience.tv_sec,
+                 " seconds; resume it if it is stopped or in a debugger");
+        }
+        text.write(block, checked(size, "reading the state"));
+    }
+    std::vector<std::string> lines;
+    for (std::string line; std::getline(text, line);) lines.push_back(line);
+    return lines;
+}
+
+} // namespace ibx::info

@@ -1,0 +1,22 @@
+#pragma once
+
+#include "info/loopback.h"
+
+namespace ibx::info {
+
+// What ibx has to work with here, as this user and with this environment.
+struct Machine {
+    Machine();
+
+    // The links that FI_IBX_LINK allows, with each port that can carry traffic.
+    std::vector<Route> routes() const;
+    bool wants_adapter() const;
+
+    Settings settings;
+    int sibling_read_error; // errno of process_vm_readv between two processes, such as two ranks
+    std::vector<Port> ports;
+};
+
+bool is_usable(const Port& port);
+
+} // namespace ibx::info

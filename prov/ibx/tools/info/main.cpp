@@ -1,0 +1,141 @@
+#include <getopt.h>
+
+#include <algorithm>
+#include <charconv>
+#include <clocale>
+#include <cstdio>
+#include <cstdlib>
+
+#include "info/check.h"
+#include "info/live_state.h"
+#include "info/overview.h"
+#include "support/failure.h"
+
+namespace ibx::info {
+namespace {
+
+enum ExitCode { kSuccess, kFault, kBadInput };
+
+constexpr char kHelp[] = R"(Usage: ibx_info [--json] [--check [--strict] | --pid PID | --settings]
+Shows the adapters, limits and settings that ibx has here, and the protocol for each message size.
+
+  -c, --check     run loopback transfers, and say what is wrong and how to mend it
+      --strict    with --check, count warnings as faults
+  -p, --pid PID   show the connections and waiting messages of a running process
+  -s, --settings  show the settings with their meanings
+  -j, --json      write JSON
+  -h, --help      show this text
+  -V, --version   show the version
+
+Exit status: 0 success, 1 a fault or no answer, 2 a bad argument or setting. See ibx_info(1).
+)";
+
+struct Request {
+    int action = 0; // an option's letter
+    pid_t pid = 0;
+    bool json = false;
+    bool strict = false;
+};
+
+pid_t parse_pid(std::string_view text) {
+    pid_t pid = 0;
+    const auto [rest, error] = std::from_chars(text.begin(), text.end(), pid);
+    if (rest != text.end() || pid <= 0) fail(FI_EINVAL, "--pid takes a process id, not ", quote(text));
+    return pid;
+}
+
+Request parse_arguments(int count, char** arguments) {
+    constexpr option kOptions[] = {
+        {"check", no_argument, nullptr, 'c'},     {"strict", no_argument, nullptr, 'S'},
+        {"pid", required_argument, nullptr, 'p'}, {"settings", no_argument, nullptr, 's'},
+        {"json", no_argument, nullptr, 'j'},      {"help", no_argument, nullptr, 'h'},
+        {"version", no_argument, nullptr, 'V'},   {}};
+    Request request;
+    for (int letter; (letter = getopt_long(count, arguments, "cp:sjhV", kOptions, nullptr)) != -1;) {
+        if (letter == '?') fail(FI_EINVAL, "try ibx_info --help");
+        if (letter == 'h' || letter == 'V') return {letter};
+        if (letter == 'p') request.pid = parse_pid(optarg);
+        if (letter == 'j') {
+            request.json = true;
+        } else if (letter == 'S') {
+            request.strict = true;
+        } else if (std::exchange(request.action, letter) != 0) {
+            fail(FI_EINVAL, "give only one of --check, --pid and --settings");
+        }
+    }
+    if (optind < count)
+        fail(FI_EINVAL, "unexpected argument ", quote(arguments[optind]), "; try ibx_info --help");
+    if (request.strict && request.action != 'c') fail(FI_EINVAL, "--strict goes with --check");
+    return request;
+}
+
+ExitCode print(const std::string& text) {
+    checked(std::fputs(text.c_str(), stdout), "writing the output");
+    checked(std::fflush(stdout), "writing the output");
+    return kSuccess;
+}
+
+ExitCode show(const Request& request, const std::vector<Table>& tables) {
+    if (request.json) return print(as_json(tables));
+    std::string text;
+    for (const Table& table : tables) text += concat(text.empty() ? "" : "\n", as_text(table));
+    return print(text);
+}
+
+ExitCode show_overview(const Request& request) {
+    const Machine machine;
+    return show(request,
+                {ports_table(machine), limits_table(), settings_table(false), protocols_table(machine)});
+}
+
+ExitCode show_settings(const Request& request) {
+    Settings::from_environment();
+    return show(request, {settings_table(true)});
+}
+
+ExitCode check(const Request& request) {
+    const auto findings = run_checks(Machine());
+    print(request.json ? as_json({findings_table(findings)}) : findings_text(findings));
+    const Verdict too_bad = request.strict ? Verdict::warning : Verdict::fault;
+    const auto fails = [&](const Finding& finding) { return finding.verdict >= too_bad; };
+    return std::any_of(findings.begin(), findings.end(), fails) ? kFault : kSuccess;
+}
+
+ExitCode show_process(const Request& request) {
+    Table table{"state", {"line"}};
+    std::string text;
+    for (const std::string& line : read_live_state(request.pid)) {
+        table.rows.push_back({line});
+        text += printable(line) + '\n';
+    }
+    return print(request.json ? as_json({table}) : text);
+}
+
+ExitCode run(const Request& request) {
+    switch (request.action) {
+        case 'h':
+            return print(kHelp);
+        case 'V':
+            return print("ibx_info " IBX_VERSION "\n");
+        case 'c':
+            return check(request);
+        case 'p':
+            return show_process(request);
+        case 's':
+            return show_settings(request);
+        default:
+            return show_overview(request);
+    }
+}
+
+} // namespace
+} // namespace ibx::info
+
+int main(int count, char** arguments) try {
+    std::setlocale(LC_CTYPE, "C.UTF-8");
+    setenv("FI_PROVIDER", "ibx", 1);
+    return ibx::info::run(ibx::info::parse_arguments(count, arguments));
+} catch (const std::exception& caught) {
+    std::fprintf(stderr, "ibx_info: %s\n", caught.what());
+    return ibx::code_of(caught) == FI_EINVAL ? ibx::info::kBadInput : ibx::info::kFault;
+}
