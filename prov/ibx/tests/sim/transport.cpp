@@ -62,6 +62,17 @@ std::shared_ptr<Work> pop(WorkList& list) {
     return work;
 }
 
+// InfiniBand completes in order: the oldest unfinished work request gets the error, and the rest are flushed.
+void blame_oldest(const WorkList& works) {
+    Work* oldest = nullptr;
+    for (const auto& work : works) {
+        if (!oldest && work->outcome != IBV_WC_SUCCESS) oldest = work.get();
+        if (!oldest || oldest == work.get()) continue;
+        if (!oldest->outcome && work->outcome != IBV_WC_SUCCESS) oldest->outcome = work->outcome;
+        work->outcome.reset();
+    }
+}
+
 } // namespace
 
 // Unstepped, the order is fixed so that a later SEND or WRITE always overtakes a READ of the same doorbell.
@@ -216,7 +227,12 @@ ibv_wc_status QueuePair::deliver_send(const Work& work, const Extents& source, Q
 
 ibv_wc_status QueuePair::deliver_write(const Work& work, const Extents& source, QueuePair& peer) {
     const auto sink = remote_extents(peer.pd, work.remote_range(), IBV_ACCESS_REMOTE_WRITE);
-    if (!sink) return refuse_access(peer);
+    if (!sink) {
+        // The refusal queues behind the answers to earlier READs.
+        while (!is_iwarp() && answer_read()) {
+        }
+        return refuse_access(peer);
+    }
     copy(source, *sink);
     if (work.has_immediate()) report_receive(peer, take_receive(peer).id, work, work.size, IBV_WC_SUCCESS);
     return IBV_WC_SUCCESS;
@@ -252,14 +268,8 @@ void QueuePair::report(const Work& work, ibv_wc_status status) {
 }
 
 void QueuePair::flush() {
-    // InfiniBand completes in order, so nothing succeeds behind the first work request that does not.
-    bool behind_failure = false;
-    for (const auto& work : unreported) {
-        ibv_wc_status status = work->outcome.value_or(IBV_WC_WR_FLUSH_ERR);
-        if (behind_failure && status == IBV_WC_SUCCESS && !is_iwarp()) status = IBV_WC_WR_FLUSH_ERR;
-        behind_failure |= status != IBV_WC_SUCCESS;
-        report(*work, status);
-    }
+    if (!is_iwarp()) blame_oldest(unreported);
+    for (const auto& work : unreported) report(*work, work->outcome.value_or(IBV_WC_WR_FLUSH_ERR));
     for (WorkList* list : {&unreported, &unstarted, &on_wire, &unanswered_reads}) list->clear();
     for (const auto& receive : own_receives.requests) {
         queue_of(recv_cq).add(

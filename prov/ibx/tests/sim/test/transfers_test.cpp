@@ -91,6 +91,19 @@ TEST_F(SimTransfers, AWriteOutOfBoundsChangesNothingAndFlushesUnsignalledWork) {
     EXPECT_EQ(server.async_events(), Events{IBV_EVENT_QP_ACCESS_ERR});
 }
 
+TEST_F(SimTransfers, AnEarlierReadIsAnsweredBeforeAWriteIsRefused) {
+    start();
+    connect();
+    auto entry = client.bytes(0, 8);
+    auto read = rdma(IBV_WR_RDMA_READ, entry);
+    auto write = rdma(IBV_WR_RDMA_WRITE, entry, server.memory.size());
+    read.next = &write;
+    client.post(read);
+    const auto completions = client.poll();
+    EXPECT_EQ(completions.at(0).status, IBV_WC_SUCCESS);
+    EXPECT_EQ(completions.at(1).status, IBV_WC_REM_ACCESS_ERR);
+}
+
 TEST_F(SimTransfers, AReadNeedsTheRemoteRight) {
     start();
     connect();
