@@ -19,6 +19,10 @@ sim::Config adapters_for(uint64_t seed, Dice& dice) {
                        .seed = seed,
                        .longest_delay = dice.pick({0U, 20U, 200U})};
     if (dice.one_in(4)) config.limits.message_bytes = 16 * kKiB;
+    if (dice.one_in(4)) config.limits.inline_bytes = 0;
+    if (dice.one_in(4)) config.limits.read_depth = 1;
+    // So few that the connections of a domain compete for them.
+    if (dice.one_in(4)) config.limits.completion_entries = 511;
     return config;
 }
 
@@ -49,7 +53,7 @@ public:
         return {digest_, ledger_.size(), faults_};
     } catch (const std::runtime_error& error) {
         std::string state;
-        for (const Member& member : members_) state += "\n" + member.node().dump();
+        for (const Member& member : members_) state += "\n" + member.dump();
         throw std::runtime_error(error.what() + (" at " + std::to_string(elapsed() / 1us) + " us") + state);
     }
 
@@ -78,12 +82,19 @@ private:
     void act() {
         const size_t roll = dice_.below(100);
         if (roll < 20) return post();
+        if (roll == 20) return cancel_a_receive();
         if (roll < 30)
             return any_member().receive(dice_.one_in(3) ? any_index() : kAnyMember, receive_size());
         if (roll < 55) return void(any_member().collect());
         if (roll < 65) return void(serve());
         if (roll < 70) return skip_ahead(dice_.pick<Span>({10us, 1ms, 10ms}));
         for (size_t steps = dice_.below(20); steps > 0 && sim::step();) --steps;
+    }
+
+    void cancel_a_receive() {
+        const size_t index = any_index();
+        const auto receives = ledger_.open_receives(index);
+        if (!receives.empty()) members_[index].cancel(*receives[dice_.below(receives.size())]);
     }
 
     size_t receive_size() { return dice_.one_in(10) ? any_size() : kLargestMessage; }
@@ -99,7 +110,8 @@ private:
                 dice_.pick<uint64_t>({0, FI_INJECT, FI_TRANSMIT_COMPLETE, FI_DELIVERY_COMPLETE, FI_FENCE});
             const size_t size =
                 flags == FI_INJECT || burst ? dice_.below(dice_.pick({16, 1025})) : any_size();
-            if (kind < 6) member.send(peer, size, flags, 1 + dice_.below(4));
+            if (kind < 5) member.send(peer, size, flags, 1 + dice_.below(8));
+            if (kind == 5) member.send(peer, size, FI_MATCH_COMPLETE, 1);
             if (kind == 6 || kind == 7) member.write(members_[peer], size, flags);
             if (kind == 8) member.read(members_[peer], size);
             if (kind == 9) member.add(members_[peer]);
@@ -123,9 +135,10 @@ private:
                 return sim::set_port(victim, false);
             case 4:
                 ledger_.excuse(kAnyMember, kAnyMember);
-                return sim::fail_call(1 + dice_.below(5),
-                                      dice_.pick({"ibv_post_send", "ibv_post_recv", "ibv_post_srq_recv",
-                                                  "rdma_create_qp", "rdma_connect", "rdma_accept"}));
+                return sim::fail_call(
+                    1 + dice_.below(5),
+                    dice_.pick({"ibv_post_send", "ibv_post_recv", "ibv_post_srq_recv", "ibv_reg_mr",
+                                "rdma_migrate_id", "rdma_create_qp", "rdma_connect", "rdma_accept"}));
             default:
                 return fail_a_queue_pair();
         }
@@ -139,6 +152,7 @@ private:
         pass(dice_.pick<Span>({0s, 1s}));
         sim::set_cable(victim, true);
         sim::set_port(victim, true);
+        sim::fail_call(0);
         members_[victim].start();
     }
 

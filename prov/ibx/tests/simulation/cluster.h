@@ -54,6 +54,7 @@ public:
     bool collect();
 
     [[nodiscard]] const Node& node() const { return *node_; }
+    [[nodiscard]] std::string dump() const { return node_ && node_->endpoint ? node_->dump() : "stopped\n"; }
     [[nodiscard]] uint64_t counter() const;
 
 private:

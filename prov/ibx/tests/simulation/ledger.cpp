@@ -104,6 +104,7 @@ void Ledger::check_order(const Record& receive, const Record& send) {
 
 void Ledger::forget(size_t member) {
     undirected_receives_[member] = 0;
+    restarted_.insert(member);
     for (Record& record : records_) {
         if (record.owner == member && !std::exchange(record.ended, true)) record.failed = true;
     }
@@ -122,7 +123,11 @@ std::string Ledger::unfinished() const {
     for (auto record = records_.begin() + round_start_; record != records_.end(); ++record) {
         if (record->kind == Kind::receive) continue;
         if (!record->ended) return describe(*record) + " has not ended";
-        if (is_excused(*record)) continue;
+        // Whatever happened afterwards, a message that was reported delivered is with the receiver.
+        const bool promised = record->kind == Kind::send && !record->failed &&
+                              !restarted_.contains(record->peer) &&
+                              (record->flags & (FI_DELIVERY_COMPLETE | FI_MATCH_COMPLETE));
+        if (is_excused(*record) && !promised) continue;
         const bool lost_message = record->kind == Kind::send && !record->delivered;
         const bool lost_write = record->kind == Kind::write && !has_pattern(record->remote, record->number);
         if (lost_message || lost_write) return describe(*record) + " has not arrived";
@@ -145,6 +150,7 @@ void Ledger::end_round() {
         insist(records_[round_start_].ended, records_[round_start_], "never ended");
     }
     excused_.clear();
+    restarted_.clear();
 }
 
 } // namespace ibx::simulation

@@ -63,6 +63,7 @@ private:
     size_t round_start_ = 0;
     std::map<size_t, size_t> undirected_receives_;
     std::set<std::pair<size_t, size_t>> excused_;
+    std::set<size_t> restarted_;
     // For one incarnation of a sender and one of a receiver: which send each receive got.
     std::map<std::array<size_t, 4>, std::map<uint64_t, uint64_t>> matches_;
     std::set<std::pair<size_t, uint64_t>> fetched_values_;
