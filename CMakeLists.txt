@@ -40,3 +40,5 @@ if(BUILD_TESTING)
     add_subdirectory(bench)
     add_subdirectory(examples)
 endif()
+
+include(cmake/Install.cmake)

@@ -1,0 +1,32 @@
+# Installation and the Debian package.
+
+# libfabric looks for providers in one folder, beside itself. So the default prefix is libfabric's,
+# and under any prefix the provider has the place that this folder has under libfabric's.
+if(CMAKE_INSTALL_PREFIX_INITIALIZED_TO_DEFAULT)
+    set_property(CACHE CMAKE_INSTALL_PREFIX PROPERTY VALUE ${FABRIC_PREFIX})
+endif()
+include(GNUInstallDirs)
+file(RELATIVE_PATH provider_folder ${FABRIC_PREFIX} ${FABRIC_LIBDIR}/libfabric)
+set(IBX_INSTALL_PROVIDERDIR ${provider_folder} CACHE STRING "Folder of the provider, relative to the prefix")
+
+install(TARGETS ibx LIBRARY DESTINATION ${IBX_INSTALL_PROVIDERDIR})
+install(TARGETS ibx_info ibx_proxyd)
+configure_file(prov/ibx/tools/proxyd/ibx_proxyd.service.in ibx_proxyd.service @ONLY)
+install(FILES ${PROJECT_BINARY_DIR}/ibx_proxyd.service DESTINATION lib/systemd/system)
+install(DIRECTORY prov/ibx/include/ TYPE INCLUDE)
+install(FILES LICENSE DESTINATION ${CMAKE_INSTALL_DOCDIR} RENAME copyright)
+foreach(section 1 7 8)
+    install(DIRECTORY man/ DESTINATION ${CMAKE_INSTALL_MANDIR}/man${section} FILES_MATCHING PATTERN "*.${section}")
+endforeach()
+
+set(CPACK_GENERATOR DEB)
+set(CPACK_PACKAGE_CONTACT "The ibx authors")
+set(CPACK_PACKAGING_INSTALL_PREFIX ${FABRIC_PREFIX})
+set(CPACK_STRIP_FILES ON)
+set(CPACK_DEBIAN_FILE_NAME DEB-DEFAULT)
+set(CPACK_DEBIAN_PACKAGE_SECTION libs)
+set(CPACK_DEBIAN_PACKAGE_DESCRIPTION "Select it with FI_PROVIDER=ibx. Run ibx_info --check to test a host.")
+set(CPACK_DEBIAN_PACKAGE_SHLIBDEPS ON)
+# Symbols alone would allow an older libfabric, and miss the drivers that libibverbs loads at run time.
+set(CPACK_DEBIAN_PACKAGE_DEPENDS "libfabric1 (>= 1.17), ibverbs-providers")
+include(CPack)
