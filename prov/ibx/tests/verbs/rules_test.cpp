@@ -59,6 +59,7 @@ TEST_F(Rules, TrafficSurvivesEveryOrderOfDelivery) {
         sim::Config config{.seed = seed, .longest_delay = 20};
         config.limits.inline_bytes = seed % 4 == 0 ? 0 : config.limits.inline_bytes;
         config.limits.message_bytes = seed % 3 == 0 ? verbs::kBufferSize : config.limits.message_bytes;
+        config.limits.queue_entries = seed % 7 < 2 ? 31 : config.limits.queue_entries;
         sim::reset(config);
         Pair pair(with_window(std::array{2, 3, 5, 16, 64}[seed % 5]));
         sim::set_stepped(true);
@@ -85,6 +86,18 @@ TEST_F(Rules, ALongTransferIsSplitWithinOneChainOrSeveral) {
         pair.run(longer.transfer);
         EXPECT_TRUE(longer.arrived());
     }
+}
+
+TEST_F(Rules, ALongChainGetsTheSlotsOfAnUnsignalledTail) {
+    sim::Config config;
+    config.limits.queue_entries = 31;
+    sim::reset(config);
+    Pair pair(with_window(24));
+    Job job(pair, kRead, std::vector<size_t>(8, 100), {50, 100, 100, 100, 100, 100, 100, 150});
+    for (int frame = 0; frame < 19; ++frame) ASSERT_TRUE(pair.left.try_send(pattern(8, frame)));
+    pair.left->start(job.transfer);
+    pair.a.poll();
+    EXPECT_TRUE(job.arrived());
 }
 
 TEST_F(Rules, AFrameDoesNotPassAWaitingWrite) {
@@ -186,8 +199,8 @@ TEST_F(Rules, TheCompletionQueueGrowsWithPrivateReceives) {
 
 TEST_F(Rules, SendersWaitForBuffersUnderAMemlockLimit) {
     sim::reset({.memlock_bytes = 3 << 20});
-    Settings settings = with_window(64);
-    Crowd crowd(Host(settings).is_strict() ? 2 : 8, settings);
+    const bool strict = Host().is_strict();
+    Crowd crowd(strict ? 2 : 8, with_window(64));
     crowd.flood(200, 8000);
     EXPECT_GT(crowd.a.count("verbs_buffer_waits"), 0U);
 }

@@ -12,9 +12,11 @@ constexpr uint32_t kSoftRoceVendor = 0xffffff;
 constexpr uint32_t kLongestRequest = 1U << 30;
 constexpr int kFewestCompletions = 256;
 
-// Soft-RoCE rounds each send slot up to a power of two, and this much keeps it at 256 bytes. It is also
-// the least that iWARP adapters hold, some of which grant more than they can do.
-constexpr uint32_t kModestInlineBytes = 48;
+// Soft-RoCE's slots take 512 bytes each, so it gets this many.
+constexpr unsigned kFewestSendSlots = 31;
+
+// Every iWARP adapter holds this much, and some grant more than they can do.
+constexpr uint32_t kIwarpInlineBytes = 48;
 
 } // namespace
 
@@ -47,10 +49,10 @@ ibv_port_attr query_port(ibv_context* context, unsigned number) {
 
 Adapter::Adapter(const Port& port)
     : port_(port), context_(devices_.named(port.device)), attributes_(query_device(context_)) {
-    if (attributes_.max_qp_wr < int(kSendSlots) || attributes_.max_cqe < kFewestCompletions ||
+    if (attributes_.max_qp_wr < int(kFewestSendSlots) || attributes_.max_cqe < kFewestCompletions ||
         attributes_.max_qp_rd_atom < 1 || attributes_.max_qp_init_rd_atom < 1) {
-        fail(FI_EOPNOTSUPP, port.device, " is too small: ibx needs RDMA READ, send queues of ", kSendSlots,
-             " entries and completion queues of ", kFewestCompletions);
+        fail(FI_EOPNOTSUPP, port.device, " is too small: ibx needs RDMA READ, send queues of ",
+             kFewestSendSlots, " entries and completion queues of ", kFewestCompletions);
     }
     // Before Linux 5.12, a fork could take pinned pages away from the parent.
     if (ibv_is_fork_initialized() == IBV_FORK_DISABLED) ibv_fork_init();
@@ -75,7 +77,7 @@ void Adapter::unpin(void* handle) noexcept { ibv_dereg_mr(static_cast<ibv_mr*>(h
 ibv_qp_init_attr Adapter::queue_pair_shape(const RequestLimits& limits, ibv_cq* queue) {
     return {.send_cq = queue,
             .recv_cq = queue,
-            .cap = {.max_send_wr = kSendSlots,
+            .cap = {.max_send_wr = limits.slots,
                     .max_recv_wr = 1,
                     .max_send_sge = uint32_t(limits.entries),
                     .max_recv_sge = 1,
@@ -84,14 +86,14 @@ ibv_qp_init_attr Adapter::queue_pair_shape(const RequestLimits& limits, ibv_cq* 
 }
 
 RequestLimits Adapter::probe_limits(ibv_cq* queue) const {
-    const bool soft_roce = attributes_.vendor_id == kSoftRoceVendor;
-    const int entries =
-        std::min<int>(attributes_.max_sge, soft_roce ? kModestInlineBytes / sizeof(ibv_sge) : kMaxFragments);
-    RequestLimits limits{
-        .inline_bytes = soft_roce || is_iwarp() ? kModestInlineBytes : uint32_t(kMostInlineBytes),
-        .entries = entries,
-        .read_entries = std::clamp(attributes_.max_sge_rd, 1, entries),
-        .bytes = std::min(query_port(context_, port_.number).max_msg_sz, kLongestRequest)};
+    const bool frugal =
+        attributes_.vendor_id == kSoftRoceVendor || attributes_.max_qp_wr < int(kMostSendSlots);
+    const int entries = std::min<int>(attributes_.max_sge, kMaxFragments);
+    RequestLimits limits{.slots = frugal ? kFewestSendSlots : kMostSendSlots,
+                         .inline_bytes = is_iwarp() ? kIwarpInlineBytes : uint32_t(kMostInlineBytes),
+                         .entries = entries,
+                         .read_entries = std::clamp(attributes_.max_sge_rd, 1, entries),
+                         .bytes = std::min(query_port(context_, port_.number).max_msg_sz, kLongestRequest)};
     for (;; limits.inline_bytes = (limits.inline_bytes - 1) / 16 * 16) {
         ibv_qp_init_attr shape = queue_pair_shape(limits, queue);
         if (Handle<ibv_qp, ibv_destroy_qp>(ibv_create_qp(domain(), &shape))) {

@@ -14,11 +14,12 @@ void check_verb(int result, const char* action);
 // Throws errno for a queue that could not be made. Adapters pin their queues.
 [[noreturn]] void fail_to_create(const char* queue);
 
-constexpr unsigned kSendSlots = 63;
+constexpr unsigned kMostSendSlots = 63;
 constexpr size_t kMostInlineBytes = 220; // with its headers, this fills a 256-byte slot on common hardware
 
-// What one work request may hold.
+// How many work requests a send queue holds, and what each may hold.
 struct RequestLimits {
+    unsigned slots;
     uint32_t inline_bytes;
     int entries;
     int read_entries;

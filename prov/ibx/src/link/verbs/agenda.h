@@ -19,6 +19,7 @@ public:
     void clear() { end_ = events_.data(); }
     bool empty() const { return end_ == events_.data(); }
     std::span<const LinkEvent> all() const { return {events_.data(), end_}; }
+    std::span<const LinkEvent> first() const { return {events_.data(), 1}; }
 
     // Whether a connection may add one event of each kind. There is always room for a batch of frames.
     bool has_room() const { return end_ < &events_[kCapacity - kKinds]; }
@@ -56,6 +57,12 @@ public:
         return entry.connection;
     }
 
+    // Null unless find() has seen this number lately.
+    VerbsConnection* find_recent(uint32_t number) const {
+        const Entry& entry = recent_[number % recent_.size()];
+        return entry.number == number ? entry.connection : nullptr;
+    }
+
     size_t size() const { return all_.size(); }
 
 private:
@@ -82,7 +89,7 @@ struct Lagging;
 
 // What the link has to do for its connections.
 struct Agenda {
-    bool before_poll = false; // a held doorbell, receives to repost, or connections to free
+    bool before_poll = false; // a held doorbell, a backlog, receives to repost, or connections to free
     bool after_poll = false;  // alerted, halted or starved connections
     VerbsConnection* doorbell_holder = nullptr;
 

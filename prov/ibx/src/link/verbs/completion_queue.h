@@ -15,9 +15,10 @@ public:
 
     // The next batch, oldest first. It is valid until the next call of any function here that polls.
     std::span<const ibv_wc> take() noexcept {
-        if (has_backlog()) [[unlikely]] {
-            return take_from_backlog();
-        }
+        return has_backlog() ? take_from_backlog() : take_from_adapter();
+    }
+    // The same, when there is known to be no backlog.
+    std::span<const ibv_wc> take_from_adapter() noexcept {
         const int count = ibv_poll_cq(get(), kBatch, entries_.get());
         if (count < 0) [[unlikely]] {
             unreadable_ = true;

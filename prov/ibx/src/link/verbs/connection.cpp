@@ -20,11 +20,10 @@ constexpr unsigned kMostSilentSweeps = 3;
 
 std::byte* VerbsConnection::reserve(size_t size) noexcept {
     size += kFrameHeaderSize;
-    if (!takes_frame() || !sends_.has_room(1) || size > link_.send_path.limits.inline_bytes ||
-        link_.agenda.doorbell_holder) {
+    if (!sends_.takes_lone_frame(size) || !credits_.can_send() || link_.agenda.doorbell_holder) {
         return reserve_otherwise(size);
     }
-    std::byte* frame = sends_.add_inline_frame(size);
+    std::byte* frame = sends_.begin_lone_frame(size);
     FrameHeader{FrameType::data, credits_.send_data()}.store(frame);
     return frame + kFrameHeaderSize;
 }
@@ -32,6 +31,7 @@ std::byte* VerbsConnection::reserve(size_t size) noexcept {
 [[gnu::noinline]] std::byte* VerbsConnection::reserve_otherwise(size_t size) noexcept {
     take_doorbell();
     if (std::byte* frame = takes_frame() ? add_frame(size) : nullptr) {
+        frame_in_chain_ = true;
         FrameHeader{FrameType::data, credits_.send_data()}.store(frame);
         return frame + kFrameHeaderSize;
     }
@@ -49,17 +49,31 @@ std::byte* VerbsConnection::add_frame(size_t size) noexcept {
 }
 
 void VerbsConnection::commit(FrameFlags flags) noexcept {
+    if (flags.more || flags.confirm || frame_in_chain_) return commit_otherwise(flags);
+    if (const int error = sends_.post_lone_frame(queue_pair_)) on_refused_post(error);
+}
+
+[[gnu::noinline]] void VerbsConnection::commit_otherwise(FrameFlags flags) noexcept {
+    if (!std::exchange(frame_in_chain_, false)) sends_.chain_lone_frame();
     if (flags.confirm) sends_.confirm();
-    if (flags.more) return ring_or_hold(true);
-    ring();
+    ring_or_hold(flags.more);
 }
 
 void VerbsConnection::start(Transfer& transfer) noexcept {
-    const bool first = !transfers_.has_waiting();
-    transfers_.push(transfer);
     take_doorbell();
-    if (first && sending_) add_transfers();
+    const bool at_once = sending_ && !transfers_.has_waiting();
+    if (at_once && transfers_.add_if_tiny(transfer)) {
+        if (transfer.quiet) watch_for_lag();
+        return ring_or_hold(transfer.more);
+    }
+    transfers_.push(transfer);
+    if (at_once) add_transfers();
+    sends_.allow_lone_frames(false);
     ring_or_hold(transfer.more && !transfers_.has_waiting());
+}
+
+void VerbsConnection::watch_for_lag() noexcept {
+    if (!Hook<Lagging>::linked()) link_.agenda.lagging.push_back(*this);
 }
 
 void VerbsConnection::add_transfers() noexcept {
@@ -67,10 +81,18 @@ void VerbsConnection::add_transfers() noexcept {
     while (transfers_.has_waiting()) {
         const TransferQueue::Outcome outcome = transfers_.add_next();
         if (outcome == no_buffer) starve(link_.counts.buffer_waits);
-        if (outcome == no_room) find_room(transfers_.room_for_next());
+        if (outcome == no_room) await_room(transfers_.room_for_next());
         if (outcome != added) return;
-        if (!Hook<Lagging>::linked()) link_.agenda.lagging.push_back(*this);
+        watch_for_lag();
     }
+}
+
+// An unsignalled tail may hold the slots that a long chain needs.
+void VerbsConnection::await_room(unsigned count) noexcept {
+    find_room(count);
+    if (sends_.has_slots(count) || sends_.awaits_completion()) return;
+    if (!link_.send_path.chain_is_empty()) return sends_.signal_doorbell();
+    if (find_room(1)) sends_.add_probe();
 }
 
 // A connection that lacks slots is attended at its next completion.
@@ -97,19 +119,26 @@ void VerbsConnection::take_doorbell() noexcept {
 
 // The chain is this connection's, or empty.
 void VerbsConnection::ring_or_hold(bool more) noexcept {
-    const unsigned length = link_.send_path.chain_length();
-    if (length == 0) return;
-    if (!more || length >= SendQueue::kLongChain) return ring();
+    const SendPath& path = link_.send_path;
+    if (path.chain_is_empty()) return;
+    if (!more || path.chain_is_long()) return ring();
     link_.agenda.doorbell_holder = this;
     link_.agenda.before_poll = true;
 }
 
-// A chain that fails midway has lost its signalled tail, so the connection cannot go on.
 void VerbsConnection::ring() noexcept {
     link_.agenda.doorbell_holder = nullptr;
-    if (const int error = sends_.ring(queue_pair_)) [[unlikely]] {
-        go_down(FI_EIO, "the adapter refused a work request: ", std::strerror(std::abs(error)));
-    }
+    if (const int error = sends_.ring(queue_pair_)) return on_refused_post(error);
+    sends_.allow_lone_frames(sending_ && !transfers_.has_waiting());
+}
+
+// A chain that fails midway has lost its signalled tail, so the connection cannot go on.
+[[gnu::cold, gnu::noinline]] void VerbsConnection::on_refused_post(int error) noexcept {
+    go_down(FI_EIO, "the adapter refused a work request: ", std::strerror(std::abs(error)));
+}
+
+bool VerbsConnection::has_waiting() const {
+    return hello_due_ || probe_due_ || credits_.noop_due() || transfers_.has_waiting() || sends_.owes_read();
 }
 
 // Decides what goes next. The link's own frames come first, since they spend no credit and the peer may
@@ -254,6 +283,7 @@ void VerbsConnection::restock() noexcept {
 
 void VerbsConnection::on_other_completion(const ibv_wc& completion) noexcept {
     if (completion.status != IBV_WC_SUCCESS) return on_error(completion);
+    if (!is_send(completion)) return on_other_frame(buffer_of(completion), completion.byte_len);
     sends_.note_completion(sequence_of(completion));
     alert();
 }
@@ -297,7 +327,7 @@ void VerbsConnection::attend() noexcept {
     if (!report_finished()) return alert();
     if (state_ == State::failed) return halt();
     if (state_ != State::connected) return;
-    send_waiting();
+    if (has_waiting()) send_waiting();
     if (blocked_ && takes_frame() && !Hook<Waiting>::linked() && find_room(1)) {
         blocked_ = false;
         link_.events.add(this, LinkEvent::Kind::writable);
@@ -309,7 +339,7 @@ bool VerbsConnection::report_finished() noexcept {
     if (const unsigned confirmed = sends_.retire())
         link_.events.add(this, LinkEvent::Kind::confirmed, confirmed);
     while (link_.events.has_room()) {
-        Transfer* transfer = transfers_.take_finished();
+        Transfer* transfer = transfers_.has_started() ? transfers_.take_finished() : nullptr;
         if (!transfer) return true;
         link_.events.add(this, LinkEvent::Kind::transferred).transfer = transfer;
     }

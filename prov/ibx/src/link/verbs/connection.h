@@ -33,18 +33,19 @@ public:
     void on_cm_event(const CmEvent& event) noexcept;
     void on_queue_pair_event(ibv_event_type type) noexcept;
 
-    void on_completion(const ibv_wc& completion) noexcept {
-        if (completion.status != IBV_WC_SUCCESS || is_send(completion)) [[unlikely]] {
-            return on_other_completion(completion);
-        }
+    // Handles the usual completion, a data frame that keeps the rules. Any other needs the next call.
+    bool take_usual_completion(const ibv_wc& completion) noexcept {
+        if (completion.status != IBV_WC_SUCCESS || is_send(completion)) return false;
         PoolBuffer& buffer = buffer_of(completion);
         const FrameHeader header = FrameHeader::load(buffer.data);
-        if (receiving_ && completion.byte_len >= kFrameHeaderSize && header.type == FrameType::data &&
-            credits_.receive_data(header.credits)) [[likely]] {
-            return deliver(buffer, completion.byte_len);
+        if (!receiving_ || completion.byte_len < kFrameHeaderSize || header.type != FrameType::data ||
+            !credits_.receive_data(header.credits)) {
+            return false;
         }
-        on_other_frame(buffer, completion.byte_len);
+        deliver(buffer, completion.byte_len);
+        return true;
     }
+    void on_other_completion(const ibv_wc& completion) noexcept;
 
     // Gives the events that are due and sends what has been waiting. It needs room in the batch.
     void attend() noexcept;
@@ -90,7 +91,6 @@ private:
         if (link_.shared_receives->give_back(buffer)) link_.agenda.before_poll = true;
     }
 
-    void on_other_completion(const ibv_wc& completion) noexcept;
     void on_other_frame(PoolBuffer& buffer, uint32_t size) noexcept;
     void on_hello(const std::byte* body) noexcept;
     void on_error(const ibv_wc& completion) noexcept;
@@ -99,13 +99,18 @@ private:
     void refuse_frame(const char* what) noexcept;
 
     std::byte* reserve_otherwise(size_t size) noexcept;
+    void commit_otherwise(FrameFlags flags) noexcept;
     std::byte* add_frame(size_t size) noexcept;
     bool takes_frame() const { return sending_ && credits_.can_send() && !transfers_.has_waiting(); }
-    void take_doorbell() noexcept;
-    void ring_or_hold(bool more) noexcept;
+    inline void take_doorbell() noexcept;
+    inline void ring_or_hold(bool more) noexcept;
+    void on_refused_post(int error) noexcept;
+    inline bool has_waiting() const;
     void send_waiting() noexcept;
     void add_link_frame() noexcept;
     void add_transfers() noexcept;
+    void watch_for_lag() noexcept;
+    void await_room(unsigned count) noexcept;
     bool find_room(unsigned count) noexcept;
     void starve(uint64_t& count) noexcept;
     bool report_finished() noexcept;
@@ -128,9 +133,10 @@ private:
     ibv_qp* queue_pair_ = nullptr;
     Credits credits_;
     State state_ = State::undialled;
-    bool sending_ = false;   // connected, and past the hello
-    bool receiving_ = false; // `up` is given, past the hello, and no frame has broken the rules
-    bool blocked_ = false;   // a `writable` event is owed
+    bool sending_ = false;        // connected, and past the hello
+    bool receiving_ = false;      // `up` is given, past the hello, and no frame has broken the rules
+    bool blocked_ = false;        // a `writable` event is owed
+    bool frame_in_chain_ = false; // between reserve() and commit()
     SendQueue sends_;
     TransferQueue transfers_;
 

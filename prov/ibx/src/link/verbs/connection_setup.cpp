@@ -242,6 +242,7 @@ void VerbsConnection::enter(State next) noexcept {
     Hook<Waiting>::unlink();
     if (next < State::failed) return;
     sending_ = hello_due_ = probe_due_ = false;
+    sends_.allow_lone_frames(false);
     if (next == State::halted) agenda.halted.push_back(*this);
     if (next == State::closed) agenda.closed.push_back(*this);
 }
@@ -258,6 +259,7 @@ void VerbsConnection::halt() noexcept {
     if (queue_pair_) {
         rdma_disconnect(id_.get());
         link_.completions.fetch_all();
+        link_.agenda.before_poll = true;
     }
     enter(State::halted);
 }

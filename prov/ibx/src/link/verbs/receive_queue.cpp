@@ -8,7 +8,7 @@
 namespace ibx::verbs {
 namespace {
 
-constexpr unsigned kUsualSharedBuffers = 128; // enough for one peer that streams
+constexpr unsigned kUsualSharedBuffers = 144; // a window, and a batch that waits to be reposted
 constexpr unsigned kMostSharedBuffers = 4095;
 constexpr unsigned kLowLevel = 8;
 
@@ -68,7 +68,8 @@ SharedReceives::SharedReceives(const Adapter& adapter, CompletionQueue& completi
     queue_.reset(ibv_create_srq(adapter.domain(), &shape));
     if (!queue_) fail_to_create("a shared receive queue");
     completions.hold_for_receives(most_);
-    add_buffers(kUsualSharedBuffers);
+    // Under a low memlock limit, the process's other domains must be able to start too.
+    add_buffers(std::clamp(most_ / 8, kFewestBuffers, kUsualSharedBuffers));
     repost();
     watch_level();
 }

@@ -10,7 +10,7 @@
 namespace ibx::verbs {
 namespace {
 
-constexpr unsigned kSharedWindow = 64;
+constexpr unsigned kSharedWindow = 128;
 constexpr unsigned kStrictWindow = 16;
 
 // A shared queue holds fewer buffers than the peers have credits, which needs the retries that iWARP lacks.

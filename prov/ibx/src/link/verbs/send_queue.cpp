@@ -21,15 +21,30 @@ SendPath::SendPath(const Adapter& adapter, RegistrationCache& cache, RequestLimi
       iwarp(adapter.is_iwarp()),
       buffers(cache, {"send buffers", kBufferSize, kFewestBuffers}),
       sink(*buffers.take()) {
+    lone.entries[0].addr = reinterpret_cast<uintptr_t>(lone.inline_frame);
+    lone.request = {.wr_id = 1,
+                    .sg_list = lone.entries,
+                    .num_sge = 1,
+                    .opcode = IBV_WR_SEND,
+                    .send_flags = IBV_SEND_INLINE};
     chain_end = chain.data();
-    for (size_t index = 0; index < kSendSlots; ++index) {
+    for (size_t index = 0; index < kMostSendSlots; ++index) {
         chain[index].request.next = &chain[index + 1].request;
         chain[index].request.sg_list = chain[index].entries;
     }
 }
 
+void SendQueue::chain_lone_frame() {
+    const size_t size = path_.lone.entries[0].length;
+    std::memcpy(add_frame(size), path_.lone.inline_frame, size);
+}
+
 std::byte* SendQueue::add_frame(size_t size) {
-    if (size <= path_.limits.inline_bytes) return add_inline_frame(size);
+    if (size <= path_.limits.inline_bytes) {
+        std::byte* frame = path_.chain_end->inline_frame;
+        set_entry(add(IBV_WR_SEND, IBV_SEND_INLINE), frame, size, 0);
+        return frame;
+    }
     PoolBuffer* buffer = path_.buffers.take();
     if (!buffer) return nullptr;
     (buffered_slots_ ? newest_buffer_->next : oldest_buffer_) = buffer;
@@ -40,14 +55,6 @@ std::byte* SendQueue::add_frame(size_t size) {
     signal_doorbell();
     if (path_.iwarp && size >= kLentPayload) signal_now();
     return buffer->data;
-}
-
-ibv_send_wr& SendQueue::add_read() {
-    ibv_send_wr& request = add(IBV_WR_RDMA_READ, 0);
-    read_slots_ |= last_slot();
-    read_due_ = false;
-    signal_doorbell();
-    return request;
 }
 
 void SendQueue::add_scratch_read() {
@@ -83,12 +90,6 @@ void SendQueue::signal_now() {
 void SendQueue::finish_chain() {
     if (read_due_ && (signal_due() || !awaits_read())) add_scratch_read();
     if (signal_due()) signal_now();
-}
-
-void SendQueue::note_completion(uint64_t sequence) {
-    if (sequence <= retired_) return;
-    completed_ = std::max(completed_, sequence);
-    if (read_slots_ >> (sequence - retired_ - 1) & 1) read_completed_ = sequence;
 }
 
 // iWARP may complete a SEND or a WRITE while an earlier READ is still under way.

@@ -1,11 +1,14 @@
 #pragma once
 
+#include <algorithm>
+
 #include "link/verbs/adapter.h"
 #include "memory/buffer_pool.h"
 
 namespace ibx::verbs {
 
-// A send's wr_id is odd, and tells how many work requests its queue had taken with it.
+// A send's wr_id is odd, and tells how many work requests its queue had taken with it. A lone frame's
+// says none.
 inline bool is_send(const ibv_wc& completion) { return completion.wr_id & 1; }
 inline uint64_t sequence_of(const ibv_wc& completion) { return completion.wr_id >> 1; }
 
@@ -22,8 +25,10 @@ struct SendPath {
     SendPath(const SendPath&) = delete;
 
     static constexpr size_t kFewestBuffers = 8;
+    static constexpr unsigned kLongChain = 32; // no reason to hold a doorbell for more
 
-    unsigned chain_length() const { return chain_end - chain.data(); }
+    bool chain_is_empty() const { return chain_end == chain.data(); }
+    bool chain_is_long() const { return chain_end >= &chain[kLongChain]; }
 
     Slot* chain_end;
     unsigned budget_left;
@@ -36,9 +41,11 @@ struct SendPath {
         uint64_t retired, signalled, doorbells;
     } counts{};
 
+    ibv_send_wr* refused = nullptr; // never read, since a refusal ends the connection
+    Slot lone{};                    // prebuilt as an unsignalled inline SEND, which goes by itself
     BufferPool buffers;
     PoolBuffer& sink; // where the peers' scratch bytes are read to
-    std::array<Slot, kSendSlots + 1> chain{};
+    std::array<Slot, kMostSendSlots + 1> chain{};
 };
 
 // One queue pair's send slots. The adapter frees a slot only when the completion of a later request is
@@ -46,13 +53,32 @@ struct SendPath {
 class SendQueue {
 public:
     static constexpr unsigned kSignalInterval = 20;
-    static constexpr unsigned kLongChain = 32; // no reason to hold a doorbell for more
 
     explicit SendQueue(SendPath& path) : path_(path) {}
 
     // One more slot is always kept, for a trailing READ.
-    bool has_slots(unsigned count) const { return unretired() + count < kSendSlots; }
+    bool has_slots(unsigned count) const { return unretired() + count < path_.limits.slots; }
     bool has_room(unsigned count) const { return has_slots(count) && count < path_.budget_left; }
+
+    // The short way for an inline frame, around the chain. It is open only while nothing needs a signal.
+    bool takes_lone_frame(size_t size) const {
+        return posted_ < lone_until_ && size <= path_.limits.inline_bytes &&
+               path_.budget_left > path_.budget_low;
+    }
+    std::byte* begin_lone_frame(size_t size) {
+        path_.lone.entries[0].length = size;
+        return path_.lone.inline_frame;
+    }
+    int post_lone_frame(ibv_qp* queue) {
+        ++posted_;
+        --path_.budget_left;
+        return post(queue, path_.lone.request);
+    }
+    void chain_lone_frame();
+    void allow_lone_frames(bool allowed) {
+        lone_until_ =
+            allowed && !read_due_ ? std::min(signal_due_ - 1, retired_ + path_.limits.slots - 1) : 0;
+    }
 
     // These add to the chain, and need room.
     ibv_send_wr& add(ibv_wr_opcode opcode, unsigned flags) {
@@ -63,18 +89,19 @@ public:
         request.send_flags = flags;
         return request;
     }
-    std::byte* add_inline_frame(size_t size) {
-        std::byte* frame = path_.chain_end->inline_frame;
-        set_entry(add(IBV_WR_SEND, IBV_SEND_INLINE), frame, size, 0);
-        return frame;
-    }
     std::byte* add_frame(size_t size); // null if it needs a buffer and there is none
-    ibv_send_wr& add_read();
+    ibv_send_wr& add_read() {
+        ibv_send_wr& request = add(IBV_WR_RDMA_READ, 0);
+        read_slots_ |= last_slot();
+        read_due_ = false;
+        signal_doorbell();
+        return request;
+    }
     void add_probe(); // once it completes, the peer's adapter has all that came before
 
     // These are about the request added last.
     void signal_now();
-    void signal_doorbell() { signal_due_ = 0; }
+    void signal_doorbell() { signal_due_ = 1; }
     void follow_with_read() { read_due_ = true; }
     void confirm() {
         confirmed_slots_ |= last_slot();
@@ -89,14 +116,16 @@ public:
         ibv_send_wr& last = path_.chain_end[-1].request;
         ibv_send_wr* const unused = std::exchange(last.next, nullptr);
         path_.chain_end = path_.chain.data();
-        ++path_.counts.doorbells;
-        ibv_send_wr* refused;
-        const int error = ibv_post_send(queue, &path_.chain[0].request, &refused);
+        const int error = post(queue, path_.chain[0].request);
         last.next = unused;
         return error;
     }
 
-    void note_completion(uint64_t sequence);
+    void note_completion(uint64_t sequence) {
+        if (sequence <= retired_) return;
+        completed_ = std::max(completed_, sequence);
+        if (read_slots_ >> (sequence - retired_ - 1) & 1) read_completed_ = sequence;
+    }
     // Frees the slots of all that has completed. Gives the number of frames that this confirms.
     unsigned retire();
     // The queue pair is gone.
@@ -121,12 +150,17 @@ private:
         *request.sg_list = {reinterpret_cast<uintptr_t>(data), uint32_t(size), key};
     }
 
+    int post(ibv_qp* queue, ibv_send_wr& first) {
+        ++path_.counts.doorbells;
+        return ibv_post_send(queue, &first, &path_.refused);
+    }
+
     uint64_t last_slot() const { return uint64_t{1} << (unretired() - 1); }
     bool signal_due() const { return posted_ >= signal_due_ || path_.budget_left < path_.budget_low; }
     void finish_chain();
-    void add_scratch_read();
-    unsigned retirable() const;
-    void free_slots(unsigned count);
+    inline void add_scratch_read();
+    inline unsigned retirable() const;
+    inline void free_slots(unsigned count);
 
     SendPath& path_;
 
@@ -134,6 +168,7 @@ private:
     uint64_t posted_ = 0;
     uint64_t retired_ = 0;
     uint64_t signal_due_ = kSignalInterval;
+    uint64_t lone_until_ = 0;
     uint64_t signalled_ = 0;
     uint64_t completed_ = 0;
     uint64_t read_completed_ = 0;

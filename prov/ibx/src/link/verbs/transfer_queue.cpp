@@ -13,8 +13,9 @@ constexpr uint32_t kIwarpStride = 64 << 20;
 
 struct Progress {
     uint64_t size;
-    uint64_t added;    // bytes
-    uint64_t sequence; // of the last work request so far
+    uint64_t added;         // bytes
+    uint64_t sequence : 56; // of the last work request so far
+    bool needs_read : 8;
     PoolBuffer* staging;
 };
 static_assert(sizeof(Progress) <= sizeof(Transfer::link_state));
@@ -74,6 +75,22 @@ void copy_staged(const Transfer& transfer, std::byte* staging) {
 
 } // namespace
 
+bool TransferQueue::add_if_tiny(Transfer& transfer) {
+    const Fragment& local = transfer.local[0];
+    if (!is_write(transfer) || transfer.local_count != 1 || transfer.remote_count != 1 ||
+        local.length > path_.limits.inline_bytes || !sends_.has_room(1)) {
+        return false;
+    }
+    ibv_send_wr& request = sends_.add(IBV_WR_RDMA_WRITE, IBV_SEND_INLINE);
+    request.wr.rdma = {transfer.remote[0].address, transfer.remote[0].key};
+    request.num_sge = 1;
+    *request.sg_list = {local.address, uint32_t(local.length)};
+    new (transfer.link_state) Progress{.sequence = sends_.posted()};
+    transfer.error = 0;
+    set_in_flight(transfer, true);
+    return true;
+}
+
 void TransferQueue::push(Transfer& transfer) {
     uint64_t size = 0;
     for (const Fragment& fragment : std::span(transfer.remote, transfer.remote_count))
@@ -87,17 +104,11 @@ bool TransferQueue::is_inline(const Transfer& transfer) const {
     return is_write(transfer) && progress_of(transfer).size <= path_.limits.inline_bytes;
 }
 
-// On iWARP a write's completion does not say that it arrived, or even that its pages are free again.
-bool TransferQueue::needs_read(const Transfer& transfer) const {
-    return is_write(transfer) &&
-           (transfer.visible || (path_.iwarp && !(transfer.quiet && is_inline(transfer))));
-}
-
 unsigned TransferQueue::room_for_next() const {
     const Transfer& transfer = waiting_.front();
     const uint64_t splits = progress_of(transfer).size / path_.limits.bytes;
     return std::min<uint64_t>(transfer.local_count + transfer.remote_count - 1 + splits,
-                              SendQueue::kLongChain);
+                              path_.limits.slots / 2);
 }
 
 TransferQueue::Outcome TransferQueue::add_next() {
@@ -116,8 +127,7 @@ TransferQueue::Outcome TransferQueue::add_next() {
         sends_.signal_doorbell();
         return Outcome::no_room;
     }
-    choose_signalling(transfer);
-    in_flight_.push_back(waiting_.pop_front());
+    set_in_flight(waiting_.pop_front(), is_inline(transfer));
     return Outcome::added;
 }
 
@@ -150,13 +160,17 @@ bool TransferQueue::add_requests(Transfer& transfer, const Fragment* local_fragm
     return progress.added == progress.size;
 }
 
-void TransferQueue::choose_signalling(const Transfer& transfer) {
-    if (needs_read(transfer)) {
+// On iWARP a write's completion does not say that it arrived, or even that its pages are free again.
+void TransferQueue::set_in_flight(Transfer& transfer, bool is_inline) {
+    in_flight_.push_back(transfer);
+    const bool may_lag = transfer.quiet && is_inline;
+    if (!is_write(transfer)) {
+        if (path_.iwarp) sends_.signal_now(); // no later request's completion would speak for this READ
+    } else if (transfer.visible || (path_.iwarp && !may_lag)) {
+        progress_of(transfer).needs_read = true;
         sends_.follow_with_read();
-        if (!is_inline(transfer)) sends_.signal_doorbell();
-    } else if (path_.iwarp && !is_write(transfer)) {
-        sends_.signal_now(); // no later request's completion would speak for this READ
-    } else if (!transfer.quiet || !is_inline(transfer)) {
+        if (!is_inline) sends_.signal_doorbell();
+    } else if (!may_lag) {
         sends_.signal_doorbell();
     }
 }
@@ -165,7 +179,7 @@ Transfer* TransferQueue::take_finished() {
     if (has_in_flight()) {
         Transfer& transfer = in_flight_.front();
         const Progress& progress = progress_of(transfer);
-        if (progress.sequence <= (needs_read(transfer) ? sends_.answered() : sends_.retired())) {
+        if (progress.sequence <= (progress.needs_read ? sends_.answered() : sends_.retired())) {
             if (progress.staging && !is_write(transfer)) copy_staged(transfer, progress.staging->data);
             let_go(transfer);
             return &transfer;

@@ -11,9 +11,13 @@ public:
 
     TransferQueue(SendPath& path, SendQueue& sends) : path_(path), sends_(sends) {}
 
+    // The short way for an inline write of one fragment, when none is waiting. False if it does not apply.
+    bool add_if_tiny(Transfer& transfer);
+
     void push(Transfer& transfer);
     bool has_waiting() const { return !waiting_.empty(); }
     bool has_in_flight() const { return !in_flight_.empty(); }
+    bool has_started() const { return has_in_flight() || !refused_.empty(); }
     unsigned room_for_next() const;
 
     // Adds the oldest waiting transfer to the chain. Only a very long one may go in part.
@@ -32,11 +36,10 @@ private:
     using Transfers = List<Transfer, Transfer>;
 
     bool is_inline(const Transfer& transfer) const;
-    bool needs_read(const Transfer& transfer) const;
     bool stage(Transfer& transfer);
     bool add_requests(Transfer& transfer, const Fragment* local);
-    void choose_signalling(const Transfer& transfer);
-    void let_go(Transfer& transfer);
+    inline void set_in_flight(Transfer& transfer, bool is_inline);
+    inline void let_go(Transfer& transfer);
 
     SendPath& path_;
     SendQueue& sends_;

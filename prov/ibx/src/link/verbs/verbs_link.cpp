@@ -45,20 +45,21 @@ public:
         return handle;
     }
 
+    // No completion and one data frame are the cases that latency depends on.
     std::span<const LinkEvent> poll() noexcept override {
-        shared_.events.clear();
-        for (;;) {
-            if (agenda().before_poll) do_chores();
-            const std::span<const ibv_wc> completions = shared_.completions.take();
-            if (completions.empty() && !agenda().after_poll) return {};
-            shared_.counts.completions += completions.size();
-            for (const ibv_wc& completion : completions) {
-                VerbsConnection* connection = shared_.queue_pairs.find(completion.qp_num);
-                if (connection) connection->on_completion(completion);
-            }
-            if (agenda().after_poll) attend_connections();
-            if (!shared_.events.empty()) return shared_.events.all();
+        if (agenda().before_poll || agenda().after_poll) [[unlikely]] {
+            return handle({});
         }
+        const std::span<const ibv_wc> completions = shared_.completions.take_from_adapter();
+        if (completions.empty()) return {};
+        if (completions.size() > 1) return handle(completions);
+        VerbsConnection* connection = shared_.queue_pairs.find_recent(completions[0].qp_num);
+        shared_.events.clear();
+        if (!connection || !connection->take_usual_completion(completions[0])) return handle(completions);
+        ++shared_.counts.completions;
+        if (!agenda().after_poll) return shared_.events.first();
+        attend_connections();
+        return shared_.events.all();
     }
 
     void arm() noexcept override {
@@ -152,8 +153,29 @@ private:
         while (!agenda().closed.empty()) delete &agenda().closed.pop_front();
     }
 
+    // Goes on from these completions until there are events, or nothing is left.
+    [[gnu::noinline]] std::span<const LinkEvent> handle(std::span<const ibv_wc> completions) noexcept {
+        shared_.events.clear();
+        for (;; completions = {}) {
+            if (completions.empty()) {
+                if (agenda().before_poll) do_chores();
+                completions = shared_.completions.take();
+                if (completions.empty() && !agenda().after_poll) return {};
+            }
+            shared_.counts.completions += completions.size();
+            for (const ibv_wc& completion : completions) {
+                VerbsConnection* connection = shared_.queue_pairs.find(completion.qp_num);
+                if (connection && !connection->take_usual_completion(completion)) {
+                    connection->on_other_completion(completion);
+                }
+            }
+            if (agenda().after_poll) attend_connections();
+            if (!shared_.events.empty()) return shared_.events.all();
+        }
+    }
+
     [[gnu::noinline]] void do_chores() noexcept {
-        agenda().before_poll = false;
+        agenda().before_poll = shared_.completions.has_backlog();
         if (agenda().doorbell_holder) agenda().doorbell_holder->ring();
         if (shared_.shared_receives) shared_.shared_receives->repost();
         while (!agenda().restocking.empty()) agenda().restocking.pop_front().restock();
