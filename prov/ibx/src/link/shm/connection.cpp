@@ -87,12 +87,13 @@ void ShmConnection::hear_reply() {
 }
 
 std::byte* ShmConnection::reserve(size_t size) noexcept {
-    std::byte* frame = writer_.reader_attention() == Attention::closed ? nullptr : writer_.reserve(size);
+    std::byte* frame = writer_.reader_attention() == Attention::closed ? nullptr : writer_.reserve_slot(size);
     return frame ? frame : reserve_slowly(size);
 }
 
 [[gnu::noinline]] std::byte* ShmConnection::reserve_slowly(size_t size) noexcept {
-    if (state_ == State::open && writer_.reader_attention() == Attention::closed) peer_left();
+    if (writer_.reader_attention() == Attention::closed) peer_left();
+    if (std::byte* frame = writer_.reserve(size)) return frame;
     if (state_ != State::open || !refresh_writer()) return nullptr;
     std::byte* frame = writer_.reserve_widening(size);
     if (frame || writer_.wants_room()) return frame;

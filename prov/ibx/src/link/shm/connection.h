@@ -45,6 +45,8 @@ public:
         return take_frames(events);
     }
 
+    // Whether poll() would do nothing. Cheaper and less exact than has_work().
+    bool quiet() const noexcept { return reader_.empty() && !reader_.holds_frames() && !has_chores_; }
     bool has_work() const noexcept;
     void on_socket_event() noexcept;
     void trim() noexcept;
@@ -81,6 +83,7 @@ private:
 
     void release_frames() noexcept {
         reader_.release();
+        writer_.note_answer();
         if (writer_.reader_attention() == Attention::parked && reader_.writer_wants_room()) ring_peer();
     }
 

@@ -6,14 +6,18 @@
 #include <bit>
 #include <utility>
 
+#include "link/link.h"
+
 namespace ibx::shm {
 
 // With room for three, one frame always fits an empty window, wherever its head stands.
 void BulkWindow::widen_for(uint32_t frame_size) { width_ = std::max(width_, std::bit_ceil(3 * frame_size)); }
 
-void BulkWindow::widen_within_budget() {
-    const bool last_widening_unused = head_ < tail_ && tail_ <= width_ / 2;
-    if (width_ == kBulkBytes || budget_ < width_ || last_widening_unused) return;
+void BulkWindow::widen_if_busy() {
+    const bool wrapped = head_ < tail_;
+    const uint32_t in_use = head_ - tail_ + (wrapped ? width_ : 0);
+    const bool last_widening_unused = wrapped && tail_ <= width_ / 2;
+    if (in_use <= width_ / 4 || last_widening_unused || width_ == kBulkBytes || budget_ < width_) return;
     budget_ -= width_;
     borrowed_ += width_;
     width_ *= 2;
@@ -35,11 +39,29 @@ bool RingWriter::refresh() {
     return true;
 }
 
+std::byte* RingWriter::reserve(uint32_t size) {
+    if (size <= sizeof Slot::frame || in_flight() >= window_) return reserve_slot(size);
+    const std::optional<uint32_t> offset = bulk_.take(size);
+    if (!offset) return nullptr;
+    reserved_ = size | *offset / kCacheLine << 16;
+    bulk_used_ = true;
+    if (size < kLongFill) prefetch_bulk(size);
+    return lane_.bulk + *offset;
+}
+
+// For later frames, as much as this one has taken. A long copy sets off the hardware's prefetcher.
+void RingWriter::prefetch_bulk(uint32_t size) const {
+    constexpr uint32_t kBytesAhead = 1024;
+    for (uint32_t line = 0; line < size; line += kCacheLine) {
+        prefetch_for_writing(lane_.bulk[(bulk_.head() + kBytesAhead + line) & (bulk_.width() - 1)]);
+    }
+}
+
 std::byte* RingWriter::reserve_widening(uint32_t size) {
-    bulk_.widen_for(size);
-    std::byte* frame = reserve(size);
-    if (frame || in_flight() >= window_) return frame;
-    bulk_.widen_within_budget();
+    if (size > sizeof Slot::frame) {
+        bulk_.widen_for(size);
+        bulk_.widen_if_busy();
+    }
     return reserve(size);
 }
 

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <algorithm>
 #include <array>
 #include <optional>
 
@@ -7,6 +8,15 @@
 
 // The two ends of a lane. Each keeps its own position, and checks whatever it reads from the other.
 namespace ibx::shm {
+
+// Takes a line from the other core early, so that several such journeys overlap.
+inline void prefetch_for_writing(const std::byte& place) {
+#ifdef __x86_64__
+    asm volatile("prefetchw %0" : : "m"(place)); // the builtin gives a plain prefetch without -mprfchw
+#else
+    __builtin_prefetch(&place, 1);
+#endif
+}
 
 struct RingCursor {
     uint32_t index = 0;
@@ -41,6 +51,9 @@ public:
             if (size > kMaxFrame || offset + size > kBulkBytes) [[unlikely]]
                 return Found::corruption;
             frame = lane_.bulk + offset;
+            for (size_t line = 0; line < std::min<size_t>(size, kPrefetchedBytes); line += kCacheLine) {
+                __builtin_prefetch(frame + line);
+            }
         }
         at_.advance();
         return Found::frame;
@@ -65,13 +78,15 @@ public:
     uint32_t frames() const { return at_.frames; }
 
 private:
+    static constexpr size_t kPrefetchedBytes = 256; // they travel while the protocol matches the frame
+
     Lane& lane_;
     RingCursor at_;
     uint32_t released_ = 0;
 };
 
 // The part of a bulk area that is in use, as a ring of bytes. Only touched pages cost memory, so it
-// starts at one page and widens when it fills.
+// starts at one page and widens when frames queue up in it.
 class BulkWindow {
 public:
     // All the windows of a link draw on one budget for width beyond what their frames need.
@@ -93,7 +108,7 @@ public:
     void free_up_to(uint32_t former_head) { tail_ = former_head; }
 
     void widen_for(uint32_t frame_size);
-    void widen_within_budget();
+    void widen_if_busy();
     void reset();
 
     bool widened() const { return width_ > kLeastWidth; }
@@ -115,25 +130,28 @@ public:
 
     void set_window(uint32_t frames) { window_ = frames; }
 
-    // Goes by what the reader had consumed at the last refresh(), and so reads no line of the reader's.
-    std::byte* reserve(uint32_t size) {
-        if (in_flight() >= window_) [[unlikely]]
-            return nullptr;
-        reserved_ = {at_.lap, static_cast<uint16_t>(size), 0};
-        if (size <= sizeof Slot::frame) [[likely]]
-            return lane_.ring.slots[at_.index].frame;
-        const std::optional<uint32_t> offset = bulk_.take(size);
-        if (!offset) return nullptr;
-        reserved_.bulk_line = *offset / kCacheLine;
-        bulk_used_ = true;
-        return lane_.bulk + *offset;
+    // Both go by what the reader had consumed at the last refresh(), and so read no line of the reader's.
+    std::byte* reserve_slot(uint32_t size) {
+        if (size > sizeof Slot::frame || in_flight() >= window_) return nullptr;
+        reserved_ = size;
+        return lane_.ring.slots[at_.index].frame;
     }
+    std::byte* reserve(uint32_t size);
 
     void commit() {
-        lane_.ring.slots[at_.index].header.store(reserved_, std::memory_order_release);
+        const SlotHeader header{at_.lap, static_cast<uint16_t>(reserved_),
+                                static_cast<uint16_t>(reserved_ >> 16)};
+        lane_.ring.slots[at_.index].header.store(header, std::memory_order_release);
         bulk_heads_[at_.index] = bulk_.head() / kCacheLine;
         at_.advance();
+        if (at_.frames - frames_at_answer_ > kBurst) {
+            const uint32_t ahead = at_.index + kSlotsAhead;
+            prefetch_for_writing(lane_.ring.slots[ahead < kSlots ? ahead : ahead - kSlots].frame[0]);
+        }
     }
+
+    // Slots are fetched ahead only in a burst. In a dialogue, the reader would miss on its look at the next.
+    void note_answer() { frames_at_answer_ = at_.frames; }
 
     // Learns how far the reader has come. False if it names a frame that it cannot have reached.
     bool refresh();
@@ -156,12 +174,18 @@ public:
     uint32_t bulk_width() const { return bulk_.width(); }
 
 private:
+    static constexpr uint32_t kBurst = 2;
+    static constexpr uint32_t kSlotsAhead = 8;
+
+    void prefetch_bulk(uint32_t size) const;
+
     Lane& lane_;
     RingCursor at_;
+    uint32_t frames_at_answer_ = 0;
     uint32_t consumed_ = 0;
     uint32_t window_ = 0;
     uint32_t stuck_at_ = 0;
-    SlotHeader reserved_{};
+    uint32_t reserved_ = 0; // the header's size and bulk line, as one word so that the store forwards
     bool wants_room_ = false;
     bool bulk_used_ = false;
     BulkWindow bulk_;

@@ -118,12 +118,23 @@ Handshake ShmLink::handshake(Handshake::Kind kind, const ShmConnection& connecti
             .greeting = {greeting.begin(), greeting.end()}};
 }
 
+// Most polls find nothing, and those make no call and save no register.
 std::span<const LinkEvent> ShmLink::poll() noexcept {
-    if (--polls_left_in_round_ == 0) [[unlikely]]
-        end_round();
-    if (doorbell_.rung()) [[unlikely]]
-        include_working(doorbell_.take_groups());
+    if (--polls_left_in_round_ == 0 || doorbell_.rung()) [[unlikely]]
+        return keep_house_and_collect();
+    for (const ShmConnection& connection : polled_) {
+        if (!connection.quiet()) return collect();
+    }
+    return {};
+}
 
+[[gnu::noinline]] std::span<const LinkEvent> ShmLink::keep_house_and_collect() noexcept {
+    if (polls_left_in_round_ == 0) end_round();
+    if (doorbell_.rung()) include_working(doorbell_.take_groups());
+    return collect();
+}
+
+[[gnu::noinline]] std::span<const LinkEvent> ShmLink::collect() noexcept {
     LinkEvent* next = events_.data();
     for (ShmConnection& connection : polled_) {
         if (next > &events_[events_.size() - ShmConnection::kEventsPerPoll]) [[unlikely]] {

@@ -44,6 +44,8 @@ private:
 
     Owned create(Side side, Mapping segment, const Address& local);
     Handshake handshake(Handshake::Kind kind, const ShmConnection& connection, Bytes greeting) const;
+    std::span<const LinkEvent> keep_house_and_collect() noexcept;
+    std::span<const LinkEvent> collect() noexcept;
     void include(ShmConnection& connection) noexcept;
     void include_working(uint32_t groups) noexcept;
     void end_round() noexcept;
