@@ -93,6 +93,14 @@ TEST(SharedContext, ReceivesOutliveAnEndpointAndCanBeCancelled) {
     check_pattern(kept, 1);
 }
 
+TEST(SharedContext, ANullBufferHasNoRoom) {
+    Rig rig;
+    check(fi_recv(rig.context.get(), nullptr, 256, nullptr, FI_ADDR_UNSPEC, &rig));
+    const Bytes message = pattern(8, 1);
+    rig.client.finish(rig.send(0, message));
+    EXPECT_EQ(rig.members[0]->outcome(&rig).err, FI_ETRUNC);
+}
+
 TEST(SharedContext, MisuseIsRefused) {
     Rig rig;
     EXPECT_EQ(try_close(rig.context), -FI_EBUSY);

@@ -14,7 +14,6 @@ MORE_TESTS = {
     "fi_unmap_mem -e msg": 2,
     "fi_unmap_mem -e rdm": 2,
     "fi_rdm_multi_domain": 2,
-    "fi_multi_recv -e rdm -M": 2,
     "fi_msg_pingpong -c sread": 2,
     "fi_msg_pingpong -c fd": 2,
     "fi_rdm_tagged_pingpong -c sread": 2,

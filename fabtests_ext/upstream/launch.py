@@ -13,7 +13,7 @@ from pathlib import Path
 from catalogue import Test
 
 # Where fabtests' servers listen by default: fabric, side channel and multinode side channel.
-PORTS = (9228, 3000, 8228)
+PORTS = (9228, 3000, 9248)
 ADAPTERS = Path("/sys/class/infiniband")
 LISTEN_PATIENCE = 10.0
 # How long the others may go on after one process has failed.

@@ -27,7 +27,8 @@ ssize_t receive_vector(fid_ep* handle, const iovec* iov, void** descriptors, siz
 
 ssize_t receive_one(fid_ep* handle, void* buffer, size_t length, void* descriptor, fi_addr_t from,
                     void* context) {
-    const iovec whole{buffer, length};
+    // The verbs provider lets a null buffer take an empty message, and libfabric's own tests rely on it.
+    const iovec whole{buffer, buffer ? length : 0};
     return receive_vector(handle, &whole, &descriptor, 1, from, context);
 }
 
