@@ -109,7 +109,7 @@ class Anywhere(Case):
 class InGuest(Case):
     def alter(self, change: str, undo: str) -> None:
         subprocess.run(change, shell=True, check=True)
-        self.addCleanup(subprocess.run, undo, shell=True, check=True)
+        self.addCleanup(lambda: subprocess.run(undo, shell=True, check=True))
 
     @staticmethod
     def without_capabilities(memlock: int) -> tuple[str, ...]:
