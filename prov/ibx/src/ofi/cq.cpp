@@ -30,12 +30,30 @@ ssize_t outcome(const CompletionQueue& queue, size_t entries, size_t count) {
     return queue.error_is_next() ? -FI_EAVAIL : count == 0 ? 0 : -FI_EAGAIN;
 }
 
+[[gnu::always_inline]] inline size_t collect(Engine& engine, CompletionQueue& queue, void* array,
+                                             size_t count) {
+    return queue.collect(
+        array, count, [&]() __attribute__((always_inline)) { engine.poll(); });
+}
+
+// What is queued comes first, and polling is skipped if that is enough.
+[[gnu::noinline]] ssize_t read_queued(Cq& cq, void* array, size_t count) {
+    require(array || count == 0, "fi_cq_read got no array");
+    auto* next = static_cast<std::byte*>(array);
+    size_t entries = cq.queue.take(next, count, nullptr);
+    if (cq.queue.size() == 0 || count == 0) entries += collect(cq.engine, cq.queue, next, count - entries);
+    return outcome(cq.queue, entries, count);
+}
+
 ssize_t read(fid_cq* handle, void* array, size_t count) {
     Cq& cq = Cq::from(handle);
+    Engine& engine = cq.engine;
     return locked(
-        cq.engine.lock, [&]() __attribute__((always_inline)) {
-            require(array || count == 0, "fi_cq_read got no array");
-            return outcome(cq.queue, cq.queue.read(array, count, [&] { cq.engine.poll(); }), count);
+        engine.lock, [&]() __attribute__((always_inline))->ssize_t {
+            if (!cq.queue.empty() || !array || count == 0) [[unlikely]]
+                return read_queued(cq, array, count);
+            if (const size_t entries = collect(engine, cq.queue, array, count)) return entries;
+            return cq.queue.size() == 0 ? -FI_EAGAIN : -FI_EAVAIL;
         });
 }
 

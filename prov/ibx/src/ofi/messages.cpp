@@ -10,6 +10,11 @@ namespace {
 constexpr uint64_t kSendUntagged = FI_SEND | FI_MSG;
 constexpr uint64_t kSendTagged = FI_SEND | FI_TAGGED;
 
+// A copy for a slow branch, so that the fast one can keep the original in registers.
+[[gnu::always_inline]] inline Message spilled(const Message& message) {
+    return {message.flags, message.tag, message.data, message.context};
+}
+
 ssize_t send_buffer(Ep& ep, const Buffer& payload, fi_addr_t to, const Message& message) {
     ep.permit(FI_SEND);
     check_inject_size(message.flags, payload.size());
@@ -17,7 +22,7 @@ ssize_t send_buffer(Ep& ep, const Buffer& payload, fi_addr_t to, const Message& 
 }
 
 [[gnu::noinline]] ssize_t send_with_care(Ep& ep, const void* payload, size_t length, void* descriptor,
-                                         fi_addr_t to, Message message) {
+                                         fi_addr_t to, const Message& message) {
     check_memory(payload, length);
     return send_buffer(ep, {payload, length, descriptor}, to, message);
 }
@@ -31,32 +36,41 @@ ssize_t send_buffer(Ep& ep, const Buffer& payload, fi_addr_t to, const Message& 
                                (!(message.flags & FI_INJECT) || length <= kInjectSize);
             if (plain && send_express(*peer, payload, length, message)) [[likely]]
                 return 0;
-            return send_with_care(ep, payload, length, descriptor, to, message);
+            return send_with_care(ep, payload, length, descriptor, to, spilled(message));
         });
 }
 
-[[gnu::noinline]] ssize_t send_vector(Ep& ep, const iovec* iov, void** descriptors, size_t count,
-                                      fi_addr_t to, const Message& message) {
-    if (count == 1 && iov)
-        return send_one(ep, iov->iov_base, iov->iov_len, descriptors ? *descriptors : nullptr, to, message);
+[[gnu::noinline]] ssize_t send_gathered(Ep& ep, const iovec* iov, void** descriptors, size_t count,
+                                        fi_addr_t to, const Message& message) {
     return locked(ep.engine.lock,
                   [&] { return send_buffer(ep, gather(iov, descriptors, count), to, message); });
+}
+
+[[gnu::always_inline]] inline ssize_t send_vector(Ep& ep, const iovec* iov, void** descriptors, size_t count,
+                                                  fi_addr_t to, const Message& message) {
+    if (count == 1 && iov)
+        return send_one(ep, iov->iov_base, iov->iov_len, descriptors ? *descriptors : nullptr, to, message);
+    return send_gathered(ep, iov, descriptors, count, to, spilled(message));
+}
+
+[[gnu::noinline]] ssize_t inject_at_level(Ep& ep, const void* payload, size_t length, fi_addr_t to,
+                                          uint64_t flags, uint64_t tag, uint64_t data) {
+    return send_one(ep, payload, length, nullptr, to, {flags | ep.inject_level, tag, data});
 }
 
 // With its flags known at compile time, most of send_one() falls away.
 [[gnu::always_inline]] inline ssize_t inject(Ep& ep, const void* payload, size_t length, fi_addr_t to,
                                              Message message) {
-    message.flags |= FI_INJECT;
-    if (ep.inject_level == 0) [[likely]]
-        return send_one(ep, payload, length, nullptr, to, message);
-    const iovec whole{const_cast<void*>(payload), length};
-    return send_vector(ep, &whole, nullptr, 1, to,
-                       {message.flags | ep.inject_level, message.tag, message.data});
+    const uint64_t flags = message.flags | FI_INJECT;
+    if (ep.inject_level != 0) [[unlikely]]
+        return inject_at_level(ep, payload, length, to, flags, message.tag, message.data);
+    return send_one(ep, payload, length, nullptr, to, {flags, message.tag, message.data});
 }
 
-ssize_t send_described(fid_ep* handle, const auto* call, uint64_t flags, uint64_t kind, uint64_t tag) {
+[[gnu::always_inline]] inline ssize_t send_described(fid_ep* handle, const auto* call, uint64_t flags,
+                                                     uint64_t kind, uint64_t tag) {
     Ep& ep = Ep::from(handle);
-    return guarded([&] {
+    return guarded([&]() __attribute__((always_inline)) {
         const Message message{kind | transmit_flags(ep, flags), tag,
                               flags & FI_REMOTE_CQ_DATA ? call->data : 0, call->context};
         return send_vector(ep, call->msg_iov, call->desc, call->iov_count, call->addr, message);

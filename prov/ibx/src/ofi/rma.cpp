@@ -14,22 +14,42 @@ struct Call {
     uint64_t data;
 };
 
+constexpr uint64_t request_flags(uint64_t flags) {
+    return FI_RMA | (flags & FI_READ ? flags & ~(FI_INJECT | FI_REMOTE_CQ_DATA) : flags);
+}
+
 ssize_t post(Ep& ep, const Buffer& memory, std::span<const wire::Target> targets, const Call& call) {
     ep.permit(call.flags & (FI_READ | FI_WRITE));
-    const uint64_t flags =
-        FI_RMA | (call.flags & FI_READ ? call.flags & ~(FI_INJECT | FI_REMOTE_CQ_DATA) : call.flags);
+    const uint64_t flags = request_flags(call.flags);
     check_inject_size(flags, memory.size());
     return accepted_or_busy(
         post_rma(ep.peer_at(call.peer), memory, {flags, call.data, call.context, targets}));
 }
 
+// With the lock held.
+[[gnu::always_inline]] inline ssize_t post_piece(Ep& ep, const void* start, void* descriptor,
+                                                 const wire::Target& target, const Call& call) {
+    const uint64_t flags = request_flags(call.flags);
+    Peer* peer = ep.core->known_route(call.peer);
+    const bool plain = peer && start && (ep.permitted & flags & (FI_READ | FI_WRITE)) &&
+                       (!(flags & FI_INJECT) || target.length <= kInjectSize);
+    if (plain && start_rma_express(*peer, start, target, flags, call.context)) return 0;
+    check_memory(start, target.length);
+    return post(ep, {start, target.length, descriptor}, {&target, 1}, call);
+}
+
 ssize_t post_one(Ep& ep, const void* start, size_t length, void* descriptor, uint64_t address, uint64_t key,
                  const Call& call) {
     return locked(ep.engine.lock, [&] {
-        check_memory(start, length);
-        const wire::Target target{address, length, key};
-        return post(ep, {start, length, descriptor}, {&target, 1}, call);
+        return post_piece(ep, start, descriptor, {address, length, key}, call);
     });
+}
+
+[[gnu::noinline]] ssize_t post_pieces(Ep& ep, const fi_msg_rma& pieces, const Call& call) {
+    const Buffer memory = gather(pieces.msg_iov, pieces.desc, pieces.iov_count);
+    const Targets targets = gather_targets(pieces.rma_iov, pieces.rma_iov_count);
+    require(targets.length == memory.size(), "the local and the remote iovecs differ in total length");
+    return post(ep, memory, targets.span(), call);
 }
 
 template <uint64_t direction, typename Pointer>
@@ -52,16 +72,18 @@ ssize_t transfer_vector(fid_ep* handle, const iovec* iov, void** descriptors, si
 }
 
 template <uint64_t direction>
-ssize_t transfer_described(fid_ep* handle, const fi_msg_rma* call, uint64_t flags) {
+ssize_t transfer_described(fid_ep* handle, const fi_msg_rma* pieces, uint64_t flags) {
     Ep& ep = Ep::from(handle);
-    return locked(ep.engine.lock, [&] {
-        require(call, "the call's description is null");
-        const Buffer memory = gather(call->msg_iov, call->desc, call->iov_count);
-        const Targets targets = gather_targets(call->rma_iov, call->rma_iov_count);
-        require(targets.length == memory.size(), "the local and the remote iovecs differ in total length");
-        return post(ep, memory, targets.span(),
-                    {direction | memory_flags(ep, flags), call->addr, call->context, call->data});
-    });
+    return locked(
+        ep.engine.lock, [&]() __attribute__((always_inline)) {
+            require(pieces, "the call's description is null");
+            const Call call{direction | memory_flags(ep, flags), pieces->addr, pieces->context, pieces->data};
+            const iovec* local = pieces->iov_count == 1 ? pieces->msg_iov : nullptr;
+            const fi_rma_iov* remote = pieces->rma_iov_count == 1 ? pieces->rma_iov : nullptr;
+            if (!local || !remote || local->iov_len != remote->len) return post_pieces(ep, *pieces, call);
+            return post_piece(ep, local->iov_base, pieces->desc ? *pieces->desc : nullptr,
+                              {remote->addr, remote->len, remote->key}, call);
+        });
 }
 
 ssize_t inject(fid_ep* handle, const void* start, size_t length, fi_addr_t peer, uint64_t address,

@@ -23,7 +23,7 @@ void Standby::unpark() noexcept {
 }
 
 TimePoint Standby::serve(TimePoint now, bool signalled) noexcept {
-    if (std::exchange(activity_seen_, engine_.activity()) != activity_seen_) {
+    if (engine_.was_polled()) {
         last_active_ = now;
         if (parked_) unpark();
     }

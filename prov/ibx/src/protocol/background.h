@@ -32,7 +32,6 @@ private:
 
     Engine& engine_;
     const Duration tick_;
-    uint64_t activity_seen_ = 0;
     TimePoint last_active_{};
     bool parked_ = false;
     FdSet watched_;

@@ -95,6 +95,21 @@ std::optional<uint32_t> key_for(Engine& engine, const Buffer::Part& part, Access
     return for_peer ? keys->remote : keys->local;
 }
 
+// After a transfer that failed, or that is part of a rendezvous.
+[[gnu::noinline]] void carry_on(Operation& operation, int error) {
+    const char* const reason = error == FI_EACCES
+                                   ? "the peer's adapter refused the key, the range or the access"
+                                   : "the link could not move the data";
+    if (operation.remote_cookie == wire::Cookie::none) return finish(operation, error, reason); // one-sided
+
+    if (error == FI_EOPNOTSUPP) {
+        operation.peer->endpoint.engine.operations.drop_direct(operation);
+        return reply(operation, operation.is_source() ? Step::send_data : Step::send_grant);
+    }
+    if (error) operation.status = wire::Status::failed;
+    operation.is_source() ? reply(operation, Step::send_source_done) : end_sink(operation, error, reason);
+}
+
 } // namespace
 
 bool expose(Operation& operation, size_t length, std::optional<Access> access) noexcept try {
@@ -241,20 +256,9 @@ void on_sink_done(Peer& peer, const wire::Header& header, FrameReader frame) {
 
 void on_transferred(Transfer& transfer) noexcept {
     Operation& operation = *static_cast<Direct&>(transfer).operation;
-    Endpoint& endpoint = operation.peer->endpoint;
-    const int error = transfer.error;
-    const char* const reason = error == FI_EACCES
-                                   ? "the peer's adapter refused the key, the range or the access"
-                                   : "the link could not move the data";
-    if (!error) endpoint.counts.direct_bytes += operation.wanted();
-    if (operation.remote_cookie == wire::Cookie::none) return finish(operation, error, reason); // one-sided
-
-    if (error == FI_EOPNOTSUPP) {
-        endpoint.engine.operations.drop_direct(operation);
-        return reply(operation, operation.is_source() ? Step::send_data : Step::send_grant);
-    }
-    if (error) operation.status = wire::Status::failed;
-    operation.is_source() ? reply(operation, Step::send_source_done) : end_sink(operation, error, reason);
+    if (transfer.error == 0) operation.peer->endpoint.counts.direct_bytes += operation.wanted();
+    const bool one_sided = operation.remote_cookie == wire::Cookie::none;
+    one_sided&& transfer.error == 0 ? finish_request(operation) : carry_on(operation, transfer.error);
 }
 
 } // namespace ibx

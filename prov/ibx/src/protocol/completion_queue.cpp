@@ -17,9 +17,25 @@ bool CompletionQueue::grow() noexcept try {
     return false;
 }
 
+inline void CompletionQueue::write(std::byte*& array, const Entry& entry) const {
+    std::byte* out = std::exchange(array, array + entry_size_);
+    // With a constant size, the usual format needs no call.
+    entry_size_ == sizeof entry ? std::memcpy(out, &entry, sizeof entry)
+                                : std::memcpy(out, &entry, entry_size_);
+}
+
+void CompletionQueue::push_slowly(const Entry& entry, fi_addr_t source) noexcept {
+    if (direct_room_ > 0) {
+        --direct_room_;
+        write(direct_next_, entry);
+    } else {
+        next_slot() = {entry, source};
+    }
+}
+
 void CompletionQueue::push_error(const Entry& entry, int code, size_t dropped,
                                  std::string_view reason) noexcept {
-    unused_room_ += std::exchange(direct_room_, 0); // later entries must not pass this one
+    direct_count_ -= std::exchange(direct_room_, 0); // later entries must not pass this one
     Slot& place = next_slot();
     if (&place == &discarded_) return;
     place.entry.flags = kFailed;

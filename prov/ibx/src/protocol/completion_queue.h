@@ -28,13 +28,12 @@ public:
     explicit CompletionQueue(size_t entry_size) : entry_size_(entry_size) {}
 
     [[gnu::always_inline]] void push(const Entry& entry, fi_addr_t source = FI_ADDR_NOTAVAIL) noexcept {
-        if (direct_room_ > 0) {
+        if (direct_room_ > 0 && entry_size_ == sizeof(Entry)) [[likely]] {
             --direct_room_;
-            write(direct_next_, entry);
+            *reinterpret_cast<Entry*>(std::exchange(direct_next_, direct_next_ + sizeof(Entry))) = entry;
         } else {
-            Slot& slot = next_slot();
-            slot.entry = entry;
-            slot.source = source;
+            // A copy, so that the other branch can keep the entry in registers.
+            push_slowly({entry.op_context, entry.flags, entry.len, entry.buf, entry.data, entry.tag}, source);
         }
     }
 
@@ -45,21 +44,16 @@ public:
     bool error_is_next() const { return head_ == tail_ ? overrun_ : slot(head_).entry.flags == kFailed; }
     bool has_error() const { return overrun_ || !errors_.empty(); }
 
-    // Hands out up to `count` entries, stopping at an error, and calls `progress` unless the queue had
-    // enough. Returns how many.
-    [[gnu::always_inline]] size_t read(void* array, size_t count, auto progress) {
+    // For an empty queue: what `progress` completes goes straight into the array, up to `count` entries
+    // or the first error. Returns how many.
+    [[gnu::always_inline]] size_t collect(void* array, size_t count, auto progress) {
         direct_next_ = static_cast<std::byte*>(array);
-        size_t room = count;
-        if (head_ != tail_) {
-            room -= take(direct_next_, count, nullptr);
-            if (head_ != tail_ && count > 0) return count - room;
-        }
-        direct_room_ = room;
-        unused_room_ = 0;
+        direct_room_ = direct_count_ = count;
         progress();
-        return count - std::exchange(direct_room_, 0) - unused_room_;
+        return direct_count_ - std::exchange(direct_room_, 0);
     }
 
+    // Hands out up to `count` entries, stopping at an error. Returns how many, and moves `array` on.
     size_t take(std::byte*& array, size_t count, fi_addr_t* sources);
     Error take_error(); // the oldest, when has_error()
 
@@ -72,15 +66,8 @@ private:
     };
     static constexpr uint64_t kFailed = ~uint64_t{0}; // in place of flags: see errors_
 
-    [[gnu::always_inline]] void write(std::byte*& array, const Entry& entry) const {
-        auto* out = reinterpret_cast<Entry*>(std::exchange(array, array + entry_size_));
-        if (entry_size_ == sizeof(Entry)) [[likely]] {
-            *out = entry;
-        } else {
-            const Entry whole = entry; // only this branch needs it in memory
-            std::memcpy(out, &whole, entry_size_);
-        }
-    }
+    void push_slowly(const Entry& entry, fi_addr_t source) noexcept;
+    void write(std::byte*& array, const Entry& entry) const;
 
     const Slot& slot(size_t position) const { return ring_[position & mask_]; }
     Slot& next_slot() noexcept {
@@ -93,7 +80,7 @@ private:
 
     const size_t entry_size_;
     size_t direct_room_ = 0;
-    size_t unused_room_ = 0; // what an error left of direct_room_
+    size_t direct_count_ = 0; // used and unused
     std::byte* direct_next_ = nullptr;
     size_t head_ = 0;
     size_t tail_ = 0;

@@ -1,4 +1,4 @@
-// Engine::progress(): from the links' events to the code that handles each.
+// From the links' events to the code that handles each.
 
 #include "protocol/atomics.h"
 #include "protocol/bulk.h"
@@ -13,9 +13,14 @@
 namespace ibx {
 namespace {
 
-[[gnu::noinline]] void on_other_frame(Peer& peer, wire::Header header, FrameReader frame) {
+void on_frame(Peer& peer, FrameReader frame) {
+    const auto header = frame.take<wire::Header>();
+    ++peer.session.frames;
+    if (header.ack != peer.session.acks_received) on_ack(peer, header.ack);
     switch (header.type) {
         using enum wire::Type;
+        case message:
+            return on_message(peer, header, frame);
         case message_head:
             return on_message_head(peer, header, frame);
         case message_tail:
@@ -53,20 +58,11 @@ namespace {
     }
 }
 
-[[gnu::always_inline]] inline void on_frame(Peer& peer, FrameReader frame) {
-    const auto header = frame.take<wire::Header>();
-    ++peer.session.frames;
-    if (header.ack != peer.session.acks_received) on_ack(peer, header.ack);
-    if (header.type == wire::Type::message) [[likely]] {
-        on_message(peer, header, frame);
-    } else {
-        on_other_frame(peer, header, frame);
-    }
-}
-
-[[gnu::noinline]] void on_other_event(Peer& peer, const LinkEvent& event) {
+[[gnu::noinline]] void on_event(Peer& peer, const LinkEvent& event) noexcept try {
     switch (event.kind) {
         using enum LinkEvent::Kind;
+        case frame:
+            return on_frame(peer, FrameReader({event.frame, event.size}));
         case transferred:
             return on_transferred(*event.transfer);
         case confirmed:
@@ -78,37 +74,20 @@ namespace {
         default:
             return on_down(peer);
     }
-}
-
-// Not inlined, so that a poll that finds nothing saves no registers for it.
-[[gnu::noinline]] void handle(std::span<const LinkEvent> events) noexcept {
-    for (const LinkEvent& event : events) {
-        auto* peer = static_cast<Peer*>(event.connection->owner);
-        if (!peer) continue; // closed earlier in this batch
-        try {
-            if (event.kind == LinkEvent::Kind::frame) [[likely]] {
-                on_frame(*peer, FrameReader({event.frame, event.size}));
-            } else {
-                on_other_event(*peer, event);
-            }
-        } catch (const std::exception& caught) {
-            lose(*peer, code_of(caught), caught.what());
-        }
-    }
+} catch (const std::exception& caught) {
+    lose(peer, code_of(caught), caught.what());
 }
 
 } // namespace
 
-bool Engine::progress() noexcept {
-    bool anything = false;
-    for (Link* const* link = active_.data(); *link; ++link) {
-        const std::span<const LinkEvent> events = (*link)->poll();
-        if (events.empty()) continue;
-        handle(events);
-        anything = true;
+void Engine::dispatch(std::span<const LinkEvent> events) noexcept {
+    for (const LinkEvent& event : events) {
+        auto* peer = static_cast<Peer*>(event.connection->owner);
+        if (!peer) continue; // closed earlier in this batch
+        const bool is_frame = event.kind == LinkEvent::Kind::frame;
+        if (!is_frame || !receive_express(*peer, {event.frame, event.size})) [[unlikely]]
+            on_event(*peer, event);
     }
-    if (!to_flush_.empty()) flush_peers();
-    return anything;
 }
 
 } // namespace ibx

@@ -68,10 +68,6 @@ ConnectionHandle Engine::accept(std::unique_ptr<Request> request, Bytes greeting
          "the request came by a link that this domain lacks; open the domain from the request's fi_info");
 }
 
-void Engine::flush_peers() noexcept {
-    while (!to_flush_.empty()) flush(to_flush_.pop_front());
-}
-
 bool Engine::prepare_to_sleep() noexcept {
     for (Link* const* link = active_.data(); *link; ++link) (*link)->arm();
     return !progress();

@@ -21,11 +21,21 @@ public:
     explicit Engine(const Options& options);
 
     // Handles one batch from each link, and says whether there was anything.
-    bool progress() noexcept;
+    [[gnu::always_inline]] bool progress() noexcept {
+        bool anything = false;
+        for (Link* const* link = active_.data(); *link; ++link) {
+            const std::span<const LinkEvent> events = (*link)->poll();
+            if (events.empty()) continue;
+            dispatch(events);
+            anything = true;
+        }
+        flush_peers();
+        return anything;
+    }
 
     // The same for the application, which keeps the service thread away by calling it.
-    void poll() noexcept {
-        activity_.store(activity_.load(std::memory_order_relaxed) + 1, std::memory_order_relaxed);
+    [[gnu::always_inline]] void poll() noexcept {
+        polled_.store(true, std::memory_order_relaxed);
         progress();
     }
 
@@ -50,9 +60,15 @@ public:
     // The peer has something to send. It goes at the end of the batch or the call in hand.
     void flush_soon(Peer& peer) {
         peer.express_limit = 0;
+        acknowledge_soon(peer);
+    }
+    // The same when that is only an ack, which holds nothing else up.
+    void acknowledge_soon(Peer& peer) {
         if (!to_flush_.holds(peer)) to_flush_.push_back(peer);
     }
-    void flush_peers() noexcept;
+    void flush_peers() noexcept {
+        if (!to_flush_.empty()) flush_listed_peers();
+    }
 
     void set_timer(Peer& peer, TimePoint due) noexcept;
 
@@ -65,7 +81,8 @@ public:
     TimePoint keep_up(TimePoint now) noexcept;
     uint32_t age_in_seconds() const { return age_in_seconds_; } // coarse, and free to read
 
-    uint64_t activity() const { return activity_.load(std::memory_order_relaxed); }
+    // Whether the application has polled since the last time that this was asked. It needs no lock.
+    bool was_polled() { return polled_.exchange(false, std::memory_order_relaxed); }
 
 private:
     struct OpenLink {
@@ -73,12 +90,14 @@ private:
         std::unique_ptr<Link> link;
     };
     static std::vector<OpenLink> open_links(const Options& options);
+    static void dispatch(std::span<const LinkEvent> events) noexcept;
+    void flush_listed_peers() noexcept;
     Link& activate(Link& link);
     void sweep(TimePoint now) noexcept;
 
     // Only links that have had a connection are polled.
     std::array<Link*, 4> active_{}; // ends at the first null
-    std::atomic<uint64_t> activity_ = 0;
+    std::atomic<bool> polled_ = false;
     List<Peer, FlushTag> to_flush_;
     std::vector<OpenLink> links_;
 

@@ -35,56 +35,34 @@ private:
     std::unique_ptr<Bucket[]> buckets_ = std::make_unique<Bucket[]>(size_);
 };
 
-// Posted receives. MPI ignores a few tag bits in every receive, so hashing exact tags alone would not
-// help it. Instead receives are hashed by what they do not ignore, and an arriving message is looked
-// up once for each pattern of wildcards in use. The earliest posted wins.
+// Posted receives. Most messages match the oldest, so a receive waits in a plain queue, and is hashed
+// only once a message has passed it by.
+//
+// MPI ignores a few tag bits in every receive, so hashing exact tags alone would not help it. Instead
+// receives are hashed by what they do not ignore, and an arriving message is looked up once for each
+// pattern of wildcards in use. The earliest posted wins.
 class PostedReceives {
 public:
-    struct Pattern {
-        uint64_t tag_bits;
-        uint64_t source_bits; // all ones if directed
-        size_t receives;
-
-        uint64_t key(uint64_t tag, const Peer* source) const {
-            return (tag & tag_bits) + (reinterpret_cast<uintptr_t>(source) & source_bits);
-        }
-    };
-
-    struct Match {
-        Operation* receive = nullptr;
-        Pattern* pattern = nullptr;
-    };
-
-    // Throws only before it has changed anything.
-    [[gnu::always_inline]] void add(Operation& receive) {
-        Pattern& pattern = pattern_of(receive);
-        ++pattern.receives;
+    void add(Operation& receive) {
         receive.step = Step::posted;
-        receive.sequence = next_sequence_++;
-        buckets_[pattern.key(receive.tag, receive.peer)].push_back(receive);
-        if (buckets_.too_small_for(4 * pattern.receives)) [[unlikely]]
-            grow();
+        receive.sequence = kNotHashed;
+        queue_.push_back(receive);
     }
 
-    [[gnu::always_inline]] Match find(uint64_t tag, const Peer& source) {
-        Match best;
-        for (Pattern& pattern : patterns_) {
-            if (pattern.receives == 0) continue;
-            for (Operation& receive : buckets_[pattern.key(tag, &source)]) {
-                if (~receive.ignore != pattern.tag_bits || ((receive.tag ^ tag) & pattern.tag_bits)) continue;
-                if (receive.peer != (pattern.source_bits ? &source : nullptr)) continue;
-                if (!best.receive || receive.sequence < best.receive->sequence) best = {&receive, &pattern};
-                break;
-            }
-        }
-        return best;
+    // Null if none matches. May throw std::bad_alloc, and loses nothing then.
+    Operation* find(uint64_t tag, const Peer& source);
+
+    // The same if the answer is the oldest receive and none is hashed; else null.
+    [[gnu::always_inline]] Operation* find_at_once(uint64_t tag, const Peer& source) const {
+        const bool found = hashed_ == 0 && !queue_.empty() && accepts(queue_.front(), tag, source);
+        return found ? &queue_.front() : nullptr;
     }
 
-    void remove(Match match) {
-        List<Operation>::remove(*match.receive);
-        --match.pattern->receives;
+    void remove(Operation& receive) {
+        List<Operation>::remove(receive);
+        if (receive.sequence != kNotHashed) [[unlikely]]
+            forget_hashed(receive);
     }
-    void remove(Operation& receive) { remove({&receive, &pattern_of(receive)}); }
 
     // Those that `wanted` picks, in the order of posting.
     std::vector<Operation*> select(const std::function<bool(const Operation&)>& wanted) const;
@@ -94,24 +72,39 @@ public:
         for (auto& bucket : buckets_.all()) {
             for (Operation& receive : bucket) visit(receive);
         }
+        for (Operation& receive : queue_) visit(receive);
     }
 
 private:
-    static Pattern wildcards(const Operation& receive) {
-        return {~receive.ignore, receive.peer ? ~uint64_t{0} : 0};
-    }
+    static constexpr uint64_t kNotHashed = ~uint64_t{0};
 
-    Pattern& pattern_of(const Operation& receive) {
-        const Pattern wanted = wildcards(receive);
-        for (Pattern& pattern : patterns_) {
-            if (pattern.tag_bits == wanted.tag_bits && pattern.source_bits == wanted.source_bits)
-                return pattern;
+    struct Pattern {
+        uint64_t tag_bits;
+        uint64_t source_bits; // all ones if directed
+        size_t receives;
+
+        static Pattern of(const Operation& receive) {
+            return {~receive.ignore, receive.peer ? ~uint64_t{0} : 0};
         }
-        return add_pattern(receive);
-    }
-    Pattern& add_pattern(const Operation& receive);
-    void grow();
+        bool is_that_of(const Operation& receive) const {
+            return tag_bits == ~receive.ignore && (source_bits != 0) == (receive.peer != nullptr);
+        }
+        uint64_t key(uint64_t tag, const Peer* source) const {
+            return (tag & tag_bits) + (reinterpret_cast<uintptr_t>(source) & source_bits);
+        }
+    };
 
+    static bool accepts(const Operation& receive, uint64_t tag, const Peer& source) {
+        return ((receive.tag ^ tag) & ~receive.ignore) == 0 && (!receive.peer || receive.peer == &source);
+    }
+
+    Operation* find_hashed(uint64_t tag, const Peer& source) const;
+    void hash(Operation& receive);
+    void forget_hashed(const Operation& receive);
+    Pattern& pattern_of(const Operation& receive);
+
+    List<Operation> queue_; // all posted later than any that is hashed
+    size_t hashed_ = 0;
     std::vector<Pattern> patterns_;
     Buckets<Operation> buckets_;
     uint64_t next_sequence_ = 0;

@@ -16,6 +16,10 @@ struct Peer;
 struct Direct : Transfer, Pooled {
     Operation* operation;
     RegistrationCache::Lease leases[kMaxFragments];
+
+    [[gnu::noinline]] void release_leases() {
+        for (auto& lease : std::span(leases, local_count)) lease = {};
+    }
 };
 
 enum class Role : uint8_t {
@@ -108,6 +112,7 @@ struct Operation : Hook<>, Pooled, Hook<ServingTag> {
 class Operations {
 public:
     void reserve() { pool_.reserve(); }
+    void reserve_direct() { directs_.reserve(); }
 
     // Enough for a posted receive; start() sets the rest.
     Operation& take(Role role, uint64_t flags, void* context, Peer* peer) {
@@ -147,7 +152,7 @@ public:
 
     void drop_direct(Operation& operation) {
         if (!operation.direct) return;
-        for (auto& lease : std::span(operation.direct->leases, operation.direct->local_count)) lease = {};
+        if (!operation.direct->staged) operation.direct->release_leases();
         directs_.give_back(*std::exchange(operation.direct, nullptr));
     }
 

@@ -17,7 +17,7 @@ constexpr ptrdiff_t kAllowance = 256 << 10;
 // An honest peer has at most kMaxQueueSize requests out.
 constexpr size_t kMostRepliesOwed = 2 * kMaxQueueSize;
 
-bool send_bare(Peer& peer, wire::Type type, uint16_t detail = 0) {
+[[gnu::always_inline]] inline bool send_bare(Peer& peer, wire::Type type, uint16_t detail = 0) {
     OutgoingFrame frame(peer, sizeof(wire::Header));
     if (!frame) return false;
     frame.put(frame.header(type, 0, detail));
@@ -111,6 +111,17 @@ bool has_room(const Peer& peer, bool is_message) {
     return peer.queued + peer.session.rma_launched < peer.endpoint.queue_size;
 }
 
+// Sends all that may go now: replies, then notices, then requests, then an ack if none carried it.
+[[gnu::noinline]] void flush(Peer& peer) noexcept {
+    if (peer.state != PeerState::connected && peer.state != PeerState::leaving) return;
+    Engine& engine = peer.endpoint.engine;
+    const bool caught_up = send_replies(peer) && send_pressure(peer) && send_requests(peer);
+    const bool clear = send_ack(peer) && send_parting(peer) && caught_up;
+    List<Peer, FlushTag>::remove(peer); // what ended above may have asked for this very flush
+    peer.express_limit = clear ? express_limit(peer) : 0;
+    if (!clear && engine.standby_parked.exchange(false)) engine.standby_bell.ring();
+}
+
 } // namespace
 
 bool admit(Peer& peer, bool is_message, size_t length) {
@@ -182,7 +193,7 @@ void refuse(Peer& peer, wire::Status status) {
 void on_ack(Peer& peer, uint32_t ack) {
     for (uint32_t& received = peer.session.acks_received; received != ack; ++received) {
         if (peer.unacknowledged.empty()) violation("an ack covers frames that were not sent");
-        finish(peer.unacknowledged.front());
+        finish_request(peer.unacknowledged.front());
     }
 }
 
@@ -194,14 +205,12 @@ void on_refusal(Peer& peer, const wire::Header& header) {
     finish(peer.unacknowledged.front());
 }
 
-void flush(Peer& peer) noexcept {
-    if (peer.state != PeerState::connected && peer.state != PeerState::leaving) return;
-    Engine& engine = peer.endpoint.engine;
-    const bool caught_up = send_replies(peer) && send_pressure(peer) && send_requests(peer);
-    const bool clear = send_ack(peer) && send_parting(peer) && caught_up;
-    List<Peer, FlushTag>::remove(peer); // what ended above may have asked for this very flush
-    peer.express_limit = clear ? express_limit(peer) : 0;
-    if (!clear && engine.standby_parked.exchange(false)) engine.standby_bell.ring();
+void Engine::flush_listed_peers() noexcept {
+    while (!to_flush_.empty()) {
+        Peer& peer = to_flush_.pop_front();
+        const bool only_owes_ack = peer.express_limit > 0;
+        if (!only_owes_ack || !send_ack(peer)) flush(peer);
+    }
 }
 
 } // namespace ibx

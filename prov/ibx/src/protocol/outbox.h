@@ -34,6 +34,11 @@ private:
     bool reserved_;
 };
 
+// Whether the doorbell may wait: the application says so, or the backlog holds the next request.
+inline bool more_follows(const Operation& request) {
+    return (request.flags & FI_MORE) || !request.peer->requests.empty();
+}
+
 // Whether the peer can take another request now. It polls once before it says no, and starts the
 // connection if there is none. Throws Failure if a connected endpoint is not connected.
 bool admit(Peer& peer, bool is_message, size_t length);
@@ -55,14 +60,11 @@ inline void acknowledge(Peer& peer) {
     Session& session = peer.session;
     ++session.delivered;
     if (session.refusals_waiting == 0) session.ack_to_send = session.delivered;
-    peer.endpoint.engine.flush_soon(peer);
+    peer.endpoint.engine.acknowledge_soon(peer);
 }
 void refuse(Peer& peer, wire::Status status);
 
 void on_ack(Peer& peer, uint32_t ack);
 void on_refusal(Peer& peer, const wire::Header& header);
-
-// Sends all that may go now: replies, then notices, then requests, then an ack if none carried it.
-void flush(Peer& peer) noexcept;
 
 } // namespace ibx

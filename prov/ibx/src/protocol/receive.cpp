@@ -8,7 +8,7 @@
 namespace ibx {
 namespace {
 
-wire::Envelope read_envelope(const wire::Header& header, FrameReader& frame) {
+[[gnu::always_inline]] inline wire::Envelope read_envelope(const wire::Header& header, FrameReader& frame) {
     return {header, frame.take<uint64_t>(), frame.take<uint64_t>()};
 }
 
@@ -43,18 +43,19 @@ Operation& assign(Operation& receive, Peer& peer, const wire::Envelope& envelope
     return *taker;
 }
 
-Operation& assign_posted(PostedReceives::Match match, Peer& peer, const wire::Envelope& envelope,
-                         size_t length) {
-    Operation& receive = *match.receive;
+Operation& assign_posted(Operation& receive, Peer& peer, const wire::Envelope& envelope, size_t length) {
+    PostedReceives& posted = peer.endpoint.inbox(receive.flags & FI_TAGGED).posted;
+    const bool multiple = receive.flags & FI_MULTI_RECV;
+    if (!multiple) posted.remove(receive); // while it still names the source that it was posted for
     Operation& taker = assign(receive, peer, envelope, length);
-    if (&taker == &receive || is_used_up(receive)) {
-        peer.endpoint.inbox(receive.flags & FI_TAGGED).posted.remove(match);
+    if (multiple && is_used_up(receive)) {
+        posted.remove(receive);
         receive.step = Step::idle;
     }
     return taker;
 }
 
-PostedReceives::Match find_posted(Peer& peer, const wire::Envelope& envelope) {
+Operation* find_posted(Peer& peer, const wire::Envelope& envelope) {
     Endpoint& endpoint = peer.endpoint;
     const bool tagged = envelope.header.flags & wire::kTagged;
     if (endpoint.shared_receives && !tagged) endpoint.shared_receives->hand_to(endpoint);
@@ -118,6 +119,13 @@ bool take_unexpected(Endpoint& endpoint, Operation& receive) {
     const bool multiple = receive.flags & FI_MULTI_RECV;
     UnexpectedMessages& unexpected = endpoint.inbox(receive.flags & FI_TAGGED).unexpected;
     while (Unexpected* message = unexpected.find(receive.tag, receive.ignore, receive.peer)) {
+        const bool complete =
+            message->form == Unexpected::Form::payload && message->stored == message->length;
+        if (complete && takes_whole(receive, message->length)) {
+            deliver_whole(receive, *message->peer, envelope_of(*message), message->contents());
+            drop(*message);
+            return false;
+        }
         Operation& taker = assign(receive, *message->peer, envelope_of(*message), message->length);
         const bool more = multiple && !is_used_up(receive);
         receive.step = more ? Step::posted : Step::idle;
@@ -197,10 +205,19 @@ size_t fail_receives(Endpoint& endpoint, const Peer* source, int error, std::str
     return count;
 }
 
-void place_message(Peer& peer, const wire::Envelope& envelope, Bytes payload, PostedReceives::Match match) {
-    if (!match.receive && peer.endpoint.shared_receives) match = find_posted(peer, envelope);
-    if (match.receive) return absorb(assign_posted(match, peer, envelope, payload.size()), payload);
-    keep_unexpected(peer, envelope, payload.size(), Unexpected::Form::payload, payload);
+void on_message(Peer& peer, const wire::Header& header, FrameReader frame) {
+    const wire::Envelope envelope = read_envelope(header, frame);
+    const Bytes payload = frame.rest();
+    Operation* receive = find_posted(peer, envelope);
+    if (!receive) {
+        keep_unexpected(peer, envelope, payload.size(), Unexpected::Form::payload, payload);
+    } else if (takes_whole(*receive, payload.size())) {
+        peer.endpoint.inbox(header.flags & wire::kTagged).posted.remove(*receive);
+        deliver_whole(*receive, peer, envelope, payload);
+    } else {
+        absorb(assign_posted(*receive, peer, envelope, payload.size()), payload);
+    }
+    if (header.flags & wire::kWantsAck) acknowledge(peer);
 }
 
 void on_message_head(Peer& peer, const wire::Header& header, FrameReader frame) {
@@ -211,8 +228,8 @@ void on_message_head(Peer& peer, const wire::Header& header, FrameReader frame) 
     if (length > kMaxEagerSize || frame.rest().size() >= length)
         violation("a message's head has a wrong length");
 
-    if (const PostedReceives::Match match = find_posted(peer, envelope); match.receive) {
-        return absorb(assign_posted(match, peer, envelope, length), frame.rest());
+    if (Operation* receive = find_posted(peer, envelope)) {
+        return absorb(assign_posted(*receive, peer, envelope, length), frame.rest());
     }
     session.arriving_message =
         &keep_unexpected(peer, envelope, length, Unexpected::Form::payload, frame.rest());
@@ -240,8 +257,8 @@ void on_message_tail(Peer& peer, const wire::Header& header, FrameReader frame) 
 void on_message_offer(Peer& peer, const wire::Header& header, FrameReader frame) {
     const wire::Envelope envelope = read_envelope(header, frame);
     const Exposure offer = Exposure::read(frame);
-    if (const PostedReceives::Match match = find_posted(peer, envelope); match.receive) {
-        return accept_offer(assign_posted(match, peer, envelope, offer.length), offer);
+    if (Operation* receive = find_posted(peer, envelope)) {
+        return accept_offer(assign_posted(*receive, peer, envelope, offer.length), offer);
     }
     // What is kept is what was checked, not the frame, which the peer may have changed since.
     const EncodedExposure checked(offer.cookie, offer.length, {offer.fragments, offer.fragment_count});

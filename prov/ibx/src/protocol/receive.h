@@ -34,32 +34,41 @@ void cancel_receive(Endpoint& endpoint, void* context);
 // Fails the receives that are directed at `source`, or all if it is null. Says how many there were.
 size_t fail_receives(Endpoint& endpoint, const Peer* source, int error, std::string_view reason) noexcept;
 
-// A one-frame message that on_message() could not finish by itself.
-void place_message(Peer& peer, const wire::Envelope& envelope, Bytes payload, PostedReceives::Match match);
-
-// The small-message path.
-[[gnu::always_inline]] inline void on_message(Peer& peer, wire::Header header, FrameReader frame) {
-    const auto [tag, data] = frame.take<std::array<uint64_t, 2>>();
-    const Bytes payload = frame.rest();
-    Endpoint& endpoint = peer.endpoint;
-    PostedReceives& posted = endpoint.inbox(header.flags & wire::kTagged).posted;
-    const PostedReceives::Match match = posted.find(tag, peer);
-
-    Operation* const receive = match.receive;
-    if (receive && payload.size() <= receive->buffer.front().size && !(receive->flags & FI_MULTI_RECV))
-        [[likely]] {
-        posted.remove(match);
-        copy_payload(receive->buffer.front().start, payload.data(), payload.size());
-        const uint64_t flags = (receive->flags & kReceiveReportFlags) | data_flag(header.flags);
-        report_received(peer, receive->flags & FI_COMPLETION,
-                        {receive->context, flags, payload.size(), nullptr, data, tag});
-        endpoint.engine.operations.give_back(*receive);
-    } else {
-        place_message(peer, {header, tag, data}, payload, match);
-    }
-    if (header.flags & wire::kWantsAck) acknowledge(peer);
+inline bool takes_whole(const Operation& receive, size_t length) {
+    return length <= receive.buffer.front().size && !(receive.flags & FI_MULTI_RECV);
 }
 
+// Ends a receive that is in no list and takes_whole() the payload.
+[[gnu::always_inline]] inline void deliver_whole(Operation& receive, Peer& peer,
+                                                 const wire::Envelope& envelope, Bytes payload) {
+    const uint64_t flags = (receive.flags & kReceiveReportFlags) | data_flag(envelope.header.flags);
+    report_received(peer, receive.flags & FI_COMPLETION,
+                    {receive.context, flags, payload.size(), nullptr, envelope.data, envelope.tag});
+    peer.endpoint.engine.operations.give_back(receive);
+    // Last, so that nothing is kept across a call. Nobody sees the report before the lock is released.
+    copy_payload(receive.buffer.front().start, payload.data(), payload.size());
+}
+
+// The small-message path. It returns false, having done nothing, for any frame that needs more care.
+[[gnu::always_inline]] inline bool receive_express(Peer& peer, Bytes frame) {
+    if (frame.size() < sizeof(wire::Envelope)) return false;
+    FrameReader reader(frame);
+    const wire::Envelope envelope{reader.take<wire::Header>(), reader.take<uint64_t>(),
+                                  reader.take<uint64_t>()};
+    const wire::Header header = envelope.header;
+    if (header.type != wire::Type::message || header.ack != peer.session.acks_received) return false;
+
+    Operation* receive =
+        peer.endpoint.inbox(header.flags & wire::kTagged).posted.find_at_once(envelope.tag, peer);
+    if (!receive || !takes_whole(*receive, reader.rest().size())) return false;
+    List<Operation>::remove(*receive);
+    ++peer.session.frames;
+    if (header.flags & wire::kWantsAck) acknowledge(peer);
+    deliver_whole(*receive, peer, envelope, reader.rest());
+    return true;
+}
+
+void on_message(Peer& peer, const wire::Header& header, FrameReader frame);
 void on_message_head(Peer& peer, const wire::Header& header, FrameReader frame);
 void on_message_tail(Peer& peer, const wire::Header& header, FrameReader frame);
 void on_message_offer(Peer& peer, const wire::Header& header, FrameReader frame);

@@ -15,11 +15,8 @@ void report_failure(CompletionQueue* queue, Counter* counter, const Entry& entry
 }
 
 void conclude_request(Operation& request, int error, std::string_view reason) {
-    Peer& peer = *request.peer;
-    Endpoint& endpoint = peer.endpoint;
-    --peer.unfinished;
-    peer.session.rma_launched -= request.launched;
-    if (!peer.requests.empty()) endpoint.engine.flush_soon(peer); // a fence may be waiting
+    Endpoint& endpoint = request.peer->endpoint;
+    retire(request);
     if (!error) return report_sent(endpoint, request.flags, request.context);
 
     const uint64_t flags = request.flags & kTransmitReportFlags;

@@ -45,4 +45,22 @@ void conclude(Operation& operation, int error = 0, std::string_view reason = {})
 // Concludes a started operation, wherever it is, and recycles it.
 void finish(Operation& operation, int error = 0, std::string_view reason = {}) noexcept;
 
+// Takes one of this side's requests off its peer's books.
+inline void retire(const Operation& request) {
+    Peer& peer = *request.peer;
+    --peer.unfinished;
+    peer.session.rma_launched -= request.launched;
+    if (!peer.requests.empty()) peer.endpoint.engine.flush_soon(peer); // a fence may be waiting
+}
+
+// finish(), in fewer steps, for one of this side's requests that has succeeded.
+[[gnu::always_inline]] inline void finish_request(Operation& request) noexcept {
+    Endpoint& endpoint = request.peer->endpoint;
+    List<Operation>::remove(request);
+    endpoint.engine.operations.drop_direct(request);
+    retire(request);
+    report_sent(endpoint, request.flags, request.context);
+    endpoint.engine.operations.give_back(request);
+}
+
 } // namespace ibx

@@ -8,11 +8,31 @@
 namespace ibx {
 namespace {
 
+bool may_go_one_sided(const Peer& peer, size_t length, uint64_t flags) {
+    return peer.session.one_sided && length > 0 && !(flags & FI_REMOTE_CQ_DATA);
+}
+
+bool has_adapter_key(const wire::Target& target) { return target.key & Regions::kHasAdapterKey; }
+
+Fragment fragment_of(const wire::Target& target) {
+    return {target.address, target.length, static_cast<uint32_t>(target.key)};
+}
+
 bool may_go_one_sided(const Operation& request) {
-    if (!request.peer->session.one_sided || request.length == 0 || (request.flags & FI_REMOTE_CQ_DATA))
-        return false;
-    return std::all_of(request.targets.begin(), request.targets.end(),
-                       [](const wire::Target& target) { return target.key & Regions::kHasAdapterKey; });
+    return may_go_one_sided(*request.peer, request.length, request.flags) &&
+           std::all_of(request.targets.begin(), request.targets.end(), has_adapter_key);
+}
+
+// Tells the link how the request is to end.
+[[gnu::always_inline]] inline void set_manner(Direct& direct, const Peer& peer, uint64_t flags) {
+    const bool writes = flags & FI_WRITE;
+    const bool completes_early = peer.connection->traits.confirmation == Confirmation::never;
+    const bool awaited = (flags & FI_COMPLETION) || peer.endpoint.counters.write;
+    direct.visible =
+        writes && (flags & (FI_DELIVERY_COMPLETE | (completes_early ? FI_TRANSMIT_COMPLETE : 0)));
+    direct.quiet =
+        writes && direct.staged && !awaited && peer.session.rma_launched < peer.endpoint.queue_size / 2;
+    direct.more = flags & FI_MORE;
 }
 
 bool start_one_sided(Operation& request) {
@@ -22,20 +42,12 @@ bool start_one_sided(Operation& request) {
     if (request.length > kMaxStagedTransfer) access = writes ? Access::none : Access::local_write;
     if (!expose(request, request.length, access)) return false;
 
-    const bool completes_early = peer.connection->traits.confirmation == Confirmation::never;
-    const bool awaited = (request.flags & FI_COMPLETION) || peer.endpoint.counters.write;
-    Direct& direct = *request.direct;
-    direct.visible =
-        writes && (request.flags & (FI_DELIVERY_COMPLETE | (completes_early ? FI_TRANSMIT_COMPLETE : 0)));
-    direct.quiet =
-        writes && direct.staged && !awaited && peer.session.rma_launched < peer.endpoint.queue_size / 2;
-    direct.more = request.flags & FI_MORE;
+    set_manner(*request.direct, peer, request.flags);
 
     Fragment remote[kMaxIov];
     size_t count = 0;
     for (const wire::Target& target : request.targets) {
-        if (target.length > 0)
-            remote[count++] = {target.address, target.length, static_cast<uint32_t>(target.key)};
+        if (target.length > 0) remote[count++] = fragment_of(target);
     }
     ++peer.endpoint.counts.one_sided_ops;
     start_transfer(request, writes ? Transfer::Direction::write : Transfer::Direction::read, {remote, count});
@@ -54,7 +66,7 @@ bool send_request_frame(Operation& request, wire::Type type, uint64_t word, std:
     frame.put(word);
     frame.put_bytes(targets);
     body ? frame.put_bytes(*body) : frame.put_payload(request.buffer, 0, request.length);
-    frame.commit({.more = (request.flags & FI_MORE) != 0});
+    frame.commit({.more = more_follows(request)});
     await(request, type == wire::Type::write  ? Step::await_ack
                    : type == wire::Type::read ? Step::await_source
                                               : Step::await_sink);
@@ -80,6 +92,39 @@ Operation& take_remote_access(Peer& peer, Role role, const RemoteAccess& access,
     request.data = access.data;
     request.targets.assign(access.targets.begin(), access.targets.end());
     return Operations::start(request, length);
+}
+
+bool start_rma_express(Peer& peer, const void* memory, const wire::Target& target, uint64_t flags,
+                       void* context) {
+    Endpoint& endpoint = peer.endpoint;
+    const size_t length = target.length;
+    if (!may_go_one_sided(peer, length, flags) || !has_adapter_key(target) || length > kMaxStagedTransfer ||
+        (flags & FI_FENCE) || peer.express_limit == 0 || peer.session.rma_launched >= endpoint.queue_size) {
+        return false;
+    }
+    const bool writes = flags & FI_WRITE;
+    Operations& operations = endpoint.engine.operations;
+    operations.reserve_direct();
+    Operation& request =
+        Operations::start(operations.take(writes ? Role::write : Role::read, flags, context, &peer), length);
+    request.buffer.assign(memory, length);
+    if (flags & FI_INJECT) request.keep_own_copy();
+    request.launched = true;
+    request.step = Step::await_transfer;
+    peer.waiting.push_back(request);
+    ++peer.unfinished;
+    ++peer.session.rma_launched;
+    ++endpoint.counts.one_sided_ops;
+
+    Direct& direct = operations.attach_direct(request);
+    direct.direction = writes ? Transfer::Direction::write : Transfer::Direction::read;
+    direct.staged = true;
+    direct.local_count = direct.remote_count = 1;
+    direct.local[0] = {reinterpret_cast<uintptr_t>(request.buffer.front().start), length, 0};
+    direct.remote[0] = fragment_of(target);
+    set_manner(direct, peer, flags);
+    peer.connection->start(direct);
+    return true;
 }
 
 bool post_rma(Peer& peer, const Buffer& memory, const RemoteAccess& access) {

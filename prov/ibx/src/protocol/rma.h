@@ -16,6 +16,11 @@ struct RemoteAccess {
 // A started request that admit() allowed, with its targets.
 Operation& take_remote_access(Peer& peer, Role role, const RemoteAccess& access, size_t length);
 
+// The small-transfer path: one piece that the adapter moves by itself. It returns false, having done
+// nothing, for any request that needs more care.
+bool start_rma_express(Peer& peer, const void* memory, const wire::Target& target, uint64_t flags,
+                       void* context);
+
 // `memory` is as long as the targets together. False means -FI_EAGAIN.
 bool post_rma(Peer& peer, const Buffer& memory, const RemoteAccess& access);
 

@@ -49,8 +49,7 @@ bool send_eagerly(Operation& send) {
             if (type == Type::message_head) frame.put(uint64_t{send.length});
         }
         frame.put_payload(send.buffer, std::exchange(send.moved, send.moved + size), size);
-        frame.commit(
-            {.more = (send.flags & FI_MORE) != 0, .confirm = last && next_step == Step::await_confirmation});
+        frame.commit({.more = more_follows(send), .confirm = last && next_step == Step::await_confirmation});
     }
     ++send.peer->endpoint.counts.eager_sends;
     next_step == Step::idle ? finish(send) : await(send, next_step);
@@ -63,7 +62,7 @@ bool send_offer(Operation& send) {
     if (!frame) return false;
     frame.put(envelope(frame, wire::Type::message_offer, send));
     frame.put_bytes(offer.bytes());
-    frame.commit({.more = (send.flags & FI_MORE) != 0});
+    frame.commit({.more = more_follows(send)});
     ++send.peer->endpoint.counts.rendezvous_sends;
     await(send, Step::await_sink);
     return true;

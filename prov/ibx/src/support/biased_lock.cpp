@@ -20,6 +20,12 @@ void BiasedLock::step_back_and_queue() {
     owner_inside_.store(false, std::memory_order_release);
     fork_mark_.refuse_if_inherited();
     mutex_.lock();
+    owner_has_mutex_ = true;
+}
+
+void BiasedLock::give_up_mutex() noexcept {
+    owner_has_mutex_ = false;
+    mutex_.unlock();
 }
 
 BiasedLock::Visitor::Visitor(BiasedLock& lock) : lock_(lock) {

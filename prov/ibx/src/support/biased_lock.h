@@ -16,17 +16,16 @@ public:
     // Throws Failure in a forked child.
     class Owner {
     public:
-        explicit Owner(BiasedLock& lock) : lock_(lock) {
+        [[gnu::always_inline]] explicit Owner(BiasedLock& lock) : lock_(lock) {
             lock.owner_inside_.store(true, std::memory_order_relaxed);
             std::atomic_signal_fence(std::memory_order_seq_cst);
-            holds_mutex_ = lock.mutex_needed_.load(std::memory_order_acquire);
-            if (holds_mutex_) [[unlikely]]
+            if (lock.mutex_needed_.load(std::memory_order_acquire)) [[unlikely]]
                 lock.step_back_and_queue();
         }
         Owner(const Owner&) = delete;
-        ~Owner() {
-            if (holds_mutex_) [[unlikely]] {
-                lock_.mutex_.unlock();
+        [[gnu::always_inline]] ~Owner() {
+            if (lock_.owner_has_mutex_) [[unlikely]] {
+                lock_.give_up_mutex();
             } else {
                 lock_.owner_inside_.store(false, std::memory_order_release);
             }
@@ -34,7 +33,6 @@ public:
 
     private:
         BiasedLock& lock_;
-        bool holds_mutex_;
     };
 
     // For any thread at any time. Throws Failure in a forked child.
@@ -49,10 +47,12 @@ public:
     };
 
 private:
-    void step_back_and_queue();
+    [[gnu::cold]] void step_back_and_queue();
+    [[gnu::cold]] void give_up_mutex() noexcept;
 
     std::atomic<bool> owner_inside_ = false;
     std::atomic<bool> mutex_needed_;
+    bool owner_has_mutex_ = false;
     const bool biased_;
     std::mutex mutex_;
     ForkMark fork_mark_{&mutex_needed_};

@@ -1,0 +1,60 @@
+"""The arithmetic behind the reports, on made-up samples."""
+
+import unittest
+from pathlib import Path
+from typing import Any
+
+from . import contenders, targets
+from .results import Ratio, Results
+
+
+def turn(unit: str, distance: float = 1, **values: float) -> dict[str, Any]:
+    return {name: {"value": value, "unit": unit, "distances": [distance] * 2} for name, value in values.items()}
+
+
+def results(turns: dict[str, list[dict[str, Any]]]) -> Results:
+    libraries = {"ibx": "ibx", "ucx": "ucx", "tuned": "ucx", "shm": "shm"}
+    about = {name: {"library": library} for name, library in libraries.items()}
+    return Results({"link": "shm", "contenders": about, "turns": turns})
+
+
+class Ratios(unittest.TestCase):
+    def test_are_taken_within_a_turn(self) -> None:
+        drifting = [turn("us", ibx=1, ucx=2), turn("us", ibx=4, ucx=2), turn("us", ibx=5, ucx=10)]
+        self.assertEqual(results({"latency/8": drifting}).against("latency/8"), Ratio(0.5, "ucx"))
+
+    def test_face_the_best_peer_in_either_direction(self) -> None:
+        found = results({"latency/8": [turn("us", ibx=2, ucx=4, tuned=1, shm=8)],
+                         "bandwidth/8": [turn("GB/s", ibx=2, ucx=4, tuned=1, shm=8)]})
+        self.assertEqual(found.against("latency/8"), Ratio(2, "tuned"))
+        self.assertEqual(found.against("bandwidth/8"), Ratio(0.25, "shm"))
+        self.assertEqual(found.against("bandwidth/8", ("ucx",)), Ratio(0.5, "ucx"))
+
+    def test_are_split_by_the_distance_between_the_cpus(self) -> None:
+        found = results({"latency/8": [turn("us", 1, ibx=1, ucx=2), turn("us", 3, ibx=6, ucx=3)]})
+        split = {place: part.against("latency/8") for place, part in found.by_placement().items()}
+        self.assertEqual(split, {"near": Ratio(0.5, "ucx"), "far": Ratio(2, "ucx")})
+
+
+class Verdicts(unittest.TestCase):
+    def test_follow_the_bounds(self) -> None:
+        found = results({"latency/8": [turn("us", ibx=0.95, ucx=1)], "rate/8": [turn("M/s", ibx=13, ucx=10)]})
+        self.assertEqual([each.met for each in targets.timing_verdicts(found)], [False, True])
+
+    def test_name_the_worst_size(self) -> None:
+        found = results({f"bandwidth/{size}": [turn("GB/s", ibx=size, shm=4)] for size in (2, 4, 8)})
+        (verdict,) = targets.timing_verdicts(found)
+        self.assertIn("bandwidth/2 ", verdict.target)
+        self.assertFalse(verdict.met)
+
+    def test_need_the_peer_they_speak_of(self) -> None:
+        self.assertEqual(list(targets.timing_verdicts(results({"latency/8": [turn("us", ibx=1)]}))), [])
+
+
+class LinkProof(unittest.TestCase):
+    def test_wants_frames_on_the_chosen_link_alone(self) -> None:
+        ibx = contenders.ibx("verbs", Path())
+        ibx.check_link("ibx: verbs_frames=12 shm_frames=0")
+        for log in ("", "ibx: verbs_frames=0 shm_frames=12", "ibx: verbs_frames=12 shm_frames=1"):
+            with self.assertRaises(contenders.BenchError):
+                ibx.check_link(log)
