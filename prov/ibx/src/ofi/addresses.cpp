@@ -23,7 +23,7 @@ std::vector<Address> resolve_string(std::string_view text, sa_family_t family) {
     const std::string host(text.substr(bracketed, host_end - bracketed));
     const size_t colon = text.find(':', host_end);
     const std::string service(colon == text.npos ? "0" : text.substr(colon + 1));
-    return resolve(host.empty() ? nullptr : host.c_str(), service.c_str(), family);
+    return resolve(host.empty() ? nullptr : host.c_str(), service.c_str(), family, true);
 }
 
 } // namespace

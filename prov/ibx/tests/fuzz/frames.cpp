@@ -1,0 +1,200 @@
+// The whole protocol layer, with a peer that sends what it likes while the application posts and probes.
+// Every operation must end exactly once, and no byte outside its buffers may be touched.
+
+#include <rdma/fi_domain.h>
+
+#include <deque>
+
+#include "protocol/atomics.h"
+#include "protocol/connections.h"
+#include "protocol/directory.h"
+#include "protocol/loss.h"
+#include "protocol/receive.h"
+#include "protocol/send.h"
+#include "scripted_link.h"
+
+namespace ibx {
+namespace {
+
+using fuzz::Input;
+using fuzz::ScriptedLink;
+
+class ScriptedDriver final : public Driver {
+    std::vector<Port> ports(const Settings&) const override { return {}; }
+    std::unique_ptr<Link> open(const Port&, const Settings&) const override {
+        return std::make_unique<ScriptedLink>();
+    }
+    std::unique_ptr<Listener> listen(const Address&, const Settings&) const override { return nullptr; }
+};
+
+struct Call {
+    std::vector<std::byte> memory;
+    bool multiple;
+    unsigned endings = 0;
+};
+
+Settings small_settings(Input& input) {
+    Settings settings = Settings::defaults();
+    settings.rendezvous = RendezvousMode(input.take<uint8_t>() % 3);
+    settings.unexpected_messages = 4;
+    return settings;
+}
+
+class Trial {
+public:
+    explicit Trial(Input& input)
+        : input_(input), engine_({{.device = "shm"}, small_settings(input), {}, false}) {
+        endpoint_.transmit_queue = endpoint_.receive_queue = &queue_;
+        region_ = &engine_.regions.add(exposed_.data(), exposed_.size(), FI_REMOTE_READ | FI_REMOTE_WRITE, 1);
+        peer_.address = 0;
+        dial(peer_);
+        link_.deliver(LinkEvent::Kind::up);
+        engine_.progress();
+    }
+
+    void run() {
+        while (!input_.empty() && peer_.state == PeerState::connected) {
+            step();
+            engine_.progress();
+        }
+        fail_operations(peer_, FI_ECONNRESET, "the input is over");
+        fail_receives(endpoint_, nullptr, FI_ECANCELED, "the input is over");
+        count_endings();
+        for (const Call& call : calls_) fuzz::expect(call.endings == 1, "an operation ends exactly once");
+    }
+
+private:
+    void step() {
+        switch (input_.take<uint8_t>() % 12) {
+            case 0:
+                return receive();
+            case 1:
+                return send();
+            case 2:
+                return access_memory();
+            case 3:
+                return fetch_and_add();
+            case 4:
+                return link_.finish_transfer(
+                    std::array{0, 0, FI_EOPNOTSUPP, FI_EACCES}[input_.take<uint8_t>() % 4]);
+            case 5:
+                link_.room = input_.take<uint8_t>() % 8;
+                return link_.deliver(LinkEvent::Kind::writable);
+            case 6:
+                return close_region();
+            default:
+                return send_frame();
+        }
+    }
+
+    // Small numbers in eight-byte words make up most of a frame, so they take one byte of input each.
+    void send_frame() {
+        std::vector<uint64_t> words{input_.take<uint64_t>()};
+        const auto shape = input_.take<uint8_t>();
+        if (shape & 0x80)
+            words.front() = (words.front() & 0x0f'07'1f) | uint64_t{peer_.session.acks_received} << 32;
+        for (unsigned i = 0; i < shape % 16; ++i) {
+            const auto code = input_.take<uint8_t>();
+            const uint64_t cookie = uint64_t{1U + (code >> 3 & 1)} << 32 | (1 + code % 8);
+            words.push_back(code < 0xc0 ? code : code < 0xe0 ? cookie : input_.take<uint64_t>());
+        }
+        const Bytes bytes = std::as_bytes(std::span(words));
+        frame_ = std::vector(bytes.begin(), bytes.end() - (shape & 0x40 ? input_.take<uint8_t>() % 8 : 0));
+        link_.deliver(LinkEvent::Kind::frame, frame_);
+    }
+
+    Call& new_call(size_t size, bool multiple = false) {
+        return calls_.emplace_back(Call{std::vector<std::byte>(size), multiple});
+    }
+    size_t any_size() {
+        const auto code = input_.take<uint8_t>();
+        return code < 0xe0 ? code : (code - 0xe0) * 500;
+    }
+    static Buffer memory_of(Call& call) { return {call.memory.data(), call.memory.size(), nullptr}; }
+
+    void receive() {
+        const auto kind = input_.take<uint8_t>() % 5;
+        const uint64_t flags =
+            std::array<uint64_t, 5>{FI_TAGGED, FI_MSG, FI_MSG | FI_MULTI_RECV, FI_TAGGED | FI_PEEK,
+                                    FI_TAGGED | FI_PEEK | FI_DISCARD}[kind];
+        Call& call = new_call(any_size(), flags & FI_MULTI_RECV);
+        Operation& receive =
+            engine_.operations.take(Role::receive, FI_RECV | FI_COMPLETION | flags, &call, nullptr);
+        receive.tag = 0;
+        receive.ignore = flags & FI_TAGGED ? input_.take<uint8_t>() : 0;
+        receive.buffer = memory_of(call);
+        flags& FI_PEEK ? peek(endpoint_, receive) : post_receive(endpoint_, receive);
+    }
+
+    uint64_t transmit_flags() {
+        return FI_COMPLETION | std::array<uint64_t, 4>{0, FI_DELIVERY_COMPLETE, FI_MATCH_COMPLETE,
+                                                       FI_FENCE}[input_.take<uint8_t>() % 4];
+    }
+
+    void send() {
+        Call& call = new_call(any_size());
+        if (!post_send(peer_, memory_of(call), {FI_SEND | FI_TAGGED | transmit_flags(), 0, 0, &call}))
+            calls_.pop_back();
+    }
+
+    void access_memory() {
+        Call& call = new_call(any_size());
+        const wire::Target target{0, call.memory.size(), 1};
+        const uint64_t direction = input_.take<uint8_t>() % 2 ? FI_READ : FI_WRITE;
+        if (!post_rma(peer_, memory_of(call),
+                      {FI_RMA | direction | transmit_flags(), 0, &call, {&target, 1}}))
+            calls_.pop_back();
+    }
+
+    void fetch_and_add() {
+        Call& call = new_call(8);
+        const wire::Target target{0, 8, 1};
+        const RemoteAccess access{FI_ATOMIC | FI_READ | FI_COMPLETION, 0, &call, {&target, 1}};
+        if (!post_atomic(peer_, {access, FI_UINT64, FI_SUM, 8, memory_of(call), {}, memory_of(call)}))
+            calls_.pop_back();
+    }
+
+    void close_region() {
+        if (!region_ || !revoke(engine_, *region_, true)) return;
+        engine_.regions.remove(*std::exchange(region_, nullptr));
+        exposed_ = std::vector<std::byte>();
+    }
+
+    void count_endings() {
+        while (!queue_.empty()) {
+            CompletionQueue::Entry entry;
+            auto* place = reinterpret_cast<std::byte*>(&entry);
+            if (queue_.take(place, 1, nullptr) == 0) entry = queue_.take_error().entry;
+            auto* call = static_cast<Call*>(entry.op_context);
+            if (call && (!call->multiple || (entry.flags & FI_MULTI_RECV))) ++call->endings;
+        }
+    }
+
+    Input& input_;
+    std::deque<Call> calls_;
+    std::vector<std::byte> exposed_{160};
+    std::vector<std::byte> frame_;
+    CompletionQueue queue_{sizeof(CompletionQueue::Entry)};
+    Engine engine_;
+    ScriptedLink& link_ = *ScriptedLink::current;
+    Endpoint endpoint_{engine_, false};
+    Peer& peer_ = add_peer(endpoint_, Address(AF_INET, {127, 0, 0, 1}, 7));
+    Region* region_;
+};
+
+} // namespace
+
+const Driver& shm_driver() {
+    static const ScriptedDriver driver;
+    return driver;
+}
+const Driver& verbs_driver() { return shm_driver(); }
+const Driver& proxy_driver() { return shm_driver(); }
+
+} // namespace ibx
+
+extern "C" int LLVMFuzzerTestOneInput(const uint8_t* data, size_t size) {
+    ibx::fuzz::Input input(data, size);
+    ibx::Trial(input).run();
+    return 0;
+}

@@ -1,0 +1,56 @@
+// The protocol's hello, and the two links' handshakes around it.
+
+#include "input.h"
+#include "link/shm/handshake.h"
+#include "link/shm/layout.h"
+#include "link/shm/sealed_memory.h"
+#include "link/verbs/wire.h"
+#include "protocol/hello.h"
+
+using namespace ibx;
+
+namespace {
+
+void check_hello(Bytes greeting) {
+    const Hello hello = Hello::decode(greeting);
+    const Hello again = Hello::decode(hello.encode());
+    fuzz::expect(hello.data.size() <= kMaxConnectionData, "connection data is within its limit");
+    fuzz::expect(
+        again.name == hello.name && again.incarnation == hello.incarnation && again.data == hello.data,
+        "a hello survives being encoded");
+}
+
+void check_verbs(Bytes private_data) {
+    const verbs::Handshake handshake(private_data);
+    fuzz::expect(handshake.greeting().size() <= kMaxGreeting, "a greeting is within its limit");
+    if (!handshake.well_formed()) return;
+    handshake.scratch();
+    fuzz::expect(
+        !handshake.has_usable_limits() || (handshake.window() >= 2 && handshake.max_frame() >= kMinFrame),
+        "usable limits are usable");
+    check_hello(handshake.greeting());
+}
+
+void check_shm(fuzz::Input input) {
+    static const UniqueFd doorbell = shm::create_sealed("doorbell", shm::Doorbell::kBytes);
+    static const UniqueFd segment = shm::create_sealed("segment", shm::kSegmentBytes);
+    static const auto sockets = shm::Socket::pair();
+
+    const auto choice = input.take<uint8_t>();
+    const int fds[] = {(choice & 1 ? doorbell : segment).get(), (choice & 2 ? doorbell : segment).get()};
+    sockets.first.send(input.rest(), std::span(fds, choice / 4 % 3));
+    const auto handshake = shm::receive_handshake(sockets.second);
+    fuzz::expect(handshake && handshake->greeting.size() <= kMaxGreeting, "a greeting is within its limit");
+    fuzz::expect(handshake->kind == shm::Handshake::Kind::reject || handshake->group < shm::Doorbell::kGroups,
+                 "a doorbell group exists");
+}
+
+} // namespace
+
+extern "C" int LLVMFuzzerTestOneInput(const uint8_t* data, size_t size) {
+    const fuzz::Input input(data, size);
+    fuzz::parse_or_refuse([&] { check_hello(input.rest()); });
+    fuzz::parse_or_refuse([&] { check_verbs(input.rest()); });
+    fuzz::parse_or_refuse([&] { check_shm(input); });
+    return 0;
+}

@@ -1,0 +1,55 @@
+// Both ends of a shared-memory lane, while the peer writes what it likes to the ring.
+
+#include "link/shm/ring.h"
+
+#include "input.h"
+
+using namespace ibx;
+using namespace ibx::shm;
+
+namespace {
+
+void expect_inside(const Lane& lane, const std::byte* frame, size_t size) {
+    const auto* slots = reinterpret_cast<const std::byte*>(lane.ring.slots);
+    const bool in_slot = frame >= slots && frame + size <= slots + sizeof lane.ring.slots;
+    fuzz::expect(in_slot || (frame >= lane.bulk && frame + size <= std::end(lane.bulk)),
+                 "a frame lies inside its lane");
+}
+
+void write_frame(Lane& lane, RingWriter& writer, uint32_t size) {
+    std::byte* frame = writer.reserve(size);
+    if (!frame && writer.refresh()) frame = writer.reserve_widening(size);
+    if (!frame) return;
+    expect_inside(lane, frame, size);
+    writer.commit();
+    fuzz::expect(writer.in_flight() <= writer.window(), "the window holds");
+}
+
+} // namespace
+
+extern "C" int LLVMFuzzerTestOneInput(const uint8_t* data, size_t size) {
+    static Lane lane;
+    auto* const ring_bytes = reinterpret_cast<std::byte*>(&lane.ring);
+    std::fill_n(ring_bytes, sizeof lane.ring, std::byte{});
+
+    fuzz::Input input(data, size);
+    size_t budget = kBulkBytes;
+    RingReader reader(lane);
+    RingWriter writer(lane, budget);
+    writer.set_window(1 + input.take<uint8_t>() % kSlots);
+    while (!input.empty()) {
+        const auto action = input.take<uint8_t>() % 4;
+        const std::byte* frame = nullptr;
+        uint32_t frame_size = 0;
+        if (action == 0) write_frame(lane, writer, 1 + input.take<uint16_t>() % kMaxFrame);
+        if (action == 1 && reader.next(frame, frame_size) == RingReader::Found::frame)
+            expect_inside(lane, frame, frame_size);
+        if (action == 2) reader.release();
+        if (action == 3) {
+            const size_t line = input.take<uint8_t>() % (sizeof lane.ring / kCacheLine);
+            const auto word = input.take<uint64_t>();
+            std::memcpy(ring_bytes + line * kCacheLine, &word, sizeof word);
+        }
+    }
+    return 0;
+}

@@ -1,0 +1,81 @@
+#pragma once
+
+#include "input.h"
+#include "protocol/hello.h"
+
+namespace ibx::fuzz {
+
+// One connection whose peer is the fuzzer. It swallows what is sent, and moves no data.
+class ScriptedLink final : public Link, public Connection {
+public:
+    static inline ScriptedLink* current = nullptr;
+
+    ScriptedLink() {
+        current = this;
+        traits = {.kind = LinkKind::shm,
+                  .confirmation = Confirmation::never,
+                  .has_descriptors = true,
+                  .can_read = true,
+                  .can_write = true,
+                  .max_frame = kMinFrame,
+                  .stream_frame = kMinFrame,
+                  .eager_limit = 2 * kMinFrame,
+                  .direct_limit = 64};
+    }
+
+    void deliver(LinkEvent::Kind kind, Bytes frame = {}) {
+        next_ = {this, {frame.data()}, uint32_t(frame.size()), kind};
+    }
+
+    void finish_transfer(int error) {
+        if (transfers_.empty()) return;
+        Transfer& transfer = transfers_.pop_front();
+        transfer.error = error;
+        next_ = {this, {.transfer = &transfer}, 0, LinkEvent::Kind::transferred};
+    }
+
+    size_t room = SIZE_MAX; // in frames
+
+    std::byte* reserve(size_t size) noexcept override {
+        if (room == 0) return nullptr;
+        --room;
+        outgoing_ = std::vector<std::byte>(size); // exact, so that the sanitizer sees an overrun
+        expect(size <= traits.max_frame, "a frame fits the link");
+        return outgoing_.data();
+    }
+    void commit(FrameFlags) noexcept override {}
+    void start(Transfer& transfer) noexcept override { transfers_.push_back(transfer); }
+    bool drained() noexcept override { return true; }
+    void close() noexcept override {
+        owner = nullptr;
+        while (!transfers_.empty()) transfers_.pop_front();
+    }
+    Bytes greeting() const override { return greeting_; }
+    Address local_address() const override { return {}; }
+    std::string describe() const override { return {}; }
+
+    ConnectionHandle connect(const Address&, const Address& remote, Bytes) override {
+        greeting_ = Hello{.name = remote}.encode();
+        return ConnectionHandle(this);
+    }
+    ConnectionHandle accept(std::unique_ptr<Request>, Bytes) override { return nullptr; }
+    std::span<const LinkEvent> poll() noexcept override {
+        if (!next_) return {};
+        batch_ = *std::exchange(next_, std::nullopt);
+        return {&batch_, 1};
+    }
+    void arm() noexcept override {}
+    int wake_fd() const override { return -1; }
+    TimePoint service(TimePoint) noexcept override { return kNever; }
+    int service_fd() const override { return -1; }
+    void report(Statistics&) const override {}
+
+private:
+    std::optional<LinkEvent> next_;
+    LinkEvent batch_{};
+    std::vector<std::byte> outgoing_;
+    std::vector<std::byte> greeting_;
+    List<Transfer, Transfer> transfers_;
+};
+
+} // namespace ibx::fuzz
