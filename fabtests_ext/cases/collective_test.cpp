@@ -1,0 +1,138 @@
+// FI_COLLECTIVE, and the address vector sets that name a group's members.
+
+#include <rdma/fi_cm.h>
+#include <rdma/fi_collective.h>
+
+#include "harness/harness.h"
+
+namespace ibx::test {
+namespace {
+
+constexpr size_t kMembers = 3;
+
+struct Member {
+    Member() {
+        fi_eq_attr attributes{.wait_obj = FI_WAIT_UNSPEC};
+        check(fi_eq_open(node.domain->fabric.get(), &attributes, out(node.eq), nullptr));
+        check(fi_ep_bind(node.ep(), &node.eq->fid, 0));
+        check(fi_enable(node.ep()));
+    }
+
+    Owned<fid_av_set> open_set(fi_addr_t first, fi_addr_t last, uint64_t stride = 1) const {
+        fi_av_set_attr attributes{.start_addr = first, .end_addr = last, .stride = stride};
+        Owned<fid_av_set> set;
+        check(fi_av_set(node.av.get(), &attributes, out(set), nullptr));
+        return set;
+    }
+
+    void join(const Owned<fid_av_set>& set) { check(fi_join_collective(node.ep(), FI_ADDR_NOTAVAIL, set.get(), 0, out(group), this)); }
+
+    Node node{{.more_caps = FI_COLLECTIVE, .enable = false}};
+    Owned<fid_mc> group;
+};
+
+class Collectives : public testing::Test {
+protected:
+    Collectives() {
+        for (auto& member : members) member = std::make_unique<Member>();
+        for (auto& member : members) {
+            for (auto& other : members) member->node.insert(other->node.name());
+            member->join(member->open_set(0, kMembers - 1));
+        }
+        for (auto& member : members) expect_event(member->node.eq.get(), FI_JOIN_COMPLETE);
+    }
+
+    using Call = std::function<long(size_t rank, fid_ep*, fi_addr_t group, Operation)>;
+
+    Operation start(size_t rank, const Call& call) {
+        Member& member = *members[rank];
+        return member.node.start([&](Operation context) { return call(rank, member.node.ep(), fi_mc_addr(member.group.get()), context); });
+    }
+
+    void on_all(const Call& call) {
+        Operation started[kMembers];
+        for (size_t rank = 0; rank < kMembers; ++rank) started[rank] = start(rank, call);
+        for (size_t rank = 0; rank < kMembers; ++rank) EXPECT_EQ(members[rank]->node.finish(started[rank]).flags, FI_COLLECTIVE);
+    }
+
+    static long barrier(size_t, fid_ep* ep, fi_addr_t group, Operation context) { return fi_barrier(ep, group, context); }
+
+    std::unique_ptr<Member> members[kMembers];
+};
+
+TEST_F(Collectives, ABarrierWaitsForTheLastMemberAndTakesNoReceive) {
+    Bytes buffer(8);
+    check(fi_recv(members[0]->node.ep(), buffer.data(), buffer.size(), nullptr, FI_ADDR_UNSPEC, nullptr));
+    const Operation first = start(0, barrier);
+    start(1, barrier);
+    progress_for(20ms);
+    EXPECT_FALSE(members[0]->node.has_finished(first));
+    start(2, barrier);
+    members[0]->node.finish(first);
+    EXPECT_EQ(members[0]->node.pending(), 0U);
+}
+
+TEST_F(Collectives, DataGoesWhereItShould) {
+    constexpr size_t kShare = 20'000;
+    const Bytes whole = pattern(kMembers * kShare, 1);
+    std::vector<Bytes> shares(kMembers, blank(kShare)), gathered(kMembers, blank(whole.size()));
+    on_all([&](size_t rank, fid_ep* ep, fi_addr_t group, Operation context) {
+        return fi_scatter(ep, rank == 1 ? whole.data() : nullptr, kShare, nullptr, shares[rank].data(), nullptr, group, 1, FI_UINT8, 0, context);
+    });
+    on_all([&](size_t rank, fid_ep* ep, fi_addr_t group, Operation context) {
+        return fi_allgather(ep, shares[rank].data(), kShare, nullptr, gathered[rank].data(), nullptr, group, FI_UINT8, 0, context);
+    });
+    on_all([&](size_t rank, fid_ep* ep, fi_addr_t group, Operation context) {
+        return fi_broadcast(ep, shares[rank].data(), kShare, nullptr, group, 0, FI_UINT8, 0, context);
+    });
+    for (size_t rank = 0; rank < kMembers; ++rank) {
+        EXPECT_EQ(gathered[rank], whole);
+        check_pattern(shares[rank], 1);
+    }
+}
+
+TEST_F(Collectives, AReductionMayBeInPlace) {
+    double values[kMembers][2] = {{1, 10}, {2, 20}, {4, 40}};
+    on_all([&](size_t rank, fid_ep* ep, fi_addr_t group, Operation context) {
+        return fi_allreduce(ep, values[rank], 2, nullptr, values[rank], nullptr, group, FI_DOUBLE, FI_SUM, 0, context);
+    });
+    for (const double* sums : values) EXPECT_EQ(std::pair(sums[0], sums[1]), std::pair(7.0, 70.0));
+}
+
+TEST_F(Collectives, SetsCombineIntoASmallerGroup) {
+    for (const size_t rank : {0, 2}) {
+        Member& member = *members[rank];
+        const auto set = member.open_set(0, 0), all = member.open_set(0, 2), ends = member.open_set(0, 2, 2);
+        check(fi_av_set_union(set.get(), all.get()));
+        check(fi_av_set_intersect(set.get(), ends.get()));
+        check(fi_av_set_diff(all.get(), set.get()));
+        EXPECT_EQ(fi_av_set_remove(all.get(), 0), -FI_EINVAL);
+        EXPECT_EQ(fi_av_set_insert(all.get(), 1), -FI_EINVAL);
+        member.join(set);
+    }
+    for (const size_t rank : {0, 2}) expect_event(members[rank]->node.eq.get(), FI_JOIN_COMPLETE);
+    const Operation first = start(0, barrier);
+    members[2]->node.finish(start(2, barrier));
+    members[0]->node.finish(first);
+}
+
+TEST_F(Collectives, MistakesAreReported) {
+    fid_ep* ep = members[0]->node.ep();
+    const fi_addr_t group = fi_mc_addr(members[0]->group.get());
+    float value[2] = {};
+    EXPECT_EQ(fi_barrier(ep, 7, nullptr), -FI_EINVAL);
+    EXPECT_EQ(fi_broadcast(ep, value, 1, nullptr, group, 7, FI_FLOAT, 0, nullptr), -FI_EINVAL);
+    EXPECT_EQ(fi_allreduce(ep, value, 1, nullptr, value, nullptr, group, FI_FLOAT, FI_BOR, 0, nullptr), -FI_EOPNOTSUPP);
+    fi_collective_attr attributes{.op = FI_BOR, .datatype = FI_FLOAT};
+    EXPECT_EQ(fi_query_collective(members[0]->node.domain->domain.get(), FI_ALLREDUCE, &attributes, 0), -FI_EOPNOTSUPP);
+    EXPECT_EQ(try_close(members[0]->node.endpoint), -FI_EBUSY);
+
+    const Call uneven = [&](size_t rank, fid_ep* own, fi_addr_t address, Operation context) {
+        return fi_broadcast(own, value, rank == 0 ? 1 : 2, nullptr, address, 0, FI_FLOAT, 0, context);
+    };
+    start(0, uneven);
+    for (const size_t rank : {1, 2}) EXPECT_EQ(members[rank]->node.outcome(start(rank, uneven)).err, FI_ETRUNC);
+}
+
+} // namespace
+} // namespace ibx::test

@@ -1,0 +1,214 @@
+#include "ofi/collectives.h"
+
+#include <algorithm>
+
+#include "ofi/arguments.h"
+#include "ofi/av_set.h"
+#include "protocol/atomic_ops.h"
+#include "protocol/collective.h"
+
+namespace ibx::ofi {
+
+struct Group : Object<Group, fid_mc> {
+    Group(Ep& owner, const AvSet* set, void* context);
+
+    void before_closing() {
+        const BiasedLock::Owner held(ep->engine.lock);
+        std::erase(ep->groups, this);
+    }
+
+    Peer& peer(size_t rank) const { return ep->peer_at(members[rank]); }
+
+    size_t rank_of(fi_addr_t address) const {
+        const size_t rank = std::find(members.begin(), members.end(), address) - members.begin();
+        require(rank < members.size(), "that address is not a member of the group");
+        return rank;
+    }
+
+    const Use<Ep> ep;
+    std::vector<fi_addr_t> members;
+    size_t own_rank = 0;
+    uint64_t tag = 0;
+};
+
+namespace {
+
+constexpr size_t kMostBytes = size_t{1} << 30; // of one member's share
+
+fi_ops base_ops = fid_ops(Group::close);
+
+bool can_reduce(uint32_t datatype, uint32_t operation) {
+    return operation <= FI_BXOR && atomic_defined(datatype, operation, AtomicForm::plain);
+}
+
+size_t share_size(fi_datatype datatype, size_t count) {
+    const size_t unit = atomic_size(datatype);
+    require(unit > 0, "that datatype is not supported; see fi_query_collective", FI_EOPNOTSUPP);
+    require(count <= kMostBytes / unit, "one member's share of a collective is at most 1 GiB", FI_EMSGSIZE);
+    return count * unit;
+}
+
+void exchange_with_all(Collective& collective, const Group& group, const void* share, std::byte* all, size_t size) {
+    for (size_t rank = 0; rank < group.members.size(); ++rank) {
+        collective.receive(group.peer(rank), size > 0 ? all + rank * size : nullptr, size);
+        collective.send(group.peer(rank), share, size);
+    }
+}
+
+using LastStep = std::function<void()>;
+
+// `plan` posts the messages, and may return something to do when all have arrived.
+ssize_t start(fid_ep* handle, fi_addr_t address, uint64_t flags, void* context,
+              const std::function<LastStep(Collective&, const Group&)>& plan) {
+    Ep& ep = Ep::from(handle);
+    return locked(ep.engine.lock, [&] {
+        const auto group = std::find(ep.groups.begin(), ep.groups.end(), reinterpret_cast<Group*>(address));
+        require(group != ep.groups.end(), "that is not a group of this endpoint; use fi_mc_addr after fi_join_collective");
+        const bool reports = (transmit_flags(ep, flags) | ep.transmit.op_flags) & FI_COMPLETION;
+
+        const auto last_step = std::make_shared<LastStep>();
+        const auto report = [&endpoint = *ep.core, last_step, reports, context](int error, std::string_view reason) {
+            if (!error && *last_step) (*last_step)();
+            const CompletionQueue::Entry entry{.op_context = context, .flags = FI_COLLECTIVE};
+            CompletionQueue* queue = endpoint.transmit_queue;
+            if (queue && error) queue->push_error(entry, error, 0, reason);
+            if (queue && !error && reports) queue->push(entry);
+            if (endpoint.counters.send) endpoint.counters.send->count(!error);
+        };
+        Collective::run(*ep.core, (*group)->tag, [&](Collective& collective) { *last_step = plan(collective, **group); }, report);
+        return 0;
+    });
+}
+
+ssize_t barrier(fid_ep* ep, fi_addr_t address, uint64_t flags, void* context) {
+    return start(ep, address, flags, context, [](Collective& collective, const Group& group) {
+        exchange_with_all(collective, group, nullptr, nullptr, 0);
+        return nullptr;
+    });
+}
+
+ssize_t broadcast(fid_ep* ep, void* buffer, size_t count, void*, fi_addr_t address, fi_addr_t root, fi_datatype datatype,
+                  uint64_t flags, void* context) {
+    return start(ep, address, flags, context, [&](Collective& collective, const Group& group) {
+        const size_t size = share_size(datatype, count), root_rank = group.rank_of(root);
+        check_memory(buffer, size);
+        if (root_rank != group.own_rank) collective.receive(group.peer(root_rank), buffer, size);
+        for (size_t rank = 0; root_rank == group.own_rank && rank < group.members.size(); ++rank) {
+            if (rank != root_rank) collective.send(group.peer(rank), buffer, size);
+        }
+        return nullptr;
+    });
+}
+
+ssize_t scatter(fid_ep* ep, const void* all, size_t count, void*, void* share, void*, fi_addr_t address, fi_addr_t root,
+                fi_datatype datatype, uint64_t flags, void* context) {
+    return start(ep, address, flags, context, [&](Collective& collective, const Group& group) {
+        const size_t size = share_size(datatype, count), root_rank = group.rank_of(root);
+        check_memory(share, size);
+        if (root_rank == group.own_rank) check_memory(all, size);
+        collective.receive(group.peer(root_rank), share, size);
+        for (size_t rank = 0; root_rank == group.own_rank && rank < group.members.size(); ++rank) {
+            collective.send(group.peer(rank), static_cast<const std::byte*>(all) + rank * size, size);
+        }
+        return nullptr;
+    });
+}
+
+ssize_t gather_to_all(fid_ep* ep, const void* share, size_t count, void*, void* all, void*, fi_addr_t address,
+                      fi_datatype datatype, uint64_t flags, void* context) {
+    return start(ep, address, flags, context, [&](Collective& collective, const Group& group) {
+        const size_t size = share_size(datatype, count);
+        check_memory(share, size);
+        check_memory(all, size);
+        exchange_with_all(collective, group, share, static_cast<std::byte*>(all), size);
+        return nullptr;
+    });
+}
+
+// Every member reduces in the order of rank, so all get the same rounding.
+ssize_t reduce_to_all(fid_ep* ep, const void* share, size_t count, void*, void* result, void*, fi_addr_t address,
+                      fi_datatype datatype, fi_op operation, uint64_t flags, void* context) {
+    return start(ep, address, flags, context, [&](Collective& collective, const Group& group) {
+        require(can_reduce(datatype, operation), "that reduction is not supported; see fi_query_collective", FI_EOPNOTSUPP);
+        const size_t size = share_size(datatype, count), members = group.members.size();
+        check_memory(share, size);
+        check_memory(result, size);
+        std::byte* all = collective.scratch(members * size);
+        exchange_with_all(collective, group, share, all, size);
+        return [=] {
+            for (size_t rank = 1; rank < members; ++rank) apply_atomic(datatype, operation, all, size, all + rank * size, nullptr, nullptr);
+            copy_payload(result, all, size);
+        };
+    });
+}
+
+} // namespace
+
+// Members agree on the tag with no traffic: it comes from their names, and from how often they have joined.
+Group::Group(Ep& owner, const AvSet* set, void* context) : Object(FI_CLASS_MC, base_ops, context), ep(owner) {
+    const BiasedLock::Owner held(owner.engine.lock);
+    require(owner.enabled, "call fi_enable first", FI_EOPBADSTATE);
+    require(owner.caps & FI_COLLECTIVE, "the endpoint lacks FI_COLLECTIVE; ask for it in fi_getinfo", FI_EOPNOTSUPP);
+    require(bool(owner.eq), "bind an event queue before joining", FI_ENOEQ);
+    require(set && &*set->av == &*owner.av, "a group's set must be of the endpoint's address vector");
+    require(set->members.size() <= kMostMembers, "a group has at most 1024 members");
+    members = set->members;
+    own_rank = rank_of(owner.av->table.find(owner.core->name));
+    for (size_t rank = 0; rank < members.size(); ++rank) {
+        const Address& name = peer(rank).name;
+        constexpr uint64_t kFnvPrime = 0x100000001b3;
+        for (const uint8_t byte : name.ip()) tag = (tag ^ byte) * kFnvPrime;
+        tag = (tag ^ name.port()) * kFnvPrime;
+    }
+    tag = (tag + owner.joins[tag]++) | uint64_t{1} << 63;
+    fi_addr = reinterpret_cast<fi_addr_t>(this);
+
+    owner.groups.reserve(owner.groups.size() + 1);
+    const auto announce = [&events = owner.eq->events, entry = fi_eq_entry{&fid, context}, subject = &owner.fid](int error, std::string_view reason) {
+        guarded([&] {
+            const auto bytes = std::as_bytes(std::span(&entry, error ? 0 : 1));
+            events.push({.type = FI_JOIN_COMPLETE, .subject = subject, .data = {bytes.begin(), bytes.end()}, .error = error,
+                         .reason = std::string(reason), .context = entry.context});
+            return 0;
+        });
+    };
+    Collective::run(*owner.core, tag, [&](Collective& collective) { exchange_with_all(collective, *this, nullptr, nullptr, 0); }, announce);
+    owner.groups.push_back(this);
+}
+
+int join_group(fid_ep* ep, const void* address, uint64_t flags, fid_mc** result, void* context) noexcept {
+    if (!(flags & FI_COLLECTIVE)) return -FI_ENOSYS; // multicast
+    if (!address) return -FI_EINVAL;
+    const auto* set = static_cast<const AvSet*>(static_cast<const fi_collective_addr*>(address)->set);
+    return open_object<Group>(result, Ep::from(ep), set, context);
+}
+
+int query_collective(fid_domain*, fi_collective_op collective, fi_collective_attr* attributes, uint64_t flags) noexcept {
+    if (!attributes) return -FI_EINVAL;
+    if (flags) return -FI_EBADFLAGS;
+    const size_t unit = atomic_size(attributes->datatype);
+    const bool moves_data = collective == FI_BROADCAST || collective == FI_SCATTER || collective == FI_ALLGATHER;
+    if (collective != FI_BARRIER && collective != FI_ALLREDUCE && !moves_data) return -FI_ENOSYS;
+    if (collective == FI_ALLREDUCE && !can_reduce(attributes->datatype, attributes->op)) return -FI_EOPNOTSUPP;
+    attributes->datatype_attr = {unit ? kMostBytes / unit : 0, unit};
+    attributes->max_members = kMostMembers;
+    attributes->mode = 0;
+    return 0;
+}
+
+fi_ops_collective collective_ops{
+    .size = sizeof(fi_ops_collective),
+    .barrier = [](fid_ep* ep, fi_addr_t address, void* context) { return barrier(ep, address, 0, context); },
+    .broadcast = broadcast,
+    .alltoall = kUnsupported,
+    .allreduce = reduce_to_all,
+    .allgather = gather_to_all,
+    .reduce_scatter = kUnsupported,
+    .reduce = kUnsupported,
+    .scatter = scatter,
+    .gather = kUnsupported,
+    .msg = kUnsupported,
+    .barrier2 = barrier,
+};
+
+} // namespace ibx::ofi
