@@ -11,7 +11,6 @@ constexpr uint64_t kTransmitOpFlags = FI_COMPLETION | FI_INJECT | FI_INJECT_COMP
 constexpr uint64_t kReceiveOpFlags = FI_COMPLETION | FI_MULTI_RECV;
 // What a shared receive context does not offer.
 constexpr uint64_t kUnsharedCaps = FI_TAGGED | FI_DIRECTED_RECV | FI_MULTI_RECV;
-constexpr size_t kMaxErrorData = 256;
 
 // All of an fi_info but its names and addresses. Throws FI_ENODATA, naming the hint that cannot be met.
 InfoHandle negotiate(uint32_t version, const fi_info* hints, fi_ep_type type, const Settings& settings);

@@ -3,6 +3,7 @@
 #include <cstdio>
 
 #include "ofi/addresses.h"
+#include "ofi/av_set.h"
 #include "protocol/directory.h"
 
 namespace ibx::ofi {
@@ -161,7 +162,7 @@ int bind(fid* handle, fid* other, uint64_t flags) {
 }
 
 fi_ops base_ops = fid_ops(Av::close, bind);
-fi_ops_av av_ops{sizeof(fi_ops_av), insert, insert_named, insert_range, remove, look_up, print, kUnsupported};
+fi_ops_av av_ops{sizeof(fi_ops_av), insert, insert_named, insert_range, remove, look_up, print, open_av_set};
 
 } // namespace
 

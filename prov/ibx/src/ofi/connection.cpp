@@ -1,5 +1,6 @@
 // An active endpoint's fi_cm calls.
 
+#include "ofi/collectives.h"
 #include "ofi/endpoint.h"
 #include "ofi/ports.h"
 #include "ofi/requests.h"
@@ -105,6 +106,6 @@ int shut_down(fid_ep* handle, uint64_t flags) {
 } // namespace
 
 fi_ops_cm connection_ops{sizeof(fi_ops_cm), set_name, get_name,     get_peer,  connect,
-                         kUnsupported,      accept,   kUnsupported, shut_down, kUnsupported};
+                         kUnsupported,      accept,   kUnsupported, shut_down, join_group};
 
 } // namespace ibx::ofi

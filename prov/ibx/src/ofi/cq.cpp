@@ -1,8 +1,5 @@
 #include "ofi/cq.h"
 
-#include "ofi/attributes.h"
-#include "ofi/waiting.h"
-
 namespace ibx::ofi {
 namespace {
 
@@ -67,6 +64,20 @@ ssize_t read_from(fid_cq* handle, void* array, size_t count, fi_addr_t* sources)
     });
 }
 
+// Other providers have no data for these, so programs read them into uninitialised entries.
+bool is_routine(int error) { return error == FI_ECANCELED || error == FI_ETRUNC || error == FI_ENOMSG; }
+
+// The data is text, and stays text however little room the caller has for it.
+void give_reason(Cq& cq, const CompletionQueue::Error& error, fi_cq_err_entry& entry) {
+    const uint32_t version = cq.domain->fabric->api_version;
+    const size_t room = cq.error_data.room_for(version, entry.err_data, entry.err_data_size);
+    const size_t length = std::min(error.reason.size(), room - 1);
+    std::array<char, kMaxErrorData> text{};
+    error.reason.copy(text.data(), length);
+    const size_t size = is_routine(error.code) ? 0 : length + 1;
+    cq.error_data.give(std::as_bytes(std::span(text).first(size)), version, entry.err_data, entry.err_data_size);
+}
+
 ssize_t read_error(fid_cq* handle, fi_cq_err_entry* entry, uint64_t) {
     Cq& cq = Cq::from(handle);
     return locked(cq.engine.lock, [&]() -> ssize_t {
@@ -77,20 +88,7 @@ ssize_t read_error(fid_cq* handle, fi_cq_err_entry* entry, uint64_t) {
         entry->olen = error.dropped;
         entry->err = entry->prov_errno = error.code;
 
-        // The data is text, and stays text however little room the caller has for it.
-        const uint32_t version = cq.domain->fabric->api_version;
-        const bool has_buffer = version >= FI_VERSION(1, 5) && entry->err_data_size > 0;
-        if (has_buffer && error.code == FI_ECANCELED) {
-            // Other providers have no data for these, so programs read them into uninitialised entries.
-            entry->err_data = nullptr;
-            entry->err_data_size = 0;
-            return 1;
-        }
-        cq.error_data = std::move(error.reason);
-        cq.error_data.resize(
-            std::min(cq.error_data.size(), (has_buffer ? entry->err_data_size : kMaxErrorData) - 1));
-        cq.error_data += '\0';
-        give_error_data(cq.error_data, version, entry->err_data, entry->err_data_size);
+        give_reason(cq, error, *entry);
         return 1;
     });
 }
@@ -132,7 +130,7 @@ int signal(fid_cq* handle) {
 }
 
 const char* describe_error(fid_cq*, int error, const void* data, char* buffer, size_t size) {
-    return error_text(error, static_cast<const char*>(data), buffer, size);
+    return error_text(error, is_routine(error) ? nullptr : static_cast<const char*>(data), buffer, size);
 }
 
 int control(fid* handle, int command, void* argument) {

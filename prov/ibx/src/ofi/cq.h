@@ -1,6 +1,7 @@
 #pragma once
 
 #include "ofi/domain.h"
+#include "ofi/waiting.h"
 
 namespace ibx::ofi {
 
@@ -14,7 +15,7 @@ struct Cq : Object<Cq, fid_cq> {
     CompletionQueue queue;
     const bool has_threshold;
     bool signalled = false;
-    std::string error_data; // of the error last read
+    ErrorData error_data;
 };
 
 int open_cq(fid_domain* domain, fi_cq_attr* attributes, fid_cq** result, void* context) noexcept;

@@ -4,6 +4,7 @@
 #include "ofi/atomics.h"
 #include "ofi/attributes.h"
 #include "ofi/av.h"
+#include "ofi/collectives.h"
 #include "ofi/counter.h"
 #include "ofi/cq.h"
 #include "ofi/endpoint.h"
@@ -53,7 +54,7 @@ fi_ops_domain domain_ops{
     .stx_ctx = kUnsupported,
     .srx_ctx = open_shared_context,
     .query_atomic = query_atomic,
-    .query_collective = kUnsupported,
+    .query_collective = query_collective,
     .endpoint2 =
         [](fid_domain* domain, fi_info* info, fid_ep** result, uint64_t flags, void* context) {
             return flags ? -FI_EBADFLAGS : open_endpoint(domain, info, result, context);

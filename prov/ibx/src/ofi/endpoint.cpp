@@ -1,11 +1,10 @@
 #include "ofi/endpoint.h"
 
-#include <rdma/fi_collective.h>
-
 #include <cstdio>
 
 #include "ofi/addresses.h"
 #include "ofi/attributes.h"
+#include "ofi/collectives.h"
 #include "ofi/ports.h"
 #include "ofi/requests.h"
 #include "protocol/inspect.h"
@@ -109,19 +108,6 @@ void print_statistics(const Endpoint& endpoint) {
 }
 
 fi_ops base_ops = fid_ops(Ep::close, bind, control, open_extension);
-
-fi_ops_collective collective_ops{sizeof(fi_ops_collective),
-                                 kUnsupported,
-                                 kUnsupported,
-                                 kUnsupported,
-                                 kUnsupported,
-                                 kUnsupported,
-                                 kUnsupported,
-                                 kUnsupported,
-                                 kUnsupported,
-                                 kUnsupported,
-                                 kUnsupported,
-                                 kUnsupported};
 
 } // namespace
 

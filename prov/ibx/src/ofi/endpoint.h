@@ -13,6 +13,8 @@
 
 namespace ibx::ofi {
 
+struct Group;
+
 // An active endpoint: the application's choices and bindings, around the protocol's Endpoint.
 struct Ep : Object<Ep, fid_ep> {
     Ep(Domain& owner, const fi_info& info, void* context);
@@ -56,6 +58,8 @@ struct Ep : Object<Ep, fid_ep> {
     Use<Eq> eq;
     Use<SharedContext> shared;
     std::vector<Use<Cntr>> counters;
+    std::vector<Group*> groups;
+    std::unordered_map<uint64_t, uint32_t> joins; // by membership
     Address source;
     std::optional<Address> destination;
     const struct fid* request; // the connection request that it was opened for

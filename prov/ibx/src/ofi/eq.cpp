@@ -3,8 +3,6 @@
 #include <algorithm>
 #include <cstring>
 
-#include "ofi/waiting.h"
-
 namespace ibx::ofi {
 namespace {
 
@@ -13,7 +11,7 @@ using Event = EventQueue::Event;
 // Returns the entry's size. Connection data that does not fit is cut off.
 ssize_t write_entry(Event& event, bool peek, void* buffer, size_t size) {
     auto* out = static_cast<std::byte*>(buffer);
-    const bool about_connection = event.subject && event.subject->fclass != FI_CLASS_AV;
+    const bool about_connection = event.subject && event.type >= FI_CONNREQ && event.type <= FI_SHUTDOWN;
     const size_t header = about_connection ? sizeof(fi_eq_cm_entry) : 0;
     if (size < (about_connection ? header : event.data.size())) return -FI_ETOOSMALL;
     if (about_connection) {
@@ -50,13 +48,12 @@ ssize_t read_error(fid_eq* handle, fi_eq_err_entry* entry, uint64_t flags) {
         ssize_t result = -FI_EAGAIN;
         eq.events.read([&](Event* event) {
             if (!event || !event->error) return false;
-            eq.error_data.assign(reinterpret_cast<const char*>(event->data.data()), event->data.size());
             eq.error_reason = event->reason;
             entry->fid = event->subject;
             entry->context = event->context ? event->context : event->subject->context;
             entry->data = event->index;
             entry->err = entry->prov_errno = eq.error_code = event->error;
-            give_error_data(eq.error_data, eq.fabric->api_version, entry->err_data, entry->err_data_size);
+            eq.error_data.give(event->data, eq.fabric->api_version, entry->err_data, entry->err_data_size);
             result = sizeof *entry;
             return !(flags & FI_PEEK);
         });

@@ -1,6 +1,7 @@
 #pragma once
 
 #include "ofi/fabric.h"
+#include "ofi/waiting.h"
 #include "protocol/event_queue.h"
 
 namespace ibx::ofi {
@@ -15,7 +16,7 @@ struct Eq : Object<Eq, fid_eq> {
     EventQueue events;
 
     // Of the error last read. Its err_data is the peer's reject data, so the words are kept apart.
-    std::string error_data;
+    ErrorData error_data;
     std::string error_reason;
     int error_code = 0;
 };

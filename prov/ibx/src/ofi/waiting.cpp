@@ -1,7 +1,7 @@
 #include "ofi/waiting.h"
 
+#include <algorithm>
 #include <cstdio>
-#include <cstring>
 
 #include "ofi/object.h"
 
@@ -26,14 +26,20 @@ int control_wait(int command, void* argument, int fd) {
     return 0;
 }
 
-void give_error_data(const std::string& kept, uint32_t api_version, void*& data, size_t& size) {
-    const bool has_size_field = api_version >= FI_VERSION(1, 5);
-    if (has_size_field && size > 0 && data) {
-        size = kept.copy(static_cast<char*>(data), size);
-        return;
-    }
-    data = kept.empty() ? nullptr : const_cast<char*>(kept.data());
-    if (has_size_field) size = kept.size();
+// Before libfabric 1.5 an entry has no size field, so `size` must not even be read.
+bool ErrorData::is_callers(uint32_t api_version, void* const& data, const size_t& size) const {
+    return api_version >= FI_VERSION(1, 5) && size > 0 && data && data != loan_.data();
+}
+
+size_t ErrorData::room_for(uint32_t api_version, void* const& data, const size_t& size) const {
+    return is_callers(api_version, data, size) ? std::min(size, loan_.size()) : loan_.size();
+}
+
+void ErrorData::give(std::span<const std::byte> bytes, uint32_t api_version, void*& data, size_t& size) {
+    const size_t given = std::min(bytes.size(), room_for(api_version, data, size));
+    if (!is_callers(api_version, data, size)) data = given > 0 ? loan_.data() : nullptr;
+    std::copy_n(bytes.begin(), given, static_cast<std::byte*>(data));
+    if (api_version >= FI_VERSION(1, 5)) size = given;
 }
 
 const char* error_text(int error, const char* reason, char* buffer, size_t size) {
