@@ -1,5 +1,6 @@
 add_executable(ibx_blackbox
     atomic_test.cpp
+    collective_test.cpp
     common.cpp
     completion_level_test.cpp
     connection_test.cpp

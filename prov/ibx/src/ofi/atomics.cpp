@@ -9,7 +9,7 @@ namespace {
 
 using Elements = std::span<const fi_ioc>;
 
-struct Call {
+struct AtomicCall {
     AtomicForm form;
     uint64_t flags;
     fi_addr_t peer;
@@ -33,7 +33,7 @@ Buffer gather_elements(Elements elements, size_t unit) {
     return gather(elements.data(), nullptr, elements.size(), unit);
 }
 
-AtomicRequest read_arrays(const Call& call) {
+AtomicRequest read_arrays(const AtomicCall& call) {
     require(atomic_defined(call.datatype, call.operation, call.form),
             "that atomic operation is not defined for the datatype or the call; see fi_atomicvalid",
             FI_EOPNOTSUPP);
@@ -54,7 +54,7 @@ AtomicRequest read_arrays(const Call& call) {
     return request;
 }
 
-ssize_t post(Ep& ep, const Call& call, const Where& where) {
+ssize_t post(Ep& ep, const AtomicCall& call, const Where& where) {
     return locked(ep.engine.lock, [&] {
         const uint64_t direction = call.form == AtomicForm::plain ? FI_WRITE : FI_READ;
         ep.permit(direction);
@@ -72,7 +72,7 @@ ssize_t post(Ep& ep, const Call& call, const Where& where) {
     });
 }
 
-ssize_t post_simple(fid_ep* handle, Call call, uint64_t address, uint64_t key) {
+ssize_t post_simple(fid_ep* handle, AtomicCall call, uint64_t address, uint64_t key) {
     call.flags = Ep::from(handle).transmit.defaults & ~FI_INJECT; // operands are always copied
     return post(Ep::from(handle), call, {address, key});
 }

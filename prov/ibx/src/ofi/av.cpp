@@ -9,7 +9,7 @@
 namespace ibx::ofi {
 namespace {
 
-using Candidate = std::optional<Address>;
+using MaybeAddress = std::optional<Address>;
 
 void tell_endpoints(const Av& av, auto tell, const Address& name, fi_addr_t index) {
     for (Endpoint& endpoint : av.domain->engine.endpoints) {
@@ -17,7 +17,7 @@ void tell_endpoints(const Av& av, auto tell, const Address& name, fi_addr_t inde
     }
 }
 
-fi_addr_t insert_one(Av& av, const Candidate& address) {
+fi_addr_t insert_one(Av& av, const MaybeAddress& address) {
     if (!address || address->family() != av.domain->family) return FI_ADDR_NOTAVAIL;
     const fi_addr_t index = av.table.insert(*address);
     tell_endpoints(av, on_address_inserted, *address, index);
@@ -70,13 +70,13 @@ int insert(fid_av* handle, const void* addresses, size_t count, fi_addr_t* indic
     return insert_all(av, count, candidate, indices, flags, context);
 }
 
-Candidate first_address(const Av& av, const char* node, const char* service) {
+MaybeAddress first_address(const Av& av, const char* node, const char* service) {
     const std::vector<Address> found = resolve(node, service, av.domain->family);
-    return found.empty() ? Candidate() : found.front();
+    return found.empty() ? MaybeAddress() : found.front();
 }
 
 // The host that is `steps` after `node`: by number, or by the digits that end its name.
-Candidate later_host(const Av& av, const char* node, const char* service, size_t steps) {
+MaybeAddress later_host(const Av& av, const char* node, const char* service, size_t steps) {
     if (steps == 0) return first_address(av, node, service);
     if (const auto numeric = resolve(node, service, av.domain->family, true); !numeric.empty()) {
         Address::Ip ip = numeric.front().ip();
@@ -96,8 +96,8 @@ int insert_range(fid_av* handle, const char* node, size_t nodes, const char* ser
                  fi_addr_t* indices, uint64_t flags, void* context) {
     if (!node) return -FI_EINVAL;
     Av& av = Av::from(handle);
-    Candidate host;
-    const auto candidate = [&](size_t i) -> Candidate {
+    MaybeAddress host;
+    const auto candidate = [&](size_t i) -> MaybeAddress {
         if (i % services == 0) host = later_host(av, node, service, i / services);
         if (!host || host->port() + i % services > UINT16_MAX) return std::nullopt;
         return host->with_port(host->port() + i % services);
@@ -143,7 +143,7 @@ int look_up(fid_av* handle, fi_addr_t index, void* address, size_t* size) {
 const char* print(fid_av*, const void* address, char* buffer, size_t* size) {
     const int result = guarded([&] {
         require(size && (buffer || *size == 0), "fi_av_straddr got no buffer");
-        const Candidate parsed = Address::from(address);
+        const MaybeAddress parsed = Address::from(address);
         *size =
             std::snprintf(buffer, *size, "%s", parsed ? address_string(*parsed).c_str() : "(unknown)") + 1;
         return 0;
@@ -151,7 +151,7 @@ const char* print(fid_av*, const void* address, char* buffer, size_t* size) {
     return result == 0 ? buffer : nullptr;
 }
 
-int bind(fid* handle, fid* other, uint64_t flags) {
+int bind_to_av(fid* handle, fid* other, uint64_t flags) {
     Av& av = Av::from(handle);
     return locked(av.domain->engine.lock, [&] {
         require(other && other->fclass == FI_CLASS_EQ && !av.eq, "an address vector takes one event queue");
@@ -161,13 +161,13 @@ int bind(fid* handle, fid* other, uint64_t flags) {
     });
 }
 
-fi_ops base_ops = fid_ops(Av::close, bind);
+fi_ops av_fid_ops = fid_ops(Av::close, bind_to_av);
 fi_ops_av av_ops{sizeof(fi_ops_av), insert, insert_named, insert_range, remove, look_up, print, open_av_set};
 
 } // namespace
 
 Av::Av(Domain& owner, fi_av_attr& attributes, void* context)
-    : Object(FI_CLASS_AV, base_ops, context),
+    : Object(FI_CLASS_AV, av_fid_ops, context),
       domain(owner),
       reports_by_event(attributes.flags & FI_COMPLETION) {
     require(attributes.type <= FI_AV_TABLE, "the address vector's type is unknown");

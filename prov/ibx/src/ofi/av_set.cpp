@@ -55,12 +55,12 @@ int get_address(fid_av_set* handle, fi_addr_t* address) {
     return 0;
 }
 
-fi_ops base_ops = fid_ops(AvSet::close);
+fi_ops set_fid_ops = fid_ops(AvSet::close);
 fi_ops_av_set set_ops{sizeof(fi_ops_av_set), unite, remove_those<false>, remove_those<true>, insert, remove, get_address};
 
 } // namespace
 
-AvSet::AvSet(Av& owner, const fi_av_set_attr& attributes, void* context) : Object(FI_CLASS_AV_SET, base_ops, context), av(owner) {
+AvSet::AvSet(Av& owner, const fi_av_set_attr& attributes, void* context) : Object(FI_CLASS_AV_SET, set_fid_ops, context), av(owner) {
     require(attributes.comm_key_size == 0, "communication keys are not supported", FI_ENOSYS);
     require(!(attributes.flags & FI_UNIVERSE), "FI_UNIVERSE is not supported; give a range", FI_EBADFLAGS);
     ops = &set_ops;

@@ -35,7 +35,7 @@ namespace {
 
 constexpr size_t kMostBytes = size_t{1} << 30; // of one member's share
 
-fi_ops base_ops = fid_ops(Group::close);
+fi_ops group_fid_ops = fid_ops(Group::close);
 
 bool can_reduce(uint32_t datatype, uint32_t operation) {
     return operation <= FI_BXOR && atomic_defined(datatype, operation, AtomicForm::plain);
@@ -145,7 +145,7 @@ ssize_t reduce_to_all(fid_ep* ep, const void* share, size_t count, void*, void* 
 } // namespace
 
 // Members agree on the tag with no traffic: it comes from their names, and from how often they have joined.
-Group::Group(Ep& owner, const AvSet* set, void* context) : Object(FI_CLASS_MC, base_ops, context), ep(owner) {
+Group::Group(Ep& owner, const AvSet* set, void* context) : Object(FI_CLASS_MC, group_fid_ops, context), ep(owner) {
     const BiasedLock::Owner held(owner.engine.lock);
     require(owner.enabled, "call fi_enable first", FI_EOPBADSTATE);
     require(owner.caps & FI_COLLECTIVE, "the endpoint lacks FI_COLLECTIVE; ask for it in fi_getinfo", FI_EOPNOTSUPP);

@@ -6,7 +6,7 @@ namespace ibx::ofi {
 namespace {
 
 template <uint64_t Counter::*value>
-uint64_t read(fid_cntr* handle) {
+uint64_t read_counter(fid_cntr* handle) {
     Cntr& cntr = Cntr::from(handle);
     uint64_t result = 0; // these calls have no way to fail
     locked(cntr.engine.lock, [&] {
@@ -56,19 +56,19 @@ int wait(fid_cntr* handle, uint64_t threshold, int timeout) {
     });
 }
 
-int control(fid* handle, int command, void* argument) {
+int control_counter(fid* handle, int command, void* argument) {
     Cntr& cntr = Cntr::from(handle);
     return locked(cntr.engine.lock, [&] {
         return control_wait(command, argument, cntr.waitable ? cntr.counter.wakeup->export_fd() : -1);
     });
 }
 
-fi_ops base_ops = fid_ops(Cntr::close, kUnsupported, control);
+fi_ops counter_fid_ops = fid_ops(Cntr::close, kUnsupported, control_counter);
 
 fi_ops_cntr counter_ops{
     .size = sizeof(fi_ops_cntr),
-    .read = read<&Counter::successes>,
-    .readerr = read<&Counter::errors>,
+    .read = read_counter<&Counter::successes>,
+    .readerr = read_counter<&Counter::errors>,
     .add = change<&Counter::successes, true>,
     .set = change<&Counter::successes, false>,
     .wait = wait,
@@ -79,7 +79,7 @@ fi_ops_cntr counter_ops{
 } // namespace
 
 Cntr::Cntr(Domain& owner, const fi_cntr_attr& attributes, void* context)
-    : Object(FI_CLASS_CNTR, base_ops, context),
+    : Object(FI_CLASS_CNTR, counter_fid_ops, context),
       domain(owner),
       engine(owner.engine),
       waitable(is_waitable(attributes.wait_obj)) {

@@ -133,21 +133,21 @@ const char* describe_error(fid_cq*, int error, const void* data, char* buffer, s
     return error_text(error, is_routine(error) ? nullptr : static_cast<const char*>(data), buffer, size);
 }
 
-int control(fid* handle, int command, void* argument) {
+int control_cq(fid* handle, int command, void* argument) {
     Cq& cq = Cq::from(handle);
     return locked(cq.engine.lock, [&] {
         return control_wait(command, argument, cq.queue.wakeup ? cq.queue.wakeup->export_fd() : -1);
     });
 }
 
-fi_ops base_ops = fid_ops(Cq::close, kUnsupported, control);
+fi_ops cq_fid_ops = fid_ops(Cq::close, kUnsupported, control_cq);
 fi_ops_cq cq_ops{sizeof(fi_ops_cq),  read,   read_from,     read_error, wait_and_read,
                  wait_and_read_from, signal, describe_error};
 
 } // namespace
 
 Cq::Cq(Domain& owner, fi_cq_attr& attributes, void* context)
-    : Object(FI_CLASS_CQ, base_ops, context),
+    : Object(FI_CLASS_CQ, cq_fid_ops, context),
       domain(owner),
       engine(owner.engine),
       queue(entry_size(attributes.format)),

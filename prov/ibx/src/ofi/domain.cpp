@@ -31,7 +31,7 @@ Duration tick(const Settings& settings, const fi_info& info) {
                                                                                                    : 10ms);
 }
 
-int bind(fid* handle, fid* other, uint64_t flags) {
+int bind_to_domain(fid* handle, fid* other, uint64_t flags) {
     Domain& domain = Domain::from(handle);
     return locked(domain.engine.lock, [&] {
         require(other && other->fclass == FI_CLASS_EQ && !domain.eq, "a domain takes one event queue");
@@ -41,7 +41,7 @@ int bind(fid* handle, fid* other, uint64_t flags) {
     });
 }
 
-fi_ops base_ops = fid_ops(Domain::close, bind);
+fi_ops domain_fid_ops = fid_ops(Domain::close, bind_to_domain);
 
 fi_ops_domain domain_ops{
     .size = sizeof(fi_ops_domain),
@@ -64,7 +64,7 @@ fi_ops_domain domain_ops{
 } // namespace
 
 Domain::Domain(Fabric& owner, const fi_info* info, void* context)
-    : Object(FI_CLASS_DOMAIN, base_ops, context),
+    : Object(FI_CLASS_DOMAIN, domain_fid_ops, context),
       fabric(owner),
       engine(engine_options(owner, info)),
       family(source_address(*info, engine.port).family()),

@@ -54,7 +54,7 @@ void bind_counter(Ep& ep, Cntr& cntr, uint64_t flags) {
     }
 }
 
-int bind(fid* handle, fid* other, uint64_t flags) {
+int bind_to_ep(fid* handle, fid* other, uint64_t flags) {
     Ep& ep = Ep::from(handle);
     return locked(ep.engine.lock, [&] {
         require(other, "fi_ep_bind got no object");
@@ -93,7 +93,7 @@ int control_op_flags(Ep& ep, int command, uint64_t* flags) {
     return 0;
 }
 
-int control(fid* handle, int command, void* argument) {
+int control_ep(fid* handle, int command, void* argument) {
     Ep& ep = Ep::from(handle);
     if (command == FI_ENABLE) {
         return locked<BiasedLock::Owner, log::Level::error>(ep.engine.lock, [&] { return ep.enable(), 0; });
@@ -107,12 +107,12 @@ void print_statistics(const Endpoint& endpoint) {
     guarded([&] { return std::fprintf(stderr, "ibx: %s\n", gather_statistics(endpoint).text().c_str()); });
 }
 
-fi_ops base_ops = fid_ops(Ep::close, bind, control, open_extension);
+fi_ops ep_fid_ops = fid_ops(Ep::close, bind_to_ep, control_ep, open_extension);
 
 } // namespace
 
 Ep::Ep(Domain& owner, const fi_info& info, void* context)
-    : Object(FI_CLASS_EP, base_ops, context),
+    : Object(FI_CLASS_EP, ep_fid_ops, context),
       engine(owner.engine),
       caps(with_implied_directions(info.caps ? info.caps : FI_MSG | FI_RMA)),
       domain(owner),

@@ -87,18 +87,18 @@ const char* describe_error(fid_eq* handle, int error, const void*, char* buffer,
     return error_text(error, error == eq.error_code ? eq.error_reason.c_str() : nullptr, buffer, size);
 }
 
-int control(fid* handle, int command, void* argument) {
+int control_eq(fid* handle, int command, void* argument) {
     const Eq& eq = Eq::from(handle);
     return control_wait(command, argument, eq.waitable ? eq.events.fd() : -1);
 }
 
-fi_ops base_ops = fid_ops(Eq::close, kUnsupported, control);
+fi_ops eq_fid_ops = fid_ops(Eq::close, kUnsupported, control_eq);
 fi_ops_eq eq_ops{sizeof(fi_ops_eq), read, read_error, write, wait_and_read, describe_error};
 
 } // namespace
 
 Eq::Eq(Fabric& owner, const fi_eq_attr* attributes, void* context)
-    : Object(FI_CLASS_EQ, base_ops, context),
+    : Object(FI_CLASS_EQ, eq_fid_ops, context),
       fabric(owner),
       waitable(attributes && is_waitable(attributes->wait_obj)) {
     require(attributes, "fi_eq_open got no attributes");

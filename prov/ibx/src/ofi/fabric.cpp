@@ -27,7 +27,7 @@ int try_wait(fid_fabric*, fid** objects, int count) {
     });
 }
 
-fi_ops base_ops = fid_ops(Fabric::close);
+fi_ops fabric_fid_ops = fid_ops(Fabric::close);
 
 fi_ops_fabric fabric_ops{
     .size = sizeof(fi_ops_fabric),
@@ -44,7 +44,7 @@ fi_ops_fabric fabric_ops{
 
 } // namespace
 
-Fabric::Fabric(void* context) : Object(FI_CLASS_FABRIC, base_ops, context) {
+Fabric::Fabric(void* context) : Object(FI_CLASS_FABRIC, fabric_fid_ops, context) {
     ops = &fabric_ops;
     take_request(nullptr); // makes the process's list now, where failing to is no harm
 }

@@ -33,7 +33,7 @@ struct Mr : Object<Mr, fid_mr> {
     std::vector<Use<Cntr>> counters;
 };
 
-int bind(fid* handle, fid* other, uint64_t flags) {
+int bind_to_mr(fid* handle, fid* other, uint64_t flags) {
     Mr& mr = Mr::from(handle);
     return locked(mr.domain->engine.lock, [&] {
         require(other, "fi_mr_bind got no object");
@@ -50,12 +50,12 @@ int bind(fid* handle, fid* other, uint64_t flags) {
     });
 }
 
-int control(fid*, int command, void*) { return command == FI_ENABLE ? 0 : -FI_ENOSYS; }
+int control_mr(fid*, int command, void*) { return command == FI_ENABLE ? 0 : -FI_ENOSYS; }
 
-fi_ops base_ops = fid_ops(Mr::close, bind, control);
+fi_ops mr_fid_ops = fid_ops(Mr::close, bind_to_mr, control_mr);
 
 Mr::Mr(Domain& owner, const fi_mr_attr& attributes, uint64_t flags)
-    : Object(FI_CLASS_MR, base_ops, attributes.context), domain(owner) {
+    : Object(FI_CLASS_MR, mr_fid_ops, attributes.context), domain(owner) {
     require_flags(flags, FI_RMA_EVENT);
     require(attributes.iov_count <= 1 && (attributes.mr_iov || attributes.iov_count == 0),
             "a region is one range of memory");

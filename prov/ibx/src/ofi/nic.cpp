@@ -34,7 +34,7 @@ T* allocate() {
 
 fid_nic* build(const fi_device_attr& device, const fi_bus_attr& bus, const fi_link_attr& link);
 
-int control(fid* handle, int command, void* argument) {
+int control_nic(fid* handle, int command, void* argument) {
     if (command != FI_DUP) return -FI_ENOSYS;
     const auto& nic = *reinterpret_cast<fid_nic*>(handle);
     // fi_dupinfo passes a copy of the original's pointer, and frees whatever is there if this fails.
@@ -70,7 +70,7 @@ int close_nic(fid* handle) {
     return 0;
 }
 
-fi_ops nic_ops{sizeof(fi_ops), close_nic, kUnsupported, control, kUnsupported, print, kUnsupported};
+fi_ops nic_ops{sizeof(fi_ops), close_nic, kUnsupported, control_nic, kUnsupported, print, kUnsupported};
 
 fid_nic* build(const fi_device_attr& device, const fi_bus_attr& bus, const fi_link_attr& link) {
     const auto copy = [](const char* text) { return text ? copy_string(text) : nullptr; };

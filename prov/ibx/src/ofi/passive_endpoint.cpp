@@ -132,28 +132,28 @@ struct Pep : Object<Pep, fid_pep> {
     PassiveEndpoint endpoint;
 };
 
-int bind(fid* handle, fid* other, uint64_t) {
+int bind_to_pep(fid* handle, fid* other, uint64_t) {
     if (!other || other->fclass != FI_CLASS_EQ) return -FI_EINVAL;
     return Pep::with(handle, [&](PassiveEndpoint& endpoint) { return endpoint.bind(Eq::from(other)), 0; });
 }
 
 // Requests wait on the event queue, which has no limit, so any backlog is granted.
-int control(fid*, int command, void* argument) {
+int control_pep(fid*, int command, void* argument) {
     return command != FI_BACKLOG ? -FI_ENOSYS : argument ? 0 : -FI_EINVAL;
 }
 
-int get_option(fid*, int level, int name, void* value, size_t* size) {
+int get_pep_option(fid*, int level, int name, void* value, size_t* size) {
     if (level != FI_OPT_ENDPOINT || name != FI_OPT_CM_DATA_SIZE) return -FI_ENOPROTOOPT;
     return guarded([&] { return copy_out(&kMaxConnectionData, sizeof kMaxConnectionData, value, size); });
 }
 
-int set_name(fid* handle, void* address, size_t size) {
+int set_pep_name(fid* handle, void* address, size_t size) {
     const auto parsed = Address::from(address, size);
     if (!parsed) return -FI_EINVAL;
     return Pep::with(handle, [&](PassiveEndpoint& endpoint) { return endpoint.set_name(*parsed), 0; });
 }
 
-int get_name(fid* handle, void* address, size_t* size) {
+int get_pep_name(fid* handle, void* address, size_t* size) {
     return Pep::with(handle, [&](PassiveEndpoint& endpoint) {
         const Address name = endpoint.name();
         return copy_out(name.get(), name.size(), address, size);
@@ -179,20 +179,20 @@ int reject(fid_pep*, fid* handle, const void* data, size_t size) {
     });
 }
 
-fi_ops base_ops = fid_ops(Pep::close, bind, control);
+fi_ops pep_fid_ops = fid_ops(Pep::close, bind_to_pep, control_pep);
 
-fi_ops_ep endpoint_ops{sizeof(fi_ops_ep), kUnsupported,
-                       get_option,        [](fid*, int, int, const void*, size_t) { return -FI_ENOPROTOOPT; },
+fi_ops_ep pep_option_ops{sizeof(fi_ops_ep), kUnsupported,
+                       get_pep_option,        [](fid*, int, int, const void*, size_t) { return -FI_ENOPROTOOPT; },
                        kUnsupported,      kUnsupported,
                        kUnsupported,      kUnsupported};
 
-fi_ops_cm connection_ops{sizeof(fi_ops_cm), set_name, get_name,     kUnsupported, kUnsupported, listen,
+fi_ops_cm listening_ops{sizeof(fi_ops_cm), set_pep_name, get_pep_name,     kUnsupported, kUnsupported, listen,
                          kUnsupported,      reject,   kUnsupported, kUnsupported};
 
 Pep::Pep(Fabric& fabric, const fi_info* info, void* context)
-    : Object(FI_CLASS_PEP, base_ops, context), endpoint(fabric, info) {
-    ops = &endpoint_ops;
-    cm = &connection_ops;
+    : Object(FI_CLASS_PEP, pep_fid_ops, context), endpoint(fabric, info) {
+    ops = &pep_option_ops;
+    cm = &listening_ops;
 }
 
 } // namespace

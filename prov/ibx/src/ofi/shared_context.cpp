@@ -19,34 +19,34 @@ ssize_t receive(SharedContext& shared, const fi_msg& call, uint64_t flags) {
     });
 }
 
-ssize_t receive_vector(fid_ep* handle, const iovec* iov, void** descriptors, size_t count, fi_addr_t from,
+ssize_t share_vector(fid_ep* handle, const iovec* iov, void** descriptors, size_t count, fi_addr_t from,
                        void* context) {
     SharedContext& shared = SharedContext::from(handle);
     return receive(shared, {iov, descriptors, count, from, context}, shared.op_flags);
 }
 
-ssize_t receive_one(fid_ep* handle, void* buffer, size_t length, void* descriptor, fi_addr_t from,
+ssize_t share_one(fid_ep* handle, void* buffer, size_t length, void* descriptor, fi_addr_t from,
                     void* context) {
     // The verbs provider lets a null buffer take an empty message, and libfabric's own tests rely on it.
     const iovec whole{buffer, buffer ? length : 0};
-    return receive_vector(handle, &whole, &descriptor, 1, from, context);
+    return share_vector(handle, &whole, &descriptor, 1, from, context);
 }
 
-ssize_t receive_described(fid_ep* handle, const fi_msg* call, uint64_t flags) {
+ssize_t share_described(fid_ep* handle, const fi_msg* call, uint64_t flags) {
     return call ? receive(SharedContext::from(handle), *call, flags) : -FI_EINVAL;
 }
 
-ssize_t cancel(fid* handle, void* context) {
+ssize_t cancel_shared(fid* handle, void* context) {
     SharedContext& shared = SharedContext::from(handle);
     return locked(shared.domain->engine.lock, [&] { return shared.receives.cancel(context), 0; });
 }
 
-int control(fid*, int command, void*) { return command == FI_ENABLE ? 0 : -FI_ENOSYS; }
+int control_context(fid*, int command, void*) { return command == FI_ENABLE ? 0 : -FI_ENOSYS; }
 
-fi_ops base_ops = fid_ops(SharedContext::close, kUnsupported, control);
-fi_ops_ep context_ops{sizeof(fi_ops_ep), cancel,       kUnsupported, kUnsupported,
+fi_ops context_fid_ops = fid_ops(SharedContext::close, kUnsupported, control_context);
+fi_ops_ep context_ops{sizeof(fi_ops_ep), cancel_shared,       kUnsupported, kUnsupported,
                       kUnsupported,      kUnsupported, kUnsupported, kUnsupported};
-fi_ops_msg receive_ops{sizeof(fi_ops_msg), receive_one,  receive_vector, receive_described, kUnsupported,
+fi_ops_msg receive_ops{sizeof(fi_ops_msg), share_one,  share_vector, share_described, kUnsupported,
                        kUnsupported,       kUnsupported, kUnsupported,   kUnsupported,      kUnsupported};
 fi_ops_tagged no_tagged_ops{sizeof(fi_ops_tagged), kUnsupported, kUnsupported, kUnsupported, kUnsupported,
                             kUnsupported,          kUnsupported, kUnsupported, kUnsupported, kUnsupported};
@@ -54,7 +54,7 @@ fi_ops_tagged no_tagged_ops{sizeof(fi_ops_tagged), kUnsupported, kUnsupported, k
 } // namespace
 
 SharedContext::SharedContext(Domain& owner, const fi_rx_attr* attributes, void* context)
-    : Object(FI_CLASS_SRX_CTX, base_ops, context),
+    : Object(FI_CLASS_SRX_CTX, context_fid_ops, context),
       domain(owner),
       op_flags(attributes ? attributes->op_flags : 0),
       receives(owner.engine) {
