@@ -25,7 +25,9 @@ struct Member {
         return set;
     }
 
-    void join(const Owned<fid_av_set>& set) { check(fi_join_collective(node.ep(), FI_ADDR_NOTAVAIL, set.get(), 0, out(group), this)); }
+    void join(const Owned<fid_av_set>& set) {
+        check(fi_join_collective(node.ep(), FI_ADDR_NOTAVAIL, set.get(), 0, out(group), this));
+    }
 
     Node node{{.more_caps = FI_COLLECTIVE, .enable = false}};
     Owned<fid_mc> group;
@@ -46,16 +48,21 @@ protected:
 
     Operation start(size_t rank, const Call& call) {
         Member& member = *members[rank];
-        return member.node.start([&](Operation context) { return call(rank, member.node.ep(), fi_mc_addr(member.group.get()), context); });
+        return member.node.start([&](Operation context) {
+            return call(rank, member.node.ep(), fi_mc_addr(member.group.get()), context);
+        });
     }
 
     void on_all(const Call& call) {
         Operation started[kMembers];
         for (size_t rank = 0; rank < kMembers; ++rank) started[rank] = start(rank, call);
-        for (size_t rank = 0; rank < kMembers; ++rank) EXPECT_EQ(members[rank]->node.finish(started[rank]).flags, FI_COLLECTIVE);
+        for (size_t rank = 0; rank < kMembers; ++rank)
+            EXPECT_EQ(members[rank]->node.finish(started[rank]).flags, FI_COLLECTIVE);
     }
 
-    static long barrier(size_t, fid_ep* ep, fi_addr_t group, Operation context) { return fi_barrier(ep, group, context); }
+    static long barrier(size_t, fid_ep* ep, fi_addr_t group, Operation context) {
+        return fi_barrier(ep, group, context);
+    }
 
     std::unique_ptr<Member> members[kMembers];
 };
@@ -77,10 +84,12 @@ TEST_F(Collectives, DataGoesWhereItShould) {
     const Bytes whole = pattern(kMembers * kShare, 1);
     std::vector<Bytes> shares(kMembers, blank(kShare)), gathered(kMembers, blank(whole.size()));
     on_all([&](size_t rank, fid_ep* ep, fi_addr_t group, Operation context) {
-        return fi_scatter(ep, rank == 1 ? whole.data() : nullptr, kShare, nullptr, shares[rank].data(), nullptr, group, 1, FI_UINT8, 0, context);
+        return fi_scatter(ep, rank == 1 ? whole.data() : nullptr, kShare, nullptr, shares[rank].data(),
+                          nullptr, group, 1, FI_UINT8, 0, context);
     });
     on_all([&](size_t rank, fid_ep* ep, fi_addr_t group, Operation context) {
-        return fi_allgather(ep, shares[rank].data(), kShare, nullptr, gathered[rank].data(), nullptr, group, FI_UINT8, 0, context);
+        return fi_allgather(ep, shares[rank].data(), kShare, nullptr, gathered[rank].data(), nullptr, group,
+                            FI_UINT8, 0, context);
     });
     on_all([&](size_t rank, fid_ep* ep, fi_addr_t group, Operation context) {
         return fi_broadcast(ep, shares[rank].data(), kShare, nullptr, group, 0, FI_UINT8, 0, context);
@@ -94,7 +103,8 @@ TEST_F(Collectives, DataGoesWhereItShould) {
 TEST_F(Collectives, AReductionMayBeInPlace) {
     double values[kMembers][2] = {{1, 10}, {2, 20}, {4, 40}};
     on_all([&](size_t rank, fid_ep* ep, fi_addr_t group, Operation context) {
-        return fi_allreduce(ep, values[rank], 2, nullptr, values[rank], nullptr, group, FI_DOUBLE, FI_SUM, 0, context);
+        return fi_allreduce(ep, values[rank], 2, nullptr, values[rank], nullptr, group, FI_DOUBLE, FI_SUM, 0,
+                            context);
     });
     for (const double* sums : values) EXPECT_EQ(std::pair(sums[0], sums[1]), std::pair(7.0, 70.0));
 }
@@ -122,16 +132,19 @@ TEST_F(Collectives, MistakesAreReported) {
     float value[2] = {};
     EXPECT_EQ(fi_barrier(ep, 7, nullptr), -FI_EINVAL);
     EXPECT_EQ(fi_broadcast(ep, value, 1, nullptr, group, 7, FI_FLOAT, 0, nullptr), -FI_EINVAL);
-    EXPECT_EQ(fi_allreduce(ep, value, 1, nullptr, value, nullptr, group, FI_FLOAT, FI_BOR, 0, nullptr), -FI_EOPNOTSUPP);
+    EXPECT_EQ(fi_allreduce(ep, value, 1, nullptr, value, nullptr, group, FI_FLOAT, FI_BOR, 0, nullptr),
+              -FI_EOPNOTSUPP);
     fi_collective_attr attributes{.op = FI_BOR, .datatype = FI_FLOAT};
-    EXPECT_EQ(fi_query_collective(members[0]->node.domain->domain.get(), FI_ALLREDUCE, &attributes, 0), -FI_EOPNOTSUPP);
+    EXPECT_EQ(fi_query_collective(members[0]->node.domain->domain.get(), FI_ALLREDUCE, &attributes, 0),
+              -FI_EOPNOTSUPP);
     EXPECT_EQ(try_close(members[0]->node.endpoint), -FI_EBUSY);
 
     const Call uneven = [&](size_t rank, fid_ep* own, fi_addr_t address, Operation context) {
         return fi_broadcast(own, value, rank == 0 ? 1 : 2, nullptr, address, 0, FI_FLOAT, 0, context);
     };
     start(0, uneven);
-    for (const size_t rank : {1, 2}) EXPECT_EQ(members[rank]->node.outcome(start(rank, uneven)).err, FI_ETRUNC);
+    for (const size_t rank : {1, 2})
+        EXPECT_EQ(members[rank]->node.outcome(start(rank, uneven)).err, FI_ETRUNC);
 }
 
 } // namespace

@@ -249,5 +249,22 @@ TEST(AddressVector, RemovingAPeerDeliversWhatWasSentToIt) {
     pair.b.finish(pair.b.receive({}, 1));
 }
 
+TEST(ErrorEntries, MayBeReadIntoTheSameStructAgain) {
+    Pair pair({.mr_mode = kApplicationKeys});
+    Bytes memory(8);
+    const Region region = pair.b.expose(memory, FI_REMOTE_READ);
+    pair.a.pause();
+    fi_cq_err_entry entry{};
+    for (const auto& [key_offset, words] :
+         {std::pair{0, "does not allow"}, {1, "no open region with that key"}}) {
+        pair.a.write(pair.to_b, memory, {region.remote.address, region.remote.key + key_offset});
+        wait_until("the write fails", [&] { return fi_cq_read(pair.a.cq.get(), nullptr, 0) == -FI_EAVAIL; });
+        check(fi_cq_readerr(pair.a.cq.get(), &entry, 0));
+        const std::string text =
+            fi_cq_strerror(pair.a.cq.get(), entry.prov_errno, entry.err_data, nullptr, 0);
+        EXPECT_NE(text.find(words), std::string::npos) << text;
+    }
+}
+
 } // namespace
 } // namespace ibx::test

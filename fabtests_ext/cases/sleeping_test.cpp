@@ -127,6 +127,29 @@ TEST(FieldThreads, ReturningCreditsWakeASleepingSender) {
     }
 }
 
+// The service thread may take the credits first, and no completion tells the sender.
+TEST(Sleeping, RoomThatCameInTheBackgroundKeepsARefusedSenderAwake) {
+    const Setting cap("FI_IBX_UNEXPECTED_MESSAGES", "8");
+    Pair pair({.wait = FI_WAIT_FD});
+    pair.warm_up();
+    const Bytes message(8);
+    const auto inject = [&] { return fi_tinject(pair.a.ep(), message.data(), message.size(), pair.to_b, 1); };
+    size_t sent = 0;
+    wait_until("the sender is pushed back", [&] {
+        const bool accepted = inject() == 0;
+        sent += accepted;
+        return !accepted;
+    });
+
+    pair.a.pause();
+    Bytes buffer(8);
+    for (size_t i = 0; i < sent; ++i) pair.b.finish(pair.b.receive(buffer, 1));
+    wait_until("the sender's domain has heard",
+               [&] { return pair.a.dump().find("pushback=none") != std::string::npos; });
+    EXPECT_FALSE(EventLoop(*pair.a.domain, &pair.a.cq->fid).may_sleep());
+    EXPECT_EQ(inject(), 0);
+}
+
 TEST(Sleeping, ATimeoutIsWaitedOut) {
     const Node node({.wait = FI_WAIT_UNSPEC});
     fi_cq_tagged_entry entry;

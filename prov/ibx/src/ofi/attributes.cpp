@@ -1,5 +1,6 @@
 #include "ofi/attributes.h"
 
+#include "ofi/waiting.h"
 #include "support/failure.h"
 
 namespace ibx::ofi {
@@ -76,12 +77,17 @@ uint64_t choose_caps(const fi_info& hints, fi_ep_type type, bool provider_keys, 
     if (!provider_keys && !settings.application_keys)
         offered &= ~(kMemoryCaps | kMemoryDirections | FI_RMA_EVENT);
 
+    // Collectives are there for compatibility, so only those who ask get them.
+    const bool may_join = type == FI_EP_RDM && (offered & FI_TAGGED);
+    if (may_join) offered |= hints.caps & FI_COLLECTIVE;
+
     uint64_t caps = subset(hints.caps, offered, "caps");
     const uint64_t of_contexts =
         subset(or_blank(hints.tx_attr).caps | or_blank(hints.rx_attr).caps, offered, "caps");
     // Counting remote writes takes the target's CPU, so it would cost provider keys their point.
     if (caps == 0) caps = offered & ~(provider_keys ? FI_RMA_EVENT : 0);
-    if (!(caps & (kMessageCaps | kMemoryCaps))) caps |= offered & (kMessageCaps | kMemoryCaps);
+    if (!(caps & (kMessageCaps | kMemoryCaps | FI_COLLECTIVE)))
+        caps |= offered & (kMessageCaps | kMemoryCaps);
     caps = with_implied_directions(caps) | of_contexts | kDomainCaps | FI_FENCE;
     return caps | (caps & FI_MSG ? offered & FI_MULTI_RECV : 0);
 }
@@ -93,7 +99,7 @@ void fill_contexts(fi_info& info, const fi_tx_attr& tx, const fi_rx_attr& rx) {
     subset(tx.comp_order | rx.comp_order, 0, "comp_order");
     subset(tx.op_flags | rx.op_flags, kTransmitOpFlags | kReceiveOpFlags, "op_flags");
 
-    info.tx_attr->caps = info.caps & kTransmitCaps;
+    info.tx_attr->caps = info.caps & (kTransmitCaps | FI_COLLECTIVE);
     info.tx_attr->op_flags = tx.op_flags;
     info.tx_attr->msg_order = orders;
     info.tx_attr->inject_size = limit(tx.inject_size, kInjectSize, "inject_size");
@@ -101,7 +107,7 @@ void fill_contexts(fi_info& info, const fi_tx_attr& tx, const fi_rx_attr& rx) {
     info.tx_attr->iov_limit = limit(tx.iov_limit, kMaxIov, "iov_limit");
     info.tx_attr->rma_iov_limit = limit(tx.rma_iov_limit, kMaxIov, "rma_iov_limit");
 
-    info.rx_attr->caps = info.caps & kReceiveCaps;
+    info.rx_attr->caps = info.caps & (kReceiveCaps | FI_COLLECTIVE);
     info.rx_attr->op_flags = rx.op_flags;
     info.rx_attr->msg_order = orders;
     info.rx_attr->size = std::max(rx.size, kMaxQueueSize); // receives are never refused

@@ -13,7 +13,8 @@ int combine(fid_av_set* handle, const fid_av_set* other_handle, auto change) {
     AvSet& set = AvSet::from(handle);
     return locked(set.av->domain->engine.lock, [&] {
         const auto* other = static_cast<const AvSet*>(other_handle);
-        require(other && other != &set && &*other->av == &*set.av, "that takes two sets of one address vector");
+        require(other && other != &set && &*other->av == &*set.av,
+                "that takes two sets of one address vector");
         change(set, *other);
         return 0;
     });
@@ -37,7 +38,8 @@ int remove_those(fid_av_set* handle, const fid_av_set* other_handle) {
 int insert(fid_av_set* handle, fi_addr_t address) {
     AvSet& set = AvSet::from(handle);
     return locked(set.av->domain->engine.lock, [&] {
-        require(set.av->table.at(address) && !contains(set, address), "the address is in the set already, or not in its vector");
+        require(set.av->table.at(address) && !contains(set, address),
+                "the address is in the set already, or not in its vector");
         set.members.push_back(address);
         return 0;
     });
@@ -45,7 +47,8 @@ int insert(fid_av_set* handle, fi_addr_t address) {
 
 int remove(fid_av_set* handle, fi_addr_t address) {
     AvSet& set = AvSet::from(handle);
-    return locked(set.av->domain->engine.lock, [&] { return std::erase(set.members, address) > 0 ? 0 : -FI_EINVAL; });
+    return locked(set.av->domain->engine.lock,
+                  [&] { return std::erase(set.members, address) > 0 ? 0 : -FI_EINVAL; });
 }
 
 // A join needs only the set, so this address is never looked at again.
@@ -56,18 +59,21 @@ int get_address(fid_av_set* handle, fi_addr_t* address) {
 }
 
 fi_ops set_fid_ops = fid_ops(AvSet::close);
-fi_ops_av_set set_ops{sizeof(fi_ops_av_set), unite, remove_those<false>, remove_those<true>, insert, remove, get_address};
+fi_ops_av_set set_ops{
+    sizeof(fi_ops_av_set), unite, remove_those<false>, remove_those<true>, insert, remove, get_address};
 
 } // namespace
 
-AvSet::AvSet(Av& owner, const fi_av_set_attr& attributes, void* context) : Object(FI_CLASS_AV_SET, set_fid_ops, context), av(owner) {
+AvSet::AvSet(Av& owner, const fi_av_set_attr& attributes, void* context)
+    : Object(FI_CLASS_AV_SET, set_fid_ops, context), av(owner) {
     require(attributes.comm_key_size == 0, "communication keys are not supported", FI_ENOSYS);
     require(!(attributes.flags & FI_UNIVERSE), "FI_UNIVERSE is not supported; give a range", FI_EBADFLAGS);
     ops = &set_ops;
     if (attributes.start_addr == FI_ADDR_NOTAVAIL) return;
 
     const BiasedLock::Owner held(owner.domain->engine.lock);
-    require(attributes.stride > 0 && owner.table.at(attributes.end_addr), "the range needs a stride, and an end in the vector");
+    require(attributes.stride > 0 && owner.table.at(attributes.end_addr),
+            "the range needs a stride, and an end in the vector");
     for (fi_addr_t address = attributes.start_addr; address <= attributes.end_addr;
          address += std::min(attributes.stride, attributes.end_addr + 1)) {
         if (owner.table.at(address)) members.push_back(address);

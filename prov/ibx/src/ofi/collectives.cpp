@@ -48,7 +48,8 @@ size_t share_size(fi_datatype datatype, size_t count) {
     return count * unit;
 }
 
-void exchange_with_all(Collective& collective, const Group& group, const void* share, std::byte* all, size_t size) {
+void exchange_with_all(Collective& collective, const Group& group, const void* share, std::byte* all,
+                       size_t size) {
     for (size_t rank = 0; rank < group.members.size(); ++rank) {
         collective.receive(group.peer(rank), size > 0 ? all + rank * size : nullptr, size);
         collective.send(group.peer(rank), share, size);
@@ -63,11 +64,13 @@ ssize_t start(fid_ep* handle, fi_addr_t address, uint64_t flags, void* context,
     Ep& ep = Ep::from(handle);
     return locked(ep.engine.lock, [&] {
         const auto group = std::find(ep.groups.begin(), ep.groups.end(), reinterpret_cast<Group*>(address));
-        require(group != ep.groups.end(), "that is not a group of this endpoint; use fi_mc_addr after fi_join_collective");
+        require(group != ep.groups.end(),
+                "that is not a group of this endpoint; use fi_mc_addr after fi_join_collective");
         const bool reports = (transmit_flags(ep, flags) | ep.transmit.op_flags) & FI_COMPLETION;
 
         const auto last_step = std::make_shared<LastStep>();
-        const auto report = [&endpoint = *ep.core, last_step, reports, context](int error, std::string_view reason) {
+        const auto report = [&endpoint = *ep.core, last_step, reports, context](int error,
+                                                                                std::string_view reason) {
             if (!error && *last_step) (*last_step)();
             const CompletionQueue::Entry entry{.op_context = context, .flags = FI_COLLECTIVE};
             CompletionQueue* queue = endpoint.transmit_queue;
@@ -75,7 +78,9 @@ ssize_t start(fid_ep* handle, fi_addr_t address, uint64_t flags, void* context,
             if (queue && !error && reports) queue->push(entry);
             if (endpoint.counters.send) endpoint.counters.send->count(!error);
         };
-        Collective::run(*ep.core, (*group)->tag, [&](Collective& collective) { *last_step = plan(collective, **group); }, report);
+        Collective::run(
+            *ep.core, (*group)->tag, [&](Collective& collective) { *last_step = plan(collective, **group); },
+            report);
         return 0;
     });
 }
@@ -87,8 +92,8 @@ ssize_t barrier(fid_ep* ep, fi_addr_t address, uint64_t flags, void* context) {
     });
 }
 
-ssize_t broadcast(fid_ep* ep, void* buffer, size_t count, void*, fi_addr_t address, fi_addr_t root, fi_datatype datatype,
-                  uint64_t flags, void* context) {
+ssize_t broadcast(fid_ep* ep, void* buffer, size_t count, void*, fi_addr_t address, fi_addr_t root,
+                  fi_datatype datatype, uint64_t flags, void* context) {
     return start(ep, address, flags, context, [&](Collective& collective, const Group& group) {
         const size_t size = share_size(datatype, count), root_rank = group.rank_of(root);
         check_memory(buffer, size);
@@ -100,8 +105,8 @@ ssize_t broadcast(fid_ep* ep, void* buffer, size_t count, void*, fi_addr_t addre
     });
 }
 
-ssize_t scatter(fid_ep* ep, const void* all, size_t count, void*, void* share, void*, fi_addr_t address, fi_addr_t root,
-                fi_datatype datatype, uint64_t flags, void* context) {
+ssize_t scatter(fid_ep* ep, const void* all, size_t count, void*, void* share, void*, fi_addr_t address,
+                fi_addr_t root, fi_datatype datatype, uint64_t flags, void* context) {
     return start(ep, address, flags, context, [&](Collective& collective, const Group& group) {
         const size_t size = share_size(datatype, count), root_rank = group.rank_of(root);
         check_memory(share, size);
@@ -126,17 +131,20 @@ ssize_t gather_to_all(fid_ep* ep, const void* share, size_t count, void*, void* 
 }
 
 // Every member reduces in the order of rank, so all get the same rounding.
-ssize_t reduce_to_all(fid_ep* ep, const void* share, size_t count, void*, void* result, void*, fi_addr_t address,
-                      fi_datatype datatype, fi_op operation, uint64_t flags, void* context) {
+ssize_t reduce_to_all(fid_ep* ep, const void* share, size_t count, void*, void* result, void*,
+                      fi_addr_t address, fi_datatype datatype, fi_op operation, uint64_t flags,
+                      void* context) {
     return start(ep, address, flags, context, [&](Collective& collective, const Group& group) {
-        require(can_reduce(datatype, operation), "that reduction is not supported; see fi_query_collective", FI_EOPNOTSUPP);
+        require(can_reduce(datatype, operation), "that reduction is not supported; see fi_query_collective",
+                FI_EOPNOTSUPP);
         const size_t size = share_size(datatype, count), members = group.members.size();
         check_memory(share, size);
         check_memory(result, size);
         std::byte* all = collective.scratch(members * size);
         exchange_with_all(collective, group, share, all, size);
         return [=] {
-            for (size_t rank = 1; rank < members; ++rank) apply_atomic(datatype, operation, all, size, all + rank * size, nullptr, nullptr);
+            for (size_t rank = 1; rank < members; ++rank)
+                apply_atomic(datatype, operation, all, size, all + rank * size, nullptr, nullptr);
             copy_payload(result, all, size);
         };
     });
@@ -145,10 +153,12 @@ ssize_t reduce_to_all(fid_ep* ep, const void* share, size_t count, void*, void* 
 } // namespace
 
 // Members agree on the tag with no traffic: it comes from their names, and from how often they have joined.
-Group::Group(Ep& owner, const AvSet* set, void* context) : Object(FI_CLASS_MC, group_fid_ops, context), ep(owner) {
+Group::Group(Ep& owner, const AvSet* set, void* context)
+    : Object(FI_CLASS_MC, group_fid_ops, context), ep(owner) {
     const BiasedLock::Owner held(owner.engine.lock);
     require(owner.enabled, "call fi_enable first", FI_EOPBADSTATE);
-    require(owner.caps & FI_COLLECTIVE, "the endpoint lacks FI_COLLECTIVE; ask for it in fi_getinfo", FI_EOPNOTSUPP);
+    require(owner.caps & FI_COLLECTIVE, "the endpoint lacks FI_COLLECTIVE; ask for it in fi_getinfo",
+            FI_EOPNOTSUPP);
     require(bool(owner.eq), "bind an event queue before joining", FI_ENOEQ);
     require(set && &*set->av == &*owner.av, "a group's set must be of the endpoint's address vector");
     require(set->members.size() <= kMostMembers, "a group has at most 1024 members");
@@ -164,15 +174,22 @@ Group::Group(Ep& owner, const AvSet* set, void* context) : Object(FI_CLASS_MC, g
     fi_addr = reinterpret_cast<fi_addr_t>(this);
 
     owner.groups.reserve(owner.groups.size() + 1);
-    const auto announce = [&events = owner.eq->events, entry = fi_eq_entry{&fid, context}, subject = &owner.fid](int error, std::string_view reason) {
+    const auto announce = [&events = owner.eq->events, entry = fi_eq_entry{&fid, context},
+                           subject = &owner.fid](int error, std::string_view reason) {
         guarded([&] {
             const auto bytes = std::as_bytes(std::span(&entry, error ? 0 : 1));
-            events.push({.type = FI_JOIN_COMPLETE, .subject = subject, .data = {bytes.begin(), bytes.end()}, .error = error,
-                         .reason = std::string(reason), .context = entry.context});
+            events.push({.type = FI_JOIN_COMPLETE,
+                         .subject = subject,
+                         .data = {bytes.begin(), bytes.end()},
+                         .error = error,
+                         .reason = std::string(reason),
+                         .context = entry.context});
             return 0;
         });
     };
-    Collective::run(*owner.core, tag, [&](Collective& collective) { exchange_with_all(collective, *this, nullptr, nullptr, 0); }, announce);
+    Collective::run(
+        *owner.core, tag,
+        [&](Collective& collective) { exchange_with_all(collective, *this, nullptr, nullptr, 0); }, announce);
     owner.groups.push_back(this);
 }
 
@@ -183,13 +200,16 @@ int join_group(fid_ep* ep, const void* address, uint64_t flags, fid_mc** result,
     return open_object<Group>(result, Ep::from(ep), set, context);
 }
 
-int query_collective(fid_domain*, fi_collective_op collective, fi_collective_attr* attributes, uint64_t flags) noexcept {
+int query_collective(fid_domain*, fi_collective_op collective, fi_collective_attr* attributes,
+                     uint64_t flags) noexcept {
     if (!attributes) return -FI_EINVAL;
     if (flags) return -FI_EBADFLAGS;
     const size_t unit = atomic_size(attributes->datatype);
-    const bool moves_data = collective == FI_BROADCAST || collective == FI_SCATTER || collective == FI_ALLGATHER;
+    const bool moves_data =
+        collective == FI_BROADCAST || collective == FI_SCATTER || collective == FI_ALLGATHER;
     if (collective != FI_BARRIER && collective != FI_ALLREDUCE && !moves_data) return -FI_ENOSYS;
-    if (collective == FI_ALLREDUCE && !can_reduce(attributes->datatype, attributes->op)) return -FI_EOPNOTSUPP;
+    if (collective == FI_ALLREDUCE && !can_reduce(attributes->datatype, attributes->op))
+        return -FI_EOPNOTSUPP;
     attributes->datatype_attr = {unit ? kMostBytes / unit : 0, unit};
     attributes->max_members = kMostMembers;
     attributes->mode = 0;

@@ -75,7 +75,8 @@ void give_reason(Cq& cq, const CompletionQueue::Error& error, fi_cq_err_entry& e
     std::array<char, kMaxErrorData> text{};
     error.reason.copy(text.data(), length);
     const size_t size = is_routine(error.code) ? 0 : length + 1;
-    cq.error_data.give(std::as_bytes(std::span(text).first(size)), version, entry.err_data, entry.err_data_size);
+    cq.error_data.give(std::as_bytes(std::span(text).first(size)), version, entry.err_data,
+                       entry.err_data_size);
 }
 
 ssize_t read_error(fid_cq* handle, fi_cq_err_entry* entry, uint64_t) {
@@ -162,6 +163,7 @@ bool Cq::prepare_to_sleep() {
     const BiasedLock::Owner held(engine.lock);
     require(queue.wakeup.has_value(), "the completion queue has no wait object");
     if (!engine.settle() || !queue.empty() || std::exchange(signalled, false)) return false;
+    if (queue.wakeup->take_word()) return false;
     queue.wakeup->arm();
     return true;
 }

@@ -181,13 +181,14 @@ int reject(fid_pep*, fid* handle, const void* data, size_t size) {
 
 fi_ops pep_fid_ops = fid_ops(Pep::close, bind_to_pep, control_pep);
 
-fi_ops_ep pep_option_ops{sizeof(fi_ops_ep), kUnsupported,
-                       get_pep_option,        [](fid*, int, int, const void*, size_t) { return -FI_ENOPROTOOPT; },
-                       kUnsupported,      kUnsupported,
-                       kUnsupported,      kUnsupported};
+fi_ops_ep pep_option_ops{
+    sizeof(fi_ops_ep), kUnsupported,
+    get_pep_option,    [](fid*, int, int, const void*, size_t) { return -FI_ENOPROTOOPT; },
+    kUnsupported,      kUnsupported,
+    kUnsupported,      kUnsupported};
 
-fi_ops_cm listening_ops{sizeof(fi_ops_cm), set_pep_name, get_pep_name,     kUnsupported, kUnsupported, listen,
-                         kUnsupported,      reject,   kUnsupported, kUnsupported};
+fi_ops_cm listening_ops{sizeof(fi_ops_cm), set_pep_name, get_pep_name, kUnsupported, kUnsupported, listen,
+                        kUnsupported,      reject,       kUnsupported, kUnsupported};
 
 Pep::Pep(Fabric& fabric, const fi_info* info, void* context)
     : Object(FI_CLASS_PEP, pep_fid_ops, context), endpoint(fabric, info) {

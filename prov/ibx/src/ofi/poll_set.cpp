@@ -57,7 +57,9 @@ int remove(fid_poll* handle, fid* member, uint64_t) {
 fi_ops poll_fid_ops = fid_ops(PollSet::close);
 fi_ops_poll poll_ops{sizeof(fi_ops_poll), poll, add, remove};
 
-PollSet::PollSet(Domain& owner) : Object(FI_CLASS_POLL, poll_fid_ops, nullptr), domain(owner) { ops = &poll_ops; }
+PollSet::PollSet(Domain& owner) : Object(FI_CLASS_POLL, poll_fid_ops, nullptr), domain(owner) {
+    ops = &poll_ops;
+}
 
 } // namespace
 

@@ -20,13 +20,13 @@ ssize_t receive(SharedContext& shared, const fi_msg& call, uint64_t flags) {
 }
 
 ssize_t share_vector(fid_ep* handle, const iovec* iov, void** descriptors, size_t count, fi_addr_t from,
-                       void* context) {
+                     void* context) {
     SharedContext& shared = SharedContext::from(handle);
     return receive(shared, {iov, descriptors, count, from, context}, shared.op_flags);
 }
 
 ssize_t share_one(fid_ep* handle, void* buffer, size_t length, void* descriptor, fi_addr_t from,
-                    void* context) {
+                  void* context) {
     // The verbs provider lets a null buffer take an empty message, and libfabric's own tests rely on it.
     const iovec whole{buffer, buffer ? length : 0};
     return share_vector(handle, &whole, &descriptor, 1, from, context);
@@ -44,10 +44,10 @@ ssize_t cancel_shared(fid* handle, void* context) {
 int control_context(fid*, int command, void*) { return command == FI_ENABLE ? 0 : -FI_ENOSYS; }
 
 fi_ops context_fid_ops = fid_ops(SharedContext::close, kUnsupported, control_context);
-fi_ops_ep context_ops{sizeof(fi_ops_ep), cancel_shared,       kUnsupported, kUnsupported,
-                      kUnsupported,      kUnsupported, kUnsupported, kUnsupported};
-fi_ops_msg receive_ops{sizeof(fi_ops_msg), share_one,  share_vector, share_described, kUnsupported,
-                       kUnsupported,       kUnsupported, kUnsupported,   kUnsupported,      kUnsupported};
+fi_ops_ep context_ops{sizeof(fi_ops_ep), cancel_shared, kUnsupported, kUnsupported,
+                      kUnsupported,      kUnsupported,  kUnsupported, kUnsupported};
+fi_ops_msg receive_ops{sizeof(fi_ops_msg), share_one,    share_vector, share_described, kUnsupported,
+                       kUnsupported,       kUnsupported, kUnsupported, kUnsupported,    kUnsupported};
 fi_ops_tagged no_tagged_ops{sizeof(fi_ops_tagged), kUnsupported, kUnsupported, kUnsupported, kUnsupported,
                             kUnsupported,          kUnsupported, kUnsupported, kUnsupported, kUnsupported};
 

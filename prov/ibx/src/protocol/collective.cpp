@@ -4,7 +4,8 @@
 
 namespace ibx {
 
-void Collective::run(Endpoint& endpoint, uint64_t group_tag, const std::function<void(Collective&)>& plan, Ending ending) {
+void Collective::run(Endpoint& endpoint, uint64_t group_tag, const std::function<void(Collective&)>& plan,
+                     Ending ending) {
     const auto let_go = [](Collective* collective) { collective->release(); };
     const std::unique_ptr<Collective, decltype(let_go)> collective(new Collective(endpoint, group_tag));
     plan(*collective);
@@ -44,7 +45,9 @@ void Collective::end_part(const Operation& part, int error) noexcept {
 
 void Collective::release() noexcept {
     if (--open_parts_ > 0) return;
-    if (ending_ && !endpoint_.closing) ending_(error_, error_ == FI_ETRUNC ? "the members disagree about the size of a collective" : "a member of the collective cannot be reached");
+    if (ending_ && !endpoint_.closing)
+        ending_(error_, error_ == FI_ETRUNC ? "the members disagree about the size of a collective"
+                                            : "a member of the collective cannot be reached");
     delete this;
 }
 

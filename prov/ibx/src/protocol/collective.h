@@ -17,7 +17,8 @@ public:
 
     // Calls `plan` to post the messages, and `ending` once they have all ended. If `plan` throws, so does
     // this, and `ending` is never called.
-    static void run(Endpoint& endpoint, uint64_t group_tag, const std::function<void(Collective&)>& plan, Ending ending);
+    static void run(Endpoint& endpoint, uint64_t group_tag, const std::function<void(Collective&)>& plan,
+                    Ending ending);
 
     void send(Peer& to, const void* payload, size_t size);
     void receive(Peer& from, void* buffer, size_t size);

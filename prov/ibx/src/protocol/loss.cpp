@@ -40,6 +40,7 @@ void hang_up(Peer& peer) noexcept {
     endpoint.engine.set_timer(peer, kNever);
     drop_incomplete(peer);
     peer.session = {};
+    if (peer.refused != Peer::Refused::nothing) endpoint.engine.flush_soon(peer);
 }
 
 size_t fail_operations(Peer& peer, int error, std::string_view reason) noexcept {

@@ -111,6 +111,15 @@ bool has_room(const Peer& peer, bool is_message) {
     return peer.queued + peer.session.rma_launched < peer.endpoint.queue_size;
 }
 
+// A caller that was refused may be asleep with no completion to come, as when all that it posted were
+// injects.
+void announce_room(Peer& peer) {
+    if (!has_room(peer, peer.refused == Peer::Refused::message)) return;
+    peer.refused = Peer::Refused::nothing;
+    CompletionQueue* queue = peer.endpoint.transmit_queue;
+    if (queue && queue->wakeup) queue->wakeup->leave_word();
+}
+
 // Sends all that may go now: replies, then notices, then requests, then an ack if none carried it.
 [[gnu::noinline]] void flush(Peer& peer) noexcept {
     if (peer.state != PeerState::connected && peer.state != PeerState::leaving) return;
@@ -136,6 +145,7 @@ bool admit(Peer& peer, bool is_message, size_t length) {
     }
     if (has_room(peer, is_message)) return true;
     ++endpoint.counts.refused_ops;
+    peer.refused = is_message ? Peer::Refused::message : Peer::Refused::rma;
     return false;
 }
 
@@ -210,6 +220,7 @@ void Engine::flush_listed_peers() noexcept {
         Peer& peer = to_flush_.pop_front();
         const bool only_owes_ack = peer.express_limit > 0;
         if (!only_owes_ack || !send_ack(peer)) flush(peer);
+        if (peer.refused != Peer::Refused::nothing) announce_room(peer);
     }
 }
 

@@ -75,6 +75,7 @@ struct Peer : Hook<>, Hook<FlushTag>, Hook<TimerTag> {
     size_t unexpected = 0; // messages of this peer that no receive has taken
 
     PeerState state = PeerState::idle;
+    enum class Refused : uint8_t { nothing, message, rma } refused = Refused::nothing; // with -FI_EAGAIN
     bool removed = false; // from the address vector
     bool left = false;    // in good order, so its silence is no sign of trouble
     bool ever_connected = false;

@@ -1,5 +1,6 @@
 #include "protocol/report.h"
 
+#include "protocol/collective.h"
 #include "protocol/frame.h"
 
 namespace ibx {
@@ -17,6 +18,7 @@ void report_failure(CompletionQueue* queue, Counter* counter, const Entry& entry
 void conclude_request(Operation& request, int error, std::string_view reason) {
     Endpoint& endpoint = request.peer->endpoint;
     retire(request);
+    if (request.flags & kPartOfCollective) return Collective::end_part(request, error);
     if (!error) return report_sent(endpoint, request.flags, request.context);
 
     const uint64_t flags = request.flags & kTransmitReportFlags;
@@ -27,6 +29,7 @@ void conclude_request(Operation& request, int error, std::string_view reason) {
 }
 
 void conclude_receive(Operation& receive, int error, std::string_view reason) {
+    if (receive.flags & kPartOfCollective) return Collective::end_part(receive, error);
     Endpoint& endpoint = receive.peer->endpoint;
     Operation* const whole = receive.parent;
     const bool last_slice = whole && --whole->slices == 0 && whole->step != Step::posted;
@@ -76,6 +79,7 @@ void report_served(Peer& peer, uint64_t flags, uint64_t data, size_t length) noe
 
 void report_unmatched(Endpoint& endpoint, const Operation& receive, int error,
                       std::string_view reason) noexcept {
+    if (receive.flags & kPartOfCollective) return Collective::end_part(receive, error);
     const Entry entry{.op_context = receive.context,
                       .flags = receive.flags & (FI_MSG | FI_TAGGED | FI_RECV | FI_MULTI_RECV),
                       .tag = receive.tag};

@@ -50,7 +50,9 @@ inline void retire(const Operation& request) {
     Peer& peer = *request.peer;
     --peer.unfinished;
     peer.session.rma_launched -= request.launched;
-    if (!peer.requests.empty()) peer.endpoint.engine.flush_soon(peer); // a fence may be waiting
+    // A fence may be waiting, or a caller that was refused.
+    if (!peer.requests.empty() || peer.refused != Peer::Refused::nothing)
+        peer.endpoint.engine.flush_soon(peer);
 }
 
 // finish(), in fewer steps, for one of this side's requests that has succeeded.

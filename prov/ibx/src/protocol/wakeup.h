@@ -29,6 +29,13 @@ public:
         if (armed_) ring_bell();
     }
 
+    // Rings now, and keeps the application from its next sleep, in case it was not yet asleep.
+    void leave_word() {
+        word_left_ = true;
+        ring();
+    }
+    bool take_word() { return std::exchange(word_left_, false); }
+
     // A bell stays rung until all who slept through it have woken.
     Ticket fall_asleep();
     void wake(Ticket ticket);
@@ -41,6 +48,7 @@ private:
     bool armed_ = false;
     bool rung_ = false;
     bool exported_ = false;
+    bool word_left_ = false;
     Ticket rings_ = 0;
     unsigned sleepers_ = 0;
     unsigned yet_to_wake_ = 0;
