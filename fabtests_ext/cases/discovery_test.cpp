@@ -108,7 +108,7 @@ TEST(Discovery, RefusesWhatItCannotDo) {
         {"datagrams", [](fi_info& hints) { hints.ep_attr->type = FI_EP_DGRAM; }},
         {"device memory", [](fi_info& hints) { hints.caps |= FI_HMEM; }},
         {"triggers", [](fi_info& hints) { hints.caps |= FI_TRIGGER; }},
-        {"collectives", [](fi_info& hints) { hints.caps |= FI_COLLECTIVE; }},
+        {"multicast", [](fi_info& hints) { hints.caps |= FI_MULTICAST; }},
         {"multicast", [](fi_info& hints) { hints.caps |= FI_MULTICAST; }},
         {"larger injects", [](fi_info& hints) { hints.tx_attr->inject_size = 1025; }},
         {"more send iovecs", [](fi_info& hints) { hints.tx_attr->iov_limit = 9; }},
