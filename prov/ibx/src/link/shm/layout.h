@@ -10,7 +10,7 @@ namespace ibx::shm {
 constexpr uint16_t kVersion = 1;
 
 constexpr size_t kCacheLine = 64;
-constexpr uint32_t kSlots = 124;
+constexpr uint32_t kSlots = 123;
 constexpr size_t kBulkBytes = size_t{1} << 20;
 constexpr size_t kMaxFrame = size_t{32} << 10;
 
@@ -34,10 +34,11 @@ enum class Attention : uint32_t { parked, polling, closed };
 // lines away from the one that every send looks at.
 struct Ring {
     alignas(2 * kCacheLine) std::atomic<Attention> attention; // the reader's
-    alignas(kCacheLine) std::atomic<uint32_t> beacon;         // a copy of `consumed`, for the writer to time
     alignas(2 * kCacheLine) std::atomic<uint32_t> consumed;   // the reader's count of frames
     alignas(kCacheLine) std::atomic<uint32_t> wants_room;     // the writer's
     alignas(kCacheLine) Slot slots[kSlots];
+    // A copy of `consumed` for the writer to time, far from the lines that would prefetch it.
+    alignas(kCacheLine) std::atomic<uint32_t> beacon;
 };
 
 struct Lane {

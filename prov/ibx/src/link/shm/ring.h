@@ -78,7 +78,7 @@ public:
     uint32_t frames() const { return at_.frames; }
 
 private:
-    static constexpr size_t kPrefetchedBytes = 256; // they travel while the protocol matches the frame
+    static constexpr size_t kPrefetchedBytes = 1024; // they travel while the protocol matches the frame
 
     Lane& lane_;
     RingCursor at_;
