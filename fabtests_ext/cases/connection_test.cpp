@@ -199,6 +199,15 @@ TEST_F(Connection, ATakenAddressIsRefusedAndAFreeOneCanBeSet) {
     exchange(client, 0, *connect(client, listener, free), kSmall);
 }
 
+TEST_F(Connection, AClientConnectsFromThePortThatItWasGiven) {
+    if (variable("FI_IBX_LINK") == "proxy")
+        GTEST_SKIP() << "the daemon chooses the ports that it connects from";
+    Address own = vacated_address(kConnected);
+    check(fi_setname(&client.ep()->fid, &own.storage, own.size()));
+    const auto server = connect(client, listener, name);
+    EXPECT_EQ(Address::of(&client.ep()->fid).text(), own.text());
+}
+
 // Listens at one node and connects to another, as a server and a client given these on a command line would.
 void connect_by_name(const char* server_node, const char* client_node) {
     const Info hints = hints_for(kConnected);

@@ -90,8 +90,9 @@ void attempt(Peer& peer) noexcept try {
     Endpoint& endpoint = peer.endpoint;
     const bool to_self = !endpoint.connected_type && peer.name == endpoint.name;
     const Address remote = peer.name.with_scope_of(endpoint.name);
-    if (ConnectionHandle connection =
-            endpoint.engine.connect(endpoint.name, remote, to_self, greeting(endpoint))) {
+    // FI_EP_MSG connects from the port that it was given; that of FI_EP_RDM is taken by its listener.
+    const Address local = endpoint.connected_type ? endpoint.name : endpoint.name.with_port(0);
+    if (ConnectionHandle connection = endpoint.engine.connect(local, remote, to_self, greeting(endpoint))) {
         attach(peer, std::move(connection), PeerState::dialling);
     } else if (is_on_this_host(peer)) {
         attempt_failed(peer, FI_ECONNREFUSED,

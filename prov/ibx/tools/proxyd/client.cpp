@@ -150,9 +150,9 @@ bool Client::start_relay(Conversation& conversation) {
                            Loop::DrivenLink::Side::client);
         }
         const Loop::DrivenLink& link = around_.adapters.link_for(order);
-        peer = conversation.request
-                   ? link->accept(std::move(conversation.request), order.greeting.bytes())
-                   : link->connect(decode(order.local), decode(order.remote), order.greeting.bytes());
+        peer = conversation.request ? link->accept(std::move(conversation.request), order.greeting.bytes())
+                                    : link->connect(decode(order.local).with_port(0), decode(order.remote),
+                                                    order.greeting.bytes());
         if (!peer) fail(FI_EHOSTUNREACH, "the adapter cannot reach the address");
     } catch (const std::exception& caught) {
         rings->reject(bytes_of(

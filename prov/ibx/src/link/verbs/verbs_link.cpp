@@ -27,7 +27,7 @@ public:
     }
 
     ConnectionHandle connect(const Address& local, const Address& remote, Bytes greeting) override {
-        const Address source = source_for(local, remote);
+        const Address source = source_for(local, remote).with_port(local.port());
         // The adapter does not serve the loopback addresses, but it can reach its own.
         const bool own_host = remote.is_loopback() || remote.is_any();
         VerbsConnection* connection =
