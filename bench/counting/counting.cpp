@@ -15,7 +15,7 @@
 namespace ibx::bench {
 namespace {
 
-constexpr size_t kSmall = 8;
+constexpr size_t kCountedSize = 8;
 constexpr size_t kLarge = size_t{1} << 20;
 constexpr size_t kBurst = 64;
 constexpr size_t kWarmUpRounds = 16;
@@ -76,7 +76,8 @@ void counted(Call call) {
 // Each operation is started and given time to arrive; then each side polls once.
 class InstructionCounter : Pair {
 public:
-    explicit InstructionCounter(const Options& options) : Pair(options, kSmall), rounds_(options.rounds) {}
+    explicit InstructionCounter(const Options& options)
+        : Pair(options, kCountedSize), rounds_(options.rounds) {}
 
     void run() {
         sender_.attach(receiver_.expose());
@@ -103,7 +104,7 @@ private:
 
     template <class Round>
     void measure_transfer(const char* name, Round round) {
-        prepare(kSmall);
+        prepare(kCountedSize);
         measure(name, round);
         verify();
     }
@@ -163,7 +164,7 @@ public:
     VerbsCounter(const Options& options, VerbsTally& tally) : Pair(options, kLarge), tally_(tally) {}
 
     void run() {
-        measure("burst", kSmall, [&] { burst(); });
+        measure("burst", kCountedSize, [&] { burst(); });
         measure("large_message", kLarge, [&] { pass_message(sender_, source_, receiver_, sink_); });
     }
 

@@ -5,3 +5,5 @@ target_link_libraries(ibx_harness PUBLIC ibx_public_header GTest::gtest Threads:
 # Test code builds fastest unoptimised. Only the loops over test data need speed.
 target_compile_options(ibx_harness PUBLIC -O0)
 set_source_files_properties(pattern.cpp PROPERTIES COMPILE_OPTIONS -O2)
+# A program that has its own main() must be able to leave this one out.
+set_source_files_properties(main.cpp PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)

@@ -26,7 +26,7 @@ Rig::Rig(CacheLimits limits, const Placement& placement)
 
 bool Rig::hits(const void* start, size_t size, Access access) {
     const uint32_t before = registrar.attempts;
-    if (!cache.acquire(start, size, access)) fail(FI_ENOMEM, "no lease");
+    if (!cache.acquire(start, size, access)) ibx::fail(FI_ENOMEM, "no lease");
     return registrar.attempts == before;
 }
 

@@ -14,7 +14,7 @@
 namespace ibx::info {
 namespace {
 
-constexpr timeval kPatience{.tv_sec = 10};
+constexpr timeval kAnswerTime{.tv_sec = 10};
 
 [[noreturn]] void explain_refusal(pid_t pid) {
     struct stat process {};
@@ -28,7 +28,7 @@ constexpr timeval kPatience{.tv_sec = 10};
 UniqueFd connect_to(pid_t pid) {
     UniqueFd socket(checked(::socket(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC, 0), "creating a socket"));
     for (const int option : {SO_RCVTIMEO, SO_SNDTIMEO}) {
-        setsockopt(socket.get(), SOL_SOCKET, option, &kPatience, sizeof kPatience);
+        setsockopt(socket.get(), SOL_SOCKET, option, &kAnswerTime, sizeof kAnswerTime);
     }
     sockaddr_un name{.sun_family = AF_UNIX};
     const size_t length = state_socket_name(geteuid(), pid).copy(name.sun_path + 1, sizeof name.sun_path - 1);
@@ -54,7 +54,7 @@ std::vector<std::string> read_live_state(pid_t pid) {
     char block[4096];
     while (const ssize_t size = read(socket.get(), block, sizeof block)) {
         if (size < 0 && errno == EAGAIN) {
-            fail(FI_ETIMEDOUT, "process ", pid, " has not answered in ", kPatience.tv_sec,
+            fail(FI_ETIMEDOUT, "process ", pid, " has not answered in ", kAnswerTime.tv_sec,
                  " seconds; resume it if it is stopped or in a debugger");
         }
         text.write(block, checked(size, "reading the state"));
