@@ -185,7 +185,7 @@ TEST(SimViolations, AbortByDefault) {
     const auto break_a_rule = [] {
         reset();
         char byte = 0;
-        ibv_reg_mr(ibv_alloc_pd(rdma_get_devices(nullptr)[0]), &byte, 1, IBV_ACCESS_REMOTE_WRITE);
+        ibv_reg_mr(ibv_alloc_pd(rdma_get_devices(nullptr)[0]), &byte, 1, unsigned{IBV_ACCESS_REMOTE_WRITE});
     };
     EXPECT_DEATH(break_a_rule(), "broken rule access-rights");
 }
