@@ -87,9 +87,10 @@ class Anywhere(Case):
 
     def test_process_vm_readv_denied(self) -> None:
         denied = denying("process_vm_readv")
-        self.expect_finding(info("-cj", through=denied), "warning", "process_vm_readv", "ptrace_scope")
-        self.expect(info("--check", "--strict", through=denied), 1, "remedy: ")
-        self.assertEqual(table("protocols", info("-j", through=denied))[-1]["protocol"], "rendezvous, copied")
+        self.expect_finding(info("-cj", through=denied), "note", "process_vm_readv", "ptrace_scope")
+        self.expect(info("--check", "--strict", through=denied, FI_IBX_DIRECT_LIMIT="0"), 1, "warning", "remedy: ")
+        rows = table("protocols", info("-j", through=denied, FI_IBX_DIRECT_LIMIT="0"))
+        self.assertEqual(rows[-1]["protocol"], "rendezvous, copied")
 
     def test_a_process_without_ibx(self) -> None:
         self.expect(info("--pid", str(os.getpid())), 1, "has no ibx")
@@ -134,7 +135,7 @@ class InGuest(Case):
         self.expect_finding(info("-cj", through=self.without_capabilities(8 << 20)), "fault", "access",
                             "uverbs0: Permission denied")
 
-    def test_userfaultfd_denied(self) -> None:
+    def test_denied_userfaultfd(self) -> None:
         self.expect_finding(info("-cj", through=denying("userfaultfd")), "warning", "userfaultfd", "seccomp")
 
     def test_port_down(self) -> None:

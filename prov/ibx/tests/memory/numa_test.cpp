@@ -124,9 +124,8 @@ TEST(Regions, AreCountedNearOrFarAndMoveOnlyWhenAllowed) {
 Nodes nodes_of_ring(shm::Side reader) {
     std::ifstream maps("/proc/self/maps");
     for (std::string line; std::getline(maps, line);) {
-        uintptr_t start = 0, end = 0;
-        std::sscanf(line.c_str(), "%lx-%lx", &start, &end);
-        if (line.find("/memfd:ibx") == std::string::npos || end - start != shm::kSegmentBytes) continue;
+        if (line.find("/memfd:ibx-rings") == std::string::npos) continue;
+        const uintptr_t start = std::stoul(line, nullptr, 16);
         Nodes nodes;
         add_nodes_of({reinterpret_cast<uint8_t*>(start + shm::lane_offset(reader)), sizeof(shm::Ring)},
                      nodes);

@@ -3,25 +3,40 @@
 #include <unistd.h>
 
 #include <cstdio>
+#include <filesystem>
 
 #include "harness/harness.h"
 
 namespace ibx::test {
 namespace {
 
-void become_unprivileged(rlim_t memlock) {
-    {
-        // Loads the provider while the build folder is readable, and leaves the adapter for the new user.
-        const Setting no_adapter("FI_IBX_LINK", "shm");
-        first_info(hints_for({}).get());
+// Gives the provider a folder that any user can read, which the build folder need not be.
+class Memlock : public testing::Test {
+protected:
+    void SetUp() override {
+        namespace fs = std::filesystem;
+        require(mkdtemp(folder_.data()) != nullptr, "a folder can be made");
+        fs::copy(variable("FI_PROVIDER_PATH") + "/libibx-fi.so", folder_);
+        fs::permissions(folder_, fs::perms(0755));
+        fs::permissions(folder_ + "/libibx-fi.so", fs::perms(0755));
+        path_.emplace("FI_PROVIDER_PATH", folder_.c_str());
     }
+    void TearDown() override { std::filesystem::remove_all(folder_); }
+
+private:
+    std::string folder_ = std::filesystem::temp_directory_path() / "ibx-XXXXXX";
+    std::optional<Setting> path_;
+};
+
+// Comes before any libfabric call, since an open adapter refuses a process whose user has changed.
+void become_unprivileged(rlim_t memlock) {
     const rlimit limit{memlock, memlock};
     check_system(setrlimit(RLIMIT_MEMLOCK, &limit));
     constexpr uid_t kNobody = 65534;
     if (geteuid() == 0) check_system(setuid(kNobody));
 }
 
-TEST(Memlock, AnUnprivilegedUserWith8MiBMoves64MiB) {
+TEST_F(Memlock, AnUnprivilegedUserWith8MiBMoves64MiB) {
     Child([](Pipe&) {
         become_unprivileged(8 * kMiB);
         const LogCapture log;
@@ -34,7 +49,7 @@ TEST(Memlock, AnUnprivilegedUserWith8MiBMoves64MiB) {
     }).join();
 }
 
-TEST(Memlock, ALimitTooLowToStartIsExplained) {
+TEST_F(Memlock, ALimitTooLowToStartIsExplained) {
     for (const rlim_t limit : {0 * kKiB, 16 * kKiB}) {
         Child([limit](Pipe&) {
             become_unprivileged(limit);

@@ -127,11 +127,13 @@ Finding check_userfaultfd(Verdict if_denied) try {
     return {if_denied, "userfaultfd", text.substr(0, split), text.substr(split + 2)};
 }
 
-Finding check_direct_copies(int error) {
-    if (error == 0) return {ok, "process_vm_readv", "large messages within this host take one copy"};
-    return {warning, "process_vm_readv",
+// Shared memory needs the call only for payloads above FI_IBX_DIRECT_LIMIT, which by default none is.
+Finding check_direct_copies(const Machine& machine) {
+    const int error = machine.sibling_read_error;
+    if (error == 0) return {ok, "process_vm_readv", "ranks on this host may use process_vm_readv"};
+    return {machine.settings.direct_limit ? warning : note, "process_vm_readv",
             concat("process_vm_readv is denied (", std::strerror(error),
-                   "), so large messages within this host take two copies"),
+                   "), so within this host FI_IBX_DIRECT_LIMIT has no effect"),
             "set kernel.yama.ptrace_scope=0, and in a container allow the call in its seccomp profile"};
 }
 
@@ -156,7 +158,7 @@ Findings run_checks(const Machine& machine) {
         findings.push_back(check_userfaultfd(if_limited));
     }
     if (machine.settings.link != LinkChoice::verbs) {
-        findings.push_back(check_direct_copies(machine.sibling_read_error));
+        findings.push_back(check_direct_copies(machine));
     }
     if (!loaded) return findings;
     for (const Route& route : machine.routes()) findings.push_back(check_transfers(route));
