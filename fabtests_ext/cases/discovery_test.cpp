@@ -91,6 +91,8 @@ TEST(Discovery, ReturnsWhatWasAskedFor) {
     const Info info = first_info(hints_for({.tx_flags = flags, .rx_flags = FI_COMPLETION}).get());
     EXPECT_EQ(info->tx_attr->op_flags, flags);
     EXPECT_EQ(info->rx_attr->op_flags, FI_COMPLETION);
+    // A caller such as ofi_rxm posts as many buffers as the answer says.
+    EXPECT_EQ(first_info(hints_for({.rx_size = 128}).get())->rx_attr->size, 128U);
 }
 
 TEST(Discovery, AsksOnlyForMemoryModesThatWereOffered) {

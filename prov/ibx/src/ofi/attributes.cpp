@@ -110,7 +110,7 @@ void fill_contexts(fi_info& info, const fi_tx_attr& tx, const fi_rx_attr& rx) {
     info.rx_attr->caps = info.caps & (kReceiveCaps | FI_COLLECTIVE);
     info.rx_attr->op_flags = rx.op_flags;
     info.rx_attr->msg_order = orders;
-    info.rx_attr->size = std::max(rx.size, kMaxQueueSize); // receives are never refused
+    info.rx_attr->size = rx.size ? rx.size : kMaxQueueSize; // receives are never refused
     info.rx_attr->iov_limit = limit(rx.iov_limit, kMaxIov, "iov_limit");
 }
 
