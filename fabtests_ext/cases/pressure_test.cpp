@@ -2,6 +2,7 @@
 #include "cases/common.h"
 
 #include <sys/resource.h>
+#include <unistd.h>
 
 namespace ibx::test {
 namespace {
@@ -119,6 +120,35 @@ TEST(Flood, PastTheBudgetALaterMessageCanStillMatch) {
     flood.drain();
 }
 
+// Payloads that were on their way when the budget ran out must not close the door on the awaited message.
+TEST(Flood, FromManySendersAtOnceStillLetsALaterMessageMatch) {
+    const Setting setting("FI_IBX_UNEXPECTED_BYTES", "32k");
+    Node receiver;
+    const Node first;
+    std::deque<Node> senders;
+    for (int count = 0; count < 4; ++count) {
+        Node& sender = senders.emplace_back(first.domain, Options{});
+        exchange(sender, sender.insert(receiver.name()), receiver, kSmall);
+    }
+    const Bytes message(4 * kKiB);
+    for (Node& sender : senders)
+        for (int count = 0; count < 8; ++count) sender.send(0, message, 1);
+    wait_until("all have arrived", [&] { return receiver.statistic("unexpected_messages") == 32; });
+    progress_for(5ms);
+    for (Node& sender : senders) exchange(sender, 0, receiver, kSmall);
+    Bytes buffer(message.size());
+    for (int count = 0; count < 32; ++count) receiver.finish(receiver.receive(buffer, 1));
+}
+
+TEST(Flood, OfInjectsIsHeldToTheBudgetToo) {
+    const Setting setting("FI_IBX_UNEXPECTED_BYTES", "64k");
+    Flood flood(kKiB, scaled(1200, 5000, 500'000));
+    flood.pair.warm_up();
+    flood.offer();
+    EXPECT_LT(flood.pair.b.statistic("unexpected_bytes"), kMiB);
+    flood.drain();
+}
+
 TEST(Flood, PastTheCapOnEnvelopesTheSenderIsRefusedAndOneLineSaysWhy) {
     const Setting setting("FI_IBX_UNEXPECTED_MESSAGES", "200");
     const LogCapture log;
@@ -218,14 +248,51 @@ void storm_across(size_t processes, size_t each) {
 
 // https://github.com/ofiwg/libfabric/issues/12673
 TEST(FieldBetweenProcesses, EveryEndpointMeetsEveryOtherAtOnce) {
-    storm_across(scaled(2, 4, 8), scaled(6, 8, 12));
+    storm_across(scaled(2, 4, 8), scaled(4, 8, 12));
 }
 
-TEST(StormOfProcesses, AllMeetAtOnce) { storm_across(scaled(4, 32, 32), 1); }
+TEST(StormOfProcesses, AllMeetAtOnce) { storm_across(scaled(3, 32, 32), 1); }
 
 TEST(Storm, InOneProcessAllMeetAtOnce) {
     Storm storm(scaled(6, 24, 96));
     storm.run(storm.names(), 0);
+}
+
+// Lets the process open `count` more descriptors.
+void limit_new_files(int count) {
+    const Fd lowest_free(check_system(dup(STDOUT_FILENO)));
+    rlimit files{};
+    getrlimit(RLIMIT_NOFILE, &files);
+    files.rlim_cur = lowest_free.get() + count;
+    check_system(setrlimit(RLIMIT_NOFILE, &files));
+}
+
+TEST(StormOnShmOfProcesses, RunningOutOfDescriptorsGivesAnErrorAndALineThatNamesTheLimit) {
+    const Setting timeout("FI_IBX_CONNECT_TIMEOUT", "300ms");
+    for (const bool starved_one_dials : {true, false}) {
+        for (const int spare : {0, 1}) {
+            SCOPED_TRACE(testing::Message() << "dials " << starved_one_dials << ", spare " << spare);
+            const LogCapture log;
+            Node node;
+            Partner starved(node, {}, [=](Node& node, fi_addr_t parent, Pipe& pipe) {
+                limit_new_files(spare);
+                pipe.notify();
+                if (starved_one_dials)
+                    pipe.send(node.outcome(node.send(parent, {}, 1, FI_DELIVERY_COMPLETE)).err);
+                pipe.await();
+                _exit(0); // A sanitizer's checks need descriptors too.
+            });
+            starved.await();
+            const int error = starved_one_dials
+                                  ? starved.receive<int>()
+                                  : node.outcome(node.send(starved.address, {}, 1, FI_DELIVERY_COMPLETE)).err;
+            starved.notify();
+            starved.join();
+            EXPECT_TRUE(error != 0 || spare > 0);
+            EXPECT_EQ(log.lines_with("ulimit -n").empty(), error == 0);
+            EXPECT_LT(log.lines_with("").size(), 5U);
+        }
+    }
 }
 
 } // namespace

@@ -80,6 +80,7 @@ struct Endpoint : Hook<> {
     List<Unexpected> spare_messages; // small records, kept for reuse
     size_t spare_count = 0;
     size_t unexpected_bytes = 0;
+    size_t unexpected_injected = 0; // those of the bytes that came in payloads which no sender can keep
     size_t unexpected_count = 0;
     wire::Pressure pressure = wire::Pressure::none;
     bool warned_of_pressure = false;

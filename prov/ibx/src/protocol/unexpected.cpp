@@ -29,10 +29,26 @@ size_t payload_bytes(const Unexpected& message) {
     return message.form == Unexpected::Form::payload ? message.room : 0;
 }
 
-Pressure pressure_at(const Settings& settings, size_t bytes, size_t count) {
-    if (bytes >= settings.unexpected_bytes || count >= settings.unexpected_messages)
+size_t injected_bytes(const Unexpected& message) {
+    return message.room <= kInjectSize ? payload_bytes(message) : 0;
+}
+
+void forget_payload(Endpoint& endpoint, const Unexpected& message) {
+    endpoint.unexpected_bytes -= payload_bytes(message);
+    endpoint.unexpected_injected -= injected_bytes(message);
+}
+
+// The last quarter of the budget is for inject-sized payloads. Larger ones that were already on their way
+// must not use it up, or the one message that the receiver waits for could be refused.
+Pressure pressure_on(const Endpoint& endpoint, size_t (*weigh)(size_t)) {
+    const Settings& settings = endpoint.engine.settings;
+    const size_t budget = settings.unexpected_bytes;
+    const size_t bytes = weigh(endpoint.unexpected_bytes);
+    if (weigh(endpoint.unexpected_count) >= settings.unexpected_messages ||
+        (bytes >= budget && weigh(endpoint.unexpected_injected) >= budget / 4)) {
         return Pressure::refuse_sends;
-    return bytes >= settings.unexpected_bytes / 4 * 3 ? Pressure::envelopes_only : Pressure::none;
+    }
+    return bytes >= budget / 4 * 3 ? Pressure::envelopes_only : Pressure::none;
 }
 
 void tell(Peer& peer, Pressure pressure) {
@@ -44,8 +60,8 @@ void tell(Peer& peer, Pressure pressure) {
 void push_back(Peer& sender) {
     Endpoint& endpoint = sender.endpoint;
     const Settings& settings = endpoint.engine.settings;
-    endpoint.pressure = std::max(endpoint.pressure,
-                                 pressure_at(settings, endpoint.unexpected_bytes, endpoint.unexpected_count));
+    endpoint.pressure =
+        std::max(endpoint.pressure, pressure_on(endpoint, [](size_t amount) { return amount; }));
     if (endpoint.pressure <= sender.session.pressure_to_tell) return;
     tell(sender, endpoint.pressure);
     if (endpoint.pressure == Pressure::refuse_sends && !std::exchange(endpoint.warned_of_pressure, true)) {
@@ -59,9 +75,7 @@ void push_back(Peer& sender) {
 
 // Relief comes an eighth below each threshold, so that it does not flutter.
 void relieve(Endpoint& endpoint) {
-    const auto padded = [](size_t amount) { return amount + amount / 7; };
-    const Pressure eased = pressure_at(endpoint.engine.settings, padded(endpoint.unexpected_bytes),
-                                       padded(endpoint.unexpected_count));
+    const Pressure eased = pressure_on(endpoint, [](size_t amount) { return amount + amount / 7; });
     if (eased >= endpoint.pressure) return;
     endpoint.pressure = eased;
     for (Peer& peer : endpoint.peers) {
@@ -98,6 +112,7 @@ Unexpected& keep_unexpected(Peer& peer, const wire::Envelope& envelope, size_t l
     ++peer.unexpected;
     ++endpoint.unexpected_count;
     endpoint.unexpected_bytes += payload_bytes(message);
+    endpoint.unexpected_injected += injected_bytes(message);
     push_back(peer);
     return message;
 }
@@ -120,7 +135,7 @@ void drop(Unexpected& message) noexcept {
     if (peer.session.arriving_message == &message) peer.session.arriving_message = nullptr;
     --peer.unexpected;
     --endpoint.unexpected_count;
-    endpoint.unexpected_bytes -= payload_bytes(message);
+    forget_payload(endpoint, message);
     if (endpoint.pressure != Pressure::none) relieve(endpoint);
 
     if (message.room > kSmallRoom || endpoint.spare_count == kMostSpares) return deallocate(message);
@@ -147,7 +162,7 @@ void drop_incomplete(Peer& peer) noexcept {
     }
     for (Unexpected& message : endpoint.claimed) {
         if (!depends_on(message, peer)) continue;
-        endpoint.unexpected_bytes -= payload_bytes(message);
+        forget_payload(endpoint, message);
         message.form = Unexpected::Form::lost;
     }
 }
