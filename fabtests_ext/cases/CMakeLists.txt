@@ -38,10 +38,13 @@ set(shm ${provider} FI_IBX_LINK=shm)
 set(infiniband ${provider}/sim FI_IBX_LINK=verbs IBX_SIM=infiniband)
 set(iwarp ${provider}/sim FI_IBX_LINK=verbs IBX_SIM=iwarp)
 foreach(link shm infiniband iwarp)
-    add_blackbox_run(${link} FILTER "-*Threads*.*" LABELS native SETTINGS ${${link}})
+    add_blackbox_run(${link} FILTER "-*Threads*.*:*InTheKernel*.*" LABELS native SETTINGS ${${link}})
     add_blackbox_run(${link}.threads FILTER "*Threads*.*" LABELS native threads SETTINGS ${${link}})
 endforeach()
-add_blackbox_run(verbs THROUGH ${PROJECT_SOURCE_DIR}/scripts/on-verbs FILTER "*"
+# An emulated guest is slow, so it leaves out what no link has a part in, and what measures processor time.
+set(native_only "Misuse*:WrongState*:Settings.*Value*:Settings.*Spellings*:Settings.Sizes*:Sources*:Self*")
+string(APPEND native_only ":CompletionQueue*:Atomics.EveryType*:Matching*:MultiReceive*:*Natively*")
+add_blackbox_run(verbs THROUGH ${PROJECT_SOURCE_DIR}/scripts/on-verbs FILTER "-${native_only}"
     LABELS verbs SETTINGS ${provider} FI_IBX_LINK=verbs GUEST_TIMEOUT=800)
 
 add_test(NAME blackbox.exports COMMAND ${CMAKE_NM} --dynamic --defined-only $<TARGET_FILE:ibx>)

@@ -6,10 +6,15 @@ namespace ibx::test {
 
 std::vector<size_t> telling_sizes() {
     std::vector<size_t> sizes{0, 1, 8, 33, 200, 1024, 1025, 4096, 8193, 64 * kKiB + 1, kLarge};
-    if (scaled(0, 1, 1) == 0) return sizes;
+    if (!thorough()) return sizes;
     for (size_t power = 16; power <= kMiB; power *= 2)
         sizes.insert(sizes.end(), {power - 1, power, power + 1});
     return sizes;
+}
+
+std::vector<fi_ep_type> endpoint_types() {
+    if (!thorough()) return {FI_EP_RDM};
+    return {FI_EP_RDM, FI_EP_MSG};
 }
 
 std::string type_name(const testing::TestParamInfo<fi_ep_type>& type) {

@@ -15,7 +15,10 @@ constexpr uint64_t kAnyTag = ~uint64_t{0};
 // Sizes on both sides of the points where a link or the protocol changes method.
 std::vector<size_t> telling_sizes();
 
-// Tests of this fixture run on FI_EP_RDM and on FI_EP_MSG.
+// Whether to try every variant of a case. On a kernel's adapter only a long run does.
+inline bool thorough() { return scaled(0, 1, 1) == 1; }
+
+// Tests of this fixture run on FI_EP_RDM and, if thorough(), on FI_EP_MSG.
 class EitherType : public testing::TestWithParam<fi_ep_type> {
 protected:
     static Options with(Options options = {}) {
@@ -23,11 +26,12 @@ protected:
         return options;
     }
 };
+std::vector<fi_ep_type> endpoint_types();
 std::string type_name(const testing::TestParamInfo<fi_ep_type>& type);
 
 #define IBX_SUITE_ON_EITHER_TYPE(Suite) \
     using Suite = EitherType;           \
-    INSTANTIATE_TEST_SUITE_P(, Suite, testing::Values(FI_EP_RDM, FI_EP_MSG), type_name)
+    INSTANTIATE_TEST_SUITE_P(, Suite, testing::ValuesIn(endpoint_types()), type_name)
 
 template <class Value>
 Buffer bytes_of(Value& value) {

@@ -178,7 +178,7 @@ TEST_P(Levels, BuffersAreFreeOnceTheEndpointIsClosed) {
         const Setting rendezvous("FI_IBX_RENDEZVOUS", method);
         const Setting timeout("FI_IBX_CLOSE_TIMEOUT", "20ms");
         Pair pair(with());
-        const Bytes message = pattern(4 * kMiB, 1);
+        const Bytes message = pattern(scaled(1, 4, 64) * kMiB, 1);
         Bytes buffer(message.size());
         Operation sent = pair.a.send(pair.to_b, message, 1);
         pair.b.await_arrival(1);

@@ -43,7 +43,7 @@ void trade(Pipe& pipe, size_t large) {
     pipe.send(window.remote);
     const auto remote = pipe.receive<Remote>();
 
-    for (const size_t size : {kSmall, large, large}) {
+    for (const size_t size : {kSmall, kLarge, large}) {
         const Bytes message = pattern(size, size);
         Bytes buffer(size);
         Operation received = node.receive(buffer, 1);
@@ -81,6 +81,8 @@ std::pair<Address, Address> broker(Child& first, Child& second) {
 TEST(FieldOnShmBetweenProcesses, DeniedCrossMemoryCallsCostOnlySpeed) {
     for (const bool both : {false, true}) {
         const LogCapture log;
+        // The second round makes sure that the calls are tried, whatever sizes the link uses them for.
+        const Setting direct("FI_IBX_DIRECT_LIMIT", both ? "1k" : nullptr);
         const auto trader = [](bool denied) {
             return [denied](Pipe& pipe) {
                 if (denied) deny_cross_memory_calls();

@@ -126,8 +126,8 @@ TEST_P(Counters, AFailureCountsAsAnErrorAndEndsAWait) {
 // https://github.com/ofiwg/libfabric/pull/9332
 TEST(FieldBetweenProcesses, ARefusedInjectCountsNowhere) {
     for (const int mr_mode : {kProviderKeys, kApplicationKeys}) {
-        const Options options{.mr_mode = mr_mode, .counted = FI_WRITE};
-        const uint64_t count = scaled(3000, 100'000, 100'000);
+        const Options options{.mr_mode = mr_mode, .tx_size = scaled(64, 0, 0), .counted = FI_WRITE};
+        const uint64_t count = scaled(400, 100'000, 100'000);
         Node node(options);
         Partner target(node, options, [count](Node& node, fi_addr_t, Pipe& pipe) {
             std::vector<uint64_t> words(count);

@@ -65,6 +65,14 @@ TEST_P(MultiReceive, TheReleaseIsReportedEvenWhenMessagesAreNot) {
     expect_quiet(pair.b);
 }
 
+TEST_P(MultiReceive, AnEmptyMessageTakesNoRoomAndStillHasAPlace) {
+    Pair pair(with({.more_caps = FI_MULTI_RECV}));
+    Bytes buffer(1024);
+    post_buffer(pair.b, buffer);
+    for (const size_t size : {64, 0, 64}) inject(pair, size, 1);
+    for (const size_t offset : {0, 64, 64}) EXPECT_EQ(pair.b.finish(&buffer).buf, &buffer[offset]);
+}
+
 TEST_P(MultiReceive, CancellingReleasesTheBuffer) {
     Pair pair(with({.more_caps = FI_MULTI_RECV}));
     set_minimum(pair.b, 64);

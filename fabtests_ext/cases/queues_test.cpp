@@ -266,5 +266,49 @@ TEST(ErrorEntries, MayBeReadIntoTheSameStructAgain) {
     }
 }
 
+TEST(AddressVector, AnAddressInsertedTwiceOutlivesOneRemoval) {
+    Pair pair;
+    const fi_addr_t again = pair.a.insert(pair.b.name());
+    pair.warm_up();
+    check(fi_av_remove(pair.a.av.get(), &pair.to_b, 1, 0));
+    Operation directed = pair.a.receive({}, 1, 0, again);
+    pair.b.inject(pair.to_a, {}, 1);
+    EXPECT_EQ(pair.a.finish(directed).source, again);
+    exchange(pair.a, again, pair.b, kLarge);
+}
+
+TEST(AddressVector, RemovalsOnBothSidesAmidTrafficLoseNothing) {
+    Pair pair;
+    Node* const nodes[] = {&pair.a, &pair.b};
+    const Address names[] = {pair.a.name(), pair.b.name()};
+    const Bytes message = pattern(kLarge, 1);
+    Bytes buffer(kLarge);
+    for (size_t round = 0; round < scaled(8, 64, 5000); ++round) {
+        Node& sender = *nodes[round / 8 % 2];
+        Node& receiver = *nodes[1 - round / 8 % 2];
+        Operation sent = sender.send(0, View(message).first(round % 3 == 0 ? kLarge : kSmall), round);
+        fi_addr_t only = 0;
+        for (size_t side = 0; side < 2; ++side)
+            if ((round >> side & 1) != 0) check(fi_av_remove(nodes[side]->av.get(), &only, 1, 0));
+        for (size_t poll = 0; poll < round % 7; ++poll) progress();
+        const Completion entry = receiver.finish(receiver.receive(buffer, 0, kAnyTag));
+        ASSERT_EQ(entry.tag, round);
+        check_pattern(View(buffer).first(entry.len), 1);
+        sender.finish(sent);
+        for (size_t poll = 0; poll < round % 5; ++poll) progress();
+        for (size_t side = 0; side < 2; ++side)
+            if ((round >> side & 1) != 0)
+                require(nodes[side]->insert(names[1 - side]) == 0, "the index is reused");
+    }
+}
+
+TEST(AddressVector, RemovingAPeerFreesIt) {
+    Pair pair;
+    pair.warm_up();
+    check(fi_av_remove(pair.a.av.get(), &pair.to_b, 1, 0));
+    wait_until("the peer is freed", [&] { return pair.a.statistic("peers") == 0; });
+    expect_quiet(pair.b);
+}
+
 } // namespace
 } // namespace ibx::test

@@ -13,12 +13,16 @@ struct Mode {
 struct Rma : testing::TestWithParam<Mode> {
     Options options{.type = GetParam().type, .more_caps = FI_FENCE, .mr_mode = GetParam().mr_mode};
 };
-INSTANTIATE_TEST_SUITE_P(, Rma,
-                         testing::Values(Mode{"ProviderKeys", FI_EP_RDM, kProviderKeys},
-                                         Mode{"ApplicationKeys", FI_EP_RDM, kApplicationKeys},
-                                         Mode{"ProviderKeysAndOffsetsOnMsg", FI_EP_MSG, FI_MR_PROV_KEY},
-                                         Mode{"ApplicationKeysAndAddressesOnMsg", FI_EP_MSG,
-                                              FI_MR_VIRT_ADDR}),
+
+std::vector<Mode> modes() {
+    std::vector<Mode> all{{"ProviderKeys", FI_EP_RDM, kProviderKeys},
+                          {"ApplicationKeysAndAddressesOnMsg", FI_EP_MSG, FI_MR_VIRT_ADDR},
+                          {"ApplicationKeys", FI_EP_RDM, kApplicationKeys},
+                          {"ProviderKeysAndOffsetsOnMsg", FI_EP_MSG, FI_MR_PROV_KEY}};
+    if (!thorough()) all.resize(2);
+    return all;
+}
+INSTANTIATE_TEST_SUITE_P(, Rma, testing::ValuesIn(modes()),
                          [](const auto& mode) { return std::string(mode.param.name); });
 
 constexpr size_t kMargin = 13;
@@ -286,6 +290,30 @@ TEST(Regions, AClosedProviderKeyDoesNotOpenItsSuccessor) {
     const Bytes bytes(kSmall);
     EXPECT_NE(pair.a.outcome(pair.a.write(pair.to_b, bytes, stale, FI_DELIVERY_COMPLETE)).err, 0);
     EXPECT_TRUE(is_blank(memory));
+}
+
+TEST(Regions, ClosingOneEndsAllAccessThoughTransfersAreUnderWay) {
+    for (const int mr_mode : {kProviderKeys, kApplicationKeys}) {
+        for (const int polls : {0, 2}) {
+            Pair pair({.mr_mode = mr_mode});
+            pair.warm_up();
+            const size_t size = scaled(kMiB, 4 * kMiB, 64 * kMiB);
+            const Bytes bytes = pattern(size, 1);
+            Bytes sink(size);
+            Window written(pair.b, size);
+            Window read(pair.b, size, 2);
+            Operation reading = pair.a.read(pair.to_b, sink, read.remote);
+            Operation writing = pair.a.write(pair.to_b, bytes, written.remote, FI_DELIVERY_COMPLETE);
+            for (int poll = 0; poll < polls; ++poll) progress();
+            EXPECT_EQ(try_close(read.region.mr), 0);
+            fill(read.bytes, 3);
+            EXPECT_EQ(try_close(written.region.mr), 0);
+            fill(written.bytes, 3);
+            if (pair.a.outcome(reading).err == 0) check_pattern(sink, 2);
+            pair.a.outcome(writing);
+            check_pattern(written.bytes, 3);
+        }
+    }
 }
 
 TEST(Regions, BasicModeAndTheOtherRegistrationCallsWork) {

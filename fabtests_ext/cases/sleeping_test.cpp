@@ -3,6 +3,7 @@
 
 #include <sys/epoll.h>
 
+#include <csignal>
 #include <random>
 
 namespace ibx::test {
@@ -260,26 +261,53 @@ Clock::duration processor_time() {
     return time.tv_sec * 1s + time.tv_nsec * 1ns;
 }
 
-TEST(SleepingOnShmBetweenProcesses, SixtyFourIdlePeersCostUnderOnePercentOfACore) {
-    constexpr size_t kPeers = 64;
-    Node first;
-    Partner sleeper(first, {.wait = FI_WAIT_UNSPEC}, [](Node& node, fi_addr_t, Pipe& pipe) {
-        for (size_t peer = 0; peer < kPeers; ++peer) node.finish(node.receive({}, 1));
-        fi_cq_tagged_entry entry;
-        fi_cq_sread(node.cq.get(), &entry, 1, nullptr, 100);
-        const auto before = processor_time();
-        EXPECT_EQ(fi_cq_sread(node.cq.get(), &entry, 1, nullptr, 1000), -FI_EAGAIN);
-        pipe.send(processor_time() - before);
-    });
+// The figure is for the whole process, so it includes what the peers cost.
+TEST(SleepingNatively, SixtyFourIdlePeersCostUnderOnePercentOfACore) {
+    Node sleeper({.wait = FI_WAIT_UNSPEC});
+    const Node first;
     std::deque<Node> peers;
-    for (size_t count = 0; count < kPeers; ++count) {
+    for (size_t count = 0; count < 64; ++count) {
         Node& peer = peers.emplace_back(first.domain, Options{});
-        peer.inject(peer.insert(sleeper.name), {}, 1);
+        peer.pause();
+        exchange(peer, peer.insert(sleeper.name()), sleeper, kSmall);
     }
-    sleeper.sleep_until_readable();
-    const auto used = sleeper.receive<Clock::duration>();
+    fi_cq_tagged_entry entry;
+    fi_cq_sread(sleeper.cq.get(), &entry, 1, nullptr, 100);
+    const auto before = processor_time();
+    EXPECT_EQ(fi_cq_sread(sleeper.cq.get(), &entry, 1, nullptr, 1000), -FI_EAGAIN);
+    const auto used = processor_time() - before;
     std::printf("one second of sleep took %ld us of processor time\n", long(used / 1us));
     EXPECT_LT(used, 10ms);
+}
+
+TEST(SleepingProcesses, AreWokenByAPeersDeath) {
+    Node node({.wait = FI_WAIT_FD});
+    Partner victim(node, {}, echo);
+    round_trip(node, victim.address, kSmall);
+    EventLoop loop(*node.domain, &node.cq->fid);
+    node.receive({}, 1, 0, victim.address);
+    wait_until("it may sleep", [&] { return loop.may_sleep(); });
+    victim.kill();
+    EXPECT_TRUE(loop.is_woken_within(kPatienceMs));
+    EXPECT_NE(loop_for_entry(node, loop).err, 0);
+}
+
+TEST(SleepingOnShmProcesses, RideOutSignalsAndMayExitWithEverythingOpen) {
+    Node node;
+    Partner sleeper(node, {.wait = FI_WAIT_UNSPEC}, [](Node& node, fi_addr_t parent, Pipe& pipe) {
+        std::signal(SIGUSR1, [](int) {});
+        node.finish(node.send(parent, {}, 1, FI_DELIVERY_COMPLETE));
+        node.receive({}, 1);
+        pipe.notify();
+        sleep_for_entry(node);
+        std::exit(0);
+    });
+    sleeper.await();
+    for (int count = 0; count < 5; ++count) {
+        progress_for(2ms);
+        check_system(kill(sleeper.pid(), SIGUSR1));
+    }
+    node.inject(sleeper.address, {}, 1);
     sleeper.join();
 }
 
