@@ -1,6 +1,7 @@
 // FI_EP_MSG: listening, connecting, rejecting and shutting down.
 #include "cases/common.h"
 
+#include <ifaddrs.h>
 #include <netinet/in.h>
 
 namespace ibx::test {
@@ -75,14 +76,12 @@ TEST_F(Connection, ARejectionCarriesItsData) {
 }
 
 TEST_F(Connection, IsRefusedWhereNothingListens) {
-    const Setting timeout("FI_IBX_CONNECT_TIMEOUT", "200ms");
-    Node impatient(kConnected);
     listener.pep.reset();
-    Operation received = impatient.receive({}, 1);
-    check(fi_connect(impatient.ep(), &name.storage, nullptr, 0));
-    EXPECT_EQ(next_event(impatient.eq.get()).error, FI_ECONNREFUSED);
-    EXPECT_NE(impatient.outcome(received).err, 0);
-    EXPECT_LT(fi_inject(impatient.ep(), "", 0, 0), 0);
+    Operation received = client.receive({}, 1);
+    check(fi_connect(client.ep(), &name.storage, nullptr, 0));
+    EXPECT_EQ(next_event(client.eq.get()).error, FI_ECONNREFUSED);
+    EXPECT_NE(client.outcome(received).err, 0);
+    EXPECT_LT(fi_inject(client.ep(), "", 0, 0), 0);
 }
 
 TEST_F(Connection, TimesOutWhenTheServerNeverAnswers) {
@@ -93,22 +92,18 @@ TEST_F(Connection, TimesOutWhenTheServerNeverAnswers) {
 }
 
 TEST_F(Connection, AnRdmEndpointIsNoListener) {
-    const Setting timeout("FI_IBX_CONNECT_TIMEOUT", "200ms");
     Pair pair;
-    Node impatient(kConnected);
     const Address wrong = pair.a.name();
-    check(fi_connect(impatient.ep(), &wrong.storage, nullptr, 0));
-    EXPECT_NE(next_event(impatient.eq.get()).error, 0);
+    check(fi_connect(client.ep(), &wrong.storage, nullptr, 0));
+    EXPECT_NE(next_event(client.eq.get()).error, 0);
     pair.warm_up();
 }
 
 TEST_F(Connection, ClosingTheListenerRefusesWaitingRequests) {
-    const Setting timeout("FI_IBX_CONNECT_TIMEOUT", "1s");
-    Node impatient(kConnected);
-    check(fi_connect(impatient.ep(), &name.storage, nullptr, 0));
+    check(fi_connect(client.ep(), &name.storage, nullptr, 0));
     progress_for(20ms);
     EXPECT_EQ(try_close(listener.pep), 0);
-    EXPECT_NE(next_event(impatient.eq.get()).error, 0);
+    EXPECT_NE(next_event(client.eq.get()).error, 0);
 }
 
 TEST_F(Connection, ClosingAnEndpointUnacceptedRefusesItsRequest) {
@@ -228,6 +223,29 @@ TEST(Addresses, ByNumberAndByWildcard) {
     connect_by_name("0.0.0.0", host.c_str());
 }
 
+TEST(AddressesOnShm, OnePeerUnderTwoNamesGetsEverythingInOrder) {
+    for (const bool server_speaks_first : {false, true}) {
+        Node server(std::make_shared<Domain>(first_info(hints_for({}).get(), nullptr, "0", FI_SOURCE)), {});
+        Node client;
+        const fi_addr_t by_loopback = client.insert(Address::parse("127.0.0.1", server.name().port()));
+        const fi_addr_t by_own_name = client.insert(server.name());
+        const fi_addr_t to_client = server.insert(client.name());
+        Operation directed = client.receive({}, 1, 0, by_loopback);
+        if (server_speaks_first) server.finish(server.send(to_client, {}, 1, FI_DELIVERY_COMPLETE));
+
+        for (uint64_t number = 0; number < 6; ++number) {
+            client.inject(by_loopback, {}, 2 * number);
+            client.inject(by_own_name, {}, 2 * number + 1);
+        }
+        for (uint64_t parity : {0, 1})
+            for (uint64_t number = 0; number < 6; ++number)
+                EXPECT_EQ(server.finish(server.receive({}, parity, ~uint64_t{1}, to_client)).tag,
+                          2 * number + parity);
+        if (!server_speaks_first) server.inject(to_client, {}, 1);
+        client.finish(directed);
+    }
+}
+
 TEST(AddressesOnShm, ByHostNameAndLoopback) {
     connect_by_name("localhost", "localhost");
     connect_by_name(nullptr, "localhost");
@@ -236,18 +254,29 @@ TEST(AddressesOnShm, ByHostNameAndLoopback) {
     connect_by_name("::", "::1");
 }
 
-// The IPv6 source addresses on offer that are link-local, or that are not.
+// The IPv6 addresses that ibx takes as a source and that are link-local, or that are not.
 std::vector<Address> ipv6_sources(bool link_local) {
-    const Info hints = hints_for({});
-    hints->addr_format = FI_SOCKADDR_IN6;
-    Info all;
-    fi_getinfo(kApiVersion, nullptr, nullptr, 0, hints.get(), out(all));
     std::vector<Address> sources;
-    for (const fi_info* entry = all.get(); entry != nullptr; entry = entry->next) {
+    const auto consider = [&](const Info& hints) {
+        Info info;
+        if (fi_getinfo(kApiVersion, nullptr, nullptr, 0, hints.get(), out(info)) != 0) return;
         Address source;
-        std::memcpy(&source.storage, entry->src_addr, entry->src_addrlen);
+        std::memcpy(&source.storage, info->src_addr, info->src_addrlen);
         if (source.host().starts_with("fe80") == link_local) sources.push_back(source);
+    };
+    const Info any = hints_for({});
+    any->addr_format = FI_SOCKADDR_IN6;
+    consider(any);
+
+    ifaddrs* interfaces = nullptr;
+    check_system(getifaddrs(&interfaces));
+    for (const ifaddrs* entry = interfaces; entry != nullptr; entry = entry->ifa_next) {
+        if (entry->ifa_addr == nullptr || entry->ifa_addr->sa_family != AF_INET6) continue;
+        Address own;
+        std::memcpy(&own.storage, entry->ifa_addr, sizeof(sockaddr_in6));
+        consider(hints_for({.source = own}));
     }
+    freeifaddrs(interfaces);
     return sources;
 }
 
@@ -262,7 +291,7 @@ TEST(Addresses, Ipv6ServesBothEndpointTypes) {
 }
 
 // https://github.com/ofiwg/libfabric/issues/5466
-TEST(FieldOnVerbs, ALinkLocalAddressWorksOrFailsByTheDeadline) {
+TEST(FieldOnVerbsInTheKernel, ALinkLocalAddressWorksOrFailsByTheDeadline) {
     const Setting timeout("FI_IBX_CONNECT_TIMEOUT", "2s");
     const auto sources = ipv6_sources(true);
     if (sources.empty()) GTEST_SKIP() << "the adapter has no link-local IPv6 address";
@@ -273,10 +302,12 @@ TEST(FieldOnVerbs, ALinkLocalAddressWorksOrFailsByTheDeadline) {
     reinterpret_cast<sockaddr_in6&>(name.storage).sin6_scope_id = 4242;
     const LogCapture log;
     Operation received = b.receive({}, 1);
-    if (a.outcome(a.send(a.insert(name), {}, 1, FI_DELIVERY_COMPLETE)).err == 0)
+    if (a.outcome(a.send(a.insert(name), {}, 1, FI_DELIVERY_COMPLETE)).err == 0) {
         b.finish(received);
-    else
+        exchange(b, b.insert(a.name()), a, kSmall);
+    } else {
         EXPECT_FALSE(log.lines_with("fe80").empty());
+    }
 }
 
 TEST(ConnectionBetweenProcesses, AKilledClientEndsTheServersOperations) {

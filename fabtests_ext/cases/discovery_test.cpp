@@ -111,7 +111,6 @@ TEST(Discovery, RefusesWhatItCannotDo) {
         {"device memory", [](fi_info& hints) { hints.caps |= FI_HMEM; }},
         {"triggers", [](fi_info& hints) { hints.caps |= FI_TRIGGER; }},
         {"multicast", [](fi_info& hints) { hints.caps |= FI_MULTICAST; }},
-        {"multicast", [](fi_info& hints) { hints.caps |= FI_MULTICAST; }},
         {"larger injects", [](fi_info& hints) { hints.tx_attr->inject_size = 1025; }},
         {"more send iovecs", [](fi_info& hints) { hints.tx_attr->iov_limit = 9; }},
         {"more receive iovecs", [](fi_info& hints) { hints.rx_attr->iov_limit = 9; }},

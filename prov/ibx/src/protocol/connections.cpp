@@ -118,8 +118,8 @@ Verdict judge(const Peer* peer, const Hello& hello, const Request& request) {
     // A request that is newer than the connection means that the peer has lost it, unless it takes this
     // endpoint, under another address, for a stranger.
     const bool newer = static_cast<int32_t>(hello.serial - peer->serial) > 0;
-    const Address dialled = request.local_address();
-    return newer && dialled == endpoint.name ? Verdict::welcome : Verdict::duplicate;
+    const bool same_address = request.local_address().same_host(peer->connection->local_address());
+    return newer && same_address ? Verdict::welcome : Verdict::duplicate;
 }
 
 void make_way(Peer& peer, const Hello& hello) {
