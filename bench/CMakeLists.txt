@@ -32,4 +32,17 @@ if(UCX_FOUND)
     add_bench_program(ibx_bench_ucx ucx ucx::ucp ucx::ucs)
 endif()
 
+add_test(NAME bench.driver COMMAND /usr/bin/python3 -B -m unittest driver.tests WORKING_DIRECTORY ${CMAKE_CURRENT_SOURCE_DIR})
+set_tests_properties(bench.driver PROPERTIES LABELS native TIMEOUT 300)
+
+# The recorded counts belong to one compiler and one set of flags.
+if(CMAKE_BUILD_TYPE STREQUAL Release AND NOT IBX_SANITIZE AND CMAKE_SYSTEM_PROCESSOR STREQUAL x86_64
+   AND "${CMAKE_CXX_COMPILER_ID} ${CMAKE_CXX_COMPILER_VERSION}" MATCHES "^GNU 12\\.")
+    add_test(NAME bench.instructions COMMAND ${CMAKE_CURRENT_SOURCE_DIR}/count --build ${PROJECT_BINARY_DIR}
+        --link shm --only ibx --baseline ${CMAKE_CURRENT_SOURCE_DIR}/baseline.json)
+    set_tests_properties(bench.instructions PROPERTIES LABELS native TIMEOUT 300)
+else()
+    message(STATUS "bench.instructions is left out: its baseline is for GCC 12, Release, x86-64")
+endif()
+
 add_subdirectory(memory)

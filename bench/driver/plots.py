@@ -22,7 +22,8 @@ def size_label(size: float, _position: object) -> str:
 def draw_figures(axes: Any, results: Results, cases: list[str]) -> None:
     for index, name in enumerate(results.libraries):
         figures = {size_of(case): figure for case in cases if (figure := results.figure(case, name))}
-        style = {"linewidth": 2.2, "color": "black", "zorder": 3} if name == "ibx" else {"linewidth": 1.1, "color": f"C{index - 1 if index else 9}"}
+        own = name == "ibx"
+        style = {"linewidth": 2.2 if own else 1.1, "color": "black" if own else f"C{index}", "zorder": 2 + own}
         (line,) = axes.plot(list(figures), [each.median for each in figures.values()], label=name, **style)
         axes.fill_between(list(figures), [each.low for each in figures.values()],
                           [each.high for each in figures.values()], color=line.get_color(), alpha=0.15, linewidth=0)

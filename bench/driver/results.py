@@ -100,7 +100,8 @@ class Results:
             loses = ratio and (ratio.value > 1) == self.lower_is_better(case)
             verdict = f"{ratio.value:.2f} {ratio.peer}{' (behind)' if loses else ''}" if ratio else "-"
             placed = [part.against(case) if ratio else None for part in placements.values()]
-            rows.append([case, self.unit(case), *figures, verdict, *(f"{each.value:.2f}" if each else "-" for each in placed)])
+            split = [f"{each.value:.2f}" if each else "-" for each in placed]
+            rows.append([case, self.unit(case), *figures, verdict, *split])
         return rows
 
 

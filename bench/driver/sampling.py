@@ -87,7 +87,8 @@ class Server:
         return BenchError(f"{self.contender.name}: {what}\n{self.read_log()[-2000:]}".rstrip())
 
 
-def list_cases(contender: Contender, arguments: list[str], patterns: list[str], options: argparse.Namespace) -> list[str]:
+def list_cases(contender: Contender, arguments: list[str], patterns: list[str],
+               options: argparse.Namespace) -> list[str]:
     listing = subprocess.run([*contender.command(options), *arguments, "--benchmark_list_tests"],
                              stdout=subprocess.PIPE, text=True, check=False)
     cases = ["/".join(line.split("/")[:2]) for line in listing.stdout.split()]

@@ -1,9 +1,12 @@
 """What ibx sets out to achieve, and whether one run shows it."""
 
+import operator
 from collections.abc import Iterator
 from dataclasses import dataclass
 
 from .results import Ratio, Results, table
+
+RELATIONS = {"<": operator.lt, "<=": operator.le, ">=": operator.ge}
 
 Counts = dict[str, dict[str, float]]
 
@@ -17,8 +20,7 @@ class Verdict:
 
     @property
     def met(self) -> bool:
-        relations = {"<": self.measured < self.bound, "<=": self.measured <= self.bound, ">=": self.measured >= self.bound}
-        return relations[self.relation]
+        return bool(RELATIONS[self.relation](self.measured, self.bound))
 
 
 def verdict_table(verdicts: list[Verdict]) -> str:
