@@ -101,12 +101,15 @@ def read_outcome(job: Job, lines: Iterator[str]) -> Outcome:
     return Outcome(job, TIMED_OUT, f"{output}The job never ended, or never began.\n", 0)
 
 
-def report(entry: Entry, outcomes: list[Outcome], site: Site, options: argparse.Namespace) -> bool:
+def judge(entry: Entry, lines: Iterator[str], site: Site, options: argparse.Namespace) -> bool:
+    outcomes = []
+    for job in entry.row.jobs:
+        outcomes.append(outcome := read_outcome(job, lines))
+        if outcome.fault() or options.verbose:
+            print(f"--- {outcome.fault() or 'passed'}: {job.command}\n{outcome.output}", file=sys.stderr)
+
     totals = statistics(outcomes)
     failed = [outcome for outcome in outcomes if outcome.fault()]
-    for outcome in outcomes if options.verbose else failed:
-        print(f"--- {outcome.fault() or 'passed'}: {outcome.job.command}\n{outcome.output}", file=sys.stderr)
-
     fault = failed[0].fault() if failed else None
     if not fault and options.provider == "ibx":
         fault = path_fault(totals, site.links, entry.row.evidence)
@@ -135,10 +138,7 @@ def run(entries: list[Entry], site: Site, options: argparse.Namespace) -> bool:
         command, stdout=subprocess.PIPE, text=True, errors="replace", env=guest_limit | os.environ
     ) as shell:
         assert shell.stdout
-        verdicts = [
-            report(entry, [read_outcome(job, shell.stdout) for job in entry.row.jobs], site, options)
-            for entry in entries
-        ]
+        verdicts = [judge(entry, shell.stdout, site, options) for entry in entries]
         shell.stdout.read()
     return all(verdicts)
 
