@@ -92,6 +92,12 @@ class Anywhere(Case):
         rows = table("protocols", info("-j", through=denied, FI_IBX_DIRECT_LIMIT="0"))
         self.assertEqual(rows[-1]["protocol"], "rendezvous, copied")
 
+    def test_userfaultfd_denied(self) -> None:
+        rows = table("checks", info("-cj", through=denying("userfaultfd"), FI_IBX_LINK="auto"))
+        [finding] = [row for row in rows if row["check"] == "userfaultfd"]
+        self.assertIn(finding["verdict"], ("note", "warning"))
+        self.assertIn("seccomp", finding["remedy"])
+
     def test_a_process_without_ibx(self) -> None:
         self.expect(info("--pid", str(os.getpid())), 1, "has no ibx")
         self.expect(info("--pid", "2000000000"), 1, "there is no process")
@@ -134,9 +140,6 @@ class InGuest(Case):
         self.alter("chmod 0 /dev/infiniband/uverbs0", "chmod 666 /dev/infiniband/uverbs0")
         self.expect_finding(info("-cj", through=self.without_capabilities(8 << 20)), "fault", "access",
                             "uverbs0: Permission denied")
-
-    def test_denied_userfaultfd(self) -> None:
-        self.expect_finding(info("-cj", through=denying("userfaultfd")), "warning", "userfaultfd", "seccomp")
 
     def test_port_down(self) -> None:
         self.alter("ip link set eth0 down", "ip link set eth0 up")

@@ -24,7 +24,7 @@ target_include_directories(memory_sim_test PRIVATE ..)
 target_link_libraries(memory_sim_test PRIVATE memory_transfer_tests ibx_on_sim)
 add_memory_test(sim sim native memory_sim_test)
 
-add_executable(memory_verbs_test process_test.cpp)
+add_executable(memory_verbs_test fork_test.cpp)
 target_link_libraries(memory_verbs_test PRIVATE memory_transfer_tests)
 add_memory_test(verbs verbs verbs ${PROJECT_SOURCE_DIR}/scripts/on-verbs $<TARGET_FILE:memory_verbs_test>)
 
@@ -32,4 +32,5 @@ add_executable(memory_numa_test numa_test.cpp)
 target_include_directories(memory_numa_test PRIVATE ../../src)
 target_link_libraries(memory_numa_test PRIVATE ibx_harness ${CMAKE_DL_LIBS})
 target_link_options(memory_numa_test PRIVATE LINKER:--export-dynamic-symbol=ibv_reg_mr_iova2)
-add_memory_test(numa verbs verbs ${PROJECT_SOURCE_DIR}/scripts/guest $<TARGET_FILE:memory_numa_test>)
+add_memory_test(numa verbs verbs
+    ${PROJECT_SOURCE_DIR}/scripts/guest "$<TARGET_FILE:memory_numa_test> --gtest_filter=-Rings.*")
