@@ -32,8 +32,11 @@ if(UCX_FOUND)
     add_bench_program(ibx_bench_ucx ucx ucx::ucp ucx::ucs)
 endif()
 
+set(compare ${CMAKE_CURRENT_SOURCE_DIR}/compare --build ${PROJECT_BINARY_DIR} --rounds 1 --repeats 1
+    --seconds 0.0001 --timeout 120)
 add_test(NAME bench.driver COMMAND /usr/bin/python3 -B -m unittest driver.tests WORKING_DIRECTORY ${CMAKE_CURRENT_SOURCE_DIR})
-set_tests_properties(bench.driver PROPERTIES LABELS native TIMEOUT 300)
+add_test(NAME bench.shm COMMAND ${compare} --link shm --only ibx ".*/(1|8|16|1000|65536)" iovec)
+set_tests_properties(bench.driver bench.shm PROPERTIES LABELS native TIMEOUT 300)
 
 # The recorded counts belong to one compiler and one set of flags.
 if(CMAKE_BUILD_TYPE STREQUAL Release AND NOT IBX_SANITIZE AND CMAKE_SYSTEM_PROCESSOR STREQUAL x86_64
