@@ -254,6 +254,20 @@ TEST(AddressesOnShm, ByHostNameAndLoopback) {
     connect_by_name("::", "::1");
 }
 
+TEST(AddressesOnShm, APeerUnderThreeNamesLastsWhileOneIsInTheVector) {
+    Node server(std::make_shared<Domain>(first_info(hints_for({}).get(), nullptr, "0", FI_SOURCE)), {});
+    Node client;
+    fi_addr_t names[] = {client.insert(server.name()),
+                         client.insert(Address::parse("127.0.0.1", server.name().port())),
+                         client.insert(Address::parse("127.0.0.2", server.name().port()))};
+    for (const fi_addr_t name : names) exchange(client, name, server, kSmall);
+    check(fi_av_remove(client.av.get(), &names[0], 1, 0));
+    check(fi_av_remove(client.av.get(), &names[2], 1, 0));
+    progress_for(50ms);
+    exchange(client, names[1], server, kSmall);
+    EXPECT_EQ(client.statistic("connections"), 1U);
+}
+
 // The IPv6 addresses that ibx takes as a source and that are link-local, or that are not.
 std::vector<Address> ipv6_sources(bool link_local) {
     std::vector<Address> sources;

@@ -316,6 +316,22 @@ TEST(Regions, ClosingOneEndsAllAccessThoughTransfersAreUnderWay) {
     }
 }
 
+TEST(Regions, ClosingOneWaitsForAReaderThatWasOfferedItsMemory) {
+    const Setting direct("FI_IBX_DIRECT_LIMIT", "1"), slow("FI_IBX_PROGRESS_INTERVAL", "100ms");
+    Pair pair({.mr_mode = kApplicationKeys});
+    pair.warm_up();
+    Bytes sink(kLarge);
+    Window source(pair.b, kLarge, 2);
+    progress();
+    pair.a.pause();
+    Operation reading = pair.a.read(pair.to_b, sink, source.remote);
+    progress_for(10ms); // the target offers its memory, and the reader has yet to look
+    EXPECT_EQ(try_close(source.region.mr), 0);
+    fill(source.bytes, 3);
+    pair.a.resume();
+    if (pair.a.outcome(reading).err == 0) check_pattern(sink, 2);
+}
+
 TEST(Regions, BasicModeAndTheOtherRegistrationCallsWork) {
     Pair pair({.mr_mode = FI_MR_BASIC});
     fid_domain* domain = pair.b.domain->domain.get();

@@ -3,6 +3,7 @@
 
 #include <sys/epoll.h>
 
+#include <atomic>
 #include <csignal>
 #include <random>
 
@@ -236,6 +237,29 @@ TEST(SleepingThreads, AreWokenBySignalsAndByCountsFromOtherThreads) {
             check(fi_cntr_add(node.counter(FI_SEND), 3));
         }
     });
+}
+
+TEST(SleepingThreads, AreAllWokenByOneSignal) {
+    constexpr int kSleepers = 4;
+    Node node({.threading = FI_THREAD_SAFE, .wait = FI_WAIT_UNSPEC});
+    std::atomic<int> started = 0, woken = 0;
+    int signals = 0;
+    in_threads(kSleepers + 1, [&](size_t role) {
+        fi_cq_tagged_entry entry;
+        if (role > 0) {
+            ++started;
+            EXPECT_EQ(fi_cq_sread(node.cq.get(), &entry, 1, nullptr, -1), -FI_EAGAIN);
+            ++woken;
+            return;
+        }
+        wait_until("the sleepers start", [&] { return started == kSleepers; });
+        for (; woken < kSleepers; ++signals) { // one that was late for a signal needs another
+            progress_for(100ms);
+            check(fi_cq_signal(node.cq.get()));
+            progress_for(200ms);
+        }
+    });
+    EXPECT_LT(signals, kSleepers);
 }
 
 TEST(SleepingThreads, ShareAQueueWithoutLosingAWakeUp) {

@@ -86,5 +86,25 @@ TEST(Threads, MayTakeTurnsWithASingleThreadedDomain) {
     }
 }
 
+TEST(ControlThreads, NeedNoCareEvenUnderThreadDomain) {
+    Node node({.threading = FI_THREAD_DOMAIN});
+    const Address name = node.name();
+    in_threads(3, [&](size_t role) {
+        Bytes memory(kSmall);
+        for (size_t turn = 0; turn < scaled(50, 1000, 100000); ++turn) {
+            Owned<fid_mr> region;
+            if (role == 0) {
+                fi_cq_read(node.cq.get(), nullptr, 0);
+                continue;
+            }
+            check(fi_mr_reg(node.domain->domain.get(), memory.data(), kSmall, FI_REMOTE_READ, 0, 0, 0,
+                            out(region), nullptr));
+            fi_addr_t address = node.insert(name);
+            check(fi_av_remove(node.av.get(), &address, 1, 0));
+        }
+    });
+    EXPECT_EQ(node.insert(name), 0U);
+}
+
 } // namespace
 } // namespace ibx::test

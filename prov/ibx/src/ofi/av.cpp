@@ -26,7 +26,7 @@ fi_addr_t insert_one(Av& av, const MaybeAddress& address) {
 
 // Inserts candidate(0), candidate(1) and so on, and reports in the way that the application chose.
 int insert_all(Av& av, size_t count, auto candidate, fi_addr_t* indices, uint64_t flags, void* context) {
-    return locked(av.domain->engine.lock, [&] {
+    return controlled(av.domain->engine.lock, [&] {
         require_flags(flags, FI_MORE | FI_SYNC_ERR);
         require(!av.reports_by_event || av.eq, "an address vector with FI_EVENT needs an event queue",
                 FI_ENOEQ);
@@ -112,7 +112,7 @@ int insert_named(fid_av* handle, const char* node, const char* service, fi_addr_
 
 int remove(fid_av* handle, fi_addr_t* indices, size_t count, uint64_t flags) {
     Av& av = Av::from(handle);
-    return locked(av.domain->engine.lock, [&] {
+    return controlled(av.domain->engine.lock, [&] {
         require_flags(flags, 0);
         require(indices || count == 0, "fi_av_remove got no addresses");
         int result = 0;
@@ -132,7 +132,7 @@ int remove(fid_av* handle, fi_addr_t* indices, size_t count, uint64_t flags) {
 
 int look_up(fid_av* handle, fi_addr_t index, void* address, size_t* size) {
     Av& av = Av::from(handle);
-    return locked(av.domain->engine.lock, [&] {
+    return controlled(av.domain->engine.lock, [&] {
         const Address* found = av.table.at(index);
         require(found, "that address is not in the address vector");
         copy_out(found->get(), found->size(), address, size); // a short buffer is no error here
@@ -153,7 +153,7 @@ const char* print(fid_av*, const void* address, char* buffer, size_t* size) {
 
 int bind_to_av(fid* handle, fid* other, uint64_t flags) {
     Av& av = Av::from(handle);
-    return locked(av.domain->engine.lock, [&] {
+    return controlled(av.domain->engine.lock, [&] {
         require(other && other->fclass == FI_CLASS_EQ && !av.eq, "an address vector takes one event queue");
         require_flags(flags, 0);
         av.eq = Use(Eq::from(other));

@@ -11,7 +11,7 @@ bool contains(const AvSet& set, fi_addr_t address) {
 
 int combine(fid_av_set* handle, const fid_av_set* other_handle, auto change) {
     AvSet& set = AvSet::from(handle);
-    return locked(set.av->domain->engine.lock, [&] {
+    return controlled(set.av->domain->engine.lock, [&] {
         const auto* other = static_cast<const AvSet*>(other_handle);
         require(other && other != &set && &*other->av == &*set.av,
                 "that takes two sets of one address vector");
@@ -37,7 +37,7 @@ int remove_those(fid_av_set* handle, const fid_av_set* other_handle) {
 
 int insert(fid_av_set* handle, fi_addr_t address) {
     AvSet& set = AvSet::from(handle);
-    return locked(set.av->domain->engine.lock, [&] {
+    return controlled(set.av->domain->engine.lock, [&] {
         require(set.av->table.at(address) && !contains(set, address),
                 "the address is in the set already, or not in its vector");
         set.members.push_back(address);
@@ -47,8 +47,8 @@ int insert(fid_av_set* handle, fi_addr_t address) {
 
 int remove(fid_av_set* handle, fi_addr_t address) {
     AvSet& set = AvSet::from(handle);
-    return locked(set.av->domain->engine.lock,
-                  [&] { return std::erase(set.members, address) > 0 ? 0 : -FI_EINVAL; });
+    return controlled(set.av->domain->engine.lock,
+                      [&] { return std::erase(set.members, address) > 0 ? 0 : -FI_EINVAL; });
 }
 
 // A join needs only the set, so this address is never looked at again.
@@ -71,7 +71,7 @@ AvSet::AvSet(Av& owner, const fi_av_set_attr& attributes, void* context)
     ops = &set_ops;
     if (attributes.start_addr == FI_ADDR_NOTAVAIL) return;
 
-    const BiasedLock::Owner held(owner.domain->engine.lock);
+    const BiasedLock::Visitor held(owner.domain->engine.lock);
     require(attributes.stride > 0 && owner.table.at(attributes.end_addr),
             "the range needs a stride, and an end in the vector");
     for (fi_addr_t address = attributes.start_addr; address <= attributes.end_addr;

@@ -30,7 +30,7 @@ Peer& connected_peer(Ep& ep) {
 
 int set_name(fid* handle, void* address, size_t size) {
     Ep& ep = Ep::from(handle);
-    return locked(ep.engine.lock, [&] {
+    return controlled(ep.engine.lock, [&] {
         const auto parsed = Address::from(address, size);
         require(parsed && parsed->family() == ep.domain->family,
                 "the name is not a socket address of the domain's format");
@@ -46,7 +46,7 @@ int set_name(fid* handle, void* address, size_t size) {
 
 int get_name(fid* handle, void* address, size_t* size) {
     Ep& ep = Ep::from(handle);
-    return locked(ep.engine.lock, [&] {
+    return controlled(ep.engine.lock, [&] {
         ep.claim_address();
         return copy_out(ep.core->name.get(), ep.core->name.size(), address, size);
     });
@@ -54,7 +54,7 @@ int get_name(fid* handle, void* address, size_t* size) {
 
 int get_peer(fid_ep* handle, void* address, size_t* size) {
     Ep& ep = Ep::from(handle);
-    return locked(ep.engine.lock, [&] {
+    return controlled(ep.engine.lock, [&] {
         const Address& name = connected_peer(ep).name;
         return copy_out(name.get(), name.size(), address, size);
     });
@@ -62,7 +62,7 @@ int get_peer(fid_ep* handle, void* address, size_t* size) {
 
 int connect(fid_ep* handle, const void* address, const void* data, size_t size) {
     Ep& ep = Ep::from(handle);
-    return locked(ep.engine.lock, [&] {
+    return controlled(ep.engine.lock, [&] {
         prepare_to_connect(ep);
         const auto remote = address ? Address::from(address) : ep.destination;
         require(remote && remote->family() == ep.source.family(),
@@ -74,10 +74,10 @@ int connect(fid_ep* handle, const void* address, const void* data, size_t size) 
 
 int accept(fid_ep* handle, const void* data, size_t size) {
     Ep& ep = Ep::from(handle);
-    return locked(ep.engine.lock, [&] {
+    return controlled(ep.engine.lock, [&] {
         prepare_to_connect(ep);
         const Bytes answer = connection_data(data, size);
-        std::unique_ptr<Request> request = take_request(std::exchange(ep.request, nullptr));
+        std::unique_ptr<Request> request = take_request(ep.request);
         require(bool(request), "the endpoint has no open request; open it from the fi_info of FI_CONNREQ",
                 FI_EOPBADSTATE);
         accept_request(*ep.core, std::move(request), answer);
@@ -90,12 +90,12 @@ int shut_down(fid_ep* handle, uint64_t flags) {
     return guarded([&] {
         require_flags(flags, 0);
         {
-            const BiasedLock::Owner held(ep.engine.lock);
+            const BiasedLock::Visitor held(ep.engine.lock);
             if (connected_peer(ep).state == PeerState::ended) return 0;
             ep.core->closing = true;
         }
         drain(*ep.core);
-        const BiasedLock::Owner held(ep.engine.lock);
+        const BiasedLock::Visitor held(ep.engine.lock);
         lose(connected_peer(ep), FI_ECANCELED, "this side shut the connection down");
         // As with the verbs provider, both sides hear of it; programs wait for that before they close.
         ep.core->events->push({.type = FI_SHUTDOWN, .subject = &ep.fid});

@@ -22,7 +22,7 @@ uint64_t read_counter(fid_cntr* handle) {
 template <uint64_t Counter::*value, bool adds>
 int change(fid_cntr* handle, uint64_t amount) {
     Cntr& cntr = Cntr::from(handle);
-    return locked<BiasedLock::Visitor>(cntr.engine.lock, [&] {
+    return controlled(cntr.engine.lock, [&] {
         cntr.counter.*value = (adds ? cntr.counter.*value : 0) + amount;
         if (value == &Counter::errors && !adds) cntr.errors_seen = amount;
         cntr.counter.changed();
@@ -58,7 +58,7 @@ int wait(fid_cntr* handle, uint64_t threshold, int timeout) {
 
 int control_counter(fid* handle, int command, void* argument) {
     Cntr& cntr = Cntr::from(handle);
-    return locked(cntr.engine.lock, [&] {
+    return controlled(cntr.engine.lock, [&] {
         return control_wait(command, argument, cntr.waitable ? cntr.counter.wakeup->export_fd() : -1);
     });
 }

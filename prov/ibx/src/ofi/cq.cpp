@@ -104,9 +104,11 @@ ssize_t wait_and_read_from(fid_cq* handle, void* array, size_t count, fi_addr_t*
         const size_t threshold = cq.has_threshold ? std::min(reinterpret_cast<size_t>(condition), count) : 0;
         const TimePoint deadline = deadline_after(timeout);
         ssize_t result = -FI_EAGAIN;
+        std::optional<uint64_t> signals_before;
         const bool ended_early = cq.engine.wait(*cq.queue.wakeup, deadline, [&] {
             const bool enough = cq.queue.size() >= std::max<size_t>(threshold, 1) || cq.queue.has_error();
-            if (!enough && !std::exchange(cq.signalled, false)) return false;
+            if (!signals_before) signals_before = cq.signals;
+            if (!enough && !std::exchange(cq.signalled, false) && cq.signals == signals_before) return false;
             auto* next = static_cast<std::byte*>(array);
             result = outcome(cq.queue, cq.queue.take(next, count, sources), count);
             return true;
@@ -122,9 +124,10 @@ ssize_t wait_and_read(fid_cq* handle, void* array, size_t count, const void* con
 // It comes from a second thread by its nature, whatever the threading model.
 int signal(fid_cq* handle) {
     Cq& cq = Cq::from(handle);
-    return locked<BiasedLock::Visitor>(cq.engine.lock, [&] {
+    return controlled(cq.engine.lock, [&] {
         require(cq.queue.wakeup.has_value(), "the completion queue has no wait object");
         cq.signalled = true;
+        ++cq.signals;
         cq.queue.wakeup->ring();
         return 0;
     });
@@ -136,7 +139,7 @@ const char* describe_error(fid_cq*, int error, const void* data, char* buffer, s
 
 int control_cq(fid* handle, int command, void* argument) {
     Cq& cq = Cq::from(handle);
-    return locked(cq.engine.lock, [&] {
+    return controlled(cq.engine.lock, [&] {
         return control_wait(command, argument, cq.queue.wakeup ? cq.queue.wakeup->export_fd() : -1);
     });
 }

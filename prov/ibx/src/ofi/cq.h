@@ -14,7 +14,8 @@ struct Cq : Object<Cq, fid_cq> {
     Engine& engine;
     CompletionQueue queue;
     const bool has_threshold;
-    bool signalled = false;
+    bool signalled = false; // and no wait has ended for it yet
+    uint64_t signals = 0;   // so that one signal ends every wait that is under way
     ErrorData error_data;
 };
 

@@ -33,7 +33,7 @@ Duration tick(const Settings& settings, const fi_info& info) {
 
 int bind_to_domain(fid* handle, fid* other, uint64_t flags) {
     Domain& domain = Domain::from(handle);
-    return locked(domain.engine.lock, [&] {
+    return controlled(domain.engine.lock, [&] {
         require(other && other->fclass == FI_CLASS_EQ && !domain.eq, "a domain takes one event queue");
         require_flags(flags, 0);
         domain.eq = Use(Eq::from(other));

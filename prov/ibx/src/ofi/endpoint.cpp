@@ -56,7 +56,7 @@ void bind_counter(Ep& ep, Cntr& cntr, uint64_t flags) {
 
 int bind_to_ep(fid* handle, fid* other, uint64_t flags) {
     Ep& ep = Ep::from(handle);
-    return locked(ep.engine.lock, [&] {
+    return controlled(ep.engine.lock, [&] {
         require(other, "fi_ep_bind got no object");
         require(!ep.enabled, "bind before fi_enable", FI_EOPBADSTATE);
         if (other->fclass == FI_CLASS_CQ) {
@@ -96,11 +96,11 @@ int control_op_flags(Ep& ep, int command, uint64_t* flags) {
 int control_ep(fid* handle, int command, void* argument) {
     Ep& ep = Ep::from(handle);
     if (command == FI_ENABLE) {
-        return locked<BiasedLock::Owner, log::Level::error>(ep.engine.lock, [&] { return ep.enable(), 0; });
+        return controlled<log::Level::error>(ep.engine.lock, [&] { return ep.enable(), 0; });
     }
     if (command != FI_GETOPSFLAG && command != FI_SETOPSFLAG) return -FI_ENOSYS;
-    return locked(ep.engine.lock,
-                  [&] { return control_op_flags(ep, command, static_cast<uint64_t*>(argument)); });
+    return controlled(ep.engine.lock,
+                      [&] { return control_op_flags(ep, command, static_cast<uint64_t*>(argument)); });
 }
 
 void print_statistics(const Endpoint& endpoint) {
@@ -118,7 +118,7 @@ Ep::Ep(Domain& owner, const fi_info& info, void* context)
       domain(owner),
       source(source_address(info, engine.port)),
       destination(Address::from(info.dest_addr, info.dest_addrlen)),
-      request(info.handle) {
+      request(find_request(info.handle)) {
     require(info.ep_attr && (info.ep_attr->type == FI_EP_RDM || info.ep_attr->type == FI_EP_MSG),
             "an endpoint is FI_EP_RDM or FI_EP_MSG; use an fi_info from fi_getinfo");
     const size_t queue_size = info.tx_attr && info.tx_attr->size ? info.tx_attr->size : kDefaultQueueSize;
@@ -133,7 +133,7 @@ Ep::Ep(Domain& owner, const fi_info& info, void* context)
     atomic = &atomic_ops;
     collective = &collective_ops;
 
-    const BiasedLock::Owner held(engine.lock);
+    const BiasedLock::Visitor held(engine.lock);
     core.emplace(engine, info.ep_attr->type == FI_EP_MSG);
     core->ordering = ordering(info);
     core->queue_size = queue_size;
@@ -195,14 +195,14 @@ void Ep::refuse(uint64_t direction) const {
 
 void Ep::before_closing() {
     {
-        const BiasedLock::Owner held(engine.lock);
+        const BiasedLock::Visitor held(engine.lock);
         if (shared) shared->receives.leave(*core);
         core->stop_reporting();
     }
     drain(*core);
     take_request(request);
 
-    const BiasedLock::Owner held(engine.lock);
+    const BiasedLock::Visitor held(engine.lock);
     if (engine.settings.stats) print_statistics(*core);
     core.reset();
     engine.progress(); // lets the links free the connections

@@ -8,6 +8,7 @@
 #include "ofi/av.h"
 #include "ofi/counter.h"
 #include "ofi/cq.h"
+#include "ofi/requests.h"
 #include "ofi/shared_context.h"
 #include "protocol/directory.h"
 
@@ -62,7 +63,7 @@ struct Ep : Object<Ep, fid_ep> {
     std::unordered_map<uint64_t, uint32_t> joins; // by membership
     Address source;
     std::optional<Address> destination;
-    const struct fid* request; // the connection request that it was opened for
+    const RequestId request; // the connection request that it was opened for
     bool enabled = false;
 
 private:

@@ -10,12 +10,9 @@
 namespace ibx::ofi {
 namespace {
 
-// They visit, so that a watchdog thread can call them on a job that is stuck.
-using Held = BiasedLock::Visitor;
-
 int read_statistic(fid_ep* handle, const char* name, uint64_t* value) {
     Ep& ep = Ep::from(handle);
-    return locked<Held>(ep.engine.lock, [&] {
+    return controlled(ep.engine.lock, [&] {
         require(name && value, "a statistic needs a name and a place for its value");
         const std::optional<uint64_t> found = gather_statistics(*ep.core).find(name);
         if (found) *value = *found;
@@ -26,7 +23,7 @@ int read_statistic(fid_ep* handle, const char* name, uint64_t* value) {
 template <std::string (*describe)(const Endpoint&)>
 ssize_t write_text(fid_ep* handle, char* text, size_t size) {
     Ep& ep = Ep::from(handle);
-    return locked<Held>(ep.engine.lock, [&] {
+    return controlled(ep.engine.lock, [&] {
         require(text || size == 0, "there is no buffer for the text");
         return std::snprintf(text, size, "%s", describe(*ep.core).c_str());
     });

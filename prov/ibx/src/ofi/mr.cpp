@@ -15,7 +15,7 @@ struct Mr : Object<Mr, fid_mr> {
     void before_closing() {
         Engine& engine = domain->engine;
         {
-            const BiasedLock::Owner held(engine.lock);
+            const BiasedLock::Visitor held(engine.lock);
             if (engine.serving.empty()) return engine.regions.remove(*region);
         }
         const TimePoint deadline = now() + engine.settings.close_timeout;
@@ -35,7 +35,7 @@ struct Mr : Object<Mr, fid_mr> {
 
 int bind_to_mr(fid* handle, fid* other, uint64_t flags) {
     Mr& mr = Mr::from(handle);
-    return locked(mr.domain->engine.lock, [&] {
+    return controlled(mr.domain->engine.lock, [&] {
         require(other, "fi_mr_bind got no object");
         if (other->fclass == FI_CLASS_EP) return 0; // a region is open to all of its domain's endpoints
         require(other->fclass == FI_CLASS_CNTR, "a region takes counters and endpoints");
@@ -64,7 +64,7 @@ Mr::Mr(Domain& owner, const fi_mr_attr& attributes, uint64_t flags)
     require(memory.iov_len <= UINTPTR_MAX - reinterpret_cast<uintptr_t>(memory.iov_base),
             "the region wraps around");
 
-    const BiasedLock::Owner held(owner.engine.lock);
+    const BiasedLock::Visitor held(owner.engine.lock);
     region = &owner.engine.regions.add(memory.iov_base, memory.iov_len, attributes.access & kRights,
                                        attributes.requested_key);
     mem_desc = region->descriptor();

@@ -47,6 +47,12 @@ template <typename Held = BiasedLock::Owner, log::Level level = log::Level::warn
     }
 }
 
+// Control calls are thread safe whatever the threading model, so they cannot use the owner's bias.
+template <log::Level level = log::Level::warning>
+auto controlled(BiasedLock& lock, auto body) noexcept {
+    return locked<BiasedLock::Visitor, level>(lock, body);
+}
+
 inline void require(bool condition, const char* complaint, int code = FI_EINVAL) {
     if (!condition) [[unlikely]]
         fail(code, complaint);

@@ -27,7 +27,7 @@ std::optional<size_t> fixed_limit(int name) {
 
 int get_option(fid* handle, int level, int name, void* value, size_t* size) {
     Ep& ep = Ep::from(handle);
-    return locked(ep.engine.lock, [&] {
+    return controlled(ep.engine.lock, [&] {
         const std::optional<size_t> current = name == FI_OPT_MIN_MULTI_RECV ? ep.core->min_multi_receive
                                               : name == FI_OPT_CM_DATA_SIZE ? kMaxConnectionData
                                                                             : fixed_limit(name);
@@ -39,7 +39,7 @@ int get_option(fid* handle, int level, int name, void* value, size_t* size) {
 // A promise to stay below one of the fixed limits is accepted, and changes nothing.
 int set_option(fid* handle, int level, int name, const void* value, size_t size) {
     Ep& ep = Ep::from(handle);
-    return locked(ep.engine.lock, [&] {
+    return controlled(ep.engine.lock, [&] {
         const std::optional<size_t> limit = fixed_limit(name);
         if (level != FI_OPT_ENDPOINT || (name != FI_OPT_MIN_MULTI_RECV && !limit)) return -FI_ENOPROTOOPT;
         require(value && size == sizeof(size_t), "that option is a size_t");

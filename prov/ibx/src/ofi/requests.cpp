@@ -8,6 +8,7 @@ namespace {
 
 struct OpenRequest {
     fid handle;
+    RequestId id;
     const Fabric* fabric;
     std::unique_ptr<Request> request;
 };
@@ -24,17 +25,28 @@ fi_ops request_ops = fid_ops(close_request);
 } // namespace
 
 fid* keep_request(const Fabric& fabric, std::unique_ptr<Request> request) {
+    static std::atomic<uint64_t> made;
     auto& [mutex, all] = per_process<OpenRequests>();
     const std::lock_guard lock(mutex);
-    all.push_back({{FI_CLASS_CONNREQ, nullptr, &request_ops}, &fabric, std::move(request)});
+    all.push_back(
+        {{FI_CLASS_CONNREQ, nullptr, &request_ops}, RequestId(++made), &fabric, std::move(request)});
     return &all.back().handle;
 }
 
-std::unique_ptr<Request> take_request(const fid* handle) {
+RequestId find_request(const fid* handle) {
+    auto& [mutex, all] = per_process<OpenRequests>();
+    const std::lock_guard lock(mutex);
+    for (const OpenRequest& open : all) {
+        if (&open.handle == handle) return open.id;
+    }
+    return RequestId::none;
+}
+
+std::unique_ptr<Request> take_request(RequestId id) {
     auto& [mutex, all] = per_process<OpenRequests>();
     const std::lock_guard lock(mutex);
     for (auto open = all.begin(); open != all.end(); ++open) {
-        if (&open->handle != handle) continue;
+        if (open->id != id) continue;
         std::unique_ptr<Request> request = std::move(open->request);
         all.erase(open);
         return request;

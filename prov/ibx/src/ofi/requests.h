@@ -9,8 +9,13 @@ namespace ibx::ofi {
 
 fid* keep_request(const Fabric& fabric, std::unique_ptr<Request> request);
 
-// Null if the handle is not that of an open request.
-std::unique_ptr<Request> take_request(const fid* handle);
+// Tells a request from a later one that gets the same handle. `none` if the handle is not open.
+enum class RequestId : uint64_t { none };
+RequestId find_request(const fid* handle);
+
+// Null if there is no such open request.
+std::unique_ptr<Request> take_request(RequestId id);
+inline std::unique_ptr<Request> take_request(const fid* handle) { return take_request(find_request(handle)); }
 
 void refuse_requests_of(const Fabric& fabric);
 

@@ -67,7 +67,7 @@ SharedContext::SharedContext(Domain& owner, const fi_rx_attr* attributes, void* 
 }
 
 void SharedContext::before_closing() {
-    const BiasedLock::Owner held(domain->engine.lock);
+    const BiasedLock::Visitor held(domain->engine.lock);
     receives.drop_all();
 }
 

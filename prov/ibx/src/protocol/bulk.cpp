@@ -249,7 +249,7 @@ void on_source_done(Peer& peer, const wire::Header& header, FrameReader frame) {
 
 void on_sink_done(Peer& peer, const wire::Header& header, FrameReader frame) {
     Operation& source = waiting_operation(peer, frame, Step::await_sink);
-    source.status = read_status(header); // the sink knows best: it may have read a region before it closed
+    if (const wire::Status status = read_status(header); status != wire::Status::ok) source.status = status;
     if (source.awaits_grant && source.direct) peer.endpoint.counts.direct_bytes += source.length;
     finish(source);
 }

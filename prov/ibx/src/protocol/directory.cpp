@@ -11,7 +11,16 @@ namespace {
 fi_addr_t address_of(const Peer& peer) {
     const AddressTable* table = peer.endpoint.addresses;
     if (!table) return FI_ADDR_NOTAVAIL;
-    return std::min(table->find(peer.name), peer.alias ? table->find(*peer.alias) : FI_ADDR_NOTAVAIL);
+    fi_addr_t lowest = table->find(peer.name);
+    for (const Address& alias : peer.aliases) lowest = std::min(lowest, table->find(alias));
+    return lowest;
+}
+
+void add_alias(Peer& peer, const Address& name) {
+    if (std::find(peer.aliases.begin(), peer.aliases.end(), name) == peer.aliases.end())
+        peer.aliases.push_back(name);
+    peer.endpoint.peers_by_name[name] = &peer;
+    peer.address = address_of(peer);
 }
 
 void forget_name(Peer& peer, const Address& name) {
@@ -65,14 +74,9 @@ void on_address_removed(Endpoint& endpoint, const Address& name, fi_addr_t addre
 }
 
 void learn_own_name(Peer& peer, const Address& name) {
-    if (name == peer.name || name == peer.alias) return;
     Peer* other = find_peer(peer.endpoint, name);
-    if (other && other->state == PeerState::connected) return;
-    if (other) merge(*other, peer);
-    if (peer.alias) forget_name(peer, *peer.alias);
-    peer.endpoint.peers_by_name[name] = &peer;
-    peer.alias = name;
-    peer.address = address_of(peer);
+    if (other == &peer || (other && other->state == PeerState::connected)) return;
+    other ? merge(*other, peer) : add_alias(peer, name);
 }
 
 void merge(Peer& from, Peer& to) {
@@ -80,9 +84,8 @@ void merge(Peer& from, Peer& to) {
     from.connection.reset();
     from.state = PeerState::idle;
     endpoint.engine.set_timer(from, kNever);
-    endpoint.peers_by_name[from.name] = &to;
-    to.alias = from.name;
-    to.address = address_of(to);
+    add_alias(to, from.name);
+    for (const Address& alias : std::exchange(from.aliases, {})) add_alias(to, alias);
     from.address = FI_ADDR_NOTAVAIL;
     std::replace(endpoint.routes.begin(), endpoint.routes.end(), &from, &to);
 
@@ -123,7 +126,7 @@ void destroy_if_unused(Peer& peer) noexcept {
 
 void destroy(Peer& peer) noexcept {
     forget_name(peer, peer.name);
-    if (peer.alias) forget_name(peer, *peer.alias);
+    for (const Address& alias : peer.aliases) forget_name(peer, alias);
     delete &peer;
 }
 

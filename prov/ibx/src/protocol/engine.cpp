@@ -98,7 +98,7 @@ bool Engine::wait(Wakeup& wakeup, TimePoint deadline, const std::function<bool()
 
 void Engine::nap(TimePoint until, const std::function<bool()>& ready) {
     {
-        const BiasedLock::Owner held(lock);
+        const BiasedLock::Visitor held(lock);
         int batches = 0;
         while (batches < kBatchesPerVisit && progress()) ++batches;
         if (ready() || batches > 0) return;

@@ -31,7 +31,7 @@ public:
     void run() {
         wait_for([this](Peer& peer) { return has_undelivered(peer) || (has_unanswered(peer) && patient()); });
         {
-            const BiasedLock::Owner held(endpoint_.engine.lock);
+            const BiasedLock::Visitor held(endpoint_.engine.lock);
             for (Peer& peer : endpoint_.peers) say_goodbye(peer);
             endpoint_.engine.flush_peers();
         }
@@ -108,6 +108,7 @@ void on_parting(Peer& peer, const wire::Header& header) {
                 peer.state = PeerState::leaving;
                 engine.set_timer(peer, now());
             } else if (!peer.endpoint.closing) {
+                if (session.parting_to_tell == Parting::agree) session.agreed_to_part = false; // not said yet
                 session.parting_to_tell = Parting::stay;
             }
             break;

@@ -80,7 +80,7 @@ struct Peer : Hook<>, Hook<FlushTag>, Hook<TimerTag> {
     bool left = false;    // in good order, so its silence is no sign of trouble
     bool ever_connected = false;
     Address name;
-    std::optional<Address> alias; // its own name, if this side dialled another
+    std::vector<Address> aliases; // its other addresses, if it listens on the wildcard
     uint64_t incarnation = 0;
     uint32_t serial = 0;
     TimePoint due;      // of its timer

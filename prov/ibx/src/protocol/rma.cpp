@@ -196,7 +196,8 @@ bool revoke(Engine& engine, const Region& region, bool by_force) noexcept {
             return engine.regions.find(target.key) == &region;
         };
         if (std::none_of(service.targets.begin(), service.targets.end(), in_region)) continue;
-        if (service.step == Step::await_transfer) {
+        const bool peer_may_be_reading = service.step == Step::await_sink && service.direct;
+        if (service.step == Step::await_transfer || peer_may_be_reading) {
             still_copying = service.peer;
         } else {
             service.status = wire::Status::bad_key;
@@ -204,7 +205,7 @@ bool revoke(Engine& engine, const Region& region, bool by_force) noexcept {
     }
     if (!still_copying || !by_force) return !still_copying;
     lose(*still_copying, FI_ECONNABORTED,
-         "a memory region was closed while the peer's transfer into it was stuck");
+         "a memory region was closed while the peer's transfer with it was stuck");
     return revoke(engine, region, true);
 }
 
