@@ -20,6 +20,8 @@ set(IBX_SANITIZE "" CACHE STRING "Value for -fsanitize=, such as address,undefin
 add_compile_options(-Wall -Wextra -Wno-missing-field-initializers $<$<BOOL:${IBX_WERROR}>:-Werror>)
 if(IBX_SANITIZE)
     add_compile_options(-fsanitize=${IBX_SANITIZE} -fno-sanitize-recover=all -fno-omit-frame-pointer)
+    # The vptr check needs a free descriptor, and tests run processes out of them on purpose.
+    add_compile_options(-fno-sanitize=vptr)
     add_link_options(-fsanitize=${IBX_SANITIZE})
 endif()
 

@@ -332,6 +332,18 @@ TEST(Regions, ClosingOneWaitsForAReaderThatWasOfferedItsMemory) {
     if (pair.a.outcome(reading).err == 0) check_pattern(sink, 2);
 }
 
+TEST(Regions, OneThatPeersMayOnlyReadCanStillTakeALocalRead) {
+    Pair pair;
+    Bytes sink(kLarge);
+    const Region local = pair.a.expose(sink, FI_READ | FI_REMOTE_READ);
+    const Window source(pair.b, kLarge, 2);
+    pair.a.finish(pair.a.start([&](Operation context) {
+        return fi_read(pair.a.ep(), sink.data(), kLarge, fi_mr_desc(local.mr.get()), pair.to_b,
+                       source.remote.address, source.remote.key, context);
+    }));
+    check_pattern(sink, 2);
+}
+
 TEST(Regions, BasicModeAndTheOtherRegistrationCallsWork) {
     Pair pair({.mr_mode = FI_MR_BASIC});
     fid_domain* domain = pair.b.domain->domain.get();

@@ -14,11 +14,19 @@
 namespace ibx {
 namespace {
 
+// The kernel honours the capability only in the first user namespace, which maps every id to itself.
+bool in_first_user_namespace() {
+    uint64_t inside = 0, outside = 0, count = UINT32_MAX;
+    std::ifstream("/proc/self/uid_map") >> inside >> outside >> count;
+    return count == UINT32_MAX;
+}
+
 bool may_ignore_the_limit() {
     __user_cap_header_struct header{.version = _LINUX_CAPABILITY_VERSION_3};
     __user_cap_data_struct sets[_LINUX_CAPABILITY_U32S_3]{};
     syscall(SYS_capget, &header, sets);
-    return sets[CAP_TO_INDEX(CAP_IPC_LOCK)].effective & CAP_TO_MASK(CAP_IPC_LOCK);
+    return (sets[CAP_TO_INDEX(CAP_IPC_LOCK)].effective & CAP_TO_MASK(CAP_IPC_LOCK)) &&
+           in_first_user_namespace();
 }
 
 size_t pinned_kib() {

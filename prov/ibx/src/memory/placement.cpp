@@ -43,7 +43,11 @@ std::optional<unsigned> chosen_node(NodeChoice choice, const Locality& adapter) 
 
 } // namespace
 
-void bind_to_callers_node(void* start, size_t size) noexcept { prefer(callers_node(), start, size); }
+Placement Placement::on_callers_node() {
+    Placement placement;
+    placement.node_ = callers_node();
+    return placement;
+}
 
 Placement::Placement(const Locality& adapter, const Settings& settings)
     : node_(chosen_node(settings.numa_node, adapter)), adapter_node_(adapter.node) {}

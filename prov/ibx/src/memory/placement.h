@@ -11,14 +11,13 @@ namespace ibx {
 
 struct Locality;
 
-// Call it before the range is touched. `start` is page-aligned. It costs one system call.
-void bind_to_callers_node(void* start, size_t size) noexcept;
-
 // Where one domain wants its registered memory.
 class Placement {
 public:
     Placement() = default; // no preference
     Placement(const Locality& adapter, const Settings& settings);
+
+    static Placement on_callers_node(); // needs no topology
 
     std::optional<unsigned> node() const { return node_; }
 

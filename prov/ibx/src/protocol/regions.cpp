@@ -102,6 +102,10 @@ std::optional<AdapterKeys> Regions::keys_for(const Buffer::Part& part, Access ac
     const auto word = reinterpret_cast<uint64_t>(part.descriptor);
     const Region* region = pool_.find(static_cast<uint32_t>(word), word >> 32);
     if (!region || !region->registration || !allows(region->registered_access, access)) return std::nullopt;
+    // On iWARP a READ's sink needs remote write, which the link adds only where no peer has the key.
+    const Access registered = region->registered_access;
+    if (access == Access::local_write && registered != access && !allows(registered, Access::remote_write))
+        return std::nullopt;
     const auto address = [](const std::byte* pointer) { return reinterpret_cast<uintptr_t>(pointer); };
     if (!covers(address(region->start), region->size, address(part.start), part.size)) return std::nullopt;
     return region->registration.keys();

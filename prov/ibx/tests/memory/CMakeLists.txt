@@ -32,5 +32,4 @@ add_executable(memory_numa_test numa_test.cpp)
 target_include_directories(memory_numa_test PRIVATE ../../src)
 target_link_libraries(memory_numa_test PRIVATE ibx_harness ${CMAKE_DL_LIBS})
 target_link_options(memory_numa_test PRIVATE LINKER:--export-dynamic-symbol=ibv_reg_mr_iova2)
-add_memory_test(numa verbs verbs
-    ${PROJECT_SOURCE_DIR}/scripts/guest "$<TARGET_FILE:memory_numa_test> --gtest_filter=-Rings.*")
+add_memory_test(numa verbs verbs ${PROJECT_SOURCE_DIR}/scripts/guest $<TARGET_FILE:memory_numa_test>)

@@ -5,7 +5,6 @@
 #include <unistd.h>
 
 #include "link/shm/shm_link.h"
-#include "memory/placement.h"
 #include "support/failure.h"
 
 namespace ibx::shm {
@@ -30,7 +29,7 @@ ShmConnection::ShmConnection(ShmLink& link, Side side, Mapping segment, const Ad
       copier_(lane_read_by(other(side), segment_).ring.beacon),
       group_(group),
       local_(local) {
-    bind_to_callers_node(&lane_read_by(side, segment_), sizeof(Lane));
+    link.placement().bind(&lane_read_by(side, segment_), sizeof(Lane));
     traits = {.kind = link.kind(),
               .confirmation = Confirmation::at_commit,
               .has_descriptors = link.kind() == LinkKind::shm,

@@ -1,6 +1,7 @@
 #pragma once
 
 #include "link/shm/connection.h"
+#include "memory/placement.h"
 
 namespace ibx::shm {
 
@@ -34,6 +35,7 @@ public:
     size_t& bulk_budget() { return bulk_budget_; }
     uint16_t window() const { return window_; }
     LinkKind kind() const { return kind_; }
+    const Placement& placement() const { return placement_; }
 
 private:
     using Group = List<ShmConnection, InGroup>;
@@ -78,6 +80,8 @@ private:
     size_t bulk_budget_ = 8 * kBulkBytes;
     uint16_t window_;
     LinkKind kind_;
+    // Of the thread that opens the domain, since the service thread, which accepts, may run elsewhere.
+    Placement placement_ = Placement::on_callers_node();
 };
 
 } // namespace ibx::shm

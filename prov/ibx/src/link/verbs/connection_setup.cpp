@@ -310,11 +310,11 @@ void VerbsConnection::destroy_queue_pair() noexcept {
 std::string VerbsConnection::describe() const {
     constexpr const char* kStates[] = {"undialled", "dialling", "accepting", "connected",
                                        "failed",    "halted",   "down",      "closed"};
-    return concat(
-        "link=verbs state=", kStates[size_t(state_)], " queue_pair=", queue_pair_ ? queue_pair_->qp_num : 0,
-        " receive_buffers=", link_.strict ? "strict" : "shared", " credits=", credits_.available(),
-        " granted=", credits_.granted(), " owed=", credits_.owed(), " send_slots=", sends_.unretired(),
-        " transfers_waiting=", int(transfers_.has_waiting()), " blocked=", int(blocked_));
+    return concat("state=", kStates[size_t(state_)], " queue_pair=", queue_pair_ ? queue_pair_->qp_num : 0,
+                  " receive_buffers=", link_.strict ? "strict" : "shared", " credits=", credits_.available(),
+                  " granted=", credits_.granted(), " owed=", credits_.owed(),
+                  " send_slots=", sends_.unretired(), " transfers_waiting=", int(transfers_.has_waiting()),
+                  " blocked=", int(blocked_));
 }
 
 } // namespace ibx::verbs
