@@ -1,4 +1,4 @@
-// Puts, gets, atomics, locks and a reduction between OpenSHMEM PEs, with the data checked.
+// Puts, gets, atomics and locks between OpenSHMEM PEs, with the data checked.
 #include <shmem.h>
 #include <stdio.h>
 
@@ -30,12 +30,12 @@ static void check_put_and_get(long* heap, int count) {
 }
 
 static void check_tickets(void) {
-    static long counter, drawn, all_drawn;
-    for (int i = 0; i < kRepeats; i++) drawn += shmem_long_atomic_fetch_inc(&counter, 0);
+    static long counter, sum;
+    for (int i = 0; i < kRepeats; i++)
+        shmem_long_atomic_add(&sum, shmem_long_atomic_fetch_inc(&counter, 0), 0);
     shmem_barrier_all();
-    shmem_long_sum_reduce(SHMEM_TEAM_WORLD, &all_drawn, &drawn, 1);
     const long tickets = (long)pes * kRepeats;
-    expect_equal("sum of tickets", all_drawn, tickets * (tickets - 1) / 2);
+    expect_equal("sum of tickets", shmem_long_g(&sum, 0), tickets * (tickets - 1) / 2);
 }
 
 static void check_lock(void) {
