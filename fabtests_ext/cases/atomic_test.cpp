@@ -58,7 +58,7 @@ template <class T>
 T draw(std::mt19937_64& random) {
     const auto small = [&] { return int(random() % 4) - 1; };
     if constexpr (kIsComplex<T>)
-        return T(small(), small() / 2);
+        return T(small(), small() == 2 ? 1 : 0);
     else if constexpr (kIsInteger<T>)
         return random() % 3 == 0 ? T(Wide(random()) << 64 | random()) : T(small());
     else

@@ -29,8 +29,8 @@ protected:
 std::vector<fi_ep_type> endpoint_types();
 std::string type_name(const testing::TestParamInfo<fi_ep_type>& type);
 
-#define IBX_SUITE_ON_EITHER_TYPE(Suite) \
-    using Suite = EitherType;           \
+#define IBX_SUITE_ON_EITHER_TYPE(Suite)                                             \
+    using Suite = EitherType; /* NOLINT(bugprone-macro-parentheses): a type name */ \
     INSTANTIATE_TEST_SUITE_P(, Suite, testing::ValuesIn(endpoint_types()), type_name)
 
 template <class Value>

@@ -9,7 +9,8 @@ TEST(CompletionQueue, EachFormatFillsItsOwnFieldsAndNoMore) {
                                                        {FI_CQ_FORMAT_MSG, sizeof(fi_cq_msg_entry)},
                                                        {FI_CQ_FORMAT_DATA, sizeof(fi_cq_data_entry)},
                                                        {FI_CQ_FORMAT_TAGGED, sizeof(fi_cq_tagged_entry)}};
-    for (const auto& [format, size] : formats) {
+    for (const auto& [format, entry_size] : formats) {
+        const size_t size = entry_size; // Clang 14 cannot capture a structured binding
         SCOPED_TRACE(format);
         Pair pair({}, {.cq_format = format});
         uint64_t buffers[3];
@@ -144,7 +145,7 @@ TEST(EventQueue, HoldsWhatTheApplicationWritesAndLetsItPeek) {
 // Addresses like the node's own, with ports 1, 2, 3 and so on, packed as fi_av_insert() wants them.
 Bytes packed_addresses(const Node& node, size_t count) {
     Bytes packed;
-    for (uint16_t port = 1; port <= count; ++port) {
+    for (size_t port = 1; port <= count; ++port) {
         Address address = Address::parse(node.name().host().c_str(), port);
         const Buffer bytes = bytes_of(address.storage).first(address.size());
         packed.insert(packed.end(), bytes.begin(), bytes.end());

@@ -27,9 +27,10 @@ Operation start_rma(Node& node, decltype(fi_writemsg) call, fi_addr_t peer, View
                     uint64_t flags, Where where) {
     const iovec piece = iov_of(local);
     const fi_rma_iov range{remote.address, local.size(), remote.key};
-    const fi_msg_rma request{&piece, nullptr, 1, peer, &range, 1, node.operation(), 0};
+    Operation started = node.operation();
+    const fi_msg_rma request{&piece, nullptr, 1, peer, &range, 1, started, 0};
     post([&] { return call(node.ep(), &request, flags | FI_COMPLETION); }, where);
-    return request.context;
+    return started;
 }
 
 } // namespace
@@ -100,16 +101,18 @@ Operation Node::start(const std::function<long(Operation)>& call, Where where) {
 
 Operation Node::send(fi_addr_t to, View message, uint64_t tag, uint64_t flags, Where where) {
     const iovec piece = iov_of(message);
-    const fi_msg_tagged request{&piece, nullptr, 1, to, tag, 0, operation(), 0};
+    Operation started = operation();
+    const fi_msg_tagged request{&piece, nullptr, 1, to, tag, 0, started, 0};
     post([&] { return fi_tsendmsg(ep(), &request, flags | FI_COMPLETION); }, where);
-    return request.context;
+    return started;
 }
 
 Operation Node::receive(Buffer buffer, uint64_t tag, uint64_t ignore, fi_addr_t from, Where where) {
     const iovec piece = iov_of(buffer);
-    const fi_msg_tagged request{&piece, nullptr, 1, from, tag, ignore, operation(), 0};
+    Operation started = operation();
+    const fi_msg_tagged request{&piece, nullptr, 1, from, tag, ignore, started, 0};
     post([&] { return fi_trecvmsg(ep(), &request, FI_COMPLETION); }, where);
-    return request.context;
+    return started;
 }
 
 Operation Node::write(fi_addr_t to, View bytes, Remote target, uint64_t flags, Where where) {

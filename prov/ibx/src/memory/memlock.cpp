@@ -52,7 +52,7 @@ bool is_shortage(int error) { return error == ENOMEM || error == EPERM || error 
 
 std::string explain_pin_failure(int error, size_t bytes) {
     const size_t kib = (bytes + 1023) / 1024;
-    const std::string cause = concat("cannot register ", kib, " KiB: ", std::strerror(error));
+    std::string cause = concat("cannot register ", kib, " KiB: ", std::strerror(error));
     if (!is_shortage(error)) return cause;
     const auto limit = memlock_limit();
     if (!limit) {

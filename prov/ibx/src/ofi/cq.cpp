@@ -38,7 +38,7 @@ ssize_t outcome(const CompletionQueue& queue, size_t entries, size_t count) {
     require(array || count == 0, "fi_cq_read got no array");
     auto* next = static_cast<std::byte*>(array);
     size_t entries = cq.queue.take(next, count, nullptr);
-    if (cq.queue.size() == 0 || count == 0) entries += collect(cq.engine, cq.queue, next, count - entries);
+    if (!cq.queue.has_entries() || count == 0) entries += collect(cq.engine, cq.queue, next, count - entries);
     return outcome(cq.queue, entries, count);
 }
 
@@ -50,7 +50,7 @@ ssize_t read(fid_cq* handle, void* array, size_t count) {
             if (!cq.queue.empty() || !array || count == 0) [[unlikely]]
                 return read_queued(cq, array, count);
             if (const size_t entries = collect(engine, cq.queue, array, count)) return entries;
-            return cq.queue.size() == 0 ? -FI_EAGAIN : -FI_EAVAIL;
+            return cq.queue.has_entries() ? -FI_EAVAIL : -FI_EAGAIN;
         });
 }
 

@@ -15,8 +15,8 @@ ssize_t write_entry(Event& event, bool peek, void* buffer, size_t size) {
     const size_t header = about_connection ? sizeof(fi_eq_cm_entry) : 0;
     if (size < (about_connection ? header : event.data.size())) return -FI_ETOOSMALL;
     if (about_connection) {
-        const std::pair<fid*, fi_info*> fields{event.subject, peek ? event.info.get() : event.info.release()};
-        std::memcpy(out, &fields, header);
+        const void* const fields[]{event.subject, peek ? event.info.get() : event.info.release()};
+        std::memcpy(out, fields, header);
     }
     const size_t data_size = std::min(event.data.size(), size - header);
     std::copy_n(event.data.begin(), data_size, out + header);

@@ -40,6 +40,7 @@ public:
     void push_error(const Entry& entry, int code, size_t dropped, std::string_view reason) noexcept;
 
     bool empty() const { return head_ == tail_ && !overrun_; }
+    bool has_entries() const { return head_ != tail_; }
     size_t size() const { return tail_ - head_; }
     bool error_is_next() const { return head_ == tail_ ? overrun_ : slot(head_).entry.flags == kFailed; }
     bool has_error() const { return overrun_ || !errors_.empty(); }

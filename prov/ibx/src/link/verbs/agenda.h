@@ -35,8 +35,8 @@ private:
     static constexpr size_t kCapacity = 128;
     static constexpr size_t kKinds = 6;
 
-    LinkEvent* end_ = events_.data();
     std::array<LinkEvent, kCapacity> events_;
+    LinkEvent* end_ = events_.data();
 };
 
 // Finds a connection by its queue pair's number, which is all that a shared receive's completion tells.
