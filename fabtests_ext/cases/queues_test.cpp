@@ -139,6 +139,9 @@ TEST(EventQueue, HoldsWhatTheApplicationWritesAndLetsItPeek) {
         EXPECT_EQ(type, FI_NOTIFY);
         EXPECT_EQ(entry.data, 5U);
     }
+    check(fi_eq_write(eq.get(), FI_JOIN_COMPLETE, &entry, sizeof entry, 0));
+    EXPECT_EQ(fi_eq_read(eq.get(), &type, nullptr, 0, 0), 0);
+    EXPECT_EQ(type, FI_JOIN_COMPLETE);
     EXPECT_EQ(fi_eq_read(eq.get(), &type, &entry, sizeof entry, 0), -FI_EAGAIN);
 }
 

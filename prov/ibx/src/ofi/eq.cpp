@@ -12,6 +12,7 @@ using Event = EventQueue::Event;
 ssize_t write_entry(Event& event, bool peek, void* buffer, size_t size) {
     auto* out = static_cast<std::byte*>(buffer);
     const bool about_connection = event.subject && event.type >= FI_CONNREQ && event.type <= FI_SHUTDOWN;
+    if (!buffer && !about_connection) return 0; // the caller wants only the type
     const size_t header = about_connection ? sizeof(fi_eq_cm_entry) : 0;
     if (size < (about_connection ? header : event.data.size())) return -FI_ETOOSMALL;
     if (about_connection) {
