@@ -7,6 +7,8 @@
 #include <rdma/fi_eq.h>
 #include <sys/socket.h>
 
+#include <atomic>
+
 namespace ibx::test {
 
 constexpr uint32_t kApiVersion = FI_VERSION(1, 17);
@@ -80,7 +82,7 @@ struct Domain {
     Info info;
     Owned<fid_fabric> fabric;
     Owned<fid_domain> domain;
-    uint64_t next_key = 0;
+    std::atomic<uint64_t> next_key = 0;
 };
 
 } // namespace ibx::test

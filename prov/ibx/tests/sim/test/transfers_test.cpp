@@ -260,7 +260,7 @@ TEST_F(SimTransfers, FramesCanBeChangedAndInjected) {
 }
 
 TEST_F(SimTransfers, OverlappingRegistrationsEachCountAgainstTheMemlockLimit) {
-    start({.personality = Personality::infiniband, .memlock_bytes = 48 << 10});
+    start({.personality = Personality::infiniband, .memlock_bytes = 44 << 10});
     EXPECT_EQ(client.enroll(client.memory.data(), client.memory.size()), nullptr);
     EXPECT_EQ(errno, ENOMEM);
 }
