@@ -1,5 +1,6 @@
 // Prints what a peer and an address cost in resident memory, and fails above the promised bounds.
 #include <netinet/in.h>
+#include <malloc.h>
 #include <sys/resource.h>
 #include <unistd.h>
 
@@ -106,6 +107,12 @@ TEST(Footprint, OfAnUnusedAddress) {
 
 // The simulated adapter reaches no other process, so this counts both ends of each connection, and the
 // simulation's own queues.
+// Resident memory would not do here: the first peers fit into pages that the allocator already holds.
+double allocated_kib(const Node& node) {
+    const struct mallinfo2 heap = mallinfo2();
+    return double(heap.uordblks + heap.hblkhd + node.statistic("pool_bytes")) / kKiB;
+}
+
 TEST(Growth, IsLinearInSimulatedPeers) {
     constexpr size_t kFirstPeers = 256, kPeers = 4096;
     rlimit files{};
@@ -122,7 +129,7 @@ TEST(Growth, IsLinearInSimulatedPeers) {
         peer.insert(node.name());
         addresses.push_back(node.insert(peer.name()));
     }
-    const double start = resident_kib();
+    const double start = allocated_kib(node);
     double first_slope = 0;
     std::printf("%6s %12s %10s %10s\n", "peers", "added KiB", "KiB/peer", "pool KiB");
     for (size_t known = 0, count = kFirstPeers; count <= kPeers; known = count, count *= 2) {
@@ -130,7 +137,7 @@ TEST(Growth, IsLinearInSimulatedPeers) {
         for (size_t i = known; i < count; ++i) hear(node);
         for (size_t i = known; i < count; ++i) say(node, addresses[i]);
         for (size_t i = known; i < count; ++i) hear(peers[i]);
-        const double added = resident_kib() - start, slope = added / count;
+        const double added = allocated_kib(node) - start, slope = added / count;
         std::printf("%6zu %12.0f %10.1f %10lu\n", count, added, slope, node.statistic("pool_bytes") / kKiB);
         if (count == kFirstPeers) first_slope = slope;
         EXPECT_LE(slope, 1.5 * first_slope);
