@@ -1,6 +1,6 @@
 // Prints what a peer and an address cost in resident memory, and fails above the promised bounds.
-#include <netinet/in.h>
 #include <malloc.h>
+#include <netinet/in.h>
 #include <sys/resource.h>
 #include <unistd.h>
 
