@@ -123,7 +123,7 @@ Verdict judge(const Peer* peer, const Hello& hello, const Request& request) {
 }
 
 void make_way(Peer& peer, const Hello& hello) {
-    if (peer.state != PeerState::connected && peer.state != PeerState::leaving) return hang_up(peer);
+    if (!peer.is_up()) return hang_up(peer);
     if (hello.incarnation != peer.incarnation) return lose(peer, FI_ECONNRESET, "it has restarted");
     if (peer.state == PeerState::leaving || peer.session.agreed_to_part) return part(peer);
     fail_operations(peer, FI_ECONNRESET, "the peer lost the connection and made a new one");

@@ -60,7 +60,7 @@ size_t fail_operations(Peer& peer, int error, std::string_view reason) noexcept 
 
 void lose(Peer& peer, int error, std::string_view cause, Bytes reject_data) noexcept {
     Endpoint& endpoint = peer.endpoint;
-    const bool was_connected = peer.state == PeerState::connected || peer.state == PeerState::leaving;
+    const bool was_connected = peer.is_up();
     peer.left = peer.session.peer_is_closing;
 
     // `cause` may lie in the connection, which is about to close.

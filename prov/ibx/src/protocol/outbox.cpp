@@ -122,7 +122,7 @@ void announce_room(Peer& peer) {
 
 // Sends all that may go now: replies, then notices, then requests, then an ack if none carried it.
 [[gnu::noinline]] void flush(Peer& peer) noexcept {
-    if (peer.state != PeerState::connected && peer.state != PeerState::leaving) return;
+    if (!peer.is_up()) return;
     Engine& engine = peer.endpoint.engine;
     const bool caught_up = send_replies(peer) && send_pressure(peer) && send_requests(peer);
     const bool clear = send_ack(peer) && send_parting(peer) && caught_up;

@@ -13,14 +13,10 @@ using wire::Parting;
 
 constexpr Duration kDrainInterval = 1ms;
 
-bool is_up(const Peer& peer) {
-    return peer.state == PeerState::connected || peer.state == PeerState::leaving;
-}
-
 // Frames that the application may already have been told are on their way.
 bool has_undelivered(Peer& peer) {
     if (!peer.requests.empty() || !peer.replies.empty()) return true;
-    return is_up(peer) && (peer.session.ack_sent != peer.session.ack_to_send || !peer.connection->drained());
+    return peer.is_up() && (peer.session.ack_sent != peer.session.ack_to_send || !peer.connection->drained());
 }
 
 class Drain {
@@ -37,7 +33,7 @@ public:
         }
         last_heard_ = now();
         wait_for([this](Peer& peer) {
-            return is_up(peer) && patient() && (peer.session.parting_to_tell || !peer.connection->drained());
+            return peer.is_up() && patient() && (peer.session.parting_to_tell || !peer.connection->drained());
         });
     }
 
@@ -51,7 +47,7 @@ private:
             log::error("closing with ", peer.queued, " operations that ", peer.name,
                        " has not taken; raise FI_IBX_CLOSE_TIMEOUT to wait longer");
         }
-        if (!is_up(peer)) return;
+        if (!peer.is_up()) return;
         peer.session.parting_to_tell = Parting::closing;
         endpoint_.engine.flush_soon(peer);
     }

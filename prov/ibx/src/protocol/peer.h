@@ -87,6 +87,8 @@ struct Peer : Hook<>, Hook<FlushTag>, Hook<TimerTag> {
     TimePoint deadline; // of connecting
     Duration backoff;
 
+    bool is_up() const { return state == PeerState::connected || state == PeerState::leaving; }
+
     bool at_rest() const { return requests.empty() && replies.empty() && unfinished == 0 && waiting.empty(); }
 };
 
