@@ -1,6 +1,5 @@
 #include "ofi/addresses.h"
 
-#include <ifaddrs.h>
 #include <netdb.h>
 
 #include <algorithm>
@@ -74,18 +73,6 @@ void set_address(void*& field, size_t& size, const Address& address) {
     void* copy = checked(std::malloc(address.size()), "allocating an address");
     std::free(std::exchange(field, std::memcpy(copy, address.get(), address.size())));
     size = address.size();
-}
-
-bool is_local(const Address& address) {
-    if (address.is_any() || address.is_loopback()) return true;
-    ifaddrs* interface = nullptr;
-    checked(getifaddrs(&interface), "listing the network interfaces");
-    const Handle<ifaddrs, freeifaddrs> owned(interface);
-    for (; interface; interface = interface->ifa_next) {
-        const auto own = Address::from(interface->ifa_addr);
-        if (own && own->same_host(address)) return true;
-    }
-    return false;
 }
 
 } // namespace ibx::ofi

@@ -24,6 +24,4 @@ Address source_address(const fi_info& info, const Port& port);
 // Replaces one of an fi_info's addresses, which libfabric frees.
 void set_address(void*& field, size_t& size, const Address& address);
 
-bool is_local(const Address& address);
-
 } // namespace ibx::ofi

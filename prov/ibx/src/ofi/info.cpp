@@ -9,6 +9,7 @@
 #include "ofi/nic.h"
 #include "ofi/object.h"
 #include "ofi/ports.h"
+#include "support/interfaces.h"
 
 namespace ibx::ofi {
 namespace {
@@ -76,7 +77,8 @@ std::optional<Address> choose_source(const Port& port, const Query& query, sa_fa
         for (const Address& own : port.addresses) {
             if (own.same_host(source)) return own.with_port(source.port()); // ours has the scope
         }
-        if (source.is_any() || (is_shm_port(port) && is_local(source))) return source;
+        if (source.is_any()) return source;
+        if (is_shm_port(port) && (source.is_loopback() || is_on_an_interface(source))) return source;
     }
     return std::nullopt;
 }
@@ -132,8 +134,7 @@ std::vector<Candidate> find_candidates(const Query& query, const fi_info* hints,
     if (candidates.empty() && may_offer_shm(hints, settings)) {
         if (auto candidate = fit(shm_port(settings), query)) candidates.push_back(std::move(*candidate));
     }
-    const auto usable = [](const Port& port) { return port.up && !port.addresses.empty(); };
-    if (settings.link == LinkChoice::verbs && std::none_of(ports.begin(), ports.end(), usable)) {
+    if (settings.link == LinkChoice::verbs && std::none_of(ports.begin(), ports.end(), is_usable)) {
         fail(FI_ENODEV, "FI_IBX_LINK=verbs, but no RDMA port is up with an IP address; run ibx_info --check");
     }
     return candidates;

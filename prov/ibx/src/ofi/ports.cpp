@@ -50,13 +50,10 @@ bool shares_subnet(const Port& port, const Address& address) {
 }
 
 std::optional<Address> default_address(const Port& port, sa_family_t family) {
-    const auto rank = [](const Address& address) {
-        return address.family() == AF_INET ? 0 : address.is_link_local() ? 2 : 1;
-    };
     std::optional<Address> best;
     for (const Address& address : port.addresses) {
         if (family != AF_UNSPEC && address.family() != family) continue;
-        if (!best || rank(address) < rank(*best)) best = address;
+        if (!best || address.reach_rank() < best->reach_rank()) best = address;
     }
     return best;
 }

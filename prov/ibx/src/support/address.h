@@ -34,6 +34,8 @@ public:
     bool is_any() const { return ip() == Ip{}; }
     bool is_loopback() const;
     bool is_link_local() const { return family() == AF_INET6 && IN6_IS_ADDR_LINKLOCAL(&v6_.sin6_addr); }
+    // Lower is likelier to be within a peer's reach: IPv4, then IPv6, then link-local.
+    int reach_rank() const { return family() == AF_INET ? 0 : is_link_local() ? 2 : 1; }
     bool same_host(const Address& other) const { return family() == other.family() && ip() == other.ip(); }
 
     Address with_port(uint16_t port) const;

@@ -1,8 +1,6 @@
 #include "info/live_state.h"
 
-#include <sys/socket.h>
 #include <sys/stat.h>
-#include <sys/un.h>
 #include <unistd.h>
 
 #include <sstream>
@@ -10,6 +8,7 @@
 #include "protocol/state_socket.h"
 #include "support/failure.h"
 #include "support/handles.h"
+#include "support/unix_socket.h"
 
 namespace ibx::info {
 namespace {
@@ -30,18 +29,14 @@ UniqueFd connect_to(pid_t pid) {
     for (const int option : {SO_RCVTIMEO, SO_SNDTIMEO}) {
         setsockopt(socket.get(), SOL_SOCKET, option, &kAnswerTime, sizeof kAnswerTime);
     }
-    sockaddr_un name{.sun_family = AF_UNIX};
-    const size_t length = state_socket_name(geteuid(), pid).copy(name.sun_path + 1, sizeof name.sun_path - 1);
-    if (connect(socket.get(), reinterpret_cast<sockaddr*>(&name),
-                offsetof(sockaddr_un, sun_path) + 1 + length) != 0) {
+    const UnixAddress name('\0' + state_socket_name(geteuid(), pid));
+    if (connect(socket.get(), name.get(), name.size()) != 0) {
         if (errno == ECONNREFUSED) explain_refusal(pid);
         fail_from_errno("connecting to the process");
     }
 
     // Anyone can bind an abstract name.
-    ucred peer{};
-    socklen_t size = sizeof peer;
-    checked(getsockopt(socket.get(), SOL_SOCKET, SO_PEERCRED, &peer, &size), "asking who answered");
+    const ucred peer = peer_of(socket.get());
     if (peer.uid != geteuid()) fail(FI_EACCES, "user ", peer.uid, " answers in the name of process ", pid);
     return socket;
 }

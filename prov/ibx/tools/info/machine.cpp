@@ -36,8 +36,6 @@ int try_reading_a_sibling() {
 
 } // namespace
 
-bool is_usable(const Port& port) { return port.up && !port.addresses.empty(); }
-
 Machine::Machine()
     : settings(Settings::from_environment()),
       sibling_read_error(try_reading_a_sibling()),

@@ -1,6 +1,7 @@
 #pragma once
 
 #include "info/loopback.h"
+#include "link/drivers.h"
 
 namespace ibx::info {
 
@@ -16,7 +17,5 @@ struct Machine {
     int sibling_read_error; // errno of process_vm_readv between two processes, such as two ranks
     std::vector<Port> ports;
 };
-
-bool is_usable(const Port& port);
 
 } // namespace ibx::info
