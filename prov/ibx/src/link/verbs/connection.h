@@ -122,6 +122,8 @@ private:
     rdma_conn_param offer(const Handshake& handshake) const;
     void adopt_terms(const CmEvent& event);
     void shorten_rnr_delay();
+    bool is_soft_roce_on_cable() const;
+    void guard_against_loss();
     void on_established(const CmEvent& event);
     void on_rejected(const CmEvent& event);
     void enter(State next) noexcept;

@@ -65,7 +65,7 @@ void SendQueue::add_scratch_read() {
 
 // On iWARP only a READ involves the peer: all else completes when TCP has it.
 void SendQueue::add_probe() {
-    if (path_.iwarp || read_due_) {
+    if (path_.iwarp || read_due_ || (probes_by_read && peer_scratch.address)) {
         add_scratch_read();
     } else {
         ibv_send_wr& request = add(IBV_WR_RDMA_WRITE, 0);

@@ -54,7 +54,7 @@ class SendQueue {
 public:
     static constexpr unsigned kSignalInterval = 20;
 
-    explicit SendQueue(SendPath& path) : path_(path) {}
+    explicit SendQueue(SendPath& path) : longest_request(path.limits.bytes), path_(path) {}
 
     // One more slot is always kept, for a trailing READ.
     bool has_slots(unsigned count) const { return unretired() + count < path_.limits.slots; }
@@ -143,6 +143,8 @@ public:
     bool ends_in_probe() const;
 
     Scratch peer_scratch;
+    uint32_t longest_request; // of READs and WRITEs
+    bool probes_by_read = false;
 
 private:
     static void set_entry(ibv_send_wr& request, const std::byte* data, size_t size, uint32_t key) {

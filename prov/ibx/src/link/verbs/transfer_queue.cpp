@@ -106,7 +106,7 @@ bool TransferQueue::is_inline(const Transfer& transfer) const {
 
 unsigned TransferQueue::room_for_next() const {
     const Transfer& transfer = waiting_.front();
-    const uint64_t splits = progress_of(transfer).size / path_.limits.bytes;
+    const uint64_t splits = progress_of(transfer).size / sends_.longest_request;
     return std::min<uint64_t>(transfer.local_count + transfer.remote_count - 1 + splits,
                               path_.limits.slots / 2);
 }
@@ -145,7 +145,7 @@ bool TransferQueue::add_requests(Transfer& transfer, const Fragment* local_fragm
     Cursor local(local_fragments, progress.added);
     Cursor remote(transfer.remote, progress.added);
     const RequestLimits& limits = path_.limits;
-    const uint32_t longest = path_.iwarp ? std::min(limits.bytes, kIwarpStride) : limits.bytes;
+    const uint32_t longest = path_.iwarp ? std::min(limits.bytes, kIwarpStride) : sends_.longest_request;
     const unsigned flags = is_inline(transfer) ? IBV_SEND_INLINE : 0;
     do {
         ibv_send_wr& request = is_write(transfer) ? sends_.add(IBV_WR_RDMA_WRITE, flags) : sends_.add_read();
