@@ -2,6 +2,7 @@
 
 #include <linux/capability.h>
 #include <sys/resource.h>
+#include <sys/stat.h>
 #include <sys/syscall.h>
 #include <unistd.h>
 
@@ -14,11 +15,11 @@
 namespace ibx {
 namespace {
 
-// The kernel honours the capability only in the first user namespace, which maps every id to itself.
+// The kernel honours the capability only in the first user namespace, which always has this inode.
 bool in_first_user_namespace() {
-    uint64_t inside = 0, outside = 0, count = UINT32_MAX;
-    std::ifstream("/proc/self/uid_map") >> inside >> outside >> count;
-    return count == UINT32_MAX;
+    constexpr ino_t kFirstUserNamespace = 0xeffffffd;
+    struct stat own {};
+    return stat("/proc/self/ns/user", &own) != 0 || own.st_ino == kFirstUserNamespace;
 }
 
 bool may_ignore_the_limit() {

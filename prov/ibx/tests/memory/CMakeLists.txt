@@ -11,7 +11,7 @@ add_library(ibx_memory_test_tools STATIC machine.cpp system_calls.cpp)
 target_include_directories(ibx_memory_test_tools PUBLIC .)
 target_link_libraries(ibx_memory_test_tools PUBLIC ibx_harness)
 
-add_executable(memory_unit_test cache_test.cpp fixtures.cpp pool_test.cpp topology_test.cpp)
+add_executable(memory_unit_test cache_test.cpp fixtures.cpp memlock_test.cpp pool_test.cpp topology_test.cpp)
 target_link_libraries(memory_unit_test PRIVATE ibx_memory ibx_support ibx_runtime ibx_memory_test_tools)
 add_memory_test(unit shm native memory_unit_test)
 add_memory_test(unit.threads shm threads memory_unit_test --gtest_filter=CacheThreads.*)
