@@ -37,7 +37,8 @@ std::optional<unsigned> chosen_node(NodeChoice choice, const Locality& adapter) 
     if (choice.kind == NodeChoice::Kind::thread) return callers_node();
     if (access(concat("/sys/devices/system/node/node", choice.number).c_str(), F_OK) == 0)
         return choice.number;
-    log::warning("ignoring FI_IBX_NUMA_NODE=", choice.number, ": this machine has no such node");
+    log::error("ignoring FI_IBX_NUMA_NODE=", choice.number,
+               ": this machine has no such node; lscpu lists them");
     return adapter.node;
 }
 

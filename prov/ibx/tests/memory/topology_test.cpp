@@ -41,7 +41,9 @@ TEST(Placement, FollowsTheAdapterUnlessToldOtherwise) {
     settings.numa_node = {NodeChoice::Kind::number, 0};
     EXPECT_EQ(Placement({3}, settings).node(), 0U);
     settings.numa_node = {NodeChoice::Kind::number, 1023};
+    const LogCapture log;
     EXPECT_EQ(Placement({3}, settings).node(), 3U);
+    EXPECT_EQ(log.lines_with("FI_IBX_NUMA_NODE=1023").size(), 1U);
 }
 
 TEST(Placement, ANodeThatCannotBeHadIsNoErrorAndLeavesPagesFar) {
