@@ -16,9 +16,16 @@ namespace {
 constexpr std::string_view kPrefix = "FI_IBX_";
 using Text = std::string_view;
 
-std::optional<size_t> size_or_auto(Text text, size_t least, size_t most) {
+// What `parse` makes of the text, or nothing for "auto".
+auto or_auto(Text text, auto parse) -> std::optional<decltype(parse())> try {
     if (equal_ignoring_case(text, "auto")) return std::nullopt;
-    return parse_size(text, least, most);
+    return parse();
+} catch (const Failure& failure) {
+    fail(FI_EINVAL, failure.what(), ", or auto");
+}
+
+std::optional<size_t> size_or_auto(Text text, size_t least, size_t most) {
+    return or_auto(text, [&] { return parse_size(text, least, most); });
 }
 
 NodeChoice parse_node(Text text) {
@@ -77,8 +84,7 @@ constexpr SettingSpec kSpecs[] = {
      "How long the application may leave a domain alone before the service thread progresses it. auto is "
      "1ms with FI_PROGRESS_AUTO and 10ms otherwise.",
      [](Text text, Settings& to) {
-         to.progress_interval =
-             equal_ignoring_case(text, "auto") ? std::nullopt : std::optional(parse_duration(text));
+         to.progress_interval = or_auto(text, [&] { return parse_duration(text); });
      }},
     {"CREDITS", "auto", "The most frames that one peer may have on their way to this process.",
      [](Text text, Settings& to) { to.credits = size_or_auto(text, 2, 1024); }},

@@ -7,6 +7,7 @@ InGuest breaks the adapter in each way that --check knows, so it is for scripts/
 
 import json
 import os
+import signal
 import subprocess
 import sys
 import tempfile
@@ -15,6 +16,7 @@ from pathlib import Path
 from typing import Any
 
 IBX_INFO, DENY_CALL, WRONG_TAG = sys.argv[1:4]
+NOBODY = 65534
 Row = dict[str, Any]
 
 
@@ -60,8 +62,9 @@ class Anywhere(Case):
                 self.expect(info(*line.split()), 2, "ibx_info: ")
 
     def test_bad_and_misspelt_settings_are_named(self) -> None:
-        self.expect(info(FI_IBX_EAGER_LIMIT="lots"), 2, "FI_IBX_EAGER_LIMIT", "lots")
-        self.expect(info(FI_MR_CACHE_MAX_SIZE="lots"), 2, "FI_MR_CACHE_MAX_SIZE")
+        self.expect(info(FI_IBX_EAGER_LIMIT="lots"), 2, "FI_IBX_EAGER_LIMIT", "lots", "64k", "auto")
+        for action in ((), ("--check",), ("--settings",)):
+            self.expect(info(*action, FI_MR_CACHE_MAX_SIZE="lots"), 2, "FI_MR_CACHE_MAX_SIZE")
         self.expect(info("--settings", FI_IBX_EAGER_LIMT="1"), 0, "FI_IBX_EAGER_LIMT")
 
     def test_outside_text_stays_text(self) -> None:
@@ -82,8 +85,17 @@ class Anywhere(Case):
     def test_provider_not_found(self) -> None:
         with tempfile.TemporaryDirectory() as folder:
             self.expect_finding(info("-cj", FI_PROVIDER_PATH=folder), "fault", "provider", "does not find", folder)
+            self.expect(info(FI_PROVIDER_PATH=folder), 1, "settings:", "run ibx_info --check")
             Path(folder, "libibx-fi.so").write_text("not a library")
             self.expect_finding(info("-cj", FI_PROVIDER_PATH=folder), "fault", "provider", "cannot load")
+
+    def test_no_proxy_daemon(self) -> None:
+        with tempfile.TemporaryDirectory() as folder:
+            proxy = {"FI_IBX_LINK": "proxy", "FI_IBX_PROXY_SOCKET": f"{folder}/absent"}
+            result = info("-cj", through=(), **proxy)
+            self.expect_finding(result, "fault", "loopback", "ibx_proxyd", f"{folder}/absent")
+            self.assertEqual([row["check"] for row in table("checks", result)], ["provider", "loopback"])
+            self.expect(info(through=(), **proxy), 1, "run ibx_info --check")
 
     def test_process_vm_readv_denied(self) -> None:
         denied = denying("process_vm_readv")
@@ -102,15 +114,32 @@ class Anywhere(Case):
         self.expect(info("--pid", str(os.getpid())), 1, "has no ibx")
         self.expect(info("--pid", "2000000000"), 1, "there is no process")
 
+    def test_a_process_of_another_user(self) -> None:
+        if os.geteuid() != 0:
+            self.skipTest("starting a process as another user needs root")
+        with subprocess.Popen(["cat"], stdin=subprocess.PIPE, user=NOBODY) as stranger:
+            self.expect(info("--pid", str(stranger.pid)), 1, f"belongs to user {NOBODY}")
+
+    def test_a_stopped_process(self) -> None:
+        with subprocess.Popen([WRONG_TAG], stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True) as job:
+            assert job.stdout
+            job.stdout.readline()
+            job.send_signal(signal.SIGSTOP)
+            try:
+                os.waitpid(job.pid, os.WUNTRACED)
+                self.expect(info("--pid", str(job.pid)), 1, f"process {job.pid} is stopped")
+            finally:
+                job.send_signal(signal.SIGCONT)
+
     def test_two_ranks_deadlocked_on_a_wrong_tag(self) -> None:
         with subprocess.Popen([WRONG_TAG], stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True) as job:
             assert job.stdout
             sender, receiver = job.stdout.readline().split()
             dump = info("--pid", receiver).stdout
-            self.assertRegex(dump, r"unexpected.*tag=0xbad")
-            self.assertRegex(dump, r"(posted|receive).*tag=0x600d")
+            self.assertRegex(dump, r"unexpected message .*tag=0xbad .*waited=\d+s")
+            self.assertRegex(dump, r"posted receive .*tag=0x600d .*waited=\d+s")
             lines = [row["line"] for row in table("state", info("--json", "--pid", sender))]
-            self.assertRegex("\n".join(lines), r"tag=0xbad")
+            self.assertRegex("\n".join(lines), r"send tag=0xbad .*post a matching receive")
 
 
 class InGuest(Case):
@@ -141,6 +170,21 @@ class InGuest(Case):
         self.expect_finding(info("-cj", through=self.without_capabilities(8 << 20)), "fault", "access",
                             "uverbs0: Permission denied")
 
+    def test_no_connection_manager(self) -> None:
+        self.alter("mv /dev/infiniband/rdma_cm /dev/hidden", "mv /dev/hidden /dev/infiniband/rdma_cm")
+        self.expect_finding(info("-cj", FI_IBX_LINK="verbs"), "fault", "access", "rdma_cm", "modprobe rdma_ucm")
+
+    def test_no_driver(self) -> None:
+        self.alter("mount -t tmpfs none /etc/libibverbs.d", "umount /etc/libibverbs.d")
+        self.expect_finding(info("-cj", FI_IBX_LINK="verbs"), "fault", "access", "rxe0", "ibverbs-providers")
+
+    def test_a_second_port_that_is_down_and_no_userfaultfd_are_warnings(self) -> None:
+        self.alter("ip link add spare type veth && rdma link add rxe1 type rxe netdev spare",
+                   "rdma link delete rxe1 && ip link delete spare")
+        result = info("-cj", through=denying("userfaultfd"), FI_IBX_LINK="verbs")
+        self.expect_finding(result, "warning", "port", "rxe1 port 1 is down")
+        self.expect_finding(result, "warning", "userfaultfd", "seccomp")
+
     def test_port_down(self) -> None:
         self.alter("ip link set eth0 down", "ip link set eth0 up")
         self.expect_finding(info("-cj"), "fault", "port", "rxe0 port 1 is down")
@@ -152,7 +196,8 @@ class InGuest(Case):
     def test_no_adapter(self) -> None:
         self.alter("rdma link delete rxe0", "rdma link add rxe0 type rxe netdev eth0")
         self.expect_finding(info("-cj"), "note", "adapter", "no RDMA adapter")
-        self.expect_finding(info("-cj", FI_IBX_LINK="verbs"), "fault", "adapter", "rdma link add")
+        self.expect_finding(info("-cj", FI_IBX_LINK="verbs"), "fault", "adapter", "FI_IBX_LINK=verbs",
+                            "rdma link add")
 
 
 if __name__ == "__main__":

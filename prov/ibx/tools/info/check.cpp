@@ -104,9 +104,11 @@ void check_adapters(const Machine& machine, Findings& findings) {
     }
     for (const Port& port : ports) findings.push_back(check_port(port, if_unusable));
     if (findings.size() > before) return;
+    const bool demanded = !machine.wants_shared_memory();
     findings.push_back(
-        {machine.settings.link == LinkChoice::verbs ? fault : note, "adapter",
-         "no RDMA adapter, so ibx reaches only this host, through shared memory",
+        {demanded ? fault : note, "adapter",
+         demanded ? "no RDMA adapter, and FI_IBX_LINK=verbs needs one"
+                  : "no RDMA adapter, so ibx reaches only this host, through shared memory",
          "load the adapter's driver, or add Soft-RoCE: rdma link add rxe0 type rxe netdev eth0"});
 }
 
@@ -137,13 +139,15 @@ Finding check_direct_copies(const Machine& machine) {
             "set kernel.yama.ptrace_scope=0, and in a container allow the call in its seccomp profile"};
 }
 
-Finding check_transfers(const Route& route) try {
+Finding check_transfers(const Route& route, const Settings& settings) try {
     Loopback loopback(route);
     for (const size_t size : {8, 16 << 10, 1 << 20}) loopback.transfer(size);
     return {ok, "loopback", concat(route.name(), " carried 8 B, 16 KiB and 1 MiB")};
 } catch (const Failure& failure) {
     return {fault, "loopback", concat(route.name(), " failed: ", failure.what()),
-            "mend what the other lines name; FI_LOG_LEVEL=info shows each step"};
+            route.link == "proxy" ? concat("see that ibx_proxyd runs at ", quote(settings.proxy_socket),
+                                           " and serves this user")
+                                  : "mend what the other lines name; FI_LOG_LEVEL=info shows each step"};
 }
 
 } // namespace
@@ -157,11 +161,9 @@ Findings run_checks(const Machine& machine) {
         findings.push_back(check_memlock(if_limited));
         findings.push_back(check_userfaultfd(if_limited));
     }
-    if (machine.settings.link != LinkChoice::verbs) {
-        findings.push_back(check_direct_copies(machine));
-    }
+    if (machine.wants_shared_memory()) findings.push_back(check_direct_copies(machine));
     if (!loaded) return findings;
-    for (const Route& route : machine.routes()) findings.push_back(check_transfers(route));
+    for (const Route& route : machine.routes()) findings.push_back(check_transfers(route, machine.settings));
     return findings;
 }
 

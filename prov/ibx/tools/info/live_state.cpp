@@ -3,6 +3,7 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
+#include <fstream>
 #include <sstream>
 
 #include "protocol/state_socket.h"
@@ -22,6 +23,15 @@ constexpr timeval kAnswerTime{.tv_sec = 10};
         fail(FI_EACCES, "process ", pid, " belongs to user ", process.st_uid, "; run ibx_info as that user");
     }
     fail(FI_ENOENT, "process ", pid, " has no ibx domain open, or is in another network namespace");
+}
+
+// By a signal. A tracer's stops may be brief, and may leave the service thread running.
+bool is_stopped(pid_t pid) {
+    std::ifstream status(concat("/proc/", pid, "/status"));
+    for (std::string line; std::getline(status, line);) {
+        if (line.starts_with("State:\tT")) return true;
+    }
+    return false;
 }
 
 UniqueFd connect_to(pid_t pid) {
@@ -45,12 +55,13 @@ UniqueFd connect_to(pid_t pid) {
 
 std::vector<std::string> read_live_state(pid_t pid) {
     const UniqueFd socket = connect_to(pid);
+    if (is_stopped(pid)) fail(FI_EAGAIN, "process ", pid, " is stopped; resume it with kill -CONT");
     std::stringstream text;
     char block[4096];
     while (const ssize_t size = read(socket.get(), block, sizeof block)) {
         if (size < 0 && errno == EAGAIN) {
             fail(FI_ETIMEDOUT, "process ", pid, " has not answered in ", kAnswerTime.tv_sec,
-                 " seconds; resume it if it is stopped or in a debugger");
+                 " seconds; resume it if it is in a debugger");
         }
         text.write(block, checked(size, "reading the state"));
     }

@@ -38,6 +38,7 @@ int try_reading_a_sibling() {
 
 Machine::Machine()
     : settings(Settings::from_environment()),
+      cache(CacheLimits::from_environment()),
       sibling_read_error(try_reading_a_sibling()),
       ports(verbs_driver().ports(settings)) {}
 
@@ -45,10 +46,14 @@ bool Machine::wants_adapter() const {
     return settings.link == LinkChoice::automatic || settings.link == LinkChoice::verbs;
 }
 
+bool Machine::wants_shared_memory() const {
+    return settings.link == LinkChoice::automatic || settings.link == LinkChoice::shm;
+}
+
 std::vector<Route> Machine::routes() const {
     if (settings.link == LinkChoice::proxy) return {{"proxy"}};
     std::vector<Route> routes;
-    if (settings.link != LinkChoice::verbs) routes.push_back({"shm"});
+    if (wants_shared_memory()) routes.push_back({"shm"});
     for (const Port& port : ports) {
         if (wants_adapter() && is_usable(port)) routes.push_back({"verbs", &port});
     }

@@ -2,6 +2,7 @@
 
 #include "info/loopback.h"
 #include "link/drivers.h"
+#include "memory/registration_cache.h"
 
 namespace ibx::info {
 
@@ -12,8 +13,10 @@ struct Machine {
     // The links that FI_IBX_LINK allows, with each port that can carry traffic.
     std::vector<Route> routes() const;
     bool wants_adapter() const;
+    bool wants_shared_memory() const;
 
     Settings settings;
+    CacheLimits cache;
     int sibling_read_error; // errno of process_vm_readv between two processes, such as two ranks
     std::vector<Port> ports;
 };

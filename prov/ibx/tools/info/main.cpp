@@ -84,12 +84,16 @@ ExitCode show(const Request& request, const std::vector<Table>& tables) {
 
 ExitCode show_overview(const Request& request) {
     const Machine machine;
-    return show(request,
-                {ports_table(machine), limits_table(), settings_table(false), protocols_table(machine)});
+    const Table settings = settings_table(false); // before the loopback changes the environment
+    const Protocols protocols = find_protocols(machine);
+    show(request, {ports_table(machine), limits_table(machine.cache), settings, protocols.table});
+    if (!protocols.failure.empty()) fail(FI_EIO, protocols.failure, "; run ibx_info --check");
+    return kSuccess;
 }
 
 ExitCode show_settings(const Request& request) {
     Settings::from_environment();
+    CacheLimits::from_environment();
     return show(request, {settings_table(true)});
 }
 

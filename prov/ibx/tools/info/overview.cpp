@@ -6,10 +6,8 @@
 #include <cstdlib>
 
 #include "memory/memlock.h"
-#include "memory/registration_cache.h"
 #include "memory/topology.h"
 #include "support/failure.h"
-#include "support/log.h"
 
 namespace ibx::info {
 namespace {
@@ -68,8 +66,7 @@ Table ports_table(const Machine& machine) {
     return table;
 }
 
-Table limits_table() {
-    const CacheLimits cache = CacheLimits::from_environment();
+Table limits_table(const CacheLimits& cache) {
     rlimit files{};
     getrlimit(RLIMIT_NOFILE, &files);
     return {"limits",
@@ -90,24 +87,21 @@ Table settings_table(bool with_meanings) {
     return table;
 }
 
-Table protocols_table(const Machine& machine) {
-    Table table{"protocols", {"link", "from", "to", "protocol"}};
-    if (!provider_is_loaded()) {
-        log::error("ibx_info: libfabric does not find the provider; run ibx_info --check");
-        return table;
-    }
+Protocols find_protocols(const Machine& machine) {
+    Protocols found{{"protocols", {"link", "from", "to", "protocol"}}};
+    if (!provider_is_loaded()) return {found.table, "libfabric does not find the provider"};
     const std::string rendezvous = std::getenv("FI_IBX_RENDEZVOUS") ?: "";
     for (const Route& route : machine.routes()) {
         // Both ends of a loopback are this process, which may read itself where two ranks could not.
         const bool must_copy = route.link == "shm" && machine.sibling_read_error;
         setenv("FI_IBX_RENDEZVOUS", must_copy ? "copy" : rendezvous.c_str(), 1);
         try {
-            add_protocols(table, route, largest_probe(machine.settings));
+            add_protocols(found.table, route, largest_probe(machine.settings));
         } catch (const Failure& failure) {
-            log::error("ibx_info: ", route.name(), ": ", failure.what(), "; run ibx_info --check");
+            found.failure = concat(route.name(), ": ", failure.what());
         }
     }
-    return table;
+    return found;
 }
 
 } // namespace ibx::info
