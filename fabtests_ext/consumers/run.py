@@ -59,7 +59,7 @@ def parse_options() -> argparse.Namespace:
 def find(consumer: Consumer, options: argparse.Namespace) -> Path | None:
     prefix: Path = options.prefixes.resolve() / consumer.prefix
     if options.install and consumer.conda_package and not prefix.exists() and shutil.which("micromamba"):
-        create = ["micromamba", "create", "-y", "-q", "-c", "conda-forge", "-p", str(prefix)]
+        create = ["micromamba", "create", "-y", "-q", "-c", "conda-forge", "--override-channels", "-p", str(prefix)]
         subprocess.run([*create, consumer.conda_package], check=True)
     for path in consumer.needs:
         if not (prefix / path).exists():

@@ -21,7 +21,7 @@ constexpr unsigned kRefusalsBetweenAttempts = 1024;
 
 BufferPool::BufferPool(RegistrationCache& cache, const Shape& shape)
     : cache_(cache), shape_(shape), stride_(align_up(shape.buffer_size, kCacheLine)) {
-    add_step(std::min(shape_.first_step, shape_.most));
+    add_step(shape_.first_step);
 }
 
 void BufferPool::report(Statistics& statistics) const { statistics.add("pool_bytes", registered_bytes_); }
@@ -30,9 +30,7 @@ void BufferPool::report(Statistics& statistics) const { statistics.add("pool_byt
 // pages or more can afford to grow by whole ones.
 size_t BufferPool::next_step() const {
     const size_t huge_step = std::max<size_t>(kHugePage / stride_, 1);
-    const size_t step =
-        registered_bytes_ >= 2 * kHugePage ? huge_step : std::max(capacity() / 4, shape_.first_step);
-    return std::min(step, shape_.most - capacity());
+    return registered_bytes_ >= 2 * kHugePage ? huge_step : std::max(capacity() / 4, shape_.first_step);
 }
 
 bool BufferPool::grow() noexcept {
@@ -63,7 +61,7 @@ void BufferPool::add_step(size_t count) {
     madvise(memory.data(), memory.size(), huge ? MADV_HUGEPAGE : MADV_NOHUGEPAGE);
     cache_.placement().bind(memory.data(), memory.size());
 
-    Registration registration = cache_.pin(start, size, shape_.access);
+    Registration registration = cache_.pin(start, size, Access::local_write);
     if (!registration) fail(FI_ENOMEM, shape_.purpose, ": ", explain_pin_failure(registration.error(), size));
     const AdapterKeys keys = registration.keys();
     const size_t first = capacity();
@@ -72,7 +70,7 @@ void BufferPool::add_step(size_t count) {
     steps_.push_back({std::move(memory), std::move(registration)});
     registered_bytes_ += size;
     for (size_t i = count; i-- > 0;) {
-        give(&(buffers_[first + i] = {start + i * stride_, keys, static_cast<uint32_t>(first + i)}));
+        give(&(buffers_[first + i] = {start + i * stride_, keys}));
     }
 }
 

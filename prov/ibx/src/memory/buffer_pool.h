@@ -11,7 +11,6 @@ namespace ibx {
 struct PoolBuffer {
     std::byte* data; // aligned to a cache line
     AdapterKeys keys;
-    uint32_t index;   // for BufferPool::at()
     PoolBuffer* next; // the holder's own while the buffer is taken
 };
 
@@ -22,8 +21,6 @@ public:
         const char* purpose; // for messages: "receive buffers"
         size_t buffer_size;
         size_t first_step; // buffers
-        size_t most = UINT32_MAX;
-        Access access = Access::local_write;
     };
 
     // Registers the first step, or throws a Failure that says what is needed.
@@ -40,9 +37,7 @@ public:
 
     void give(PoolBuffer* buffer) noexcept { buffer->next = std::exchange(free_, buffer); }
 
-    PoolBuffer& at(uint32_t index) noexcept { return buffers_[index]; }
     size_t capacity() const { return buffers_.size(); }
-    size_t buffer_size() const { return shape_.buffer_size; }
     void report(Statistics& statistics) const;
 
 private:

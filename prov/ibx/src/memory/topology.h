@@ -4,8 +4,6 @@
 #include <optional>
 #include <string>
 
-#include "memory/placement.h"
-
 // Where adapters lie in the machine. hwloc is loaded at the first call that needs it, and a machine
 // that it cannot describe has no preferences.
 namespace ibx {

@@ -1,6 +1,6 @@
 #include "ofi/attributes.h"
 
-#include "ofi/waiting.h"
+#include "ofi/error_data.h"
 #include "support/failure.h"
 
 namespace ibx::ofi {
@@ -64,7 +64,7 @@ int choose_mr_mode(uint32_t version, const fi_info* hints, const Settings& setti
     if (!(offered & kModeBits) && (offered & (kBasicMode | kScalableMode))) {
         return offered & kBasicMode ? kBasicMode : kScalableMode;
     }
-    // MPICH's first query has version 0, and expects today's bits.
+    // MPICH's first query has version 0, and expects the mode bits.
     if (version != 0 && version < FI_VERSION(1, 5))
         return settings.application_keys ? kScalableMode : kBasicMode;
     return !hints && !settings.application_keys ? kModeBits : offered & kModeBits;

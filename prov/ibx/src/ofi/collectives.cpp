@@ -161,7 +161,7 @@ Group::Group(Ep& owner, const AvSet* set, void* context)
             FI_EOPNOTSUPP);
     require(bool(owner.eq), "bind an event queue before joining", FI_ENOEQ);
     require(set && &*set->av == &*owner.av, "a group's set must be of the endpoint's address vector");
-    require(set->members.size() <= kMostMembers, "a group has at most 1024 members");
+    if (set->members.size() > kMostMembers) fail(FI_EINVAL, "a group has at most ", kMostMembers, " members");
     members = set->members;
     own_rank = rank_of(owner.av->table.find(owner.core->name));
     for (size_t rank = 0; rank < members.size(); ++rank) {

@@ -1,6 +1,7 @@
 #pragma once
 
 #include "ofi/domain.h"
+#include "ofi/error_data.h"
 #include "ofi/waiting.h"
 
 namespace ibx::ofi {

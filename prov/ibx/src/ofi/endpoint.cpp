@@ -122,7 +122,7 @@ Ep::Ep(Domain& owner, const fi_info& info, void* context)
     require(info.ep_attr && (info.ep_attr->type == FI_EP_RDM || info.ep_attr->type == FI_EP_MSG),
             "an endpoint is FI_EP_RDM or FI_EP_MSG; use an fi_info from fi_getinfo");
     const size_t queue_size = info.tx_attr && info.tx_attr->size ? info.tx_attr->size : kDefaultQueueSize;
-    require(queue_size <= kMaxQueueSize, "tx_attr->size is above the limit of 65536");
+    if (queue_size > kMaxQueueSize) fail(FI_EINVAL, "tx_attr->size is above the limit of ", kMaxQueueSize);
     if (info.tx_attr) transmit.op_flags = info.tx_attr->op_flags & kTransmitOpFlags;
     if (info.rx_attr) receive.op_flags = info.rx_attr->op_flags & kReceiveOpFlags;
     ops = &option_ops;

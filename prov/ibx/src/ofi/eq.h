@@ -1,5 +1,6 @@
 #pragma once
 
+#include "ofi/error_data.h"
 #include "ofi/fabric.h"
 #include "ofi/waiting.h"
 #include "protocol/event_queue.h"

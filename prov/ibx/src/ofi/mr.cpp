@@ -90,10 +90,9 @@ int register_range(fid* domain, const void* start, size_t size, uint64_t access,
 }
 
 int register_described(fid* handle, const fi_mr_attr* attributes, uint64_t flags, fid_mr** result) {
-    Domain& domain = Domain::from(handle);
     if (!attributes) return -FI_EINVAL;
     // Without FI_HMEM the interface field means nothing, and an older application's struct lacks it.
-    return open_object<Mr>(result, domain, *attributes, flags);
+    return open_object<Mr>(result, Domain::from(handle), *attributes, flags);
 }
 
 } // namespace

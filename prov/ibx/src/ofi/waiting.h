@@ -2,35 +2,13 @@
 
 #include <rdma/fi_eq.h>
 
-#include <array>
-#include <span>
-
-// What completion queues, counters and event queues have in common.
+// The wait objects of completion queues, counters and event queues.
 namespace ibx::ofi {
-
-constexpr size_t kMaxErrorData = 256;
 
 // Whether an object opened with that wait object can be slept on. Throws Failure for one that ibx lacks.
 bool is_waitable(fi_wait_obj kind);
 
 // FI_GETWAIT and FI_GETWAITOBJ. `fd` is negative for an object that cannot be slept on.
 int control_wait(int command, void* argument, int fd);
-
-// Gives error entries their data: in the caller's buffer if it brought one, or else on loan until the
-// next. The loan never moves, because programs pass the same entry again without clearing it.
-class ErrorData {
-public:
-    // How much the entry can take, at least 1.
-    size_t room_for(uint32_t api_version, void* const& data, const size_t& size) const;
-    void give(std::span<const std::byte> bytes, uint32_t api_version, void*& data, size_t& size);
-
-private:
-    bool is_callers(uint32_t api_version, void* const& data, const size_t& size) const;
-
-    std::array<std::byte, kMaxErrorData> loan_;
-};
-
-// The strerror calls.
-const char* error_text(int error, const char* reason, char* buffer, size_t size);
 
 } // namespace ibx::ofi

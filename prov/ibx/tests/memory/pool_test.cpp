@@ -17,25 +17,24 @@ size_t take_all(BufferPool& pool) {
     return count;
 }
 
-TEST(Pool, StartsSmallAndGrowsToItsCapWithRegisteredBuffersThatDoNotOverlap) {
+TEST(Pool, StartsSmallAndGrowsWithRegisteredBuffersThatDoNotOverlap) {
     Rig rig;
-    BufferPool pool(rig.cache, {"buffers", 1000, 4, 500});
+    BufferPool pool(rig.cache, {"buffers", 1000, 4});
     EXPECT_EQ(rig.registrar.pinned_bytes, kPage);
+    std::vector<PoolBuffer*> taken;
     for (int i = 0; i < 500; ++i) {
-        PoolBuffer* buffer = pool.take();
-        ASSERT_EQ(buffer, &pool.at(buffer->index));
+        PoolBuffer* buffer = taken.emplace_back(pool.take());
         const auto& pinned = rig.registrar.live.at(buffer->keys.local);
         EXPECT_TRUE(
             PageRange::around(pinned.start, pinned.size).contains(PageRange::around(buffer->data, 1000)));
-        std::memset(buffer->data, buffer->index, 1000);
+        std::memset(buffer->data, i, 1000);
     }
-    EXPECT_EQ(pool.take(), nullptr);
     EXPECT_LT(rig.registrar.attempts, 25U);
-    for (uint32_t i = 0; i < 500; ++i) {
-        EXPECT_TRUE(pool.at(i).data[0] == std::byte(i) && pool.at(i).data[999] == std::byte(i));
+    for (size_t i = 0; i < taken.size(); ++i) {
+        EXPECT_TRUE(taken[i]->data[0] == std::byte(i) && taken[i]->data[999] == std::byte(i));
     }
-    pool.give(&pool.at(7));
-    EXPECT_EQ(pool.take(), &pool.at(7));
+    pool.give(taken[7]);
+    EXPECT_EQ(pool.take(), taken[7]);
 }
 
 TEST(Pool, ALargeOneGrowsByAlignedHugePages) {
