@@ -65,7 +65,7 @@ std::string device_file_of(const std::string& adapter) {
 }
 
 // For an adapter that the kernel lists and the verbs link does not.
-Finding explain_hidden_adapter(const std::string& adapter, Verdict verdict) {
+Finding explain_hidden_adapter(const Machine& machine, const std::string& adapter, Verdict verdict) {
     for (const std::string& file : {device_file_of(adapter), std::string("/dev/infiniband/rdma_cm")}) {
         if (access(file.c_str(), R_OK | W_OK) == 0) continue;
         const int error = errno;
@@ -74,6 +74,8 @@ Finding explain_hidden_adapter(const std::string& adapter, Verdict verdict) {
                     ? "run 'modprobe rdma_ucm', or pass /dev/infiniband into the container"
                     : "let this user read and write it; rdma-core's udev rules give it mode 0666"};
     }
+    if (!machine.ports_failure.empty())
+        return {verdict, "access", machine.ports_failure, "see what ibv_devinfo and dmesg say of " + adapter};
     return {verdict, "access", concat("libibverbs cannot open ", adapter),
             "install its user-space driver (ibverbs-providers on Debian), and try ibv_devinfo"};
 }
@@ -100,7 +102,7 @@ void check_adapters(const Machine& machine, Findings& findings) {
     for (const fs::path& entry : entries_of("/sys/class/infiniband")) {
         const auto listed = [&](const Port& port) { return port.device == entry.filename(); };
         if (std::any_of(ports.begin(), ports.end(), listed)) continue;
-        findings.push_back(explain_hidden_adapter(entry.filename(), if_unusable));
+        findings.push_back(explain_hidden_adapter(machine, entry.filename(), if_unusable));
     }
     for (const Port& port : ports) findings.push_back(check_port(port, if_unusable));
     if (findings.size() > before) return;

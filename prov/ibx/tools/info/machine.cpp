@@ -39,8 +39,13 @@ int try_reading_a_sibling() {
 Machine::Machine()
     : settings(Settings::from_environment()),
       cache(CacheLimits::from_environment()),
-      sibling_read_error(try_reading_a_sibling()),
-      ports(verbs_driver().ports(settings)) {}
+      sibling_read_error(try_reading_a_sibling()) {
+    try {
+        ports = verbs_driver().ports(settings);
+    } catch (const Failure& failure) {
+        ports_failure = failure.what();
+    }
+}
 
 bool Machine::wants_adapter() const {
     return settings.link == LinkChoice::automatic || settings.link == LinkChoice::verbs;

@@ -19,6 +19,7 @@ struct Machine {
     CacheLimits cache;
     int sibling_read_error; // errno of process_vm_readv between two processes, such as two ranks
     std::vector<Port> ports;
+    std::string ports_failure; // why they could not be listed, if so
 };
 
 } // namespace ibx::info

@@ -87,7 +87,9 @@ ExitCode show_overview(const Request& request) {
     const Table settings = settings_table(false); // before the loopback changes the environment
     const Protocols protocols = find_protocols(machine);
     show(request, {ports_table(machine), limits_table(machine.cache), settings, protocols.table});
-    if (!protocols.failure.empty()) fail(FI_EIO, protocols.failure, "; run ibx_info --check");
+    for (const std::string& failure : {machine.ports_failure, protocols.failure}) {
+        if (!failure.empty()) fail(FI_EIO, failure, "; run ibx_info --check");
+    }
     return kSuccess;
 }
 
