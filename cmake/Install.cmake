@@ -11,7 +11,16 @@ set(IBX_INSTALL_PROVIDERDIR ${provider_folder} CACHE STRING "Folder of the provi
 
 install(TARGETS ibx LIBRARY DESTINATION ${IBX_INSTALL_PROVIDERDIR})
 install(TARGETS ibx_info ibx_proxyd)
-configure_file(prov/ibx/tools/proxyd/ibx_proxyd.service.in ibx_proxyd.service @ONLY)
+# `cmake --install --prefix` and the package each have a prefix of their own, so these two wait for it.
+install(CODE "
+    cmake_path(APPEND CMAKE_INSTALL_PREFIX [[${CMAKE_INSTALL_BINDIR}]] OUTPUT_VARIABLE CMAKE_INSTALL_FULL_BINDIR)
+    configure_file([[${PROJECT_SOURCE_DIR}/prov/ibx/tools/proxyd/ibx_proxyd.service.in]]
+                   [[${PROJECT_BINARY_DIR}/ibx_proxyd.service]] @ONLY)
+
+    cmake_path(APPEND CMAKE_INSTALL_PREFIX [[${IBX_INSTALL_PROVIDERDIR}]] OUTPUT_VARIABLE provider_folder)
+    if(NOT provider_folder STREQUAL [[${FABRIC_LIBDIR}/libfabric]])
+        message(STATUS \"libfabric does not look there; set FI_PROVIDER_PATH=\${provider_folder}\")
+    endif()")
 install(FILES ${PROJECT_BINARY_DIR}/ibx_proxyd.service DESTINATION lib/systemd/system)
 install(FILES prov/ibx/tools/proxyd/sysusers.conf DESTINATION lib/sysusers.d RENAME ibx.conf)
 install(DIRECTORY prov/ibx/include/ TYPE INCLUDE)
@@ -22,7 +31,8 @@ endforeach()
 
 set(CPACK_GENERATOR DEB)
 set(CPACK_PACKAGE_CONTACT "The ibx authors")
-set(CPACK_PACKAGING_INSTALL_PREFIX ${FABRIC_PREFIX})
+set(CPACK_SET_DESTDIR ON)
+set(CPACK_INSTALL_PREFIX ${FABRIC_PREFIX})
 set(CPACK_STRIP_FILES ON)
 set(CPACK_DEBIAN_FILE_NAME DEB-DEFAULT)
 set(CPACK_DEBIAN_PACKAGE_SECTION libs)
