@@ -117,6 +117,7 @@ void fill_contexts(fi_info& info, const fi_tx_attr& tx, const fi_rx_attr& rx) {
 void fill_endpoint(fi_ep_attr& endpoint, const fi_ep_attr& hints, fi_ep_type type) {
     demand(hints.type == FI_EP_UNSPEC || hints.type == type, "ep_attr->type");
     demand(hints.protocol == FI_PROTO_UNSPEC || hints.protocol == kProtocol, "protocol");
+    limit(hints.auth_key_size, 0, "ep_attr->auth_key_size");
     endpoint.type = type;
     endpoint.protocol = kProtocol;
     endpoint.protocol_version = limit(hints.protocol_version, wire::kVersion, "protocol_version");
