@@ -58,7 +58,6 @@ public:
     void append(const void* start, size_t size, void* descriptor);
 
     size_t size() const { return size_; }
-    bool contiguous() const { return count_ == 1; }
     const Part& front() const { return parts_[0]; }
     std::span<const Part> parts() const { return {parts_, count_}; } // only an empty buffer has an empty part
 

@@ -72,7 +72,6 @@ public:
 
     void set_timer(Peer& peer, TimePoint due) noexcept;
 
-    bool has_network() const { return links_.back().kind > LinkKind::shm; }
     RegistrationCache* cache() const { return links_.back().link->cache(); }
     std::span<const int> wake_fds() const { return wake_fds_; }
     void report(Statistics& statistics) const;

@@ -1,12 +1,11 @@
 #include "link/shm/names.h"
 
-#include <ifaddrs.h>
 #include <sys/stat.h>
 #include <unistd.h>
 
 #include <fstream>
 
-#include "support/handles.h"
+#include "support/interfaces.h"
 #include "support/text.h"
 
 namespace ibx::shm {
@@ -22,17 +21,6 @@ uint32_t fnv1a(std::string_view text) {
 // Any other loopback address may be the host_address() of another host.
 bool means_here(const Address& address) {
     return address.is_any() || (address.is_loopback() && address.ip()[1] == 0);
-}
-
-bool on_local_interface(const Address& address) {
-    ifaddrs* first = nullptr;
-    getifaddrs(&first);
-    const Handle<ifaddrs, freeifaddrs> interfaces(first);
-    for (const ifaddrs* entry = first; entry; entry = entry->ifa_next) {
-        const std::optional<Address> own = Address::from(entry->ifa_addr);
-        if (own && own->same_host(address)) return true;
-    }
-    return false;
 }
 
 } // namespace
@@ -67,7 +55,7 @@ std::vector<Address> addresses_serving(const Address& remote, const Address& loc
         return {plain, wildcard, host_address().with_port(remote.port())};
     }
     const bool here = remote.same_host(local) ||
-                      (remote.is_loopback() ? remote.same_host(host_address()) : on_local_interface(remote));
+                      (remote.is_loopback() ? remote.same_host(host_address()) : is_on_an_interface(remote));
     if (here) return {remote, wildcard};
     return {remote};
 }

@@ -1,34 +1,16 @@
 #include "link/shm/socket.h"
 
 #include <poll.h>
-#include <sys/un.h>
 
 #include <cstring>
 
 #include "support/failure.h"
+#include "support/unix_socket.h"
 
 namespace ibx::shm {
 namespace {
 
 constexpr int kFlags = SOCK_CLOEXEC | SOCK_NONBLOCK;
-
-class UnixAddress {
-public:
-    explicit UnixAddress(std::string_view name) : size_(offsetof(sockaddr_un, sun_path) + name.size()) {
-        if (name.size() >= sizeof address_.sun_path) {
-            fail(FI_EINVAL, "the socket name ", quote(name), " is too long; the most is ",
-                 sizeof address_.sun_path - 1, " bytes");
-        }
-        name.copy(address_.sun_path, name.size());
-    }
-
-    const sockaddr* get() const { return reinterpret_cast<const sockaddr*>(&address_); }
-    socklen_t size() const { return size_; }
-
-private:
-    sockaddr_un address_{.sun_family = AF_UNIX};
-    socklen_t size_;
-};
 
 // A packet with room for descriptors.
 struct Envelope {
@@ -79,12 +61,7 @@ Socket Socket::dial(std::string_view name) {
     return {};
 }
 
-ucred Socket::peer() const {
-    ucred credentials{};
-    socklen_t size = sizeof credentials;
-    checked(getsockopt(fd(), SOL_SOCKET, SO_PEERCRED, &credentials, &size), "asking who the peer is");
-    return credentials;
-}
+ucred Socket::peer() const { return peer_of(fd()); }
 
 bool Socket::send(std::span<const std::byte> message, std::span<const int> fds) const {
     Envelope envelope(message.data(), message.size());
