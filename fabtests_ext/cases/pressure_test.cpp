@@ -46,7 +46,8 @@ TEST(Field, TwoSendersThatAreBothFullStillFinish) {
 // Offers numbered messages that nobody has asked for, and takes them in order afterwards.
 class Flood {
 public:
-    Flood(size_t size, size_t count) : count_(count), buffer_(size) {
+    Flood(size_t size, size_t count, const Options& options = {})
+        : pair(options), count_(count), buffer_(size) {
         for (uint64_t seed = 0; seed < 61; ++seed) messages_.push_back(pattern(size, seed));
     }
 
@@ -140,9 +141,10 @@ TEST(Flood, FromManySendersAtOnceStillLetsALaterMessageMatch) {
     for (int count = 0; count < 32; ++count) receiver.finish(receiver.receive(buffer, 1));
 }
 
+// Sends that were accepted still go, so the sender's queue is kept far below the bound.
 TEST(Flood, OfInjectsIsHeldToTheBudgetToo) {
     const Setting setting("FI_IBX_UNEXPECTED_BYTES", "64k");
-    Flood flood(kKiB, scaled(1200, 5000, 500'000));
+    Flood flood(kKiB, scaled(1200, 5000, 500'000), {.tx_size = 64});
     flood.pair.warm_up();
     flood.offer();
     EXPECT_LT(flood.pair.b.statistic("unexpected_bytes"), kMiB);
