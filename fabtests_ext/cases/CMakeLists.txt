@@ -20,6 +20,7 @@ add_executable(ibx_blackbox
     settings_test.cpp
     shared_context_test.cpp
     sleeping_test.cpp
+    split_test.cpp
     survival_test.cpp
     threads_test.cpp)
 target_link_libraries(ibx_blackbox PRIVATE ibx_harness)
@@ -41,6 +42,10 @@ foreach(link shm infiniband iwarp)
     add_blackbox_run(${link} FILTER "-*Threads*.*:*InTheKernel*.*" LABELS native SETTINGS ${${link}})
     add_blackbox_run(${link}.threads FILTER "*Threads*.*" LABELS native threads SETTINGS ${${link}})
 endforeach()
+# The way of a large message on shm depends on the processor, so each is also tested by itself.
+set(large "Rendezvous.*:Messages.*:Model.*:Matching.*:MultiReceive.*:Rma*:Levels.*:Peer*")
+add_blackbox_run(shm.frames FILTER ${large} LABELS native SETTINGS ${shm} FI_IBX_EAGER_LIMIT=256k FI_IBX_DIRECT_LIMIT=1024g)
+add_blackbox_run(shm.direct FILTER ${large} LABELS native SETTINGS ${shm} FI_IBX_EAGER_LIMIT=1k FI_IBX_DIRECT_LIMIT=0 FI_IBX_SPLIT_LIMIT=0)
 # An emulated guest is slow, so it leaves out what no link has a part in, and what measures processor time.
 set(native_only "Misuse*:WrongState*:Settings.*Value*:Settings.*Spellings*:Settings.Sizes*:Sources*:Self*")
 string(APPEND native_only ":CompletionQueue*:Atomics.EveryType*:Matching*:MultiReceive*:*Natively*")

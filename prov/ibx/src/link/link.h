@@ -1,5 +1,6 @@
 #pragma once
 
+#include <algorithm>
 #include <cstring>
 #include <memory>
 #include <optional>
@@ -35,6 +36,20 @@ struct Fragment {
     uint64_t length; // never 0
     uint32_t key;    // local or remote adapter key; unused by a link with no cache()
 };
+
+// Puts in `to`, which may be `from`, the fragments of at most `length` bytes from `offset` on.
+inline std::span<Fragment> select_range(std::span<const Fragment> from, uint64_t offset, uint64_t length,
+                                        Fragment* to) {
+    size_t count = 0;
+    for (const Fragment fragment : from) {
+        const uint64_t skipped = std::min(offset, fragment.length);
+        const uint64_t taken = std::min(fragment.length - skipped, length);
+        offset -= skipped;
+        length -= taken;
+        if (taken > 0) to[count++] = {fragment.address + skipped, taken, fragment.key};
+    }
+    return {to, count};
+}
 
 // One direct copy between local and remote memory. Both sides have the same total length, but their
 // fragments need not line up. The caller keeps it alive until its event, or until the connection closes.
@@ -77,6 +92,8 @@ struct ConnectionTraits {
     size_t stream_frame; // the best frame size for a long stream; from kMinFrame to max_frame
     size_t eager_limit;  // the default of FI_IBX_EAGER_LIMIT
     size_t direct_limit; // the default of FI_IBX_DIRECT_LIMIT
+    // From this size on, a transfer ends sooner if each side's processor copies half. Not with a cache().
+    size_t split_limit = SIZE_MAX;
 };
 
 // Why a connection went down. The link does not log it.
@@ -107,8 +124,8 @@ public:
     // hurries that along.
     virtual bool drained() noexcept = 0;
 
-    // On return the link has let go of every Transfer and its memory, and `owner` is null. The object
-    // stays valid for the batch of events in hand, and the link then frees it.
+    // On return the link has let go of every Transfer and its memory, the peer can write here no more, and
+    // `owner` is null. The object stays valid for the batch of events in hand, and the link then frees it.
     virtual void close() noexcept = 0;
 
     virtual Bytes greeting() const = 0; // from the peer's accept or reject; empty if neither came

@@ -5,6 +5,8 @@ namespace {
 
 using Direction = Transfer::Direction;
 
+constexpr size_t kSplitUnit = 1024; // in an aligned buffer, the two halves then share no cache line
+
 std::span<const Fragment> exposed(const Operation& operation) {
     if (!operation.direct) return {};
     return {operation.direct->local, operation.direct->local_count};
@@ -22,6 +24,24 @@ void end_sink(Operation& sink, int error = 0, std::string_view reason = {}) {
     List<Operation>::remove(sink);
     conclude(sink, error, reason);
     reply(sink, Step::send_sink_done);
+}
+
+// How much the sink is to get from its source.
+size_t granted(const Operation& sink) {
+    return sink.rest == Rest::none ? sink.wanted() : sink.wanted() / 2 / kSplitUnit * kSplitUnit;
+}
+
+void ask_for_frames(Operation& sink) {
+    sink.peer->endpoint.engine.operations.drop_direct(sink);
+    sink.rest = Rest::none;
+    sink.moved = 0;
+    reply(sink, Step::send_grant);
+}
+
+// The source has done its part.
+void end_grant(Operation& sink) {
+    if (sink.rest == Rest::reading) return await(sink, Step::await_transfer);
+    sink.rest == Rest::unreadable&& sink.status == wire::Status::ok ? ask_for_frames(sink) : end_sink(sink);
 }
 
 // After its data, a source waits for the sink's word, unless it was asked for the data outright.
@@ -72,9 +92,16 @@ bool send_read_offer(Operation& source) {
 }
 
 bool send_grant(Operation& sink) {
-    const EncodedExposure grant(sink.cookie(), sink.wanted(), exposed(sink));
-    if (!send_reference(sink, wire::Type::grant, grant.bytes())) return false;
+    Fragment first_part[kMaxFragments];
+    const EncodedExposure exposure(sink.cookie(), granted(sink),
+                                   select_range(exposed(sink), 0, granted(sink), first_part));
+    if (!send_reference(sink, wire::Type::grant, exposure.bytes())) return false;
     await(sink, Step::await_source);
+    if (sink.rest == Rest::reading) {
+        Direct& direct = *sink.direct;
+        direct.local_count = select_range(exposed(sink), granted(sink), SIZE_MAX, direct.local).size();
+        sink.peer->connection->start(direct);
+    }
     return true;
 }
 
@@ -95,16 +122,44 @@ std::optional<uint32_t> key_for(Engine& engine, const Buffer::Part& part, Access
     return for_peer ? keys->remote : keys->local;
 }
 
+void aim(Direct& direct, Direction direction, std::span<const Fragment> remote, size_t offset,
+         size_t length) {
+    direct.direction = direction;
+    direct.remote_count = select_range(remote, offset, length, direct.remote).size();
+}
+
+// A source that this side is also sending to has copying of its own to do.
+bool should_split(const Operation& sink) {
+    const Peer& peer = *sink.peer;
+    return sink.role == Role::receive &&
+           sink.wanted() >= std::max(peer.connection->traits.split_limit, 2 * kSplitUnit) &&
+           peer.unfinished == 0;
+}
+
+// The source is to write the first half, and the sink to read the rest as soon as it has said so.
+void split(Operation& sink, std::span<const Fragment> offered) {
+    sink.rest = Rest::reading;
+    aim(*sink.direct, Direction::read, offered, granted(sink), sink.wanted() - granted(sink));
+    reply(sink, Step::send_grant);
+}
+
+void on_rest_read(Operation& sink, int error) {
+    sink.rest = error ? Rest::unreadable : Rest::read;
+    if (!error) sink.peer->endpoint.counts.direct_bytes += sink.wanted() - granted(sink);
+    if (sink.step == Step::await_transfer) end_grant(sink);
+}
+
 // After a transfer that failed, or that is part of a rendezvous.
 [[gnu::noinline]] void carry_on(Operation& operation, int error) {
+    if (operation.rest == Rest::reading) return on_rest_read(operation, error);
+    if (!error) operation.peer->endpoint.counts.direct_bytes += operation.wanted();
     const char* const reason = error == FI_EACCES
                                    ? "the peer's adapter refused the key, the range or the access"
                                    : "the link could not move the data";
     if (operation.remote_cookie == wire::Cookie::none) return finish(operation, error, reason); // one-sided
 
     if (error == FI_EOPNOTSUPP) {
-        operation.peer->endpoint.engine.operations.drop_direct(operation);
-        return reply(operation, operation.is_source() ? Step::send_data : Step::send_grant);
+        return operation.is_source() ? reply(operation, Step::send_data) : ask_for_frames(operation);
     }
     if (error) operation.status = wire::Status::failed;
     operation.is_source() ? reply(operation, Step::send_source_done) : end_sink(operation, error, reason);
@@ -141,15 +196,9 @@ bool expose(Operation& operation, size_t length, std::optional<Access> access) n
 }
 
 void start_transfer(Operation& operation, Direction direction, std::span<const Fragment> remote) noexcept {
-    Direct& direct = *operation.direct;
-    direct.direction = direction;
-    direct.remote_count = 0;
-    for (size_t left = operation.wanted(); left > 0; left -= direct.remote[direct.remote_count++].length) {
-        Fragment& fragment = direct.remote[direct.remote_count] = remote[direct.remote_count];
-        fragment.length = std::min(fragment.length, left);
-    }
+    aim(*operation.direct, direction, remote, 0, operation.wanted());
     await(operation, Step::await_transfer);
-    operation.peer->connection->start(direct);
+    operation.peer->connection->start(*operation.direct);
 }
 
 bool goes_directly(const Peer& peer, size_t length) {
@@ -178,7 +227,8 @@ void accept_offer(Operation& sink, const Exposure& offer) noexcept {
         if (lets_source_write) {
             expose(sink, wanted, Access::local_write | Access::remote_write);
         } else if (link.can_read && offer.fragment_count > 0 && expose(sink, wanted, Access::local_write)) {
-            return start_transfer(sink, Direction::read, {offer.fragments, offer.fragment_count});
+            const std::span offered(offer.fragments, offer.fragment_count);
+            return should_split(sink) ? split(sink, offered) : start_transfer(sink, Direction::read, offered);
         }
     }
     reply(sink, Step::send_grant);
@@ -211,15 +261,16 @@ void on_read_offer(Peer& peer, FrameReader frame) {
 
 void on_grant(Peer& peer, FrameReader frame) {
     Operation& source = waiting_operation(peer, frame, Step::await_sink);
-    const Exposure grant = Exposure::read(frame);
-    if (!std::exchange(source.awaits_grant, false) || grant.length == 0 || grant.length > source.length) {
+    const Exposure sink = Exposure::read(frame);
+    if (sink.length == 0 || sink.length > source.buffer.size())
         violation("a grant does not answer its offer");
-    }
-    source.remote_cookie = grant.cookie;
-    source.length = grant.length;
-    if (grant.fragment_count > 0 && peer.connection->traits.can_write && source.status == wire::Status::ok &&
-        expose(source, grant.length, Access::none)) {
-        return start_transfer(source, Direction::write, {grant.fragments, grant.fragment_count});
+    source.awaits_grant = false;
+    source.remote_cookie = sink.cookie;
+    source.length = sink.length;
+    source.moved = 0;
+    if (sink.fragment_count > 0 && peer.connection->traits.can_write && source.status == wire::Status::ok &&
+        expose(source, sink.length, Access::none)) {
+        return start_transfer(source, Direction::write, {sink.fragments, sink.fragment_count});
     }
     reply(source, Step::send_data);
 }
@@ -227,11 +278,11 @@ void on_grant(Peer& peer, FrameReader frame) {
 void on_data(Peer& peer, FrameReader frame) {
     Operation& sink = waiting_operation(peer, frame, Step::await_source);
     const Bytes payload = frame.rest();
-    if (payload.size() > sink.wanted() - sink.moved) violation("more data came than was granted");
+    if (payload.size() > granted(sink) - sink.moved) violation("more data came than was granted");
     if (sink.status == wire::Status::ok) sink.buffer.store(sink.moved, payload);
     sink.moved += payload.size();
     peer.endpoint.counts.copied_bytes += payload.size();
-    if (sink.moved == sink.wanted()) end_sink(sink);
+    if (sink.moved == granted(sink)) end_grant(sink);
 }
 
 void on_source_done(Peer& peer, const wire::Header& header, FrameReader frame) {
@@ -240,11 +291,11 @@ void on_source_done(Peer& peer, const wire::Header& header, FrameReader frame) {
     if (status != wire::Status::ok) {
         sink.status = status;
     } else if (sink.direct) {
-        peer.endpoint.counts.direct_bytes += sink.wanted();
+        peer.endpoint.counts.direct_bytes += granted(sink);
     } else {
         violation("a source claims a write that was not granted");
     }
-    end_sink(sink);
+    end_grant(sink);
 }
 
 void on_sink_done(Peer& peer, const wire::Header& header, FrameReader frame) {
@@ -256,9 +307,10 @@ void on_sink_done(Peer& peer, const wire::Header& header, FrameReader frame) {
 
 void on_transferred(Transfer& transfer) noexcept {
     Operation& operation = *static_cast<Direct&>(transfer).operation;
-    if (transfer.error == 0) operation.peer->endpoint.counts.direct_bytes += operation.wanted();
     const bool one_sided = operation.remote_cookie == wire::Cookie::none;
-    one_sided&& transfer.error == 0 ? finish_request(operation) : carry_on(operation, transfer.error);
+    if (!one_sided || transfer.error != 0) return carry_on(operation, transfer.error);
+    operation.peer->endpoint.counts.direct_bytes += operation.length;
+    finish_request(operation);
 }
 
 } // namespace ibx

@@ -61,6 +61,10 @@ constexpr SettingSpec kSpecs[] = {
      "The smallest rendezvous payload that moves straight between the two buffers. Smaller ones are "
      "copied through frames.",
      [](Text text, Settings& to) { to.direct_limit = size_or_auto(text, 0, SIZE_MAX); }},
+    {"SPLIT_LIMIT", "auto",
+     "On shared memory, the smallest direct payload of which the sender copies half, while the receiver "
+     "copies the rest.",
+     [](Text text, Settings& to) { to.split_limit = size_or_auto(text, 0, SIZE_MAX); }},
     {"RENDEZVOUS", "read",
      "How this process takes in a large message: read it from the sender, have the sender write it, or "
      "copy it through frames.",

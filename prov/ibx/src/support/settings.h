@@ -28,6 +28,7 @@ struct Settings {
 
     std::optional<size_t> eager_limit;
     std::optional<size_t> direct_limit;
+    std::optional<size_t> split_limit;
     RendezvousMode rendezvous;
     size_t unexpected_bytes;
     size_t unexpected_messages;

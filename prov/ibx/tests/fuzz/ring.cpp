@@ -9,18 +9,23 @@ using namespace ibx::shm;
 
 namespace {
 
-void expect_inside(const Lane& lane, const std::byte* frame, size_t size) {
-    const auto* slots = reinterpret_cast<const std::byte*>(lane.ring.slots);
-    const bool in_slot = frame >= slots && frame + size <= slots + sizeof lane.ring.slots;
-    fuzz::expect(in_slot || (frame >= lane.bulk && frame + size <= std::end(lane.bulk)),
-                 "a frame lies inside its lane");
+bool holds(const auto& object, const std::byte* frame, size_t size) {
+    const auto* start = reinterpret_cast<const std::byte*>(&object);
+    return frame >= start && frame + size <= start + sizeof object;
+}
+
+// A pair's frame lies with the side that splits or joins it.
+void expect_inside(const Lane& lane, const auto& own, const std::byte* frame, size_t size) {
+    fuzz::expect(
+        holds(lane.ring.slots, frame, size) || holds(lane.bulk, frame, size) || holds(own, frame, size),
+        "a frame lies inside its lane");
 }
 
 void write_frame(Lane& lane, RingWriter& writer, uint32_t size) {
     std::byte* frame = writer.reserve(size);
     if (!frame && writer.refresh()) frame = writer.reserve_widening(size);
     if (!frame) return;
-    expect_inside(lane, frame, size);
+    expect_inside(lane, writer, frame, size);
     writer.commit();
     fuzz::expect(writer.in_flight() <= writer.window(), "the window holds");
 }
@@ -35,6 +40,7 @@ extern "C" int LLVMFuzzerTestOneInput(const uint8_t* data, size_t size) {
     fuzz::Input input(data, size);
     size_t budget = kBulkBytes;
     RingReader reader(lane);
+    JoinedFrame spare;
     RingWriter writer(lane, budget);
     writer.set_window(1 + input.take<uint8_t>() % kSlots);
     while (!input.empty()) {
@@ -42,8 +48,8 @@ extern "C" int LLVMFuzzerTestOneInput(const uint8_t* data, size_t size) {
         const std::byte* frame = nullptr;
         uint32_t frame_size = 0;
         if (action == 0) write_frame(lane, writer, 1 + input.take<uint16_t>() % kMaxFrame);
-        if (action == 1 && reader.next(frame, frame_size) == RingReader::Found::frame)
-            expect_inside(lane, frame, frame_size);
+        if (action == 1 && reader.next(frame, frame_size, spare) == RingReader::Found::frame)
+            expect_inside(lane, spare, frame, frame_size);
         if (action == 2) reader.release();
         if (action == 3) {
             const size_t line = input.take<uint8_t>() % (sizeof lane.ring / kCacheLine);

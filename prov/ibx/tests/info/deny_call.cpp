@@ -4,7 +4,7 @@
 
 #include <string_view>
 
-#include "system_calls.h"
+#include "harness/system_calls.h"
 
 int main(int count, char** arguments) {
     if (count < 3) return 2;

@@ -7,7 +7,7 @@ function(add_memory_test name link labels)
     set_tests_properties(memory.${name} PROPERTIES ENVIRONMENT "${${link}}" LABELS "${labels}" TIMEOUT 400)
 endfunction()
 
-add_library(ibx_memory_test_tools STATIC machine.cpp system_calls.cpp)
+add_library(ibx_memory_test_tools STATIC machine.cpp)
 target_include_directories(ibx_memory_test_tools PUBLIC .)
 target_link_libraries(ibx_memory_test_tools PUBLIC ibx_harness)
 

@@ -12,9 +12,9 @@
 
 #include "fixtures.h"
 #include "harness/environment.h"
+#include "harness/system_calls.h"
 #include "memory/unmap_monitor.h"
 #include "support/failure.h"
-#include "system_calls.h"
 
 namespace ibx::test {
 namespace {

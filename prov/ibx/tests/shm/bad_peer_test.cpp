@@ -1,6 +1,8 @@
 #include <sys/mman.h>
 #include <unistd.h>
 
+#include <thread>
+
 #include "harness/environment.h"
 #include "link/shm/handshake.h"
 #include "link/shm/layout.h"
@@ -20,7 +22,8 @@ struct Puppet {
           request{.kind = Handshake::Kind::connect, .window = kSlots, .destination = address} {}
 
     void send() const { send_handshake(socket, request, std::array{doorbell.get(), segment.get()}); }
-    Ring& ring_read_by(Side side) const { return *reinterpret_cast<Ring*>(lanes.data() + lane_offset(side)); }
+    Lane& lane_read_by(Side side) const { return *reinterpret_cast<Lane*>(lanes.data() + lane_offset(side)); }
+    Ring& ring_read_by(Side side) const { return lane_read_by(side).ring; }
 
     Socket socket;
     Handshake request;
@@ -79,8 +82,11 @@ TEST(BadPeer, AMalformedSlotEndsThatConnectionAlone) {
     constexpr uint16_t kLastLine = kBulkBytes / kCacheLine - 1;
     Host server, client;
     const Ends bystander = join(client, server);
-    for (const SlotHeader bad :
-         {SlotHeader{2, 8, 0}, {1, kMaxFrame + 1, 0}, {1, kCacheLine + 1, kLastLine}, {1, 100, UINT16_MAX}}) {
+    for (const SlotHeader bad : {SlotHeader{2, 8, 0},
+                                 {1, kMaxFrame + 1, 0},
+                                 {1, kCacheLine + 1, kLastLine},
+                                 {1, 100, kPaired - 1},
+                                 {1, kMaxPairedFrame + 1, kPaired}}) {
         const Puppet puppet(server.address());
         puppet.send();
         End& end = server.answer();
@@ -93,6 +99,52 @@ TEST(BadPeer, AMalformedSlotEndsThatConnectionAlone) {
     }
     bystander.near.try_send(8, 0);
     server.run_until("a frame", [&] { return !bystander.far.frames.empty(); });
+}
+
+TEST(BadPeer, APairInTheLastSlotEndsTheConnection) {
+    Host server;
+    const Puppet puppet(server.address());
+    puppet.send();
+    End& end = server.answer();
+    Ring& ring = puppet.ring_read_by(Side::acceptor);
+    for (Slot& slot : ring.slots) slot.header = SlotHeader{1, 8, 0};
+    ring.slots[kSlots - 1].header = SlotHeader{1, kMaxPairedFrame, kPaired};
+    server.run_until("down", [&] { return end.down; });
+    EXPECT_EQ(end.frames.size(), kSlots - 1);
+    EXPECT_EQ(end.connection->fault.code, EPROTO);
+}
+
+// The peer has said that it is writing, and is then stopped just before its system call.
+TEST(BadPeer, OneThatIsStoppedAsItWritesCannotWriteAfterAClose) {
+    Host server;
+    const Puppet puppet(server.address());
+    puppet.send();
+    End& end = server.answer();
+    Lane& lane = puppet.lane_read_by(Side::acceptor);
+    int source = 1, target = 0;
+    lane.write_targets[0] = {&target, sizeof target};
+    lane.ring.writing = 1;
+    end.connection.reset();
+
+    const iovec local{&source, sizeof source};
+    EXPECT_EQ(process_vm_writev(getpid(), &local, 1, lane.write_targets, 1, 0), 0);
+    EXPECT_EQ(target, 0);
+}
+
+TEST(BadPeer, ACloseWaitsForAWriteThatIsUnderWay) {
+    Host server;
+    const Puppet puppet(server.address());
+    puppet.send();
+    End& end = server.answer();
+    Ring& ring = puppet.ring_read_by(Side::acceptor);
+    ring.writing = 1;
+    const std::jthread writer([&] {
+        while (ring.attention != Attention::closed) std::this_thread::yield();
+        std::this_thread::sleep_for(std::chrono::milliseconds(10));
+        ring.writing = 0;
+    });
+    end.connection.reset();
+    EXPECT_EQ(ring.writing, 0U);
 }
 
 TEST(BadPeer, ConsumingWhatWasNotSentEndsTheConnection) {

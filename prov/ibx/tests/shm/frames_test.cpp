@@ -57,7 +57,7 @@ void exchange_at_random(Host& left, Host& right, unsigned seed) {
     std::mt19937 random(seed);
     auto [near, far] = join(left, right);
     std::array streams{Stream(near, far), Stream(far, near)};
-    const size_t longest = std::array<size_t, 4>{56, 300, 5000, shm::kMaxFrame}[seed % 4];
+    const size_t longest = std::array<size_t, 4>{shm::kMaxPairedFrame, 300, 5000, shm::kMaxFrame}[seed % 4];
     for (int step = 0; step < 400; ++step) {
         Stream& stream = streams[random() % 2];
         for (size_t burst = random() % 40; burst > 0; --burst) stream.offer(random() % (longest + 1));

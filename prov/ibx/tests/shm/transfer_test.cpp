@@ -3,11 +3,13 @@
 #include <sys/syscall.h>
 #include <unistd.h>
 
+#include <random>
+
 #include "harness/child.h"
 #include "harness/environment.h"
+#include "harness/system_calls.h"
 #include "rig.h"
 #include "support/handles.h"
-#include "system_calls.h"
 
 namespace ibx::test {
 namespace {
@@ -19,13 +21,13 @@ uint8_t name_fragments(const Scattered& memory, Fragment* fragments) {
     return memory.count();
 }
 
-struct Read : Transfer {
-    explicit Read(size_t size, size_t local_pieces = 1, size_t remote_pieces = 1)
-        : Transfer{.direction = Direction::read},
-          source(pattern(size, size), remote_pieces),
-          target(size, local_pieces) {
-        local_count = name_fragments(target, local);
-        remote_count = name_fragments(source, remote);
+struct Copy : Transfer {
+    Copy(Direction way, size_t size, size_t local_pieces, size_t remote_pieces)
+        : Transfer{.direction = way},
+          source(pattern(size, size), way == Direction::read ? remote_pieces : local_pieces),
+          target(size, way == Direction::read ? local_pieces : remote_pieces) {
+        local_count = name_fragments(way == Direction::read ? target : source, local);
+        remote_count = name_fragments(way == Direction::read ? source : target, remote);
     }
 
     int run(Host& host, End& end) {
@@ -40,6 +42,16 @@ struct Read : Transfer {
     Scattered target;
 };
 
+struct Read : Copy {
+    explicit Read(size_t size, size_t local_pieces = 1, size_t remote_pieces = 1)
+        : Copy(Direction::read, size, local_pieces, remote_pieces) {}
+};
+
+struct Write : Copy {
+    explicit Write(size_t size, size_t local_pieces = 1, size_t remote_pieces = 1)
+        : Copy(Direction::write, size, local_pieces, remote_pieces) {}
+};
+
 class Transfers : public testing::Test {
 protected:
     Host left, right;
@@ -52,6 +64,29 @@ TEST_F(Transfers, FragmentsNeedNotLineUp) {
         Read read(size, 3, kMaxFragments);
         ASSERT_EQ(read.run(left, ends.near), 0);
         check_pattern(read.target.gather(), size);
+        Write write(size, 3, kMaxFragments);
+        ASSERT_EQ(write.run(left, ends.near), 0);
+        check_pattern(write.target.gather(), size);
+    }
+}
+
+TEST_F(Transfers, ManyAtOnceEachGetTheirOwnDataAndResult) {
+    std::mt19937 random(1);
+    std::deque<Copy> copies;
+    const auto is_bad = [](size_t number) { return number % 13 == 5; };
+    for (size_t number = 0; number < 200; ++number) {
+        const auto way = number / 20 % 2 ? Transfer::Direction::write : Transfer::Direction::read;
+        const size_t size = 8 + random() % (number % 7 ? 10'000 : 700'000);
+        Copy& copy = copies.emplace_back(way, size, 1 + random() % 4, 1 + random() % 4);
+        if (is_bad(number)) copy.remote[copy.remote_count - 1].address = 8;
+        ends.near.connection->start(copy);
+    }
+    left.run_until("all", [&] { return ends.near.transferred.size() == copies.size(); });
+    for (size_t number = 0; number < copies.size(); ++number) {
+        ASSERT_EQ(ends.near.transferred[number], &copies[number]);
+        ASSERT_EQ(copies[number].error, is_bad(number) ? FI_EOPNOTSUPP : 0) << number;
+        ASSERT_EQ(copies[number].target.gather() == copies[number].source.gather(), !is_bad(number))
+            << number;
     }
 }
 
@@ -66,21 +101,25 @@ TEST_F(Transfers, EndInOrderAndALongOneKeepsTheLinkAwake) {
     EXPECT_EQ(ends.near.transferred, (std::vector<Transfer*>{&first, &second}));
 }
 
-TEST_F(Transfers, ABadAddressFailsThatTransferAlone) {
+TEST_F(Transfers, MemoryThatTheKernelWillNotCopySendsThatTransferAloneToFrames) {
     const size_t page = getpagesize();
     const Mapping half_readable(2 * page, PROT_READ, MAP_PRIVATE | MAP_ANONYMOUS);
     mprotect(half_readable.data() + page, page, PROT_NONE);
     Read bad(2 * page), good(100);
     bad.remote[0].address = reinterpret_cast<uintptr_t>(half_readable.data());
-    EXPECT_EQ(bad.run(left, ends.near), FI_EFAULT);
+    EXPECT_EQ(bad.run(left, ends.near), FI_EOPNOTSUPP);
     EXPECT_EQ(good.run(left, ends.near), 0);
 }
 
-TEST_F(Transfers, NeverWriteIntoThePeer) {
-    Read write(100);
-    write.direction = Transfer::Direction::write;
-    EXPECT_EQ(write.run(left, ends.near), FI_EOPNOTSUPP);
-    EXPECT_TRUE(ends.near.connection->traits.can_read);
+TEST_F(Transfers, NeverWriteIntoAPeerThatHasClosed) {
+    ASSERT_EQ(Write(100).run(left, ends.near), 0);
+    Write write(100);
+    const Bytes before = write.target.gather();
+    ends.far.connection.reset();
+    ends.near.connection->start(write);
+    left.poll();
+    EXPECT_EQ(write.error, FI_ECONNRESET);
+    EXPECT_TRUE(write.target.gather() == before);
 }
 
 TEST_F(Transfers, DoNotSucceedOnceThePeerMayHaveReusedItsBuffer) {

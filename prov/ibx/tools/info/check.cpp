@@ -131,13 +131,13 @@ Finding check_userfaultfd(Verdict if_denied) try {
     return {if_denied, "userfaultfd", text.substr(0, split), text.substr(split + 2)};
 }
 
-// Shared memory needs the call only for payloads above FI_IBX_DIRECT_LIMIT, which by default none is.
+// Without the call, shared memory is only slower.
 Finding check_direct_copies(const Machine& machine) {
     const int error = machine.sibling_read_error;
     if (error == 0) return {ok, "process_vm_readv", "ranks on this host may use process_vm_readv"};
     return {machine.settings.direct_limit ? warning : note, "process_vm_readv",
             concat("process_vm_readv is denied (", std::strerror(error),
-                   "), so within this host FI_IBX_DIRECT_LIMIT has no effect"),
+                   "), so within this host large messages are copied twice"),
             "set kernel.yama.ptrace_scope=0, and in a container allow the call in its seccomp profile"};
 }
 

@@ -13,7 +13,16 @@ namespace {
 // docs/links-shm.md has the measurements behind these.
 constexpr size_t kStreamFrame = 16 << 10;
 constexpr size_t kEagerLimit = 256 << 10;
-constexpr size_t kDirectLimit = SIZE_MAX;
+constexpr size_t kEagerLimitBelowDirect = 6 << 10;
+
+// AMD's processors stream frames at least as fast as the kernel copies for both processes.
+bool direct_copies_pay() {
+#ifdef __x86_64__
+    return !__builtin_cpu_is("amd");
+#else
+    return true;
+#endif
+}
 
 Lane& lane_read_by(Side side, const Mapping& segment) {
     return *reinterpret_cast<Lane*>(segment.data() + lane_offset(side));
@@ -26,7 +35,9 @@ ShmConnection::ShmConnection(ShmLink& link, Side side, Mapping segment, const Ad
       reader_(lane_read_by(side, segment_)),
       writer_(lane_read_by(other(side), segment_), link.bulk_budget()),
       link_(link),
+      batch_(link.batch()),
       copier_(lane_read_by(other(side), segment_).ring.beacon),
+      direct_(lane_read_by(side, segment_), lane_read_by(other(side), segment_), socket_),
       group_(group),
       local_(local) {
     link.placement().bind(&lane_read_by(side, segment_), sizeof(Lane));
@@ -36,7 +47,8 @@ ShmConnection::ShmConnection(ShmLink& link, Side side, Mapping segment, const Ad
               .max_frame = kMaxFrame,
               .stream_frame = kStreamFrame,
               .eager_limit = kEagerLimit,
-              .direct_limit = kDirectLimit};
+              .direct_limit = SIZE_MAX,
+              .split_limit = link.split_limit()};
 }
 
 ShmConnection::~ShmConnection() { disconnect(); }
@@ -47,7 +59,7 @@ void ShmConnection::attach(Socket socket) {
 
     // The pid is 0 if the peer lies in another pid namespace. Then the socket alone shows its end.
     const pid_t pid = socket_.peer().pid;
-    if (traits.has_descriptors) direct_reader_.set_peer(pid);
+    if (traits.has_descriptors) direct_.set_peer(pid);
     if (pid != 0) peer_process_ = UniqueFd(static_cast<int>(syscall(SYS_pidfd_open, pid, 0)));
     if (peer_process_) link_.service_set().add(peer_process_.get(), this);
 }
@@ -61,10 +73,18 @@ void ShmConnection::come_up(ReceivedHandshake& peer) {
     peer_doorbell_ = std::move(peer.doorbell);
     peer_group_ = peer.group;
     writer_.set_window(std::min(peer.window, link_.window()));
-    traits.can_read = direct_reader_.permitted();
+    choose_limits();
     state_ = State::open;
     up_is_owed_ = true;
     add_chore();
+}
+
+void ShmConnection::choose_limits() {
+    if (direct_copies_pay() && direct_.try_permission()) {
+        traits.eager_limit = kEagerLimitBelowDirect;
+        traits.direct_limit = 0;
+    }
+    traits.can_read = traits.can_write = direct_.permitted();
 }
 
 void ShmConnection::on_socket_event() noexcept {
@@ -86,7 +106,8 @@ void ShmConnection::hear_reply() {
 }
 
 std::byte* ShmConnection::reserve(size_t size) noexcept {
-    std::byte* frame = writer_.reader_attention() == Attention::closed ? nullptr : writer_.reserve_slot(size);
+    std::byte* frame =
+        writer_.reader_attention() == Attention::closed ? nullptr : writer_.reserve_in_slots(size);
     return frame ? frame : reserve_slowly(size);
 }
 
@@ -120,7 +141,7 @@ void ShmConnection::commit(FrameFlags) noexcept {
 }
 
 void ShmConnection::start(Transfer& transfer) noexcept {
-    direct_reader_.add(transfer);
+    direct_.add(transfer);
     add_chore();
 }
 
@@ -128,7 +149,7 @@ LinkEvent* ShmConnection::poll_with_chores(LinkEvent* events) noexcept {
     using enum LinkEvent::Kind;
     if (std::exchange(up_is_owed_, false)) events = add(events, up);
     if (state_ == State::open || state_ == State::draining) events = take_frames(events);
-    if (state_ == State::open && direct_reader_.busy()) events = advance_transfer(events);
+    if (state_ == State::open && direct_.busy()) events = advance_transfers(events);
     if (state_ == State::open && writer_.wants_room() && writer_.room_came()) {
         writer_.stop_wanting_room();
         events = add(events, writable);
@@ -137,24 +158,20 @@ LinkEvent* ShmConnection::poll_with_chores(LinkEvent* events) noexcept {
         state_ = State::down;
         events = add(events, down);
     }
-    has_chores_ = state_ != State::open || direct_reader_.busy() || writer_.wants_room();
+    has_chores_ = state_ != State::open || direct_.busy() || writer_.wants_room();
     return events;
 }
 
-LinkEvent* ShmConnection::advance_transfer(LinkEvent* events) noexcept {
-    Transfer* transfer = direct_reader_.step();
-    traits.can_read = direct_reader_.permitted();
-    if (!transfer) {
-        link_.wake(); // the batch may be empty, yet nobody may sleep
-        return events;
+LinkEvent* ShmConnection::advance_transfers(LinkEvent* events) noexcept {
+    direct_.copy_piece();
+    traits.can_read = traits.can_write = direct_.permitted();
+    while (Transfer* transfer = direct_.take_finished()) {
+        if (transfer->error == FI_ECONNRESET) peer_left();
+        events->transfer = transfer;
+        events = add(events, LinkEvent::Kind::transferred);
     }
-    // A peer that has closed may have reused its buffer, and the pid of a dead one may be another's.
-    if (socket_.hung_up()) {
-        peer_left();
-        transfer->error = FI_ECONNRESET;
-    }
-    events->transfer = transfer;
-    return add(events, LinkEvent::Kind::transferred);
+    if (direct_.busy()) link_.wake(); // the batch may be empty, yet nobody may sleep
+    return events;
 }
 
 LinkEvent* ShmConnection::report_corruption(LinkEvent* events) noexcept {
@@ -172,7 +189,7 @@ LinkEvent* ShmConnection::add(LinkEvent* events, LinkEvent::Kind kind) noexcept 
 
 bool ShmConnection::has_work() const noexcept {
     if (state_ != State::open) return state_ == State::draining || state_ == State::failing;
-    return up_is_owed_ || direct_reader_.busy() || reader_.holds_frames() || !reader_.empty() ||
+    return up_is_owed_ || direct_.busy() || reader_.holds_frames() || !reader_.empty() ||
            (writer_.wants_room() && writer_.room_came());
 }
 
@@ -186,7 +203,7 @@ void ShmConnection::set_parked(bool parked) noexcept {
 }
 
 unsigned ShmConnection::count_idle_round() noexcept {
-    const bool received = std::exchange(frames_at_last_round_, reader_.frames()) != reader_.frames();
+    const bool received = std::exchange(slots_at_last_round_, reader_.slots_read()) != reader_.slots_read();
     return idle_rounds_ = received || has_work() ? 0 : idle_rounds_ + 1;
 }
 
@@ -213,7 +230,7 @@ void ShmConnection::end(State state, int code, std::string_view reason) noexcept
 
 void ShmConnection::close() noexcept {
     disconnect();
-    direct_reader_.abandon();
+    direct_.abandon();
     state_ = State::down;
     owner = nullptr;
     link_.retire(*this);
@@ -221,7 +238,10 @@ void ShmConnection::close() noexcept {
 
 void ShmConnection::disconnect() noexcept {
     if (!socket_) return;
-    if (state_ == State::open) reader_.announce(Attention::closed);
+    if (state_ == State::open) {
+        reader_.announce(Attention::closed);
+        direct_.shut_peer_out();
+    }
     writer_.set_window(0);
     link_.service_set().remove(socket_.fd());
     link_.wake_set().remove(socket_.fd());
@@ -241,7 +261,7 @@ std::string ShmConnection::describe() const {
     return concat("state=", kStates[static_cast<size_t>(state_)], " parked=", parked_,
                   " window=", writer_.window(), " in_flight=", writer_.in_flight(),
                   " wants_room=", writer_.wants_room(), " bulk_width=", writer_.bulk_width(),
-                  " far=", copier_.reader_is_far(), " reading=", direct_reader_.busy());
+                  " far=", copier_.reader_is_far(), " copying=", direct_.busy());
 }
 
 } // namespace ibx::shm

@@ -1,7 +1,7 @@
 #pragma once
 
 #include "link/shm/copier.h"
-#include "link/shm/direct_reader.h"
+#include "link/shm/direct_copier.h"
 #include "link/shm/handshake.h"
 #include "link/shm/ring.h"
 
@@ -11,12 +11,22 @@ class ShmLink;
 struct InGroup;
 struct Polled;
 
+constexpr size_t kFramesPerPoll = 32;
+constexpr size_t kEventsPerPoll = kFramesPerPoll + DirectCopier::kMostPerPiece + 3; // of one connection
+
+// What one poll of the link gives.
+struct Batch {
+    static constexpr size_t kMostEvents = 2 * kEventsPerPoll;
+
+    JoinedFrame& spare_for(const LinkEvent* event) { return spares[event - events.data()]; }
+
+    std::array<LinkEvent, kMostEvents> events;
+    std::array<JoinedFrame, kMostEvents> spares;
+};
+
 // One pair of lanes, with the socket that set it up, wakes it and shows the peer's end.
 class ShmConnection final : public Connection, public Hook<InGroup>, public Hook<Polled> {
 public:
-    static constexpr size_t kFramesPerPoll = 32;
-    static constexpr size_t kEventsPerPoll = kFramesPerPoll + 4;
-
     ShmConnection(ShmLink& link, Side side, Mapping segment, const Address& local, uint8_t group);
     ~ShmConnection();
 
@@ -67,10 +77,13 @@ private:
 
     LinkEvent* take_frames(LinkEvent* events) noexcept {
         constexpr size_t kBytesPerPoll = 64 << 10; // the writer refills these while the next are read
+        if (reader_.empty()) return events;
+        writer_.note_arrival();
         size_t bytes = 0;
         for (const LinkEvent* end = events + kFramesPerPoll; events != end && bytes < kBytesPerPoll;
              ++events) {
-            const RingReader::Found found = reader_.next(events->frame, events->size);
+            const RingReader::Found found =
+                reader_.next(events->frame, events->size, batch_.spare_for(events));
             if (found == RingReader::Found::nothing) break;
             if (found == RingReader::Found::corruption) [[unlikely]]
                 return report_corruption(events);
@@ -83,17 +96,17 @@ private:
 
     void release_frames() noexcept {
         reader_.release();
-        writer_.note_answer();
         if (writer_.reader_attention() == Attention::parked && reader_.writer_wants_room()) ring_peer();
     }
 
     LinkEvent* poll_with_chores(LinkEvent* events) noexcept;
     LinkEvent* report_corruption(LinkEvent* events) noexcept;
-    LinkEvent* advance_transfer(LinkEvent* events) noexcept;
+    LinkEvent* advance_transfers(LinkEvent* events) noexcept;
     LinkEvent* add(LinkEvent* events, LinkEvent::Kind kind) noexcept;
     std::byte* reserve_slowly(size_t size) noexcept;
     bool refresh_writer() noexcept;
     void ring_peer() noexcept;
+    void choose_limits();
     void hear_reply();
     void peer_left() noexcept;
     void end(State state, int code, std::string_view reason) noexcept;
@@ -109,15 +122,16 @@ private:
     RingWriter writer_;
 
     ShmLink& link_;
+    Batch& batch_;
     Copier copier_;
-    DirectReader direct_reader_;
     Socket socket_;
+    DirectCopier direct_;
     UniqueFd peer_process_;
     Doorbell peer_doorbell_;
     uint32_t peer_last_sleep_ = 0;
     uint8_t peer_group_ = 0;
     uint8_t group_;
-    uint32_t frames_at_last_round_ = 0;
+    uint32_t slots_at_last_round_ = 0;
     unsigned idle_rounds_ = 0;
     Address local_;
     std::vector<std::byte> greeting_;

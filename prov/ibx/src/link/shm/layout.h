@@ -1,5 +1,7 @@
 #pragma once
 
+#include <sys/uio.h>
+
 #include <atomic>
 #include <cstddef>
 #include <cstdint>
@@ -13,6 +15,7 @@ constexpr size_t kCacheLine = 64;
 constexpr uint32_t kSlots = 123;
 constexpr size_t kBulkBytes = size_t{1} << 20;
 constexpr size_t kMaxFrame = size_t{32} << 10;
+constexpr size_t kMostWriteTargets = 16;
 
 // Rings and bulk areas are placed and freed by the page, and no kernel's pages are larger than this.
 constexpr size_t kRegionAlignment = size_t{64} << 10;
@@ -20,7 +23,7 @@ constexpr size_t kRegionAlignment = size_t{64} << 10;
 struct alignas(8) SlotHeader {
     uint32_t lap;       // counted from 1, so a slot of the last lap reads as empty and nobody clears it
     uint16_t size;      // of the frame
-    uint16_t bulk_line; // where a frame too long for the slot starts in the bulk area
+    uint16_t bulk_line; // where a frame too long for the slot starts in the bulk area, or kPaired
 };
 
 struct Slot {
@@ -28,13 +31,18 @@ struct Slot {
     std::byte frame[kCacheLine - sizeof header];
 };
 
+// A frame may run on in the next slot, unless that begins a lap.
+constexpr uint16_t kPaired = UINT16_MAX;
+constexpr size_t kMaxPairedFrame = 2 * sizeof Slot::frame;
+
 enum class Attention : uint32_t { parked, polling, closed };
 
 // All that one side reads. Processors fetch lines in pairs, so the words that change often lie two
 // lines away from the one that every send looks at.
 struct Ring {
     alignas(2 * kCacheLine) std::atomic<Attention> attention; // the reader's
-    alignas(2 * kCacheLine) std::atomic<uint32_t> consumed;   // the reader's count of frames
+    alignas(kCacheLine) std::atomic<uint32_t> writing;        // the writer's; see DirectCopier
+    alignas(2 * kCacheLine) std::atomic<uint32_t> consumed;   // the reader's count of slots
     alignas(kCacheLine) std::atomic<uint32_t> wants_room;     // the writer's
     alignas(kCacheLine) Slot slots[kSlots];
     // A copy of `consumed` for the writer to time, far from the lines that would prefetch it.
@@ -43,7 +51,8 @@ struct Ring {
 
 struct Lane {
     Ring ring;
-    std::byte unused[kRegionAlignment - sizeof(Ring)];
+    iovec write_targets[kMostWriteTargets]; // the writer's, for the reader to clear; see DirectCopier
+    std::byte unused[kRegionAlignment - sizeof ring - sizeof write_targets];
     std::byte bulk[kBulkBytes];
 };
 

@@ -40,7 +40,9 @@ bool RingWriter::refresh() {
 }
 
 std::byte* RingWriter::reserve(uint32_t size) {
-    if (size <= sizeof Slot::frame || in_flight() >= window_) return reserve_slot(size);
+    // Rather than go the slower way, a pair waits for its second slot, if the window can ever hold both.
+    const bool fits_slots = size <= sizeof Slot::frame || (suits_pair(size) && window_ >= 2);
+    if (fits_slots || in_flight() >= window_) return reserve_in_slots(size);
     const std::optional<uint32_t> offset = bulk_.take(size);
     if (!offset) return nullptr;
     reserved_ = size | *offset / kCacheLine << 16;

@@ -2,7 +2,9 @@
 
 #include <algorithm>
 #include <array>
+#include <cstring>
 #include <optional>
+#include <utility>
 
 #include "link/shm/layout.h"
 
@@ -21,14 +23,22 @@ inline void prefetch_for_writing(const std::byte& place) {
 struct RingCursor {
     uint32_t index = 0;
     uint32_t lap = 1;
-    uint32_t frames = 0;
+    uint32_t slots = 0;
 
     void advance() {
-        ++frames;
+        ++slots;
         if (++index < kSlots) return;
         index = 0;
         ++lap;
     }
+};
+
+// The frame of a pair of slots, in one piece.
+struct alignas(8) JoinedFrame {
+    std::byte* bytes() { return reinterpret_cast<std::byte*>(this); }
+
+    std::byte first[sizeof Slot::frame];
+    std::byte second[sizeof Slot::frame];
 };
 
 class RingReader {
@@ -37,8 +47,9 @@ public:
 
     explicit RingReader(Lane& lane) : lane_(lane) {}
 
-    // Copies the next header out. The frame stays in place until release().
-    Found next(const std::byte*& frame, uint32_t& size) {
+    // Copies the next header out. The frame stays in place until release(), unless it lay in two slots
+    // and has been joined in `spare`.
+    Found next(const std::byte*& frame, uint32_t& size, JoinedFrame& spare) {
         const Slot& slot = lane_.ring.slots[at_.index];
         const SlotHeader header = slot.header.load(std::memory_order_acquire);
         if (header.lap == at_.lap - 1) return Found::nothing;
@@ -47,13 +58,9 @@ public:
         size = header.size;
         frame = slot.frame;
         if (size > sizeof slot.frame) {
-            const size_t offset = header.bulk_line * kCacheLine;
-            if (size > kMaxFrame || offset + size > kBulkBytes) [[unlikely]]
+            frame = header.bulk_line == kPaired ? join_pair(size, spare) : find_in_bulk(header);
+            if (!frame) [[unlikely]]
                 return Found::corruption;
-            frame = lane_.bulk + offset;
-            for (size_t line = 0; line < std::min<size_t>(size, kPrefetchedBytes); line += kCacheLine) {
-                __builtin_prefetch(frame + line);
-            }
         }
         at_.advance();
         return Found::frame;
@@ -63,10 +70,10 @@ public:
         return lane_.ring.slots[at_.index].header.load(std::memory_order_acquire).lap == at_.lap - 1;
     }
 
-    bool holds_frames() const { return released_ != at_.frames; }
+    bool holds_frames() const { return released_ != at_.slots; }
 
     void release() {
-        released_ = at_.frames;
+        released_ = at_.slots;
         lane_.ring.consumed.store(released_, std::memory_order_release);
         lane_.ring.beacon.store(released_, std::memory_order_relaxed);
     }
@@ -75,10 +82,28 @@ public:
     bool writer_wants_room() { return lane_.ring.wants_room.fetch_or(0) != 0; }
 
     void announce(Attention attention) { lane_.ring.attention.store(attention); }
-    uint32_t frames() const { return at_.frames; }
+    uint32_t slots_read() const { return at_.slots; }
 
 private:
     static constexpr size_t kPrefetchedBytes = 1024; // they travel while the protocol matches the frame
+
+    // Both give null for a frame that lies out of bounds.
+    const std::byte* join_pair(uint32_t size, JoinedFrame& joined) {
+        if (size > sizeof joined || at_.index + 1 == kSlots) return nullptr;
+        std::memcpy(joined.first, lane_.ring.slots[at_.index].frame, sizeof joined.first);
+        at_.advance();
+        std::memcpy(joined.second, lane_.ring.slots[at_.index].frame, sizeof joined.second);
+        return joined.bytes();
+    }
+
+    const std::byte* find_in_bulk(SlotHeader header) const {
+        const size_t offset = header.bulk_line * kCacheLine;
+        if (header.size > kMaxFrame || offset + header.size > kBulkBytes) return nullptr;
+        for (size_t line = 0; line < std::min<size_t>(header.size, kPrefetchedBytes); line += kCacheLine) {
+            __builtin_prefetch(lane_.bulk + offset + line);
+        }
+        return lane_.bulk + offset;
+    }
 
     Lane& lane_;
     RingCursor at_;
@@ -128,30 +153,38 @@ class RingWriter {
 public:
     RingWriter(Lane& lane, size_t& bulk_budget) : lane_(lane), bulk_(bulk_budget) {}
 
-    void set_window(uint32_t frames) { window_ = frames; }
+    void set_window(uint32_t slots) { window_ = slots; }
 
     // Both go by what the reader had consumed at the last refresh(), and so read no line of the reader's.
-    std::byte* reserve_slot(uint32_t size) {
-        if (size > sizeof Slot::frame || in_flight() >= window_) return nullptr;
-        reserved_ = size;
-        return lane_.ring.slots[at_.index].frame;
+    std::byte* reserve_in_slots(uint32_t size) {
+        if (size <= sizeof Slot::frame && in_flight() < window_) [[likely]] {
+            reserved_ = size;
+            return lane_.ring.slots[at_.index].frame;
+        }
+        if (!suits_pair(size) || in_flight() + 2 > window_) return nullptr;
+        reserved_ = size | uint32_t{kPaired} << 16;
+        return staged_.bytes();
     }
     std::byte* reserve(uint32_t size);
 
     void commit() {
+        Slot& slot = lane_.ring.slots[at_.index];
         const SlotHeader header{at_.lap, static_cast<uint16_t>(reserved_),
                                 static_cast<uint16_t>(reserved_ >> 16)};
-        lane_.ring.slots[at_.index].header.store(header, std::memory_order_release);
+        if (header.bulk_line == kPaired) [[unlikely]]
+            fill_pair(slot);
+        slot.header.store(header, std::memory_order_release);
         bulk_heads_[at_.index] = bulk_.head() / kCacheLine;
-        at_.advance();
-        if (at_.frames - frames_at_answer_ > kBurst) {
-            const uint32_t ahead = at_.index + kSlotsAhead;
-            prefetch_for_writing(lane_.ring.slots[ahead < kSlots ? ahead : ahead - kSlots].frame[0]);
-        }
+        pass_slot();
     }
 
-    // Slots are fetched ahead only in a burst. In a dialogue, the reader would miss on its look at the next.
-    void note_answer() { frames_at_answer_ = at_.frames; }
+    // Frames have come the other way. In a dialogue an answer follows, so its slot is sent for now, and
+    // travels while the application thinks. A pair gains nothing by that.
+    void note_arrival() {
+        const uint32_t sent = at_.slots - std::exchange(slots_at_arrival_, at_.slots);
+        const bool in_dialogue = sent != 0 && sent <= kBurst && reserved_ >> 16 != kPaired;
+        if (in_dialogue) prefetch_for_writing(lane_.ring.slots[at_.index].frame[0]);
+    }
 
     // Learns how far the reader has come. False if it names a frame that it cannot have reached.
     bool refresh();
@@ -169,7 +202,7 @@ public:
     void trim();
 
     Attention reader_attention() const { return lane_.ring.attention.load(std::memory_order_acquire); }
-    uint32_t in_flight() const { return at_.frames - consumed_; }
+    uint32_t in_flight() const { return at_.slots - consumed_; }
     uint32_t window() const { return window_; }
     uint32_t bulk_width() const { return bulk_.width(); }
 
@@ -177,17 +210,39 @@ private:
     static constexpr uint32_t kBurst = 2;
     static constexpr uint32_t kSlotsAhead = 8;
 
+    bool suits_pair(uint32_t size) const { return size <= kMaxPairedFrame && at_.index + 1 < kSlots; }
+
+    // The reader keeps taking the first line back, so all stores to that one come last, and together.
+    void fill_pair(Slot& first) {
+        Slot& second = (&first)[1];
+        prefetch_for_writing(first.frame[0]);
+        second.header.store({.lap = at_.lap}, std::memory_order_relaxed);
+        std::memcpy(second.frame, staged_.second, sizeof second.frame);
+        std::atomic_signal_fence(std::memory_order_seq_cst);
+        std::memcpy(first.frame, staged_.first, sizeof first.frame);
+        pass_slot();
+    }
+
+    // Slots are fetched ahead only in a burst. In a dialogue, the reader would miss on its look at the next.
+    void pass_slot() {
+        at_.advance();
+        if (at_.slots - slots_at_arrival_ <= kBurst) return;
+        const uint32_t ahead = at_.index + kSlotsAhead;
+        prefetch_for_writing(lane_.ring.slots[ahead < kSlots ? ahead : ahead - kSlots].frame[0]);
+    }
+
     void prefetch_bulk(uint32_t size) const;
 
     Lane& lane_;
     RingCursor at_;
-    uint32_t frames_at_answer_ = 0;
+    uint32_t slots_at_arrival_ = 0;
     uint32_t consumed_ = 0;
     uint32_t window_ = 0;
     uint32_t stuck_at_ = 0;
     uint32_t reserved_ = 0; // the header's size and bulk line, as one word so that the store forwards
     bool wants_room_ = false;
     bool bulk_used_ = false;
+    JoinedFrame staged_;
     BulkWindow bulk_;
     std::array<uint16_t, kSlots> bulk_heads_{}; // in lines, as each slot's frame left it
 };

@@ -16,6 +16,7 @@
 namespace ibx::shm {
 namespace {
 
+constexpr size_t kSplitLimit = 32 << 10;
 constexpr unsigned kIdleRoundsToPark = 64;
 constexpr auto kTrimInterval = std::chrono::seconds(1);
 
@@ -46,6 +47,7 @@ ShmLink::ShmLink(const Settings& settings, LinkKind kind)
       doorbell_(map_sealed(doorbell_memory_, Doorbell::kBytes)),
       sweep_timer_(checked(timerfd_create(CLOCK_MONOTONIC, TFD_CLOEXEC | TFD_NONBLOCK), "creating a timer")),
       window_(std::min<size_t>(settings.credits.value_or(kSlots), kSlots)),
+      split_limit_(settings.split_limit.value_or(kSplitLimit)),
       kind_(kind) {
     wake_set_.add(own_bell_.fd());
     service_set_.add(sweep_timer_.get());
@@ -135,16 +137,16 @@ std::span<const LinkEvent> ShmLink::poll() noexcept {
 }
 
 [[gnu::noinline]] std::span<const LinkEvent> ShmLink::collect() noexcept {
-    LinkEvent* next = events_.data();
+    LinkEvent* next = batch_.events.data();
     for (ShmConnection& connection : polled_) {
-        if (next > &events_[events_.size() - ShmConnection::kEventsPerPoll]) [[unlikely]] {
+        if (next > &batch_.events[Batch::kMostEvents - kEventsPerPoll]) [[unlikely]] {
             // Those that were left out come first next time.
             while (&polled_.front() != &connection) polled_.push_back(polled_.pop_front());
             break;
         }
         next = connection.poll(next);
     }
-    return {events_.data(), next};
+    return {batch_.events.data(), next};
 }
 
 void ShmLink::include(ShmConnection& connection) noexcept {

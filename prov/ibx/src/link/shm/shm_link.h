@@ -8,9 +8,9 @@ namespace ibx::shm {
 // Polls the connections that are in use and leaves the others to the doorbell.
 class ShmLink final : public Link {
 public:
-    static constexpr size_t kMostEvents = 2 * ShmConnection::kEventsPerPoll; // in one batch
+    static constexpr size_t kMostEvents = Batch::kMostEvents;
 
-    // With any other kind than shm, peers' memory is never read.
+    // With any other kind than shm, peers' memory is never touched.
     explicit ShmLink(const Settings& settings, LinkKind kind = LinkKind::shm);
     ~ShmLink() override;
 
@@ -32,8 +32,10 @@ public:
     void retire(ShmConnection& connection) noexcept;
     const FdSet& wake_set() const { return wake_set_; }
     const FdSet& service_set() const { return service_set_; }
+    Batch& batch() { return batch_; }
     size_t& bulk_budget() { return bulk_budget_; }
     uint16_t window() const { return window_; }
+    size_t split_limit() const { return split_limit_; }
     LinkKind kind() const { return kind_; }
     const Placement& placement() const { return placement_; }
 
@@ -60,7 +62,7 @@ private:
     unsigned polls_left_in_round_ = kPollsPerRound;
     UniqueFd doorbell_memory_;
     Doorbell doorbell_;
-    std::array<LinkEvent, kMostEvents> events_;
+    Batch batch_;
 
     std::array<Group, Doorbell::kGroups> groups_; // these and retired_ own the connections
     Group retired_;
@@ -79,6 +81,7 @@ private:
 
     size_t bulk_budget_ = 8 * kBulkBytes;
     uint16_t window_;
+    size_t split_limit_;
     LinkKind kind_;
     // Of the thread that opens the domain, since the service thread, which accepts, may run elsewhere.
     Placement placement_ = Placement::on_callers_node();

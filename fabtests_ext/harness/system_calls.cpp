@@ -1,4 +1,4 @@
-#include "system_calls.h"
+#include "harness/system_calls.h"
 
 #include <linux/filter.h>
 #include <linux/seccomp.h>
