@@ -1,5 +1,5 @@
 add_executable(deny_call deny_call.cpp)
-target_link_libraries(deny_call PRIVATE ibx_memory_test_tools)
+target_link_libraries(deny_call PRIVATE ibx_harness)
 add_executable(wrong_tag wrong_tag.cpp)
 target_link_libraries(wrong_tag PRIVATE ibx_harness)
 

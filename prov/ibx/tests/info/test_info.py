@@ -165,6 +165,14 @@ class InGuest(Case):
                             "8 MiB", "ulimit -l")
         self.expect_finding(info("-cj", through=self.without_capabilities(4096)), "fault", "loopback", "verbs")
 
+    def test_yama_gives_the_protocols_of_ranks_that_cannot_read_each_other(self) -> None:
+        scope = "/proc/sys/kernel/yama/ptrace_scope"
+        self.alter(f"echo 1 >{scope}", f"echo 0 >{scope}")
+        under_yama = info("-j", through=self.without_capabilities(8 << 20), FI_IBX_LINK="shm")
+        denied = info("-j", through=denying("process_vm_readv"), FI_IBX_LINK="shm")
+        self.assertEqual(table("protocols", under_yama), table("protocols", denied))
+        self.assertEqual(table("protocols", denied)[-1]["protocol"], "rendezvous, copied")
+
     def test_no_access_to_the_device(self) -> None:
         self.alter("chmod 0 /dev/infiniband/uverbs0", "chmod 666 /dev/infiniband/uverbs0")
         self.expect_finding(info("-cj", through=self.without_capabilities(8 << 20)), "fault", "access",

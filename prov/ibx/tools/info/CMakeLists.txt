@@ -1,4 +1,5 @@
-add_executable(ibx_info check.cpp live_state.cpp loopback.cpp machine.cpp main.cpp overview.cpp table.cpp)
+add_executable(ibx_info
+    check.cpp live_state.cpp loopback.cpp machine.cpp main.cpp overview.cpp siblings.cpp table.cpp)
 target_include_directories(ibx_info PRIVATE ..)
 target_compile_definitions(ibx_info PRIVATE IBX_VERSION="${PROJECT_VERSION}")
 target_link_libraries(ibx_info PRIVATE ibx_verbs ibx_memory ibx_support ibx_runtime PkgConfig::VERBS)

@@ -3,7 +3,6 @@
 #include <sys/resource.h>
 
 #include <algorithm>
-#include <cstdlib>
 
 #include "memory/memlock.h"
 #include "memory/topology.h"
@@ -90,11 +89,7 @@ Table settings_table(bool with_meanings) {
 Protocols find_protocols(const Machine& machine) {
     Protocols found{{"protocols", {"link", "from", "to", "protocol"}}};
     if (!provider_is_loaded()) return {found.table, "libfabric does not find the provider"};
-    const std::string rendezvous = std::getenv("FI_IBX_RENDEZVOUS") ?: "";
     for (const Route& route : machine.routes()) {
-        // Both ends of a loopback are this process, which may read itself where two ranks could not.
-        const bool must_copy = route.link == "shm" && machine.sibling_read_error;
-        setenv("FI_IBX_RENDEZVOUS", must_copy ? "copy" : rendezvous.c_str(), 1);
         try {
             add_protocols(found.table, route, largest_probe(machine.settings));
         } catch (const Failure& failure) {
