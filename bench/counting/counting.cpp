@@ -86,7 +86,8 @@ public:
         measure("empty_poll", [&] { poll(receiver_); });
         measure_transfer("message", [&] { pass(SendMode::Fastest); });
         measure_transfer("delivered_message", [&] { pass(SendMode::Delivered); });
-        measure_transfer("write", [&] { write(); });
+        measure_transfer("write", [&] { write<&Endpoint::try_write>(); });
+        measure_transfer("transmitted_write", [&] { write<&Endpoint::try_transmit_write>(); });
         CALLGRIND_STOP_INSTRUMENTATION;
     }
 
@@ -115,9 +116,10 @@ private:
         complete();
     }
 
+    template <auto try_write>
     void write() {
         start([&] {
-            if (!sender_.try_write(source_, far_.buffers.offset_of(sink_.data()))) return false;
+            if (!(sender_.*try_write)(source_, far_.buffers.offset_of(sink_.data()))) return false;
             sender_.flush();
             return true;
         });

@@ -43,7 +43,9 @@ def collect_on(link: str, options: argparse.Namespace, collect: Callable[[], Any
     if options.libfabric2:
         command.append(f"--libfabric2={options.libfabric2}")
     result = None
-    with subprocess.Popen([ROOT / "scripts/guest", shlex.join(command)], stdout=subprocess.PIPE, text=True) as guest:
+    patient = {"GUEST_TIMEOUT": "3600"} | dict(os.environ)
+    with subprocess.Popen([ROOT / "scripts/guest", shlex.join(command)], env=patient, stdout=subprocess.PIPE,
+                          text=True) as guest:
         for line in guest.stdout or []:
             if line.startswith(MARKER):
                 result = json.loads(line.removeprefix(MARKER))

@@ -76,7 +76,7 @@ def count_verdicts(counts: Counts) -> Iterator[Verdict]:
     message = counts.get("instructions per message", {})
     if "ibx" in message and "raw" in message:
         yield Verdict("instructions per message above raw verbs", message["ibx"] - message["raw"], "<=", 450)
-    for operation in ("delivered message", "write", "empty poll"):
+    for operation in ("delivered message", "write", "transmitted write", "empty poll"):
         yield from against_peers(f"instructions per {operation}", "<")
     if doorbells := counts.get("doorbells per burst", {}).get("ibx"):
         yield Verdict("doorbells per burst", doorbells, "<=", 4)

@@ -195,11 +195,11 @@ public:
     }
 
     bool try_write(Bytes source, size_t offset) override {
-        const iovec local{source.data(), source.size()};
-        const fi_rma_iov remote{window_.base + offset, source.size(), window_.key};
-        const fi_msg_rma request{&local, descriptors_.data(), 1, peer_, &remote, 1, next_context(), 0};
-        return started("fi_writemsg", pending_transmits_,
-                       fi_writemsg(ep_.get(), &request, FI_COMPLETION | FI_DELIVERY_COMPLETE));
+        return try_write_at(FI_DELIVERY_COMPLETE, source, offset);
+    }
+
+    bool try_transmit_write(Bytes source, size_t offset) override {
+        return try_write_at(FI_TRANSMIT_COMPLETE, source, offset);
     }
 
     bool try_read(Bytes sink, size_t offset) override {
@@ -235,6 +235,14 @@ private:
         if (!accepted(call, result)) return false;
         ++pending;
         return true;
+    }
+
+    [[gnu::always_inline]] bool try_write_at(uint64_t level, Bytes source, size_t offset) {
+        const iovec local{source.data(), source.size()};
+        const fi_rma_iov remote{window_.base + offset, source.size(), window_.key};
+        const fi_msg_rma request{&local, descriptors_.data(), 1, peer_, &remote, 1, next_context(), 0};
+        return started("fi_writemsg", pending_transmits_,
+                       fi_writemsg(ep_.get(), &request, FI_COMPLETION | level));
     }
 
     [[gnu::noinline]] bool try_send_in_place(Bytes message, Tag tag) {

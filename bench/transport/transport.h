@@ -50,6 +50,8 @@ public:
 
     // Offsets count from the start of the peer's memory.
     virtual bool try_write(Bytes source, size_t offset) = 0;
+    // The same, but it is enough that the target's adapter has it. Only libfabric tells the two apart.
+    virtual bool try_transmit_write(Bytes source, size_t offset) { return try_write(source, offset); }
     virtual bool try_read(Bytes sink, size_t offset) = 0;
     virtual bool try_fetch_add(const uint64_t& addend, uint64_t& previous, size_t offset) = 0;
     // After this, no pending transmits means that every earlier write has reached the target.

@@ -19,6 +19,7 @@ add_executable(ibx_blackbox
     rma_test.cpp
     settings_test.cpp
     shared_context_test.cpp
+    short_message_test.cpp
     sleeping_test.cpp
     split_test.cpp
     survival_test.cpp

@@ -3,6 +3,8 @@ function(ibx_layer name)
     add_library(${name} OBJECT ${ARGN})
     target_include_directories(${name} PUBLIC ${PROJECT_SOURCE_DIR}/prov/ibx/src)
     target_link_libraries(${name} PUBLIC ibx_public_header Threads::Threads)
+    # The hot paths count on inlining across a layer's files.
+    set_target_properties(${name} PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 0)
 endfunction()
 
 add_subdirectory(support)

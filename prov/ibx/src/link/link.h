@@ -14,6 +14,7 @@
 #include "support/runtime.h"
 #include "support/settings.h"
 #include "support/statistics.h"
+#include "support/text.h"
 
 // What the protocol asks of a link: reliable, ordered frames, and direct transfers where it has them.
 // A link never calls upward. It and its connections are used under their domain's lock.
@@ -77,6 +78,13 @@ struct FrameFlags {
     bool confirm = false; // report a `confirmed` event; only with Confirmation::on_request
 };
 
+// A frame that is built before the link is asked for room.
+struct ShortFrame {
+    uint64_t headroom; // the link's own
+    std::byte bytes[56];
+    size_t size;
+};
+
 // How the sender learns that a frame has reached the peer.
 enum class Confirmation : uint8_t { at_commit, on_request, never };
 
@@ -103,6 +111,15 @@ struct Fault {
     // EPROTO: it broke the link's rules. Anything else is a local failure.
     int code = 0;
     std::string reason; // the cause, and the remedy if there is one
+
+    [[gnu::noinline]] void set(int error, const auto&... words) noexcept {
+        code = error;
+        try {
+            reason = concat(words...);
+        } catch (const std::bad_alloc&) {
+            reason.clear(); // the code must do
+        }
+    }
 };
 
 class Connection {
@@ -111,6 +128,15 @@ public:
     // frame cannot go now; one `writable` event then follows when it is worth trying again.
     virtual std::byte* reserve(size_t size) noexcept = 0;
     virtual void commit(FrameFlags flags) noexcept = 0;
+
+    // Both in one call. False where reserve() gives null.
+    [[gnu::noinline]] virtual bool send(ShortFrame& frame) noexcept {
+        std::byte* room = reserve(frame.size);
+        if (!room) return false;
+        std::memcpy(room, frame.bytes, frame.size);
+        commit({});
+        return true;
+    }
 
     // Copies payload into the reserved frame, in the way that suits its reader. It pays from kLongFill up.
     virtual void fill(std::byte* to, const std::byte* from, size_t size) noexcept {

@@ -13,6 +13,8 @@ constexpr uint64_t kTransmitFlags = kTransmitOpFlags | FI_REMOTE_CQ_DATA | FI_MO
 constexpr uint64_t kHarmlessFlags = kTransmitFlags | FI_MSG | FI_TAGGED | FI_RMA | FI_ATOMIC | FI_SEND |
                                     FI_RECV | FI_READ | FI_WRITE | FI_REMOTE_READ | FI_REMOTE_WRITE;
 
+static_assert(kInjectSize == 1024 && kMaxIov == 8, "the complaints below name these limits");
+
 // The flags of a call that names its own, with those that the endpoint adds.
 inline uint64_t transmit_flags(const Ep& ep, uint64_t flags) {
     require_flags(flags, kHarmlessFlags);

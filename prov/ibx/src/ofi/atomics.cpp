@@ -45,6 +45,7 @@ AtomicRequest read_arrays(const AtomicCall& call) {
                           .comparands = gather_elements(call.comparands, unit),
                           .results = gather_elements(call.results, unit)};
     const size_t length = request.length = (has_operands ? request.operands : request.results).size();
+    static_assert(kMaxAtomicBytes == 2048);
     require(length <= kMaxAtomicBytes, "an atomic operation covers at most 2048 bytes; see fi_atomicvalid",
             FI_EMSGSIZE);
     require(call.form == AtomicForm::plain || request.results.size() == length,

@@ -34,24 +34,31 @@ ssize_t outcome(const CompletionQueue& queue, size_t entries, size_t count) {
 }
 
 // What is queued comes first, and polling is skipped if that is enough.
-[[gnu::noinline]] ssize_t read_queued(Cq& cq, void* array, size_t count) {
-    require(array || count == 0, "fi_cq_read got no array");
-    auto* next = static_cast<std::byte*>(array);
-    size_t entries = cq.queue.take(next, count, nullptr);
-    if (!cq.queue.has_entries() || count == 0) entries += collect(cq.engine, cq.queue, next, count - entries);
-    return outcome(cq.queue, entries, count);
+[[gnu::noinline]] ssize_t read_with_care(Cq& cq, void* array, size_t count) {
+    return locked(cq.engine.lock, [&] {
+        require(array || count == 0, "fi_cq_read got no array");
+        auto* next = static_cast<std::byte*>(array);
+        size_t entries = cq.queue.has_entries() ? cq.queue.take(next, count, nullptr) : 0;
+        if (!cq.queue.has_entries() || count == 0)
+            entries += collect(cq.engine, cq.queue, next, count - entries);
+        return outcome(cq.queue, entries, count);
+    });
 }
+
+// The answer of a read that took nothing of what came: an error, or entries that it had no room for.
+[[gnu::noinline]] ssize_t left_behind(const CompletionQueue& queue) { return outcome(queue, 0, 0); }
 
 ssize_t read(fid_cq* handle, void* array, size_t count) {
     Cq& cq = Cq::from(handle);
     Engine& engine = cq.engine;
-    return locked(
-        engine.lock, [&]() __attribute__((always_inline))->ssize_t {
-            if (!cq.queue.empty() || !array || count == 0) [[unlikely]]
-                return read_queued(cq, array, count);
-            if (const size_t entries = collect(engine, cq.queue, array, count)) return entries;
-            return cq.queue.has_entries() ? -FI_EAVAIL : -FI_EAGAIN;
-        });
+    if (const BiasedLock::Bias held(engine.lock); held && cq.queue.empty() && array) [[likely]] {
+        if (const size_t entries = collect(engine, cq.queue, array, count))
+            return static_cast<ssize_t>(entries);
+        if (!cq.queue.has_entries()) [[likely]]
+            return -FI_EAGAIN;
+        return left_behind(cq.queue);
+    }
+    return read_with_care(cq, array, count);
 }
 
 ssize_t read_from(fid_cq* handle, void* array, size_t count, fi_addr_t* sources) {

@@ -53,18 +53,35 @@ ssize_t send_buffer(Ep& ep, const Buffer& payload, fi_addr_t to, const Message& 
     return send_gathered(ep, iov, descriptors, count, to, spilled(message));
 }
 
-[[gnu::noinline]] ssize_t inject_at_level(Ep& ep, const void* payload, size_t length, fi_addr_t to,
-                                          uint64_t flags, uint64_t tag, uint64_t data) {
-    return send_one(ep, payload, length, nullptr, to, {flags | ep.inject_level, tag, data});
+template <uint64_t flags>
+[[gnu::noinline]] ssize_t inject_with_care(Ep& ep, const void* payload, size_t length, fi_addr_t to,
+                                           uint64_t tag, uint64_t data) {
+    return send_one(ep, payload, length, nullptr, to, {flags | FI_INJECT | ep.inject_level, tag, data});
 }
 
-// With its flags known at compile time, most of send_one() falls away.
-[[gnu::always_inline]] inline ssize_t inject(Ep& ep, const void* payload, size_t length, fi_addr_t to,
-                                             Message message) {
-    const uint64_t flags = message.flags | FI_INJECT;
-    if (ep.inject_level != 0) [[unlikely]]
-        return inject_at_level(ep, payload, length, to, flags, message.tag, message.data);
-    return send_one(ep, payload, length, nullptr, to, {flags, message.tag, message.data});
+[[gnu::noinline]] ssize_t queue_inject(Peer& peer, const ShortFrame& frame, uint64_t flags) {
+    return guarded([&] {
+        FrameReader reader({frame.bytes, frame.size});
+        const auto envelope = reader.take<wire::Envelope>();
+        const Buffer payload(reader.rest().data(), reader.rest().size(), nullptr);
+        return accepted_or_busy(post_send(peer, payload, {flags | FI_INJECT, envelope.tag, envelope.data}));
+    });
+}
+
+template <uint64_t flags>
+[[gnu::always_inline]] inline ssize_t inject(fid_ep* handle, const void* payload, size_t length, fi_addr_t to,
+                                             uint64_t tag, uint64_t data) {
+    Ep& ep = Ep::from(handle);
+    if (const BiasedLock::Bias held(ep.engine.lock); held) [[likely]] {
+        Peer* peer = ep.core->known_route(to);
+        if (peer && (ep.permitted & FI_SEND) && (payload || length == 0) && takes_short_inject(*peer, length))
+            [[likely]] {
+            ShortFrame frame;
+            const bool sent = send_short_inject(*peer, frame, payload, length, {flags, tag, data});
+            return sent ? 0 : queue_inject(*peer, frame, flags);
+        }
+    }
+    return inject_with_care<flags>(ep, payload, length, to, tag, data);
 }
 
 [[gnu::always_inline]] inline ssize_t send_described(fid_ep* handle, const auto* call, uint64_t flags,
@@ -85,28 +102,62 @@ struct Wanted {
     void* context;
 };
 
+bool is_directed(const Ep& ep, fi_addr_t source) {
+    return source != FI_ADDR_UNSPEC && (ep.permitted & FI_DIRECTED_RECV);
+}
+
+uint64_t receive_flags(const Ep& ep, uint64_t kind) {
+    return kind | (ep.receive.defaults & (kind == FI_TAGGED ? FI_COMPLETION : ~uint64_t{0}));
+}
+
 // All of a receive but its buffer.
-[[gnu::always_inline]] inline Operation& take_receive(Ep& ep, const Wanted& wanted) {
-    ep.permit(FI_RECV);
-    const bool directed = wanted.source != FI_ADDR_UNSPEC && (ep.permitted & FI_DIRECTED_RECV);
-    Peer* source = directed ? &ep.peer_at(wanted.source) : nullptr;
+[[gnu::always_inline]] inline Operation& take_receive(Engine& engine, const Wanted& wanted, Peer* source) {
     Operation& receive =
-        ep.engine.operations.take(Role::receive, FI_RECV | wanted.flags, wanted.context, source);
+        engine.operations.take(Role::receive, FI_RECV | wanted.flags, wanted.context, source);
     receive.tag = wanted.tag;
     receive.ignore = wanted.ignore;
     return receive;
 }
 
-[[gnu::always_inline]] inline ssize_t receive_one(Ep& ep, void* buffer, size_t length, void* descriptor,
-                                                  const Wanted& wanted) {
+[[gnu::always_inline]] inline Operation& take_receive(Ep& ep, const Wanted& wanted) {
+    ep.permit(FI_RECV);
+    return take_receive(ep.engine, wanted,
+                        is_directed(ep, wanted.source) ? &ep.peer_at(wanted.source) : nullptr);
+}
+
+template <uint64_t kind>
+[[gnu::noinline]] ssize_t receive_with_care(fid_ep* handle, void* buffer, size_t length, void* descriptor,
+                                            fi_addr_t from, uint64_t tag, uint64_t ignore, void* context) {
+    Ep& ep = Ep::from(handle);
     return locked(
         ep.engine.lock, [&]() __attribute__((always_inline))->ssize_t {
             require(buffer || length == 0, "the buffer is null");
-            Operation& receive = take_receive(ep, wanted);
+            Operation& receive = take_receive(ep, {receive_flags(ep, kind), from, tag, ignore, context});
             receive.buffer.assign(buffer, length, descriptor);
             post_receive(*ep.core, receive);
             return 0;
         });
+}
+
+template <uint64_t kind>
+ssize_t receive_one(fid_ep* handle, void* buffer, size_t length, void* descriptor, fi_addr_t from,
+                    uint64_t tag, uint64_t ignore, void* context) {
+    Ep& ep = Ep::from(handle);
+    Engine& engine = ep.engine;
+    if (const BiasedLock::Bias held(engine.lock); held && buffer && (ep.permitted & FI_RECV)) [[likely]] {
+        const bool directed = is_directed(ep, from);
+        Peer* source = directed ? ep.core->known_route(from) : nullptr;
+        const Wanted wanted{receive_flags(ep, kind), from, tag, ignore, context};
+        if ((source || !directed) && engine.operations.has_spare() && only_waits(*ep.core, wanted.flags))
+            [[likely]] {
+            Operation& receive = take_receive(engine, wanted, source);
+            receive.buffer.assign(buffer, length, descriptor);
+            receive.posted_at = engine.age_in_seconds();
+            ep.core->inbox(kind == FI_TAGGED).posted.add(receive);
+            return 0;
+        }
+    }
+    return receive_with_care<kind>(handle, buffer, length, descriptor, from, tag, ignore, context);
 }
 
 ssize_t receive_vector(Ep& ep, const iovec* iov, void** descriptors, size_t count, Wanted wanted) {
@@ -137,24 +188,20 @@ ssize_t receive_described(fid_ep* handle, const auto* call, uint64_t flags, uint
     });
 }
 
-uint64_t tagged_receive_flags(const Ep& ep) { return FI_TAGGED | (ep.receive.defaults & FI_COMPLETION); }
-
 } // namespace
 
 fi_ops_msg message_ops{
     .size = sizeof(fi_ops_msg),
     .recv =
         [](fid_ep* handle, void* buffer, size_t length, void* descriptor, fi_addr_t from, void* context) {
-            Ep& ep = Ep::from(handle);
-            return receive_one(ep, buffer, length, descriptor,
-                               {FI_MSG | ep.receive.defaults, from, 0, 0, context});
+            return receive_one<FI_MSG>(handle, buffer, length, descriptor, from, 0, 0, context);
         },
     .recvv =
         [](fid_ep* handle, const iovec* iov, void** descriptors, size_t count, fi_addr_t from,
            void* context) {
             Ep& ep = Ep::from(handle);
             return receive_vector(ep, iov, descriptors, count,
-                                  {FI_MSG | ep.receive.defaults, from, 0, 0, context});
+                                  {receive_flags(ep, FI_MSG), from, 0, 0, context});
         },
     .recvmsg = [](fid_ep* handle, const fi_msg* call, uint64_t flags) -> ssize_t {
         if (!call) return -FI_EINVAL;
@@ -178,7 +225,7 @@ fi_ops_msg message_ops{
         return call ? send_described(handle, call, flags, kSendUntagged, 0) : -FI_EINVAL;
     },
     .inject = [](fid_ep* handle, const void* payload, size_t length,
-                 fi_addr_t to) { return inject(Ep::from(handle), payload, length, to, {kSendUntagged}); },
+                 fi_addr_t to) { return inject<kSendUntagged>(handle, payload, length, to, 0, 0); },
     .senddata =
         [](fid_ep* handle, const void* payload, size_t length, void* descriptor, uint64_t data, fi_addr_t to,
            void* context) {
@@ -188,26 +235,19 @@ fi_ops_msg message_ops{
         },
     .injectdata =
         [](fid_ep* handle, const void* payload, size_t length, uint64_t data, fi_addr_t to) {
-            return inject(Ep::from(handle), payload, length, to,
-                          {kSendUntagged | FI_REMOTE_CQ_DATA, 0, data});
+            return inject<kSendUntagged | FI_REMOTE_CQ_DATA>(handle, payload, length, to, 0, data);
         },
 };
 
 fi_ops_tagged tagged_ops{
     .size = sizeof(fi_ops_tagged),
-    .recv =
-        [](fid_ep* handle, void* buffer, size_t length, void* descriptor, fi_addr_t from, uint64_t tag,
-           uint64_t ignore, void* context) {
-            Ep& ep = Ep::from(handle);
-            return receive_one(ep, buffer, length, descriptor,
-                               {tagged_receive_flags(ep), from, tag, ignore, context});
-        },
+    .recv = receive_one<FI_TAGGED>,
     .recvv =
         [](fid_ep* handle, const iovec* iov, void** descriptors, size_t count, fi_addr_t from, uint64_t tag,
            uint64_t ignore, void* context) {
             Ep& ep = Ep::from(handle);
             return receive_vector(ep, iov, descriptors, count,
-                                  {tagged_receive_flags(ep), from, tag, ignore, context});
+                                  {receive_flags(ep, FI_TAGGED), from, tag, ignore, context});
         },
     .recvmsg = [](fid_ep* handle, const fi_msg_tagged* call, uint64_t flags) -> ssize_t {
         if (!call) return -FI_EINVAL;
@@ -231,10 +271,8 @@ fi_ops_tagged tagged_ops{
     .sendmsg = [](fid_ep* handle, const fi_msg_tagged* call, uint64_t flags) -> ssize_t {
         return call ? send_described(handle, call, flags, kSendTagged, call->tag) : -FI_EINVAL;
     },
-    .inject =
-        [](fid_ep* handle, const void* payload, size_t length, fi_addr_t to, uint64_t tag) {
-            return inject(Ep::from(handle), payload, length, to, {kSendTagged, tag});
-        },
+    .inject = [](fid_ep* handle, const void* payload, size_t length, fi_addr_t to,
+                 uint64_t tag) { return inject<kSendTagged>(handle, payload, length, to, tag, 0); },
     .senddata =
         [](fid_ep* handle, const void* payload, size_t length, void* descriptor, uint64_t data, fi_addr_t to,
            uint64_t tag, void* context) {
@@ -244,8 +282,7 @@ fi_ops_tagged tagged_ops{
         },
     .injectdata =
         [](fid_ep* handle, const void* payload, size_t length, uint64_t data, fi_addr_t to, uint64_t tag) {
-            return inject(Ep::from(handle), payload, length, to,
-                          {kSendTagged | FI_REMOTE_CQ_DATA, tag, data});
+            return inject<kSendTagged | FI_REMOTE_CQ_DATA>(handle, payload, length, to, tag, data);
         },
 };
 

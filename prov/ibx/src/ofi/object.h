@@ -96,8 +96,8 @@ struct Object : Fid {
     }
 
     void refuse_if_inherited() const {
-        require(generation_ == process_generation(), "the object belongs to the parent process",
-                FI_EOPBADSTATE);
+        require(generation_ == process_generation(),
+                "the object belongs to the parent process; open a new fabric after fork", FI_EOPBADSTATE);
     }
 
     std::atomic<size_t> users = 0;

@@ -78,8 +78,7 @@ bool send_atomic(Operation& request) noexcept {
     OutgoingFrame frame(*request.peer, sizeof(wire::Atomic) + targets.size() + request.copy.size());
     if (!frame) return false;
     const bool fetches = request.flags & FI_READ;
-    const uint8_t flags =
-        (request.flags & FI_REMOTE_CQ_DATA ? wire::kHasData : 0) | (fetches ? 0 : wire::kWantsAck);
+    const uint8_t flags = frame_data_flag(request.flags) | (fetches ? 0 : wire::kWantsAck);
     frame.put(wire::Atomic{{frame.header(wire::Type::atomic, flags, request.targets.size()), request.data},
                            fetches ? request.cookie() : wire::Cookie::none,
                            request.datatype,

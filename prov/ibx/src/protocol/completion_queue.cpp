@@ -25,9 +25,9 @@ inline void CompletionQueue::write(std::byte*& array, const Entry& entry) const 
 }
 
 void CompletionQueue::push_slowly(const Entry& entry, fi_addr_t source) noexcept {
-    if (direct_room_ > 0) {
-        --direct_room_;
-        write(direct_next_, entry);
+    if (direct_count_ < direct_room_) {
+        std::byte* place = static_cast<std::byte*>(direct_array_) + entry_size_ * direct_count_++;
+        write(place, entry);
     } else {
         next_slot() = {entry, source};
     }
@@ -35,7 +35,7 @@ void CompletionQueue::push_slowly(const Entry& entry, fi_addr_t source) noexcept
 
 void CompletionQueue::push_error(const Entry& entry, int code, size_t dropped,
                                  std::string_view reason) noexcept {
-    direct_count_ -= std::exchange(direct_room_, 0); // later entries must not pass this one
+    direct_room_ = 0; // later entries must not pass this one
     Slot& place = next_slot();
     if (&place == &discarded_) return;
     place.entry.flags = kFailed;

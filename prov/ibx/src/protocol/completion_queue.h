@@ -27,10 +27,12 @@ public:
 
     explicit CompletionQueue(size_t entry_size) : entry_size_(entry_size) {}
 
+    bool takes_directly() const { return direct_count_ < direct_room_ && entry_size_ == sizeof(Entry); }
+    void push_directly(const Entry& entry) { static_cast<Entry*>(direct_array_)[direct_count_++] = entry; }
+
     [[gnu::always_inline]] void push(const Entry& entry, fi_addr_t source = FI_ADDR_NOTAVAIL) noexcept {
-        if (direct_room_ > 0 && entry_size_ == sizeof(Entry)) [[likely]] {
-            --direct_room_;
-            *reinterpret_cast<Entry*>(std::exchange(direct_next_, direct_next_ + sizeof(Entry))) = entry;
+        if (takes_directly()) [[likely]] {
+            push_directly(entry);
         } else {
             // A copy, so that the other branch can keep the entry in registers.
             push_slowly({entry.op_context, entry.flags, entry.len, entry.buf, entry.data, entry.tag}, source);
@@ -48,10 +50,11 @@ public:
     // For an empty queue: what `progress` completes goes straight into the array, up to `count` entries
     // or the first error. Returns how many.
     [[gnu::always_inline]] size_t collect(void* array, size_t count, auto progress) {
-        direct_next_ = static_cast<std::byte*>(array);
-        direct_room_ = direct_count_ = count;
+        direct_array_ = array;
+        direct_room_ = count;
         progress();
-        return direct_count_ - std::exchange(direct_room_, 0);
+        direct_room_ = 0;
+        return direct_count_ == 0 ? 0 : std::exchange(direct_count_, 0);
     }
 
     // Hands out up to `count` entries, stopping at an error. Returns how many, and moves `array` on.
@@ -81,8 +84,8 @@ private:
 
     const size_t entry_size_;
     size_t direct_room_ = 0;
-    size_t direct_count_ = 0; // used and unused
-    std::byte* direct_next_ = nullptr;
+    size_t direct_count_ = 0;
+    void* direct_array_ = nullptr;
     size_t head_ = 0;
     size_t tail_ = 0;
     size_t mask_ = 63;

@@ -78,9 +78,7 @@ void on_frame(Peer& peer, FrameReader frame) {
     lose(peer, code_of(caught), caught.what());
 }
 
-} // namespace
-
-void Engine::dispatch(std::span<const LinkEvent> events) noexcept {
+[[gnu::noinline]] void on_events(std::span<const LinkEvent> events) noexcept {
     for (const LinkEvent& event : events) {
         auto* peer = static_cast<Peer*>(event.connection->owner);
         if (!peer) continue; // closed earlier in this batch
@@ -88,6 +86,22 @@ void Engine::dispatch(std::span<const LinkEvent> events) noexcept {
         if (!is_frame || !receive_express(*peer, {event.frame, event.size})) [[unlikely]]
             on_event(*peer, event);
     }
+}
+
+[[gnu::noinline]] void on_lone_frame(const LinkEvent& event, Peer& peer) noexcept {
+    if (!receive_short_inject(peer, {event.frame, event.size})) on_events({&event, 1});
+}
+
+} // namespace
+
+void Engine::dispatch(std::span<const LinkEvent> events) noexcept {
+    const LinkEvent& event = events.front();
+    auto* peer = static_cast<Peer*>(event.connection->owner);
+    if (events.size() == 1 && peer) {
+        if (event.kind == LinkEvent::Kind::frame) return on_lone_frame(event, *peer);
+        if (event.kind == LinkEvent::Kind::transferred) return on_transferred(*event.transfer);
+    }
+    on_events(events);
 }
 
 } // namespace ibx

@@ -8,6 +8,8 @@
 // Reading and writing the parts of a frame. Nothing that is read is trusted.
 namespace ibx {
 
+constexpr size_t kMaxShortInject = sizeof ShortFrame::bytes - sizeof(wire::Envelope);
+
 // Throws the Failure that closes the peer's connection.
 [[noreturn, gnu::cold]] void violation(const char* what);
 

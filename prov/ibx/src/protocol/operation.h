@@ -115,6 +115,7 @@ struct Operation : Hook<>, Pooled, Hook<ServingTag> {
 // A domain's operations. The pool grows, so that matching never waits for a record.
 class Operations {
 public:
+    bool has_spare() const { return pool_.has_spare(); }
     void reserve() { pool_.reserve(); }
     void reserve_direct() { directs_.reserve(); }
 

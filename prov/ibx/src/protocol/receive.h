@@ -11,12 +11,17 @@ void match_or_post(Endpoint& endpoint, Operation& receive);
 // The same for a receive that has been posted before.
 void repost_receive(Endpoint& endpoint, Operation& receive);
 
+// Whether there is nothing to do for a new receive with these flags but to add it to the posted ones.
+inline bool only_waits(Endpoint& endpoint, uint64_t flags) {
+    return endpoint.inbox(flags & FI_TAGGED).unexpected.empty() && !endpoint.ended &&
+           !(flags & FI_MULTI_RECV);
+}
+
 // `receive` has its role, flags, context, source, tag, ignore mask and buffer.
 [[gnu::always_inline]] inline void post_receive(Endpoint& endpoint, Operation& receive) {
     receive.posted_at = endpoint.engine.age_in_seconds();
-    Inbox& inbox = endpoint.inbox(receive.flags & FI_TAGGED);
-    if (inbox.unexpected.empty() && !endpoint.ended && !(receive.flags & FI_MULTI_RECV)) [[likely]] {
-        inbox.posted.add(receive);
+    if (only_waits(endpoint, receive.flags)) [[likely]] {
+        endpoint.inbox(receive.flags & FI_TAGGED).posted.add(receive);
     } else {
         match_or_post(endpoint, receive);
     }
@@ -38,12 +43,16 @@ inline bool takes_whole(const Operation& receive, size_t length) {
     return length <= receive.buffer.front().size && !(receive.flags & FI_MULTI_RECV);
 }
 
+inline CompletionQueue::Entry entry_of(const Operation& receive, const wire::Envelope& envelope,
+                                       size_t length) {
+    const uint64_t flags = (receive.flags & kReceiveReportFlags) | data_flag(envelope.header.flags);
+    return {receive.context, flags, length, nullptr, envelope.data, envelope.tag};
+}
+
 // Ends a receive that is in no list and takes_whole() the payload.
 [[gnu::always_inline]] inline void deliver_whole(Operation& receive, Peer& peer,
                                                  const wire::Envelope& envelope, Bytes payload) {
-    const uint64_t flags = (receive.flags & kReceiveReportFlags) | data_flag(envelope.header.flags);
-    report_received(peer, receive.flags & FI_COMPLETION,
-                    {receive.context, flags, payload.size(), nullptr, envelope.data, envelope.tag});
+    report_received(peer, receive.flags & FI_COMPLETION, entry_of(receive, envelope, payload.size()));
     peer.endpoint.engine.operations.give_back(receive);
     // Last, so that nothing is kept across a call. Nobody sees the report before the lock is released.
     copy_payload(receive.buffer.front().start, payload.data(), payload.size());
@@ -65,6 +74,32 @@ inline bool takes_whole(const Operation& receive, size_t length) {
     ++peer.session.frames;
     if (header.flags & wire::kWantsAck) acknowledge(peer);
     deliver_whole(*receive, peer, envelope, reader.rest());
+    return true;
+}
+
+// The same for the case that latency depends on: a short tagged inject, whose receive is reported only to
+// a caller who is reading the queue now. That takes no call.
+[[gnu::always_inline]] inline bool receive_short_inject(Peer& peer, Bytes frame) {
+    Endpoint& endpoint = peer.endpoint;
+    const size_t length = frame.size() - sizeof(wire::Envelope);
+    if (length > kMaxShortInject || endpoint.counters.receive) return false;
+    FrameReader reader(frame);
+    const auto header = reader.take<wire::Header>();
+    const wire::Header usual{wire::Type::message, wire::kTagged, 0, peer.session.acks_received};
+    if (!wire::same_but_for(wire::kHasData, header, usual)) return false;
+
+    const auto tag = reader.take<uint64_t>();
+    Operation* receive = endpoint.inbox(true).posted.find_at_once(tag, peer);
+    CompletionQueue* queue = endpoint.receive_queue;
+    if (!receive || length > receive->buffer.front().size || !(receive->flags & FI_COMPLETION) || !queue ||
+        !queue->takes_directly()) {
+        return false;
+    }
+    ++peer.session.frames;
+    queue->push_directly(entry_of(*receive, {header, tag, reader.take<uint64_t>()}, length));
+    List<Operation>::remove(*receive);
+    endpoint.engine.operations.give_back(*receive);
+    copy_payload(receive->buffer.front().start, reader.rest().data(), length);
     return true;
 }
 

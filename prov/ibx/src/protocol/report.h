@@ -13,6 +13,8 @@ constexpr uint64_t data_flag(uint8_t frame_flags) {
     return frame_flags & wire::kHasData ? FI_REMOTE_CQ_DATA : 0;
 }
 
+constexpr uint8_t frame_data_flag(uint64_t flags) { return flags & FI_REMOTE_CQ_DATA ? wire::kHasData : 0; }
+
 inline Counter* transmit_counter(const Counters& counters, uint64_t flags) {
     return flags & FI_SEND ? counters.send : flags & FI_WRITE ? counters.write : counters.read;
 }

@@ -60,8 +60,7 @@ bool send_request_frame(Operation& request, wire::Type type, uint64_t word, std:
     OutgoingFrame frame(*request.peer,
                         sizeof(wire::Write) + targets.size() + (body ? body->size() : request.length));
     if (!frame) return false;
-    const uint8_t flags =
-        (request.flags & FI_REMOTE_CQ_DATA ? wire::kHasData : 0) | (body ? 0 : wire::kWantsAck);
+    const uint8_t flags = frame_data_flag(request.flags) | (body ? 0 : wire::kWantsAck);
     frame.put(frame.header(type, flags, request.targets.size()));
     frame.put(word);
     frame.put_bytes(targets);

@@ -18,7 +18,7 @@ struct Message {
 };
 
 constexpr uint8_t envelope_flags(uint64_t flags) {
-    return (flags & FI_TAGGED ? wire::kTagged : 0) | (flags & FI_REMOTE_CQ_DATA ? wire::kHasData : 0);
+    return (flags & FI_TAGGED ? wire::kTagged : 0) | frame_data_flag(flags);
 }
 
 // The small-message path: one frame, and no record unless an ack is wanted. It returns false, having
@@ -57,6 +57,28 @@ constexpr uint8_t envelope_flags(uint64_t flags) {
     send.step = Step::await_ack;
     peer.unacknowledged.push_back(send);
     ++peer.unfinished;
+    return true;
+}
+
+// The shortest path, for an inject that is never reported. It charges the peer's allowance.
+inline bool takes_short_inject(Peer& peer, size_t length) {
+    return length <= kMaxShortInject && peer.express_limit > 0 && !peer.endpoint.counters.send &&
+           (peer.allowance -= message_cost(length)) >= 0;
+}
+
+// When the link has no room it gives false, and the message is left in `frame`.
+[[gnu::always_inline]] inline bool send_short_inject(Peer& peer, ShortFrame& frame, const void* payload,
+                                                     size_t length, const Message& message) {
+    FrameWriter writer(frame.bytes);
+    writer.put(wire::Header{wire::Type::message, envelope_flags(message.flags), 0, peer.session.ack_to_send});
+    writer.put(message.tag);
+    writer.put(message.data);
+    copy_payload(writer.skip(length), payload, length);
+    frame.size = sizeof(wire::Envelope) + length;
+    if (!peer.connection->send(frame)) [[unlikely]]
+        return false;
+    ++peer.session.frames;
+    ++peer.endpoint.counts.eager_sends;
     return true;
 }
 

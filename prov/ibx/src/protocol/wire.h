@@ -48,6 +48,11 @@ struct Header {
     uint32_t ack;    // how many of the peer's frames that wanted an ack have been dealt with
 };
 
+constexpr bool same_but_for(uint8_t flags, Header left, Header right) {
+    const uint64_t difference = std::bit_cast<uint64_t>(left) ^ std::bit_cast<uint64_t>(right);
+    return (difference & ~std::bit_cast<uint64_t>(Header{.flags = flags})) == 0;
+}
+
 struct Envelope {
     Header header;
     uint64_t tag;

@@ -17,9 +17,8 @@ public:
     class Owner {
     public:
         [[gnu::always_inline]] explicit Owner(BiasedLock& lock) : lock_(lock) {
-            lock.owner_inside_.store(true, std::memory_order_relaxed);
-            std::atomic_signal_fence(std::memory_order_seq_cst);
-            if (lock.mutex_needed_.load(std::memory_order_acquire)) [[unlikely]]
+            lock.announce_owner();
+            if (lock.needs_mutex()) [[unlikely]]
                 lock.step_back_and_queue();
         }
         Owner(const Owner&) = delete;
@@ -30,6 +29,20 @@ public:
                 lock_.owner_inside_.store(false, std::memory_order_release);
             }
         }
+
+    private:
+        BiasedLock& lock_;
+    };
+
+    // The owner's way in when it needs no mutex. It makes no call, so the code around it need save no
+    // register. While it is false, the lock is not held.
+    class Bias {
+    public:
+        [[gnu::always_inline]] explicit Bias(BiasedLock& lock) : lock_(lock) { lock.announce_owner(); }
+        Bias(const Bias&) = delete;
+        [[gnu::always_inline]] ~Bias() { lock_.owner_inside_.store(false, std::memory_order_release); }
+
+        [[gnu::always_inline]] explicit operator bool() const { return !lock_.needs_mutex(); }
 
     private:
         BiasedLock& lock_;
@@ -47,6 +60,11 @@ public:
     };
 
 private:
+    void announce_owner() {
+        owner_inside_.store(true, std::memory_order_relaxed);
+        std::atomic_signal_fence(std::memory_order_seq_cst);
+    }
+    bool needs_mutex() const { return mutex_needed_.load(std::memory_order_acquire); }
     [[gnu::cold]] void step_back_and_queue();
     [[gnu::cold]] void give_up_mutex() noexcept;
 

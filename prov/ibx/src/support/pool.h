@@ -17,6 +17,8 @@ struct Pooled {
 template <typename T>
 class Pool {
 public:
+    bool has_spare() const { return free_; }
+
     // After this, one take() cannot fail.
     void reserve() {
         if (!free_) [[unlikely]]

@@ -135,6 +135,16 @@ void ShmConnection::commit(FrameFlags) noexcept {
         ring_peer();
 }
 
+bool ShmConnection::send(ShortFrame& frame) noexcept {
+    static_assert(sizeof frame.bytes == sizeof Slot::frame);
+    if (writer_.reader_attention() == Attention::closed || !writer_.has_slot()) [[unlikely]]
+        return Connection::send(frame);
+    writer_.put(frame.bytes, frame.size);
+    if (writer_.reader_attention() == Attention::parked) [[unlikely]]
+        ring_peer();
+    return true;
+}
+
 [[gnu::noinline]] void ShmConnection::ring_peer() noexcept {
     const uint32_t sleep = peer_doorbell_.ring(peer_group_);
     if (sleep != 0 && std::exchange(peer_last_sleep_, sleep) != sleep) socket_.nudge();
@@ -219,12 +229,7 @@ void ShmConnection::break_off(int code, std::string_view reason) noexcept {
 void ShmConnection::end(State state, int code, std::string_view reason) noexcept {
     disconnect();
     state_ = state;
-    fault.code = code;
-    try {
-        fault.reason = reason;
-    } catch (const std::bad_alloc&) {
-        fault.reason.clear(); // the code must do
-    }
+    fault.set(code, reason);
     add_chore();
 }
 

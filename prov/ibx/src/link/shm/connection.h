@@ -40,6 +40,7 @@ public:
         copier_.copy(to, from, size);
     }
     void commit(FrameFlags flags) noexcept override;
+    bool send(ShortFrame& frame) noexcept override;
     void start(Transfer& transfer) noexcept override;
     bool drained() noexcept override { return true; }
     void close() noexcept override;

@@ -15,7 +15,7 @@ constexpr int kPortAttempts = 1000;
 std::unique_ptr<Listener> try_listen(const Address& address) {
     Socket socket = Socket::bind(socket_name(address));
     if (!socket) return nullptr;
-    return std::make_unique<ShmListener>(std::move(socket), address, std::vector{geteuid()});
+    return std::make_unique<ShmListener>(std::move(socket), address);
 }
 
 // On one port, a listener on an address would take the callers of a listener on the wildcard.

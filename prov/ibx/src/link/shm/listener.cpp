@@ -28,8 +28,8 @@ void ShmRequest::reject(Bytes greeting) noexcept {
     socket = {};
 }
 
-ShmListener::ShmListener(Socket bound, const Address& address, std::vector<uid_t> users)
-    : socket_(std::move(bound)), address_(address), users_(std::move(users)), spare_(copy_of(watched_.fd())) {
+ShmListener::ShmListener(Socket bound, const Address& address)
+    : socket_(std::move(bound)), address_(address), spare_(copy_of(watched_.fd())) {
     socket_.listen();
     watched_.add(socket_.fd(), &socket_);
 }
@@ -62,7 +62,7 @@ void ShmListener::admit_caller() {
     }
     if (!caller) return;
     const uid_t user = caller.peer().uid;
-    if (std::find(users_.begin(), users_.end(), user) == users_.end()) {
+    if (user != geteuid()) {
         fail(FI_EACCES, "it came from user ", user, ", who is not served here");
     }
     if (callers_.size() == kMaxSilentCallers) take(callers_.begin());

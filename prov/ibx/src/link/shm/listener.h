@@ -22,8 +22,8 @@ struct ShmRequest final : Request {
 
 class ShmListener final : public Listener {
 public:
-    // `bound` may have an abstract name or a path. Only `users` get in.
-    ShmListener(Socket bound, const Address& address, std::vector<uid_t> users);
+    // Only this process's own user gets in.
+    ShmListener(Socket bound, const Address& address);
 
     Address address() const override { return address_; }
     int fd() const override { return watched_.fd(); }
@@ -40,7 +40,6 @@ private:
 
     Socket socket_;
     Address address_;
-    std::vector<uid_t> users_;
     FdSet watched_;
     Callers callers_; // accepted, but their handshake has yet to come; oldest first
     UniqueFd spare_;  // given up to turn a caller away when no descriptor is left

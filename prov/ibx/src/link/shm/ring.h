@@ -155,9 +155,10 @@ public:
 
     void set_window(uint32_t slots) { window_ = slots; }
 
-    // Both go by what the reader had consumed at the last refresh(), and so read no line of the reader's.
+    // These go by what the reader had consumed at the last refresh(), and so read no line of the reader's.
+    bool has_slot() const { return in_flight() < window_; }
     std::byte* reserve_in_slots(uint32_t size) {
-        if (size <= sizeof Slot::frame && in_flight() < window_) [[likely]] {
+        if (size <= sizeof Slot::frame && has_slot()) [[likely]] {
             reserved_ = size;
             return lane_.ring.slots[at_.index].frame;
         }
@@ -173,9 +174,15 @@ public:
                                 static_cast<uint16_t>(reserved_ >> 16)};
         if (header.bulk_line == kPaired) [[unlikely]]
             fill_pair(slot);
-        slot.header.store(header, std::memory_order_release);
-        bulk_heads_[at_.index] = bulk_.head() / kCacheLine;
-        pass_slot();
+        publish(slot, header);
+    }
+
+    // Reserves, fills and commits, when has_slot().
+    void put(const std::byte (&frame)[sizeof Slot::frame], uint16_t size) {
+        Slot& slot = lane_.ring.slots[at_.index];
+        reserved_ = size;
+        std::memcpy(slot.frame, frame, sizeof frame);
+        publish(slot, {at_.lap, size});
     }
 
     // Frames have come the other way. In a dialogue an answer follows, so its slot is sent for now, and
@@ -220,6 +227,12 @@ private:
         std::memcpy(second.frame, staged_.second, sizeof second.frame);
         std::atomic_signal_fence(std::memory_order_seq_cst);
         std::memcpy(first.frame, staged_.first, sizeof first.frame);
+        pass_slot();
+    }
+
+    void publish(Slot& slot, SlotHeader header) {
+        slot.header.store(header, std::memory_order_release);
+        bulk_heads_[at_.index] = bulk_.head() / kCacheLine;
         pass_slot();
     }
 

@@ -1,10 +1,10 @@
 #include "link/verbs/connection.h"
 
-#include "link/verbs/relaying.h"
-
 #include <rdma/fi_errno.h>
 
 #include <algorithm>
+
+#include "link/verbs/relaying.h"
 
 namespace ibx::verbs {
 namespace {
@@ -20,9 +20,7 @@ constexpr unsigned kMostSilentSweeps = 3;
 
 std::byte* VerbsConnection::reserve(size_t size) noexcept {
     size += kFrameHeaderSize;
-    if (!sends_.takes_lone_frame(size) || !credits_.can_send() || link_.agenda.doorbell_holder) {
-        return reserve_otherwise(size);
-    }
+    if (!takes_lone_frame(size)) return reserve_otherwise(size);
     std::byte* frame = sends_.begin_lone_frame(size);
     FrameHeader{FrameType::data, credits_.send_data()}.store(frame);
     return frame + kFrameHeaderSize;
@@ -59,7 +57,19 @@ void VerbsConnection::commit(FrameFlags flags) noexcept {
     ring_or_hold(flags.more);
 }
 
-void VerbsConnection::start(Transfer& transfer) noexcept {
+bool VerbsConnection::send(ShortFrame& frame) noexcept {
+    static_assert(sizeof frame.headroom == kFrameHeaderSize);
+    const size_t size = kFrameHeaderSize + frame.size;
+    if (!takes_lone_frame(size)) [[unlikely]]
+        return Connection::send(frame);
+    auto* start = reinterpret_cast<std::byte*>(&frame);
+    FrameHeader{FrameType::data, credits_.send_data()}.store(start);
+    sends_.set_lone_frame(start, size);
+    if (const int error = sends_.post_lone_frame(queue_pair_)) on_refused_post(error);
+    return true;
+}
+
+[[gnu::flatten]] void VerbsConnection::start(Transfer& transfer) noexcept {
     take_doorbell();
     const bool at_once = sending_ && !transfers_.has_waiting();
     if (at_once && transfers_.add_if_tiny(transfer)) {
@@ -76,7 +86,7 @@ void VerbsConnection::watch_for_lag() noexcept {
     if (!Hook<Lagging>::linked()) link_.agenda.lagging.push_back(*this);
 }
 
-void VerbsConnection::add_transfers() noexcept {
+[[gnu::noinline]] void VerbsConnection::add_transfers() noexcept {
     using enum TransferQueue::Outcome;
     while (transfers_.has_waiting()) {
         const TransferQueue::Outcome outcome = transfers_.add_next();
@@ -114,7 +124,8 @@ void VerbsConnection::starve(uint64_t& count) noexcept {
 
 void VerbsConnection::take_doorbell() noexcept {
     VerbsConnection* holder = link_.agenda.doorbell_holder;
-    if (holder && holder != this) holder->ring();
+    if (holder && holder != this) [[unlikely]]
+        holder->ring();
 }
 
 // The chain is this connection's, or empty.
@@ -143,7 +154,7 @@ bool VerbsConnection::has_waiting() const {
 
 // Decides what goes next. The link's own frames come first, since they spend no credit and the peer may
 // be waiting for them. Frames from above come last, so that none passes a write.
-void VerbsConnection::send_waiting() noexcept {
+[[gnu::noinline]] void VerbsConnection::send_waiting() noexcept {
     take_doorbell();
     if (hello_due_ || (sending_ && credits_.noop_due())) add_link_frame();
     if (sending_ && transfers_.has_waiting()) add_transfers();
@@ -207,7 +218,7 @@ void VerbsConnection::keep_alive() noexcept {
 
 // Receiving
 
-void VerbsConnection::on_other_frame(PoolBuffer& buffer, uint32_t size) noexcept {
+[[gnu::noinline]] void VerbsConnection::on_other_frame(PoolBuffer& buffer, uint32_t size) noexcept {
     const FrameHeader header = FrameHeader::load(buffer.data);
     if (size < kFrameHeaderSize) {
         refuse_frame("a frame that is shorter than its header");
@@ -262,7 +273,7 @@ void VerbsConnection::discard(PoolBuffer& buffer) noexcept {
 }
 
 // Fewer than a quarter of the window wait, so a peer that has run out is always owed a NOOP.
-void VerbsConnection::restock_later(PoolBuffer& buffer) noexcept {
+[[gnu::noinline]] void VerbsConnection::restock_later(PoolBuffer& buffer) noexcept {
     private_receives_.give_back(buffer);
     if (blocked_) alert();
     if (private_receives_.spent() < link_.window / 4 || Hook<Restocking>::linked()) return;
@@ -288,7 +299,7 @@ void VerbsConnection::on_other_completion(const ibv_wc& completion) noexcept {
     alert();
 }
 
-void VerbsConnection::on_error(const ibv_wc& completion) noexcept {
+[[gnu::noinline]] void VerbsConnection::on_error(const ibv_wc& completion) noexcept {
     const ibv_wc_status status = completion.status;
     if (!is_send(completion)) {
         if (!link_.strict) give_back_shared(buffer_of(completion));

@@ -4,7 +4,6 @@
 #include "link/verbs/listener.h"
 #include "link/verbs/resources.h"
 #include "link/verbs/transfer_queue.h"
-#include "support/text.h"
 
 namespace ibx::verbs {
 
@@ -20,6 +19,7 @@ public:
 
     std::byte* reserve(size_t size) noexcept override;
     void commit(FrameFlags flags) noexcept override;
+    bool send(ShortFrame& frame) noexcept override;
     void start(Transfer& transfer) noexcept override;
     bool drained() noexcept override;
     void close() noexcept override;
@@ -70,12 +70,7 @@ private:
     enum class State : uint8_t { undialled, dialling, accepting, connected, failed, halted, down, closed };
 
     void explain(int code, const auto&... reason) noexcept {
-        fault.code = code;
-        try {
-            fault.reason = concat(reason..., link_.port_down ? "; the adapter's port is down" : "");
-        } catch (const std::bad_alloc&) {
-            fault.reason.clear();
-        }
+        fault.set(code, reason..., link_.port_down ? "; the adapter's port is down" : "");
     }
 
     void deliver(PoolBuffer& buffer, uint32_t size) {
@@ -101,6 +96,9 @@ private:
     std::byte* reserve_otherwise(size_t size) noexcept;
     void commit_otherwise(FrameFlags flags) noexcept;
     std::byte* add_frame(size_t size) noexcept;
+    bool takes_lone_frame(size_t size) const {
+        return sends_.takes_lone_frame(size) && credits_.can_send() && !link_.agenda.doorbell_holder;
+    }
     bool takes_frame() const { return sending_ && credits_.can_send() && !transfers_.has_waiting(); }
     inline void take_doorbell() noexcept;
     inline void ring_or_hold(bool more) noexcept;

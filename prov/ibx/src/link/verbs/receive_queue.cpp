@@ -109,8 +109,9 @@ void PrivateReceives::stock(ibv_qp* queue, unsigned count) {
         PoolBuffer* buffer = pool_.take();
         if (!buffer) {
             fail(FI_ENOMEM, "no room to register ", count * kBufferSize / 1024,
-                 " KiB of receive buffers for ",
-                 "another peer; raise the memlock limit (ulimit -l) or lower FI_IBX_CREDITS");
+                 " KiB of receive buffers for another peer within the memlock limit; lower FI_IBX_CREDITS, "
+                 "or ",
+                 kMemlockRemedy);
         }
         owned_.push_back(buffer);
         spent_.push(*buffer);

@@ -21,7 +21,6 @@ SendPath::SendPath(const Adapter& adapter, RegistrationCache& cache, RequestLimi
       iwarp(adapter.is_iwarp()),
       buffers(cache, {"send buffers", kBufferSize, kFewestBuffers}),
       sink(*buffers.take()) {
-    lone.entries[0].addr = reinterpret_cast<uintptr_t>(lone.inline_frame);
     lone.request = {.wr_id = 1,
                     .sg_list = lone.entries,
                     .num_sge = 1,

@@ -65,8 +65,12 @@ public:
         return posted_ < lone_until_ && size <= path_.limits.inline_bytes &&
                path_.budget_left > path_.budget_low;
     }
-    std::byte* begin_lone_frame(size_t size) {
+    void set_lone_frame(const std::byte* frame, size_t size) {
+        path_.lone.entries[0].addr = reinterpret_cast<uintptr_t>(frame);
         path_.lone.entries[0].length = size;
+    }
+    std::byte* begin_lone_frame(size_t size) {
+        set_lone_frame(path_.lone.inline_frame, size);
         return path_.lone.inline_frame;
     }
     int post_lone_frame(ibv_qp* queue) {

@@ -57,9 +57,9 @@ public:
         shared_.events.clear();
         if (!connection || !connection->take_usual_completion(completions[0])) return handle(completions);
         ++shared_.counts.completions;
-        if (!agenda().after_poll) return shared_.events.first();
-        attend_connections();
-        return shared_.events.all();
+        if (agenda().after_poll) [[unlikely]]
+            return attend_after_frame();
+        return shared_.events.first();
     }
 
     void arm() noexcept override {
@@ -154,7 +154,8 @@ private:
     }
 
     // Goes on from these completions until there are events, or nothing is left.
-    [[gnu::noinline]] std::span<const LinkEvent> handle(std::span<const ibv_wc> completions) noexcept {
+    [[gnu::noinline, gnu::flatten]] std::span<const LinkEvent> handle(
+        std::span<const ibv_wc> completions) noexcept {
         shared_.events.clear();
         for (;; completions = {}) {
             if (completions.empty()) {
@@ -182,7 +183,12 @@ private:
         free_closed();
     }
 
-    [[gnu::noinline]] void attend_connections() noexcept {
+    [[gnu::noinline]] std::span<const LinkEvent> attend_after_frame() noexcept {
+        attend_connections();
+        return shared_.events.all();
+    }
+
+    void attend_connections() noexcept {
         Agenda& todo = agenda();
         while (shared_.events.has_room()) {
             if (!todo.alerted.empty()) {
@@ -199,7 +205,7 @@ private:
         }
     }
 
-    void handle_adapter_events() noexcept {
+    [[gnu::noinline]] void handle_adapter_events() noexcept {
         while (const std::optional<AdapterEvents::Notice> notice = shared_.adapter_events.next()) {
             switch (notice->type) {
                 case IBV_EVENT_SRQ_LIMIT_REACHED:
