@@ -26,7 +26,7 @@ Operation* PostedReceives::find(uint64_t tag, const Peer& source) {
     return nullptr;
 }
 
-inline Operation* PostedReceives::find_hashed(uint64_t tag, const Peer& source) const {
+Operation* PostedReceives::find_hashed(uint64_t tag, const Peer& source) const {
     Operation* best = nullptr;
     for (const Pattern& pattern : patterns_) {
         if (pattern.receives == 0) continue;

@@ -52,11 +52,13 @@ public:
     // Null if none matches. May throw std::bad_alloc, and loses nothing then.
     Operation* find(uint64_t tag, const Peer& source);
 
-    // The same if the answer is the oldest receive and none is hashed; else null.
+    // The same if the answer is the oldest receive that is not hashed; else null.
     [[gnu::always_inline]] Operation* find_at_once(uint64_t tag, const Peer& source) const {
-        const bool found = hashed_ == 0 && !queue_.empty() && accepts(queue_.front(), tag, source);
+        const bool found = !queue_.empty() && accepts(queue_.front(), tag, source) &&
+                           (!has_hashed() || !find_hashed(tag, source));
         return found ? &queue_.front() : nullptr;
     }
+    bool has_hashed() const { return hashed_ > 0; }
 
     void remove(Operation& receive) {
         List<Operation>::remove(receive);

@@ -89,7 +89,8 @@ inline CompletionQueue::Entry entry_of(const Operation& receive, const wire::Env
     if (!wire::same_but_for(wire::kHasData, header, usual)) return false;
 
     const auto tag = reader.take<uint64_t>();
-    Operation* receive = endpoint.inbox(true).posted.find_at_once(tag, peer);
+    const PostedReceives& posted = endpoint.inbox(true).posted;
+    Operation* receive = posted.has_hashed() ? nullptr : posted.find_at_once(tag, peer);
     CompletionQueue* queue = endpoint.receive_queue;
     if (!receive || length > receive->buffer.front().size || !(receive->flags & FI_COMPLETION) || !queue ||
         !queue->takes_directly()) {
