@@ -1,5 +1,7 @@
 #pragma once
 
+#include <algorithm>
+
 #include "link/verbs/adapter.h"
 
 namespace ibx::verbs {
@@ -14,17 +16,12 @@ public:
     ~CompletionQueue();
 
     // The next batch, oldest first. It is valid until the next call of any function here that polls.
-    std::span<const ibv_wc> take() noexcept {
-        return has_backlog() ? take_from_backlog() : take_from_adapter();
-    }
-    // The same, when there is known to be no backlog.
-    std::span<const ibv_wc> take_from_adapter() noexcept {
-        const int count = ibv_poll_cq(get(), kBatch, entries_.get());
-        if (count < 0) [[unlikely]] {
-            unreadable_ = true;
-            return {};
-        }
-        return {entries_.get(), size_t(count)};
+    std::span<const ibv_wc> take() noexcept { return has_backlog() ? take_from_backlog() : polled(poll()); }
+    // The same in two steps, when there is known to be no backlog. A negative count is a failure.
+    int poll() noexcept { return ibv_poll_cq(get(), kBatch, entries_.get()); }
+    std::span<const ibv_wc> polled(int count) noexcept {
+        if (count < 0) unreadable_ = true;
+        return {entries_.get(), size_t(std::max(count, 0))};
     }
 
     // Moves all that the adapter has reported into the backlog, where take() finds it first.

@@ -218,12 +218,12 @@ void VerbsConnection::keep_alive() noexcept {
 
 // Receiving
 
-[[gnu::noinline]] void VerbsConnection::on_other_frame(PoolBuffer& buffer, uint32_t size) noexcept {
-    const FrameHeader header = FrameHeader::load(buffer.data);
+[[gnu::noinline]] void VerbsConnection::on_other_frame(ReceiveBuffer& buffer, uint32_t size) noexcept {
+    const FrameHeader header = FrameHeader::load(buffer.data());
     if (size < kFrameHeaderSize) {
         refuse_frame("a frame that is shorter than its header");
     } else if (awaits_hello_ && header.type == FrameType::hello && size >= kHelloSize) {
-        on_hello(buffer.data + kFrameHeaderSize);
+        on_hello(buffer.data() + kFrameHeaderSize);
     } else if (awaits_hello_ || !established_) {
         refuse_frame("a frame before the hello");
     } else if (header.type == FrameType::noop) {
@@ -265,15 +265,15 @@ void VerbsConnection::on_hello(const std::byte* body) noexcept {
 }
 
 // A NOOP's buffer must be back before the credits that it brought are spent.
-void VerbsConnection::discard(PoolBuffer& buffer) noexcept {
+void VerbsConnection::discard(ReceiveBuffer& buffer) noexcept {
     if (!link_.strict) return give_back_shared(buffer);
-    if (state_ < State::failed && !private_receives_.repost_one(queue_pair_, buffer)) {
+    if (state_ < State::failed && !PrivateReceives::repost_one(queue_pair_, buffer)) {
         go_down(FI_EIO, "the adapter refused a receive buffer");
     }
 }
 
 // Fewer than a quarter of the window wait, so a peer that has run out is always owed a NOOP.
-[[gnu::noinline]] void VerbsConnection::restock_later(PoolBuffer& buffer) noexcept {
+[[gnu::noinline]] void VerbsConnection::restock_later(ReceiveBuffer& buffer) noexcept {
     private_receives_.give_back(buffer);
     if (blocked_) alert();
     if (private_receives_.spent() < link_.window / 4 || Hook<Restocking>::linked()) return;

@@ -36,8 +36,8 @@ public:
     // Handles the usual completion, a data frame that keeps the rules. Any other needs the next call.
     bool take_usual_completion(const ibv_wc& completion) noexcept {
         if (completion.status != IBV_WC_SUCCESS || is_send(completion)) return false;
-        PoolBuffer& buffer = buffer_of(completion);
-        const FrameHeader header = FrameHeader::load(buffer.data);
+        ReceiveBuffer& buffer = buffer_of(completion);
+        const FrameHeader header = FrameHeader::load(buffer.data());
         if (!receiving_ || completion.byte_len < kFrameHeaderSize || header.type != FrameType::data ||
             !credits_.receive_data(header.credits)) {
             return false;
@@ -73,24 +73,24 @@ private:
         fault.set(code, reason..., link_.port_down ? "; the adapter's port is down" : "");
     }
 
-    void deliver(PoolBuffer& buffer, uint32_t size) {
+    void deliver(ReceiveBuffer& buffer, uint32_t size) {
         link_.events.add(this, LinkEvent::Kind::frame, size - kFrameHeaderSize).frame =
-            buffer.data + kFrameHeaderSize;
+            buffer.data() + kFrameHeaderSize;
         if (link_.strict) return restock_later(buffer);
         give_back_shared(buffer);
         credits_.release(1);
         if (credits_.noop_due() || blocked_) alert();
     }
 
-    void give_back_shared(PoolBuffer& buffer) {
+    void give_back_shared(ReceiveBuffer& buffer) {
         if (link_.shared_receives->give_back(buffer)) link_.agenda.before_poll = true;
     }
 
-    void on_other_frame(PoolBuffer& buffer, uint32_t size) noexcept;
+    void on_other_frame(ReceiveBuffer& buffer, uint32_t size) noexcept;
     void on_hello(const std::byte* body) noexcept;
     void on_error(const ibv_wc& completion) noexcept;
-    void restock_later(PoolBuffer& buffer) noexcept;
-    void discard(PoolBuffer& buffer) noexcept;
+    void restock_later(ReceiveBuffer& buffer) noexcept;
+    void discard(ReceiveBuffer& buffer) noexcept;
     void refuse_frame(const char* what) noexcept;
 
     std::byte* reserve_otherwise(size_t size) noexcept;

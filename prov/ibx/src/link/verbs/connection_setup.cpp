@@ -36,7 +36,7 @@ VerbsConnection::VerbsConnection(Resources& link, const Address& local, const Ad
       transfers_(link.send_path, sends_),
       local_(local),
       remote_(remote),
-      private_receives_(link.completions, link.receive_buffers, link.receive_chain) {
+      private_receives_(link.completions, link.receive_buffers) {
     traits = {.kind = LinkKind::verbs,
               .confirmation = link.adapter.is_iwarp() ? Confirmation::never : Confirmation::on_request,
               .has_descriptors = true,

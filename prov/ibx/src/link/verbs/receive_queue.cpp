@@ -22,48 +22,8 @@ unsigned most_shared_buffers(const Adapter& adapter, const CompletionQueue& comp
 
 } // namespace
 
-ReceiveChain::ReceiveChain() {
-    for (unsigned index = 0; index < kLength; ++index) {
-        Slot& slot = slots_[index];
-        slot.request = {.next = index + 1 < kLength ? &slots_[index + 1].request : nullptr,
-                        .sg_list = &slot.entry,
-                        .num_sge = 1};
-        slot.entry.length = kBufferSize;
-    }
-}
-
-// A short chain takes the last slots, so that the links never change.
-bool ReceiveChain::post_with(auto verb, BufferStack& buffers) noexcept {
-    while (buffers.size() > 0) {
-        const std::span used = std::span(slots_).last(std::min(buffers.size(), kLength));
-        BufferStack rest = buffers;
-        for (Slot& slot : used) {
-            const PoolBuffer& buffer = rest.pop();
-            slot.request.wr_id = reinterpret_cast<uintptr_t>(&buffer);
-            slot.entry.addr = reinterpret_cast<uintptr_t>(buffer.data);
-            slot.entry.lkey = buffer.keys.local;
-        }
-        buffers = rest;
-        ibv_recv_wr* refused = nullptr;
-        if (verb(&used.front().request, &refused) == 0) continue;
-        for (; refused; refused = refused->next) buffers.push(*reinterpret_cast<PoolBuffer*>(refused->wr_id));
-        return false;
-    }
-    return true;
-}
-
-bool ReceiveChain::post(ibv_srq* queue, BufferStack& buffers) noexcept {
-    return post_with([=](auto chain, auto refused) { return ibv_post_srq_recv(queue, chain, refused); },
-                     buffers);
-}
-
-bool ReceiveChain::post(ibv_qp* queue, BufferStack& buffers) noexcept {
-    return post_with([=](auto chain, auto refused) { return ibv_post_recv(queue, chain, refused); }, buffers);
-}
-
-SharedReceives::SharedReceives(const Adapter& adapter, CompletionQueue& completions, BufferPool& pool,
-                               ReceiveChain& chain)
-    : pool_(pool), chain_(chain), most_(most_shared_buffers(adapter, completions)) {
+SharedReceives::SharedReceives(const Adapter& adapter, CompletionQueue& completions, BufferPool& pool)
+    : pool_(pool), most_(most_shared_buffers(adapter, completions)), buffers_(new ReceiveBuffer[most_]) {
     ibv_srq_init_attr shape{.attr = {.max_wr = most_, .max_sge = 1}};
     queue_.reset(ibv_create_srq(adapter.domain(), &shape));
     if (!queue_) fail_to_create("a shared receive queue");
@@ -78,7 +38,8 @@ void SharedReceives::add_buffers(size_t wanted) noexcept {
     for (; size_ < std::min<size_t>(wanted, most_); ++size_) {
         PoolBuffer* buffer = pool_.take();
         if (!buffer) return;
-        spent_.push(*buffer);
+        buffers_[size_].adopt(*buffer);
+        spent_.push(buffers_[size_]);
     }
 }
 
@@ -93,19 +54,19 @@ void SharedReceives::watch_level() noexcept {
     watching_ = ibv_modify_srq(get(), &level, IBV_SRQ_LIMIT) == 0;
 }
 
-PrivateReceives::PrivateReceives(CompletionQueue& completions, BufferPool& pool, ReceiveChain& chain)
-    : completions_(completions), pool_(pool), chain_(chain) {}
+PrivateReceives::PrivateReceives(CompletionQueue& completions, BufferPool& pool)
+    : completions_(completions), pool_(pool) {}
 
 PrivateReceives::~PrivateReceives() {
-    for (PoolBuffer* buffer : owned_) pool_.give(buffer);
+    for (const ReceiveBuffer& buffer : std::span(buffers_.get(), size_)) pool_.give(buffer.memory);
     completions_.release_from_receives(completions_held_);
 }
 
 void PrivateReceives::stock(ibv_qp* queue, unsigned count) {
     completions_.hold_for_receives(count);
     completions_held_ = count;
-    owned_.reserve(count);
-    while (owned_.size() < count) {
+    buffers_ = std::make_unique<ReceiveBuffer[]>(count);
+    for (; size_ < count; ++size_) {
         PoolBuffer* buffer = pool_.take();
         if (!buffer) {
             fail(FI_ENOMEM, "no room to register ", count * kBufferSize / 1024,
@@ -113,16 +74,16 @@ void PrivateReceives::stock(ibv_qp* queue, unsigned count) {
                  "or ",
                  kMemlockRemedy);
         }
-        owned_.push_back(buffer);
-        spent_.push(*buffer);
+        buffers_[size_].adopt(*buffer);
+        spent_.push(buffers_[size_]);
     }
     if (!repost(queue)) fail(FI_EIO, "the adapter refused a receive buffer");
 }
 
-bool PrivateReceives::repost_one(ibv_qp* queue, PoolBuffer& buffer) noexcept {
-    BufferStack one;
+bool PrivateReceives::repost_one(ibv_qp* queue, ReceiveBuffer& buffer) noexcept {
+    ReceiveChain one;
     one.push(buffer);
-    return chain_.post(queue, one);
+    return one.post(queue);
 }
 
 } // namespace ibx::verbs

@@ -1,53 +1,55 @@
 #pragma once
 
 #include "link/verbs/completion_queue.h"
+#include "link/verbs/wire.h"
 #include "memory/buffer_pool.h"
 
-// The two ways of having receive buffers. A receive's wr_id is the address of its PoolBuffer.
+// The two ways of having receive buffers.
 namespace ibx::verbs {
 
-inline PoolBuffer& buffer_of(const ibv_wc& completion) {
-    return *reinterpret_cast<PoolBuffer*>(completion.wr_id);
+// A buffer with its work request, which is built once. The wr_id is the address of this.
+struct ReceiveBuffer {
+    void adopt(PoolBuffer& from_pool) {
+        memory = &from_pool;
+        entry = {reinterpret_cast<uintptr_t>(memory->data), kBufferSize, memory->keys.local};
+        request = {.wr_id = reinterpret_cast<uintptr_t>(this), .sg_list = &entry, .num_sge = 1};
+    }
+    const std::byte* data() const { return reinterpret_cast<const std::byte*>(entry.addr); }
+
+    ibv_recv_wr request;
+    ibv_sge entry;
+    PoolBuffer* memory;
+};
+
+inline ReceiveBuffer& buffer_of(const ibv_wc& completion) {
+    return *reinterpret_cast<ReceiveBuffer*>(completion.wr_id);
 }
 
-// Receive buffers that wait to be posted.
-class BufferStack {
+// Buffers that wait to be posted, as one chain.
+class ReceiveChain {
 public:
-    void push(PoolBuffer& buffer) {
-        buffer.next = std::exchange(top_, &buffer);
+    void push(ReceiveBuffer& buffer) {
+        buffer.request.next = std::exchange(first_, &buffer.request);
         ++size_;
-    }
-    PoolBuffer& pop() {
-        --size_;
-        return *std::exchange(top_, top_->next);
     }
     unsigned size() const { return size_; }
 
+    // Each posts all, or gives false and keeps the rest.
+    bool post(ibv_srq* queue) noexcept { return post_with(ibv_post_srq_recv, queue); }
+    bool post(ibv_qp* queue) noexcept { return post_with(ibv_post_recv, queue); }
+
 private:
-    PoolBuffer* top_ = nullptr;
+    bool post_with(auto verb, auto* queue) noexcept {
+        ibv_recv_wr* refused = nullptr;
+        const bool posted = !first_ || verb(queue, first_, &refused) == 0;
+        first_ = posted ? nullptr : refused;
+        size_ = 0;
+        for (const ibv_recv_wr* left = first_; left; left = left->next) ++size_;
+        return posted;
+    }
+
+    ibv_recv_wr* first_ = nullptr;
     unsigned size_ = 0;
-};
-
-// Prebuilt receive work requests. Each call posts all the buffers, or gives false and leaves the rest.
-class ReceiveChain {
-public:
-    ReceiveChain();
-    ReceiveChain(const ReceiveChain&) = delete;
-
-    bool post(ibv_srq* queue, BufferStack& buffers) noexcept;
-    bool post(ibv_qp* queue, BufferStack& buffers) noexcept;
-
-private:
-    static constexpr unsigned kLength = 32;
-
-    struct Slot {
-        ibv_recv_wr request;
-        ibv_sge entry;
-    };
-
-    bool post_with(auto verb, BufferStack& buffers) noexcept;
-
-    std::array<Slot, kLength> slots_{};
 };
 
 // One queue for all peers. It holds fewer buffers than they have credits: a sender that finds it empty
@@ -56,15 +58,14 @@ class SharedReceives {
 public:
     static constexpr unsigned kFewestBuffers = 32;
 
-    SharedReceives(const Adapter& adapter, CompletionQueue& completions, BufferPool& pool,
-                   ReceiveChain& chain);
+    SharedReceives(const Adapter& adapter, CompletionQueue& completions, BufferPool& pool);
 
     // True when enough buffers have come back to call repost().
-    bool give_back(PoolBuffer& buffer) {
+    bool give_back(ReceiveBuffer& buffer) {
         spent_.push(buffer);
         return spent_.size() >= kRepostBatch;
     }
-    void repost() noexcept { chain_.post(get(), spent_); }
+    void repost() noexcept { spent_.post(get()); }
 
     // Answers the limit event. More buffers than the peers have `credits` would be of no use.
     void grow(size_t credits) noexcept;
@@ -80,10 +81,10 @@ private:
     void add_buffers(size_t wanted) noexcept;
 
     BufferPool& pool_;
-    ReceiveChain& chain_;
-    BufferStack spent_;
+    ReceiveChain spent_;
     unsigned most_;
     unsigned size_ = 0;
+    std::unique_ptr<ReceiveBuffer[]> buffers_; // room for the most
     bool watching_ = false;
     Handle<ibv_srq, ibv_destroy_srq> queue_;
 };
@@ -91,23 +92,23 @@ private:
 // One peer's own buffers: one for each credit, and the reserve for NOOPs. It outlives its queue pair.
 class PrivateReceives {
 public:
-    PrivateReceives(CompletionQueue& completions, BufferPool& pool, ReceiveChain& chain);
+    PrivateReceives(CompletionQueue& completions, BufferPool& pool);
     PrivateReceives(const PrivateReceives&) = delete;
     ~PrivateReceives();
 
     void stock(ibv_qp* queue, unsigned count); // throws Failure
 
-    void give_back(PoolBuffer& buffer) { spent_.push(buffer); }
+    void give_back(ReceiveBuffer& buffer) { spent_.push(buffer); }
     unsigned spent() const { return spent_.size(); }
-    bool repost(ibv_qp* queue) noexcept { return chain_.post(queue, spent_); }
-    bool repost_one(ibv_qp* queue, PoolBuffer& buffer) noexcept;
+    bool repost(ibv_qp* queue) noexcept { return spent_.post(queue); }
+    static bool repost_one(ibv_qp* queue, ReceiveBuffer& buffer) noexcept;
 
 private:
     CompletionQueue& completions_;
     BufferPool& pool_;
-    ReceiveChain& chain_;
-    BufferStack spent_;
-    std::vector<PoolBuffer*> owned_;
+    ReceiveChain spent_;
+    std::unique_ptr<ReceiveBuffer[]> buffers_;
+    unsigned size_ = 0;
     unsigned completions_held_ = 0;
 };
 

@@ -66,7 +66,7 @@ Resources::Resources(const Port& port, const Settings& link_settings)
     if (!scratch_registration) {
         fail(scratch_registration.error(), explain_pin_failure(scratch_registration.error(), 1));
     }
-    if (!strict) shared_receives.emplace(adapter, completions, receive_buffers, receive_chain);
+    if (!strict) shared_receives.emplace(adapter, completions, receive_buffers);
 }
 
 } // namespace ibx::verbs

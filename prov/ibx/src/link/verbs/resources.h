@@ -27,7 +27,6 @@ struct Resources {
     Registration scratch_registration;
     Scratch scratch;
     BufferPool receive_buffers;
-    ReceiveChain receive_chain;
     std::optional<SharedReceives> shared_receives;
 
     EventChannel channel;

@@ -50,12 +50,13 @@ public:
         if (agenda().before_poll || agenda().after_poll) [[unlikely]] {
             return handle({});
         }
-        const std::span<const ibv_wc> completions = shared_.completions.take_from_adapter();
-        if (completions.empty()) return {};
-        if (completions.size() > 1) return handle(completions);
-        VerbsConnection* connection = shared_.queue_pairs.find_recent(completions[0].qp_num);
+        const int count = shared_.completions.poll();
+        if (count == 0) return {};
+        if (count != 1) return handle(shared_.completions.polled(count));
+        const std::span<const ibv_wc> one = shared_.completions.polled(1);
+        VerbsConnection* connection = shared_.queue_pairs.find_recent(one[0].qp_num);
         shared_.events.clear();
-        if (!connection || !connection->take_usual_completion(completions[0])) return handle(completions);
+        if (!connection || !connection->take_usual_completion(one[0])) return handle(one);
         ++shared_.counts.completions;
         if (agenda().after_poll) [[unlikely]]
             return attend_after_frame();
