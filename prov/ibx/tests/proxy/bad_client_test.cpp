@@ -30,20 +30,21 @@ protected:
         const auto listener = proxy_driver().listen(port.addresses.front(), settings);
         const Address address = listener->address();
         shm::Socket socket = proxy::dial_daemon(settings);
-        proxy::send_order(socket,
-                          {.kind = Order::Kind::connect,
-                           .port_number = 1,
-                           .device = proxy::Field<62>(port.device),
-                           .local = shm::encode(address),
-                           .remote = shm::encode(address),
-                           .greeting = greeting},
-                          settings);
+        proxy::ask(socket,
+                   {.kind = Order::Kind::connect,
+                    .port_number = 1,
+                    .device = proxy::DeviceName(port.device),
+                    .local = shm::encode(address.with_port(0)),
+                    .remote = shm::encode(address),
+                    .greeting = greeting},
+                   settings);
         ConnectionHandle connection = rings.connect_over(std::move(socket), address, address, {});
 
         std::unique_ptr<Request> request;
         test::wait_until("the request comes", [&] { return bool(request = listener->next()); });
         far_link = proxy_driver().open(port, settings);
         far_end = far_link->accept(std::move(request), greeting.bytes());
+        await(*far_link, LinkEvent::Kind::up);
         await(rings, LinkEvent::Kind::frame);
         return connection;
     }
@@ -107,6 +108,11 @@ TEST_F(BadClient, CannotTakeAnothersPortOrAPrivilegedOne) {
             error_for(proxy::bytes_of(Order{.kind = Order::Kind::listen, .local = shm::encode(address)})),
             error);
     }
+    EXPECT_EQ(error_for(proxy::bytes_of(Order{.kind = Order::Kind::connect,
+                                              .local = shm::encode(taken.with_port(22)),
+                                              .remote = shm::encode(taken),
+                                              .greeting = greeting})),
+              FI_EACCES);
 }
 
 TEST_F(BadClient, AMalformedRequestClosesItsConnectionWithOneLine) {
@@ -136,6 +142,29 @@ TEST_F(BadClient, IgnoringTheWindowClosesItsConnection) {
     await(rings, LinkEvent::Kind::down,
           [&] { send(*connection, {.type = Record::Type::frame, .length = 8}, 16); });
     EXPECT_EQ(log.lines_with("no room for it").size(), 1U);
+}
+
+TEST_F(BadClient, NamingAnAdapterThatIsNotThereIsToldSo) {
+    const Address address = proxy_driver().ports(settings).front().addresses.front();
+    const auto link = proxy_driver().open({.device = "absent"}, settings);
+    const ConnectionHandle connection = link->connect(address, address, greeting.bytes());
+    await(*link, LinkEvent::Kind::down);
+    EXPECT_EQ(connection->fault.code, FI_ENODEV);
+    EXPECT_EQ(connection->fault.reason,
+              "the daemon finds no adapter \"absent\"; run ibx_info --check beside it");
+}
+
+TEST_F(BadClient, AFlushFromOneThatDoesNotReadLetsTheDaemonSleep) {
+    shm::ShmLink rings(settings, LinkKind::proxy);
+    const ConnectionHandle connection = connect(rings);
+    for (int refusals = 0; refusals < 20; far_link->poll()) {
+        refusals = far_end->reserve(8) ? 0 : refusals + 1;
+        refusals == 0 ? far_end->commit({}) : void(usleep(10'000));
+    }
+    send(*connection, {.type = Record::Type::flush}, sizeof(Record));
+    const size_t before = daemon.sleeps();
+    usleep(500'000);
+    EXPECT_LT(daemon.sleeps() - before, 50U);
 }
 
 } // namespace

@@ -1,6 +1,7 @@
 #include "daemon_process.h"
 
-#include <spawn.h>
+#include <sched.h>
+#include <sys/syscall.h>
 #include <unistd.h>
 
 #include <csignal>
@@ -14,21 +15,33 @@
 namespace ibx::test {
 namespace {
 
-pid_t spawn(std::vector<std::string> arguments) {
-    arguments.insert(arguments.begin(), IBX_DAEMON);
+pid_t spawn(std::vector<std::string> arguments, PidNamespace pids = PidNamespace::shared) {
+    arguments.insert(arguments.begin(),
+                     daemon_is_on_soft_roce() ? variable("IBX_TEST_GUEST_DAEMON") : IBX_DAEMON);
     std::vector<char*> words(arguments.size() + 1);
     for (size_t i = 0; i < arguments.size(); ++i) words[i] = arguments[i].data();
-    pid_t pid = 0;
-    require(posix_spawn(&pid, IBX_DAEMON, nullptr, nullptr, words.data(), environ) == 0, "the daemon starts");
-    return pid;
+    const long pid = check_system(
+        syscall(SYS_clone, SIGCHLD | (pids == PidNamespace::own ? CLONE_NEWPID : 0), 0, 0, 0, 0));
+    if (pid != 0) return pid_t(pid);
+    execv(words[0], words.data());
+    _exit(127);
 }
 
 std::string proc_file(pid_t pid, const char* name) { return "/proc/" + std::to_string(pid) + "/" + name; }
 
+size_t status_field(pid_t pid, std::string_view name) {
+    std::ifstream status(proc_file(pid, "status"));
+    std::string line;
+    while (std::getline(status, line) && !line.starts_with(name)) continue;
+    return std::stoul(line.substr(name.size()));
+}
+
 } // namespace
 
-DaemonProcess::DaemonProcess(const std::vector<std::string>& arguments)
-    : socket_("/tmp/ibx-proxy-test-" + std::to_string(getpid())), pid_(spawn(arguments)) {
+bool daemon_is_on_soft_roce() { return !variable("IBX_TEST_GUEST_DAEMON").empty(); }
+
+DaemonProcess::DaemonProcess(const std::vector<std::string>& arguments, PidNamespace pids)
+    : socket_("/tmp/ibx-proxy-test-" + std::to_string(getpid())), pid_(spawn(arguments, pids)) {
     wait_until("the daemon listens", [&] { return bool(shm::Socket::dial(socket_)); });
 }
 
@@ -44,6 +57,8 @@ int DaemonProcess::end(int signal) {
     return wait_for_exit(std::exchange(pid_, 0));
 }
 
+void DaemonProcess::break_adapter() const { check_system(kill(pid_, SIGUSR1)); }
+
 size_t DaemonProcess::fds() const {
     return std::distance(std::filesystem::directory_iterator(proc_file(pid_, "fd")), {});
 }
@@ -54,6 +69,9 @@ size_t DaemonProcess::shared_mappings() const {
     for (std::string line; std::getline(maps, line);) count += line.find("memfd:ibx") != std::string::npos;
     return count;
 }
+
+size_t DaemonProcess::pinned_kib() const { return status_field(pid_, "VmPin:"); }
+size_t DaemonProcess::sleeps() const { return status_field(pid_, "voluntary_ctxt_switches:"); }
 
 double DaemonProcess::cpu_seconds() const {
     clockid_t clock;

@@ -6,18 +6,29 @@
 
 namespace ibx::test {
 
-// An ibx_proxyd on the simulated adapter. While it lives, this process and its children are its clients.
+// The daemon is on the simulated adapter, unless IBX_TEST_GUEST_DAEMON names one for the guest's Soft-RoCE.
+bool daemon_is_on_soft_roce();
+
+enum class PidNamespace { shared, own };
+
+// An ibx_proxyd. While it lives, this process and its children are its clients.
 class DaemonProcess {
 public:
-    explicit DaemonProcess(const std::vector<std::string>& arguments = {});
+    explicit DaemonProcess(const std::vector<std::string>& arguments = {},
+                           PidNamespace pids = PidNamespace::shared);
     ~DaemonProcess();
 
     // Returns its exit status.
     int end(int signal);
 
+    // Fails the simulated adapter's completion queues.
+    void break_adapter() const;
+
     const std::string& socket() const { return socket_; }
     size_t fds() const;
     size_t shared_mappings() const;
+    size_t pinned_kib() const;
+    size_t sleeps() const;
     double cpu_seconds() const;
 
 private:

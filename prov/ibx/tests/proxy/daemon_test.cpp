@@ -1,5 +1,8 @@
 // ibx_proxyd as its users and its administrator see it.
 
+#include <rdma/fi_cm.h>
+#include <sys/syscall.h>
+#include <sys/vfs.h>
 #include <unistd.h>
 
 #include <csignal>
@@ -19,6 +22,13 @@ int get_info_result() {
     const int result = fi_getinfo(kApiVersion, nullptr, nullptr, 0, hints_for({}).get(), &info);
     fi_freeinfo(info);
     return result;
+}
+
+bool pidfds_have_own_inodes() {
+    constexpr long kPidFs = 0x50494446;
+    const Fd pidfd(int(syscall(SYS_pidfd_open, getpid(), 0)));
+    struct statfs system {};
+    return fstatfs(pidfd.get(), &system) == 0 && system.f_type == kPidFs;
 }
 
 void echo_for_ever(Node& node, fi_addr_t parent, Pipe&) {
@@ -71,6 +81,7 @@ TEST(Daemon, BadOptionsAreNamed) {
     const std::pair<std::vector<std::string>, const char*> cases[] = {
         {{"--max-memory", "lots"}, "--max-memory \"lots\""},
         {{"--allow-user", "no such"}, "no such user"},
+        {{"--spin", "-1"}, "--spin \"-1\""},
         {{"--sockets-please"}, "unknown option"},
         {{"--socket"}, "needs a value"},
         {{"--socket", std::string(200, 'x')}, "too long"},
@@ -100,6 +111,41 @@ TEST(Daemon, KillingAClientFreesAllThatWasHeldForIt) {
     wait_until("the daemon lets go",
                [&] { return daemon.fds() <= fds && daemon.shared_mappings() <= mappings; });
     expect_echo(node, survivor.address);
+}
+
+TEST(Daemon, KillingItsLastClientsLeavesItAsItStarted) {
+    const DaemonProcess daemon;
+    ASSERT_EQ(get_info_result(), 0); // librdmacm keeps what it opens for this
+    const size_t fds = daemon.fds();
+    Child client([](Pipe& pipe) {
+        Pair pair;
+        pair.warm_up();
+        pipe.notify();
+        for (;;) exchange(pair.a, pair.to_b, pair.b, kMiB);
+    });
+    client.await();
+    EXPECT_EQ(daemon.pinned_kib() > 0, daemon_is_on_soft_roce());
+    client.kill();
+    wait_until("the daemon lets go",
+               [&] { return daemon.fds() <= fds && daemon.shared_mappings() + daemon.pinned_kib() == 0; });
+}
+
+TEST(Daemon, OpensAFailedAdapterAgain) {
+    if (daemon_is_on_soft_roce())
+        GTEST_SKIP() << "Soft-RoCE cannot be made to fail, nor removed while in use";
+    const LogCapture log;
+    const DaemonProcess daemon;
+    Pair pair({.more_caps = FI_DIRECTED_RECV});
+    pair.warm_up();
+    Bytes never(8);
+    const Operation at_a = pair.a.receive(never, 1, 0, pair.to_b),
+                    at_b = pair.b.receive(never, 1, 0, pair.to_a);
+
+    daemon.break_adapter();
+    EXPECT_EQ(pair.a.outcome(at_a).err, FI_ENODEV);
+    EXPECT_EQ(pair.b.outcome(at_b).err, FI_ENODEV);
+    pair.warm_up();
+    EXPECT_EQ(log.lines_with("will open it again").size(), 1U);
 }
 
 TEST(Daemon, KillingItFailsItsClientsOperations) {
@@ -135,7 +181,7 @@ TEST(Daemon, ServesOnlyTheUsersItIsToldTo) {
 }
 
 TEST(Daemon, RefusesPastEachLimitAndNamesIt) {
-    for (const auto& [option, value] : {std::pair{"--max-connections", "5"}, {"--max-memory", "7MiB"}}) {
+    for (const auto& [option, value] : {std::pair{"--max-connections", "5"}, {"--max-memory", "11MiB"}}) {
         const DaemonProcess daemon({option, value});
         const LogCapture log;
         Node third;
@@ -151,6 +197,36 @@ TEST(Daemon, RefusesPastEachLimitAndNamesIt) {
     const Node first;
     Child([](Pipe&) { EXPECT_EQ(get_info_result(), -FI_ENODATA); }).join();
     EXPECT_FALSE(log.lines_with("--max-clients").empty());
+}
+
+// An endpoint that only dials holds nothing in the daemon, so its process can lose its place meanwhile.
+TEST(Daemon, AConnectPastMaxClientsIsToldWhy) {
+    const DaemonProcess daemon({"--max-clients", "1"});
+    Child late([](Pipe& pipe) {
+        Node node({.type = FI_EP_MSG});
+        pipe.notify();
+        const auto listener = pipe.receive<Address>();
+        check(fi_connect(node.ep(), &listener.storage, nullptr, 0));
+        fi_eq_err_entry entry{};
+        check(retry([&] { return fi_eq_readerr(node.eq.get(), &entry, 0); }));
+        EXPECT_EQ(entry.err, FI_ENOSPC);
+        const std::string reason =
+            fi_eq_strerror(node.eq.get(), entry.prov_errno, entry.err_data, nullptr, 0);
+        EXPECT_NE(reason.find("--max-clients"), reason.npos) << reason;
+    });
+    late.await();
+    const Listener first({.type = FI_EP_MSG});
+    late.send(first.name());
+    late.join();
+}
+
+TEST(Daemon, TellsApartProcessesWhosePidsItCannotSee) {
+    if (geteuid() != 0) GTEST_SKIP() << "a pid namespace needs root";
+    if (!pidfds_have_own_inodes()) GTEST_SKIP() << "it needs Linux 6.9";
+    const DaemonProcess daemon({"--max-connections", "2"}, PidNamespace::own);
+    Node node; // each process has a listener and one end of a connection
+    const Partner partner(node, {}, echo_for_ever);
+    expect_echo(node, partner.address);
 }
 
 TEST(Daemon, AStoppedClientHoldsItsSenderBackAndLosesNothing) {

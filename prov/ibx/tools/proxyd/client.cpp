@@ -2,6 +2,7 @@
 
 #include "link/shm/listener.h"
 #include "link/shm/shm_link.h"
+#include "link/verbs/wire.h"
 #include "support/failure.h"
 #include "support/log.h"
 
@@ -11,52 +12,51 @@ namespace {
 using proxy::bytes_of;
 using proxy::Order;
 
-// The most that one connection can come to hold: both rings, and the frames that wait on either side.
-constexpr size_t kConnectionMemory = 3 << 20;
-static_assert(shm::kSegmentBytes < kConnectionMemory);
-
 // Sockets that have yet to say what they want, or that are about to be told of a limit.
 constexpr size_t kSpareConversations = 64;
 
 constexpr uint16_t kFirstUnprivilegedPort = 1024;
 
-} // namespace
-
-Loop::DrivenLink& Adapters::link_for(const Order& order) {
-    const auto is_wanted = [&](const Port& port) {
-        return port.device == order.device.text() && port.number == order.port_number;
-    };
-    for (Open& open : open_) {
-        if (is_wanted(open.port)) return open.link;
-    }
-    for (const Port& port : verbs_driver().ports(settings_)) {
-        if (is_wanted(port)) return open_.emplace_back(loop_, port, settings_).link;
-    }
-    fail(FI_ENODEV, "there is no adapter ", quote(order.device.text()));
+// The most that one connection can come to hold: its rings, the client's requests, a full send queue, and
+// a window of the peer's frames. With private receive buffers, that window is there twice.
+size_t memory_per_connection(const Settings& settings) {
+    constexpr size_t kByDefault = 4 << 20, kSendSlots = 63, kDefaultCredits = 128;
+    static_assert(shm::kSegmentBytes + (proxy::kWindow + kSendSlots + kDefaultCredits) * verbs::kBufferSize <=
+                  kByDefault);
+    return kByDefault + 2 * verbs::kBufferSize * settings.credits.value_or(0);
 }
+
+} // namespace
 
 void send_refusal(const shm::Socket& socket, const std::exception& cause) noexcept try {
     socket.send(
-        bytes_of(proxy::Reply{.error = uint16_t(code_of(cause)), .reason = proxy::Field<230>(cause.what())}),
-        {});
+        bytes_of(proxy::Reply{.error = uint16_t(code_of(cause)), .reason = proxy::Reason(cause.what())}), {});
 } catch (const std::exception&) {
     // The client is not reading, so the hang-up must do.
 }
 
-void Client::check_limits() const {
-    size_t others = relays_.size();
-    for (const Conversation& conversation : conversations_) others += bool(conversation.listener);
-    if (others >= around_.options.most_connections) {
-        fail(FI_ENOSPC, "past --max-connections ", around_.options.most_connections);
+// The order is among those counted.
+void Client::check_limits(const Order& order) const {
+    const Options& options = around_.options;
+    size_t listeners = 0, connections = relays_.size();
+    for (const Conversation& each : conversations_) {
+        if (each.order) ++(each.order->kind == Order::Kind::listen ? listeners : connections);
     }
-    if (relays_.size() >= around_.options.most_memory / kConnectionMemory) {
-        fail(FI_ENOSPC, "past --max-memory ", around_.options.most_memory);
+    if (listeners + connections > options.most_connections) {
+        fail(FI_ENOSPC, "a process may have ", options.most_connections,
+             " connections and listeners; raise the daemon's --max-connections");
     }
+    if (const size_t most = options.most_memory / memory_per_connection(around_.settings); connections > most)
+        fail(FI_ENOSPC, "a process has memory for ", most, " connections; raise the daemon's --max-memory");
+    const uint16_t port = order.kind == Order::Kind::accept ? 0 : decode(order.local).port();
+    if (port != 0 && port < kFirstUnprivilegedPort)
+        fail(FI_EACCES, "ports below 1024 are not served; choose a higher one");
 }
 
 Client::Conversation& Client::converse(shm::Socket& socket) {
-    if (conversations_.size() + relays_.size() >= around_.options.most_connections + kSpareConversations) {
-        fail(FI_ENOSPC, "past --max-connections ", around_.options.most_connections);
+    if (const size_t most = around_.options.most_connections + kSpareConversations;
+        conversations_.size() + relays_.size() >= most) {
+        fail(FI_ENOSPC, "a process may have ", most, " sockets open; raise the daemon's --max-connections");
     }
     std::list<Conversation> added(1);
     Conversation& conversation = added.back();
@@ -74,7 +74,8 @@ void Client::hear(Conversation& conversation) noexcept {
                              (conversation.order ? start_relay(conversation) : take_order(conversation));
         if (goes_on) return;
     } catch (const std::exception& caught) {
-        if (code_of(caught) != FI_EADDRINUSE)
+        // A port that is taken and a connect that was called off are everyday events.
+        if (code_of(caught) != FI_EADDRINUSE && code_of(caught) != FI_ECONNREFUSED)
             log::error("refused process ", process_.pid, ": ", caught.what());
         if (conversation.socket) send_refusal(conversation.socket, caught);
     }
@@ -92,10 +93,17 @@ bool Client::take_order(Conversation& conversation) {
     const bool answers = order.kind == Order::Kind::accept || order.kind == Order::Kind::reject;
     if (answers != bool(conversation.request)) proxy::malformed("an order came on the wrong kind of socket");
 
-    if (order.kind == Order::Kind::ports) list_ports(conversation);
-    if (order.kind == Order::Kind::listen) listen(conversation);
-    if (order.kind == Order::Kind::reject) conversation.request->reject(order.greeting.bytes());
-    return order.kind != Order::Kind::ports && order.kind != Order::Kind::reject;
+    if (order.kind == Order::Kind::ports) {
+        list_ports(conversation);
+        return false;
+    }
+    if (order.kind == Order::Kind::reject) {
+        conversation.request->reject(order.greeting.bytes());
+        return false;
+    }
+    check_limits(order);
+    order.kind == Order::Kind::listen ? listen(conversation) : invite_rings(conversation);
+    return true;
 }
 
 void Client::list_ports(const Conversation& conversation) const {
@@ -106,12 +114,7 @@ void Client::list_ports(const Conversation& conversation) const {
 }
 
 void Client::listen(Conversation& conversation) {
-    check_limits();
-    const Address wanted = decode(conversation.order->local);
-    if (wanted.port() != 0 && wanted.port() < kFirstUnprivilegedPort) {
-        fail(FI_EACCES, "ports below 1024 are not served; choose a higher one");
-    }
-    conversation.listener = verbs_driver().listen(wanted, around_.settings);
+    conversation.listener = verbs_driver().listen(decode(conversation.order->local), around_.settings);
     conversation.listener_watch.emplace(around_.loop, conversation.listener->fd(),
                                         [this, &conversation] { pass_requests_on(conversation); });
     conversation.socket.send(bytes_of(proxy::Reply{.address = shm::encode(conversation.listener->address())}),
@@ -134,32 +137,35 @@ void Client::pass_requests_on(Conversation& listening) noexcept {
     }
 }
 
+void Client::invite_rings(const Conversation& conversation) {
+    if (!rings_) {
+        rings_.emplace(around_.loop, std::make_unique<shm::ShmLink>(around_.settings, LinkKind::proxy),
+                       Loop::DrivenLink::Side::client);
+    }
+    conversation.socket.send(bytes_of(proxy::Reply{}), {});
+}
+
 bool Client::start_relay(Conversation& conversation) {
     std::optional<shm::ReceivedHandshake> handshake = shm::receive_handshake(conversation.socket);
     if (!handshake) return true;
     if (handshake->kind != shm::Handshake::Kind::connect) proxy::malformed("no rings came after the order");
     conversation.socket_watch.reset();
     auto rings = std::make_unique<shm::ShmRequest>(std::move(conversation.socket), std::move(*handshake));
+    Relay& relay = relays_.emplace_back((*rings_)->accept(std::move(rings), {}));
 
     const Order& order = *conversation.order;
-    ConnectionHandle peer;
     try {
-        check_limits();
-        if (!rings_) {
-            rings_.emplace(around_.loop, std::make_unique<shm::ShmLink>(around_.settings, LinkKind::proxy),
-                           Loop::DrivenLink::Side::client);
-        }
-        const Loop::DrivenLink& link = around_.adapters.link_for(order);
-        peer = conversation.request ? link->accept(std::move(conversation.request), order.greeting.bytes())
-                                    : link->connect(decode(order.local).with_port(0), decode(order.remote),
-                                                    order.greeting.bytes());
-        if (!peer) fail(FI_EHOSTUNREACH, "the adapter cannot reach the address");
+        const std::shared_ptr<Adapter> adapter =
+            around_.adapters.share(order.device.text(), order.port_number);
+        const Loop::DrivenLink& link = adapter->link();
+        const Bytes greeting = order.greeting.bytes();
+        relay.join(adapter, conversation.request
+                                ? link->accept(std::move(conversation.request), greeting)
+                                : link->connect(decode(order.local), decode(order.remote), greeting));
     } catch (const std::exception& caught) {
-        rings->reject(bytes_of(
-            proxy::Refusal{uint16_t(code_of(caught)), proxy::Field<kMaxGreeting - 4>(caught.what())}));
+        relay.end_peer(code_of(caught), caught.what());
         throw;
     }
-    relays_.emplace_back((*rings_)->accept(std::move(rings), {}), std::move(peer));
     return false;
 }
 

@@ -2,32 +2,11 @@
 
 #include <list>
 
-#include "loop.h"
 #include "options.h"
+#include "process.h"
 #include "relay.h"
 
 namespace ibx::proxyd {
-
-// The adapter ports' verbs links, each opened when a client first needs it.
-class Adapters {
-public:
-    Adapters(Loop& loop, const Settings& settings) : loop_(loop), settings_(settings) {}
-
-    Loop::DrivenLink& link_for(const proxy::Order& order); // throws Failure
-
-private:
-    struct Open {
-        Open(Loop& loop, const Port& which, const Settings& settings)
-            : port(which),
-              link(loop, verbs_driver().open(which, settings), Loop::DrivenLink::Side::adapter) {}
-        Port port;
-        Loop::DrivenLink link;
-    };
-
-    Loop& loop_;
-    const Settings& settings_;
-    std::list<Open> open_;
-};
 
 struct Surroundings {
     const Options& options;
@@ -40,10 +19,10 @@ struct Surroundings {
 // each listener, request and connection is reached only through its own socket.
 class Client {
 public:
-    Client(const Surroundings& surroundings, const ucred& process)
+    Client(const Surroundings& surroundings, const Process& process)
         : around_(surroundings), process_(process) {}
 
-    bool is(const ucred& process) const { return process.pid == process_.pid && process.uid == process_.uid; }
+    const Process& process() const { return process_; }
     bool holds_nothing() const { return conversations_.empty() && relays_.empty(); }
 
     // Takes a socket on which an order is to come. Past a limit it throws Failure, and leaves the socket.
@@ -68,11 +47,12 @@ private:
     void list_ports(const Conversation& conversation) const;
     void listen(Conversation& conversation);
     void pass_requests_on(Conversation& listening) noexcept;
+    void invite_rings(const Conversation& conversation);
     bool start_relay(Conversation& conversation);
-    void check_limits() const;
+    void check_limits(const proxy::Order& order) const;
 
     const Surroundings& around_;
-    const ucred process_;
+    const Process process_;
     std::optional<Loop::DrivenLink> rings_; // its own, so that it shares no doorbell with another client
     std::list<Conversation> conversations_;
     std::list<Relay> relays_;

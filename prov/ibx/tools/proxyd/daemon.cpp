@@ -31,22 +31,26 @@ void turn_away(const shm::Socket& caller, const std::exception& cause) {
 } // namespace
 
 Daemon::Daemon(const Options& options, const Settings& settings)
-    : signals_(catch_termination()),
+    : loop_(options.spin),
+      signals_(catch_termination()),
       signal_watch_(loop_, signals_.get(), [this] { loop_.stop(); }),
       door_(options),
       adapters_(loop_, settings),
       surroundings_{options, settings, loop_, adapters_} {}
 
-Client& Daemon::client_for(const ucred& process) {
+Client& Daemon::client_for(const Process& process) {
     const Options& options = surroundings_.options;
-    if (std::find(options.users.begin(), options.users.end(), process.uid) == options.users.end()) {
-        fail(FI_EACCES, "user ", process.uid, " is not served; start the daemon with --allow-user ",
-             process.uid);
+    if (std::find(options.users.begin(), options.users.end(), process.user) == options.users.end()) {
+        fail(FI_EACCES, "user ", process.user, " is not served; start the daemon with --allow-user ",
+             process.user);
     }
     for (Client& client : clients_) {
-        if (client.is(process)) return client;
+        if (client.process() == process) return client;
     }
-    if (clients_.size() >= options.most_clients) fail(FI_ENOSPC, "past --max-clients ", options.most_clients);
+    if (clients_.size() >= options.most_clients) {
+        fail(FI_ENOSPC, "all ", options.most_clients,
+             " places for processes are taken; raise the daemon's --max-clients");
+    }
     return clients_.emplace_back(surroundings_, process);
 }
 
@@ -54,7 +58,7 @@ void Daemon::admit() noexcept {
     shm::Socket caller;
     try {
         caller = door_.socket().accept();
-        if (caller) client_for(caller.peer()).add(caller);
+        if (caller) client_for(Process::calling(caller)).add(caller);
     } catch (const std::exception& caught) {
         log::error("refused a caller: ", caught.what());
         if (caller) return turn_away(caller, caught);
@@ -74,8 +78,8 @@ TimePoint Daemon::tidy(TimePoint now) noexcept {
         if (!relay.settle(now)) relay.unlink();
         any_finished |= relay.finished();
     }
-    for (Client& client : clients_) {
-        if (any_finished) client.forget_finished_relays();
+    if (any_finished) {
+        for (Client& client : clients_) client.forget_finished_relays();
     }
     clients_.remove_if([](const Client& client) { return client.holds_nothing(); });
 

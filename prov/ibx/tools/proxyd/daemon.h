@@ -15,7 +15,7 @@ public:
 
 private:
     void admit() noexcept;
-    Client& client_for(const ucred& process);
+    Client& client_for(const Process& process);
     void on_event(const LinkEvent& event) noexcept override;
     TimePoint tidy(TimePoint now) noexcept override;
 

@@ -23,7 +23,8 @@ Loop::DrivenLink::DrivenLink(Loop& loop, std::unique_ptr<Link> link, Side side)
     side == Side::client ? loop.links_.push_front(*this) : loop.links_.push_back(*this);
 }
 
-bool Loop::poll(Handler& handler) {
+// bench/proxy finds it by name in a profile.
+[[gnu::noinline]] bool Loop::poll(Handler& handler) {
     bool anything = false;
     for (const DrivenLink& link : links_) {
         for (const LinkEvent& event : link->poll()) {
@@ -31,6 +32,7 @@ bool Loop::poll(Handler& handler) {
             anything = true;
         }
     }
+    if (anything) idle_since_ = kNever;
     return anything;
 }
 
@@ -51,12 +53,22 @@ TimePoint Loop::attend(Handler& handler) {
     return next;
 }
 
+// False if the round ends first.
+bool Loop::poll_until_idle(Handler& handler) {
+    for (unsigned i = 0; i < kPollsPerRound; ++i) {
+        if (poll(handler)) continue;
+        const TimePoint time = now();
+        idle_since_ = std::min(idle_since_, time);
+        if (time - idle_since_ >= spin_) return true;
+    }
+    return false;
+}
+
 void Loop::run(Handler& handler) {
     while (!stopped_) {
+        const bool idle = poll_until_idle(handler);
         const TimePoint next = attend(handler);
-        bool busy = false;
-        for (unsigned i = 0; i < kPollsPerRound; ++i) busy |= poll(handler);
-        if (busy || stopped_) continue;
+        if (!idle || stopped_) continue;
         for (const DrivenLink& link : links_) link->arm();
         if (!poll(handler)) wait_readable(sleep_.fd(), next);
     }

@@ -52,18 +52,22 @@ public:
         ~Handler() = default;
     };
 
-    Loop() { sleep_.add(control_.fd()); }
+    // It sleeps once its polls have found nothing for `spin`.
+    explicit Loop(Duration spin) : spin_(spin) { sleep_.add(control_.fd()); }
 
     void run(Handler& handler);
     void stop() { stopped_ = true; }
 
 private:
     bool poll(Handler& handler);
+    bool poll_until_idle(Handler& handler);
     TimePoint attend(Handler& handler);
 
+    const Duration spin_;
     FdSet control_;
     FdSet sleep_;
     List<DrivenLink> links_; // the adapters' last, so that they ring for what the clients' brought
+    TimePoint idle_since_ = kNever;
     bool stopped_ = false;
 };
 

@@ -1,8 +1,9 @@
 #include <sys/resource.h>
 
+#include <cstdio>
+
 #include "daemon.h"
 #include "support/failure.h"
-#include "support/log.h"
 
 namespace {
 
@@ -25,11 +26,11 @@ int main(int argc, char** argv) try {
     raise_soft_limit(RLIMIT_MEMLOCK);
 
     proxyd::Daemon daemon(*options, settings);
-    log::error("ibx_proxyd: listening at ", quote(options->socket),
-               verbs_driver().ports(settings).empty() ? ", though there is no RDMA adapter yet" : "");
+    std::fprintf(stderr, "ibx_proxyd: listening at %s%s\n", quote(options->socket).c_str(),
+                 verbs_driver().ports(settings).empty() ? ", though there is no RDMA adapter yet" : "");
     daemon.run();
     return 0;
 } catch (const std::exception& caught) {
-    ibx::log::error("ibx_proxyd: ", caught.what());
+    std::fprintf(stderr, "ibx_proxyd: %s\n", caught.what());
     return ibx::code_of(caught) == FI_EINVAL ? 2 : 1;
 }

@@ -15,21 +15,33 @@ namespace {
 constexpr const char* kHelp = R"(Usage: ibx_proxyd [OPTION]...
 Carries the RDMA traffic of processes that run with FI_IBX_LINK=proxy.
 
-  --socket PATH          listen here (default: FI_IBX_PROXY_SOCKET, or /run/ibx/proxy.sock)
+  --socket PATH          listen here (default: %s, from FI_IBX_PROXY_SOCKET)
   --allow-user USER      serve this user too, by name or number; may be repeated
-  --max-clients N        processes served at once (default: 256)
-  --max-connections N    connections and listeners of each process (default: 1024)
-  --max-memory SIZE      memory that each process can make the daemon hold (default: 4GiB)
+  --max-clients N        processes served at once (default: %zu)
+  --max-connections N    connections and listeners of each process (default: %zu)
+  --max-memory SIZE      memory that each process can make the daemon hold (default: %zuGiB)
+  --spin MICROSECONDS    how long to poll in vain before sleeping (default: %zu)
   --help                 show this and exit
   --version              show the version and exit
 )";
 
 constexpr option kOptions[] = {
-    {"socket", required_argument, nullptr, 's'},      {"allow-user", required_argument, nullptr, 'u'},
-    {"max-clients", required_argument, nullptr, 'p'}, {"max-connections", required_argument, nullptr, 'c'},
-    {"max-memory", required_argument, nullptr, 'm'},  {"help", no_argument, nullptr, 'h'},
-    {"version", no_argument, nullptr, 'V'},           {},
+    {"socket", required_argument, nullptr, 's'},
+    {"allow-user", required_argument, nullptr, 'u'},
+    {"max-clients", required_argument, nullptr, 'p'},
+    {"max-connections", required_argument, nullptr, 'c'},
+    {"max-memory", required_argument, nullptr, 'm'},
+    {"spin", required_argument, nullptr, 'n'},
+    {"help", no_argument, nullptr, 'h'},
+    {"version", no_argument, nullptr, 'V'},
+    {},
 };
+
+void print_help(const std::string& default_socket) {
+    const Options usual;
+    std::printf(kHelp, default_socket.c_str(), usual.most_clients, usual.most_connections,
+                usual.most_memory >> 30, size_t(usual.spin.count()));
+}
 
 uid_t parse_user(const std::string& text) {
     if (const passwd* user = getpwnam(text.c_str())) return user->pw_uid;
@@ -46,17 +58,18 @@ void apply(Options& options, int letter, const std::string& value) {
     if (letter == 'p') options.most_clients = parse_size(value, 1);
     if (letter == 'c') options.most_connections = parse_size(value, 1);
     if (letter == 'm') options.most_memory = parse_size(value, 1);
+    if (letter == 'n') options.spin = std::chrono::microseconds(parse_size(value, 0, UINT32_MAX));
 }
 
 } // namespace
 
-std::optional<Options> Options::parse(int argc, char** argv, std::string default_socket) {
-    Options options{.socket = std::move(default_socket), .users = {geteuid()}};
+std::optional<Options> Options::parse(int argc, char** argv, const std::string& default_socket) {
+    Options options{.socket = default_socket, .users = {geteuid()}};
     for (int letter, index = 0; (letter = getopt_long(argc, argv, ":", kOptions, &index)) != -1;) {
         if (letter == '?') fail(FI_EINVAL, "unknown option ", quote(argv[optind - 1]), "; see --help");
         if (letter == ':') fail(FI_EINVAL, quote(argv[optind - 1]), " needs a value; see --help");
         if (letter == 'h' || letter == 'V') {
-            std::fputs(letter == 'h' ? kHelp : "ibx_proxyd " IBX_VERSION "\n", stdout);
+            letter == 'h' ? print_help(default_socket) : void(std::puts("ibx_proxyd " IBX_VERSION));
             return std::nullopt;
         }
         try {

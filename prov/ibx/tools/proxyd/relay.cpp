@@ -1,6 +1,7 @@
 #include "relay.h"
 
 #include "link/verbs/relaying.h"
+#include "link/verbs/wire.h"
 #include "support/failure.h"
 #include "support/log.h"
 
@@ -15,11 +16,25 @@ constexpr auto kLinger = std::chrono::seconds(2);
 
 constexpr unsigned kCompletionBatch = proxy::kWindow / 4;
 
+// A chain completes as one. If it filled the send queue, the wire would stand idle while the next is copied.
+constexpr size_t kBytesPerDoorbell = 60 << 10;
+
+// The largest frame spills a few bytes into one more packet, which a stream is faster without.
+size_t in_whole_packets(size_t max_frame) {
+    constexpr size_t kLargestMtu = 4096;
+    const size_t whole =
+        (max_frame + verbs::kFrameHeaderSize) / kLargestMtu * kLargestMtu - verbs::kFrameHeaderSize;
+    return whole >= kMinFrame ? whole : max_frame;
+}
+
 } // namespace
 
-Relay::Relay(ConnectionHandle client, ConnectionHandle peer)
-    : client_(std::move(client)), peer_(std::move(peer)) {
-    client_->owner = peer_->owner = this;
+Relay::Relay(ConnectionHandle client) : client_(std::move(client)) { client_->owner = this; }
+
+void Relay::join(std::shared_ptr<Adapter> adapter, ConnectionHandle peer) {
+    adapter_ = std::move(adapter);
+    peer_ = std::move(peer);
+    peer_->owner = this;
 }
 
 bool Relay::on_event(const LinkEvent& event) noexcept {
@@ -34,8 +49,9 @@ bool Relay::on_event(const LinkEvent& event) noexcept {
 }
 
 bool Relay::unsettled() const {
-    const bool flushing = !to_peer_.empty() && to_peer_.front().type == Record::Type::flush;
-    return !client_ || flushing || (!peer_ && to_client_.empty());
+    if (!client_) return true;
+    if (!peer_) return adapter_ || to_client_.empty();
+    return to_client_.empty() && !to_peer_.empty() && to_peer_.front().type == Record::Type::flush;
 }
 
 bool Relay::settle(TimePoint now) noexcept {
@@ -48,6 +64,7 @@ bool Relay::settle(TimePoint now) noexcept {
         (max_frame_ == 0 || now >= linger_until_ || (to_peer_.empty() && peer_->drained()))) {
         peer_.reset();
     }
+    if (!peer_) adapter_.reset();
     if (!peer_ && to_client_.empty()) client_.reset(); // what is in its ring stays readable
     return unsettled() && !finished();
 }
@@ -64,23 +81,23 @@ void Relay::on_client_event(const LinkEvent& event) {
 
 void Relay::on_peer_event(const LinkEvent& event) {
     if (event.kind == Kind::frame) {
-        if (event.size > max_frame_) return end_peer(EPROTO, "the peer sent a frame that is too long", {});
+        if (event.size > max_frame_) return end_peer(EPROTO, "the peer sent a frame that is too long");
         tell(Record::Type::frame, {event.frame, event.size});
     } else if (event.kind == Kind::writable) {
         forward_waiting();
     } else if (event.kind == Kind::up && client_) {
         max_frame_ = std::min(peer_->traits.max_frame, client_->traits.max_frame - sizeof(Record));
-        const proxy::Up up{uint32_t(max_frame_), shm::encode(peer_->local_address()),
-                           proxy::Greeting(peer_->greeting())};
+        const proxy::Up up{uint32_t(max_frame_), uint32_t(in_whole_packets(max_frame_)),
+                           shm::encode(peer_->local_address()), proxy::Greeting(peer_->greeting())};
         tell(Record::Type::up, bytes_of(up));
     } else if (event.kind == Kind::down) {
+        if (peer_->fault.code == FI_ENODEV) adapter_->report_failure(peer_->fault.reason);
         end_peer(peer_->fault.code, peer_->fault.reason, max_frame_ == 0 ? peer_->greeting() : Bytes());
     }
 }
 
 void Relay::end_peer(int error, std::string_view reason, Bytes greeting) {
-    const proxy::Down down{static_cast<uint16_t>(error), proxy::Greeting(greeting),
-                           proxy::Field<200>(reason)};
+    const proxy::Down down{static_cast<uint16_t>(error), proxy::Greeting(greeting), proxy::Reason(reason)};
     peer_.reset();
     to_peer_.clear();
     tell(Record::Type::down, bytes_of(down));
@@ -107,7 +124,10 @@ bool Relay::forward(Record::Type type, Bytes body) {
     std::byte* frame = peer_->reserve(body.size());
     if (!frame) return false;
     std::memcpy(frame, body.data(), body.size());
-    peer_->commit({.more = true}); // the link is polled next, which rings one doorbell for the batch
+    // The link is polled next, which rings one doorbell for the batch.
+    unrung_bytes_ += body.size();
+    if (unrung_bytes_ >= kBytesPerDoorbell) unrung_bytes_ = 0;
+    peer_->commit({.more = unrung_bytes_ != 0});
     if (++completed_ >= kCompletionBatch) tell(Record::Type::completion);
     return true;
 }

@@ -2,6 +2,7 @@
 
 #include <deque>
 
+#include "adapters.h"
 #include "link/proxy/wire.h"
 
 namespace ibx::proxyd {
@@ -10,7 +11,10 @@ namespace ibx::proxyd {
 // while that side has no room does it wait here, and then its sender is held back.
 class Relay : public Hook<> {
 public:
-    Relay(ConnectionHandle client, ConnectionHandle peer);
+    // One of the next two calls follows at once.
+    explicit Relay(ConnectionHandle client);
+    void join(std::shared_ptr<Adapter> adapter, ConnectionHandle peer);
+    void end_peer(int error, std::string_view reason, Bytes greeting = {});
 
     // Whether the relay now needs settle().
     bool on_event(const LinkEvent& event) noexcept;
@@ -18,7 +22,7 @@ public:
     // Does what no event will prompt. False once there is nothing more of that kind.
     bool settle(TimePoint now) noexcept;
 
-    bool finished() const { return !client_ && !peer_; }
+    bool finished() const { return !client_ && !adapter_; }
 
 private:
     using Record = proxy::Record;
@@ -36,16 +40,17 @@ private:
     void tell(Record::Type type, Bytes body = {});
     bool write_record(Record::Type type, Bytes body);
     void tell_waiting();
-    void end_peer(int error, std::string_view reason, Bytes greeting);
     bool unsettled() const;
 
     ConnectionHandle client_;
+    std::shared_ptr<Adapter> adapter_; // outlives peer_, until settle()
     ConnectionHandle peer_;
     size_t max_frame_ = 0; // 0 until the peer is up, so that no request is valid before
     std::deque<Entry> to_peer_;
     std::deque<Entry> to_client_;
     unsigned held_ = 0;      // requests whose completion the client has not been told
     unsigned completed_ = 0; // of those, the ones that have left
+    size_t unrung_bytes_ = 0;
     TimePoint linger_until_ = kNever;
 };
 

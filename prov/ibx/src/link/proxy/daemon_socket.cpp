@@ -20,10 +20,8 @@ shm::Socket dial_daemon(const Settings& settings) {
          "; start it, or set FI_IBX_PROXY_SOCKET to its socket");
 }
 
-void send_order(const shm::Socket& socket, const Order& order, const Settings& settings) {
-    if (!socket.send(bytes_of(order), {}))
-        fail(FI_ECONNABORTED, daemon_name(settings), " hung up; see its log");
-}
+// A daemon that has hung up already has left its reason as the reply.
+void send_order(const shm::Socket& socket, const Order& order) { socket.send(bytes_of(order), {}); }
 
 void await_packet(const shm::Socket& socket, std::span<std::byte> packet, const Settings& settings) {
     for (const TimePoint deadline = now() + settings.connect_timeout; now() < deadline;) {
@@ -36,17 +34,21 @@ void await_packet(const shm::Socket& socket, std::span<std::byte> packet, const 
     fail(FI_ETIMEDOUT, daemon_name(settings), " did not answer within FI_IBX_CONNECT_TIMEOUT");
 }
 
-Reply ask(const shm::Socket& socket, const Order& order, const Settings& settings) {
-    socket.send(bytes_of(order), {}); // if the daemon has hung up already, it has left its reason
+Reply await_reply(const shm::Socket& socket, const Settings& settings) {
     Reply reply;
     await_packet(socket, std::as_writable_bytes(std::span(&reply, 1)), settings);
     if (reply.error) fail(reply.error, daemon_name(settings), " refused: ", quote(reply.reason.text()));
     return reply;
 }
 
+Reply ask(const shm::Socket& socket, const Order& order, const Settings& settings) {
+    send_order(socket, order);
+    return await_reply(socket, settings);
+}
+
 void ProxyRequest::reject(Bytes greeting) noexcept {
     try {
-        socket.send(bytes_of(Order{.kind = Order::Kind::reject, .greeting = Greeting(greeting)}), {});
+        send_order(socket, {.kind = Order::Kind::reject, .greeting = Greeting(greeting)});
     } catch (const std::exception& caught) {
         log::info("refusing ", remote_address(), " without a greeting: ", caught.what());
     }

@@ -8,12 +8,13 @@ namespace ibx::proxy {
 std::string daemon_name(const Settings& settings); // "ibx_proxyd at "/run/ibx/proxy.sock""
 
 shm::Socket dial_daemon(const Settings& settings);
-void send_order(const shm::Socket& socket, const Order& order, const Settings& settings);
+void send_order(const shm::Socket& socket, const Order& order);
 
 // Waits for the daemon's next packet, which must fill `packet`.
 void await_packet(const shm::Socket& socket, std::span<std::byte> packet, const Settings& settings);
 
-// Sends an order that has a Reply, and throws the error in it, if any.
+// Waits for the reply to an order, and throws the refusal in it, if any.
+Reply await_reply(const shm::Socket& socket, const Settings& settings);
 Reply ask(const shm::Socket& socket, const Order& order, const Settings& settings);
 
 // A peer's request, which the daemon holds until `socket` answers it or closes.

@@ -1,5 +1,7 @@
 #include "link/proxy/proxy_link.h"
 
+#include <sys/epoll.h>
+
 #include <list>
 
 #include "link/proxy/daemon_socket.h"
@@ -21,6 +23,7 @@ public:
     void add(Connection& connection, Kind kind, Bytes frame = {}) {
         events_[count_++] = {&connection, {frame.data()}, static_cast<uint32_t>(frame.size()), kind};
     }
+    bool full() const { return count_ == events_.size(); }
     std::span<const LinkEvent> all() const { return {events_.data(), count_}; }
 
 private:
@@ -28,11 +31,24 @@ private:
     size_t count_ = 0;
 };
 
+// What the connections of one link share.
+struct Commons {
+    explicit Commons(const Settings& link_settings)
+        : settings(link_settings), rings(settings, LinkKind::proxy) {
+        service_set.add(rings.service_fd());
+    }
+
+    const Settings settings;
+    shm::ShmLink rings;
+    FdSet service_set;       // with the sockets that await a reply
+    bool has_chores = false; // a connection has closed, or has failed before it had rings
+};
+
 class ProxyConnection final : public Connection {
 public:
-    ProxyConnection(ConnectionHandle rings, const Address& local, const Settings& settings, bool& any_closed)
-        : rings_(std::move(rings)), local_(local), settings_(settings), any_closed_(any_closed) {
-        rings_->owner = this;
+    ProxyConnection(Commons& link, shm::Socket ordered, const Address& local, const Address& remote)
+        : link_(link), awaiting_reply_(std::move(ordered)), local_(local), remote_(remote) {
+        link_.service_set.add(awaiting_reply_.fd(), this);
         traits = {.kind = LinkKind::proxy, .confirmation = Confirmation::never, .eager_limit = kEagerLimit};
     }
 
@@ -59,30 +75,54 @@ public:
     }
 
     void close() noexcept override {
+        stop_awaiting_reply();
         rings_.reset();
         owner = nullptr;
-        any_closed_ = true;
+        closed_ = link_.has_chores = true;
     }
 
     Bytes greeting() const override { return greeting_.bytes(); }
     Address local_address() const override { return local_; }
-    std::string describe() const override { return concat("daemon_room=", room_, " ", rings_->describe()); }
+    std::string describe() const override {
+        return rings_ ? concat("daemon_room=", room_, " ", rings_->describe()) : "state=ordered";
+    }
 
-    bool closed() const { return !rings_; }
+    bool closed() const { return closed_; }
+
+    void hear_reply() noexcept try {
+        shm::Socket socket = stop_awaiting_reply();
+        await_reply(socket, link_.settings);
+        rings_ = link_.rings.connect_over(std::move(socket), local_, remote_, {});
+        rings_->owner = this;
+    } catch (const std::exception& caught) {
+        set_fault(code_of(caught), caught.what());
+        link_.has_chores = true;
+        link_.rings.wake();
+    }
+
+    void report_fault(Events& events) noexcept {
+        if (fault.code != 0 && !std::exchange(down_, true)) events.add(*this, Kind::down);
+    }
 
     void translate(const LinkEvent& event, Events& events) noexcept try {
         if (down_) return;
         if (event.kind == Kind::frame) on_record({event.frame, event.size}, events);
         if (event.kind == Kind::down) on_rings_down();
-        if (refused_ && room_ > 0 && !down_) {
+        if (refused_ && room_ > 0) {
             refused_ = false;
             events.add(*this, Kind::writable);
         }
     } catch (const std::exception& caught) {
-        go_down(code_of(caught), caught.what(), events);
+        set_fault(code_of(caught), caught.what());
+        report_fault(events);
     }
 
 private:
+    shm::Socket stop_awaiting_reply() noexcept {
+        if (awaiting_reply_) link_.service_set.remove(awaiting_reply_.fd());
+        return std::move(awaiting_reply_);
+    }
+
     std::byte* reserve_request(Record::Type type, size_t size) {
         std::byte* entry = room_ > 0 ? rings_->reserve(sizeof(Record) + size) : nullptr;
         if (!entry) return nullptr;
@@ -109,7 +149,7 @@ private:
             case Record::Type::down: {
                 const auto end = read_exactly<Down>(body);
                 greeting_ = end.greeting;
-                return go_down(end.error, end.reason.text(), events);
+                fail(end.error ? end.error : EPROTO, end.reason.text());
             }
             default:
                 malformed("a record is unknown");
@@ -117,10 +157,12 @@ private:
     }
 
     void come_up(const Up& up, Events& events) {
-        if (up.max_frame < kMinFrame || up.max_frame > rings_->traits.max_frame - sizeof(Record)) {
+        if (up.stream_frame < kMinFrame || up.stream_frame > up.max_frame ||
+            up.max_frame > rings_->traits.max_frame - sizeof(Record)) {
             malformed("the largest frame is impossible");
         }
-        traits.max_frame = traits.stream_frame = up.max_frame;
+        traits.max_frame = up.max_frame;
+        traits.stream_frame = up.stream_frame;
         greeting_ = up.greeting;
         local_ = decode(up.local);
         room_ = kWindow;
@@ -129,15 +171,11 @@ private:
 
     // The daemon says why a peer's connection ended before it closes the rings, so this is its own doing.
     [[noreturn]] void on_rings_down() const {
-        if (rings_->greeting().size() == sizeof(Refusal)) {
-            const auto refusal = read_exactly<Refusal>(rings_->greeting());
-            fail(refusal.error, daemon_name(settings_), " refused: ", quote(refusal.reason.text()));
-        }
-        fail(FI_ECONNABORTED, daemon_name(settings_), " has gone or has dropped the connection; see its log");
+        fail(FI_ECONNABORTED, daemon_name(link_.settings),
+             " has gone or has dropped the connection; see its log");
     }
 
-    void go_down(int code, std::string_view reason, Events& events) noexcept {
-        down_ = true;
+    void set_fault(int code, std::string_view reason) noexcept {
         room_ = 0;
         fault.code = code;
         try {
@@ -145,31 +183,29 @@ private:
         } catch (const std::bad_alloc&) {
             fault.reason.clear();
         }
-        events.add(*this, Kind::down);
     }
 
-    ConnectionHandle rings_;
-    unsigned room_ = 0; // in the daemon, for requests
+    Commons& link_;
+    shm::Socket awaiting_reply_;
+    ConnectionHandle rings_; // once the daemon has granted the order
+    unsigned room_ = 0;      // in the daemon, for requests
     unsigned flushes_out_ = 0;
     bool refused_ = false;
     bool unflushed_ = false;
     bool down_ = false;
+    bool closed_ = false;
     Greeting greeting_;
     Address local_;
-    const Settings& settings_;
-    bool& any_closed_;
+    Address remote_;
 };
 
 class ProxyLink final : public Link {
 public:
     ProxyLink(const Port& port, const Settings& settings)
-        : device_(port.device),
-          port_number_(port.number),
-          settings_(settings),
-          rings_(settings, LinkKind::proxy) {}
+        : device_(port.device), port_number_(port.number), commons_(settings) {}
 
     ConnectionHandle connect(const Address& local, const Address& remote, Bytes greeting) override {
-        return relay(dial_daemon(settings_), Order::Kind::connect, local, remote, greeting);
+        return relay(dial_daemon(commons_.settings), Order::Kind::connect, local, remote, greeting);
     }
 
     ConnectionHandle accept(std::unique_ptr<Request> request, Bytes greeting) override {
@@ -178,12 +214,12 @@ public:
     }
 
     std::span<const LinkEvent> poll() noexcept override {
-        if (std::exchange(any_closed_, false))
-            connections_.remove_if([](const auto& each) { return each.closed(); });
         events_.clear();
+        if (commons_.has_chores) [[unlikely]]
+            do_chores();
         // An empty batch must mean that nothing is waiting, also after one that held only completions.
         while (events_.all().empty()) {
-            const std::span<const LinkEvent> batch = rings_.poll();
+            const std::span<const LinkEvent> batch = commons_.rings.poll();
             if (batch.empty()) break;
             for (const LinkEvent& event : batch)
                 static_cast<ProxyConnection*>(event.connection->owner)->translate(event, events_);
@@ -191,10 +227,19 @@ public:
         return events_.all();
     }
 
-    void arm() noexcept override { rings_.arm(); }
-    int wake_fd() const override { return rings_.wake_fd(); }
-    TimePoint service(TimePoint now) noexcept override { return rings_.service(now); }
-    int service_fd() const override { return rings_.service_fd(); }
+    void arm() noexcept override { commons_.rings.arm(); }
+    int wake_fd() const override { return commons_.rings.wake_fd(); }
+
+    TimePoint service(TimePoint now) noexcept override {
+        std::array<epoll_event, 64> ready;
+        const int count = epoll_wait(service_fd(), ready.data(), ready.size(), 0);
+        for (const epoll_event& event : std::span(ready).first(std::max(count, 0))) {
+            if (event.data.ptr) static_cast<ProxyConnection*>(event.data.ptr)->hear_reply();
+        }
+        return commons_.rings.service(now);
+    }
+
+    int service_fd() const override { return commons_.service_set.fd(); }
     void report(Statistics&) const override {}
 
 private:
@@ -206,17 +251,23 @@ private:
                           .local = shm::encode(local),
                           .remote = shm::encode(remote),
                           .greeting = Greeting(greeting)};
-        send_order(socket, order, settings_);
-        ConnectionHandle rings = rings_.connect_over(std::move(socket), local, remote, {});
-        return ConnectionHandle(&connections_.emplace_back(std::move(rings), local, settings_, any_closed_));
+        send_order(socket, order);
+        return ConnectionHandle(&connections_.emplace_back(commons_, std::move(socket), local, remote));
     }
 
-    const Field<62> device_;
+    [[gnu::noinline]] void do_chores() noexcept {
+        connections_.remove_if([](const ProxyConnection& each) { return each.closed(); });
+        for (ProxyConnection& connection : connections_) {
+            if (events_.full()) return;
+            connection.report_fault(events_);
+        }
+        commons_.has_chores = false;
+    }
+
+    const DeviceName device_;
     const uint8_t port_number_;
-    const Settings settings_;
-    shm::ShmLink rings_;
+    Commons commons_;
     std::list<ProxyConnection> connections_;
-    bool any_closed_ = false;
     Events events_;
 };
 

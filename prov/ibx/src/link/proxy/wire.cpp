@@ -49,8 +49,8 @@ PortRecord PortRecord::of(const Port& port) {
                       .up = port.up,
                       .prefix_length = static_cast<uint8_t>(port.prefix_length),
                       .address_count = static_cast<uint8_t>(std::min(port.addresses.size(), kMostAddresses)),
-                      .device = Field<62>(port.device),
-                      .transport = Field<14>(port.transport)};
+                      .device = DeviceName(port.device),
+                      .transport = TransportName(port.transport)};
     std::transform(port.addresses.begin(), port.addresses.begin() + record.address_count, record.addresses,
                    shm::encode);
     return record;

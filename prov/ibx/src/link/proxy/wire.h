@@ -11,7 +11,7 @@
 // little-endian, and name no memory: the daemon never posts a client's address or key.
 namespace ibx::proxy {
 
-constexpr uint16_t kVersion = 1;
+constexpr uint16_t kVersion = 2;
 
 // The most requests of one connection that the daemon holds. Completions give the room back.
 constexpr unsigned kWindow = 32;
@@ -33,8 +33,11 @@ struct Field {
     std::byte data[capacity]{};
 };
 using Greeting = Field<kMaxGreeting>;
+using DeviceName = Field<62>;
+using TransportName = Field<14>;
+using Reason = Field<230>;
 
-// The client's first packet on each socket. After `connect` and `accept` comes the shm link's handshake.
+// The client's first packet on each socket.
 struct Order {
     enum class Kind : uint8_t { ports = 1, listen, connect, accept, reject };
     static constexpr std::array<char, 4> kMagic{'i', 'b', 'x', 'p'};
@@ -43,7 +46,7 @@ struct Order {
     uint16_t version = kVersion;
     Kind kind;
     uint8_t port_number = 0;
-    Field<62> device;
+    DeviceName device;
     shm::WireAddress local{};
     shm::WireAddress remote{};
     Greeting greeting;
@@ -52,12 +55,13 @@ struct Order {
     static Order parse(Bytes packet);
 };
 
-// The daemon's answer to `ports` and `listen`, and to any order that it cannot read.
+// The daemon's answer to every order but `reject`. If `connect` or `accept` is granted, the shm link's
+// handshake follows.
 struct Reply {
     uint16_t error;      // an FI_E… code, or 0
     uint16_t port_count; // this many PortRecords follow, a packet each
     shm::WireAddress address{};
-    Field<230> reason;
+    Reason reason;
 };
 
 struct PortRecord {
@@ -69,8 +73,8 @@ struct PortRecord {
     uint8_t up;
     uint8_t prefix_length;
     uint8_t address_count;
-    Field<62> device;
-    Field<14> transport;
+    DeviceName device;
+    TransportName transport;
     shm::WireAddress addresses[kMostAddresses];
 
     static PortRecord of(const Port& port);
@@ -82,12 +86,6 @@ struct Call {
     shm::WireAddress local;
     shm::WireAddress remote;
     Greeting greeting;
-};
-
-// The greeting of the shm handshake that turns down `connect` or `accept`.
-struct Refusal {
-    uint16_t error;
-    Field<kMaxGreeting - 4> reason;
 };
 
 // Opens each entry of the rings.
@@ -112,6 +110,7 @@ struct Record {
 
 struct Up {
     uint32_t max_frame;
+    uint32_t stream_frame;
     shm::WireAddress local;
     Greeting greeting;
 };
@@ -119,13 +118,12 @@ struct Up {
 struct Down {
     uint16_t error;
     Greeting greeting; // of the peer's reject
-    Field<200> reason;
+    Reason reason;
 };
 
 static_assert(sizeof(Order) == 164 && sizeof(Reply) == 256 && sizeof(PortRecord) == 256 &&
               sizeof(Call) == 92);
-static_assert(sizeof(Refusal) == kMaxGreeting && sizeof(Record) == 8 && sizeof(Up) == 76 &&
-              sizeof(Down) == 256);
+static_assert(sizeof(Record) == 8 && sizeof(Up) == 80 && sizeof(Down) == 286);
 
 Bytes bytes_of(const auto& value) { return std::as_bytes(std::span(&value, 1)); }
 

@@ -1,0 +1,25 @@
+#include "adapters.h"
+
+#include "support/failure.h"
+#include "support/log.h"
+
+namespace ibx::proxyd {
+
+void Adapter::report_failure(std::string_view reason) noexcept {
+    if (!std::exchange(failed_, true)) log::error(reason, "; the next connection will open it again");
+}
+
+std::shared_ptr<Adapter> Adapters::share(const std::string& device, unsigned port_number) {
+    std::erase_if(opened_, [](const auto& entry) { return entry.second.expired(); });
+    if (const auto found = opened_.find({device, port_number}); found != opened_.end())
+        return found->second.lock();
+    for (const Port& port : verbs_driver().ports(settings_)) {
+        if (port.device != device || port.number != port_number) continue;
+        auto adapter = std::make_shared<Adapter>(loop_, port, settings_);
+        opened_[{device, port_number}] = adapter;
+        return adapter;
+    }
+    fail(FI_ENODEV, "the daemon finds no adapter ", quote(device), "; run ibx_info --check beside it");
+}
+
+} // namespace ibx::proxyd
