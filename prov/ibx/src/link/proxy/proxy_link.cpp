@@ -177,12 +177,7 @@ private:
 
     void set_fault(int code, std::string_view reason) noexcept {
         room_ = 0;
-        fault.code = code;
-        try {
-            fault.reason = reason;
-        } catch (const std::bad_alloc&) {
-            fault.reason.clear();
-        }
+        fault.set(code, reason);
     }
 
     Commons& link_;
