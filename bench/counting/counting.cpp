@@ -19,6 +19,7 @@ constexpr size_t kCountedSize = 8;
 constexpr size_t kLarge = size_t{1} << 20;
 constexpr size_t kBurst = 64;
 constexpr size_t kWarmUpRounds = 16;
+constexpr size_t kWarmUpRoundsInMemory = 1024; // ibx takes some hundred polls to see that a ring is busy
 constexpr size_t kTalliedRounds = 8;
 
 struct Node {
@@ -77,7 +78,9 @@ void counted(Call call) {
 class InstructionCounter : Pair {
 public:
     explicit InstructionCounter(const Options& options)
-        : Pair(options, kCountedSize), rounds_(options.rounds) {}
+        : Pair(options, kCountedSize),
+          rounds_(options.rounds),
+          warm_up_rounds_(options.settle_us > 0 ? kWarmUpRounds : kWarmUpRoundsInMemory) {}
 
     void run() {
         sender_.attach(receiver_.expose());
@@ -94,7 +97,7 @@ public:
 private:
     template <class Round>
     void measure(const char* name, Round round) {
-        for (size_t i = 0; i < kWarmUpRounds; ++i) round();
+        for (size_t i = 0; i < warm_up_rounds_; ++i) round();
         CALLGRIND_ZERO_STATS;
         calls_ = repeated_polls_ = 0;
         for (size_t i = 0; i < rounds_; ++i) round();
@@ -157,6 +160,7 @@ private:
     }
 
     size_t rounds_;
+    size_t warm_up_rounds_;
     size_t calls_ = 0;
     size_t repeated_polls_ = 0;
 };
