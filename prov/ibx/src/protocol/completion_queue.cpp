@@ -6,14 +6,14 @@ namespace ibx {
 
 bool CompletionQueue::grow() noexcept try {
     std::vector<Slot> larger(2 * ring_.size());
-    for (size_t position = head_; position != tail_; ++position) {
+    for (size_t position = head_; position != head_ + size_; ++position) {
         larger[position & (larger.size() - 1)] = slot(position);
     }
     ring_ = std::move(larger);
     mask_ = ring_.size() - 1;
     return true;
 } catch (const std::bad_alloc&) {
-    overrun_ = true;
+    ++lost_;
     return false;
 }
 
@@ -42,14 +42,14 @@ void CompletionQueue::push_error(const Entry& entry, int code, size_t dropped,
     try {
         errors_.push_back({entry, code, dropped, std::string(reason)});
     } catch (const std::bad_alloc&) {
-        --tail_;
-        overrun_ = true;
+        --size_;
+        ++lost_;
     }
 }
 
 size_t CompletionQueue::take(std::byte*& array, size_t count, fi_addr_t* sources) {
     size_t taken = 0;
-    for (; taken < count && head_ != tail_ && slot(head_).entry.flags != kFailed; ++taken, ++head_) {
+    for (; taken < count && size_ > 0 && slot(head_).entry.flags != kFailed; ++taken, ++head_, --size_) {
         write(array, slot(head_).entry);
         if (sources) sources[taken] = slot(head_).source;
     }
@@ -60,7 +60,7 @@ CompletionQueue::Error CompletionQueue::take_error() {
     if (errors_.empty()) {
         Error lost{.code = FI_EOVERRUN,
                    .reason = "a completion was lost because the process ran out of memory"};
-        overrun_ = false;
+        lost_ = 0;
         return lost;
     }
     Error error = std::move(errors_.front());
@@ -70,6 +70,7 @@ CompletionQueue::Error CompletionQueue::take_error() {
     while (slot(position).entry.flags != kFailed) ++position;
     for (; position != head_; --position) ring_[position & mask_] = slot(position - 1);
     ++head_;
+    --size_;
     return error;
 }
 

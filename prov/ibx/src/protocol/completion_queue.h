@@ -41,11 +41,11 @@ public:
 
     void push_error(const Entry& entry, int code, size_t dropped, std::string_view reason) noexcept;
 
-    bool empty() const { return head_ == tail_ && !overrun_; }
-    bool has_entries() const { return head_ != tail_; }
-    size_t size() const { return tail_ - head_; }
-    bool error_is_next() const { return head_ == tail_ ? overrun_ : slot(head_).entry.flags == kFailed; }
-    bool has_error() const { return overrun_ || !errors_.empty(); }
+    bool empty() const { return (size_ | lost_) == 0; }
+    bool has_entries() const { return size_ > 0; }
+    size_t size() const { return size_; }
+    bool error_is_next() const { return has_entries() ? slot(head_).entry.flags == kFailed : lost_ > 0; }
+    bool has_error() const { return lost_ > 0 || !errors_.empty(); }
 
     // For an empty queue: what `progress` completes goes straight into the array, up to `count` entries
     // or the first error. Returns how many.
@@ -78,7 +78,7 @@ private:
         if (wakeup) wakeup->ring();
         if (size() > mask_ && !grow()) [[unlikely]]
             return discarded_;
-        return ring_[tail_++ & mask_];
+        return ring_[(head_ + size_++) & mask_];
     }
     bool grow() noexcept;
 
@@ -87,11 +87,11 @@ private:
     size_t direct_count_ = 0;
     void* direct_array_ = nullptr;
     size_t head_ = 0;
-    size_t tail_ = 0;
+    size_t size_ = 0;
+    size_t lost_ = 0; // entries that found no memory
     size_t mask_ = 63;
     std::vector<Slot> ring_{mask_ + 1};
     std::deque<Error> errors_;
-    bool overrun_ = false; // memory ran out, and an entry was lost
     Slot discarded_;
 };
 

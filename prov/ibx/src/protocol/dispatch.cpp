@@ -78,7 +78,9 @@ void on_frame(Peer& peer, FrameReader frame) {
     lose(peer, code_of(caught), caught.what());
 }
 
-[[gnu::noinline]] void on_events(std::span<const LinkEvent> events) noexcept {
+} // namespace
+
+[[gnu::noinline]] void Engine::dispatch(std::span<const LinkEvent> events) noexcept {
     for (const LinkEvent& event : events) {
         auto* peer = static_cast<Peer*>(event.connection->owner);
         if (!peer) continue; // closed earlier in this batch
@@ -88,20 +90,15 @@ void on_frame(Peer& peer, FrameReader frame) {
     }
 }
 
-[[gnu::noinline]] void on_lone_frame(const LinkEvent& event, Peer& peer) noexcept {
-    if (!receive_short_inject(peer, {event.frame, event.size})) on_events({&event, 1});
-}
-
-} // namespace
-
-void Engine::dispatch(std::span<const LinkEvent> events) noexcept {
-    const LinkEvent& event = events.front();
+void Engine::dispatch_one(const LinkEvent& event) noexcept {
     auto* peer = static_cast<Peer*>(event.connection->owner);
-    if (events.size() == 1 && peer) {
-        if (event.kind == LinkEvent::Kind::frame) return on_lone_frame(event, *peer);
-        if (event.kind == LinkEvent::Kind::transferred) return on_transferred(*event.transfer);
+    if (!peer) return;
+    if (event.kind == LinkEvent::Kind::frame) [[likely]] {
+        if (receive_short_inject(*peer, {event.frame, event.size})) return;
+    } else if (event.kind == LinkEvent::Kind::transferred) {
+        return on_transferred(*event.transfer);
     }
-    on_events(events);
+    dispatch({&event, 1});
 }
 
 } // namespace ibx

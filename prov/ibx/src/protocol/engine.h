@@ -26,7 +26,7 @@ public:
         for (Link* const* link = active_.data(); *link; ++link) {
             const std::span<const LinkEvent> events = (*link)->poll();
             if (events.empty()) continue;
-            dispatch(events);
+            events.size() == 1 ? dispatch_one(events.front()) : dispatch(events);
             anything = true;
         }
         flush_peers();
@@ -90,6 +90,7 @@ private:
     };
     static std::vector<OpenLink> open_links(const Options& options);
     static void dispatch(std::span<const LinkEvent> events) noexcept;
+    static void dispatch_one(const LinkEvent& event) noexcept;
     void flush_listed_peers() noexcept;
     Link& activate(Link& link);
     void sweep(TimePoint now) noexcept;

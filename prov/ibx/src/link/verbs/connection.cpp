@@ -58,15 +58,26 @@ void VerbsConnection::commit(FrameFlags flags) noexcept {
 }
 
 bool VerbsConnection::send(ShortFrame& frame) noexcept {
-    static_assert(sizeof frame.headroom == kFrameHeaderSize);
-    const size_t size = kFrameHeaderSize + frame.size;
-    if (!takes_lone_frame(size)) [[unlikely]]
-        return Connection::send(frame);
-    auto* start = reinterpret_cast<std::byte*>(&frame);
-    FrameHeader{FrameType::data, credits_.send_data()}.store(start);
-    sends_.set_lone_frame(start, size);
+    if (!takes_lone_frame(kFrameHeaderSize + frame.size)) [[unlikely]]
+        return send_otherwise(frame);
+    make_lone(frame);
     if (const int error = sends_.post_lone_frame(queue_pair_)) on_refused_post(error);
     return true;
+}
+
+[[gnu::noinline]] bool VerbsConnection::send_otherwise(ShortFrame& frame) noexcept {
+    if (!sends_.takes_signalled_lone_frame(kFrameHeaderSize + frame.size) || !may_ring_alone())
+        return Connection::send(frame);
+    make_lone(frame);
+    if (const int error = sends_.post_signalled_lone_frame(queue_pair_)) on_refused_post(error);
+    return true;
+}
+
+void VerbsConnection::make_lone(ShortFrame& frame) noexcept {
+    static_assert(sizeof frame.headroom == kFrameHeaderSize);
+    auto* start = reinterpret_cast<std::byte*>(&frame);
+    sends_.set_lone_frame(start, kFrameHeaderSize + frame.size);
+    FrameHeader{FrameType::data, credits_.send_data()}.store(start);
 }
 
 [[gnu::flatten]] void VerbsConnection::start(Transfer& transfer) noexcept {

@@ -96,9 +96,10 @@ private:
     std::byte* reserve_otherwise(size_t size) noexcept;
     void commit_otherwise(FrameFlags flags) noexcept;
     std::byte* add_frame(size_t size) noexcept;
-    bool takes_lone_frame(size_t size) const {
-        return sends_.takes_lone_frame(size) && credits_.can_send() && !link_.agenda.doorbell_holder;
-    }
+    bool send_otherwise(ShortFrame& frame) noexcept;
+    inline void make_lone(ShortFrame& frame) noexcept;
+    bool may_ring_alone() const { return credits_.can_send() && !link_.agenda.doorbell_holder; }
+    bool takes_lone_frame(size_t size) const { return sends_.takes_lone_frame(size) && may_ring_alone(); }
     bool takes_frame() const { return sending_ && credits_.can_send() && !transfers_.has_waiting(); }
     inline void take_doorbell() noexcept;
     inline void ring_or_hold(bool more) noexcept;

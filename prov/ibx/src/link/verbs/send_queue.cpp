@@ -21,7 +21,7 @@ SendPath::SendPath(const Adapter& adapter, RegistrationCache& cache, RequestLimi
       iwarp(adapter.is_iwarp()),
       buffers(cache, {"send buffers", kBufferSize, kFewestBuffers}),
       sink(*buffers.take()) {
-    lone.request = {.wr_id = 1,
+    lone.request = {.wr_id = id_of(0),
                     .sg_list = lone.entries,
                     .num_sge = 1,
                     .opcode = IBV_WR_SEND,
@@ -31,6 +31,18 @@ SendPath::SendPath(const Adapter& adapter, RegistrationCache& cache, RequestLimi
         chain[index].request.next = &chain[index + 1].request;
         chain[index].request.sg_list = chain[index].entries;
     }
+}
+
+int SendQueue::post_signalled_lone_frame(ibv_qp* queue) {
+    ibv_send_wr request = path_.lone.request;
+    signalled_ = ++posted_;
+    signal_due_ = posted_ + kSignalInterval;
+    request.wr_id = id_of(posted_);
+    request.send_flags |= IBV_SEND_SIGNALED;
+    --path_.budget_left;
+    ++path_.counts.signalled;
+    allow_lone_frames(true);
+    return post(queue, request);
 }
 
 void SendQueue::chain_lone_frame() {

@@ -9,6 +9,7 @@ namespace ibx::verbs {
 
 // A send's wr_id is odd, and tells how many work requests its queue had taken with it. A lone frame's
 // says none.
+constexpr uint64_t id_of(uint64_t sequence) { return sequence << 1 | 1; }
 inline bool is_send(const ibv_wc& completion) { return completion.wr_id & 1; }
 inline uint64_t sequence_of(const ibv_wc& completion) { return completion.wr_id >> 1; }
 
@@ -78,6 +79,12 @@ public:
         --path_.budget_left;
         return post(queue, path_.lone.request);
     }
+    // The same for the frame whose turn it is to be signalled.
+    bool takes_signalled_lone_frame(size_t size) const {
+        return lone_until_ != 0 && posted_ + 1 >= signal_due_ && has_room(1) &&
+               size <= path_.limits.inline_bytes;
+    }
+    int post_signalled_lone_frame(ibv_qp* queue);
     void chain_lone_frame();
     void allow_lone_frames(bool allowed) {
         lone_until_ =
@@ -88,7 +95,7 @@ public:
     ibv_send_wr& add(ibv_wr_opcode opcode, unsigned flags) {
         ibv_send_wr& request = path_.chain_end++->request;
         --path_.budget_left;
-        request.wr_id = ++posted_ << 1 | 1;
+        request.wr_id = id_of(++posted_);
         request.opcode = opcode;
         request.send_flags = flags;
         return request;
