@@ -245,7 +245,7 @@ void ShmConnection::disconnect() noexcept {
     if (!socket_) return;
     if (state_ == State::open) {
         reader_.announce(Attention::closed);
-        direct_.shut_peer_out();
+        if (traits.has_descriptors) direct_.shut_peer_out(); // ibx_proxyd must never wait for a client
     }
     writer_.set_window(0);
     link_.service_set().remove(socket_.fd());
