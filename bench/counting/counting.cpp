@@ -84,6 +84,8 @@ public:
 
     void run() {
         sender_.attach(receiver_.expose());
+        prepare(kCountedSize);
+        for (size_t i = 0; i < warm_up_rounds_; ++i) pass(SendMode::Fastest);
         CALLGRIND_START_INSTRUMENTATION;
         measure("nothing", [] { counted([] {}); });
         measure("empty_poll", [&] { poll(receiver_); });

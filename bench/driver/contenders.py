@@ -4,6 +4,7 @@ import argparse
 import os
 import re
 import shlex
+import sys
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
@@ -81,11 +82,23 @@ def shm_peers(libfabric2: Path | None) -> list[Contender]:
     ]
 
 
+def adapters() -> list[str]:
+    return sorted(path.name for path in Path("/sys/class/infiniband").glob("*"))
+
+
+def has_hardware_adapter() -> bool:
+    return any(not name.startswith(("rxe", "siw")) for name in adapters())
+
+
 def verbs_peers(libfabric2: Path | None) -> list[Contender]:
-    # With the default universe size rxm asks for a larger CQ than Soft-RoCE has.
-    rxm = replace(provider("rxm", "rxm", "verbs;ofi_rxm", FI_UNIVERSE_SIZE="16"), skips=r"idle_peers/[^0]")
+    rxm = provider("rxm", "rxm", "verbs;ofi_rxm")
+    if not has_hardware_adapter():
+        # With the default universe size rxm asks for a larger CQ than Soft-RoCE has.
+        rxm = replace(rxm, settings={"FI_UNIVERSE_SIZE": "16"}, skips=r"idle_peers/[^0]")
     raw = Contender("raw", "raw", "ibx_bench_verbs")
-    return [raw, ucx("rc_verbs,ud_verbs"), rxm, *under_libfabric_2(rxm, libfabric2)]
+    # "rc" lets UCX take the adapter's accelerated transport.
+    transports = "rc" if has_hardware_adapter() else "rc_verbs,ud_verbs"
+    return [raw, ucx(transports), rxm, *under_libfabric_2(rxm, libfabric2)]
 
 
 def variant(description: str, known: list[Contender]) -> Contender:
@@ -102,6 +115,8 @@ def variant(description: str, known: list[Contender]) -> Contender:
 def choose(link: str, options: argparse.Namespace) -> list[Contender]:
     known = [ibx(link, options.build), *(shm_peers if link == "shm" else verbs_peers)(options.libfabric2)]
     chosen = [contender for contender in known if is_built(contender, options.build)]
+    if options.only is None and not any(contender.library == "ucx" for contender in chosen):
+        print("SKIPPED: UCX, and with it every target that names it; configure with -DUCX_ROOT=PREFIX", file=sys.stderr)
     if options.only is not None:
         names = [name for name in options.only.split(",") if name]
         for name in set(names) - {contender.name for contender in chosen}:

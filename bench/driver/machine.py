@@ -12,17 +12,9 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from .contenders import ROOT, BenchError
+from .contenders import ROOT, BenchError, adapters
 
 MARKER = "collected: "
-
-
-def adapters() -> list[str]:
-    return sorted(path.name for path in Path("/sys/class/infiniband").glob("*"))
-
-
-def has_hardware_adapter() -> bool:
-    return any(not name.startswith(("rxe", "siw")) for name in adapters())
 
 
 def describe() -> str:

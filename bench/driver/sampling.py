@@ -13,7 +13,7 @@ from dataclasses import asdict, dataclass
 from typing import Any
 
 from . import machine
-from .contenders import BenchError, Contender
+from .contenders import BenchError, Contender, has_hardware_adapter
 from .results import SAME_PLACE
 
 UNITS = ("us", "M/s", "GB/s")
@@ -115,7 +115,7 @@ def take_turns(servers: list[Server], case: str, attempts: int) -> dict[str, Sam
 
 
 def collect(link: str, contenders: list[Contender], options: argparse.Namespace) -> dict[str, Any]:
-    emulated = link == "verbs" and not machine.has_hardware_adapter()
+    emulated = link == "verbs" and not has_hardware_adapter()
     patterns = options.cases or (["latency/8", "rate/8", "bandwidth/1048576"] if emulated else [".*"])
     rounds = options.rounds or (1 if emulated else 5)
     repeats = options.repeats or (5 if emulated else 1)

@@ -82,7 +82,7 @@ struct FrameFlags {
 struct ShortFrame {
     uint64_t headroom; // the link's own
     std::byte bytes[56];
-    size_t size;
+    size_t size; // at least 16
 };
 
 // How the sender learns that a frame has reached the peer.
@@ -100,8 +100,6 @@ struct ConnectionTraits {
     size_t stream_frame; // the best frame size for a long stream; from kMinFrame to max_frame
     size_t eager_limit;  // the default of FI_IBX_EAGER_LIMIT
     size_t direct_limit; // the default of FI_IBX_DIRECT_LIMIT
-    // From this size on, a transfer ends sooner if each side's processor copies half. Not with a cache().
-    size_t split_limit = SIZE_MAX;
 };
 
 // Why a connection went down. The link does not log it.
@@ -143,8 +141,12 @@ public:
         std::memcpy(to, from, size);
     }
 
-    // Always accepts. Transfers start in order, and a frame committed later does not pass a write.
+    // Always accepts. Transfers start in order. With `checks_keys`, no later frame passes a write.
     virtual void start(Transfer& transfer) noexcept = 0;
+
+    // Whether that many bytes would come sooner if the peer wrote half while this side read the rest.
+    // Never on a link with a cache().
+    virtual bool gains_by_splitting(size_t /*size*/) noexcept { return false; }
 
     // Whether all that was committed would reach the peer even if this side closed now. Calling it
     // hurries that along.

@@ -46,7 +46,9 @@ ssize_t outcome(const CompletionQueue& queue, size_t entries, size_t count) {
 }
 
 // The answer of a read that took nothing of what came: an error, or entries that it had no room for.
-[[gnu::noinline]] ssize_t left_behind(const CompletionQueue& queue) { return outcome(queue, 0, 0); }
+[[gnu::noinline]] ssize_t left_behind(const CompletionQueue& queue) {
+    return queue.error_is_next() ? -FI_EAVAIL : 0;
+}
 
 ssize_t read(fid_cq* handle, void* array, size_t count) {
     Cq& cq = Cq::from(handle);

@@ -74,7 +74,7 @@ template <uint64_t flags>
     Ep& ep = Ep::from(handle);
     if (const BiasedLock::Bias held(ep.engine.lock); held) [[likely]] {
         Peer* peer = ep.core->known_route(to);
-        if (peer && (ep.permitted & FI_SEND) && (payload || length == 0) && takes_short_inject(*peer, length))
+        if (peer && (ep.permitted & FI_SEND) && (payload || length == 0) && admit_short_inject(*peer, length))
             [[likely]] {
             ShortFrame frame;
             const bool sent = send_short_inject(*peer, frame, payload, length, {flags, tag, data});

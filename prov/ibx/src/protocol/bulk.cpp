@@ -41,7 +41,8 @@ void ask_for_frames(Operation& sink) {
 // The source has done its part.
 void end_grant(Operation& sink) {
     if (sink.rest == Rest::reading) return await(sink, Step::await_transfer);
-    sink.rest == Rest::unreadable&& sink.status == wire::Status::ok ? ask_for_frames(sink) : end_sink(sink);
+    if (sink.rest == Rest::unreadable && sink.status == wire::Status::ok) return ask_for_frames(sink);
+    end_sink(sink);
 }
 
 // After its data, a source waits for the sink's word, unless it was asked for the data outright.
@@ -131,9 +132,8 @@ void aim(Direct& direct, Direction direction, std::span<const Fragment> remote, 
 // A source that this side is also sending to has copying of its own to do.
 bool should_split(const Operation& sink) {
     const Peer& peer = *sink.peer;
-    return sink.role == Role::receive &&
-           sink.wanted() >= std::max(peer.connection->traits.split_limit, 2 * kSplitUnit) &&
-           peer.unfinished == 0;
+    return sink.role == Role::receive && sink.wanted() >= 2 * kSplitUnit && peer.unfinished == 0 &&
+           peer.connection->gains_by_splitting(sink.wanted());
 }
 
 // The source is to write the first half, and the sink to read the rest as soon as it has said so.

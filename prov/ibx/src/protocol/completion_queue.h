@@ -54,7 +54,8 @@ public:
         direct_room_ = count;
         progress();
         direct_room_ = 0;
-        return direct_count_ == 0 ? 0 : std::exchange(direct_count_, 0);
+        if (direct_count_ == 0) return 0; // an empty poll saves the store
+        return std::exchange(direct_count_, 0);
     }
 
     // Hands out up to `count` entries, stopping at an error. Returns how many, and moves `array` on.

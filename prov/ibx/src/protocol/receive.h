@@ -78,7 +78,7 @@ inline CompletionQueue::Entry entry_of(const Operation& receive, const wire::Env
 }
 
 // The same for the case that latency depends on: a short tagged inject, whose receive is reported only to
-// a caller who is reading the queue now. That takes no call.
+// a caller who is reading the queue now. That takes no call. No tagged receive has FI_MULTI_RECV.
 [[gnu::always_inline]] inline bool receive_short_inject(Peer& peer, Bytes frame) {
     Endpoint& endpoint = peer.endpoint;
     const size_t length = frame.size() - sizeof(wire::Envelope);

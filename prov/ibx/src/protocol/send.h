@@ -60,8 +60,8 @@ constexpr uint8_t envelope_flags(uint64_t flags) {
     return true;
 }
 
-// The shortest path, for an inject that is never reported. It charges the peer's allowance.
-inline bool takes_short_inject(Peer& peer, size_t length) {
+// The shortest path, for an inject that is never reported. As admit() does, this charges the allowance.
+inline bool admit_short_inject(Peer& peer, size_t length) {
     return length <= kMaxShortInject && peer.express_limit > 0 && !peer.endpoint.counters.send &&
            (peer.allowance -= message_cost(length)) >= 0;
 }

@@ -48,7 +48,7 @@ extern "C" int LLVMFuzzerTestOneInput(const uint8_t* data, size_t size) {
         const std::byte* frame = nullptr;
         uint32_t frame_size = 0;
         if (action == 0) write_frame(lane, writer, 1 + input.take<uint16_t>() % kMaxFrame);
-        if (action == 1 && reader.next(frame, frame_size, spare) == RingReader::Found::frame)
+        if (action == 1 && !reader.empty() && reader.take(frame, frame_size, spare))
             expect_inside(lane, spare, frame, frame_size);
         if (action == 2) reader.release();
         if (action == 3) {

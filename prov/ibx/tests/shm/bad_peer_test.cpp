@@ -147,6 +147,20 @@ TEST(BadPeer, ACloseWaitsForAWriteThatIsUnderWay) {
     EXPECT_EQ(ring.writing, 0U);
 }
 
+TEST(BadPeer, SeesNothingInASlotButItsFrame) {
+    Host server;
+    const Puppet puppet(server.address());
+    puppet.send();
+    End& end = server.answer();
+    for (size_t size = 16; size <= sizeof Slot::frame; ++size) {
+        ShortFrame frame{.size = size};
+        std::ranges::fill(frame.bytes, std::byte{1});
+        ASSERT_TRUE(end.connection->send(frame));
+        const Slot& slot = puppet.ring_read_by(Side::connector).slots[size - 16];
+        EXPECT_EQ(size_t(std::ranges::count(slot.frame, std::byte{1})), size);
+    }
+}
+
 TEST(BadPeer, ConsumingWhatWasNotSentEndsTheConnection) {
     for (const uint32_t claimed : {kSlots + 1, UINT32_MAX}) {
         Host server;

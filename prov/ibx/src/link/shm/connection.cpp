@@ -14,6 +14,11 @@ namespace {
 constexpr size_t kStreamFrame = 16 << 10;
 constexpr size_t kEagerLimit = 256 << 10;
 constexpr size_t kEagerLimitBelowDirect = 6 << 10;
+constexpr size_t kSplitLimit = 32 << 10;
+
+// How long the peer's pulse is watched, and how long the verdict holds.
+constexpr Duration kPulseWatch = std::chrono::microseconds(1);
+constexpr Duration kPulseVerdictHolds = std::chrono::microseconds(3);
 
 // AMD's processors stream frames at least as fast as the kernel copies for both processes.
 bool direct_copies_pay() {
@@ -47,8 +52,7 @@ ShmConnection::ShmConnection(ShmLink& link, Side side, Mapping segment, const Ad
               .max_frame = kMaxFrame,
               .stream_frame = kStreamFrame,
               .eager_limit = kEagerLimit,
-              .direct_limit = SIZE_MAX,
-              .split_limit = link.split_limit()};
+              .direct_limit = SIZE_MAX};
 }
 
 ShmConnection::~ShmConnection() { disconnect(); }
@@ -153,6 +157,20 @@ bool ShmConnection::send(ShortFrame& frame) noexcept {
 void ShmConnection::start(Transfer& transfer) noexcept {
     direct_.add(transfer);
     add_chore();
+}
+
+// A sender that has gone off to compute would hold its half up until its service thread steps in.
+bool ShmConnection::gains_by_splitting(size_t size) noexcept {
+    if (const std::optional<size_t> limit = link_.split_limit()) return size >= *limit;
+    if (size < kSplitLimit) return false;
+    const TimePoint start = now();
+    if (start - pulse_taken_ < kPulseVerdictHolds) return peer_polls_;
+    const uint32_t pulse = peer_doorbell_.pulse();
+    do {
+        peer_polls_ = direct_.peer_is_writing() || peer_doorbell_.pulse() != pulse;
+        pulse_taken_ = now();
+    } while (!peer_polls_ && pulse_taken_ - start < kPulseWatch);
+    return peer_polls_;
 }
 
 LinkEvent* ShmConnection::poll_with_chores(LinkEvent* events) noexcept {

@@ -42,6 +42,7 @@ public:
     void commit(FrameFlags flags) noexcept override;
     bool send(ShortFrame& frame) noexcept override;
     void start(Transfer& transfer) noexcept override;
+    bool gains_by_splitting(size_t size) noexcept override;
     bool drained() noexcept override { return true; }
     void close() noexcept override;
     Bytes greeting() const override { return greeting_; }
@@ -76,22 +77,19 @@ private:
     // `draining` still delivers the frames that have arrived, and `failing` does not.
     enum class State : uint8_t { dialled, open, draining, failing, down };
 
-    LinkEvent* take_frames(LinkEvent* events) noexcept {
-        constexpr size_t kBytesPerPoll = 64 << 10; // the writer refills these while the next are read
+    [[gnu::always_inline]] LinkEvent* take_frames(LinkEvent* events) noexcept {
         if (reader_.empty()) return events;
         writer_.note_arrival();
+        constexpr size_t kBytesPerPoll = 64 << 10; // the writer refills these while the next are read
+        const LinkEvent* const end = events + kFramesPerPoll;
         size_t bytes = 0;
-        for (const LinkEvent* end = events + kFramesPerPoll; events != end && bytes < kBytesPerPoll;
-             ++events) {
-            const RingReader::Found found =
-                reader_.next(events->frame, events->size, batch_.spare_for(events));
-            if (found == RingReader::Found::nothing) break;
-            if (found == RingReader::Found::corruption) [[unlikely]]
+        do {
+            if (!reader_.take(events->frame, events->size, batch_.spare_for(events))) [[unlikely]]
                 return report_corruption(events);
             events->connection = this;
             events->kind = LinkEvent::Kind::frame;
-            bytes += events->size;
-        }
+            bytes += events++->size;
+        } while (!reader_.empty() && events != end && bytes < kBytesPerPoll);
         return events;
     }
 
@@ -129,6 +127,8 @@ private:
     DirectCopier direct_;
     UniqueFd peer_process_;
     Doorbell peer_doorbell_;
+    TimePoint pulse_taken_{};
+    bool peer_polls_ = false;
     uint32_t peer_last_sleep_ = 0;
     uint8_t peer_group_ = 0;
     uint8_t group_;

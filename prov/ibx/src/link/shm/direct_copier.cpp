@@ -1,10 +1,15 @@
 #include "link/shm/direct_copier.h"
 
 #include <rdma/fi_errno.h>
+#include <sys/syscall.h>
 
 #include <algorithm>
 #include <cerrno>
+#include <filesystem>
+#include <fstream>
 #include <thread>
+
+#include "support/log.h"
 
 namespace ibx::shm {
 namespace {
@@ -17,7 +22,7 @@ constexpr uint64_t kPieceBytes = 512 << 10;
 // The kernel hands pids out in turn, and takes far longer than this to come round to one again.
 constexpr Duration kPidStaysUnused = 1ms;
 
-// A piece takes well under a millisecond. A peer that takes this long has been stopped outside the call.
+// A piece takes well under a millisecond, unless it has to wait for a page.
 constexpr Duration kLongestWrite = 1s;
 
 static_assert(kMaxFragments <= DirectCopier::kMostPerPiece);
@@ -27,6 +32,21 @@ uint64_t length_of(const Transfer& transfer) {
     for (const Fragment& fragment : std::span(transfer.local, transfer.local_count))
         length += fragment.length;
     return length;
+}
+
+// A thread that is stopped has left the call, though its registers may still name it.
+bool is_blocked_in_a_write(pid_t pid) noexcept try {
+    for (const auto& thread : std::filesystem::directory_iterator(concat("/proc/", pid, "/task"))) {
+        std::string status;
+        long call = -1;
+        std::getline(std::ifstream(thread.path() / "stat"), status);
+        std::ifstream(thread.path() / "syscall") >> call;
+        const char state = status.empty() ? '?' : status.at(status.rfind(')') + 2);
+        if (call == SYS_process_vm_writev && (state == 'D' || state == 'S')) return true;
+    }
+    return false;
+} catch (const std::exception&) {
+    return false;
 }
 
 } // namespace
@@ -53,7 +73,8 @@ struct DirectCopier::Piece {
 bool DirectCopier::try_permission() {
     std::byte sink;
     const iovec local{&sink, 1}, nowhere{nullptr, 1};
-    if (permitted() && process_vm_readv(pid_, &local, 1, &nowhere, 1, 0) < 0 && errno != EFAULT) pid_ = 0;
+    if (permitted() && process_vm_readv(pid_, &local, 1, &nowhere, 1, 0) < 0 && errno != EFAULT)
+        permitted_ = false;
     return permitted();
 }
 
@@ -110,7 +131,7 @@ int DirectCopier::account_for(ssize_t copied) {
     }
     if (copied == 0 || errno == ESRCH) return FI_ECONNRESET;
     // The kernel will not copy every kind of mapping. For a denial, a seccomp filter may give any code.
-    if (errno != EFAULT) pid_ = 0;
+    if (errno != EFAULT) permitted_ = false;
     return FI_EOPNOTSUPP;
 }
 
@@ -126,11 +147,17 @@ bool DirectCopier::peer_is_there() {
 
 // A call that has yet to start now finds nothing to write, and one that has started cannot be stopped.
 void DirectCopier::shut_peer_out() noexcept {
-    if (!inbound_.ring.writing.load()) return;
+    if (!peer_is_writing()) return;
     std::fill_n(inbound_.write_targets, kMostWriteTargets, iovec{});
-    const TimePoint deadline = now() + kLongestWrite;
-    while (inbound_.ring.writing.load() && !socket_.hung_up() && now() < deadline) {
-        std::this_thread::sleep_for(50us);
+    TimePoint deadline = now() + kLongestWrite;
+    for (unsigned naps = 1; peer_is_writing() && !socket_.hung_up() && now() < deadline; ++naps) {
+        std::this_thread::sleep_for(naps < 100 ? 50us : 10ms);
+        if (naps < 100 || !is_blocked_in_a_write(pid_)) continue;
+        deadline = now() + kLongestWrite;
+        if (naps != 200) continue;
+        log::error(
+            "closing waits for process ", pid_,
+            ", which is stuck on its own memory while it writes a message here; let it go on, or end it");
     }
 }
 

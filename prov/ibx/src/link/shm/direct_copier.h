@@ -23,8 +23,11 @@ public:
     ~DirectCopier() { abandon(); }
 
     // With pid 0, every transfer ends in FI_EOPNOTSUPP.
-    void set_peer(pid_t pid) { pid_ = pid; }
-    bool permitted() const { return pid_ != 0; }
+    void set_peer(pid_t pid) {
+        pid_ = pid;
+        permitted_ = pid != 0;
+    }
+    bool permitted() const { return permitted_; }
     // Learns now what the first transfer would, and copies nothing.
     bool try_permission();
 
@@ -35,6 +38,8 @@ public:
     // FI_ECONNRESET says that the peer is gone.
     void copy_piece();
     Transfer* take_finished();
+
+    bool peer_is_writing() const { return inbound_.ring.writing.load() != 0; }
 
     // For after this side has announced that it is closed. On return the peer writes here no more.
     void shut_peer_out() noexcept;
@@ -56,6 +61,7 @@ private:
     uint64_t copied_ = 0; // from the start of the first transfer
     int error_ = 0;       // of the first transfer
     pid_t pid_ = 0;
+    bool permitted_ = false;
     TimePoint seen_alive_{};
 };
 

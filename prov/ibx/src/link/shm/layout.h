@@ -9,7 +9,7 @@
 // What two processes share. docs/links-shm.md explains it; any change needs a new kVersion.
 namespace ibx::shm {
 
-constexpr uint16_t kVersion = 1;
+constexpr uint16_t kVersion = 2;
 
 constexpr size_t kCacheLine = 64;
 constexpr uint32_t kSlots = 123;
@@ -37,8 +37,8 @@ constexpr size_t kMaxPairedFrame = 2 * sizeof Slot::frame;
 
 enum class Attention : uint32_t { parked, polling, closed };
 
-// All that one side reads. Processors fetch lines in pairs, so the words that change often lie two
-// lines away from the one that every send looks at.
+// All that one side reads. Processors fetch lines in pairs, so the words that change with every
+// frame lie two lines away from the one that every send looks at.
 struct Ring {
     alignas(2 * kCacheLine) std::atomic<Attention> attention; // the reader's
     alignas(kCacheLine) std::atomic<uint32_t> writing;        // the writer's; see DirectCopier

@@ -43,27 +43,24 @@ struct alignas(8) JoinedFrame {
 
 class RingReader {
 public:
-    enum class Found { nothing, frame, corruption };
-
     explicit RingReader(Lane& lane) : lane_(lane) {}
 
-    // Copies the next header out. The frame stays in place until release(), unless it lay in two slots
-    // and has been joined in `spare`.
-    Found next(const std::byte*& frame, uint32_t& size, JoinedFrame& spare) {
+    // Takes the next frame of a ring that is not empty(), or gives false for a malformed one. The frame
+    // stays in place until release(), unless it lay in two slots and has been joined in `spare`.
+    bool take(const std::byte*& frame, uint32_t& size, JoinedFrame& spare) {
         const Slot& slot = lane_.ring.slots[at_.index];
         const SlotHeader header = slot.header.load(std::memory_order_acquire);
-        if (header.lap == at_.lap - 1) return Found::nothing;
         if (header.lap != at_.lap) [[unlikely]]
-            return Found::corruption;
+            return false;
         size = header.size;
         frame = slot.frame;
         if (size > sizeof slot.frame) {
             frame = header.bulk_line == kPaired ? join_pair(size, spare) : find_in_bulk(header);
             if (!frame) [[unlikely]]
-                return Found::corruption;
+                return false;
         }
         at_.advance();
-        return Found::frame;
+        return true;
     }
 
     bool empty() const {
@@ -177,12 +174,16 @@ public:
         publish(slot, header);
     }
 
-    // Reserves, fills and commits, when has_slot().
-    void put(const std::byte (&frame)[sizeof Slot::frame], uint16_t size) {
+    // Reserves, fills and commits a frame of 16 bytes or more, when has_slot().
+    void put(const std::byte* frame, size_t size) {
+        constexpr size_t kStep = 16;
         Slot& slot = lane_.ring.slots[at_.index];
         reserved_ = size;
-        std::memcpy(slot.frame, frame, sizeof frame);
-        publish(slot, {at_.lap, size});
+        std::memcpy(slot.frame, frame, kStep);
+        if (size > 2 * kStep) std::memcpy(slot.frame + kStep, frame + kStep, kStep);
+        if (size > 3 * kStep) std::memcpy(slot.frame + 2 * kStep, frame + 2 * kStep, kStep);
+        std::memcpy(slot.frame + size - kStep, frame + size - kStep, kStep);
+        publish(slot, {at_.lap, static_cast<uint16_t>(size)});
     }
 
     // Frames have come the other way. In a dialogue an answer follows, so its slot is sent for now, and

@@ -16,7 +16,6 @@
 namespace ibx::shm {
 namespace {
 
-constexpr size_t kSplitLimit = 32 << 10;
 constexpr unsigned kIdleRoundsToPark = 64;
 constexpr auto kTrimInterval = std::chrono::seconds(1);
 
@@ -47,7 +46,7 @@ ShmLink::ShmLink(const Settings& settings, LinkKind kind)
       doorbell_(map_sealed(doorbell_memory_, Doorbell::kBytes)),
       sweep_timer_(checked(timerfd_create(CLOCK_MONOTONIC, TFD_CLOEXEC | TFD_NONBLOCK), "creating a timer")),
       window_(std::min<size_t>(settings.credits.value_or(kSlots), kSlots)),
-      split_limit_(settings.split_limit.value_or(kSplitLimit)),
+      split_limit_(settings.split_limit),
       kind_(kind) {
     wake_set_.add(own_bell_.fd());
     service_set_.add(sweep_timer_.get());
@@ -122,7 +121,8 @@ Handshake ShmLink::handshake(Handshake::Kind kind, const ShmConnection& connecti
 
 // Most polls find nothing, and those make no call and save no register.
 std::span<const LinkEvent> ShmLink::poll() noexcept {
-    if (--polls_left_in_round_ == 0 || doorbell_.rung()) [[unlikely]]
+    doorbell_.beat(--polls_left_in_round_);
+    if (polls_left_in_round_ == 0 || doorbell_.rung()) [[unlikely]]
         return keep_house_and_collect();
     for (const ShmConnection& connection : polled_) {
         if (!connection.quiet()) return collect();

@@ -35,7 +35,7 @@ public:
     Batch& batch() { return batch_; }
     size_t& bulk_budget() { return bulk_budget_; }
     uint16_t window() const { return window_; }
-    size_t split_limit() const { return split_limit_; }
+    std::optional<size_t> split_limit() const { return split_limit_; }
     LinkKind kind() const { return kind_; }
     const Placement& placement() const { return placement_; }
 
@@ -81,7 +81,7 @@ private:
 
     size_t bulk_budget_ = 8 * kBulkBytes;
     uint16_t window_;
-    size_t split_limit_;
+    std::optional<size_t> split_limit_;
     LinkKind kind_;
     // Of the thread that opens the domain, since the service thread, which accepts, may run elsewhere.
     Placement placement_ = Placement::on_callers_node();
