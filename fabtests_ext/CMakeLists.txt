@@ -1,4 +1,5 @@
 add_subdirectory(harness)
 add_subdirectory(cases)
+add_subdirectory(cable)
 add_subdirectory(upstream)
 add_subdirectory(consumers)

@@ -59,6 +59,8 @@ Adapter::Adapter(const Port& port)
     domain_.reset(checked(ibv_alloc_pd(context_), "allocating a protection domain"));
 }
 
+bool Adapter::is_soft_roce() const { return attributes_.vendor_id == kSoftRoceVendor; }
+
 Registrar::Pin Adapter::pin(void* start, size_t size, Access access) noexcept {
     unsigned flags = 0;
     if (allows(access, Access::local_write)) flags |= IBV_ACCESS_LOCAL_WRITE;
@@ -86,8 +88,7 @@ ibv_qp_init_attr Adapter::queue_pair_shape(const RequestLimits& limits, ibv_cq* 
 }
 
 RequestLimits Adapter::probe_limits(ibv_cq* queue) const {
-    const bool frugal =
-        attributes_.vendor_id == kSoftRoceVendor || attributes_.max_qp_wr < int(kMostSendSlots);
+    const bool frugal = is_soft_roce() || attributes_.max_qp_wr < int(kMostSendSlots);
     const int entries = std::min<int>(attributes_.max_sge, kMaxFragments);
     RequestLimits limits{.slots = frugal ? kFewestSendSlots : kMostSendSlots,
                          .inline_bytes = is_iwarp() ? kIwarpInlineBytes : uint32_t(kMostInlineBytes),

@@ -43,6 +43,7 @@ public:
     ibv_pd* domain() const { return domain_.get(); }
     const ibv_device_attr& attributes() const { return attributes_; }
     bool is_iwarp() const { return context_->device->transport_type == IBV_TRANSPORT_IWARP; }
+    bool is_soft_roce() const;
 
 private:
     Port port_;

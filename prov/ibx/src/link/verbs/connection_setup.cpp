@@ -9,6 +9,7 @@ namespace {
 constexpr int kResolveMilliseconds = 2000;
 constexpr int kMostReadsInFlight = 16;
 constexpr uint8_t kRetries = 6; // Soft-RoCE takes 7 to mean for ever, and would never notice a cut cable
+constexpr unsigned kTries = kRetries + 1;
 constexpr uint8_t kEndlessRnrRetries = 7;
 constexpr uint8_t kRnrDelayCode = 14; // 1.28 ms, where the default is 655
 constexpr int kRejectedAsStale = 10;
@@ -18,11 +19,10 @@ constexpr int kRejectedByConsumer = 28;
 constexpr size_t kEagerLimit = 16 << 10;
 constexpr size_t kDirectLimit = 8 << 10;
 
-// The adapter waits 4.096 µs times two to this power for each of its tries. Hardware may take twice
-// as long, so they are fitted into a third of the peer timeout.
-uint8_t ack_timeout_code(Duration peer_timeout) {
+// The adapter waits 4.096 µs times two to this power for each of its tries.
+uint8_t ack_timeout_code(Duration longest_wait) {
     uint8_t code = 17;
-    while (code > 8 && Duration(int64_t{4096} << code) * (kRetries + 1) > peer_timeout / 3) --code;
+    while (code > 8 && Duration(int64_t{4096} << code) > longest_wait) --code;
     return code;
 }
 
@@ -133,7 +133,11 @@ void VerbsConnection::create_queue_pair() {
     link_.queue_pairs.add(queue_pair_->qp_num, *this);
     if (link_.strict) private_receives_.stock(queue_pair_, receives);
     if (link_.adapter.is_iwarp()) return;
-    uint8_t code = ack_timeout_code(link_.settings.peer_timeout);
+    // Hardware may take twice as long as it is told. Soft-RoCE starts its wait afresh with each new request.
+    const Duration timeout = link_.settings.peer_timeout;
+    uint8_t code =
+        ack_timeout_code(is_soft_roce_on_cable() ? timeout * 3 / 4 / (kTries + link_.send_path.limits.slots)
+                                                 : timeout / 3 / kTries);
     checked(rdma_set_option(id_.get(), RDMA_OPTION_ID, RDMA_OPTION_ID_ACK_TIMEOUT, &code, sizeof code),
             "setting the acknowledgement timeout");
 }
@@ -161,6 +165,22 @@ void VerbsConnection::shorten_rnr_delay() {
     check_verb(ibv_modify_qp(queue_pair_, &attributes, IBV_QP_MIN_RNR_TIMER), "setting the RNR timer");
 }
 
+// Between two ends with one address, Soft-RoCE hands packets over directly and loses none.
+bool VerbsConnection::is_soft_roce_on_cable() const {
+    return link_.adapter.is_soft_roce() && !local_.same_host(remote_);
+}
+
+// When packets are lost or reordered, Soft-RoCE (Linux 6.12) ends a long READ short yet as a success, spends
+// its retries on a long WRITE that is advancing, and refuses a READ that is repeated after an empty WRITE.
+void VerbsConnection::guard_against_loss() {
+    if (!is_soft_roce_on_cable()) return;
+    ibv_qp_attr attributes{};
+    ibv_qp_init_attr shape{};
+    check_verb(ibv_query_qp(queue_pair_, &attributes, IBV_QP_PATH_MTU, &shape), "asking for the path's MTU");
+    sends_.longest_request = 128U << attributes.path_mtu;
+    sends_.probes_by_read = true;
+}
+
 void VerbsConnection::accept(VerbsRequest& request, Bytes greeting) {
     id_ = request.move_to(link_.channel, link_.adapter.context());
     id_->context = this;
@@ -183,6 +203,7 @@ void VerbsConnection::accept(VerbsRequest& request, Bytes greeting) {
         return go_down(FI_ECONNRESET, "accepting the connection: ", text_of(-errno));
     }
     shorten_rnr_delay();
+    guard_against_loss();
 }
 
 void VerbsConnection::on_established(const CmEvent& event) {
@@ -196,6 +217,7 @@ void VerbsConnection::on_established(const CmEvent& event) {
         sends_.peer_scratch = *scratch;
         answered_ = hello_due_ = true;
         shorten_rnr_delay();
+        guard_against_loss();
     }
     established_ = true;
     enter(State::connected);
