@@ -1,12 +1,11 @@
 #include "protocol/state_socket.h"
 
-#include <sys/socket.h>
-#include <sys/un.h>
 #include <unistd.h>
 
 #include "protocol/inspect.h"
 #include "support/failure.h"
 #include "support/log.h"
+#include "support/unix_socket.h"
 
 namespace ibx {
 namespace {
@@ -29,12 +28,8 @@ private:
     void start() try {
         socket_ = UniqueFd(
             checked(socket(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC | SOCK_NONBLOCK, 0), "opening a socket"));
-        sockaddr_un address{.sun_family = AF_UNIX};
-        const size_t length =
-            state_socket_name(geteuid(), getpid()).copy(address.sun_path + 1, sizeof address.sun_path - 1);
-        checked(bind(socket_.get(), reinterpret_cast<sockaddr*>(&address),
-                     offsetof(sockaddr_un, sun_path) + 1 + length),
-                "naming its socket");
+        const UnixAddress address('\0' + state_socket_name(geteuid(), getpid()));
+        checked(bind(socket_.get(), address.get(), address.size()), "naming its socket");
         checked(listen(socket_.get(), 4), "listening");
         watched_.add(socket_.get());
         membership_.emplace(static_cast<Task&>(*this), watched_);
@@ -54,10 +49,7 @@ private:
     }
 
     void answer(const UniqueFd& client) {
-        ucred caller{};
-        socklen_t size = sizeof caller;
-        if (getsockopt(client.get(), SOL_SOCKET, SO_PEERCRED, &caller, &size) < 0 || caller.uid != geteuid())
-            return;
+        if (peer_of(client.get()).uid != geteuid()) return;
         const timeval patience{.tv_usec = 200'000}; // a reader that stalls must not stall the job
         setsockopt(client.get(), SOL_SOCKET, SO_SNDTIMEO, &patience, sizeof patience);
         const std::string text = describe_process();

@@ -1,44 +1,20 @@
 #include "link/verbs/ports.h"
 
-#include <ifaddrs.h>
-#include <net/if.h>
-
 #include <algorithm>
 #include <bit>
 
 #include "link/verbs/adapter.h"
-#include "support/failure.h"
+#include "support/interfaces.h"
 
 namespace ibx::verbs {
 namespace {
 
-struct InterfaceAddress {
-    Address address;
-    std::string interface;
-    unsigned prefix_length;
-
-    // Peers can most likely reach an IPv4 address, and least likely a link-local one.
-    int rank() const { return address.family() == AF_INET ? 0 : address.is_link_local() ? 2 : 1; }
-};
-
-unsigned prefix_length_of(const sockaddr* netmask) {
-    unsigned length = 0;
-    for (const uint8_t byte : Address::from(netmask).value_or(Address()).ip()) length += std::popcount(byte);
-    return length;
-}
-
-std::vector<InterfaceAddress> interface_addresses() {
-    ifaddrs* first = nullptr;
-    checked(getifaddrs(&first), "listing network interfaces");
-    const Handle<ifaddrs, freeifaddrs> list(first);
-    std::vector<InterfaceAddress> found;
-    for (const ifaddrs* entry = first; entry; entry = entry->ifa_next) {
-        const std::optional<Address> address = Address::from(entry->ifa_addr);
-        if (!address || address->is_loopback()) continue;
-        found.push_back({address->with_port(0), entry->ifa_name, prefix_length_of(entry->ifa_netmask)});
-    }
-    std::stable_sort(found.begin(), found.end(),
-                     [](const auto& left, const auto& right) { return left.rank() < right.rank(); });
+std::vector<InterfaceAddress> addresses_best_first() {
+    std::vector<InterfaceAddress> found = interface_addresses();
+    std::erase_if(found, [](const InterfaceAddress& each) { return each.address.is_loopback(); });
+    std::stable_sort(found.begin(), found.end(), [](const auto& left, const auto& right) {
+        return left.address.reach_rank() < right.address.reach_rank();
+    });
     return found;
 }
 
@@ -94,7 +70,7 @@ std::vector<Port> find_ports() {
     if (ports.empty()) return ports;
 
     const EventChannel channel;
-    for (const InterfaceAddress& candidate : interface_addresses()) {
+    for (const InterfaceAddress& candidate : addresses_best_first()) {
         Port* port = port_serving(candidate.address, channel, ports);
         if (!port) continue;
         if (port->addresses.empty()) {
