@@ -1,6 +1,9 @@
 // Peers that are late, slow, gone or back again.
 #include "cases/common.h"
 
+#include <ifaddrs.h>
+#include <netinet/in.h>
+
 #include <random>
 
 namespace ibx::test {
@@ -14,6 +17,34 @@ TEST(Peers, AListenerThatStartsLateIsReached) {
     Node late({.source = name});
     late.finish(late.receive({}, 1));
     node.finish(sent);
+}
+
+// What a host's own name may resolve to: Debian's 127.0.1.1, or the address of an interface.
+std::vector<std::string> addresses_of_this_host() {
+    std::vector<std::string> hosts{"127.0.1.1"};
+    ifaddrs* interfaces = nullptr;
+    check_system(getifaddrs(&interfaces));
+    for (const ifaddrs* entry = interfaces; entry != nullptr; entry = entry->ifa_next) {
+        if (entry->ifa_addr == nullptr || entry->ifa_addr->sa_family != AF_INET) continue;
+        Address own;
+        std::memcpy(&own.storage, entry->ifa_addr, sizeof(sockaddr_in));
+        hosts.push_back(own.host());
+    }
+    freeifaddrs(interfaces);
+    return hosts;
+}
+
+TEST(PeersOnShm, AListenerThatStartsLateIsReachedAtEveryAddressOfThisHost) {
+    for (const std::string& host : addresses_of_this_host()) {
+        Node node;
+        const uint16_t port = vacated_address().port();
+        Operation sent =
+            node.send(node.insert(Address::parse(host.c_str(), port)), {}, 1, FI_DELIVERY_COMPLETE);
+        progress_for(5ms);
+        Info wildcard = first_info(hints_for({}).get(), nullptr, std::to_string(port).c_str(), FI_SOURCE);
+        const Node late(std::make_shared<Domain>(std::move(wildcard)), {});
+        EXPECT_EQ(node.outcome(sent).err, 0) << host;
+    }
 }
 
 TEST(Peers, OneThatNeverComesFailsItsOperationsAndIsNamed) {

@@ -7,6 +7,7 @@
 #include "protocol/loss.h"
 #include "protocol/parting.h"
 #include "support/failure.h"
+#include "support/interfaces.h"
 #include "support/log.h"
 
 namespace ibx {
@@ -51,10 +52,9 @@ void remember(Peer& peer, const Hello& hello) {
 
 // With no adapter, retrying helps only if the address could be on this host.
 bool is_on_this_host(const Peer& peer) {
-    const Address::Ip ip = peer.name.ip();
-    if (peer.name.is_any() || (peer.name.is_loopback() && ip[1] == 0 && ip[2] == 0)) return true;
+    if (peer.name.is_any() || (peer.name.is_loopback() && peer.name.ip()[1] == 0)) return true;
     const std::vector<Address>& own = peer.endpoint.engine.port.addresses;
-    return peer.name.same_host(peer.endpoint.name) ||
+    return peer.name.same_host(peer.endpoint.name) || is_on_an_interface(peer.name) ||
            std::any_of(own.begin(), own.end(),
                        [&](const Address& address) { return address.same_host(peer.name); });
 }
