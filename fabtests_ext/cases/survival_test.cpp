@@ -104,8 +104,10 @@ TEST(PeerProcesses, AKilledOneFailsItsOwnOperationsAndNoOthers) {
     const Operation doomed[] = {node.receive({}, 1, 0, victim.address), node.send(victim.address, bytes, 1),
                                 node.send(victim.address, {}, 1, FI_DELIVERY_COMPLETE)};
     const Operation spared[] = {node.receive({}, 1, 0, pair.to_b), node.receive({}, 1)};
+    const LogCapture log;
     victim.kill();
     for (Operation operation : doomed) EXPECT_NE(node.outcome(operation).err, 0);
+    EXPECT_EQ(log.lines_with("see the output of that process").size(), 1U);
 
     // The payload of its unexpected message died with it: a receive either fails or never sees that message.
     Operation orphan = node.receive(bytes, 3);

@@ -156,8 +156,7 @@ void answer(Endpoint& endpoint, std::unique_ptr<Request> request) {
 void on_rejected(Peer& peer, const Hello& answer) {
     Endpoint& endpoint = peer.endpoint;
     if (answer.connected_endpoint != endpoint.connected_type) {
-        return lose(peer, FI_ECONNREFUSED,
-                    "one side is FI_EP_MSG and the other FI_EP_RDM; use the same type on both");
+        return lose(peer, FI_ECONNREFUSED, kOtherEndpointType);
     }
     if (endpoint.connected_type || answer.verdict == Verdict::refused) {
         return lose(peer, FI_ECONNREFUSED, "it rejected the connection", answer.data);

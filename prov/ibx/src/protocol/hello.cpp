@@ -70,7 +70,7 @@ Hello Hello::decode(Bytes greeting) {
 std::optional<Hello> screen(Request& request, bool connected_endpoint) try {
     Hello hello = Hello::decode(request.greeting());
     if (hello.connected_endpoint == connected_endpoint) return hello;
-    fail(EPROTO, "one side is FI_EP_MSG and the other FI_EP_RDM; use the same type on both");
+    fail(EPROTO, kOtherEndpointType);
 } catch (const Failure& failure) {
     log::error("refused a connection from ", request.remote_address(), ": ", failure.what());
     request.reject(

@@ -25,6 +25,9 @@ struct Hello {
     static Hello decode(Bytes greeting); // throws Failure
 };
 
+constexpr char kOtherEndpointType[] =
+    "one side is FI_EP_MSG and the other FI_EP_RDM; use the same type on both";
+
 // Decodes the request's hello. If it is malformed or for the other type of endpoint, refuses the
 // request, logs why and gives nothing.
 std::optional<Hello> screen(Request& request, bool connected_endpoint);

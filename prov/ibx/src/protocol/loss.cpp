@@ -62,11 +62,14 @@ void lose(Peer& peer, int error, std::string_view cause, Bytes reject_data) noex
     Endpoint& endpoint = peer.endpoint;
     const bool was_connected = peer.is_up();
     peer.left = peer.session.peer_is_closing;
+    const bool vanished = was_connected && !peer.left && (error == FI_ECONNRESET || error == FI_ETIMEDOUT);
 
     // `cause` may lie in the connection, which is about to close.
     std::string text;
     try {
-        text = concat(was_connected ? "lost " : "cannot reach ", peer.name, ": ", cause);
+        text =
+            concat(was_connected ? "lost " : "cannot reach ", peer.name, ": ", cause,
+                   vanished ? "; see the output of that process, and run ibx_info --check on its host" : "");
     } catch (const std::bad_alloc&) {
         // The error code still tells.
     }

@@ -31,7 +31,7 @@ void fail_to_create(const char* queue) {
     const std::optional<size_t> limit = memlock_limit();
     fail(code, "creating ", queue, ": ", std::strerror(code),
          code == ENOMEM && limit
-             ? concat("; the memlock limit of ", *limit / 1024, " KiB may be too low (ulimit -l)")
+             ? concat("; the memlock limit of ", *limit / 1024, " KiB may be too low; ", kMemlockRemedy)
              : "");
 }
 

@@ -43,8 +43,12 @@ void adopt_descriptor(int fd) noexcept {
     close_in_children(fd, true);
 }
 
-EventChannel::EventChannel()
-    : channel_(checked(rdma_create_event_channel(), "opening /dev/infiniband/rdma_cm")) {
+EventChannel::EventChannel() : channel_(rdma_create_event_channel()) {
+    if (!channel_ && (errno == ENOENT || errno == ENODEV || errno == EACCES)) {
+        const int code = errno;
+        fail(code, "opening /dev/infiniband/rdma_cm: ", std::strerror(code), "; run ibx_info --check");
+    }
+    checked(channel_.get(), "opening /dev/infiniband/rdma_cm");
     adopt_descriptor(fd());
 }
 

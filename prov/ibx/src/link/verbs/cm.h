@@ -8,6 +8,9 @@
 // librdmacm behind owning handles. All of it throws Failure unless it is noexcept.
 namespace ibx::verbs {
 
+constexpr char kOtherVersion[] =
+    "the peer does not speak this version of ibx; install the same release on both";
+
 // The adapters' contexts, which librdmacm shares within the process.
 class Devices {
 public:

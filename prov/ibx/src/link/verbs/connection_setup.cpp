@@ -211,7 +211,7 @@ void VerbsConnection::on_established(const CmEvent& event) {
     if (state_ == State::dialling) {
         const std::optional<Scratch> scratch = event.handshake.scratch();
         if (!scratch || !event.handshake.has_usable_limits()) {
-            return go_down(EPROTO, "the peer does not speak this version of ibx");
+            return go_down(EPROTO, kOtherVersion);
         }
         adopt_terms(event);
         sends_.peer_scratch = *scratch;
@@ -234,7 +234,7 @@ void VerbsConnection::on_rejected(const CmEvent& event) {
     if (event.handshake.well_formed()) {
         go_down(FI_ECONNREFUSED, "the peer rejected the connection");
     } else if (!event.handshake.absent()) {
-        go_down(FI_ECONNREFUSED, "the peer does not speak this version of ibx");
+        go_down(FI_ECONNREFUSED, kOtherVersion);
     } else if (event.status == kRejectedByConsumer || event.status == kRejectedAsStale) {
         go_down(FI_EAGAIN, "the peer's backlog of connection requests is full");
     } else {
@@ -336,7 +336,7 @@ std::string VerbsConnection::describe() const {
                   " receive_buffers=", link_.strict ? "strict" : "shared", " credits=", credits_.available(),
                   " granted=", credits_.granted(), " owed=", credits_.owed(),
                   " send_slots=", sends_.unretired(), " transfers_waiting=", int(transfers_.has_waiting()),
-                  " blocked=", int(blocked_));
+                  " blocked=", int(blocked_), " awaits_hello=", int(awaits_hello_));
 }
 
 } // namespace ibx::verbs

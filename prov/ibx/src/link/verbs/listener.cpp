@@ -44,7 +44,7 @@ private:
         CmId id(event.id);
         if (!event.handshake.has_usable_limits() || event.handshake.greeting().empty() ||
             event.initiator_depth == 0 || event.responder_resources == 0) {
-            log::warning("refusing ", remote_address_of(id.get()), ": it does not speak this version of ibx");
+            log::error("refused a connection from ", remote_address_of(id.get()), ": ", kOtherVersion);
             send_reject(id.get(), {});
             return nullptr;
         }

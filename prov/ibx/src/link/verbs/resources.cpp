@@ -42,8 +42,8 @@ Placement check_memlock_and_place(const Port& port, const Settings& settings, si
     const size_t needed = (SendPath::kFewestBuffers + receive_buffers) * kBufferSize + kRounding;
     if (const std::optional<size_t> limit = memlock_limit(); limit && *limit < needed) {
         fail(FI_ENOMEM, "the verbs link needs ", needed / 1024 + 1,
-             " KiB of locked memory to start, and the ", "memlock limit is ", *limit / 1024,
-             " KiB; raise it with ulimit -l or in /etc/security/limits.conf");
+             " KiB of locked memory to start, and the memlock limit is ", *limit / 1024, " KiB; ",
+             kMemlockRemedy);
     }
     return {locate_adapter(port.device, port.interface), settings};
 }
