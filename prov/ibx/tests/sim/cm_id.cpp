@@ -71,15 +71,14 @@ const sockaddr& address_on(const Adapter& adapter, sa_family_t family) {
 bool covers(const CmId& id, const sockaddr& address) {
     const sockaddr& bound = id.route.addr.src_addr;
     if (!is_wildcard(bound)) return host_of(bound) == host_of(address);
-    return bound.sa_family == address.sa_family || (bound.sa_family == AF_INET6 && !id.own_family_only);
+    return bound.sa_family == address.sa_family || bound.sa_family == AF_INET6;
 }
 
-bool port_is_taken(const CmId& id, in_port_t port, bool shares) {
+bool port_is_taken(const CmId& id, in_port_t port) {
     const auto [first, last] = ports().equal_range(port);
     return std::any_of(first, last, [&](const PortTable::value_type& entry) {
         const CmId& other = *entry.second;
-        if (&other == &id || (shares && other.reuses_address && other.state != State::listening))
-            return false;
+        if (&other == &id) return false;
         return covers(id, other.route.addr.src_addr) || covers(other, id.route.addr.src_addr);
     });
 }
@@ -87,7 +86,7 @@ bool port_is_taken(const CmId& id, in_port_t port, bool shares) {
 in_port_t free_port(const CmId& id) {
     for (uint32_t tried = 0; tried < kEphemeralPorts; ++tried) {
         const in_port_t port = htons(kFirstEphemeralPort + (id.number + tried) % kEphemeralPorts);
-        if (!port_is_taken(id, port, false)) return port;
+        if (!port_is_taken(id, port)) return port;
     }
     return 0;
 }
@@ -98,7 +97,7 @@ int bind_id(CmId& id, const sockaddr& address) {
     if (!adapter && !is_wildcard(address)) return fail_with(EADDRNOTAVAIL);
     std::memcpy(&id.route.addr.src_storage, &address, size_of(address));
     in_port_t& port = id.route.addr.src_sin.sin_port;
-    if (port != 0 && port_is_taken(id, port, id.reuses_address)) return fail_with(EADDRINUSE);
+    if (port != 0 && port_is_taken(id, port)) return fail_with(EADDRINUSE);
     if (port == 0 && (port = free_port(id)) == 0) return fail_with(EADDRNOTAVAIL);
     // As in the kernel, a loopback address is tied to no adapter.
     if (adapter && !is_loopback(address)) id.attach(*adapter);
@@ -272,14 +271,12 @@ int rdma_migrate_id(rdma_cm_id* id, rdma_event_channel* channel) {
     return 0;
 }
 
-int rdma_set_option(rdma_cm_id* id, int level, int option, void* value, size_t size) {
+int rdma_set_option(rdma_cm_id* /*id*/, int level, int option, void* /*value*/, size_t size) {
     const Call call;
     if (fault_strikes(__func__)) return fail_with(ENOMEM);
-    if (level != RDMA_OPTION_ID || option > RDMA_OPTION_ID_ACK_TIMEOUT) return fail_with(ENOSYS);
-    const bool is_flag = option == RDMA_OPTION_ID_REUSEADDR || option == RDMA_OPTION_ID_AFONLY;
-    if (size != (is_flag ? sizeof(int) : sizeof(uint8_t))) return fail_with(EINVAL);
-    if (option == RDMA_OPTION_ID_REUSEADDR) id_of(id).reuses_address = *static_cast<int*>(value);
-    if (option == RDMA_OPTION_ID_AFONLY) id_of(id).own_family_only = *static_cast<int*>(value);
+    if (level != RDMA_OPTION_ID || (option != RDMA_OPTION_ID_TOS && option != RDMA_OPTION_ID_ACK_TIMEOUT))
+        return fail_with(ENOSYS);
+    if (size != sizeof(uint8_t)) return fail_with(EINVAL);
     return 0;
 }
 
@@ -293,7 +290,7 @@ int rdma_listen(rdma_cm_id* handle, int backlog) {
     const Call call;
     CmId& id = id_of(handle);
     if (const int error = call_error(__func__, id, State::bound)) return fail_with(error);
-    if (port_is_taken(id, port_of(id.route.addr.src_addr), false)) return fail_with(EADDRINUSE);
+    if (port_is_taken(id, port_of(id.route.addr.src_addr))) return fail_with(EADDRINUSE);
     id.backlog_left = backlog > 0 ? std::min(backlog, kLargestBacklog) : kLargestBacklog;
     id.state = State::listening;
     return 0;

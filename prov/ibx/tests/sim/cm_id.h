@@ -49,8 +49,6 @@ struct CmId : rdma_cm_id, Actor {
     State state = State::idle;
     FetchedEvents fetched;
     bool holds_port = false;
-    bool reuses_address = false;
-    bool own_family_only = false;
     int backlog_left = 0;
     uint32_t peer_number = 0;
     Offer peer_offer;

@@ -77,8 +77,6 @@ struct Counters {
     uint64_t connections;
     uint64_t rnr_waits;
     uint64_t slow_rnr_waits; // with the RNR timer at its default of 655 ms
-    uint64_t remote_access_errors;
-    uint64_t fallible_calls; // see fail_call()
 };
 
 Counters counters();

@@ -1,6 +1,5 @@
 // Names for the values that the simulated adapter can produce.
 #include <infiniband/verbs.h>
-#include <rdma/rdma_cma.h>
 
 #include <initializer_list>
 #include <utility>
@@ -39,27 +38,4 @@ const char* ibv_event_type_str(ibv_event_type event) {
                            {IBV_EVENT_PORT_ERR, "port down"},
                            {IBV_EVENT_SRQ_LIMIT_REACHED, "shared receive queue low"},
                            {IBV_EVENT_QP_LAST_WQE_REACHED, "last shared receive taken"}});
-}
-
-const char* ibv_port_state_str(ibv_port_state state) {
-    return name_of(state, {{IBV_PORT_ACTIVE, "active"}, {IBV_PORT_DOWN, "down"}});
-}
-
-const char* ibv_node_type_str(ibv_node_type type) {
-    return name_of(type, {{IBV_NODE_CA, "InfiniBand adapter"}, {IBV_NODE_RNIC, "iWARP adapter"}});
-}
-
-const char* rdma_event_str(rdma_cm_event_type event) {
-    return name_of(event, {{RDMA_CM_EVENT_ADDR_RESOLVED, "RDMA_CM_EVENT_ADDR_RESOLVED"},
-                           {RDMA_CM_EVENT_ADDR_ERROR, "RDMA_CM_EVENT_ADDR_ERROR"},
-                           {RDMA_CM_EVENT_ROUTE_RESOLVED, "RDMA_CM_EVENT_ROUTE_RESOLVED"},
-                           {RDMA_CM_EVENT_ROUTE_ERROR, "RDMA_CM_EVENT_ROUTE_ERROR"},
-                           {RDMA_CM_EVENT_CONNECT_REQUEST, "RDMA_CM_EVENT_CONNECT_REQUEST"},
-                           {RDMA_CM_EVENT_CONNECT_ERROR, "RDMA_CM_EVENT_CONNECT_ERROR"},
-                           {RDMA_CM_EVENT_UNREACHABLE, "RDMA_CM_EVENT_UNREACHABLE"},
-                           {RDMA_CM_EVENT_REJECTED, "RDMA_CM_EVENT_REJECTED"},
-                           {RDMA_CM_EVENT_ESTABLISHED, "RDMA_CM_EVENT_ESTABLISHED"},
-                           {RDMA_CM_EVENT_DISCONNECTED, "RDMA_CM_EVENT_DISCONNECTED"},
-                           {RDMA_CM_EVENT_DEVICE_REMOVAL, "RDMA_CM_EVENT_DEVICE_REMOVAL"},
-                           {RDMA_CM_EVENT_TIMEWAIT_EXIT, "RDMA_CM_EVENT_TIMEWAIT_EXIT"}});
 }

@@ -22,7 +22,6 @@ ibv_wc_status bad_local_key(const std::string& memory) {
 
 // Applications can cause this with a wrong key, so it is an error and not a violation.
 ibv_wc_status refuse_access(QueuePair& responder) {
-    ++world().counters.remote_access_errors;
     responder.break_down(IBV_EVENT_QP_ACCESS_ERR);
     return IBV_WC_REM_ACCESS_ERR;
 }

@@ -104,7 +104,6 @@ void violation(std::string_view rule, const std::string& explanation) {
 
 bool fault_strikes(std::string_view call) {
     World& state = world();
-    ++state.counters.fallible_calls;
     if (state.calls_until_failure == 0) return false;
     if (!state.call_to_fail.empty() && state.call_to_fail != call) return false;
     if (--state.calls_until_failure > 0) return false;
