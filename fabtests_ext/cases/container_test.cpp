@@ -1,10 +1,9 @@
-// The shm link between processes that are confined as containers confine them.
+// Processes that are confined as containers confine them.
 #include "cases/common.h"
+#include "harness/system_calls.h"
 
 #include <dirent.h>
 #include <fcntl.h>
-#include <linux/filter.h>
-#include <linux/seccomp.h>
 #include <sched.h>
 #include <sys/mount.h>
 #include <sys/prctl.h>
@@ -23,16 +22,8 @@ fi_addr_t meet(Node& node, Pipe& pipe) {
 }
 
 void deny_cross_memory_calls() {
-    sock_filter steps[] = {
-        BPF_STMT(BPF_LD | BPF_W | BPF_ABS, offsetof(seccomp_data, nr)),
-        BPF_JUMP(BPF_JMP | BPF_JEQ | BPF_K, SYS_process_vm_readv, 2, 0),
-        BPF_JUMP(BPF_JMP | BPF_JEQ | BPF_K, SYS_process_vm_writev, 1, 0),
-        BPF_STMT(BPF_RET | BPF_K, SECCOMP_RET_ALLOW),
-        BPF_STMT(BPF_RET | BPF_K, SECCOMP_RET_ERRNO | EPERM),
-    };
-    const sock_fprog filter{std::size(steps), steps};
-    check_system(prctl(PR_SET_NO_NEW_PRIVS, 1, 0, 0, 0));
-    check_system(prctl(PR_SET_SECCOMP, SECCOMP_MODE_FILTER, &filter));
+    deny_call(SYS_process_vm_readv);
+    deny_call(SYS_process_vm_writev);
 }
 
 // Both of two processes run this: each sends to, reads from and writes to the other.

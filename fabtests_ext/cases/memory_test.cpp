@@ -89,6 +89,56 @@ TEST(FieldOnVerbsBetweenProcesses, AMemlockLimitTooLowToStartIsNamed) {
     EXPECT_TRUE(started || !log.lines_with("ulimit -l").empty());
 }
 
+// The receiver may grow by twice its budget, and fails if it takes in more of the flood than that.
+TEST(FloodNativelyBetweenProcesses, OfTenTimesTheBudgetRunsUnderACapOnMemory) {
+#ifdef __SANITIZE_ADDRESS__
+    GTEST_SKIP() << "AddressSanitizer holds freed memory back";
+#endif
+    constexpr size_t kSize = 4 * kKiB;
+    constexpr uint64_t kPatterns = 61;
+    const size_t budget = scaled(2 * kMiB, 8 * kMiB, 256 * kMiB);
+    const uint64_t count = 10 * budget / kSize;
+    const Setting setting("FI_IBX_UNEXPECTED_BYTES", std::to_string(budget).c_str());
+    Node sender;
+    Partner receiver(sender, {}, [=](Node& node, fi_addr_t parent, Pipe& pipe) {
+        Bytes buffer(kSize);
+        node.finish(node.send(parent, {}, 0, FI_DELIVERY_COMPLETE));
+        const rlim_t cap = footprint().data_bytes + 2 * budget + 2 * kMiB;
+        const rlimit limit{cap, cap};
+        check_system(setrlimit(RLIMIT_DATA, &limit));
+        pipe.notify();
+        pipe.await();
+        require(node.statistic("unexpected_bytes") > budget / 2, "the flood has used the budget");
+        for (uint64_t number = 0; number < count; ++number) {
+            check(fi_trecv(node.ep(), buffer.data(), kSize, nullptr, parent, 0, kAnyTag, &buffer));
+            require(node.finish(&buffer).tag == number, "messages arrive in order");
+            check_pattern(buffer, number % kPatterns);
+        }
+        pipe.await();
+    });
+    std::vector<Bytes> messages;
+    for (uint64_t seed = 0; seed < kPatterns; ++seed) messages.push_back(pattern(kSize, seed));
+    receiver.await();
+
+    // The receiver posts nothing until all is offered, or the sender has been refused for a while.
+    bool released = false;
+    const auto release = [&] {
+        if (!std::exchange(released, true)) receiver.notify();
+    };
+    for (uint64_t number = 0; number < count; ++number) {
+        const auto start = Clock::now();
+        post([&] {
+            if (number * kSize > budget && Clock::now() > start + 500ms) release();
+            return fi_tsend(sender.ep(), messages[number % kPatterns].data(), kSize, nullptr,
+                            receiver.address, number, nullptr);
+        });
+    }
+    release();
+    for (uint64_t number = 0; number < count; ++number) ASSERT_EQ(sender.next().err, 0);
+    receiver.notify();
+    receiver.join();
+}
+
 // Runs a function in a forked copy of this process, and returns its exit status.
 int in_fork(const std::function<int()>& body) {
     const pid_t pid = check_system(fork());

@@ -123,7 +123,8 @@ Footprint footprint() {
             .threads = count_entries("/proc/self/task"),
             .shared_mappings = matching_lines(read_file("/proc/self/maps"), "-s ").size(),
             .resident_bytes = status_bytes("VmRSS:"),
-            .pinned_bytes = status_bytes("VmPin:")};
+            .pinned_bytes = status_bytes("VmPin:"),
+            .data_bytes = status_bytes("VmData:")};
 }
 
 } // namespace ibx::test

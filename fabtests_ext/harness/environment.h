@@ -64,6 +64,7 @@ struct Footprint {
     size_t shared_mappings;
     size_t resident_bytes;
     size_t pinned_bytes;
+    size_t data_bytes; // as RLIMIT_DATA counts them
 };
 Footprint footprint();
 

@@ -12,7 +12,6 @@ namespace {
 
 constexpr uint16_t kFirstEphemeralPort = 32768;
 constexpr uint16_t kEphemeralPorts = 28232;
-constexpr int kLargestBacklog = 1024;
 
 struct CmEvent : rdma_cm_event {
     // A connect request counts against its listener.
@@ -291,7 +290,7 @@ int rdma_listen(rdma_cm_id* handle, int backlog) {
     CmId& id = id_of(handle);
     if (const int error = call_error(__func__, id, State::bound)) return fail_with(error);
     if (port_is_taken(id, port_of(id.route.addr.src_addr))) return fail_with(EADDRINUSE);
-    id.backlog_left = backlog > 0 ? std::min(backlog, kLargestBacklog) : kLargestBacklog;
+    id.backlog_left = backlog > 0 ? std::min(backlog, limits().backlog) : limits().backlog;
     id.state = State::listening;
     return 0;
 }

@@ -25,6 +25,7 @@ struct Limits {
     int queue_pairs = 1 << 17;
     int queue_entries = 1 << 14;
     int completion_entries = (1 << 22) - 1;
+    int backlog = 1024; // of connection requests, for each listener
 };
 
 Limits limits_of(Personality personality);

@@ -88,6 +88,26 @@ TEST(Crowd, AllConnectToAllAtOnce) {
     EXPECT_EQ(sim::live_objects().queue_pairs, count * (count - 1));
 }
 
+TEST(Crowd, ThatOverflowsABacklogIsRetried) {
+    sim::Config config;
+    config.limits.backlog = 1;
+    const Stage stage(config);
+    Node server;
+    const auto domain = std::make_shared<Domain>(first_info(hints_for({}).get()));
+    std::deque<Node> clients;
+    for (uint64_t tag = 0; tag < 12; ++tag) {
+        Node& client = clients.emplace_back(domain, Options{});
+        client.inject(client.insert(server.name()), {}, tag);
+    }
+    uint64_t retries = 0;
+    for (uint64_t tag = 0; tag < clients.size(); ++tag) {
+        server.finish(server.receive({}, tag));
+        EXPECT_EQ(clients[tag].pending(), 0U);
+        retries += clients[tag].statistic("connect_retries");
+    }
+    EXPECT_GT(retries, 0U);
+}
+
 TEST(LongMessage, IsCutToTheAdaptersLargest) {
     sim::Config config;
     config.limits.message_bytes = long_run() ? kGiB : kMiB;

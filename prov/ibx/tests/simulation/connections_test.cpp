@@ -1,0 +1,51 @@
+// Connections that start and end in an order that only a single thread can force.
+#include "simulation/stage.h"
+
+namespace ibx::simulation {
+namespace {
+
+// Both ask to part. A has no credit left to agree with, and by the time that it has, it wants to stay.
+TEST(Connections, AnAgreementThatWasNeverSentHoldsNothingBack) {
+    for (uint64_t injects = 0; injects < 3; ++injects) {
+        Stage stage;
+        stage.set("FI_IBX_CREDITS", "2");
+        Pair pair;
+        pair.warm_up();
+        pass(100ms);
+        const auto poll = [](Node& node) { fi_cq_read(node.cq.get(), nullptr, 0); };
+
+        for (uint64_t tag = 0; tag < injects; ++tag) pair.a.inject(pair.to_b, {}, tag);
+        check(fi_av_remove(pair.a.av.get(), &pair.to_b, 1, 0));
+        check(fi_av_remove(pair.b.av.get(), &pair.to_a, 1, 0));
+        pair.to_b = pair.a.insert(pair.b.name());
+        poll(pair.a);
+        poll(pair.b);
+        poll(pair.a);
+        ASSERT_NO_THROW(exchange(pair.a, pair.to_b, pair.b, 8)) << "after " << injects << " injects";
+    }
+}
+
+TEST(Connections, ClosingAnEndpointSparesALaterRequestThatHasItsHandle) {
+    const Stage stage;
+    Listener listener;
+    const Address name = listener.name();
+    const auto domain = std::make_shared<Domain>(first_info(hints_for(listener.options).get()));
+    std::map<fid*, std::unique_ptr<Node>> rejected;
+    while (rejected.size() < 100) {
+        const Node client(domain, listener.options);
+        check(fi_connect(client.ep(), &name.storage, nullptr, 0));
+        const Event request = expect_event(listener.eq.get(), FI_CONNREQ);
+        if (rejected.erase(request.info->handle) > 0) {
+            const auto server = listener.endpoint_for(request);
+            check(fi_accept(server->ep(), nullptr, 0));
+            expect_event(client.eq.get(), FI_CONNECTED);
+            return;
+        }
+        rejected[request.info->handle] = listener.endpoint_for(request);
+        check(fi_reject(listener.pep.get(), request.info->handle, nullptr, 0));
+    }
+    GTEST_SKIP() << "the allocator never reused a handle";
+}
+
+} // namespace
+} // namespace ibx::simulation
