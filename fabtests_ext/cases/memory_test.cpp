@@ -237,6 +237,7 @@ void stream_until(const std::atomic<bool>& stop, Pair& pair, std::atomic<uint64_
 }
 
 int talk_from_fork() {
+    const Setting no_direct_peer("IBX_TEST_PEER_LINK", nullptr); // a fork can use the proxy, but not verbs
     const LogCapture log;
     try {
         Pair own;
