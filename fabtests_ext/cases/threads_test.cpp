@@ -66,6 +66,7 @@ TEST(Threads, OpenUseAndCloseObjectsOfOneDomainTogether) {
 }
 
 TEST(Threads, EachOpenADomainOfTheirOwn) {
+    const Setting no_direct_peer("IBX_TEST_PEER_LINK", nullptr); // threads share FI_IBX_LINK
     in_threads(4, [](size_t index) {
         for (size_t turn = 0; turn < scaled(1, 4, 200); ++turn) {
             Pair pair({.type = index % 2 == 0 ? FI_EP_RDM : FI_EP_MSG});
