@@ -195,8 +195,6 @@ TEST_F(Connection, ATakenAddressIsRefusedAndAFreeOneCanBeSet) {
 }
 
 TEST_F(Connection, AClientConnectsFromThePortThatItWasGiven) {
-    if (variable("FI_IBX_LINK") == "proxy")
-        GTEST_SKIP() << "the daemon chooses the ports that it connects from";
     Address own = vacated_address(kConnected);
     check(fi_setname(&client.ep()->fid, &own.storage, own.size()));
     const auto server = connect(client, listener, name);
