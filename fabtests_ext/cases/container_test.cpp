@@ -4,6 +4,7 @@
 
 #include <dirent.h>
 #include <fcntl.h>
+#include <linux/securebits.h>
 #include <sched.h>
 #include <sys/mount.h>
 #include <sys/prctl.h>
@@ -183,6 +184,24 @@ TEST(UsersOnShmInSeparateProcesses, DoNotReachEachOther) {
     other.notify();
     other.join();
     EXPECT_EQ(node.statistic("shm_frames"), 0U);
+}
+
+TEST(UsersOnVerbsInSeparateProcesses, UseTheAdapterAsTheyCannotShareMemory) {
+    if (getuid() != 0) GTEST_SKIP() << "only root can start another user's process";
+    const Setting link("FI_IBX_LINK", "auto");
+    Node node;
+    Child other([](Pipe& pipe) {
+        // Only the user who opened an adapter may use it, so the provider loads later, with root's rights.
+        check_system(prctl(PR_SET_SECUREBITS, SECBIT_NO_SETUID_FIXUP));
+        check_system(setuid(65534));
+        Node node;
+        echo(node, meet(node, pipe), pipe);
+    });
+    round_trip(node, meet(node, other), kLarge);
+    EXPECT_GT(node.statistic("verbs_frames"), 0U);
+    EXPECT_EQ(node.statistic("shm_frames"), 0U);
+    other.notify();
+    other.join();
 }
 
 } // namespace
