@@ -92,9 +92,9 @@ private:
 };
 
 TEST(CutCable, FailsOperationsInTimeAndCarriesDataOnceMended) {
-    constexpr auto kPeerTimeout = 7s;
+    constexpr auto kPeerTimeout = 13s;
     constexpr uint64_t kNeverSent = 1000;
-    const Setting timeout("FI_IBX_PEER_TIMEOUT", "7s");
+    const Setting timeout("FI_IBX_PEER_TIMEOUT", "13s");
     const Setting closing("FI_IBX_CLOSE_TIMEOUT", "100ms");
     Side idle;
     Side busy;
@@ -117,7 +117,7 @@ TEST(CutCable, FailsOperationsInTimeAndCarriesDataOnceMended) {
               busy.read(busy.peer, bytes, remote), busy.write(busy.peer, bytes, remote)}) {
             doomed.emplace_back(&busy, operation);
         }
-        Trickle trickles[] = {{slow, 100ms}, {slower, 220ms}};
+        Trickle trickles[] = {{slow, 100ms}, {slower, 480ms}};
         wait_until("every operation has ended", [&] {
             if (slow.pending() == 0) trickles[0].drip();
             if (slower.pending() == 0) trickles[1].drip();
