@@ -19,5 +19,8 @@ set(with_daemon ${CMAKE_CURRENT_SOURCE_DIR}/with-daemon)
 set(blackbox IBX_TEST_NEEDS_TRAFFIC=1 $<TARGET_FILE:ibx_blackbox> --gtest_brief=1)
 add_proxy_test(daemon native proxy_test --gtest_brief=1 --gtest_filter=-*OnSoftRoce.*)
 add_proxy_test(blackbox native ${with_daemon} $<TARGET_FILE:ibx_proxyd_on_sim> env ${blackbox})
+add_proxy_test(slow_start native env IBX_TEST_DAEMON=$<TARGET_FILE:ibx_proxyd_on_sim>
+    ${with_daemon} ${CMAKE_CURRENT_SOURCE_DIR}/slow-daemon
+    env ${blackbox} --gtest_filter=MessagesBetweenProcesses.*)
 add_proxy_test(soft_roce verbs ${PROJECT_SOURCE_DIR}/scripts/guest
     "${CMAKE_CURRENT_SOURCE_DIR}/in-guest ${PROJECT_BINARY_DIR}")
