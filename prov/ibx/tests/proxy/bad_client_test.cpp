@@ -1,5 +1,7 @@
 // Clients that break the proxy protocol lose their own connection and nothing else.
 
+#include <unistd.h>
+
 #include "daemon_process.h"
 #include "harness/harness.h"
 #include "link/proxy/daemon_socket.h"
@@ -12,6 +14,12 @@ using namespace ibx;
 using proxy::Order;
 using proxy::Record;
 
+int next_error(const shm::Socket& socket, const Settings& settings) {
+    proxy::Reply reply;
+    proxy::await_packet(socket, std::as_writable_bytes(std::span(&reply, 1)), settings);
+    return reply.error;
+}
+
 class BadClient : public testing::Test {
 protected:
     BadClient() { bystanders.warm_up(); }
@@ -20,9 +28,7 @@ protected:
     int error_for(Bytes packet) const {
         const shm::Socket socket = proxy::dial_daemon(settings);
         socket.send(packet, {});
-        proxy::Reply reply;
-        proxy::await_packet(socket, std::as_writable_bytes(std::span(&reply, 1)), settings);
-        return reply.error;
+        return next_error(socket, settings);
     }
 
     // Rings to a peer that the client's own listener accepts, once the daemon has said that they are up.
@@ -174,6 +180,30 @@ TEST_F(BadClient, ClaimingToWriteIntoTheDaemonDoesNotMakeItWait) {
     EXPECT_LT(daemon.sleeps() - before, 50U);
 }
 
+TEST_F(BadClient, ItsUnansweredConnectsHoldUpNoOtherProcess) {
+    constexpr size_t kConnectsInFlight = 64; // all that a verbs link allows
+    const Port port = proxy_driver().ports(settings).front();
+    const auto listener = proxy_driver().listen(port.addresses.front(), settings);
+    const auto link = proxy_driver().open(port, settings);
+    std::vector<ConnectionHandle> stuck(kConnectsInFlight);
+    for (ConnectionHandle& each : stuck)
+        each = link->connect(port.addresses.front(), listener->address(), greeting.bytes());
+    std::vector<std::unique_ptr<Request>> unanswered;
+    test::wait_until("all the requests have come", [&] {
+        link->service(now());
+        if (auto request = listener->next()) unanswered.push_back(std::move(request));
+        return unanswered.size() == stuck.size();
+    });
+
+    test::Child([](test::Pipe&) { test::Pair().warm_up(); }).join();
+}
+
+TEST_F(BadClient, RefusalsDoNotFloodTheLog) {
+    for (int i = 0; i < 100; ++i)
+        EXPECT_EQ(error_for(proxy::bytes_of(Order{.kind = Order::Kind(9)})), EPROTO);
+    EXPECT_EQ(log.lines_with("refused process").size(), 20U);
+}
+
 TEST_F(BadClient, AFlushFromOneThatDoesNotReadLetsTheDaemonSleep) {
     shm::ShmLink rings(settings, LinkKind::proxy);
     const ConnectionHandle connection = connect(rings);
@@ -185,6 +215,50 @@ TEST_F(BadClient, AFlushFromOneThatDoesNotReadLetsTheDaemonSleep) {
     const size_t before = daemon.sleeps();
     usleep(500'000);
     EXPECT_LT(daemon.sleeps() - before, 50U);
+}
+
+TEST(SilentClient, LosesItsPlaceAfterTheConnectTimeout) {
+    const test::Setting timeout("FI_IBX_CONNECT_TIMEOUT", "1s");
+    const test::DaemonProcess daemon({"--max-clients", "1"});
+    const test::Setting patience("FI_IBX_CONNECT_TIMEOUT", "20s");
+    const Settings settings = Settings::from_environment();
+    const Address address = proxy_driver().ports(settings).front().addresses.front();
+    auto listener = proxy_driver().listen(address, settings);
+
+    const shm::Socket without_order = proxy::dial_daemon(settings),
+                      without_rings = proxy::dial_daemon(settings);
+    proxy::ask(without_rings,
+               {.kind = Order::Kind::connect,
+                .local = shm::encode(address),
+                .remote = shm::encode(address),
+                .greeting = proxy::Greeting("hello")},
+               settings);
+    EXPECT_EQ(next_error(without_order, settings), FI_ETIMEDOUT);
+    EXPECT_EQ(next_error(without_rings, settings), FI_ETIMEDOUT);
+
+    // A listener has nothing to say, and keeps its port.
+    const shm::Socket rival = proxy::dial_daemon(settings);
+    proxy::send_order(rival, {.kind = Order::Kind::listen, .local = shm::encode(listener->address())});
+    EXPECT_EQ(next_error(rival, settings), FI_EADDRINUSE);
+    const size_t fds = daemon.fds();
+    listener.reset();
+    test::wait_until("the daemon lets go", [&] { return daemon.fds() < fds; });
+    test::Child([](test::Pipe&) { test::Pair().warm_up(); }).join();
+}
+
+TEST(UnservedUser, DoesNotFloodTheLog) {
+    if (geteuid() != 0) GTEST_SKIP() << "changing user needs root";
+    const test::LogCapture log;
+    const test::DaemonProcess daemon({"--allow-user", "12345"});
+    test::Child([](test::Pipe&) {
+        const Settings settings = Settings::from_environment();
+        test::check_system(seteuid(65534));
+        for (int i = 0; i < 100; ++i)
+            EXPECT_EQ(next_error(proxy::dial_daemon(settings), settings), FI_EACCES);
+        test::check_system(seteuid(0));
+    }).join();
+    EXPECT_EQ(log.lines_with("is not served").size(), 20U);
+    EXPECT_EQ(log.lines_with("no more such lines").size(), 1U);
 }
 
 } // namespace

@@ -181,7 +181,7 @@ TEST(Daemon, ServesOnlyTheUsersItIsToldTo) {
 }
 
 TEST(Daemon, RefusesPastEachLimitAndNamesIt) {
-    for (const auto& [option, value] : {std::pair{"--max-connections", "5"}, {"--max-memory", "11MiB"}}) {
+    for (const auto& [option, value] : {std::pair{"--max-connections", "5"}, {"--max-memory", "15MiB"}}) {
         const DaemonProcess daemon({option, value});
         const LogCapture log;
         Node third;
@@ -197,6 +197,44 @@ TEST(Daemon, RefusesPastEachLimitAndNamesIt) {
     const Node first;
     Child([](Pipe&) { EXPECT_EQ(get_info_result(), -FI_ENODATA); }).join();
     EXPECT_FALSE(log.lines_with("--max-clients").empty());
+}
+
+TEST(Daemon, CountsAClientsVerbsLinkAsItsMemory) {
+    const DaemonProcess daemon({"--max-memory", "7MiB"}); // enough for a connection alone
+    const LogCapture log;
+    Node node;
+    const Partner partner(node, {}, echo_for_ever);
+    const Bytes message(8);
+    EXPECT_EQ(node.outcome(node.send(partner.address, message, 1)).err, FI_ENOSPC);
+    EXPECT_FALSE(log.lines_with("--max-memory").empty());
+}
+
+TEST(Daemon, OneUserCannotTakeEveryPlace) {
+    if (geteuid() != 0) GTEST_SKIP() << "changing user needs root";
+    const std::vector<std::string> ways[] = {
+        {"--allow-user", "65534", "--allow-user", "12345", "--max-clients", "4"},
+        {"--allow-user", "65534", "--max-user-clients", "3"},
+    };
+    for (const auto& arguments : ways) {
+        const LogCapture log;
+        const DaemonProcess daemon(arguments);
+        const auto hold_a_place = [](Pipe& pipe) {
+            const Node node;
+            pipe.notify();
+            pipe.await();
+        };
+        const Node first;
+        Child second(hold_a_place), third(hold_a_place);
+        second.await();
+        third.await();
+        Child([](Pipe&) {
+            EXPECT_EQ(get_info_result(), -FI_ENODATA);
+            check_system(seteuid(kNobody));
+            EXPECT_EQ(get_info_result(), 0);
+            check_system(seteuid(0));
+        }).join();
+        EXPECT_FALSE(log.lines_with("--max-user-clients").empty());
+    }
 }
 
 // An endpoint that only dials holds nothing in the daemon, so its process can lose its place meanwhile.

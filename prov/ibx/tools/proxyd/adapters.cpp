@@ -22,4 +22,12 @@ std::shared_ptr<Adapter> Adapters::share(const std::string& device, unsigned por
     fail(FI_ENODEV, "the daemon finds no adapter ", quote(device), "; run ibx_info --check beside it");
 }
 
+std::set<Adapters::PortName> Adapters::in_use() const {
+    std::set<PortName> names;
+    for (const auto& [name, adapter] : opened_) {
+        if (!adapter.expired()) names.insert(name);
+    }
+    return names;
+}
+
 } // namespace ibx::proxyd

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <map>
+#include <set>
 
 #include "loop.h"
 
@@ -22,18 +23,22 @@ private:
     bool failed_ = false;
 };
 
-// An adapter is open only while connections use it. Its failure ends them all, so the next one opens it
-// afresh.
+// One client's verbs links. They are its own, since a link's connections share its send budget and its
+// connects in flight. A link is open only while connections use it. Its failure ends them all, so the next
+// one opens it afresh.
 class Adapters {
 public:
+    using PortName = std::pair<std::string, unsigned>; // a device and a port's number
+
     Adapters(Loop& loop, const Settings& settings) : loop_(loop), settings_(settings) {}
 
     std::shared_ptr<Adapter> share(const std::string& device, unsigned port_number); // throws Failure
+    std::set<PortName> in_use() const;
 
 private:
     Loop& loop_;
     const Settings& settings_;
-    std::map<std::pair<std::string, unsigned>, std::weak_ptr<Adapter>> opened_;
+    std::map<PortName, std::weak_ptr<Adapter>> opened_;
 };
 
 } // namespace ibx::proxyd

@@ -4,7 +4,6 @@
 #include "link/shm/shm_link.h"
 #include "link/verbs/wire.h"
 #include "support/failure.h"
-#include "support/log.h"
 
 namespace ibx::proxyd {
 namespace {
@@ -15,7 +14,12 @@ using proxy::Order;
 // Sockets that have yet to say what they want, or that are about to be told of a limit.
 constexpr size_t kSpareConversations = 64;
 
+constexpr const char* kSilence = "nothing came within the daemon's FI_IBX_CONNECT_TIMEOUT";
+
 constexpr uint16_t kFirstUnprivilegedPort = 1024;
+
+// A verbs link's completion queue, its shared receive queue and its first buffers.
+constexpr size_t kMemoryPerLink = 4 << 20;
 
 // The most that one connection can come to hold: its rings, the client's requests, a full send queue, and
 // a window of the peer's frames. With private receive buffers, that window is there twice.
@@ -28,9 +32,8 @@ size_t memory_per_connection(const Settings& settings) {
 
 } // namespace
 
-void send_refusal(const shm::Socket& socket, const std::exception& cause) noexcept try {
-    socket.send(
-        bytes_of(proxy::Reply{.error = uint16_t(code_of(cause)), .reason = proxy::Reason(cause.what())}), {});
+void send_refusal(const shm::Socket& socket, int error, const char* reason) noexcept try {
+    socket.send(bytes_of(proxy::Reply{.error = uint16_t(error), .reason = proxy::Reason(reason)}), {});
 } catch (const std::exception&) {
     // The client is not reading, so the hang-up must do.
 }
@@ -39,14 +42,20 @@ void send_refusal(const shm::Socket& socket, const std::exception& cause) noexce
 void Client::check_limits(const Order& order) const {
     const Options& options = around_.options;
     size_t listeners = 0, connections = relays_.size();
+    std::set<Adapters::PortName> links = adapters_.in_use();
     for (const Conversation& each : conversations_) {
-        if (each.order) ++(each.order->kind == Order::Kind::listen ? listeners : connections);
+        if (!each.order) continue;
+        const bool listens = each.order->kind == Order::Kind::listen;
+        ++(listens ? listeners : connections);
+        if (!listens) links.emplace(each.order->device.text(), each.order->port_number);
     }
     if (listeners + connections > options.most_connections) {
         fail(FI_ENOSPC, "a process may have ", options.most_connections,
              " connections and listeners; raise the daemon's --max-connections");
     }
-    if (const size_t most = options.most_memory / memory_per_connection(around_.settings); connections > most)
+    const size_t for_connections =
+        options.most_memory - std::min(options.most_memory, links.size() * kMemoryPerLink);
+    if (const size_t most = for_connections / memory_per_connection(around_.settings); connections > most)
         fail(FI_ENOSPC, "a process has memory for ", most, " connections; raise the daemon's --max-memory");
     const uint16_t port = order.kind == Order::Kind::accept ? 0 : decode(order.local).port();
     if (port != 0 && port < kFirstUnprivilegedPort)
@@ -67,6 +76,26 @@ Client::Conversation& Client::converse(shm::Socket& socket) {
     return conversation;
 }
 
+void Client::await_packet(Conversation& conversation) {
+    conversation.deadline = now() + around_.settings.connect_timeout;
+    next_deadline_ = std::min(next_deadline_, conversation.deadline);
+}
+
+TimePoint Client::expire(TimePoint now) noexcept {
+    if (now < next_deadline_) return next_deadline_;
+    next_deadline_ = kNever;
+    conversations_.remove_if([&](const Conversation& each) {
+        if (now < each.deadline) {
+            next_deadline_ = std::min(next_deadline_, each.deadline);
+            return false;
+        }
+        around_.refusals.error("closed a socket of process ", process_.pid, ": ", kSilence);
+        send_refusal(each.socket, FI_ETIMEDOUT, kSilence);
+        return true;
+    });
+    return next_deadline_;
+}
+
 void Client::hear(Conversation& conversation) noexcept {
     try {
         // A listening client has nothing more to say, so this is its hang-up.
@@ -76,8 +105,8 @@ void Client::hear(Conversation& conversation) noexcept {
     } catch (const std::exception& caught) {
         // A port that is taken and a connect that was called off are everyday events.
         if (code_of(caught) != FI_EADDRINUSE && code_of(caught) != FI_ECONNREFUSED)
-            log::error("refused process ", process_.pid, ": ", caught.what());
-        if (conversation.socket) send_refusal(conversation.socket, caught);
+            around_.refusals.error("refused process ", process_.pid, ": ", caught.what());
+        if (conversation.socket) send_refusal(conversation.socket, code_of(caught), caught.what());
     }
     conversations_.remove_if([&](const Conversation& each) { return &each == &conversation; });
 }
@@ -114,6 +143,7 @@ void Client::list_ports(const Conversation& conversation) const {
 }
 
 void Client::listen(Conversation& conversation) {
+    conversation.deadline = kNever;
     conversation.listener = verbs_driver().listen(decode(conversation.order->local), around_.settings);
     conversation.listener_watch.emplace(around_.loop, conversation.listener->fd(),
                                         [this, &conversation] { pass_requests_on(conversation); });
@@ -132,12 +162,13 @@ void Client::pass_requests_on(Conversation& listening) noexcept {
             converse(own_end).request = std::move(request);
             listening.socket.send(bytes_of(call), std::array{clients_end.fd()});
         } catch (const std::exception& caught) {
-            log::error("dropped a request for process ", process_.pid, ": ", caught.what());
+            around_.refusals.error("dropped a request for process ", process_.pid, ": ", caught.what());
         }
     }
 }
 
-void Client::invite_rings(const Conversation& conversation) {
+void Client::invite_rings(Conversation& conversation) {
+    await_packet(conversation);
     if (!rings_) {
         rings_.emplace(around_.loop, std::make_unique<shm::ShmLink>(around_.settings, LinkKind::proxy),
                        Loop::DrivenLink::Side::client);
@@ -155,8 +186,7 @@ bool Client::start_relay(Conversation& conversation) {
 
     const Order& order = *conversation.order;
     try {
-        const std::shared_ptr<Adapter> adapter =
-            around_.adapters.share(order.device.text(), order.port_number);
+        const std::shared_ptr<Adapter> adapter = adapters_.share(order.device.text(), order.port_number);
         const Loop::DrivenLink& link = adapter->link();
         const Bytes greeting = order.greeting.bytes();
         relay.join(adapter, conversation.request

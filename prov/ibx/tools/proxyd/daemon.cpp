@@ -5,7 +5,6 @@
 #include <csignal>
 
 #include "support/failure.h"
-#include "support/log.h"
 
 namespace ibx::proxyd {
 namespace {
@@ -23,7 +22,7 @@ UniqueFd catch_termination() {
 
 // Closing a socket with a packet unread would reset it, and the caller would never see the reason.
 void turn_away(const shm::Socket& caller, const std::exception& cause) {
-    send_refusal(caller, cause);
+    send_refusal(caller, code_of(cause), cause.what());
     shutdown(caller.fd(), SHUT_RD);
     caller.discard_nudges();
 }
@@ -35,8 +34,7 @@ Daemon::Daemon(const Options& options, const Settings& settings)
       signals_(catch_termination()),
       signal_watch_(loop_, signals_.get(), [this] { loop_.stop(); }),
       door_(options),
-      adapters_(loop_, settings),
-      surroundings_{options, settings, loop_, adapters_} {}
+      surroundings_{options, settings, loop_, client_refusals_} {}
 
 Client& Daemon::client_for(const Process& process) {
     const Options& options = surroundings_.options;
@@ -44,12 +42,18 @@ Client& Daemon::client_for(const Process& process) {
         fail(FI_EACCES, "user ", process.user, " is not served; start the daemon with --allow-user ",
              process.user);
     }
+    size_t of_same_user = 0;
     for (Client& client : clients_) {
         if (client.process() == process) return client;
+        of_same_user += client.process().user == process.user;
     }
     if (clients_.size() >= options.most_clients) {
         fail(FI_ENOSPC, "all ", options.most_clients,
              " places for processes are taken; raise the daemon's --max-clients");
+    }
+    if (of_same_user >= options.most_clients_per_user) {
+        fail(FI_ENOSPC, "a user may have ", options.most_clients_per_user,
+             " processes served; raise the daemon's --max-user-clients");
     }
     return clients_.emplace_back(surroundings_, process);
 }
@@ -60,7 +64,7 @@ void Daemon::admit() noexcept {
         caller = door_.socket().accept();
         if (caller) client_for(Process::calling(caller)).add(caller);
     } catch (const std::exception& caught) {
-        log::error("refused a caller: ", caught.what());
+        door_refusals_.error("refused a caller: ", caught.what());
         if (caller) return turn_away(caller, caught);
         door_watch_.reset(); // out of descriptors; the caller waits in the backlog
         door_opens_ = now() + 1s;
@@ -81,6 +85,8 @@ TimePoint Daemon::tidy(TimePoint now) noexcept {
     if (any_finished) {
         for (Client& client : clients_) client.forget_finished_relays();
     }
+    TimePoint next = kNever;
+    for (Client& client : clients_) next = std::min(next, client.expire(now));
     clients_.remove_if([](const Client& client) { return client.holds_nothing(); });
 
     try {
@@ -89,7 +95,7 @@ TimePoint Daemon::tidy(TimePoint now) noexcept {
     } catch (const std::exception&) {
         door_opens_ = now + 1s;
     }
-    return !unsettled_.empty() ? now + 1ms : door_watch_ ? kNever : door_opens_;
+    return std::min(next, !unsettled_.empty() ? now + 1ms : door_watch_ ? kNever : door_opens_);
 }
 
 } // namespace ibx::proxyd

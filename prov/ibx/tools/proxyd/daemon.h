@@ -25,7 +25,8 @@ private:
     Door door_;
     std::optional<Loop::Watch> door_watch_;
     TimePoint door_opens_{};
-    Adapters adapters_;
+    RationedLog door_refusals_; // apart, so that strangers cannot crowd out the lines about clients
+    RationedLog client_refusals_;
     Surroundings surroundings_;
     List<Relay> unsettled_;
     std::list<Client> clients_;

@@ -18,6 +18,7 @@ Carries the RDMA traffic of processes that run with FI_IBX_LINK=proxy.
   --socket PATH          listen here (default: %s, from FI_IBX_PROXY_SOCKET)
   --allow-user USER      serve this user too, by name or number; may be repeated
   --max-clients N        processes served at once (default: %zu)
+  --max-user-clients N   those of one user (default: all, or three quarters with several --allow-user)
   --max-connections N    connections and listeners of each process (default: %zu)
   --max-memory SIZE      memory that each process can make the daemon hold (default: %zuGiB)
   --spin MICROSECONDS    how long to poll in vain before sleeping (default: %zu)
@@ -29,6 +30,7 @@ constexpr option kOptions[] = {
     {"socket", required_argument, nullptr, 's'},
     {"allow-user", required_argument, nullptr, 'u'},
     {"max-clients", required_argument, nullptr, 'p'},
+    {"max-user-clients", required_argument, nullptr, 'U'},
     {"max-connections", required_argument, nullptr, 'c'},
     {"max-memory", required_argument, nullptr, 'm'},
     {"spin", required_argument, nullptr, 'n'},
@@ -56,9 +58,15 @@ void apply(Options& options, int letter, const std::string& value) {
     if (letter == 's') options.socket = value;
     if (letter == 'u') options.users.push_back(parse_user(value));
     if (letter == 'p') options.most_clients = parse_size(value, 1);
+    if (letter == 'U') options.most_clients_per_user = parse_size(value, 1);
     if (letter == 'c') options.most_connections = parse_size(value, 1);
     if (letter == 'm') options.most_memory = parse_size(value, 1);
     if (letter == 'n') options.spin = std::chrono::microseconds(parse_size(value, 0, UINT32_MAX));
+}
+
+// No places are kept back for the daemon's own user, who is the first.
+size_t default_clients_per_user(const Options& options) {
+    return options.most_clients - (options.users.size() > 2 ? options.most_clients / 4 : 0);
 }
 
 } // namespace
@@ -79,6 +87,7 @@ std::optional<Options> Options::parse(int argc, char** argv, const std::string& 
         }
     }
     if (optind < argc) fail(FI_EINVAL, "unexpected argument ", quote(argv[optind]), "; see --help");
+    if (options.most_clients_per_user == 0) options.most_clients_per_user = default_clients_per_user(options);
     return options;
 }
 
