@@ -81,7 +81,7 @@ struct FrameFlags {
 // A frame that is built before the link is asked for room.
 struct ShortFrame {
     uint64_t headroom; // the link's own
-    std::byte bytes[56];
+    std::byte bytes[88];
     size_t size; // at least 16
 };
 

@@ -15,8 +15,11 @@ namespace ibx {
     if (size >= 8 && size <= 16) [[likely]] {
         std::memcpy(out, in, 8);
         std::memcpy(out + size - 8, in + size - 8, 8);
-    } else if (size > 32) {
+    } else if (size > 64) {
         std::memcpy(out, in, size);
+    } else if (size > 32) {
+        std::memcpy(out, in, 32);
+        std::memcpy(out + size - 32, in + size - 32, 32);
     } else if (size > 16) {
         std::memcpy(out, in, 16);
         std::memcpy(out + size - 16, in + size - 16, 16);

@@ -84,16 +84,24 @@ void on_frame(Peer& peer, FrameReader frame) {
     for (const LinkEvent& event : events) {
         auto* peer = static_cast<Peer*>(event.connection->owner);
         if (!peer) continue; // closed earlier in this batch
-        const bool is_frame = event.kind == LinkEvent::Kind::frame;
-        if (!is_frame || !receive_express(*peer, {event.frame, event.size})) [[unlikely]]
-            on_event(*peer, event);
+        if (event.kind == LinkEvent::Kind::frame) [[likely]] {
+            const Bytes frame(event.frame, event.size);
+            if (receive_short_inject(*peer, frame) || receive_express(*peer, frame)) continue;
+        }
+        on_event(*peer, event);
     }
+}
+
+// Apart, so that dispatch_one() need save no register for the look-up.
+[[gnu::noinline]] void Engine::dispatch_among_hashed(const LinkEvent& event, Peer& peer) noexcept {
+    if (!receive_short_inject(peer, {event.frame, event.size})) dispatch({&event, 1});
 }
 
 void Engine::dispatch_one(const LinkEvent& event) noexcept {
     auto* peer = static_cast<Peer*>(event.connection->owner);
     if (!peer) return;
     if (event.kind == LinkEvent::Kind::frame) [[likely]] {
+        if (peer->endpoint.inbox(true).posted.has_hashed()) return dispatch_among_hashed(event, *peer);
         if (receive_short_inject(*peer, {event.frame, event.size})) return;
     } else if (event.kind == LinkEvent::Kind::transferred) {
         return on_transferred(*event.transfer);

@@ -91,6 +91,7 @@ private:
     static std::vector<OpenLink> open_links(const Options& options);
     static void dispatch(std::span<const LinkEvent> events) noexcept;
     static void dispatch_one(const LinkEvent& event) noexcept;
+    static void dispatch_among_hashed(const LinkEvent& event, Peer& peer) noexcept;
     void flush_listed_peers() noexcept;
     Link& activate(Link& link);
     void sweep(TimePoint now) noexcept;

@@ -78,7 +78,8 @@ inline CompletionQueue::Entry entry_of(const Operation& receive, const wire::Env
 }
 
 // The same for the case that latency depends on: a short tagged inject, whose receive is reported only to
-// a caller who is reading the queue now. That takes no call. No tagged receive has FI_MULTI_RECV.
+// a caller who is reading the queue now. That takes no call unless receives are hashed. No tagged receive has
+// FI_MULTI_RECV.
 [[gnu::always_inline]] inline bool receive_short_inject(Peer& peer, Bytes frame) {
     Endpoint& endpoint = peer.endpoint;
     const size_t length = frame.size() - sizeof(wire::Envelope);
@@ -89,8 +90,7 @@ inline CompletionQueue::Entry entry_of(const Operation& receive, const wire::Env
     if (!wire::same_but_for(wire::kHasData, header, usual)) return false;
 
     const auto tag = reader.take<uint64_t>();
-    const PostedReceives& posted = endpoint.inbox(true).posted;
-    Operation* receive = posted.has_hashed() ? nullptr : posted.find_at_once(tag, peer);
+    Operation* receive = endpoint.inbox(true).posted.find_at_once(tag, peer);
     CompletionQueue* queue = endpoint.receive_queue;
     if (!receive || length > receive->buffer.front().size || !(receive->flags & FI_COMPLETION) || !queue ||
         !queue->takes_directly()) {

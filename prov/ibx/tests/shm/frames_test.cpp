@@ -102,6 +102,18 @@ TEST(Frames, EitherSidesCreditsLimitWhatIsInFlight) {
     EXPECT_EQ(near.send_until_refused(8), 3U);
 }
 
+// As when each batch is answered by one ack.
+TEST(Frames, ComeInBatchesEvenIfEachIsAnswered) {
+    Host left, right;
+    auto [near, far] = join(left, right);
+    for (int frame = 0; frame < 20; ++frame) ASSERT_TRUE(near.try_send(8, 0));
+    for (int round = 0; round < 2; ++round) {
+        ASSERT_TRUE(far.try_send(8, 0));
+        right.poll();
+    }
+    EXPECT_EQ(far.frames.size(), 20U);
+}
+
 TEST(Frames, StayValidAfterCloseUntilTheNextPoll) {
     Host left, right;
     auto [near, far] = join(left, right);

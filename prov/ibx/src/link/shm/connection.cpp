@@ -13,21 +13,14 @@ namespace {
 // docs/links-shm.md has the measurements behind these.
 constexpr size_t kStreamFrame = 16 << 10;
 constexpr size_t kEagerLimit = 256 << 10;
-constexpr size_t kEagerLimitBelowDirect = 6 << 10;
+constexpr size_t kEagerLimitBelowDirect = 12 << 10;
 constexpr size_t kSplitLimit = 32 << 10;
 
-// How long the peer's pulse is watched, and how long the verdict holds.
-constexpr Duration kPulseWatch = std::chrono::microseconds(1);
-constexpr Duration kPulseVerdictHolds = std::chrono::microseconds(3);
-
-// AMD's processors stream frames at least as fast as the kernel copies for both processes.
-bool direct_copies_pay() {
-#ifdef __x86_64__
-    return !__builtin_cpu_is("amd");
-#else
-    return true;
-#endif
+// A twentieth or less of the copy's time, since a sender whose cache is cold is slow to reach its next poll.
+Duration pulse_watch_for(size_t size) {
+    return std::chrono::microseconds(std::clamp<size_t>(size >> 18, 1, 100));
 }
+constexpr Duration kPulseVerdictHolds = std::chrono::microseconds(3);
 
 Lane& lane_read_by(Side side, const Mapping& segment) {
     return *reinterpret_cast<Lane*>(segment.data() + lane_offset(side));
@@ -140,10 +133,9 @@ void ShmConnection::commit(FrameFlags) noexcept {
 }
 
 bool ShmConnection::send(ShortFrame& frame) noexcept {
-    static_assert(sizeof frame.bytes == sizeof Slot::frame);
-    if (writer_.reader_attention() == Attention::closed || !writer_.has_slot()) [[unlikely]]
+    static_assert(sizeof frame.bytes <= kMaxPairedFrame);
+    if (writer_.reader_attention() == Attention::closed || !writer_.put(frame.bytes, frame.size)) [[unlikely]]
         return Connection::send(frame);
-    writer_.put(frame.bytes, frame.size);
     if (writer_.reader_attention() == Attention::parked) [[unlikely]]
         ring_peer();
     return true;
@@ -169,14 +161,14 @@ bool ShmConnection::gains_by_splitting(size_t size) noexcept {
     do {
         peer_polls_ = direct_.peer_is_writing() || peer_doorbell_.pulse() != pulse;
         pulse_taken_ = now();
-    } while (!peer_polls_ && pulse_taken_ - start < kPulseWatch);
+    } while (!peer_polls_ && pulse_taken_ - start < pulse_watch_for(size));
     return peer_polls_;
 }
 
 LinkEvent* ShmConnection::poll_with_chores(LinkEvent* events) noexcept {
     using enum LinkEvent::Kind;
     if (std::exchange(up_is_owed_, false)) events = add(events, up);
-    if (state_ == State::open || state_ == State::draining) events = take_frames(events);
+    if (state_ == State::open || state_ == State::draining) events = take_frames(events, false);
     if (state_ == State::open && direct_.busy()) events = advance_transfers(events);
     if (state_ == State::open && writer_.wants_room() && writer_.room_came()) {
         writer_.stop_wanting_room();

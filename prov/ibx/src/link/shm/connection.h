@@ -37,6 +37,8 @@ public:
 
     std::byte* reserve(size_t size) noexcept override;
     void fill(std::byte* to, const std::byte* from, size_t size) noexcept override {
+        // Where the long messages go directly, the rest are too short to gain by bypassing the cache.
+        if (traits.direct_limit == 0) return Connection::fill(to, from, size);
         copier_.copy(to, from, size);
     }
     void commit(FrameFlags flags) noexcept override;
@@ -50,11 +52,12 @@ public:
     std::string describe() const override;
 
     // Takes back the last frames and adds at most kEventsPerPoll events.
-    LinkEvent* poll(LinkEvent* events) noexcept {
-        if (reader_.holds_frames()) release_frames();
+    [[gnu::always_inline]] LinkEvent* poll(LinkEvent* events) noexcept {
+        const bool has_waited = !reader_.holds_frames();
+        if (!has_waited) release_frames();
         if (has_chores_) [[unlikely]]
             return poll_with_chores(events);
-        return take_frames(events);
+        return take_frames(events, has_waited);
     }
 
     // Whether poll() would do nothing. Cheaper and less exact than has_work().
@@ -77,11 +80,12 @@ private:
     // `draining` still delivers the frames that have arrived, and `failing` does not.
     enum class State : uint8_t { dialled, open, draining, failing, down };
 
-    [[gnu::always_inline]] LinkEvent* take_frames(LinkEvent* events) noexcept {
+    [[gnu::always_inline]] LinkEvent* take_frames(LinkEvent* events, bool has_waited) noexcept {
         if (reader_.empty()) return events;
-        writer_.note_arrival();
+        // After a wait in a dialogue, a look at the next slot only delays the answer.
+        const size_t most = writer_.note_arrival() && has_waited ? 1 : kFramesPerPoll;
         constexpr size_t kBytesPerPoll = 64 << 10; // the writer refills these while the next are read
-        const LinkEvent* const end = events + kFramesPerPoll;
+        const LinkEvent* const end = events + most;
         size_t bytes = 0;
         do {
             if (!reader_.take(events->frame, events->size, batch_.spare_for(events))) [[unlikely]]
@@ -89,7 +93,7 @@ private:
             events->connection = this;
             events->kind = LinkEvent::Kind::frame;
             bytes += events++->size;
-        } while (!reader_.empty() && events != end && bytes < kBytesPerPoll);
+        } while (events != end && bytes < kBytesPerPoll && !reader_.empty());
         return events;
     }
 

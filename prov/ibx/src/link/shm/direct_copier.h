@@ -8,6 +8,15 @@
 
 namespace ibx::shm {
 
+// AMD's processors stream frames at least as fast as the kernel copies for both processes.
+inline bool direct_copies_pay() {
+#ifdef __x86_64__
+    return !__builtin_cpu_is("amd");
+#else
+    return true;
+#endif
+}
+
 // Has the kernel carry out one connection's transfers, in order, a bounded piece at a time. Short
 // transfers share a system call.
 //

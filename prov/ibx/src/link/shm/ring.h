@@ -159,7 +159,7 @@ public:
             reserved_ = size;
             return lane_.ring.slots[at_.index].frame;
         }
-        if (!suits_pair(size) || in_flight() + 2 > window_) return nullptr;
+        if (!has_pair_for(size)) return nullptr;
         reserved_ = size | uint32_t{kPaired} << 16;
         return staged_.bytes();
     }
@@ -170,28 +170,35 @@ public:
         const SlotHeader header{at_.lap, static_cast<uint16_t>(reserved_),
                                 static_cast<uint16_t>(reserved_ >> 16)};
         if (header.bulk_line == kPaired) [[unlikely]]
-            fill_pair(slot);
+            fill_pair(slot, staged_.bytes(), sizeof staged_);
         publish(slot, header);
     }
 
-    // Reserves, fills and commits a frame of 16 bytes or more, when has_slot().
-    void put(const std::byte* frame, size_t size) {
-        constexpr size_t kStep = 16;
+    // Reserves, fills and commits a frame of 16 bytes or more. False if it cannot go in slots now.
+    [[gnu::always_inline]] bool put(const std::byte* frame, size_t size) {
         Slot& slot = lane_.ring.slots[at_.index];
-        reserved_ = size;
-        std::memcpy(slot.frame, frame, kStep);
-        if (size > 2 * kStep) std::memcpy(slot.frame + kStep, frame + kStep, kStep);
-        if (size > 3 * kStep) std::memcpy(slot.frame + 2 * kStep, frame + 2 * kStep, kStep);
-        std::memcpy(slot.frame + size - kStep, frame + size - kStep, kStep);
-        publish(slot, {at_.lap, static_cast<uint16_t>(size)});
+        if (size <= sizeof slot.frame) [[likely]] {
+            if (!has_slot()) return false;
+            reserved_ = size;
+            copy_exactly(slot.frame, frame, size);
+            publish(slot, {at_.lap, static_cast<uint16_t>(size)});
+            return true;
+        }
+        if (!has_pair_for(size) || size < sizeof slot.frame + kStep) return false;
+        reserved_ = size | uint32_t{kPaired} << 16;
+        const SlotHeader header{at_.lap, static_cast<uint16_t>(size), kPaired};
+        fill_pair(slot, frame, size);
+        publish(slot, header);
+        return true;
     }
 
     // Frames have come the other way. In a dialogue an answer follows, so its slot is sent for now, and
-    // travels while the application thinks. A pair gains nothing by that.
-    void note_arrival() {
+    // travels while the application thinks. A pair gains nothing by that. Says if it is a dialogue.
+    bool note_arrival() {
         const uint32_t sent = at_.slots - std::exchange(slots_at_arrival_, at_.slots);
         const bool in_dialogue = sent != 0 && sent <= kBurst && reserved_ >> 16 != kPaired;
         if (in_dialogue) prefetch_for_writing(lane_.ring.slots[at_.index].frame[0]);
+        return in_dialogue;
     }
 
     // Learns how far the reader has come. False if it names a frame that it cannot have reached.
@@ -215,19 +222,30 @@ public:
     uint32_t bulk_width() const { return bulk_.width(); }
 
 private:
+    static constexpr size_t kStep = 16;
     static constexpr uint32_t kBurst = 2;
     static constexpr uint32_t kSlotsAhead = 8;
 
     bool suits_pair(uint32_t size) const { return size <= kMaxPairedFrame && at_.index + 1 < kSlots; }
 
+    bool has_pair_for(uint32_t size) const { return suits_pair(size) && in_flight() + 2 <= window_; }
+
+    // From kStep bytes up to a slot's, with no call. What lies behind them is not the peer's to see.
+    [[gnu::always_inline]] static void copy_exactly(std::byte* to, const std::byte* from, size_t size) {
+        std::memcpy(to, from, kStep);
+        if (size > 2 * kStep) std::memcpy(to + kStep, from + kStep, kStep);
+        if (size > 3 * kStep) std::memcpy(to + 2 * kStep, from + 2 * kStep, kStep);
+        std::memcpy(to + size - kStep, from + size - kStep, kStep);
+    }
+
     // The reader keeps taking the first line back, so all stores to that one come last, and together.
-    void fill_pair(Slot& first) {
+    [[gnu::always_inline]] void fill_pair(Slot& first, const std::byte* frame, size_t size) {
         Slot& second = (&first)[1];
         prefetch_for_writing(first.frame[0]);
         second.header.store({.lap = at_.lap}, std::memory_order_relaxed);
-        std::memcpy(second.frame, staged_.second, sizeof second.frame);
+        copy_exactly(second.frame, frame + sizeof first.frame, size - sizeof first.frame);
         std::atomic_signal_fence(std::memory_order_seq_cst);
-        std::memcpy(first.frame, staged_.first, sizeof first.frame);
+        std::memcpy(first.frame, frame, sizeof first.frame);
         pass_slot();
     }
 
@@ -256,7 +274,7 @@ private:
     uint32_t reserved_ = 0; // the header's size and bulk line, as one word so that the store forwards
     bool wants_room_ = false;
     bool bulk_used_ = false;
-    JoinedFrame staged_;
+    JoinedFrame staged_{};
     BulkWindow bulk_;
     std::array<uint16_t, kSlots> bulk_heads_{}; // in lines, as each slot's frame left it
 };
