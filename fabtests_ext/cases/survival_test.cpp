@@ -64,13 +64,14 @@ TEST(Peers, OneThatNeverComesFailsItsOperationsAndIsNamed) {
 }
 
 // Without an adapter, the address of another host is a 127.x.y.z other than this host's.
-TEST(PeersOnShm, OneOnAnotherHostIsUnreachableAndALineSaysWhy) {
+TEST(Peers, OneOnAnotherHostIsUnreachableAndALineSaysWhy) {
     const Setting timeout("FI_IBX_CONNECT_TIMEOUT", "100ms");
     Node node;
     const LogCapture log;
     const fi_addr_t far = node.insert(Address::parse("127.254.254.254", node.name().port()));
     EXPECT_EQ(node.outcome(node.send(far, {}, 1)).err, FI_EHOSTUNREACH);
     EXPECT_FALSE(log.lines_with("127.254.254.254").empty());
+    EXPECT_EQ(node.statistic("connect_retries"), 0U);
 }
 
 TEST(Peers, OneThatClosesCleanlyLeavesReceivesPostedAndCanBeSucceeded) {

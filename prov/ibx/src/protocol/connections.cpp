@@ -52,7 +52,7 @@ void remember(Peer& peer, const Hello& hello) {
 
 // With no adapter, retrying helps only if the address could be on this host.
 bool is_on_this_host(const Peer& peer) {
-    if (peer.name.is_any() || (peer.name.is_loopback() && peer.name.ip()[1] == 0)) return true;
+    if (means_here(peer.name)) return true;
     const std::vector<Address>& own = peer.endpoint.engine.port.addresses;
     return peer.name.same_host(peer.endpoint.name) || is_on_an_interface(peer.name) ||
            std::any_of(own.begin(), own.end(),
@@ -68,7 +68,9 @@ bool is_worth_retrying(const Peer& peer, int error) {
         return !endpoint.closing ||
                (!peer.ever_connected && now() < began + endpoint.engine.settings.close_timeout / 10);
     }
-    return error == FI_EAGAIN || error == FI_ETIMEDOUT || error == FI_EHOSTUNREACH;
+    // A route may yet appear, but never to another host's loopback address.
+    if (error == FI_EHOSTUNREACH) return !peer.name.is_loopback() || means_here(peer.name);
+    return error == FI_EAGAIN || error == FI_ETIMEDOUT;
 }
 
 void attempt_failed(Peer& peer, int error, std::string_view cause) noexcept {

@@ -1,9 +1,11 @@
 #include "support/interfaces.h"
 
 #include <ifaddrs.h>
+#include <sys/stat.h>
 
 #include <algorithm>
 #include <bit>
+#include <fstream>
 
 #include "support/failure.h"
 #include "support/handles.h"
@@ -17,7 +19,29 @@ unsigned prefix_length_of(const sockaddr* netmask) {
     return length;
 }
 
+// Not std::hash, which may differ between two builds that must agree.
+uint32_t fnv1a(std::string_view text) {
+    uint32_t hash = 2166136261;
+    for (const char letter : text) hash = (hash ^ static_cast<uint8_t>(letter)) * 16777619;
+    return hash;
+}
+
 } // namespace
+
+Address host_address() {
+    std::string boot_id;
+    std::ifstream("/proc/sys/kernel/random/boot_id") >> boot_id;
+    struct stat network_namespace {};
+    stat("/proc/thread-self/ns/net", &network_namespace);
+
+    const uint32_t hash = fnv1a(concat(boot_id, "/", network_namespace.st_ino));
+    const auto octet = [&](uint32_t divisor) { return static_cast<uint8_t>(1 + hash / divisor % 254); };
+    return {AF_INET, {IN_LOOPBACKNET, octet(254 * 254), octet(254), octet(1)}, 0};
+}
+
+bool means_here(const Address& address) {
+    return address.is_any() || (address.is_loopback() && address.ip()[1] == 0);
+}
 
 std::vector<InterfaceAddress> interface_addresses() {
     ifaddrs* first = nullptr;

@@ -14,6 +14,12 @@ struct InterfaceAddress {
     unsigned prefix_length;
 };
 
+// The 127.x.y.z that differs between hosts, boots and network namespaces. x is never 0.
+Address host_address();
+
+// Whether it names whichever host uses it. Any other loopback address is the host_address() of one host.
+bool means_here(const Address& address);
+
 // Throws Failure.
 std::vector<InterfaceAddress> interface_addresses();
 

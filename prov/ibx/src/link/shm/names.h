@@ -3,13 +3,13 @@
 #include <string>
 #include <vector>
 
-#include "support/address.h"
+#include "support/interfaces.h"
 
 // From IP addresses to the names of abstract Unix sockets.
 namespace ibx::shm {
 
-// The 127.x.y.z that differs between hosts, boots and network namespaces. x is never 0.
-Address host_address();
+using ibx::host_address;
+
 Address loopback(sa_family_t family);
 
 std::string socket_name(const Address& address);

@@ -3,6 +3,7 @@
 #include "link/verbs/connection.h"
 #include "link/verbs/ports.h"
 #include "support/failure.h"
+#include "support/interfaces.h"
 #include "support/log.h"
 
 namespace ibx::verbs {
@@ -27,9 +28,15 @@ public:
     }
 
     ConnectionHandle connect(const Address& local, const Address& remote, Bytes greeting) override {
-        const Address source = source_for(local, remote).with_port(local.port());
         // The adapter does not serve the loopback addresses, but it can reach its own.
-        const bool own_host = remote.is_loopback() || remote.is_any();
+        const bool own_host =
+            means_here(remote) || (remote.is_loopback() && remote.same_host(host_address()));
+        if (remote.is_loopback() && !own_host) {
+            fail(FI_EHOSTUNREACH,
+                 "it is on another host or in another network namespace, and uses no RDMA adapter; "
+                 "run ibx_info --check there");
+        }
+        const Address source = source_for(local, remote).with_port(local.port());
         VerbsConnection* connection =
             create(source, own_host ? source.with_port(remote.port()) : remote.with_scope_of(source));
         connection->wait_to_dial(greeting);
