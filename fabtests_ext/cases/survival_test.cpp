@@ -122,6 +122,23 @@ TEST(PeerProcesses, AKilledOneFailsItsOwnOperationsAndNoOthers) {
     expect_quiet(node);
 }
 
+TEST(PeerProcesses, OneKilledAfterRemovingThisSideFailsReceivesDirectedAtIt) {
+    const Setting timeout("FI_IBX_CONNECT_TIMEOUT", on_shm() ? "200ms" : "2s");
+    Node node;
+    Partner victim(node, {}, [](Node& node, fi_addr_t parent, Pipe& pipe) {
+        node.finish(node.send(parent, {}, 1, FI_DELIVERY_COMPLETE));
+        check(fi_av_remove(node.av.get(), &parent, 1, 0));
+        wait_until("the two have parted", [&] { return node.statistic("peers") == 0; });
+        pipe.notify();
+        pipe.await();
+    });
+    node.finish(node.receive({}, 1));
+    victim.await();
+    Operation directed = node.receive({}, 2, 0, victim.address);
+    victim.kill();
+    EXPECT_NE(node.outcome(directed).err, 0);
+}
+
 TEST(PeerProcesses, OneKilledWhileBeingConnectedToFailsByTheDeadline) {
     const Setting timeout("FI_IBX_CONNECT_TIMEOUT", "200ms");
     Node node;

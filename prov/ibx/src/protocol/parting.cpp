@@ -129,9 +129,11 @@ void part(Peer& peer) noexcept {
     if (peer.unfinished > peer.queued || !peer.waiting.empty() || !peer.replies.empty()) {
         return lose(peer, FI_ECONNRESET, "it closed the connection while operations were open");
     }
+    peer.left = peer.session.peer_is_closing;
     hang_up(peer);
-    peer.left = true;
-    if (!peer.requests.empty()) dial(peer);
+    if (!peer.requests.empty()) return dial(peer);
+    // The removal is done. A peer that dials again to watch this side would otherwise be sent away for ever.
+    peer.removed = false;
 }
 
 void drain(Endpoint& endpoint) { Drain(endpoint).run(); }

@@ -25,6 +25,20 @@ TEST(Connections, AnAgreementThatWasNeverSentHoldsNothingBack) {
     }
 }
 
+// The unexpected message keeps A's record of B alive after the removal.
+TEST(Connections, ARemovedPeerThatAwaitsAMessageDialsAgainOnlyOnce) {
+    const Stage stage;
+    Pair pair;
+    pair.b.inject(pair.to_a, {}, 1);
+    pair.a.await_arrival(1);
+    const Operation directed = pair.b.receive({}, 2, 0, pair.to_a);
+    check(fi_av_remove(pair.a.av.get(), &pair.to_b, 1, 0));
+    pass(10s);
+    EXPECT_EQ(pair.b.statistic("connections"), 2U);
+    pair.a.inject(pair.a.insert(pair.b.name()), {}, 2);
+    pair.b.finish(directed);
+}
+
 TEST(Connections, ClosingAnEndpointSparesALaterRequestThatHasItsHandle) {
     const Stage stage;
     Listener listener;
