@@ -92,9 +92,10 @@ private:
 };
 
 TEST(CutCable, FailsOperationsInTimeAndCarriesDataOnceMended) {
-    constexpr auto kPeerTimeout = 13s;
+    // The shortest timeout that gives the adapter a timer of 134 ms, and so the least margin.
+    constexpr auto kPeerTimeout = 10201ms;
     constexpr uint64_t kNeverSent = 1000;
-    const Setting timeout("FI_IBX_PEER_TIMEOUT", "13s");
+    const Setting timeout("FI_IBX_PEER_TIMEOUT", "10201ms");
     const Setting closing("FI_IBX_CLOSE_TIMEOUT", "100ms");
     Side idle;
     Side busy;
@@ -117,7 +118,7 @@ TEST(CutCable, FailsOperationsInTimeAndCarriesDataOnceMended) {
               busy.read(busy.peer, bytes, remote), busy.write(busy.peer, bytes, remote)}) {
             doomed.emplace_back(&busy, operation);
         }
-        Trickle trickles[] = {{slow, 100ms}, {slower, 480ms}};
+        Trickle trickles[] = {{slow, 120ms}, {slower, 220ms}};
         wait_until("every operation has ended", [&] {
             if (slow.pending() == 0) trickles[0].drip();
             if (slower.pending() == 0) trickles[1].drip();

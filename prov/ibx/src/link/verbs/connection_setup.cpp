@@ -136,7 +136,7 @@ void VerbsConnection::create_queue_pair() {
     // Hardware may take twice as long as it is told. Soft-RoCE starts its wait afresh with each new request.
     const Duration timeout = link_.settings.peer_timeout;
     uint8_t code =
-        ack_timeout_code(is_soft_roce_on_cable() ? timeout * 3 / 4 / (kTries + link_.send_path.limits.slots)
+        ack_timeout_code(is_soft_roce_on_cable() ? timeout / 2 / (kTries + link_.send_path.limits.slots)
                                                  : timeout / 3 / kTries);
     checked(rdma_set_option(id_.get(), RDMA_OPTION_ID, RDMA_OPTION_ID_ACK_TIMEOUT, &code, sizeof code),
             "setting the acknowledgement timeout");
