@@ -58,7 +58,11 @@ TEST(Connections, ClosingAnEndpointSparesALaterRequestThatHasItsHandle) {
         rejected[request.info->handle] = listener.endpoint_for(request);
         check(fi_reject(listener.pep.get(), request.info->handle, nullptr, 0));
     }
-    GTEST_SKIP() << "the allocator never reused a handle";
+#ifdef __SANITIZE_ADDRESS__
+    GTEST_SKIP() << "AddressSanitizer holds freed memory back";
+#else
+    FAIL() << "the allocator never reused a handle";
+#endif
 }
 
 } // namespace
