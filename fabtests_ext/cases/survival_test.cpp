@@ -1,8 +1,10 @@
 // Peers that are late, slow, gone or back again.
 #include "cases/common.h"
+#include "harness/system_calls.h"
 
 #include <ifaddrs.h>
 #include <netinet/in.h>
+#include <sys/syscall.h>
 
 #include <random>
 
@@ -45,6 +47,20 @@ TEST(PeersOnShm, AListenerThatStartsLateIsReachedAtEveryAddressOfThisHost) {
         const Node late(std::make_shared<Domain>(std::move(wildcard)), {});
         EXPECT_EQ(node.outcome(sent).err, 0) << host;
     }
+}
+
+TEST(PeersOnShmInConfinedProcesses, AFailureToListInterfacesIsNotTakenForAnotherHost) {
+    const std::string host = addresses_of_this_host().back();
+    if (host.starts_with("127.")) GTEST_SKIP() << "this host has only loopback addresses";
+    const Address name = Address::parse(host.c_str(), vacated_address().port());
+    const LogCapture log;
+    Child([name](Pipe&) {
+        Node node;
+        const fi_addr_t late = node.insert(name);
+        deny_call(SYS_bind); // getifaddrs binds a netlink socket
+        require(node.outcome(node.send(late, {}, 1)).err == EPERM, "the send fails with the true cause");
+    }).join();
+    EXPECT_FALSE(log.lines_with("listing network interfaces").empty());
 }
 
 TEST(Peers, OneThatNeverComesFailsItsOperationsAndIsNamed) {

@@ -78,7 +78,7 @@ std::optional<Address> choose_source(const Port& port, const Query& query, sa_fa
             if (own.same_host(source)) return own.with_port(source.port()); // ours has the scope
         }
         if (source.is_any()) return source;
-        if (is_shm_port(port) && (source.is_loopback() || is_on_an_interface(source))) return source;
+        if (is_shm_port(port) && (source.is_loopback() || is_seen_on_an_interface(source))) return source;
     }
     return std::nullopt;
 }

@@ -54,9 +54,10 @@ void remember(Peer& peer, const Hello& hello) {
 bool is_on_this_host(const Peer& peer) {
     if (means_here(peer.name)) return true;
     const std::vector<Address>& own = peer.endpoint.engine.port.addresses;
-    return peer.name.same_host(peer.endpoint.name) || is_on_an_interface(peer.name) ||
+    return peer.name.same_host(peer.endpoint.name) ||
            std::any_of(own.begin(), own.end(),
-                       [&](const Address& address) { return address.same_host(peer.name); });
+                       [&](const Address& address) { return address.same_host(peer.name); }) ||
+           (!peer.name.is_loopback() && is_on_an_interface(peer.name));
 }
 
 bool is_worth_retrying(const Peer& peer, int error) {

@@ -55,10 +55,14 @@ std::vector<InterfaceAddress> interface_addresses() {
     return found;
 }
 
-bool is_on_an_interface(const Address& address) try {
+bool is_on_an_interface(const Address& address) {
     const std::vector<InterfaceAddress> all = interface_addresses();
     return std::any_of(all.begin(), all.end(),
                        [&](const InterfaceAddress& own) { return own.address.same_host(address); });
+}
+
+bool is_seen_on_an_interface(const Address& address) try {
+    return is_on_an_interface(address);
 } catch (const Failure&) {
     return false;
 }

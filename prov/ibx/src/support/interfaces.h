@@ -20,10 +20,11 @@ Address host_address();
 // Whether it names whichever host uses it. Any other loopback address is the host_address() of one host.
 bool means_here(const Address& address);
 
-// Throws Failure.
+// Both throw Failure.
 std::vector<InterfaceAddress> interface_addresses();
+bool is_on_an_interface(const Address& address);
 
 // False too where a sandbox forbids listing the interfaces.
-bool is_on_an_interface(const Address& address);
+bool is_seen_on_an_interface(const Address& address);
 
 } // namespace ibx

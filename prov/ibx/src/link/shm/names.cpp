@@ -24,8 +24,8 @@ std::vector<Address> addresses_serving(const Address& remote, const Address& loc
         const Address plain = remote.is_any() ? loopback(remote.family()).with_port(remote.port()) : remote;
         return {plain, wildcard, host_address().with_port(remote.port())};
     }
-    const bool here = remote.same_host(local) ||
-                      (remote.is_loopback() ? remote.same_host(host_address()) : is_on_an_interface(remote));
+    const bool here = remote.same_host(local) || (remote.is_loopback() ? remote.same_host(host_address())
+                                                                       : is_seen_on_an_interface(remote));
     if (here) return {remote, wildcard};
     return {remote};
 }
