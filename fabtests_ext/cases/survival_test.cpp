@@ -123,7 +123,7 @@ TEST(PeerProcesses, AKilledOneFailsItsOwnOperationsAndNoOthers) {
     const Operation spared[] = {node.receive({}, 1, 0, pair.to_b), node.receive({}, 1)};
     const LogCapture log;
     victim.kill();
-    for (Operation operation : doomed) EXPECT_NE(node.outcome(operation).err, 0);
+    for (Operation operation : doomed) EXPECT_EQ(node.outcome(operation).err, FI_ECONNRESET);
     EXPECT_EQ(log.lines_with("see the output of that process").size(), 1U);
 
     // The payload of its unexpected message died with it: a receive either fails or never sees that message.
@@ -215,7 +215,7 @@ void restart(bool successor_speaks_first) {
         echo(node, parent, pipe);
     });
     if (successor_speaks_first) node.finish(node.receive({}, 2));
-    for (Operation operation : doomed) EXPECT_NE(node.outcome(operation).err, 0);
+    for (Operation operation : doomed) EXPECT_EQ(node.outcome(operation).err, FI_ECONNRESET);
     round_trip(node, old.address, kSmall);
     round_trip(node, old.address, kLarge);
     // The successor would have echoed any of its predecessor's messages.
