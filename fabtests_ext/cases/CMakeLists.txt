@@ -7,6 +7,7 @@ add_executable(ibx_blackbox
     container_test.cpp
     counter_test.cpp
     discovery_test.cpp
+    fork_test.cpp
     matching_test.cpp
     memory_test.cpp
     message_test.cpp

@@ -1,7 +1,5 @@
 #include "cases/common.h"
 
-#include <sys/mman.h>
-
 namespace ibx::test {
 
 std::vector<size_t> telling_sizes() {
@@ -41,22 +39,9 @@ Completion finish_both(Pair& pair, Operation sent_by_a, Operation received_by_b,
     return pair.b.finish(received_by_b, where);
 }
 
-uint64_t total(const Pair& pair, const char* statistic) {
-    return pair.a.statistic(statistic) + pair.b.statistic(statistic);
-}
-
 Address vacated_address(const Options& options) {
     return options.type == FI_EP_RDM ? Node(options).name() : Listener(options).name();
 }
-
-Mapping::Mapping(size_t size, void* at) {
-    const int flags = MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE | (at != nullptr ? MAP_FIXED_NOREPLACE : 0);
-    void* start = mmap(at, size, PROT_READ | PROT_WRITE, flags, -1, 0);
-    check_system(start == MAP_FAILED ? -1 : 0);
-    Buffer::operator=({static_cast<uint8_t*>(start), size});
-}
-
-Mapping::~Mapping() { munmap(data(), size()); }
 
 void echo(Node& node, fi_addr_t parent, Pipe& pipe) {
     const Mapping buffer(16 * kMiB);

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "harness/harness.h"
+#include "harness/mapping.h"
 
 #include <cstring>
 
@@ -47,9 +48,6 @@ void expect_count(fid_cntr* counter, uint64_t value, Where where = {});
 // Waits for a send and then a receive to succeed, and returns the receive's entry.
 Completion finish_both(Pair& pair, Operation sent_by_a, Operation received_by_b, Where where = {});
 
-// A statistic, summed over both ends.
-uint64_t total(const Pair& pair, const char* statistic);
-
 // An address on this host at which nothing listens any longer.
 Address vacated_address(const Options& options = {});
 
@@ -61,14 +59,6 @@ struct Window {
     Bytes bytes;
     Region region;
     Remote remote = region.remote;
-};
-
-// Anonymous pages. Unlike Bytes, they can be unmapped, and cost nothing until they are touched.
-class Mapping : public Buffer {
-public:
-    explicit Mapping(size_t size, void* at = nullptr);
-    Mapping(const Mapping&) = delete;
-    ~Mapping();
 };
 
 // Bodies for a Partner.

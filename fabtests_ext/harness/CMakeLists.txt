@@ -1,5 +1,6 @@
 add_library(ibx_harness STATIC
-    check.cpp child.cpp domain.cpp environment.cpp main.cpp node.cpp pair.cpp pattern.cpp system_calls.cpp wait.cpp)
+    check.cpp child.cpp domain.cpp environment.cpp main.cpp mapping.cpp node.cpp pair.cpp pattern.cpp
+    system_calls.cpp wait.cpp)
 target_include_directories(ibx_harness PUBLIC ..)
 target_link_libraries(ibx_harness PUBLIC ibx_public_header GTest::gtest Threads::Threads)
 # Test code builds fastest unoptimised. Only the loops over test data need speed.

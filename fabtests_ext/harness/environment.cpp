@@ -127,4 +127,11 @@ Footprint footprint() {
             .data_bytes = status_bytes("VmData:")};
 }
 
+void allow_all_descriptors() {
+    rlimit limit{};
+    check_system(getrlimit(RLIMIT_NOFILE, &limit));
+    limit.rlim_cur = limit.rlim_max;
+    check_system(setrlimit(RLIMIT_NOFILE, &limit));
+}
+
 } // namespace ibx::test

@@ -68,4 +68,7 @@ struct Footprint {
 };
 Footprint footprint();
 
+// Raises the limit on open files as far as it goes.
+void allow_all_descriptors();
+
 } // namespace ibx::test

@@ -85,4 +85,8 @@ void Pair::warm_up() {
     exchange(b, to_a, a, 8);
 }
 
+uint64_t total(const Pair& pair, const char* statistic) {
+    return pair.a.statistic(statistic) + pair.b.statistic(statistic);
+}
+
 } // namespace ibx::test

@@ -55,4 +55,7 @@ public:
     fi_addr_t to_b = FI_ADDR_UNSPEC;
 };
 
+// A statistic, summed over both ends.
+uint64_t total(const Pair& pair, const char* statistic);
+
 } // namespace ibx::test

@@ -32,8 +32,6 @@ void transfer(Pair& pair, Buffer from, Buffer to, uint64_t seed) {
     check_pattern(to.first(size), seed);
 }
 
-uint64_t total(const Pair& pair, const char* name) { return pair.a.statistic(name) + pair.b.statistic(name); }
-
 // Mappings that pass from thread to thread, so that each unmaps what the other's domains have cached.
 class Shelf {
 public:

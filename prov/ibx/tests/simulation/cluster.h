@@ -68,7 +68,7 @@ private:
     Options options_;
     Ledger& ledger_;
     uint64_t& digest_;
-    Mapping memory_;
+    Mapping memory_; // so that its place in a page is the same in every run
     size_t memory_used_;
     size_t exposed_used_;
     size_t incarnation_ = 0;

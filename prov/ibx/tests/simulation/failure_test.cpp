@@ -86,7 +86,7 @@ std::string run(void (*life)(Buffer), const Fault& fault, uint64_t nth, size_t& 
     stage.set("FI_IBX_CREDITS", "4");
     fault.plant(nth);
     try {
-        life(memory.bytes());
+        life(memory);
     } catch (const std::runtime_error& error) {
         ++errors;
         EXPECT_NE(fault.struck(), "") << error.what();

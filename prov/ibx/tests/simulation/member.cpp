@@ -27,7 +27,7 @@ Member::Member(size_t index, size_t member_count, const Options& options, Ledger
       memory_used_(kExposedBytes),
       exposed_used_(kWritableAt),
       peers_(member_count) {
-    fill(memory_.bytes().subspan(kReadableAt, kLargestMessage), index);
+    fill(memory_.subspan(kReadableAt, kLargestMessage), index);
     start();
 }
 
@@ -37,7 +37,7 @@ void Member::start() {
     ++incarnation_;
     node_.emplace(options_);
     node_->pause();
-    region_ = node_->expose(memory_.bytes().first(kExposedBytes));
+    region_ = node_->expose(memory_.first(kExposedBytes));
     for (size_t peer = 0; peer < peers_.size(); ++peer) peers_[peer] = node_->insert(address_of(peer));
     if (options_.wait == FI_WAIT_FD) check(fi_control(&node_->cq->fid, FI_GETWAIT, &wait_fd_));
     asleep_ = false;
@@ -59,12 +59,12 @@ void Member::reinsert(size_t peer) {
 
 Buffer Member::take_memory(size_t size) {
     require(memory_used_ + size <= kMemoryBytes, "the member has memory left");
-    return memory_.bytes().subspan(std::exchange(memory_used_, memory_used_ + (size + 7) / 8 * 8), size);
+    return memory_.subspan(std::exchange(memory_used_, memory_used_ + (size + 7) / 8 * 8), size);
 }
 
-Remote Member::remote(Buffer place) const { return region_.remote + (place.data() - memory_.bytes().data()); }
+Remote Member::remote(Buffer place) const { return region_.remote + (place.data() - memory_.data()); }
 
-uint64_t Member::counter() const { return *reinterpret_cast<const uint64_t*>(memory_.bytes().data()); }
+uint64_t Member::counter() const { return *reinterpret_cast<const uint64_t*>(memory_.data()); }
 
 Record& Member::open(Kind kind, size_t peer, size_t size, uint64_t flags) {
     Record& record = ledger_.open({kind, index_, incarnation_, peer, take_memory(size), {}, flags});
@@ -102,7 +102,7 @@ void Member::receive(size_t from, size_t size) {
 void Member::write(Member& target, size_t size, uint64_t flags) {
     if (target.exposed_used_ + size > kExposedBytes) return;
     Record& record = open(Kind::write, target.index_, size, flags);
-    record.remote = target.memory_.bytes().subspan(target.exposed_used_, size);
+    record.remote = target.memory_.subspan(target.exposed_used_, size);
     target.exposed_used_ += size;
     const Remote place = target.remote(record.remote);
     if (flags & FI_INJECT) {
@@ -117,7 +117,7 @@ void Member::write(Member& target, size_t size, uint64_t flags) {
 
 void Member::read(Member& target, size_t size) {
     Record& record = open(Kind::read, target.index_, size);
-    record.remote = target.memory_.bytes().subspan(kWritableAt - size, size);
+    record.remote = target.memory_.subspan(kWritableAt - size, size);
     const Remote place = target.remote(record.remote);
     posted(fi_read(node_->ep(), record.local.data(), size, nullptr, peers_[record.peer], place.address,
                    place.key, &record));

@@ -1,6 +1,4 @@
 // Many connections, one after another and all at once, and one very long message.
-#include <sys/resource.h>
-
 #include "simulation/allocations.h"
 #include "simulation/stage.h"
 
@@ -50,13 +48,6 @@ TEST(Cycles, OfClientsLeaveAnUnconnectedServerFlat) {
         }
         pass(20ms);
     });
-}
-
-void allow_all_descriptors() {
-    rlimit limit{};
-    check_system(getrlimit(RLIMIT_NOFILE, &limit));
-    limit.rlim_cur = limit.rlim_max;
-    check_system(setrlimit(RLIMIT_NOFILE, &limit));
 }
 
 // Every endpoint has a domain of its own, and every connect crosses another.
@@ -118,11 +109,11 @@ TEST(LongMessage, IsCutToTheAdaptersLargest) {
         Stage stage(config);
         stage.set("FI_IBX_RENDEZVOUS", rendezvous);
         Pair pair;
-        fill(message.bytes(), rendezvous[0]);
-        const Operation received = pair.b.receive(buffer.bytes(), 1);
-        pair.a.finish(pair.a.send(pair.to_b, message.bytes(), 1));
+        fill(message, rendezvous[0]);
+        const Operation received = pair.b.receive(buffer, 1);
+        pair.a.finish(pair.a.send(pair.to_b, message, 1));
         EXPECT_EQ(pair.b.finish(received).len, size);
-        check_pattern(buffer.bytes(), rendezvous[0]);
+        check_pattern(buffer, rendezvous[0]);
         EXPECT_GE(sim::counters().rdma_bytes, size);
     }
 }

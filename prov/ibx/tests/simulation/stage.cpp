@@ -1,7 +1,5 @@
 #include "simulation/stage.h"
 
-#include <sys/mman.h>
-
 #include <sstream>
 
 namespace ibx::simulation {
@@ -78,14 +76,5 @@ uint32_t queue_pair_of(const Node& node) {
     require(connections.size() == 1, "the node has one connection");
     return field(connections[0], "queue_pair");
 }
-
-Mapping::Mapping(size_t size) {
-    void* start =
-        mmap(nullptr, size, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
-    require(start != MAP_FAILED, "memory can be mapped");
-    bytes_ = {static_cast<uint8_t*>(start), size};
-}
-
-Mapping::~Mapping() { munmap(bytes_.data(), bytes_.size()); }
 
 } // namespace ibx::simulation

@@ -4,12 +4,14 @@
 #include <list>
 
 #include "harness/harness.h"
+#include "harness/mapping.h"
 #include "sim/control.h"
 #include "simulation/virtual_time.h"
 
 namespace ibx::simulation {
 
 using namespace ibx::test;
+using test::Mapping; // not the provider's
 
 constexpr Span kPeerTimeout = 6s;
 constexpr Span kConnectTimeout = 3s;
@@ -40,18 +42,5 @@ uint64_t field(const std::string& line, const std::string& name);
 std::vector<std::string> connections_of(const Node& node);
 // The number of the node's only queue pair.
 uint32_t queue_pair_of(const Node& node);
-
-// Anonymous memory of its own, so that its place in a page is the same in every run.
-class Mapping {
-public:
-    explicit Mapping(size_t size);
-    Mapping(const Mapping&) = delete;
-    ~Mapping();
-
-    [[nodiscard]] Buffer bytes() const { return bytes_; }
-
-private:
-    Buffer bytes_;
-};
 
 } // namespace ibx::simulation
