@@ -92,6 +92,12 @@ bool send_read_offer(Operation& source) {
     return true;
 }
 
+void start_direct(Operation& operation) {
+    Peer& peer = *operation.peer;
+    peer.connection->start(*operation.direct);
+    if (!peer.connection->traits.checks_keys) peer.endpoint.engine.copy_soon(peer);
+}
+
 bool send_grant(Operation& sink) {
     Fragment first_part[kMaxFragments];
     const EncodedExposure exposure(sink.cookie(), granted(sink),
@@ -101,7 +107,7 @@ bool send_grant(Operation& sink) {
     if (sink.rest == Rest::reading) {
         Direct& direct = *sink.direct;
         direct.local_count = select_range(exposed(sink), granted(sink), SIZE_MAX, direct.local).size();
-        sink.peer->connection->start(direct);
+        start_direct(sink);
     }
     return true;
 }
@@ -198,7 +204,7 @@ bool expose(Operation& operation, size_t length, std::optional<Access> access) n
 void start_transfer(Operation& operation, Direction direction, std::span<const Fragment> remote) noexcept {
     aim(*operation.direct, direction, remote, 0, operation.wanted());
     await(operation, Step::await_transfer);
-    operation.peer->connection->start(*operation.direct);
+    start_direct(operation);
 }
 
 bool goes_directly(const Peer& peer, size_t length) {

@@ -68,6 +68,13 @@ ConnectionHandle Engine::accept(std::unique_ptr<Request> request, Bytes greeting
          "the request came by a link that this domain lacks; open the domain from the request's fi_info");
 }
 
+void Engine::follow_up() noexcept {
+    flush_listed_peers();
+    if (!std::exchange(copy_is_waiting_, false)) return;
+    take_batches();
+    flush_peers();
+}
+
 bool Engine::prepare_to_sleep() noexcept {
     for (Link* const* link = active_.data(); *link; ++link) (*link)->arm();
     return !progress();

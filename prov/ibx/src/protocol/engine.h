@@ -22,14 +22,8 @@ public:
 
     // Handles one batch from each link, and says whether there was anything.
     [[gnu::always_inline]] bool progress() noexcept {
-        bool anything = false;
-        for (Link* const* link = active_.data(); *link; ++link) {
-            const std::span<const LinkEvent> events = (*link)->poll();
-            if (events.empty()) continue;
-            events.size() == 1 ? dispatch_one(events.front()) : dispatch(events);
-            anything = true;
-        }
-        flush_peers();
+        const bool anything = take_batches();
+        if (!to_flush_.empty()) follow_up();
         return anything;
     }
 
@@ -70,6 +64,12 @@ public:
         if (!to_flush_.empty()) flush_listed_peers();
     }
 
+    // The peer's link copies when it is polled. That should not wait for the application's next call.
+    void copy_soon(Peer& peer) {
+        copy_is_waiting_ = true;
+        acknowledge_soon(peer);
+    }
+
     void set_timer(Peer& peer, TimePoint due) noexcept;
 
     RegistrationCache* cache() const { return links_.back().link->cache(); }
@@ -92,6 +92,17 @@ private:
     static void dispatch(std::span<const LinkEvent> events) noexcept;
     static void dispatch_one(const LinkEvent& event) noexcept;
     static void dispatch_among_hashed(const LinkEvent& event, Peer& peer) noexcept;
+    [[gnu::always_inline]] bool take_batches() noexcept {
+        bool anything = false;
+        for (Link* const* link = active_.data(); *link; ++link) {
+            const std::span<const LinkEvent> events = (*link)->poll();
+            if (events.empty()) continue;
+            events.size() == 1 ? dispatch_one(events.front()) : dispatch(events);
+            anything = true;
+        }
+        return anything;
+    }
+    void follow_up() noexcept;
     void flush_listed_peers() noexcept;
     Link& activate(Link& link);
     void sweep(TimePoint now) noexcept;
@@ -99,6 +110,7 @@ private:
     // Only links that have had a connection are polled.
     std::array<Link*, 4> active_{}; // ends at the first null
     std::atomic<bool> polled_ = false;
+    bool copy_is_waiting_ = false;
     List<Peer, FlushTag> to_flush_;
     std::vector<OpenLink> links_;
 

@@ -63,7 +63,7 @@ constexpr SettingSpec kSpecs[] = {
      [](Text text, Settings& to) { to.direct_limit = size_or_auto(text, 0, SIZE_MAX); }},
     {"SPLIT_LIMIT", "auto",
      "On shared memory, the smallest direct payload of which the sender copies half, while the receiver "
-     "copies the rest. auto is 32k, and only while the sender is polling.",
+     "copies the rest. auto is 64k, and only while the sender is polling.",
      [](Text text, Settings& to) { to.split_limit = size_or_auto(text, 0, SIZE_MAX); }},
     {"RENDEZVOUS", "read",
      "How this process takes in a large message: read it from the sender, have the sender write it, or "

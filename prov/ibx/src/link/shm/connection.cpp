@@ -14,7 +14,7 @@ namespace {
 constexpr size_t kStreamFrame = 16 << 10;
 constexpr size_t kEagerLimit = 256 << 10;
 constexpr size_t kEagerLimitBelowDirect = 12 << 10;
-constexpr size_t kSplitLimit = 32 << 10;
+constexpr size_t kSplitLimit = 64 << 10;
 
 // A twentieth or less of the copy's time, since a sender whose cache is cold is slow to reach its next poll.
 Duration pulse_watch_for(size_t size) {
