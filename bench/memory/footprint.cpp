@@ -1,7 +1,6 @@
 // Prints what a peer and an address cost in resident memory, and fails above the promised bounds.
 #include <malloc.h>
 #include <netinet/in.h>
-#include <sys/resource.h>
 #include <unistd.h>
 
 #include <cstdio>
@@ -115,10 +114,7 @@ double allocated_kib(const Node& node) {
 
 TEST(Growth, IsLinearInSimulatedPeers) {
     constexpr size_t kFirstPeers = 256, kPeers = 4096;
-    rlimit files{};
-    getrlimit(RLIMIT_NOFILE, &files);
-    files.rlim_cur = files.rlim_max;
-    setrlimit(RLIMIT_NOFILE, &files);
+    allow_all_descriptors();
 
     Node node, first_peer;
     std::deque<Node> peers;

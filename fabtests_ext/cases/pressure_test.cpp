@@ -193,10 +193,7 @@ TEST(FieldThreads, CrossingConnectsLeaveOneConnectionAndLoseNothing) {
 class Storm {
 public:
     explicit Storm(size_t count) {
-        rlimit files{};
-        getrlimit(RLIMIT_NOFILE, &files);
-        files.rlim_cur = files.rlim_max;
-        check_system(setrlimit(RLIMIT_NOFILE, &files));
+        allow_all_descriptors();
         nodes_.emplace_back();
         while (nodes_.size() < count) nodes_.emplace_back(nodes_[0].domain, Options{}).pause();
     }
