@@ -139,10 +139,10 @@ TEST(FloodNativelyBetweenProcesses, OfTenTimesTheBudgetRunsUnderACapOnMemory) {
 
 // https://github.com/ofiwg/libfabric/issues/6203
 TEST(FieldHuge, TransfersPastTwoAndFourGigabytesArriveWhole) {
-    Pair pair;
     for (const size_t size : {2 * kGiB + 4 * kKiB, 4 * kGiB + 1, 5 * kGiB}) {
         const Mapping here(size);
         const Mapping there(size);
+        Pair pair; // closes first, or a wait that times out would unmap memory under a transfer
         fill(here, 1);
         EXPECT_EQ(finish_both(pair, pair.a.send(pair.to_b, here, 1), pair.b.receive(there, 1)).len, size);
         check_pattern(there, 1);
