@@ -21,6 +21,16 @@ constexpr uint8_t envelope_flags(uint64_t flags) {
     return (flags & FI_TAGGED ? wire::kTagged : 0) | frame_data_flag(flags);
 }
 
+// Opens a whole message's frame, and gives the place of its payload.
+[[gnu::always_inline]] inline std::byte* put_envelope(std::byte* frame, const Peer& peer,
+                                                      const Message& message, uint8_t frame_flags) {
+    FrameWriter writer(frame);
+    writer.put(wire::Header{wire::Type::message, frame_flags, 0, peer.session.ack_to_send});
+    writer.put(message.tag);
+    writer.put(message.data);
+    return writer.skip(0);
+}
+
 // The small-message path: one frame, and no record unless an ack is wanted. It returns false, having
 // done nothing, for any message that needs more care.
 [[gnu::always_inline]] inline bool send_express(Peer& peer, const void* payload, size_t length,
@@ -38,11 +48,7 @@ constexpr uint8_t envelope_flags(uint64_t flags) {
     if (!frame) return false;
 
     const uint8_t frame_flags = envelope_flags(flags) | (wants_ack ? wire::kWantsAck : 0);
-    FrameWriter writer(frame);
-    writer.put(wire::Header{wire::Type::message, frame_flags, 0, peer.session.ack_to_send});
-    writer.put(message.tag);
-    writer.put(message.data);
-    fill_frame(connection, writer.skip(length), payload, length);
+    fill_frame(connection, put_envelope(frame, peer, message, frame_flags), payload, length);
     connection.commit({.more = (flags & FI_MORE) != 0});
     ++peer.session.frames;
     ++endpoint.counts.eager_sends;
@@ -69,11 +75,7 @@ inline bool admit_short_inject(Peer& peer, size_t length) {
 // When the link has no room it gives false, and the message is left in `frame`.
 [[gnu::always_inline]] inline bool send_short_inject(Peer& peer, ShortFrame& frame, const void* payload,
                                                      size_t length, const Message& message) {
-    FrameWriter writer(frame.bytes);
-    writer.put(wire::Header{wire::Type::message, envelope_flags(message.flags), 0, peer.session.ack_to_send});
-    writer.put(message.tag);
-    writer.put(message.data);
-    copy_payload(writer.skip(length), payload, length);
+    copy_payload(put_envelope(frame.bytes, peer, message, envelope_flags(message.flags)), payload, length);
     frame.size = sizeof(wire::Envelope) + length;
     if (!peer.connection->send(frame)) [[unlikely]]
         return false;
