@@ -1,5 +1,8 @@
 #include "cases/common.h"
 
+#include <ifaddrs.h>
+#include <netinet/in.h>
+
 namespace ibx::test {
 
 std::vector<size_t> telling_sizes() {
@@ -37,6 +40,19 @@ void expect_count(fid_cntr* counter, uint64_t value, Where where) {
 Completion finish_both(Pair& pair, Operation sent_by_a, Operation received_by_b, Where where) {
     pair.a.finish(sent_by_a, where);
     return pair.b.finish(received_by_b, where);
+}
+
+std::vector<Address> interface_addresses(sa_family_t family) {
+    std::vector<Address> found;
+    ifaddrs* interfaces = nullptr;
+    check_system(getifaddrs(&interfaces));
+    for (const ifaddrs* entry = interfaces; entry != nullptr; entry = entry->ifa_next) {
+        if (entry->ifa_addr == nullptr || entry->ifa_addr->sa_family != family) continue;
+        std::memcpy(&found.emplace_back().storage, entry->ifa_addr,
+                    family == AF_INET ? sizeof(sockaddr_in) : sizeof(sockaddr_in6));
+    }
+    freeifaddrs(interfaces);
+    return found;
 }
 
 Address vacated_address(const Options& options) {

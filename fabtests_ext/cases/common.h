@@ -51,6 +51,9 @@ Completion finish_both(Pair& pair, Operation sent_by_a, Operation received_by_b,
 // An address on this host at which nothing listens any longer.
 Address vacated_address(const Options& options = {});
 
+// The addresses of this host's interfaces, of AF_INET or AF_INET6.
+std::vector<Address> interface_addresses(sa_family_t family);
+
 // A buffer of patterned bytes that peers may read and write.
 struct Window {
     Window(Node& node, size_t size, uint64_t seed) : bytes(pattern(size, seed)), region(node.expose(bytes)) {}

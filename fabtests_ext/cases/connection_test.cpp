@@ -1,7 +1,6 @@
 // FI_EP_MSG: listening, connecting, rejecting and shutting down.
 #include "cases/common.h"
 
-#include <ifaddrs.h>
 #include <netinet/in.h>
 
 namespace ibx::test {
@@ -280,15 +279,7 @@ std::vector<Address> ipv6_sources(bool link_local) {
     any->addr_format = FI_SOCKADDR_IN6;
     consider(any);
 
-    ifaddrs* interfaces = nullptr;
-    check_system(getifaddrs(&interfaces));
-    for (const ifaddrs* entry = interfaces; entry != nullptr; entry = entry->ifa_next) {
-        if (entry->ifa_addr == nullptr || entry->ifa_addr->sa_family != AF_INET6) continue;
-        Address own;
-        std::memcpy(&own.storage, entry->ifa_addr, sizeof(sockaddr_in6));
-        consider(hints_for({.source = own}));
-    }
-    freeifaddrs(interfaces);
+    for (const Address& own : interface_addresses(AF_INET6)) consider(hints_for({.source = own}));
     return sources;
 }
 

@@ -2,7 +2,6 @@
 #include "cases/common.h"
 #include "harness/system_calls.h"
 
-#include <ifaddrs.h>
 #include <netinet/in.h>
 #include <sys/syscall.h>
 
@@ -24,15 +23,7 @@ TEST(Peers, AListenerThatStartsLateIsReached) {
 // What a host's own name may resolve to: Debian's 127.0.1.1, or the address of an interface.
 std::vector<std::string> addresses_of_this_host() {
     std::vector<std::string> hosts{"127.0.1.1"};
-    ifaddrs* interfaces = nullptr;
-    check_system(getifaddrs(&interfaces));
-    for (const ifaddrs* entry = interfaces; entry != nullptr; entry = entry->ifa_next) {
-        if (entry->ifa_addr == nullptr || entry->ifa_addr->sa_family != AF_INET) continue;
-        Address own;
-        std::memcpy(&own.storage, entry->ifa_addr, sizeof(sockaddr_in));
-        hosts.push_back(own.host());
-    }
-    freeifaddrs(interfaces);
+    for (const Address& own : interface_addresses(AF_INET)) hosts.push_back(own.host());
     return hosts;
 }
 

@@ -32,6 +32,17 @@ struct Puppet {
     Mapping lanes = map_sealed(segment, kSegmentBytes);
 };
 
+struct AcceptedBadPeer : testing::Test {
+    End& accept() {
+        puppet.send();
+        return server.answer();
+    }
+
+    Host server;
+    const Puppet puppet{server.address()};
+    End& end = accept();
+};
+
 void expect_turned_away(const char* reason, const std::function<void(Puppet&)>& misbehave) {
     SCOPED_TRACE(reason);
     Host server, client;
@@ -101,11 +112,7 @@ TEST(BadPeer, AMalformedSlotEndsThatConnectionAlone) {
     server.run_until("a frame", [&] { return !bystander.far.frames.empty(); });
 }
 
-TEST(BadPeer, APairInTheLastSlotEndsTheConnection) {
-    Host server;
-    const Puppet puppet(server.address());
-    puppet.send();
-    End& end = server.answer();
+TEST_F(AcceptedBadPeer, APairInTheLastSlotEndsTheConnection) {
     Ring& ring = puppet.ring_read_by(Side::acceptor);
     for (Slot& slot : ring.slots) slot.header = SlotHeader{1, 8, 0};
     ring.slots[kSlots - 1].header = SlotHeader{1, kMaxPairedFrame, kPaired};
@@ -115,11 +122,7 @@ TEST(BadPeer, APairInTheLastSlotEndsTheConnection) {
 }
 
 // The peer has said that it is writing, and is then stopped just before its system call.
-TEST(BadPeer, OneThatIsStoppedAsItWritesCannotWriteAfterAClose) {
-    Host server;
-    const Puppet puppet(server.address());
-    puppet.send();
-    End& end = server.answer();
+TEST_F(AcceptedBadPeer, OneThatIsStoppedAsItWritesCannotWriteAfterAClose) {
     Lane& lane = puppet.lane_read_by(Side::acceptor);
     int source = 1, target = 0;
     lane.write_targets[0] = {&target, sizeof target};
@@ -131,11 +134,7 @@ TEST(BadPeer, OneThatIsStoppedAsItWritesCannotWriteAfterAClose) {
     EXPECT_EQ(target, 0);
 }
 
-TEST(BadPeer, ACloseWaitsForAWriteThatIsUnderWay) {
-    Host server;
-    const Puppet puppet(server.address());
-    puppet.send();
-    End& end = server.answer();
+TEST_F(AcceptedBadPeer, ACloseWaitsForAWriteThatIsUnderWay) {
     Ring& ring = puppet.ring_read_by(Side::acceptor);
     ring.writing = 1;
     const std::jthread writer([&] {
@@ -147,11 +146,7 @@ TEST(BadPeer, ACloseWaitsForAWriteThatIsUnderWay) {
     EXPECT_EQ(ring.writing, 0U);
 }
 
-TEST(BadPeer, SeesNothingInASlotButItsFrame) {
-    Host server;
-    const Puppet puppet(server.address());
-    puppet.send();
-    End& end = server.answer();
+TEST_F(AcceptedBadPeer, SeesNothingInASlotButItsFrame) {
     for (size_t size = 16; size <= sizeof Slot::frame; ++size) {
         ShortFrame frame{.size = size};
         std::ranges::fill(frame.bytes, std::byte{1});
