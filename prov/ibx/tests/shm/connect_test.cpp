@@ -27,7 +27,7 @@ bool reaches(Host& host, const Address& remote, Listener& listener) {
 }
 
 Address another_host() {
-    Address::Ip ip = shm::host_address().ip();
+    Address::Ip ip = host_address().ip();
     ip[3] ^= 1;
     return {AF_INET, ip, 0};
 }
@@ -81,7 +81,7 @@ TEST(Connect, AcceptingAPeerThatGaveUpEndsInDown) {
 
 TEST(Connect, FullBacklogIsEagain) {
     Host client;
-    const Address address = listen_on(shm::host_address())->address();
+    const Address address = listen_on(host_address())->address();
     const shm::Socket narrow = shm::Socket::bind(shm::socket_name(address));
     check_system(listen(narrow.fd(), 0));
     client.dial(address);
@@ -143,7 +143,7 @@ TEST(Names, LiveDuplicateIsRefusedAndADeadOneIsNot) {
 TEST(Names, WildcardListenerServesThisHostOnly) {
     Host client;
     const auto listener = listen_on(Address::any(AF_INET));
-    for (const Address& here : {shm::host_address(), shm::loopback(AF_INET), Address::any(AF_INET)}) {
+    for (const Address& here : {host_address(), shm::loopback(AF_INET), Address::any(AF_INET)}) {
         EXPECT_TRUE(reaches(client, here, *listener)) << here.text();
     }
     EXPECT_FALSE(reaches(client, another_host(), *listener));
@@ -175,7 +175,7 @@ TEST(Names, NetworkNamespacesAreApart) {
 TEST(Users, AnotherUserGetsNothingAtEitherEnd) {
     if (geteuid() != 0) GTEST_SKIP() << "becoming another user needs root";
     Host host;
-    const Address vacant = listen_on(shm::host_address())->address();
+    const Address vacant = listen_on(host_address())->address();
     const LogCapture log;
     Child stranger([taken = host.address(), vacant](Pipe& parent) {
         const std::string taken_name = shm::socket_name(taken), vacant_name = shm::socket_name(vacant);

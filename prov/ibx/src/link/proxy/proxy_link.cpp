@@ -27,7 +27,7 @@ public:
     std::span<const LinkEvent> all() const { return {events_.data(), count_}; }
 
 private:
-    std::array<LinkEvent, 2 * shm::ShmLink::kMostEvents> events_;
+    std::array<LinkEvent, 2 * shm::Batch::kMostEvents> events_;
     size_t count_ = 0;
 };
 

@@ -8,8 +8,6 @@
 // From IP addresses to the names of abstract Unix sockets.
 namespace ibx::shm {
 
-using ibx::host_address;
-
 Address loopback(sa_family_t family);
 
 std::string socket_name(const Address& address);

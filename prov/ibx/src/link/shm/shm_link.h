@@ -8,8 +8,6 @@ namespace ibx::shm {
 // Polls the connections that are in use and leaves the others to the doorbell.
 class ShmLink final : public Link {
 public:
-    static constexpr size_t kMostEvents = Batch::kMostEvents;
-
     // With any other kind than shm, peers' memory is never touched.
     explicit ShmLink(const Settings& settings, LinkKind kind = LinkKind::shm);
     ~ShmLink() override;
