@@ -1,30 +1,5 @@
-add_executable(ibx_blackbox
-    atomic_test.cpp
-    collective_test.cpp
-    common.cpp
-    completion_level_test.cpp
-    connection_test.cpp
-    container_test.cpp
-    counter_test.cpp
-    discovery_test.cpp
-    fork_test.cpp
-    matching_test.cpp
-    memory_test.cpp
-    message_test.cpp
-    misuse_test.cpp
-    model_test.cpp
-    multi_receive_test.cpp
-    pressure_test.cpp
-    queues_test.cpp
-    rendezvous_test.cpp
-    rma_test.cpp
-    settings_test.cpp
-    shared_context_test.cpp
-    short_message_test.cpp
-    sleeping_test.cpp
-    split_test.cpp
-    survival_test.cpp
-    threads_test.cpp)
+file(GLOB cases CONFIGURE_DEPENDS *.cpp)
+add_executable(ibx_blackbox ${cases})
 target_link_libraries(ibx_blackbox PRIVATE ibx_harness)
 add_dependencies(ibx_blackbox ibx ibx_on_sim)
 
@@ -47,7 +22,7 @@ endforeach()
 # The way of a large message on shm depends on the processor, so each is also tested by itself.
 set(large "Rendezvous.*:Messages.*:Model.*:Matching.*:MultiReceive.*:Rma*:Levels.*:Peer*")
 add_blackbox_run(shm.frames FILTER ${large} LABELS native SETTINGS ${shm} FI_IBX_EAGER_LIMIT=256k FI_IBX_DIRECT_LIMIT=1024g)
-add_blackbox_run(shm.direct FILTER ${large} LABELS native SETTINGS ${shm} FI_IBX_EAGER_LIMIT=1k FI_IBX_DIRECT_LIMIT=0 FI_IBX_SPLIT_LIMIT=0)
+add_blackbox_run(shm.direct FILTER ${large} LABELS native SETTINGS ${shm} FI_IBX_EAGER_LIMIT=1k FI_IBX_DIRECT_LIMIT=0)
 # An emulated guest is slow, so it leaves out what no link has a part in, and what measures processor time.
 set(native_only "Misuse*:WrongState*:Settings.*Value*:Settings.*Spellings*:Settings.Sizes*:Sources*:Self*")
 string(APPEND native_only ":CompletionQueue*:Atomics.EveryType*:Matching*:MultiReceive*:*Natively*")

@@ -53,10 +53,10 @@ Listeners::~Listeners() {
     for (const auto& listener : listeners_) watcher_.remove(listener->fd());
 }
 
-void Listeners::start_watching() {
+void Listeners::start_watching(void* note) {
     for (const auto& listener : listeners_) {
         watcher_.remove(listener->fd()); // left by a try that failed half-way
-        watcher_.add(listener->fd());
+        watcher_.add(listener->fd(), note);
     }
 }
 

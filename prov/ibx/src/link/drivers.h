@@ -31,7 +31,8 @@ public:
     ~Listeners();
 
     Address address() const { return listeners_.front()->address(); }
-    void start_watching();
+    // `watcher` then gives `note` whenever next() may have something.
+    void start_watching(void* note = nullptr);
     std::unique_ptr<Request> next() noexcept;
 
 private:

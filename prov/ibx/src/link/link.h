@@ -144,10 +144,6 @@ public:
     // Always accepts. Transfers start in order. With `checks_keys`, no later frame passes a write.
     virtual void start(Transfer& transfer) noexcept = 0;
 
-    // Whether that many bytes would come sooner if the peer wrote half while this side read the rest.
-    // Never on a link with a cache().
-    virtual bool gains_by_splitting(size_t /*size*/) noexcept { return false; }
-
     // Whether all that was committed would reach the peer even if this side closed now. Calling it
     // hurries that along.
     virtual bool drained() noexcept = 0;

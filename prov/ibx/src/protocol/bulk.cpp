@@ -5,8 +5,6 @@ namespace {
 
 using Direction = Transfer::Direction;
 
-constexpr size_t kSplitUnit = 1024; // in an aligned buffer, the two halves then share no cache line
-
 std::span<const Fragment> exposed(const Operation& operation) {
     if (!operation.direct) return {};
     return {operation.direct->local, operation.direct->local_count};
@@ -26,23 +24,9 @@ void end_sink(Operation& sink, int error = 0, std::string_view reason = {}) {
     reply(sink, Step::send_sink_done);
 }
 
-// How much the sink is to get from its source.
-size_t granted(const Operation& sink) {
-    return sink.rest == Rest::none ? sink.wanted() : sink.wanted() / 2 / kSplitUnit * kSplitUnit;
-}
-
 void ask_for_frames(Operation& sink) {
     sink.peer->endpoint.engine.operations.drop_direct(sink);
-    sink.rest = Rest::none;
-    sink.moved = 0;
     reply(sink, Step::send_grant);
-}
-
-// The source has done its part.
-void end_grant(Operation& sink) {
-    if (sink.rest == Rest::reading) return await(sink, Step::await_transfer);
-    if (sink.rest == Rest::unreadable && sink.status == wire::Status::ok) return ask_for_frames(sink);
-    end_sink(sink);
 }
 
 // After its data, a source waits for the sink's word, unless it was asked for the data outright.
@@ -92,23 +76,10 @@ bool send_read_offer(Operation& source) {
     return true;
 }
 
-void start_direct(Operation& operation) {
-    Peer& peer = *operation.peer;
-    peer.connection->start(*operation.direct);
-    if (!peer.connection->traits.checks_keys) peer.endpoint.engine.copy_soon(peer);
-}
-
 bool send_grant(Operation& sink) {
-    Fragment first_part[kMaxFragments];
-    const EncodedExposure exposure(sink.cookie(), granted(sink),
-                                   select_range(exposed(sink), 0, granted(sink), first_part));
+    const EncodedExposure exposure(sink.cookie(), sink.wanted(), exposed(sink));
     if (!send_reference(sink, wire::Type::grant, exposure.bytes())) return false;
     await(sink, Step::await_source);
-    if (sink.rest == Rest::reading) {
-        Direct& direct = *sink.direct;
-        direct.local_count = select_range(exposed(sink), granted(sink), SIZE_MAX, direct.local).size();
-        start_direct(sink);
-    }
     return true;
 }
 
@@ -129,35 +100,8 @@ std::optional<uint32_t> key_for(Engine& engine, const Buffer::Part& part, Access
     return for_peer ? keys->remote : keys->local;
 }
 
-void aim(Direct& direct, Direction direction, std::span<const Fragment> remote, size_t offset,
-         size_t length) {
-    direct.direction = direction;
-    direct.remote_count = select_range(remote, offset, length, direct.remote).size();
-}
-
-// A source that this side is also sending to has copying of its own to do.
-bool should_split(const Operation& sink) {
-    const Peer& peer = *sink.peer;
-    return sink.role == Role::receive && sink.wanted() >= 2 * kSplitUnit && peer.unfinished == 0 &&
-           peer.connection->gains_by_splitting(sink.wanted());
-}
-
-// The source is to write the first half, and the sink to read the rest as soon as it has said so.
-void split(Operation& sink, std::span<const Fragment> offered) {
-    sink.rest = Rest::reading;
-    aim(*sink.direct, Direction::read, offered, granted(sink), sink.wanted() - granted(sink));
-    reply(sink, Step::send_grant);
-}
-
-void on_rest_read(Operation& sink, int error) {
-    sink.rest = error ? Rest::unreadable : Rest::read;
-    if (!error) sink.peer->endpoint.counts.direct_bytes += sink.wanted() - granted(sink);
-    if (sink.step == Step::await_transfer) end_grant(sink);
-}
-
 // After a transfer that failed, or that is part of a rendezvous.
 [[gnu::noinline]] void carry_on(Operation& operation, int error) {
-    if (operation.rest == Rest::reading) return on_rest_read(operation, error);
     if (!error) operation.peer->endpoint.counts.direct_bytes += operation.wanted();
     const char* const reason = error == FI_EACCES
                                    ? "the peer's adapter refused the key, the range or the access"
@@ -202,9 +146,13 @@ bool expose(Operation& operation, size_t length, std::optional<Access> access) n
 }
 
 void start_transfer(Operation& operation, Direction direction, std::span<const Fragment> remote) noexcept {
-    aim(*operation.direct, direction, remote, 0, operation.wanted());
+    Peer& peer = *operation.peer;
+    Direct& direct = *operation.direct;
+    direct.direction = direction;
+    direct.remote_count = select_range(remote, 0, operation.wanted(), direct.remote).size();
     await(operation, Step::await_transfer);
-    start_direct(operation);
+    peer.connection->start(direct);
+    if (!peer.connection->traits.checks_keys) peer.endpoint.engine.copy_soon(peer);
 }
 
 bool goes_directly(const Peer& peer, size_t length) {
@@ -233,8 +181,7 @@ void accept_offer(Operation& sink, const Exposure& offer) noexcept {
         if (lets_source_write) {
             expose(sink, wanted, Access::local_write | Access::remote_write);
         } else if (link.can_read && offer.fragment_count > 0 && expose(sink, wanted, Access::local_write)) {
-            const std::span offered(offer.fragments, offer.fragment_count);
-            return should_split(sink) ? split(sink, offered) : start_transfer(sink, Direction::read, offered);
+            return start_transfer(sink, Direction::read, {offer.fragments, offer.fragment_count});
         }
     }
     reply(sink, Step::send_grant);
@@ -284,11 +231,11 @@ void on_grant(Peer& peer, FrameReader frame) {
 void on_data(Peer& peer, FrameReader frame) {
     Operation& sink = waiting_operation(peer, frame, Step::await_source);
     const Bytes payload = frame.rest();
-    if (payload.size() > granted(sink) - sink.moved) violation("more data came than was granted");
+    if (payload.size() > sink.wanted() - sink.moved) violation("more data came than was granted");
     if (sink.status == wire::Status::ok) sink.buffer.store(sink.moved, payload);
     sink.moved += payload.size();
     peer.endpoint.counts.copied_bytes += payload.size();
-    if (sink.moved == granted(sink)) end_grant(sink);
+    if (sink.moved == sink.wanted()) end_sink(sink);
 }
 
 void on_source_done(Peer& peer, const wire::Header& header, FrameReader frame) {
@@ -297,11 +244,11 @@ void on_source_done(Peer& peer, const wire::Header& header, FrameReader frame) {
     if (status != wire::Status::ok) {
         sink.status = status;
     } else if (sink.direct) {
-        peer.endpoint.counts.direct_bytes += granted(sink);
+        peer.endpoint.counts.direct_bytes += sink.wanted();
     } else {
         violation("a source claims a write that was not granted");
     }
-    end_grant(sink);
+    end_sink(sink);
 }
 
 void on_sink_done(Peer& peer, const wire::Header& header, FrameReader frame) {

@@ -60,20 +60,16 @@ enum class Step : uint8_t {
     idle,
 };
 
-// How a sink that has granted only the first half of its data is getting on with the rest.
-enum class Rest : uint8_t { none, reading, read, unreadable };
-
 struct ServingTag;
 
 // One call of the application, or one request of a peer, from its start to its one end.
 struct Operation : Hook<>, Pooled, Hook<ServingTag> {
     Role role;
     Step step = Step::idle;
-    bool launched;     // counts in Session::rma_launched
-    bool for_peer;     // counts in Session::replies_owed
-    bool awaits_grant; // this source has made an offer that the sink has not answered
-    bool offered;      // ... or has at some time, so the sink has the last word
-    Rest rest;
+    bool launched;       // counts in Session::rma_launched
+    bool for_peer;       // counts in Session::replies_owed
+    bool awaits_grant;   // this source has made an offer that the sink has not answered
+    bool offered;        // ... or has at some time, so the sink has the last word
     wire::Status status; // this side's or the peer's first failure
     uint32_t posted_at;  // of a receive: the domain's age in seconds
     uint64_t flags;      // libfabric's, for the operation and for its completion
@@ -131,7 +127,6 @@ public:
 
     static Operation& start(Operation& operation, size_t length) {
         operation.launched = operation.for_peer = operation.awaits_grant = operation.offered = false;
-        operation.rest = Rest::none;
         operation.status = wire::Status::ok;
         operation.length = length;
         operation.moved = 0;

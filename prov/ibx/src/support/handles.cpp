@@ -47,6 +47,13 @@ void FdSet::add(int fd, void* note) const {
     checked(epoll_ctl(fd_.get(), EPOLL_CTL_ADD, fd, &interest), "adding to an epoll set");
 }
 
+std::span<void*> FdSet::ready(std::array<void*, kMostReady>& notes) const noexcept {
+    epoll_event events[kMostReady];
+    const int count = std::max(epoll_wait(fd(), events, kMostReady, 0), 0);
+    for (int i = 0; i < count; ++i) notes[i] = events[i].data.ptr;
+    return {notes.data(), static_cast<size_t>(count)};
+}
+
 void FdSet::remove(int fd) const noexcept { epoll_ctl(fd_.get(), EPOLL_CTL_DEL, fd, nullptr); }
 
 } // namespace ibx

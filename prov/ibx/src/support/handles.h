@@ -1,7 +1,9 @@
 #pragma once
 
+#include <array>
 #include <cstddef>
 #include <memory>
+#include <span>
 #include <utility>
 
 namespace ibx {
@@ -74,9 +76,16 @@ public:
     FdSet();
     void add(int fd, void* note = nullptr) const;
     void remove(int fd) const noexcept;
+    // Calls `visit` with the note of each descriptor that is ready, up to 256 of them. It never blocks.
+    void for_each_ready(auto visit) const {
+        std::array<void*, kMostReady> notes;
+        for (void* note : ready(notes)) visit(note);
+    }
     int fd() const { return fd_.get(); }
 
 private:
+    static constexpr size_t kMostReady = 256;
+    std::span<void*> ready(std::array<void*, kMostReady>& notes) const noexcept;
     UniqueFd fd_;
 };
 

@@ -61,10 +61,6 @@ constexpr SettingSpec kSpecs[] = {
      "The smallest rendezvous payload that moves straight between the two buffers. Smaller ones are "
      "copied through frames.",
      [](Text text, Settings& to) { to.direct_limit = size_or_auto(text, 0, SIZE_MAX); }},
-    {"SPLIT_LIMIT", "auto",
-     "On shared memory, the smallest direct payload of which the sender copies half, while the receiver "
-     "copies the rest. auto is 64k, and only while the sender is polling.",
-     [](Text text, Settings& to) { to.split_limit = size_or_auto(text, 0, SIZE_MAX); }},
     {"RENDEZVOUS", "read",
      "How this process takes in a large message: read it from the sender, have the sender write it, or "
      "copy it through frames.",
@@ -108,7 +104,16 @@ constexpr SettingSpec kSpecs[] = {
      [](Text text, Settings& to) { to.move_pages = parse_switch(text); }},
     {"PROXY_SOCKET", "/run/ibx/proxy.sock", "The socket of ibx_proxyd, for FI_IBX_LINK=proxy.",
      [](Text text, Settings& to) { to.proxy_socket = text; }},
+    {"JOB_KEY", "none",
+     "The authorization key of endpoints to which the program gives none. Only peers with the same key "
+     "can connect. Use 16 or more random characters.",
+     [](Text text, Settings& to) { to.job_key = equal_ignoring_case(text, "none") ? "" : text; }, true},
 };
+
+std::string given_or_default(const SettingSpec& spec) {
+    const char* given = std::getenv(spec.variable().c_str());
+    return std::string(given && !trimmed(given).empty() ? trimmed(given) : spec.default_value);
+}
 
 void warn_of_unknown_variables() {
     static std::atomic<size_t> last_reported;
@@ -133,8 +138,8 @@ std::span<const SettingSpec> setting_specs() { return kSpecs; }
 std::string SettingSpec::variable() const { return concat(kPrefix, name); }
 
 std::string SettingSpec::value_in_force() const {
-    const char* given = std::getenv(variable().c_str());
-    return std::string(given && !trimmed(given).empty() ? trimmed(given) : default_value);
+    std::string value = given_or_default(*this);
+    return secret && !equal_ignoring_case(value, default_value) ? "(hidden)" : value;
 }
 
 Settings Settings::defaults() {
@@ -147,11 +152,11 @@ Settings Settings::from_environment() {
     warn_of_unknown_variables();
     Settings settings{};
     for (const SettingSpec& spec : kSpecs) {
-        const std::string value = spec.value_in_force();
+        const std::string value = given_or_default(spec);
         try {
             spec.parse(value, settings);
         } catch (const Failure& failure) {
-            fail(FI_EINVAL, spec.variable(), "=", quote(value), ": ", failure.what());
+            fail(FI_EINVAL, spec.variable(), "=", quote(spec.value_in_force()), ": ", failure.what());
         }
     }
     return settings;

@@ -28,7 +28,6 @@ struct Settings {
 
     std::optional<size_t> eager_limit;
     std::optional<size_t> direct_limit;
-    std::optional<size_t> split_limit;
     RendezvousMode rendezvous;
     size_t unexpected_bytes;
     size_t unexpected_messages;
@@ -45,6 +44,7 @@ struct Settings {
     NodeChoice numa_node;
     bool move_pages;
     std::string proxy_socket;
+    std::string job_key; // empty if there is none
 
     // Throws a Failure that names the variable with a bad value. Warns once of misspelt names.
     static Settings from_environment();
@@ -56,9 +56,10 @@ struct SettingSpec {
     const char* default_value;
     const char* help;
     void (*parse)(std::string_view text, Settings& settings);
+    bool secret = false;
 
     std::string variable() const;
-    std::string value_in_force() const;
+    std::string value_in_force() const; // for showing, so never the value of a secret
 };
 
 std::span<const SettingSpec> setting_specs();

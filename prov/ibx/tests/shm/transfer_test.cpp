@@ -132,17 +132,6 @@ TEST_F(Transfers, DoNotSucceedOnceThePeerMayHaveReusedItsBuffer) {
     EXPECT_EQ(read.error, FI_ECONNRESET);
 }
 
-TEST_F(Transfers, AreWorthSplittingOnlyIfLongAndWhileThePeerPolls) {
-    EXPECT_FALSE(ends.near.connection->gains_by_splitting(kMiB));
-    if (std::thread::hardware_concurrency() < 2)
-        GTEST_SKIP() << "a peer that polls needs a processor of its own";
-    const std::jthread peer([&](const std::stop_token& stop) {
-        while (!stop.stop_requested()) right.poll();
-    });
-    left.run_until("the pulse is felt", [&] { return ends.near.connection->gains_by_splitting(kMiB); });
-    EXPECT_FALSE(ends.near.connection->gains_by_splitting(8 * kKiB));
-}
-
 TEST_F(Transfers, CloseLetsGoOfThem) {
     Read read(4 * kMiB);
     ends.near.connection->start(read);

@@ -14,13 +14,6 @@ namespace {
 constexpr size_t kStreamFrame = 16 << 10;
 constexpr size_t kEagerLimit = 256 << 10;
 constexpr size_t kEagerLimitBelowDirect = 12 << 10;
-constexpr size_t kSplitLimit = 64 << 10;
-
-// A twentieth or less of the copy's time, since a sender whose cache is cold is slow to reach its next poll.
-Duration pulse_watch_for(size_t size) {
-    return std::chrono::microseconds(std::clamp<size_t>(size >> 18, 1, 100));
-}
-constexpr Duration kPulseVerdictHolds = std::chrono::microseconds(3);
 
 Lane& lane_read_by(Side side, const Mapping& segment) {
     return *reinterpret_cast<Lane*>(segment.data() + lane_offset(side));
@@ -149,20 +142,6 @@ bool ShmConnection::send(ShortFrame& frame) noexcept {
 void ShmConnection::start(Transfer& transfer) noexcept {
     direct_.add(transfer);
     add_chore();
-}
-
-// A sender that has gone off to compute would hold its half up until its service thread steps in.
-bool ShmConnection::gains_by_splitting(size_t size) noexcept {
-    if (const std::optional<size_t> limit = link_.split_limit()) return size >= *limit;
-    if (size < kSplitLimit) return false;
-    const TimePoint start = now();
-    if (start - pulse_taken_ < kPulseVerdictHolds) return peer_polls_;
-    const uint32_t pulse = peer_doorbell_.pulse();
-    do {
-        peer_polls_ = direct_.peer_is_writing() || peer_doorbell_.pulse() != pulse;
-        pulse_taken_ = now();
-    } while (!peer_polls_ && pulse_taken_ - start < pulse_watch_for(size));
-    return peer_polls_;
 }
 
 LinkEvent* ShmConnection::poll_with_chores(LinkEvent* events) noexcept {

@@ -44,7 +44,6 @@ public:
     void commit(FrameFlags flags) noexcept override;
     bool send(ShortFrame& frame) noexcept override;
     void start(Transfer& transfer) noexcept override;
-    bool gains_by_splitting(size_t size) noexcept override;
     bool drained() noexcept override { return true; }
     void close() noexcept override;
     Bytes greeting() const override { return greeting_; }
@@ -131,8 +130,6 @@ private:
     DirectCopier direct_;
     UniqueFd peer_process_;
     Doorbell peer_doorbell_;
-    TimePoint pulse_taken_{};
-    bool peer_polls_ = false;
     uint32_t peer_last_sleep_ = 0;
     uint8_t peer_group_ = 0;
     uint8_t group_;

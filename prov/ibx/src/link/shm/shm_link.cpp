@@ -46,7 +46,6 @@ ShmLink::ShmLink(const Settings& settings, LinkKind kind)
       doorbell_(map_sealed(doorbell_memory_, Doorbell::kBytes)),
       sweep_timer_(checked(timerfd_create(CLOCK_MONOTONIC, TFD_CLOEXEC | TFD_NONBLOCK), "creating a timer")),
       window_(std::min<size_t>(settings.credits.value_or(kSlots), kSlots)),
-      split_limit_(settings.split_limit),
       kind_(kind) {
     wake_set_.add(own_bell_.fd());
     service_set_.add(sweep_timer_.get());

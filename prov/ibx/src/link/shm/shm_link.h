@@ -33,7 +33,6 @@ public:
     Batch& batch() { return batch_; }
     size_t& bulk_budget() { return bulk_budget_; }
     uint16_t window() const { return window_; }
-    std::optional<size_t> split_limit() const { return split_limit_; }
     LinkKind kind() const { return kind_; }
     const Placement& placement() const { return placement_; }
 
@@ -79,7 +78,6 @@ private:
 
     size_t bulk_budget_ = 8 * kBulkBytes;
     uint16_t window_;
-    std::optional<size_t> split_limit_;
     LinkKind kind_;
     // Of the thread that opens the domain, since the service thread, which accepts, may run elsewhere.
     Placement placement_ = Placement::on_callers_node();

@@ -1,0 +1,32 @@
+#pragma once
+
+#include <algorithm>
+#include <utility>
+
+#include "support/runtime.h"
+
+namespace ibx {
+
+// A time limit that stands still while the process is stopped, as under a debugger or a scheduler's
+// suspend. Its holder looks at it often, and a long gap between two looks counts as a short one.
+class Countdown {
+public:
+    explicit Countdown(Duration limit) : left_(limit) {}
+
+    bool expired() {
+        const TimePoint time = now();
+        left_ -= std::min(time - std::exchange(last_look_, time), kLongestStep);
+        return left_ <= Duration::zero();
+    }
+
+    // The holder should sleep no longer than until then.
+    TimePoint next_look() const { return last_look_ + std::min(left_, kLongestStep); }
+
+private:
+    static constexpr Duration kLongestStep = std::chrono::milliseconds(100);
+
+    Duration left_;
+    TimePoint last_look_ = now();
+};
+
+} // namespace ibx
