@@ -4,8 +4,8 @@
 
 #include "options.h"
 #include "process.h"
-#include "rationed_log.h"
 #include "relay.h"
+#include "support/rationed_log.h"
 
 namespace ibx::proxyd {
 

@@ -1,9 +1,9 @@
 #pragma once
 
-#include "link/link.h"
 #include "support/log.h"
+#include "support/runtime.h"
 
-namespace ibx::proxyd {
+namespace ibx {
 
 // For errors that a caller can provoke at will, and so could fill the disk with.
 class RationedLog {
@@ -24,4 +24,4 @@ private:
     unsigned lines_left_ = 0;
 };
 
-} // namespace ibx::proxyd
+} // namespace ibx
