@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <cstring>
 
+#include "ofi/object.h"
 #include "ofi/ports.h"
 #include "support/failure.h"
 
@@ -69,9 +70,15 @@ Address source_address(const fi_info& info, const Port& port) {
     return *address;
 }
 
+int copy_name_out(const Address& address, void* to, size_t* size) {
+    const sockaddr_in6 name = address.name();
+    return copy_out(&name, address.size(), to, size);
+}
+
 void set_address(void*& field, size_t& size, const Address& address) {
     void* copy = checked(std::malloc(address.size()), "allocating an address");
-    std::free(std::exchange(field, std::memcpy(copy, address.get(), address.size())));
+    const sockaddr_in6 name = address.name();
+    std::free(std::exchange(field, std::memcpy(copy, &name, address.size())));
     size = address.size();
 }
 

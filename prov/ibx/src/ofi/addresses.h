@@ -21,6 +21,9 @@ std::string address_string(const Address& address); // "fi_sockaddr_in://192.0.2
 // The info's source address, or else the port's.
 Address source_address(const fi_info& info, const Port& port);
 
+// As copy_out(), with the address's token.
+int copy_name_out(const Address& address, void* to, size_t* size);
+
 // Replaces one of an fi_info's addresses, which libfabric frees.
 void set_address(void*& field, size_t& size, const Address& address);
 

@@ -135,7 +135,7 @@ int look_up(fid_av* handle, fi_addr_t index, void* address, size_t* size) {
     return controlled(av.domain->engine.lock, [&] {
         const Address* found = av.table.at(index);
         require(found, "that address is not in the address vector");
-        copy_out(found->get(), found->size(), address, size); // a short buffer is no error here
+        copy_name_out(*found, address, size); // a short buffer is no error here
         return 0;
     });
 }

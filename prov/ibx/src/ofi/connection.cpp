@@ -1,5 +1,6 @@
 // An active endpoint's fi_cm calls.
 
+#include "ofi/addresses.h"
 #include "ofi/collectives.h"
 #include "ofi/endpoint.h"
 #include "ofi/ports.h"
@@ -48,16 +49,13 @@ int get_name(fid* handle, void* address, size_t* size) {
     Ep& ep = Ep::from(handle);
     return controlled(ep.engine.lock, [&] {
         ep.claim_address();
-        return copy_out(ep.core->name.get(), ep.core->name.size(), address, size);
+        return copy_name_out(ep.core->name, address, size);
     });
 }
 
 int get_peer(fid_ep* handle, void* address, size_t* size) {
     Ep& ep = Ep::from(handle);
-    return controlled(ep.engine.lock, [&] {
-        const Address& name = connected_peer(ep).name;
-        return copy_out(name.get(), name.size(), address, size);
-    });
+    return controlled(ep.engine.lock, [&] { return copy_name_out(connected_peer(ep).name, address, size); });
 }
 
 int connect(fid_ep* handle, const void* address, const void* data, size_t size) {

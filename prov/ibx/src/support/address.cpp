@@ -8,6 +8,17 @@
 
 namespace ibx {
 
+namespace {
+
+// sin_zero, or sin6_flowinfo and sin6_scope_id, hold a token below a check value. The check tells it from
+// whatever a program has left there. A link-local address needs its scope, and has 32 bits with no check.
+constexpr int kTokenBits = 48;
+constexpr uint64_t kTokenMask = (uint64_t{1} << kTokenBits) - 1;
+
+uint64_t with_check(uint64_t token) { return token | (token * 0x9e3779b97f4a7c15 & ~kTokenMask); }
+
+} // namespace
+
 Address::Address(sa_family_t family, const Ip& ip, uint16_t port) {
     v6_.sin6_family = family;
     v6_.sin6_port = htons(port);
@@ -22,10 +33,45 @@ std::optional<Address> Address::from(const void* socket_address, size_t size) {
     if (!socket_address || size < sizeof(sockaddr_in)) return std::nullopt;
     Address address;
     std::memcpy(&address.v6_, socket_address, offsetof(sockaddr_in, sin_zero));
-    if (address.family() == AF_INET) return address;
+    if (address.family() == AF_INET) {
+        uint64_t spare_bytes;
+        std::memcpy(&spare_bytes, static_cast<const char*>(socket_address) + offsetof(sockaddr_in, sin_zero),
+                    sizeof spare_bytes);
+        address.take_token(spare_bytes);
+        return address;
+    }
     if (address.family() != AF_INET6 || size < sizeof(sockaddr_in6)) return std::nullopt;
     std::memcpy(&address.v6_, socket_address, sizeof(sockaddr_in6));
+    address.take_token(uint64_t{address.v6_.sin6_scope_id} << 32 | address.v6_.sin6_flowinfo);
     return address;
+}
+
+void Address::take_token(uint64_t spare_bytes) {
+    if (!is_link_local() && spare_bytes != with_check(spare_bytes & kTokenMask)) return;
+    *this = with_token(Token(spare_bytes));
+    if (family() == AF_INET) return;
+    v6_.sin6_flowinfo = 0;
+    if (!is_link_local()) v6_.sin6_scope_id = 0;
+}
+
+Address Address::with_token(Token token) const {
+    Address changed = *this;
+    changed.token_ =
+        std::bit_cast<decltype(token_)>(uint64_t(token) & (is_link_local() ? UINT32_MAX : kTokenMask));
+    return changed;
+}
+
+sockaddr_in6 Address::name() const {
+    if (token() == Token::none) return v6_;
+    Address marked = *this;
+    const uint64_t spare_bytes = with_check(uint64_t(token()));
+    if (family() == AF_INET) {
+        std::memcpy(marked.v4_.sin_zero, &spare_bytes, sizeof spare_bytes);
+    } else {
+        marked.v6_.sin6_flowinfo = static_cast<uint32_t>(spare_bytes);
+        if (!is_link_local()) marked.v6_.sin6_scope_id = spare_bytes >> 32;
+    }
+    return marked.v6_;
 }
 
 Address::Ip Address::ip() const {

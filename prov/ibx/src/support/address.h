@@ -3,6 +3,7 @@
 #include <netinet/in.h>
 
 #include <array>
+#include <bit>
 #include <compare>
 #include <cstdint>
 #include <functional>
@@ -11,8 +12,12 @@
 
 namespace ibx {
 
+// The secret in the name of an endpoint whose port ibx chose. It has no text form, so that it cannot be
+// logged.
+enum class Token : uint64_t { none = 0 };
+
 // An IPv4 or IPv6 address with a port. An IPv6 scope is carried along but never compared, since it
-// means something on one host only.
+// means something on one host only. So is a token, which only name() gives out.
 class Address {
 public:
     using Ip = std::array<uint8_t, 16>; // IPv4 uses the first four bytes
@@ -41,16 +46,25 @@ public:
     Address with_port(uint16_t port) const;
     Address with_scope_of(const Address& local) const;
 
+    Token token() const { return std::bit_cast<Token>(token_); }
+    // Keeps as many bits of the token as this kind of address has room for.
+    Address with_token(Token token) const;
+    // The socket address for the application, size() bytes long, with the token in its spare bytes.
+    sockaddr_in6 name() const;
+
     std::string host() const; // "192.0.2.1"
     std::string text() const; // "192.0.2.1:7", "[2001:db8::1]:7"
 
     bool operator==(const Address& other) const { return same_host(other) && port() == other.port(); }
 
 private:
+    void take_token(uint64_t spare_bytes);
+
     union {
         sockaddr_in v4_;
         sockaddr_in6 v6_{};
     };
+    std::array<uint32_t, 2> token_{};
 };
 
 inline void append(std::string& text, const Address& address) { text += address.text(); }
