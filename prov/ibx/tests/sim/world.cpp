@@ -30,6 +30,7 @@ World& world() { return immortal<World>(); }
 bool is_inside() { return inside; }
 
 Call::Call() {
+    pthread_setcancelstate(PTHREAD_CANCEL_DISABLE, &cancel_state_);
     pthread_mutex_lock(&lock);
     inside = true;
 }
@@ -40,6 +41,7 @@ Call::~Call() {
     }
     inside = false;
     pthread_mutex_unlock(&lock);
+    pthread_setcancelstate(cancel_state_, nullptr);
     errno = error;
 }
 

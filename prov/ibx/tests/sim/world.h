@@ -37,13 +37,16 @@ private:
 };
 
 // Holds the one lock during a call from outside. Unless delivery is stepped, lets everything happen at its
-// end.
+// end. The thread cannot be cancelled meanwhile, as an adapter's data path has no cancellation point.
 class Call {
 public:
     Call();
     Call(const Call&) = delete;
     Call& operator=(const Call&) = delete;
     ~Call();
+
+private:
+    int cancel_state_ = 0;
 };
 
 struct World {

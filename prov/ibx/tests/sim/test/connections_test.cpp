@@ -157,6 +157,22 @@ TEST_F(SimConnections, ABlockingReadWakesAndItsThreadMayAcknowledgeLate) {
     reader.join();
 }
 
+TEST_F(SimConnections, ACallIsNoCancellationPoint) {
+    start();
+    connect();
+    server.receive(server.bytes(0, 8));
+    ibv_req_notify_cq(server.queue, 0);
+    int posted = -1;
+    std::thread([&] {
+        auto entry = client.bytes(0, 8);
+        pthread_cancel(pthread_self());
+        posted = client.post(send(entry));
+        pthread_setcancelstate(PTHREAD_CANCEL_DISABLE, nullptr);
+    }).join();
+    EXPECT_EQ(posted, 0);
+    EXPECT_TRUE(readable(server.channel->fd));
+}
+
 TEST_F(SimConnections, EventsFollowAMigratedId) {
     start();
     resolve();
