@@ -171,6 +171,18 @@ TEST(Discovery, NodeAndServiceNameTheSource) {
     EXPECT_EQ(node.name().text(), name.text());
 }
 
+// A name's spare bytes may hold the token that callers must present.
+TEST(Discovery, AHintedNameComesBackWithEveryByte) {
+    const Node node;
+    const Address name = node.name();
+    const Info hints = hints_for({.source = name});
+    hints->dest_addr = std::memcpy(std::malloc(name.size()), &name.storage, name.size());
+    hints->dest_addrlen = name.size();
+    const Info info = first_info(hints.get());
+    EXPECT_EQ(std::memcmp(info->src_addr, &name.storage, name.size()), 0);
+    EXPECT_EQ(std::memcmp(info->dest_addr, &name.storage, name.size()), 0);
+}
+
 TEST(Discovery, ServiceAloneServesClientsOfAnyLocalAddress) {
     const Address name = vacated_address();
     Info info = first_info(hints_for({}).get(), nullptr, std::to_string(name.port()).c_str(), FI_SOURCE);

@@ -75,7 +75,8 @@ std::optional<Address> choose_source(const Port& port, const Query& query, sa_fa
         if ((family != AF_UNSPEC && source.family() != family) || !default_address(port, source.family()))
             continue;
         for (const Address& own : port.addresses) {
-            if (own.same_host(source)) return own.with_port(source.port()); // ours has the scope
+            // Ours has the scope.
+            if (own.same_host(source)) return own.with_port(source.port()).with_token(source.token());
         }
         if (source.is_any()) return source;
         if (is_shm_port(port) && (source.is_loopback() || is_seen_on_an_interface(source))) return source;

@@ -59,8 +59,11 @@ std::optional<Address> default_address(const Port& port, sa_family_t family) {
 }
 
 Address public_name(const Port& port, const Address& bound) {
-    return bound.is_any() ? default_address(port, bound.family()).value_or(bound).with_port(bound.port())
-                          : bound;
+    if (!bound.is_any()) return bound;
+    return default_address(port, bound.family())
+        .value_or(bound)
+        .with_port(bound.port())
+        .with_token(bound.token());
 }
 
 } // namespace ibx::ofi
