@@ -93,6 +93,18 @@ TEST_F(Faults, ACutCableIsNoticedInTime) {
     }
 }
 
+TEST_F(Faults, ADeadHostDoesNotRefusePortZero) {
+    sim::reset({.adapters = 2});
+    const TwoAdapters pair;
+    for (const bool alive : {true, false}) {
+        sim::set_cable(1, alive);
+        End probe;
+        probe.adopt(pair.a.link->connect(pair.a.address(), pair.b.address(), bytes_of("hello")));
+        pair.run_until([&] { return probe.down; });
+        EXPECT_EQ(probe->fault.code, alive ? FI_ECONNREFUSED : FI_EHOSTUNREACH);
+    }
+}
+
 TEST_F(Faults, AStoppedPeerStaysAlive) {
     sim::reset({.adapters = 2});
     TwoAdapters pair;

@@ -52,6 +52,19 @@ TEST(Kernel, APortIsDescribed) {
     EXPECT_GT(port.bits_per_second, 0U);
 }
 
+// The guest's cable leads nowhere, so any other address on it is that of a dead host.
+TEST(Kernel, ADeadHostDoesNotRefusePortZero) {
+    const Network network;
+    if (access("/sys/firmware/qemu_fw_cfg/by_name/opt/host", F_OK) != 0)
+        GTEST_SKIP() << "this needs the guest";
+    Address::Ip ip = network.a.address().ip();
+    ip[3] = 99;
+    End probe;
+    probe.adopt(network.a.link->connect(network.a.address(), {AF_INET, ip, 0}, bytes_of("hello")));
+    network.run_until([&] { return probe.down; });
+    EXPECT_EQ(probe->fault.code, FI_EHOSTUNREACH) << probe->fault.reason;
+}
+
 TEST(Kernel, AFurtherPeerCostsLittleMemory) {
     constexpr size_t kConnections = 32;
     const Network network;

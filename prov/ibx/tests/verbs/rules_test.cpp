@@ -155,15 +155,32 @@ TEST_F(Rules, TheAcceptingSideWaitsForTheHello) {
 
 TEST_F(Rules, ConnectsInFlightAreCapped) {
     const Network network;
+    const TimePoint time = now();
     std::deque<End> callers(100);
     for (End& end : callers) network.dial(end);
-    network.a.turn();
+    network.a.link->service(time);
     EXPECT_EQ(sim::queue_pairs().size(), 64U);
     callers.erase(callers.begin(), callers.begin() + 10);
     EXPECT_TRUE(is_readable(network.a.link->service_fd()));
-    network.a.turn();
-    network.a.turn();
+    network.a.link->service(time);
+    network.a.link->service(time);
     EXPECT_EQ(sim::queue_pairs().size(), 64U);
+}
+
+TEST_F(Rules, UnansweredConnectsLetTheNextOnesGoAndAProbeGoesFirst) {
+    const Network network;
+    std::deque<End> callers(200);
+    for (End& end : callers) network.dial(end);
+    End probe;
+    probe.adopt(network.a.link->connect(network.a.address(), network.b.address(), bytes_of("hello")));
+    const TimePoint start = now();
+    const TimePoint due = network.a.link->service(start);
+    EXPECT_LE(due - start, std::chrono::milliseconds(100));
+    for (int turn = 0; turn < 3; ++turn) network.a.link->service(due);
+    network.a.poll();
+    EXPECT_TRUE(probe.down);
+    probe.connection.reset();
+    EXPECT_EQ(sim::queue_pairs().size(), 128U);
 }
 
 TEST_F(Rules, ManyPeersShareASmallCompletionQueue) {

@@ -63,6 +63,35 @@ TEST(Connecting, ADroppedRequestAndAMissingListenerRefuse) {
     EXPECT_TRUE(unheard->greeting().empty());
 }
 
+TEST(Connecting, ALiveHostRefusesPortZeroBesideAnOpenRequest) {
+    const Network network;
+    End waiting;
+    network.dial(waiting);
+    network.run_until([&] { return is_readable(network.listener->fd()); });
+    for (const Address& address : network.b.port.addresses) {
+        End probe;
+        probe.adopt(network.a.link->connect(address, address, bytes_of("hello")));
+        network.run_until([&] { return probe.down; });
+        EXPECT_EQ(probe->fault.code, FI_ECONNREFUSED) << address.text() << ": " << probe->fault.reason;
+        EXPECT_TRUE(probe->greeting().empty());
+    }
+    EXPECT_FALSE(waiting.down);
+}
+
+TEST(Connecting, StoppedPeersHoldUpNeitherAProbeNorOtherConnects) {
+    const Network network;
+    const auto stopped = verbs_driver().listen(network.b.address(), network.b.settings);
+    std::deque<End> waiting(70);
+    for (End& end : waiting)
+        end.adopt(network.a.link->connect(network.a.address(), stopped->address(), bytes_of("hello")));
+    End probe, left, right;
+    probe.adopt(network.a.link->connect(network.a.address(), network.b.address(), bytes_of("hello")));
+    network.connect(left, right);
+    network.run_until([&] { return probe.down; });
+    EXPECT_EQ(probe->fault.code, FI_ECONNREFUSED);
+    for (const End& end : waiting) EXPECT_FALSE(end.down) << end->fault.reason;
+}
+
 TEST(Connecting, ATakenAddressIsRefused) {
     const Network network;
     try {

@@ -99,11 +99,12 @@ struct Agenda {
     List<VerbsConnection, Lagging> lagging;       // have quiet transfers that no completion will finish
 
     List<VerbsConnection, Waiting> undialled; // past the cap on connects in flight
+    List<VerbsConnection, Waiting> dialling;  // count against that cap
     List<VerbsConnection, Waiting> starved;   // of send buffers or budget
     List<VerbsConnection, Waiting> halted;    // go down once their last completions are handled
     List<VerbsConnection, Waiting> closed;    // are freed when the batch in hand comes back
 
-    unsigned dialling = 0;
+    unsigned dialling_count = 0;
 };
 
 } // namespace ibx::verbs

@@ -29,6 +29,8 @@ public:
 
     void wait_to_dial(Bytes greeting);
     void dial() noexcept;
+    // Stops counting against the cap on connects in flight, if only the peer's side is awaited.
+    void yield_dial_slot() noexcept;
     void accept(VerbsRequest& request, Bytes greeting); // throws Failure
     void on_cm_event(const CmEvent& event) noexcept;
     void on_queue_pair_event(ibv_event_type type) noexcept;
@@ -125,6 +127,7 @@ private:
     void guard_against_loss();
     void on_established(const CmEvent& event);
     void on_rejected(const CmEvent& event);
+    void free_dial_slot() noexcept;
     void enter(State next) noexcept;
     void enter_failed() noexcept;
     void halt() noexcept;
@@ -141,6 +144,7 @@ private:
     SendQueue sends_;
     TransferQueue transfers_;
 
+    bool resolving_route_ = false;
     bool established_ = false;
     bool announced_ = false;
     bool answered_ = false; // the peer accepted or rejected

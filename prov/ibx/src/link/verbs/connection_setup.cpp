@@ -52,13 +52,20 @@ VerbsConnection::VerbsConnection(Resources& link, const Address& local, const Ad
 
 // Connecting
 
+// Nobody listens at port 0, so a connect to it only asks whether a host is alive. That must not wait.
 void VerbsConnection::wait_to_dial(Bytes greeting) {
     own_handshake_ = Handshake(link_.window, greeting);
-    link_.agenda.undialled.push_back(*this);
+    if (remote_.port() == 0) {
+        link_.agenda.undialled.push_front(*this);
+    } else {
+        link_.agenda.undialled.push_back(*this);
+    }
 }
 
 void VerbsConnection::dial() noexcept {
     enter(State::dialling);
+    link_.agenda.dialling.push_back(*this);
+    ++link_.agenda.dialling_count;
     try {
         id_ = link_.channel.create_id(this);
         set_type_of_service(id_.get(), link_.settings);
@@ -71,6 +78,18 @@ void VerbsConnection::dial() noexcept {
         go_down(error == ENOMEM ? FI_ENOMEM : FI_EHOSTUNREACH, "no route from ", local_, ": ",
                 text_of(-error));
     }
+}
+
+// A route comes from the subnet administrator, which the cap is there to protect.
+void VerbsConnection::yield_dial_slot() noexcept {
+    if (!resolving_route_) free_dial_slot();
+}
+
+void VerbsConnection::free_dial_slot() noexcept {
+    if (state_ != State::dialling || !Hook<Waiting>::linked()) return;
+    Hook<Waiting>::unlink();
+    --link_.agenda.dialling_count;
+    if (!link_.agenda.undialled.empty()) link_.service_bell.ring();
 }
 
 void VerbsConnection::on_cm_event(const CmEvent& event) noexcept {
@@ -91,8 +110,10 @@ void VerbsConnection::advance(const CmEvent& event) {
             }
             local_ = local_address_of(id_.get());
             checked(rdma_resolve_route(id_.get(), kResolveMilliseconds), "resolving a route");
+            resolving_route_ = true;
             return;
         case RDMA_CM_EVENT_ROUTE_RESOLVED: {
+            resolving_route_ = false;
             create_queue_pair();
             rdma_conn_param parameters = offer(own_handshake_);
             checked(rdma_connect(id_.get(), &parameters), "sending a connection request");
@@ -256,11 +277,8 @@ void VerbsConnection::on_queue_pair_event(ibv_event_type type) noexcept {
 // States only ever advance.
 void VerbsConnection::enter(State next) noexcept {
     Agenda& agenda = link_.agenda;
-    if (next == State::dialling) ++agenda.dialling;
-    if (std::exchange(state_, next) == State::dialling) {
-        --agenda.dialling;
-        if (!agenda.undialled.empty()) link_.service_bell.ring();
-    }
+    free_dial_slot();
+    state_ = next;
     Hook<Waiting>::unlink();
     if (next < State::failed) return;
     sending_ = hello_due_ = probe_due_ = false;

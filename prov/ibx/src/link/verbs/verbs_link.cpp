@@ -10,6 +10,7 @@ namespace ibx::verbs {
 namespace {
 
 constexpr unsigned kMostConnectsInFlight = 64;
+constexpr Duration kLongestWaitToDial = std::chrono::milliseconds(50); // for the next 64 in the queue
 constexpr Duration kShortestSweep = std::chrono::milliseconds(1);
 
 class VerbsLink final : public Link {
@@ -41,6 +42,7 @@ public:
             create(source, own_host ? source.with_port(remote.port()) : remote.with_scope_of(source));
         connection->wait_to_dial(greeting);
         dial_waiting();
+        if (!agenda().undialled.empty() && next_dial_round_ == kNever) shared_.service_bell.ring();
         return ConnectionHandle(connection);
     }
 
@@ -86,13 +88,13 @@ public:
             if (event->type == RDMA_CM_EVENT_DEVICE_REMOVAL) break_down("it was removed");
             static_cast<VerbsConnection*>(event->id->context)->on_cm_event(*event);
         }
-        dial_waiting();
+        pace_dialling(now);
         while (!agenda().lagging.empty()) agenda().lagging.pop_front().hurry_transfers();
         if (now >= next_sweep_) sweep(now);
         // Spent buffers may be in the batch in hand, so the next poll posts them.
         agenda().before_poll = true;
         if (shared_.shared_receives) shared_.shared_receives->watch_level();
-        return next_sweep_;
+        return std::min(next_sweep_, next_dial_round_);
     }
 
     int service_fd() const override { return service_set_.fd(); }
@@ -152,9 +154,20 @@ private:
     }
 
     void dial_waiting() noexcept {
-        while (agenda().dialling < kMostConnectsInFlight && !agenda().undialled.empty()) {
+        while (agenda().dialling_count < kMostConnectsInFlight && !agenda().undialled.empty()) {
             agenda().undialled.front().dial();
         }
+    }
+
+    // Peers that are stopped or gone must not keep the connects to others waiting.
+    void pace_dialling(TimePoint now) noexcept {
+        if (now >= next_dial_round_) {
+            next_dial_round_ = kNever;
+            for (VerbsConnection& connection : agenda().dialling) connection.yield_dial_slot();
+        }
+        dial_waiting();
+        next_dial_round_ =
+            agenda().undialled.empty() ? kNever : std::min(next_dial_round_, now + kLongestWaitToDial);
     }
 
     void free_closed() noexcept {
@@ -271,6 +284,7 @@ private:
     FdSet wake_set_;
     FdSet service_set_;
     TimePoint next_sweep_{};
+    TimePoint next_dial_round_ = kNever;
 };
 
 class VerbsDriver final : public Driver {
