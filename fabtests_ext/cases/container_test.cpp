@@ -4,6 +4,8 @@
 
 #include <dirent.h>
 #include <fcntl.h>
+#include <linux/filter.h>
+#include <linux/seccomp.h>
 #include <linux/securebits.h>
 #include <sched.h>
 #include <sys/mount.h>
@@ -22,9 +24,15 @@ fi_addr_t meet(Node& node, Pipe& pipe) {
     return node.insert(pipe.receive<Address>());
 }
 
-void deny_cross_memory_calls() {
-    deny_call(SYS_process_vm_readv);
-    deny_call(SYS_process_vm_writev);
+// Gives process_vm_writev this seccomp action, in the calling thread and in those that it starts.
+void on_writing_by_pid(uint32_t action) {
+    sock_filter steps[] = {BPF_STMT(BPF_LD | BPF_W | BPF_ABS, offsetof(seccomp_data, nr)),
+                           BPF_JUMP(BPF_JMP | BPF_JEQ | BPF_K, SYS_process_vm_writev, 0, 1),
+                           BPF_STMT(BPF_RET | BPF_K, action), BPF_STMT(BPF_RET | BPF_K, SECCOMP_RET_ALLOW)};
+    const sock_fprog program{std::size(steps), steps};
+    const unsigned flags = action == SECCOMP_RET_USER_NOTIF ? SECCOMP_FILTER_FLAG_NEW_LISTENER : 0;
+    check_system(prctl(PR_SET_NO_NEW_PRIVS, 1, 0, 0, 0));
+    check_system(syscall(SYS_seccomp, SECCOMP_SET_MODE_FILTER, flags, &program));
 }
 
 // Both of two processes run this: each sends to, reads from and writes to the other.
@@ -77,7 +85,7 @@ TEST(FieldOnShmBetweenProcesses, DeniedCrossMemoryCallsCostOnlySpeed) {
         const Setting direct("FI_IBX_DIRECT_LIMIT", both ? "1k" : nullptr);
         const auto trader = [](bool denied) {
             return [denied](Pipe& pipe) {
-                if (denied) deny_cross_memory_calls();
+                if (denied) deny_call(SYS_process_vm_readv);
                 trade(pipe, 16 * kMiB);
             };
         };
@@ -85,6 +93,48 @@ TEST(FieldOnShmBetweenProcesses, DeniedCrossMemoryCallsCostOnlySpeed) {
         Child second(trader(both));
         broker(first, second);
         EXPECT_LE(log.lines_with("").size(), 2U);
+    }
+}
+
+TEST(PrivateMemoryOnShmOfProcesses, IsWrittenByNoOtherUnderAnySetting) {
+    for (const char* method : {"read", "write", "copy"}) {
+        for (const char* limit : {"auto", "0"}) {
+            const Setting rendezvous("FI_IBX_RENDEZVOUS", method), direct("FI_IBX_DIRECT_LIMIT", limit);
+            const auto trader = [](Pipe& pipe) {
+                on_writing_by_pid(SECCOMP_RET_KILL_PROCESS);
+                trade(pipe, kMiB);
+            };
+            Child first(trader);
+            Child second(trader);
+            broker(first, second);
+        }
+    }
+}
+
+// The sender is stopped with its message on offer, or would hang inside any write by pid.
+TEST(PrivateMemoryOnShmOfProcesses, IsFreeAfterACloseThoughTheSenderIsFrozen) {
+    const Setting rendezvous("FI_IBX_RENDEZVOUS", "write"), direct("FI_IBX_DIRECT_LIMIT", "0");
+    const Setting timeout("FI_IBX_CLOSE_TIMEOUT", "100ms");
+    for (const bool stopped : {true, false}) {
+        Bytes buffer(kMiB);
+        Node node;
+        Child sender([](Pipe& pipe) {
+            on_writing_by_pid(SECCOMP_RET_USER_NOTIF); // Nobody answers.
+            const Bytes message = pattern(kMiB, 1);
+            Node node;
+            node.outcome(node.send(meet(node, pipe), message, 1));
+        });
+        meet(node, sender);
+        node.await_arrival(1);
+        if (stopped) sender.stop();
+        node.receive(buffer, 1);
+        progress_for(50ms);
+        node.endpoint.reset();
+
+        fill(buffer, 2);
+        sender.resume();
+        sender.join();
+        check_pattern(buffer, 2);
     }
 }
 

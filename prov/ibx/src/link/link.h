@@ -94,7 +94,7 @@ struct ConnectionTraits {
     Confirmation confirmation;
     bool has_descriptors; // a peer may be able to use the fragments that this side names
     bool can_read;
-    bool can_write;
+    bool can_write;      // only where the target can revoke it, so never by pid
     bool checks_keys;    // transfers are checked against remote keys with no help from the peer's process
     size_t max_frame;    // at least kMinFrame; the same both ways
     size_t stream_frame; // the best frame size for a long stream; from kMinFrame to max_frame

@@ -161,25 +161,6 @@ TEST_F(BadClient, NamingAnAdapterThatIsNotThereIsToldSo) {
               "the daemon finds no adapter \"absent\"; run ibx_info --check beside it");
 }
 
-// The shm link waits for such a peer before it closes, which here would hold up every client.
-TEST_F(BadClient, ClaimingToWriteIntoTheDaemonDoesNotMakeItWait) {
-    const UniqueFd doorbell = shm::create_sealed("doorbell", shm::Doorbell::kBytes);
-    const UniqueFd segment = shm::create_sealed("rings", shm::kSegmentBytes);
-    const Mapping lanes = shm::map_sealed(segment, shm::kSegmentBytes);
-    reinterpret_cast<shm::Lane*>(lanes.data() + lane_offset(shm::Side::acceptor))->ring.writing = 1;
-
-    const auto address = shm::encode(proxy_driver().ports(settings).front().addresses.front());
-    const shm::Socket socket = proxy::dial_daemon(settings);
-    proxy::ask(socket,
-               {.kind = Order::Kind::connect, .local = address, .remote = address, .greeting = greeting},
-               settings);
-    const size_t before = daemon.sleeps();
-    send_handshake(socket, {.kind = shm::Handshake::Kind::connect, .window = 1},
-                   std::array{doorbell.get(), segment.get()});
-    test::wait_until("the daemon, lacking an adapter's name, hangs up", [&] { return socket.hung_up(); });
-    EXPECT_LT(daemon.sleeps() - before, 50U);
-}
-
 TEST_F(BadClient, ItsUnansweredConnectsHoldUpNoOtherProcess) {
     constexpr size_t kConnectsInFlight = 64; // all that a verbs link allows
     const Port port = proxy_driver().ports(settings).front();

@@ -1,8 +1,6 @@
 #include <sys/mman.h>
 #include <unistd.h>
 
-#include <thread>
-
 #include "harness/environment.h"
 #include "link/shm/handshake.h"
 #include "link/shm/layout.h"
@@ -119,31 +117,6 @@ TEST_F(AcceptedBadPeer, APairInTheLastSlotEndsTheConnection) {
     server.run_until("down", [&] { return end.down; });
     EXPECT_EQ(end.frames.size(), kSlots - 1);
     EXPECT_EQ(end.connection->fault.code, EPROTO);
-}
-
-// The peer has said that it is writing, and is then stopped just before its system call.
-TEST_F(AcceptedBadPeer, OneThatIsStoppedAsItWritesCannotWriteAfterAClose) {
-    Lane& lane = puppet.lane_read_by(Side::acceptor);
-    int source = 1, target = 0;
-    lane.write_targets[0] = {&target, sizeof target};
-    lane.ring.writing = 1;
-    end.connection.reset();
-
-    const iovec local{&source, sizeof source};
-    EXPECT_EQ(process_vm_writev(getpid(), &local, 1, lane.write_targets, 1, 0), 0);
-    EXPECT_EQ(target, 0);
-}
-
-TEST_F(AcceptedBadPeer, ACloseWaitsForAWriteThatIsUnderWay) {
-    Ring& ring = puppet.ring_read_by(Side::acceptor);
-    ring.writing = 1;
-    const std::jthread writer([&] {
-        while (ring.attention != Attention::closed) std::this_thread::yield();
-        std::this_thread::sleep_for(std::chrono::milliseconds(10));
-        ring.writing = 0;
-    });
-    end.connection.reset();
-    EXPECT_EQ(ring.writing, 0U);
 }
 
 TEST_F(AcceptedBadPeer, SeesNothingInASlotButItsFrame) {

@@ -1,4 +1,3 @@
-#include <sys/syscall.h>
 #include <unistd.h>
 
 #include <csignal>
@@ -156,10 +155,7 @@ TEST(Frames, DeathShowsThoughAChildKeepsTheSocket) {
     Child doomed([address = survivor.address()](Pipe& parent) {
         Host host;
         host.connect(address);
-        if (syscall(SYS_clone, SIGCHLD, 0, 0, 0, 0) == 0) { // no fork handler runs
-            parent.sleep_until_readable();
-            syscall(SYS_exit, 0);
-        }
+        leave_descriptors_with_a_child(parent);
         parent.notify();
         pause();
     });

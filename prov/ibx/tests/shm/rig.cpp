@@ -1,6 +1,10 @@
 #include "rig.h"
 
 #include <poll.h>
+#include <sys/syscall.h>
+#include <unistd.h>
+
+#include <csignal>
 
 #include "link/shm/names.h"
 
@@ -13,6 +17,12 @@ std::string text_of(ibx::Bytes bytes) { return {reinterpret_cast<const char*>(by
 bool readable(int fd, int wait_ms) {
     pollfd state{.fd = fd, .events = POLLIN};
     return poll(&state, 1, wait_ms) == 1;
+}
+
+void leave_descriptors_with_a_child(Pipe& parent) {
+    if (check_system(syscall(SYS_clone, SIGCHLD, 0, 0, 0, 0)) != 0) return;
+    parent.sleep_until_readable();
+    syscall(SYS_exit, 0);
 }
 
 bool End::try_send(size_t size, uint64_t seed) {

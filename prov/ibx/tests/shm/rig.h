@@ -5,6 +5,7 @@
 
 #include <deque>
 
+#include "harness/child.h"
 #include "harness/pattern.h"
 #include "harness/wait.h"
 #include "link/link.h"
@@ -14,6 +15,9 @@ namespace ibx::test {
 ibx::Bytes bytes_of(std::string_view text);
 std::string text_of(ibx::Bytes bytes);
 bool readable(int fd, int wait_ms = 0);
+
+// Starts a process that runs no fork handler, and keeps its copies open until `parent` speaks or closes.
+void leave_descriptors_with_a_child(Pipe& parent);
 
 // A connection, with all that its link has said about it.
 struct End {

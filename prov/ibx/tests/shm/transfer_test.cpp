@@ -1,10 +1,12 @@
+#include <linux/sched.h>
 #include <sched.h>
 #include <sys/mman.h>
 #include <sys/syscall.h>
 #include <unistd.h>
 
+#include <csignal>
+#include <fstream>
 #include <random>
-#include <thread>
 
 #include "harness/child.h"
 #include "harness/environment.h"
@@ -22,13 +24,13 @@ uint8_t name_fragments(const Scattered& memory, Fragment* fragments) {
     return memory.count();
 }
 
-struct Copy : Transfer {
-    Copy(Direction way, size_t size, size_t local_pieces, size_t remote_pieces)
-        : Transfer{.direction = way},
-          source(pattern(size, size), way == Direction::read ? remote_pieces : local_pieces),
-          target(size, way == Direction::read ? local_pieces : remote_pieces) {
-        local_count = name_fragments(way == Direction::read ? target : source, local);
-        remote_count = name_fragments(way == Direction::read ? source : target, remote);
+struct Read : Transfer {
+    explicit Read(size_t size, size_t local_pieces = 1, size_t remote_pieces = 1)
+        : Transfer{.direction = Direction::read},
+          source(pattern(size, size), remote_pieces),
+          target(size, local_pieces) {
+        local_count = name_fragments(target, local);
+        remote_count = name_fragments(source, remote);
     }
 
     int run(Host& host, End& end) {
@@ -43,16 +45,6 @@ struct Copy : Transfer {
     Scattered target;
 };
 
-struct Read : Copy {
-    explicit Read(size_t size, size_t local_pieces = 1, size_t remote_pieces = 1)
-        : Copy(Direction::read, size, local_pieces, remote_pieces) {}
-};
-
-struct Write : Copy {
-    explicit Write(size_t size, size_t local_pieces = 1, size_t remote_pieces = 1)
-        : Copy(Direction::write, size, local_pieces, remote_pieces) {}
-};
-
 class Transfers : public testing::Test {
 protected:
     Host left, right;
@@ -61,24 +53,21 @@ protected:
 
 TEST_F(Transfers, FragmentsNeedNotLineUp) {
     EXPECT_TRUE(ends.near.connection->traits.can_read);
+    EXPECT_FALSE(ends.near.connection->traits.can_write);
     for (const size_t size : {100UL, 512 * kKiB, 3 * kMiB + 1}) {
         Read read(size, 3, kMaxFragments);
         ASSERT_EQ(read.run(left, ends.near), 0);
         check_pattern(read.target.gather(), size);
-        Write write(size, 3, kMaxFragments);
-        ASSERT_EQ(write.run(left, ends.near), 0);
-        check_pattern(write.target.gather(), size);
     }
 }
 
 TEST_F(Transfers, ManyAtOnceEachGetTheirOwnDataAndResult) {
     std::mt19937 random(1);
-    std::deque<Copy> copies;
+    std::deque<Read> copies;
     const auto is_bad = [](size_t number) { return number % 13 == 5; };
     for (size_t number = 0; number < 200; ++number) {
-        const auto way = number / 20 % 2 ? Transfer::Direction::write : Transfer::Direction::read;
         const size_t size = 8 + random() % (number % 7 ? 10'000 : 700'000);
-        Copy& copy = copies.emplace_back(way, size, 1 + random() % 4, 1 + random() % 4);
+        Read& copy = copies.emplace_back(size, 1 + random() % 4, 1 + random() % 4);
         if (is_bad(number)) copy.remote[copy.remote_count - 1].address = 8;
         ends.near.connection->start(copy);
     }
@@ -112,17 +101,6 @@ TEST_F(Transfers, MemoryThatTheKernelWillNotCopySendsThatTransferAloneToFrames) 
     EXPECT_EQ(good.run(left, ends.near), 0);
 }
 
-TEST_F(Transfers, NeverWriteIntoAPeerThatHasClosed) {
-    ASSERT_EQ(Write(100).run(left, ends.near), 0);
-    Write write(100);
-    const Bytes before = write.target.gather();
-    ends.far.connection.reset();
-    ends.near.connection->start(write);
-    left.poll();
-    EXPECT_EQ(write.error, FI_ECONNRESET);
-    EXPECT_TRUE(write.target.gather() == before);
-}
-
 TEST_F(Transfers, DoNotSucceedOnceThePeerMayHaveReusedItsBuffer) {
     Read read(100);
     ends.far.connection.reset();
@@ -141,6 +119,59 @@ TEST_F(Transfers, CloseLetsGoOfThem) {
     const Bytes at_close = read.target.gather();
     left.poll_steadily();
     EXPECT_TRUE(read.target.gather() == at_close);
+}
+
+// The peer's socket stays open in a child of its own, so nothing but the read can tell that it has gone.
+class ReplacedPeer : public testing::Test {
+protected:
+    void TearDown() override { peer.notify(); }
+
+    void expect_no_bytes_from(uint64_t address) {
+        read.remote[0].address = address;
+        end.connection->start(read);
+        host.poll();
+        EXPECT_EQ(end.transferred.size(), 1U);
+        EXPECT_NE(read.error, 0);
+    }
+
+    Read read{100};
+    Host host;
+    Child peer{[address = host.address()](Pipe& parent) {
+        Host own;
+        own.connect(address);
+        parent.await();
+        leave_descriptors_with_a_child(parent);
+        execlp("sleep", "sleep", "100", nullptr);
+    }};
+    End& end = host.answer();
+    const std::string proc = "/proc/" + std::to_string(peer.pid());
+
+    void SetUp() override {
+        peer.notify();
+        wait_until("the peer is another program", [&] {
+            std::string name;
+            std::ifstream(proc + "/cmdline") >> name;
+            return name.starts_with("sleep");
+        });
+    }
+};
+
+TEST_F(ReplacedPeer, IsNotReadAfterItHasExecuted) {
+    uint64_t first_mapping = 0;
+    std::ifstream(proc + "/maps") >> std::hex >> first_mapping;
+    expect_no_bytes_from(first_mapping);
+}
+
+TEST_F(ReplacedPeer, IsNotReadAfterItsPidIsReused) {
+    pid_t pid = peer.pid();
+    peer.kill();
+    clone_args twin{.exit_signal = SIGCHLD, .set_tid = reinterpret_cast<uintptr_t>(&pid), .set_tid_size = 1};
+    const long made = syscall(SYS_clone3, &twin, sizeof twin);
+    if (made == 0) _exit(int(sleep(100)));
+    if (made < 0) GTEST_SKIP() << "choosing a pid needs root and Linux 5.5";
+    expect_no_bytes_from(read.remote[0].address);
+    kill(pid, SIGKILL);
+    wait_for_exit(pid);
 }
 
 TEST(Containers, ADeniedReadTurnsReadsOffQuietly) {

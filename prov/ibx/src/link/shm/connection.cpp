@@ -28,7 +28,6 @@ ShmConnection::ShmConnection(ShmLink& link, Side side, Mapping segment, const Ad
       link_(link),
       batch_(link.batch()),
       copier_(lane_read_by(other(side), segment_).ring.beacon),
-      direct_(lane_read_by(side, segment_), lane_read_by(other(side), segment_), socket_),
       group_(group),
       local_(local) {
     link.placement().bind(&lane_read_by(side, segment_), sizeof(Lane));
@@ -49,7 +48,6 @@ void ShmConnection::attach(Socket socket) {
 
     // The pid is 0 if the peer lies in another pid namespace. Then the socket alone shows its end.
     const pid_t pid = socket_.peer().pid;
-    if (traits.has_descriptors) direct_.set_peer(pid);
     if (pid != 0) peer_process_ = UniqueFd(static_cast<int>(syscall(SYS_pidfd_open, pid, 0)));
     if (peer_process_) link_.service_set().add(peer_process_.get(), this);
 }
@@ -63,6 +61,7 @@ void ShmConnection::come_up(ReceivedHandshake& peer) {
     peer_doorbell_ = std::move(peer.doorbell);
     peer_group_ = peer.group;
     writer_.set_window(std::min(peer.window, link_.window()));
+    if (traits.has_descriptors) direct_.set_peer(socket_.peer().pid, peer.canary);
     choose_limits();
     state_ = State::open;
     up_is_owed_ = true;
@@ -74,7 +73,7 @@ void ShmConnection::choose_limits() {
         traits.eager_limit = kEagerLimitBelowDirect;
         traits.direct_limit = 0;
     }
-    traits.can_read = traits.can_write = direct_.permitted();
+    traits.can_read = direct_.permitted();
 }
 
 void ShmConnection::on_socket_event() noexcept {
@@ -163,7 +162,9 @@ LinkEvent* ShmConnection::poll_with_chores(LinkEvent* events) noexcept {
 
 LinkEvent* ShmConnection::advance_transfers(LinkEvent* events) noexcept {
     direct_.copy_piece();
-    traits.can_read = traits.can_write = direct_.permitted();
+    // A peer that has closed may have reused its buffer while it was being read.
+    if (writer_.reader_attention() == Attention::closed) direct_.fail_piece(FI_ECONNRESET);
+    traits.can_read = direct_.permitted();
     while (Transfer* transfer = direct_.take_finished()) {
         if (transfer->error == FI_ECONNRESET) peer_left();
         events->transfer = transfer;
@@ -232,10 +233,7 @@ void ShmConnection::close() noexcept {
 
 void ShmConnection::disconnect() noexcept {
     if (!socket_) return;
-    if (state_ == State::open) {
-        reader_.announce(Attention::closed);
-        if (traits.has_descriptors) direct_.shut_peer_out(); // ibx_proxyd must never wait for a client
-    }
+    if (state_ == State::open) reader_.announce(Attention::closed);
     writer_.set_window(0);
     link_.service_set().remove(socket_.fd());
     link_.wake_set().remove(socket_.fd());

@@ -3,8 +3,7 @@
 #include <sys/types.h>
 
 #include "link/link.h"
-#include "link/shm/layout.h"
-#include "link/shm/socket.h"
+#include "support/handles.h"
 
 namespace ibx::shm {
 
@@ -17,23 +16,39 @@ inline bool direct_copies_pay() {
 #endif
 }
 
-// Has the kernel carry out one connection's transfers, in order, a bounded piece at a time. Short
-// transfers share a system call.
-//
-// process_vm_writev checks no key, so a side that closes must be able to stop the other's write. The
-// call therefore takes its remote iovecs from the lane, where the target can clear them.
+// A random word in a process's private memory, and where it lies. A pid may come to name another program,
+// through exec or reuse, but only the process that told this has that word there.
+struct Canary {
+    uint64_t address;
+    uint64_t value;
+};
+
+// Holds a link's canary, in a page that a forked child does not inherit.
+class CanaryPage {
+public:
+    CanaryPage(); // throws Failure
+    const Canary& canary() const { return canary_; }
+
+private:
+    Mapping page_;
+    Canary canary_;
+};
+
+// Has the kernel carry out one connection's reads, in order, a bounded piece at a time. Short reads share
+// a system call. Each call also reads the peer's canary. A call stays within one address space, so the
+// right canary proves that the bytes are the peer's.
 class DirectCopier {
 public:
-    static constexpr size_t kMostPerPiece = kMostWriteTargets;
+    static constexpr size_t kMostPerPiece = 16;
 
-    DirectCopier(Lane& inbound, Lane& outbound, const Socket& socket)
-        : inbound_(inbound), outbound_(outbound), socket_(socket) {}
+    DirectCopier() = default;
     DirectCopier(const DirectCopier&) = delete;
     ~DirectCopier() { abandon(); }
 
     // With pid 0, every transfer ends in FI_EOPNOTSUPP.
-    void set_peer(pid_t pid) {
+    void set_peer(pid_t pid, const Canary& canary) {
         pid_ = pid;
+        canary_ = canary;
         permitted_ = pid != 0;
     }
     bool permitted() const { return permitted_; }
@@ -44,34 +59,23 @@ public:
     bool busy() const { return !queue_.empty(); }
 
     // Copies one piece. take_finished() then gives at most kMostPerPiece transfers, and null after the last.
-    // FI_ECONNRESET says that the peer is gone.
     void copy_piece();
+    void fail_piece(int error) { error_ = error; }
     Transfer* take_finished();
-
-    bool peer_is_writing() const { return inbound_.ring.writing.load() != 0; }
-
-    // For after this side has announced that it is closed. On return the peer writes here no more.
-    void shut_peer_out() noexcept;
 
     void abandon();
 
 private:
     struct Piece;
 
-    int read(const Piece& local, const Piece& remote);
-    int write(const Piece& local, const Piece& remote);
-    int account_for(ssize_t copied);
-    bool peer_is_there();
+    size_t read(Piece& local, Piece& remote);
 
-    Lane& inbound_;
-    Lane& outbound_;
-    const Socket& socket_;
     List<Transfer, Transfer> queue_;
     uint64_t copied_ = 0; // from the start of the first transfer
     int error_ = 0;       // of the first transfer
     pid_t pid_ = 0;
+    Canary canary_{};
     bool permitted_ = false;
-    TimePoint seen_alive_{};
 };
 
 } // namespace ibx::shm

@@ -9,11 +9,9 @@ namespace ibx::shm {
 
 // One word that a link shares with all its peers. In the low half they mark the groups of parked
 // connections that have news. The high half numbers the link's sleep, and is 0 while it is awake.
-// Two cache lines on lies the link's pulse, which changes with every poll.
 class Doorbell {
     struct Shared {
         std::atomic<uint64_t> word;
-        alignas(128) std::atomic<uint32_t> pulse;
     };
 
 public:
@@ -32,9 +30,6 @@ public:
         return word().exchange(uint64_t{sleep} << kGroups);
     }
     void end_sleep() const { word().fetch_and(kGroupBits); }
-
-    void beat(uint32_t count) const { shared().pulse.store(count, std::memory_order_relaxed); }
-    uint32_t pulse() const { return shared().pulse.load(std::memory_order_relaxed); }
 
 private:
     static constexpr uint64_t kGroupBits = UINT32_MAX;

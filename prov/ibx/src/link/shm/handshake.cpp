@@ -21,7 +21,8 @@ struct Packet {
     uint16_t greeting_size;
     WireAddress source;
     WireAddress destination;
-    std::byte greeting[76];
+    std::byte greeting[60];
+    Canary canary;
 };
 static_assert(sizeof(Packet) == 128 && sizeof Packet::greeting >= kMaxGreeting);
 
@@ -50,7 +51,8 @@ bool send_handshake(const Socket& socket, const Handshake& handshake, std::span<
                   .window = handshake.window,
                   .greeting_size = static_cast<uint16_t>(handshake.greeting.size()),
                   .source = encode(handshake.source),
-                  .destination = encode(handshake.destination)};
+                  .destination = encode(handshake.destination),
+                  .canary = handshake.canary};
     std::copy(handshake.greeting.begin(), handshake.greeting.end(), packet.greeting);
     return socket.send(std::as_bytes(std::span(&packet, 1)), fds);
 }
@@ -66,6 +68,7 @@ std::optional<ReceivedHandshake> receive_handshake(const Socket& socket) {
     ReceivedHandshake handshake{{.kind = packet.kind,
                                  .group = packet.group,
                                  .window = packet.window,
+                                 .canary = packet.canary,
                                  .source = decode(packet.source),
                                  .destination = decode(packet.destination),
                                  .greeting = {packet.greeting, packet.greeting + packet.greeting_size}}};

@@ -3,6 +3,7 @@
 #include <vector>
 
 #include "link/link.h"
+#include "link/shm/direct_copier.h"
 #include "link/shm/doorbell.h"
 #include "link/shm/socket.h"
 
@@ -15,7 +16,8 @@ struct Handshake {
     Kind kind;
     uint8_t group;   // the bit to set in the sender's doorbell
     uint16_t window; // the most frames that the sender takes at a time
-    Address source;  // these two only in a connect
+    Canary canary;
+    Address source; // these two only in a connect
     Address destination;
     std::vector<std::byte> greeting;
 };

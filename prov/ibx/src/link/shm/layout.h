@@ -1,7 +1,5 @@
 #pragma once
 
-#include <sys/uio.h>
-
 #include <atomic>
 #include <cstddef>
 #include <cstdint>
@@ -9,13 +7,12 @@
 // What two processes share. docs/links-shm.md explains it; any change needs a new kVersion.
 namespace ibx::shm {
 
-constexpr uint16_t kVersion = 2;
+constexpr uint16_t kVersion = 3;
 
 constexpr size_t kCacheLine = 64;
 constexpr uint32_t kSlots = 123;
 constexpr size_t kBulkBytes = size_t{1} << 20;
 constexpr size_t kMaxFrame = size_t{32} << 10;
-constexpr size_t kMostWriteTargets = 16;
 
 // Rings and bulk areas are placed and freed by the page, and no kernel's pages are larger than this.
 constexpr size_t kRegionAlignment = size_t{64} << 10;
@@ -41,7 +38,6 @@ enum class Attention : uint32_t { parked, polling, closed };
 // frame lie two lines away from the one that every send looks at.
 struct Ring {
     alignas(2 * kCacheLine) std::atomic<Attention> attention; // the reader's
-    alignas(kCacheLine) std::atomic<uint32_t> writing;        // the writer's; see DirectCopier
     alignas(2 * kCacheLine) std::atomic<uint32_t> consumed;   // the reader's count of slots
     alignas(kCacheLine) std::atomic<uint32_t> wants_room;     // the writer's
     alignas(kCacheLine) Slot slots[kSlots];
@@ -51,8 +47,7 @@ struct Ring {
 
 struct Lane {
     Ring ring;
-    iovec write_targets[kMostWriteTargets]; // the writer's, for the reader to clear; see DirectCopier
-    std::byte unused[kRegionAlignment - sizeof ring - sizeof write_targets];
+    std::byte unused[kRegionAlignment - sizeof ring];
     std::byte bulk[kBulkBytes];
 };
 

@@ -115,13 +115,13 @@ Handshake ShmLink::handshake(Handshake::Kind kind, const ShmConnection& connecti
     return {.kind = kind,
             .group = connection.group(),
             .window = window_,
+            .canary = kind_ == LinkKind::shm ? canary_page_.canary() : Canary{},
             .greeting = {greeting.begin(), greeting.end()}};
 }
 
 // Most polls find nothing, and those make no call and save no register.
 std::span<const LinkEvent> ShmLink::poll() noexcept {
-    doorbell_.beat(--polls_left_in_round_);
-    if (polls_left_in_round_ == 0 || doorbell_.rung()) [[unlikely]]
+    if (--polls_left_in_round_ == 0 || doorbell_.rung()) [[unlikely]]
         return keep_house_and_collect();
     for (const ShmConnection& connection : polled_) {
         if (!connection.quiet()) return collect();

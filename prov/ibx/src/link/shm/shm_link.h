@@ -60,6 +60,7 @@ private:
     UniqueFd doorbell_memory_;
     Doorbell doorbell_;
     Batch batch_;
+    CanaryPage canary_page_;
 
     std::array<Group, Doorbell::kGroups> groups_; // these and retired_ own the connections
     Group retired_;
