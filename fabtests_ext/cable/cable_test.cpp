@@ -45,6 +45,7 @@ void trade(Side& side, uint64_t round) {
 
 void trade_under_loss(const Options& options, bool one_sided) {
     constexpr uint64_t kFewestLosses = 5;
+    const Setting timeout("FI_IBX_PEER_TIMEOUT", "6s"); // the adapter then resends sooner
     const uint64_t gaps_before = adapter_count("out_of_seq_request");
     const Impairment cable("loss 1% delay 1ms reorder 25%");
     Side side(options);
@@ -91,11 +92,32 @@ private:
     Clock::time_point due_;
 };
 
+TEST(CutCable, IsRiddenOutUnderALongPeerTimeout) {
+    const Setting timeout("FI_IBX_PEER_TIMEOUT", "600s");
+    Side side;
+    side.finish(side.send(side.peer, {}, 1, FI_DELIVERY_COMPLETE));
+    const Bytes message = pattern(6000, 1);
+    Bytes sink = blank(message.size());
+    const Operation received = side.receive(sink, 2);
+    Operation sent = nullptr;
+    meet();
+    {
+        const Impairment cut("loss 100%");
+        meet();
+        sent = side.send(side.peer, message, 2, FI_DELIVERY_COMPLETE);
+        progress_for(10s);
+    }
+    side.finish(sent);
+    side.finish(received);
+    check_pattern(sink, 1);
+    EXPECT_EQ(side.statistic("connections"), 1U);
+    meet();
+}
+
 TEST(CutCable, FailsOperationsInTimeAndCarriesDataOnceMended) {
-    // The shortest timeout that gives the adapter a timer of 134 ms, and so the least margin.
-    constexpr auto kPeerTimeout = 10201ms;
+    constexpr auto kPeerTimeout = 12s; // gives the adapter a timer of 1.07 s
     constexpr uint64_t kNeverSent = 1000;
-    const Setting timeout("FI_IBX_PEER_TIMEOUT", "10201ms");
+    const Setting timeout("FI_IBX_PEER_TIMEOUT", "12s");
     const Setting closing("FI_IBX_CLOSE_TIMEOUT", "100ms");
     Side idle;
     Side busy;
@@ -118,7 +140,7 @@ TEST(CutCable, FailsOperationsInTimeAndCarriesDataOnceMended) {
               busy.read(busy.peer, bytes, remote), busy.write(busy.peer, bytes, remote)}) {
             doomed.emplace_back(&busy, operation);
         }
-        Trickle trickles[] = {{slow, 120ms}, {slower, 220ms}};
+        Trickle trickles[] = {{slow, 400ms}, {slower, 900ms}};
         wait_until("every operation has ended", [&] {
             if (slow.pending() == 0) trickles[0].drip();
             if (slower.pending() == 0) trickles[1].drip();

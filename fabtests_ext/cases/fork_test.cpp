@@ -1,6 +1,8 @@
 // Processes that fork while they have endpoints open.
 #include "cases/common.h"
 
+#include <sched.h>
+#include <sys/mount.h>
 #include <unistd.h>
 
 #include <atomic>
@@ -105,18 +107,62 @@ void stream_until(const std::atomic<bool>& stop, Pair& pair, std::atomic<uint64_
     }
 }
 
+// A node fails the test if another link than the one asked for carries its frames.
 int talk_from_fork() {
-    const Setting no_direct_peer("IBX_TEST_PEER_LINK", nullptr); // a fork can use the proxy, but not verbs
-    const LogCapture log;
-    try {
-        Pair own;
-        own.warm_up();
-        exchange(own.a, own.to_b, own.b, kLarge);
-        return 0;
-    } catch (const std::exception&) {
-        if (on_verbs() && !log.lines_with("exec").empty()) return 0;
-        throw;
+    Pair own;
+    own.warm_up();
+    exchange(own.a, own.to_b, own.b, kLarge);
+    return 0;
+}
+
+std::string first_domain() { return first_info(hints_for({}).get())->domain_attr->name; }
+
+// https://github.com/mercury-hpc/mercury/issues/428
+TEST(FieldBetweenProcessesOnVerbs, ADaemonGetsTheAdapterThatItsParentFound) {
+    for (const bool closes_descriptors : {false, true}) {
+        Node server;
+        const Address address = server.name();
+        Child([=](Pipe&) {
+            const Setting link("FI_IBX_LINK", "auto");
+            const std::string domain = first_domain();
+            if (check_system(fork()) != 0) return;
+            set_watchdog(kPatience);
+            setsid();
+            if (closes_descriptors) closefrom(3);
+            _exit(in_fork([&] {
+                require(first_domain() == domain, "the daemon is offered the same domain");
+                const Setting verbs("FI_IBX_LINK", "verbs");
+                Node client;
+                client.finish(client.send(client.insert(address), pattern(kLarge, 1), 1));
+                return 0;
+            }));
+        }).join();
+        Bytes buffer(kLarge);
+        server.finish(server.receive(buffer, 1));
+        check_pattern(buffer, 1);
     }
+}
+
+TEST(ForkedProcessesOnVerbs, ThatMayNotOpenTheAdapterAreToldSoAndCanAskForShm) {
+    Child([](Pipe&) {
+        const Setting link("FI_IBX_LINK", "auto");
+        first_domain();
+        const int status = in_fork([] {
+            check_system(unshare(CLONE_NEWUSER | CLONE_NEWNS));
+            check_system(mount("none", "/dev", "tmpfs", 0, nullptr));
+            const LogCapture log;
+            const Info hints = hints_for({});
+            Info info;
+            require(fi_getinfo(kApiVersion, nullptr, nullptr, 0, hints.get(), out(info)) < 0,
+                    "nothing is offered");
+            require(!log.lines_with("before the fork").empty(), "a line says why");
+            hints->domain_attr->name = strdup("shm");
+            first_info(hints.get());
+            const Setting shm("FI_IBX_LINK", "shm");
+            return talk_from_fork();
+        });
+        EXPECT_EQ(status, 0);
+    }).join();
 }
 
 // https://github.com/ofiwg/libfabric/issues/11068

@@ -120,7 +120,9 @@ bool may_offer_shm(const fi_info* hints, const Settings& settings) {
 
 // Those that reach the destination come first, and then the nearest.
 std::vector<Candidate> find_candidates(const Query& query, const fi_info* hints, const Settings& settings) {
-    const std::vector<Port> ports = adapter_ports(settings);
+    const bool names_shm = query.domain && is_shm_port({.device = query.domain});
+    const std::vector<Port> ports =
+        names_shm && settings.link == LinkChoice::automatic ? std::vector<Port>() : adapter_ports(settings);
     std::vector<Candidate> candidates;
     for (const Port& port : ports) {
         if (auto candidate = fit(port, query)) candidates.push_back(std::move(*candidate));

@@ -190,11 +190,11 @@ CmId::~CmId() {
 }
 
 void CmId::attach(Adapter& adapter) {
-    verbs = &adapter;
+    verbs = &adapter.cm_context;
     port_num = kPort;
 }
 
-QueuePair* CmId::queue_pair() const { return static_cast<QueuePair*>(qp); }
+QueuePair* CmId::queue_pair() const { return find_queue_pair(pair_number); }
 
 void CmId::report(rdma_cm_event_type type, int status, const Offer& offer, CmId* listener) {
     CmEvent event{{this, listener, type, status, {offer.parameters}},
@@ -248,6 +248,7 @@ int rdma_create_id(rdma_event_channel* channel, rdma_cm_id** result, void* owner
 
 int rdma_destroy_id(rdma_cm_id* id) {
     const Call call;
+    if (id_of(id).state > State::bound) wait_in_teardown();
     id_of(id).fetched.await(__func__);
     if (id->qp) violation("destroy-order", "an id was destroyed before its queue pair");
     destroy_id(&id_of(id));
@@ -330,7 +331,7 @@ int rdma_get_cm_event(rdma_event_channel* channel, rdma_cm_event** result) {
         CmId& owner = event->owner();
         owner.fetched.add();
         if (event->listen_id) ++owner.backlog_left;
-        const bool is_reply = event->event == RDMA_CM_EVENT_CONNECT_RESPONSE;
+        const bool is_reply = event->event == RDMA_CM_EVENT_CONNECT_RESPONSE && owner.qp;
         if (is_reply) event->event = finish_connecting(owner);
         if (is_reply && event->event != RDMA_CM_EVENT_ESTABLISHED) event->status = -EINVAL;
         *result = event;

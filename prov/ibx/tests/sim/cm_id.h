@@ -39,7 +39,7 @@ struct CmId : rdma_cm_id, Actor {
     ~CmId() override;
 
     void attach(Adapter& adapter);
-    QueuePair* queue_pair() const;
+    QueuePair* queue_pair() const; // from rdma_create_qp, or the one named to rdma_connect or rdma_accept
     // Queues an event for the owner.
     void report(rdma_cm_event_type type, int status = 0, const Offer& offer = {}, CmId* listener = nullptr);
     // Runs something in a later step, in order, unless this id is destroyed first.
@@ -50,6 +50,7 @@ struct CmId : rdma_cm_id, Actor {
     FetchedEvents fetched;
     bool holds_port = false;
     int backlog_left = 0;
+    uint32_t pair_number = 0;
     uint32_t peer_number = 0;
     Offer peer_offer;
 
@@ -67,8 +68,11 @@ CmId* listener_at(const sockaddr& address);
 // The errno that a call is to fail with, or 0.
 int call_error(std::string_view call, const CmId& id, CmId::State needed);
 
-// On InfiniBand the connector's half of the handshake runs inside rdma_get_cm_event. Gives the event.
+// On InfiniBand the connector's half of the handshake runs inside rdma_get_cm_event, if the id has a queue
+// pair from rdma_create_qp. Gives the event.
 rdma_cm_event_type finish_connecting(CmId& id);
+// An iWARP driver holds on to the id and its queue pair until the connect is answered.
+void await_answer(const CmId& id);
 // Tells the peer, if there is one, that this id is going away.
 void abandon(CmId& id);
 // On iWARP a connection ends with its queue pair.

@@ -66,12 +66,12 @@ void CompletionQueue::add(Entry entry, bool solicited) {
 
 void CompletionQueue::fail() {
     failed = true;
-    adapter_of(context).raise(IBV_EVENT_CQ_ERR, static_cast<ibv_cq*>(this));
+    context_of(context).raise(IBV_EVENT_CQ_ERR, static_cast<ibv_cq*>(this));
 }
 
-void fail_completion_queues_of(const ibv_context* context) {
+void fail_completion_queues_of(const Adapter& adapter) {
     for (CompletionQueue* queue : every_queue()) {
-        if (queue->context == context) queue->fail();
+        if (&adapter_of(queue->context) == &adapter) queue->fail();
     }
 }
 
@@ -98,6 +98,7 @@ ibv_comp_channel* ibv_create_comp_channel(ibv_context* context) {
     auto* channel = new CompletionChannel{{context}};
     channel->fd = channel->events.descriptor();
     ++world().live.completion_channels;
+    ++context_of(context).users;
     return channel;
 }
 
@@ -108,6 +109,7 @@ int ibv_destroy_comp_channel(ibv_comp_channel* channel) {
         return errno = EBUSY;
     }
     --world().live.completion_channels;
+    --context_of(channel->context).users;
     delete &channel_of(channel);
     return 0;
 }
@@ -138,7 +140,7 @@ int ibv_destroy_cq(ibv_cq* handle) {
         return errno = EBUSY;
     }
     std::erase(every_queue(), queue);
-    adapter_of(queue->context).forget_events_of(handle);
+    context_of(queue->context).forget_events_of(handle);
     if (queue->channel) {
         channel_of(queue->channel).events.extract([queue](CompletionQueue* other) { return other == queue; });
         --queue->channel->refcnt;

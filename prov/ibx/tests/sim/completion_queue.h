@@ -2,7 +2,7 @@
 
 #include <infiniband/verbs.h>
 
-#include "sim/world.h"
+#include "sim/device.h"
 
 namespace ibx::sim {
 
@@ -26,7 +26,7 @@ struct CompletionQueue : ibv_cq {
 };
 
 inline CompletionQueue& queue_of(ibv_cq* queue) { return *static_cast<CompletionQueue*>(queue); }
-void fail_completion_queues_of(const ibv_context* context);
+void fail_completion_queues_of(const Adapter& adapter);
 
 int poll_completions(ibv_cq* queue, int most, ibv_wc* completions);
 int arm(ibv_cq* queue, int solicited_only);

@@ -136,6 +136,23 @@ void set_cable(int adapter, bool connected) {
     wake_queue_pairs();
 }
 
+void pass_time(std::chrono::nanoseconds span) {
+    const Call call;
+    for (const auto& [number, pair] : every_queue_pair()) pair->run_retry_timer(span);
+}
+
+void hold_teardowns(size_t count) {
+    const Call call;
+    world().teardowns_may_block = true;
+    world().teardowns_to_hold = count;
+    world().holding_teardowns = count > 0;
+}
+
+size_t held_teardowns() {
+    const Call call;
+    return world().held_teardowns;
+}
+
 void set_port(int adapter, bool up) {
     const Call call;
     adapter_at(adapter).port_up = up;
@@ -152,7 +169,7 @@ void fail_queue_pair(uint32_t number) {
 
 void fail_completion_queues(int adapter) {
     const Call call;
-    fail_completion_queues_of(&adapter_at(adapter));
+    fail_completion_queues_of(adapter_at(adapter));
     break_queue_pairs_on(adapter_at(adapter));
 }
 
@@ -165,8 +182,19 @@ void remove_adapter(int index) {
         if (&pair->adapter() == &adapter) pair->set_state(IBV_QPS_ERR);
     }
     for (const auto& [number, id] : every_id()) {
-        if (id->verbs == &adapter) id->report(RDMA_CM_EVENT_DEVICE_REMOVAL);
+        if (id->verbs == &adapter.cm_context) id->report(RDMA_CM_EVENT_DEVICE_REMOVAL);
     }
 }
 
 } // namespace ibx::sim
+
+// Takes the place of the verbs link's weak definition. With no threads of the link's own, a run replays
+// exactly.
+namespace ibx::verbs {
+
+bool teardown_may_block() noexcept {
+    const sim::Call call;
+    return sim::world().teardowns_may_block;
+}
+
+} // namespace ibx::verbs

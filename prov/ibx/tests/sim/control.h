@@ -2,6 +2,7 @@
 // Every function may be called from any thread.
 #pragma once
 
+#include <chrono>
 #include <cstddef>
 #include <cstdint>
 #include <functional>
@@ -33,11 +34,23 @@ Limits limits_of(Personality personality);
 // IBX_SIM=infiniband|iwarp; InfiniBand when it is unset.
 Personality personality_from_environment();
 
+// What an adapter's port looks like. Every adapter reaches every other, whatever this says.
+struct PortShape {
+    bool ethernet = false;   // makes the InfiniBand personality RoCE
+    unsigned gigabits = 100; // 10, 20, 40, 56, 100, 200 or 400
+    // Empty for the adapter's name, ipv4_address() and ipv6_address(). The subnets are a /24 and a /64.
+    std::string interface;
+    std::string ipv4;
+    std::string ipv6;
+    bool forbidden = false; // the user may not open the adapter
+};
+
 struct Config {
     Personality personality = personality_from_environment();
     Limits limits = limits_of(personality);
     // Adapter N is named simN, and has one port with the addresses ipv4_address(N) and ipv6_address(N).
     int adapters = 1;
+    std::vector<PortShape> ports; // of the first adapters
     size_t memlock_bytes = std::numeric_limits<size_t>::max();
     // Registrations hold on to their physical pages. Once a range has been unmapped, moved or discarded,
     // the adapter reads the old bytes from it, and writing to it is a violation. Costs an fd for each MiB.
@@ -49,6 +62,11 @@ struct Config {
     unsigned longest_delay = 0;
     // Keep broken rules for take_violations(), where the default is to print the first one and abort.
     bool collect_violations = false;
+    // Unless it is 0, an InfiniBand sender retries by the clock of pass_time(), and each of its waits is this
+    // many times as long as it was told.
+    unsigned retry_stretch = 0;
+    // Claims to be Soft-RoCE, and like it starts the wait for an acknowledgement afresh at each doorbell.
+    bool soft_roce = false;
 };
 
 // Starts afresh, with no counts, faults or hooks. No verbs or rdma_cm object may be alive, except event
@@ -92,7 +110,8 @@ struct LiveObjects {
     size_t queue_pairs;
     size_t event_channels;
     size_t ids;
-    size_t lists; // from rdma_get_devices and getifaddrs
+    size_t lists; // of devices and of interfaces
+    size_t contexts;
 
     bool operator==(const LiveObjects&) const = default;
 };
@@ -157,6 +176,13 @@ void inject_frame(uint32_t to, std::vector<std::byte> bytes);
 // Nothing enters or leaves the adapter, and no event says so. InfiniBand senders run out of retries; iWARP
 // connections stall until the cable is back.
 void set_cable(int adapter, bool connected);
+// Runs the retry timers of Config::retry_stretch. A sender retries once at most in each call.
+void pass_time(std::chrono::nanoseconds span);
+// The next `count` calls that may wait in a real kernel block until this is called with 0. They are
+// rdma_destroy_id of an id that is more than bound, and on iWARP disconnecting or destroying a queue pair
+// whose connect is unanswered. Only from the first call on does the verbs link use threads for them.
+void hold_teardowns(size_t count);
+size_t held_teardowns();
 // As set_cable(), with the port's state and events.
 void set_port(int adapter, bool up);
 void fail_queue_pair(uint32_t number);

@@ -7,6 +7,7 @@
 
 #include <algorithm>
 #include <cstdio>
+#include <memory>
 #include <utility>
 
 #include "sim/completion_queue.h"
@@ -19,7 +20,13 @@ namespace {
 constexpr uint8_t kPhysicalLinkUp = 5;
 constexpr uint8_t kPhysicalDisabled = 3;
 constexpr uint8_t kWidth4x = 2;
-constexpr uint8_t kSpeedEdr = 32;
+constexpr uint32_t kSoftRoceVendor = 0xffffff;
+
+// Of four lanes.
+uint8_t speed_code(unsigned gigabits) {
+    constexpr unsigned kGigabits[] = {10, 20, 40, 40, 56, 100, 200, 400};
+    return 1U << (std::find(std::begin(kGigabits), std::end(kGigabits), gigabits) - kGigabits);
+}
 
 std::vector<Adapter*>& every_adapter_made() { return immortal<std::vector<Adapter*>>(); }
 
@@ -45,35 +52,21 @@ namespace ibx::sim {
 std::string ipv4_address(int adapter) { return "192.0.2." + std::to_string(adapter + 1); }
 std::string ipv6_address(int adapter) { return "2001:db8::" + std::to_string(adapter + 1); }
 
-Adapter::Adapter(int position) : ibv_context{}, index(position) {
-    std::snprintf(identity.name, sizeof identity.name, "sim%d", index);
-    std::snprintf(identity.dev_name, sizeof identity.dev_name, "uverbs_sim%d", index);
-    std::snprintf(identity.ibdev_path, sizeof identity.ibdev_path, "/sys/class/infiniband/sim%d", index);
-    device = &identity;
-    cmd_fd = -1;
-    async_fd = events.descriptor();
+Context::Context(Adapter& opened)
+    : ibv_context{}, adapter(opened), place(opened.contexts.insert(opened.contexts.end(), this)) {
+    device = &adapter;
+    cmd_fd = async_fd = events.descriptor();
     num_comp_vectors = 1;
     ops.poll_cq = poll_completions;
     ops.req_notify_cq = arm;
     ops.post_send = post_send;
     ops.post_recv = post_receive;
     ops.post_srq_recv = post_shared_receive;
-    ipv4.sin_family = AF_INET;
-    inet_pton(AF_INET, ipv4_address(index).c_str(), &ipv4.sin_addr);
-    ipv6.sin6_family = AF_INET6;
-    inet_pton(AF_INET6, ipv6_address(index).c_str(), &ipv6.sin6_addr);
-    reset();
 }
 
-void Adapter::reset() {
-    identity.node_type = is_iwarp() ? IBV_NODE_RNIC : IBV_NODE_CA;
-    identity.transport_type = is_iwarp() ? IBV_TRANSPORT_IWARP : IBV_TRANSPORT_IB;
-    cable_connected = port_up = true;
-    removed = false;
-    events.extract([](const ibv_async_event&) { return true; });
-}
+Context::~Context() { adapter.contexts.erase(place); }
 
-void Adapter::raise(ibv_event_type type, void* element) {
+void Context::raise(ibv_event_type type, void* element) {
     ibv_async_event event{.event_type = type};
     if (element) {
         event.element.qp = static_cast<ibv_qp*>(element);
@@ -83,8 +76,36 @@ void Adapter::raise(ibv_event_type type, void* element) {
     events.push(event);
 }
 
-void Adapter::forget_events_of(const void* element) {
+void Context::forget_events_of(const void* element) {
     events.extract([element](const ibv_async_event& event) { return event.element.qp == element; });
+}
+
+Adapter::Adapter(int position) : ibv_device{}, index(position) {
+    std::snprintf(name, sizeof name, "sim%d", index);
+    std::snprintf(dev_name, sizeof dev_name, "uverbs_sim%d", index);
+    std::snprintf(ibdev_path, sizeof ibdev_path, "/sys/class/infiniband/sim%d", index);
+    ipv4.sin_family = ipv4_mask.sin_family = AF_INET;
+    ipv6.sin6_family = ipv6_mask.sin6_family = AF_INET6;
+    inet_pton(AF_INET, "255.255.255.0", &ipv4_mask.sin_addr);
+    inet_pton(AF_INET6, "ffff:ffff:ffff:ffff::", &ipv6_mask.sin6_addr);
+    reset();
+}
+
+void Adapter::reset() {
+    const std::vector<PortShape>& shapes = world().config.ports;
+    shape = index < std::ssize(shapes) ? shapes[index] : PortShape();
+    if (shape.interface.empty()) shape.interface = name;
+    inet_pton(AF_INET, (shape.ipv4.empty() ? ipv4_address(index) : shape.ipv4).c_str(), &ipv4.sin_addr);
+    inet_pton(AF_INET6, (shape.ipv6.empty() ? ipv6_address(index) : shape.ipv6).c_str(), &ipv6.sin6_addr);
+    node_type = is_iwarp() ? IBV_NODE_RNIC : IBV_NODE_CA;
+    transport_type = is_iwarp() ? IBV_TRANSPORT_IWARP : IBV_TRANSPORT_IB;
+    cable_connected = port_up = true;
+    removed = false;
+    cm_context.events.extract([](const ibv_async_event&) { return true; });
+}
+
+void Adapter::raise(ibv_event_type type) {
+    for (Context* context : contexts) context->raise(type);
 }
 
 Adapter& adapter_at(int index) {
@@ -121,7 +142,8 @@ ibv_context** rdma_get_devices(int* count) {
     const auto present = adapters();
     if (present.empty()) return null_with(ENODEV);
     auto** list = new ibv_context*[present.size() + 1]();
-    std::copy(present.begin(), present.end(), list);
+    std::transform(present.begin(), present.end(), list,
+                   [](Adapter* adapter) { return &adapter->cm_context; });
     if (count) *count = static_cast<int>(present.size());
     ++world().live.lists;
     return list;
@@ -133,14 +155,56 @@ void rdma_free_devices(ibv_context** list) {
     delete[] list;
 }
 
+ibv_device** ibv_get_device_list(int* count) {
+    const Call call;
+    if (fault_strikes(__func__)) return null_with(ENOMEM);
+    const auto present = adapters();
+    auto** list = new ibv_device*[present.size() + 1]();
+    std::copy(present.begin(), present.end(), list);
+    if (count) *count = static_cast<int>(present.size());
+    ++world().live.lists;
+    return list;
+}
+
+void ibv_free_device_list(ibv_device** list) {
+    const Call call;
+    --world().live.lists;
+    delete[] list;
+}
+
+ibv_context* ibv_open_device(ibv_device* device) {
+    const Call call;
+    Adapter& adapter = *static_cast<Adapter*>(device);
+    if (const int error = creation_error(__func__, &adapter.cm_context)) return null_with(error);
+    if (adapter.shape.forbidden) return null_with(EACCES);
+    auto context = std::make_unique<Context>(adapter);
+    if (context->async_fd < 0) return null_with(EMFILE);
+    ++world().live.contexts;
+    return context.release();
+}
+
+int ibv_close_device(ibv_context* context) {
+    const Call call;
+    if (context_of(context).users > 0) {
+        violation("destroy-order", "a context still has a protection domain or a completion channel");
+        return fail_with(EBUSY);
+    }
+    --world().live.contexts;
+    delete &context_of(context);
+    return 0;
+}
+
 int getifaddrs(ifaddrs** list) noexcept {
     const Call call;
     if (fault_strikes(__func__)) return fail_with(ENOMEM);
     *list = nullptr;
     for (Adapter* adapter : adapters()) {
         const unsigned flags = IFF_UP | (adapter->port_up ? IFF_RUNNING : 0);
-        for (void* address : {static_cast<void*>(&adapter->ipv4), static_cast<void*>(&adapter->ipv6)}) {
-            *list = new ifaddrs{nullptr, adapter->identity.name, flags, static_cast<sockaddr*>(address)};
+        const std::pair<void*, void*> both[] = {{&adapter->ipv4, &adapter->ipv4_mask},
+                                                {&adapter->ipv6, &adapter->ipv6_mask}};
+        for (const auto& [address, mask] : both) {
+            *list = new ifaddrs{nullptr, adapter->shape.interface.data(), flags,
+                                static_cast<sockaddr*>(address), static_cast<sockaddr*>(mask)};
             list = &(*list)->ifa_next;
             ++world().live.lists;
         }
@@ -163,6 +227,7 @@ int ibv_query_device(ibv_context* context, ibv_device_attr* attributes) {
         .node_guid = htobe64(adapter_of(context).index + 1),
         .max_mr_size = ~0ULL,
         .page_size_cap = static_cast<uint64_t>(getpagesize()),
+        .vendor_id = world().config.soft_roce ? kSoftRoceVendor : 0,
         .max_qp = limits().queue_pairs,
         .max_qp_wr = limits().queue_entries,
         .device_cap_flags = is_iwarp() ? 0U : unsigned{IBV_DEVICE_RC_RNR_NAK_GEN},
@@ -192,19 +257,21 @@ int(ibv_query_port)(ibv_context* context, uint8_t port, _compat_ibv_port_attr* r
     if (const int error = creation_error(__func__, context)) return errno = error;
     if (port != kPort) return errno = EINVAL;
     const bool up = adapter_of(context).port_up;
+    const PortShape& shape = adapter_of(context).shape;
     auto& attributes = *reinterpret_cast<ibv_port_attr*>(result);
     attributes.state = up ? IBV_PORT_ACTIVE : IBV_PORT_DOWN;
     attributes.phys_state = up ? kPhysicalLinkUp : kPhysicalDisabled;
     attributes.max_mtu = attributes.active_mtu = IBV_MTU_4096;
     attributes.max_msg_sz = limits().message_bytes;
     attributes.active_width = kWidth4x;
-    attributes.active_speed = kSpeedEdr;
-    attributes.link_layer = is_iwarp() ? IBV_LINK_LAYER_ETHERNET : IBV_LINK_LAYER_INFINIBAND;
+    attributes.active_speed = speed_code(shape.gigabits);
+    attributes.link_layer =
+        is_iwarp() || shape.ethernet ? IBV_LINK_LAYER_ETHERNET : IBV_LINK_LAYER_INFINIBAND;
     return 0;
 }
 
 int ibv_get_async_event(ibv_context* context, ibv_async_event* result) {
-    return adapter_of(context).events.fetch(__func__, [result](ibv_async_event& event) {
+    return context_of(context).events.fetch(__func__, [result](ibv_async_event& event) {
         if (FetchedEvents* fetched = fetched_events_of(event)) fetched->add();
         *result = event;
     });

@@ -11,26 +11,45 @@ namespace ibx::sim {
 constexpr int kMostAdapters = 250;
 constexpr uint8_t kPort = 1;
 
-struct Adapter : ibv_context {
-    explicit Adapter(int position);
-    // Takes on the configured personality, with no fault and no event.
-    void reset();
-    bool reachable() const { return cable_connected && port_up && !removed; }
+struct Adapter;
+
+// One opening of an adapter. It hears the events of its own objects, and those of the port.
+struct Context : ibv_context {
+    explicit Context(Adapter& opened);
+    ~Context();
+
     void raise(ibv_event_type type, void* element = nullptr);
     // Before an object is destroyed.
     void forget_events_of(const void* element);
 
-    int index;
-    ibv_device identity{};
-    sockaddr_in ipv4{};
-    sockaddr_in6 ipv6{};
+    Adapter& adapter;
+    std::list<Context*>::iterator place;
     EventQueue<ibv_async_event> events;
+    size_t users = 0;
+};
+
+struct Adapter : ibv_device {
+    explicit Adapter(int position);
+    // Takes on the configured personality and port, with no fault and no event.
+    void reset();
+    bool reachable() const { return cable_connected && port_up && !removed; }
+    void raise(ibv_event_type type);
+
+    int index;
+    PortShape shape;
+    sockaddr_in ipv4{};
+    sockaddr_in ipv4_mask{};
+    sockaddr_in6 ipv6{};
+    sockaddr_in6 ipv6_mask{};
     bool cable_connected = true;
     bool port_up = true;
     bool removed = false;
+    std::list<Context*> contexts;
+    Context cm_context{*this}; // librdmacm's own
 };
 
-inline Adapter& adapter_of(ibv_context* context) { return *static_cast<Adapter*>(context); }
+inline Context& context_of(ibv_context* context) { return *static_cast<Context*>(context); }
+inline Adapter& adapter_of(ibv_context* context) { return context_of(context).adapter; }
 Adapter& adapter_at(int index);
 // The adapters that are configured and have not been removed.
 std::vector<Adapter*> adapters();

@@ -34,26 +34,33 @@ bool settle_depth(uint8_t& depth, int most) {
     return depth <= most;
 }
 
+// Otherwise the caller does, with rdma_init_qp_attr.
+bool moves_queue_pair(const CmId& id) { return id.qp || is_iwarp(); }
+
 // Checks one side's parameters, and gives its queue pair what they decide.
 std::optional<Offer> configure(CmId& id, const rdma_conn_param* parameters, size_t room, int most_reads) {
-    if (!id.qp || !parameters) {
-        violation("not-simulated", "connecting needs parameters, and a queue pair from rdma_create_qp");
+    if (!id.qp && parameters) id.pair_number = parameters->qp_num;
+    QueuePair* pair = id.queue_pair();
+    if (!pair || !parameters || &pair->adapter() != &adapter_of(id.verbs)) {
+        violation("not-simulated", "connecting needs parameters, and a queue pair on the id's adapter");
         return std::nullopt;
     }
+    pair->id_number = id.number;
     auto offer = make_offer(*parameters, room);
     if (!offer || !settle_depth(offer->parameters.responder_resources, limits().read_depth) ||
         !settle_depth(offer->parameters.initiator_depth, most_reads)) {
         return std::nullopt;
     }
-    offer->parameters.qp_num = id.qp->qp_num;
-    id.queue_pair()->initiator_depth = offer->parameters.initiator_depth;
-    id.queue_pair()->responder_resources = offer->parameters.responder_resources;
+    offer->parameters.qp_num = pair->qp_num;
+    if (!moves_queue_pair(id)) return offer;
+    pair->initiator_depth = offer->parameters.initiator_depth;
+    pair->responder_resources = offer->parameters.responder_resources;
     return offer;
 }
 
 void make_ready(const CmId& id) {
     QueuePair* pair = id.queue_pair();
-    if (!pair) return;
+    if (!pair || !moves_queue_pair(id)) return;
     const rdma_conn_param& theirs = id.peer_offer.parameters;
     pair->peer_number = theirs.qp_num;
     pair->rnr_retries = std::min(theirs.rnr_retry_count, kEndlessRetries);
@@ -63,7 +70,7 @@ void make_ready(const CmId& id) {
 
 void mark_established(CmId& id) {
     id.state = State::established;
-    if (id.qp) id.queue_pair()->established = true;
+    if (QueuePair* pair = id.queue_pair()) pair->established = true;
 }
 
 // False when the message cannot get there.
@@ -79,7 +86,7 @@ bool is_connecting(const CmId& id) { return id.state >= State::connecting && id.
 void fail_to_connect(CmId& id, rdma_cm_event_type event, int status, const Offer& offer = {}) {
     if (!is_connecting(id)) return;
     id.state = State::closed;
-    if (id.qp) id.queue_pair()->set_state(IBV_QPS_ERR);
+    if (id.queue_pair() && moves_queue_pair(id)) id.queue_pair()->set_state(IBV_QPS_ERR);
     id.report(event, status, offer);
 }
 
@@ -101,7 +108,7 @@ void on_disconnected(CmId& id) {
     if (id.state == State::closed) return;
     id.state = State::closed;
     // On InfiniBand the queue pair goes on working until its own side calls rdma_disconnect.
-    if (is_iwarp() && id.qp) id.queue_pair()->set_state(IBV_QPS_ERR);
+    if (is_iwarp() && id.queue_pair()) id.queue_pair()->set_state(IBV_QPS_ERR);
     id.report(RDMA_CM_EVENT_DISCONNECTED);
 }
 
@@ -148,17 +155,27 @@ void start_disconnecting(CmId& id) {
     if (!is_iwarp()) id.later([](CmId& self) { self.report(RDMA_CM_EVENT_TIMEWAIT_EXIT); });
 }
 
+bool expect_ready(const CmId& id) {
+    const bool ready = moves_queue_pair(id) || (id.queue_pair() && id.queue_pair()->state >= IBV_QPS_RTS);
+    if (!ready) violation("qp-state", "the peer was told that a queue pair is ready, and it is not");
+    return ready;
+}
+
 } // namespace
 
 namespace ibx::sim {
 
 rdma_cm_event_type finish_connecting(CmId& id) {
-    if (id.state != State::replied || !id.qp || id.qp->state == IBV_QPS_ERR)
+    if (id.state != State::replied || !id.queue_pair() || id.queue_pair()->state == IBV_QPS_ERR)
         return RDMA_CM_EVENT_CONNECT_ERROR;
     mark_established(id);
     make_ready(id);
     answer_peer(id, on_ready_to_use);
     return RDMA_CM_EVENT_ESTABLISHED;
+}
+
+void await_answer(const CmId& id) {
+    if (is_iwarp() && id.state == State::connecting) wait_in_teardown();
 }
 
 void abandon(CmId& id) {
@@ -180,6 +197,7 @@ int rdma_create_qp(rdma_cm_id* handle, ibv_pd* domain, ibv_qp_init_attr* attribu
     if (!pair) return -1;
     pair->state = IBV_QPS_INIT;
     pair->id_number = id.number;
+    id.pair_number = pair->qp_num;
     id.qp = pair;
     id.pd = domain;
     return 0;
@@ -211,7 +229,8 @@ int rdma_accept(rdma_cm_id* handle, rdma_conn_param* parameters) {
     if (const int error = call_error(__func__, id, State::requested)) return fail_with(error);
     const auto offer =
         configure(id, parameters, kAcceptDataBytes, id.peer_offer.parameters.responder_resources);
-    if (!offer || id.qp->state == IBV_QPS_ERR) return fail_with(EINVAL);
+    if (!offer || id.queue_pair()->state == IBV_QPS_ERR) return fail_with(EINVAL);
+    if (!expect_ready(id)) return fail_with(EINVAL);
     id.queue_pair()->listener_port = ntohs(rdma_get_src_port(&id));
     id.state = State::accepted;
     make_ready(id);
@@ -221,6 +240,33 @@ int rdma_accept(rdma_cm_id* handle, rdma_conn_param* parameters) {
         id.later(is_iwarp() ? on_disconnected : on_timeout);
     }
     return 0;
+}
+
+int rdma_init_qp_attr(rdma_cm_id* handle, ibv_qp_attr* attributes, int* mask) {
+    const Call call;
+    const CmId& id = id_of(handle);
+    const ibv_qp_state state = attributes->qp_state;
+    const bool knows_peer = id.state >= State::replied && id.state <= State::established;
+    const State needed = knows_peer || state != IBV_QPS_INIT ? State::replied : State::route_resolved;
+    if (const int error = call_error(__func__, id, knows_peer ? id.state : needed)) return fail_with(error);
+    const rdma_conn_param& theirs = id.peer_offer.parameters;
+    *mask = attributes_needed_for(state);
+    *attributes = {.qp_state = state,
+                   .path_mtu = IBV_MTU_4096,
+                   .dest_qp_num = theirs.qp_num,
+                   .max_rd_atomic = theirs.responder_resources,
+                   .max_dest_rd_atomic = theirs.initiator_depth,
+                   .port_num = kPort,
+                   .rnr_retry = std::min(theirs.rnr_retry_count, kEndlessRetries)};
+    return 0;
+}
+
+int rdma_establish(rdma_cm_id* handle) {
+    const Call call;
+    CmId& id = id_of(handle);
+    if (const int error = call_error(__func__, id, State::replied)) return fail_with(error);
+    if (id.qp || !expect_ready(id)) return fail_with(EINVAL);
+    return finish_connecting(id) == RDMA_CM_EVENT_ESTABLISHED ? 0 : fail_with(EINVAL);
 }
 
 int rdma_reject(rdma_cm_id* handle, const void* private_data, uint8_t size) {
@@ -247,7 +293,8 @@ int rdma_notify(rdma_cm_id* handle, ibv_event_type event) {
 int rdma_disconnect(rdma_cm_id* handle) {
     const Call call;
     CmId& id = id_of(handle);
-    if (QueuePair* pair = id.queue_pair()) {
+    await_answer(id);
+    if (QueuePair* pair = id.queue_pair(); pair && moves_queue_pair(id)) {
         if (is_iwarp()) pair->drain_wire();
         pair->set_state(IBV_QPS_ERR);
     }

@@ -57,6 +57,38 @@ void QueuePair::set_state(ibv_qp_state next) {
     }
 }
 
+int attributes_needed_for(ibv_qp_state state) {
+    if (state == IBV_QPS_INIT) return IBV_QP_STATE | IBV_QP_ACCESS_FLAGS | IBV_QP_PKEY_INDEX | IBV_QP_PORT;
+    if (is_iwarp()) return IBV_QP_PORT;
+    if (state == IBV_QPS_RTR) {
+        return IBV_QP_STATE | IBV_QP_AV | IBV_QP_PATH_MTU | IBV_QP_DEST_QPN | IBV_QP_RQ_PSN |
+               IBV_QP_MAX_DEST_RD_ATOMIC | IBV_QP_MIN_RNR_TIMER;
+    }
+    return IBV_QP_STATE | IBV_QP_SQ_PSN | IBV_QP_RETRY_CNT | IBV_QP_RNR_RETRY | IBV_QP_MAX_QP_RD_ATOMIC |
+           IBV_QP_TIMEOUT;
+}
+
+// On iWARP the connection manager makes the later steps itself.
+int QueuePair::move_on(ibv_qp_state next, const ibv_qp_attr& attributes, int mask) {
+    const bool in_order = next == state + 1 || (next == IBV_QPS_INIT && state == next);
+    if (!in_order || next > (is_iwarp() ? IBV_QPS_INIT : IBV_QPS_RTS) || mask != attributes_needed_for(next))
+        return EINVAL;
+    if (std::max(attributes.max_dest_rd_atomic, attributes.max_rd_atomic) > limits().read_depth)
+        return EINVAL;
+    if (next == IBV_QPS_RTR) {
+        peer_number = attributes.dest_qp_num;
+        responder_resources = attributes.max_dest_rd_atomic;
+        rnr_timer = attributes.min_rnr_timer;
+    } else if (next == IBV_QPS_RTS) {
+        initiator_depth = attributes.max_rd_atomic;
+        rnr_retries = attributes.rnr_retry;
+        retries = attributes.retry_cnt;
+        ack_timeout = attributes.timeout;
+    }
+    set_state(next);
+    return 0;
+}
+
 void QueuePair::break_down(ibv_event_type event) {
     if (state != IBV_QPS_ERR) raise(event);
     set_state(IBV_QPS_ERR);
@@ -92,7 +124,7 @@ QueuePair* create_queue_pair(std::string_view call, ibv_pd* domain, ibv_qp_init_
 void destroy_queue_pair(QueuePair* pair) {
     every_queue_pair().erase(pair->qp_num);
     pair->state = IBV_QPS_ERR;
-    pair->adapter().forget_events_of(static_cast<ibv_qp*>(pair));
+    context_of(pair->context).forget_events_of(static_cast<ibv_qp*>(pair));
     if (QueuePair* peer = find_queue_pair(pair->peer_number)) peer->wake();
     if (is_iwarp()) close_stream_of(pair->id_number);
     pair->fetched.await("ibv_destroy_qp");
@@ -118,9 +150,12 @@ ibv_qp* ibv_create_qp(ibv_pd* domain, ibv_qp_init_attr* attributes) {
 
 int ibv_destroy_qp(ibv_qp* pair) {
     const Call call;
-    if (CmId* id = find_id(pair_of(pair).id_number)) {
+    CmId* id = find_id(pair_of(pair).id_number);
+    if (id && id->qp) {
         violation("destroy-order", "a queue pair from rdma_create_qp needs rdma_destroy_qp");
         id->qp = nullptr;
+    } else if (id) {
+        await_answer(*id);
     }
     destroy_queue_pair(&pair_of(pair));
     return 0;
@@ -134,13 +169,7 @@ int ibv_modify_qp(ibv_qp* pair, ibv_qp_attr* attributes, int mask) {
         return 0;
     }
     if (const int error = creation_error(__func__, pair->context)) return errno = error;
-    if ((mask & ~IBV_QP_STATE) != IBV_QP_MIN_RNR_TIMER) {
-        violation("not-simulated", "ibv_modify_qp sets only the error state and the RNR timer");
-        return errno = EOPNOTSUPP;
-    }
-    if (is_iwarp() || pair->state != IBV_QPS_RTS || next != IBV_QPS_RTS) return errno = EINVAL;
-    pair_of(pair).rnr_timer = attributes->min_rnr_timer;
-    return 0;
+    return errno = pair_of(pair).move_on(next, *attributes, mask);
 }
 
 int ibv_query_qp(ibv_qp* handle, ibv_qp_attr* attributes, int /*mask*/, ibv_qp_init_attr* initial) {
@@ -189,7 +218,7 @@ int ibv_destroy_srq(ibv_srq* handle) {
         violation("destroy-order", "a shared receive queue still has a queue pair");
         return errno = EBUSY;
     }
-    adapter_of(queue->context).forget_events_of(handle);
+    context_of(queue->context).forget_events_of(handle);
     queue->fetched.await(__func__);
     --users_of(queue->pd);
     --world().live.shared_receive_queues;

@@ -12,6 +12,9 @@ namespace ibx::sim {
 
 constexpr uint8_t kEndlessRetries = 7;
 
+// What a move to this state has to set, and may set.
+int attributes_needed_for(ibv_qp_state state);
+
 struct ReceiveQueue {
     struct Request {
         uint64_t id;
@@ -62,13 +65,17 @@ struct QueuePair : ibv_qp, Actor {
 
     Adapter& adapter() const { return adapter_of(context); }
     ReceiveQueue& receives() { return srq ? static_cast<SharedReceiveQueue*>(srq)->receives : own_receives; }
-    void raise(ibv_event_type event) { adapter().raise(event, static_cast<ibv_qp*>(this)); }
+    void raise(ibv_event_type event) { context_of(context).raise(event, static_cast<ibv_qp*>(this)); }
     void set_state(ibv_qp_state next);
+    // One of the steps up to IBV_QPS_RTS. Gives an error number, or 0.
+    int move_on(ibv_qp_state next, const ibv_qp_attr& attributes, int mask);
     // An error that the owner did not ask for.
     void break_down(ibv_event_type event);
     void flush();
     // What TCP has taken still arrives after an orderly close.
     void drain_wire();
+    void run_retry_timer(std::chrono::nanoseconds span);
+    void note_doorbell();
 
     ibv_qp_cap capacities{};
     bool signals_all = false;
@@ -85,6 +92,8 @@ struct QueuePair : ibv_qp, Actor {
     uint8_t responder_resources = 0;
     uint8_t rnr_retries = 0;
     uint8_t rnr_timer = 0;
+    uint8_t ack_timeout = 0;
+    uint8_t retries = 0;
 
     bool heard_from_peer = false;
     uint64_t sends_posted = 0;
@@ -106,6 +115,13 @@ private:
     bool deliver_next();
     bool answer_read();
     bool report_next();
+
+    // The oldest request on the wire was lost.
+    struct Loss {
+        bool awaits_retry = false;
+        unsigned retries = 0;
+        std::chrono::nanoseconds waited{};
+    } loss_;
 
     QueuePair* responder() const;
     std::optional<ibv_wc_status> deliver(Work& work);

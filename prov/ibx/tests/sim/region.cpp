@@ -118,6 +118,7 @@ ibv_pd* ibv_alloc_pd(ibv_context* context) {
     const Call call;
     if (const int error = creation_error(__func__, context)) return null_with(error);
     ++world().live.protection_domains;
+    ++context_of(context).users;
     return new ProtectionDomain{{context, next_number()}};
 }
 
@@ -128,6 +129,7 @@ int ibv_dealloc_pd(ibv_pd* domain) {
         return errno = EBUSY;
     }
     --world().live.protection_domains;
+    --context_of(domain->context).users;
     delete static_cast<ProtectionDomain*>(domain);
     return 0;
 }

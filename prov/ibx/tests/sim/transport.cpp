@@ -33,7 +33,7 @@ ReceiveQueue::Request take_receive(QueuePair& pair) {
     auto* shared = static_cast<SharedReceiveQueue*>(pair.srq);
     if (shared && requests.size() < shared->limit) {
         shared->limit = 0;
-        pair.adapter().raise(IBV_EVENT_SRQ_LIMIT_REACHED, pair.srq);
+        context_of(pair.context).raise(IBV_EVENT_SRQ_LIMIT_REACHED, pair.srq);
     }
     return request;
 }
@@ -106,7 +106,12 @@ bool QueuePair::start_next() {
 }
 
 bool QueuePair::deliver_next() {
-    if (on_wire.empty()) return false;
+    if (on_wire.empty() || loss_.awaits_retry) return false;
+    if (!is_iwarp() && world().config.retry_stretch > 0 && !responder()) {
+        loss_.awaits_retry = true;
+        return false;
+    }
+    loss_ = {};
     const auto work = on_wire.front();
     if (spend_rnr_retry(*work)) return true;
     const auto status = deliver(*work);
@@ -119,6 +124,23 @@ bool QueuePair::deliver_next() {
         finish(*work, *status);
     }
     return true;
+}
+
+void QueuePair::run_retry_timer(std::chrono::nanoseconds span) {
+    if (!loss_.awaits_retry || state != IBV_QPS_RTS) return;
+    const std::chrono::nanoseconds wait((int64_t{4096} << ack_timeout) * world().config.retry_stretch);
+    loss_.waited += span;
+    if (loss_.waited < wait) return;
+    loss_ = {.retries = loss_.retries + 1, .waited = loss_.waited - wait};
+    if (loss_.retries > retries) return finish(*on_wire.front(), IBV_WC_RETRY_EXC_ERR);
+    wake();
+}
+
+// A request that arrives out of sequence makes the responder ask for what it has missed.
+void QueuePair::note_doorbell() {
+    if (!loss_.awaits_retry) return;
+    if (world().config.soft_roce) loss_.waited = {};
+    loss_.awaits_retry = !responder();
 }
 
 void QueuePair::drain_wire() {

@@ -51,6 +51,15 @@ void let_others_run() {
     pthread_mutex_lock(&lock);
 }
 
+void wait_in_teardown() {
+    World& state = world();
+    if (state.teardowns_to_hold == 0) return;
+    --state.teardowns_to_hold;
+    ++state.held_teardowns;
+    while (state.holding_teardowns) let_others_run();
+    --state.held_teardowns;
+}
+
 Actor::~Actor() { sleep(); }
 
 void Actor::wake() {

@@ -61,6 +61,10 @@ struct World {
     uint64_t calls_until_failure = 0;
     std::string call_to_fail;
     std::string failed_call;
+    bool teardowns_may_block = false;
+    bool holding_teardowns = false;
+    size_t teardowns_to_hold = 0;
+    size_t held_teardowns = 0;
 };
 
 World& world();
@@ -78,6 +82,8 @@ bool fault_strikes(std::string_view call);
 void reach(Point point);
 // Releases the lock for a moment.
 void let_others_run();
+// Blocks, with the lock released, if hold_teardowns() says so.
+void wait_in_teardown();
 
 inline int fail_with(int error) {
     errno = error;

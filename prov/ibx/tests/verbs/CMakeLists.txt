@@ -4,7 +4,8 @@ target_compile_options(verbs_link_rig PUBLIC -O0)
 target_link_libraries(verbs_link_rig PUBLIC ibx_support GTest::gtest_main)
 set(layers verbs_link_rig ibx_verbs ibx_memory ibx_support ibx_runtime)
 
-add_executable(verbs_link_sim_test failing_new.cpp faults_test.cpp rules_test.cpp simulated.cpp)
+add_executable(verbs_link_sim_test
+    failing_new.cpp faults_test.cpp outage_test.cpp rules_test.cpp simulated.cpp teardown_test.cpp)
 target_link_libraries(verbs_link_sim_test PRIVATE ${layers} ibx_sim)
 
 add_executable(verbs_link_test kernel_test.cpp)
@@ -17,6 +18,9 @@ endfunction()
 add_simulated_test(shared IBX_SIM=infiniband)
 add_simulated_test(strict IBX_SIM=infiniband FI_IBX_RECEIVE_BUFFERS=strict)
 add_simulated_test(iwarp IBX_SIM=iwarp)
+
+add_test(NAME verbs_link.threads COMMAND verbs_link_sim_test --gtest_brief=1 --gtest_filter=Teardown.*-*Child*)
+set_tests_properties(verbs_link.threads PROPERTIES LABELS threads TIMEOUT 300)
 
 add_test(NAME verbs_link.kernel
     COMMAND ${PROJECT_SOURCE_DIR}/scripts/on-verbs sh -c

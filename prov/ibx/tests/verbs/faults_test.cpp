@@ -1,6 +1,4 @@
 // Failures of cables, adapters, verbs and memory.
-#include <sys/wait.h>
-
 #include <filesystem>
 
 #include "failing_new.h"
@@ -165,23 +163,6 @@ TEST_F(Faults, AFailureOutsideAPollWakesASleeper) {
     }
     pair.a.poll();
     EXPECT_EQ(pair.left->fault.code, FI_EIO);
-}
-
-TEST_F(Faults, AForkedChildIsToldToExec) {
-    const Port port = first_port();
-    const pid_t child = fork();
-    if (child == 0) {
-        try {
-            verbs_driver().open(port, Settings::defaults());
-        } catch (const Failure& failure) {
-            const bool clear = std::string_view(failure.what()).find("exec") != std::string_view::npos;
-            _exit(clear && verbs_driver().ports(Settings::defaults()).empty() ? 0 : 1);
-        }
-        _exit(1);
-    }
-    int status = -1;
-    waitpid(child, &status, 0);
-    EXPECT_EQ(status, 0);
 }
 
 } // namespace

@@ -1,9 +1,13 @@
 // The link under hardware's rules and limits. The simulated adapter aborts when one is broken.
+#include <sys/resource.h>
+
 #include <deque>
 
 #include "link/verbs/wire.h"
+#include "sim/queue_pair.h"
 #include "simulated.h"
 #include "support/failure.h"
+#include "support/handles.h"
 
 namespace ibx::verbs_test {
 namespace {
@@ -151,6 +155,82 @@ TEST_F(Rules, TheAcceptingSideWaitsForTheHello) {
     EXPECT_FALSE(right.try_send(pattern(8, 1)));
     network.run_until([&] { return right.writable == 1; });
     EXPECT_TRUE(right.try_send(pattern(8, 1)));
+}
+
+// The impostor knows a key, and reads as soon as it has accepted.
+TEST_F(Rules, AnAcceptorReachesNoMemoryUntilTheCallerHasKeptTheConnection) {
+    if (Host().is_iwarp()) GTEST_SKIP() << "on iWARP the kernel readies the queue pair";
+    for (const bool kept : {false, true}) {
+        const Network network;
+        const Pieces secret(&network.a, {64}, Access::remote_read, 1);
+        const Pieces loot(&network.b, {64}, Access::local_write, 2);
+        End caller, impostor;
+        network.dial(caller);
+        impostor.adopt(network.b.link->accept(network.await_request(), bytes_of("no proof")));
+        Fragment source, sink;
+        secret.describe(&source, true);
+        loot.describe(&sink, false);
+        ibv_sge entry{sink.address, uint32_t(sink.length), sink.key};
+        ibv_send_wr read{.wr_id = 1, .sg_list = &entry, .num_sge = 1, .opcode = IBV_WR_RDMA_READ};
+        read.wr.rdma = {source.address, source.key};
+        ibv_send_wr* refused = nullptr;
+        ASSERT_EQ(ibv_post_send(sim::find_queue_pair(accepting_queue_pair()), &read, &refused), 0);
+
+        network.a.link->service(now());
+        for (const LinkEvent& event : network.a.link->poll()) caller.note(event);
+        ASSERT_TRUE(caller.up);
+        EXPECT_EQ(text_of(caller->greeting()), "no proof");
+        if (!kept) caller.connection.reset();
+        network.a.turn();
+        EXPECT_EQ(loot.joined() == secret.joined(), kept);
+    }
+}
+
+TEST_F(Rules, AnAcceptThatWasTakenBackBeforeTheCallerLookedGivesNoUp) {
+    const Network network;
+    End caller;
+    network.dial(caller);
+    network.b.link->accept(network.await_request(), bytes_of("welcome")).reset();
+    network.run_until([&] { return caller.down; });
+    EXPECT_EQ(caller.up, network.a.is_iwarp());
+    EXPECT_EQ(caller->fault.code, FI_ECONNRESET);
+}
+
+TEST_F(Rules, AnEventWakesOnlyTheLinkThatItConcerns) {
+    const Pair pair;
+    const std::deque<Host> bystanders(3);
+    for (const Host& host : bystanders) host.turn();
+    sim::fail_queue_pair(accepting_queue_pair());
+    for (const Host& host : bystanders) EXPECT_FALSE(is_readable(host.link->service_fd()));
+}
+
+// Linux lets a descriptor be watched through at most 100 chains of three epoll sets, as the service thread
+// has.
+TEST_F(Rules, ManyLinksOnOneAdapterCanBeWatched) {
+    rlimit files{};
+    getrlimit(RLIMIT_NOFILE, &files);
+    files.rlim_cur = files.rlim_max;
+    setrlimit(RLIMIT_NOFILE, &files);
+    const std::deque<Host> hosts(110);
+    const std::deque<FdSet> domains(hosts.size());
+    const FdSet service;
+    for (size_t index = 0; index < hosts.size(); ++index) {
+        domains[index].add(hosts[index].link->service_fd());
+        service.add(domains[index].fd());
+    }
+}
+
+TEST_F(Rules, RefusedCallersGetFewLogLines) {
+    const Network network;
+    testing::internal::CaptureStderr();
+    for (int call = 0; call < 100; ++call) {
+        End caller;
+        network.dial(caller, "");
+        network.run_until([&] { return !network.listener->next() && caller.down; });
+        EXPECT_EQ(caller->fault.code, FI_ECONNREFUSED);
+    }
+    const std::string log = testing::internal::GetCapturedStderr();
+    EXPECT_EQ(std::count(log.begin(), log.end(), '\n'), 20) << log;
 }
 
 TEST_F(Rules, ConnectsInFlightAreCapped) {

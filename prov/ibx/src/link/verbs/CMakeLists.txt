@@ -1,5 +1,6 @@
 # The verbs libraries are not linked here, because test builds put the simulated adapter in their place.
 ibx_layer(ibx_verbs
-    adapter.cpp adapter_events.cpp cm.cpp completion_queue.cpp connection.cpp connection_setup.cpp
-    listener.cpp ports.cpp receive_queue.cpp resources.cpp send_queue.cpp transfer_queue.cpp verbs_link.cpp wire.cpp)
+    adapter.cpp cm.cpp completion_queue.cpp connection.cpp connection_setup.cpp devices.cpp fork_guard.cpp
+    listener.cpp ports.cpp reaper.cpp receive_queue.cpp resources.cpp send_queue.cpp timeouts.cpp
+    transfer_queue.cpp verbs_link.cpp wire.cpp)
 target_include_directories(ibx_verbs SYSTEM PUBLIC ${VERBS_INCLUDE_DIRS})

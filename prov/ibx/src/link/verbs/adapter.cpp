@@ -48,7 +48,9 @@ ibv_port_attr query_port(ibv_context* context, unsigned number) {
 }
 
 Adapter::Adapter(const Port& port)
-    : port_(port), context_(devices_.named(port.device)), attributes_(query_device(context_)) {
+    : port_(port),
+      context_(open_context(Devices().named(port.device))),
+      attributes_(query_device(context())) {
     if (attributes_.max_qp_wr < int(kFewestSendSlots) || attributes_.max_cqe < kFewestCompletions ||
         attributes_.max_qp_rd_atom < 1 || attributes_.max_qp_init_rd_atom < 1) {
         fail(FI_EOPNOTSUPP, port.device, " is too small: ibx needs RDMA READ, send queues of ",
@@ -56,10 +58,24 @@ Adapter::Adapter(const Port& port)
     }
     // Before Linux 5.12, a fork could take pinned pages away from the parent.
     if (ibv_is_fork_initialized() == IBV_FORK_DISABLED) ibv_fork_init();
-    domain_.reset(checked(ibv_alloc_pd(context_), "allocating a protection domain"));
+    domain_ =
+        share<ibv_dealloc_pd>(checked(ibv_alloc_pd(context()), "allocating a protection domain"), context_);
 }
 
 bool Adapter::is_soft_roce() const { return attributes_.vendor_id == kSoftRoceVendor; }
+
+std::optional<AdapterEvent> Adapter::next_event() const noexcept {
+    for (ibv_async_event event; ibv_get_async_event(context(), &event) == 0;) {
+        const ibv_event_type type = event.event_type;
+        const bool of_port = type == IBV_EVENT_PORT_ACTIVE || type == IBV_EVENT_PORT_ERR;
+        const bool of_queue_pair =
+            type == IBV_EVENT_QP_FATAL || type == IBV_EVENT_QP_REQ_ERR || type == IBV_EVENT_QP_ACCESS_ERR;
+        const AdapterEvent copy{type, of_queue_pair ? event.element.qp->qp_num : 0};
+        ibv_ack_async_event(&event);
+        if (!of_port || unsigned(event.element.port_num) == port_.number) return copy;
+    }
+    return std::nullopt;
+}
 
 Registrar::Pin Adapter::pin(void* start, size_t size, Access access) noexcept {
     unsigned flags = 0;
@@ -94,7 +110,7 @@ RequestLimits Adapter::probe_limits(ibv_cq* queue) const {
                          .inline_bytes = is_iwarp() ? kIwarpInlineBytes : uint32_t(kMostInlineBytes),
                          .entries = entries,
                          .read_entries = std::clamp(attributes_.max_sge_rd, 1, entries),
-                         .bytes = std::min(query_port(context_, port_.number).max_msg_sz, kLongestRequest)};
+                         .bytes = std::min(query_port(context(), port_.number).max_msg_sz, kLongestRequest)};
     for (;; limits.inline_bytes = (limits.inline_bytes - 1) / 16 * 16) {
         ibv_qp_init_attr shape = queue_pair_shape(limits, queue);
         if (Handle<ibv_qp, ibv_destroy_qp>(ibv_create_qp(domain(), &shape))) {

@@ -1,6 +1,7 @@
 #pragma once
 
-#include "link/verbs/cm.h"
+#include "link/link.h"
+#include "link/verbs/devices.h"
 #include "memory/registrar.h"
 
 namespace ibx::verbs {
@@ -26,7 +27,13 @@ struct RequestLimits {
     uint32_t bytes;
 };
 
-// One port of an adapter, with a protection domain on it.
+// An asynchronous event, which has been acknowledged.
+struct AdapterEvent {
+    ibv_event_type type;
+    uint32_t queue_pair; // its number, if the event is a queue pair's failure
+};
+
+// One port of an adapter, with a context and a protection domain of its own.
 class Adapter final : public Registrar {
 public:
     explicit Adapter(const Port& port);
@@ -38,19 +45,23 @@ public:
     RequestLimits probe_limits(ibv_cq* queue) const;
     static ibv_qp_init_attr queue_pair_shape(const RequestLimits& limits, ibv_cq* queue);
 
+    // Leaves out the events of other ports.
+    std::optional<AdapterEvent> next_event() const noexcept;
+    int event_fd() const { return context_->async_fd; }
+
     const Port& port() const { return port_; }
-    ibv_context* context() const { return context_; }
+    ibv_context* context() const { return context_.get(); }
     ibv_pd* domain() const { return domain_.get(); }
+    const std::shared_ptr<ibv_pd>& shared_domain() const { return domain_; }
     const ibv_device_attr& attributes() const { return attributes_; }
     bool is_iwarp() const { return context_->device->transport_type == IBV_TRANSPORT_IWARP; }
     bool is_soft_roce() const;
 
 private:
     Port port_;
-    Devices devices_;
-    ibv_context* context_;
+    std::shared_ptr<ibv_context> context_;
     ibv_device_attr attributes_;
-    Handle<ibv_pd, ibv_dealloc_pd> domain_;
+    std::shared_ptr<ibv_pd> domain_;
 };
 
 } // namespace ibx::verbs

@@ -89,8 +89,9 @@ struct Lagging;
 
 // What the link has to do for its connections.
 struct Agenda {
-    bool before_poll = false; // a held doorbell, a backlog, receives to repost, or connections to free
-    bool after_poll = false;  // alerted, halted or starved connections
+    bool before_poll =
+        false; // a held doorbell, a backlog, receives to repost, or connections to ready or free
+    bool after_poll = false; // alerted, halted or starved connections
     VerbsConnection* doorbell_holder = nullptr;
 
     List<VerbsConnection, Alive> alive;
@@ -100,6 +101,7 @@ struct Agenda {
 
     List<VerbsConnection, Waiting> undialled; // past the cap on connects in flight
     List<VerbsConnection, Waiting> dialling;  // count against that cap
+    List<VerbsConnection, Waiting> announced; // get ready once the batch with their `up` comes back
     List<VerbsConnection, Waiting> starved;   // of send buffers or budget
     List<VerbsConnection, Waiting> halted;    // go down once their last completions are handled
     List<VerbsConnection, Waiting> closed;    // are freed when the batch in hand comes back

@@ -1,49 +1,16 @@
 #include "link/verbs/cm.h"
 
-#include <fcntl.h>
-
+#include "link/verbs/devices.h"
+#include "link/verbs/fork_guard.h"
 #include "support/failure.h"
 #include "support/fork.h"
 
 namespace ibx::verbs {
-namespace {
 
-// Calls of rdma_get_devices that are under way or found an adapter, and the process that made them.
-std::atomic<uint64_t> discoveries;
-std::atomic<unsigned> discoverer;
-
-} // namespace
-
-bool Devices::usable() noexcept { return discoveries == 0 || discoverer == process_generation(); }
-
-Devices::Devices() {
-    if (!usable()) {
-        fail(FI_EOPNOTSUPP, "a child cannot use verbs when its parent did before the fork; call exec in the ",
-             "child, or fork before the first call of libfabric");
-    }
-    discoverer = process_generation();
-    ++discoveries;
-    errno = 0;
-    list_.reset(rdma_get_devices(&count_));
-    if (!list_) count_ = 0;
-    if (count_ == 0) --discoveries;
-    if (!list_ && (errno == ENOMEM || errno == EMFILE)) fail_from_errno("listing RDMA adapters");
-}
-
-ibv_context* Devices::named(const std::string& name) const {
-    for (ibv_context* context : all()) {
-        if (name == ibv_get_device_name(context->device)) return context;
-    }
-    fail(FI_ENODEV, "there is no RDMA adapter named ", quote(name), "; ibx_info lists the adapters");
-}
-
-void adopt_descriptor(int fd) noexcept {
-    fcntl(fd, F_SETFL, fcntl(fd, F_GETFL) | O_NONBLOCK);
-    fcntl(fd, F_SETFD, FD_CLOEXEC);
-    close_in_children(fd, true);
-}
-
-EventChannel::EventChannel() : channel_(rdma_create_event_channel()) {
+EventChannel::EventChannel() {
+    ForkGuard::require_clean_fork();
+    const ForkGuard guard;
+    channel_.reset(rdma_create_event_channel());
     if (!channel_ && (errno == ENOENT || errno == ENODEV || errno == EACCES)) {
         const int code = errno;
         fail(code, "opening /dev/infiniband/rdma_cm: ", std::strerror(code), "; run ibx_info --check");
@@ -54,26 +21,48 @@ EventChannel::EventChannel() : channel_(rdma_create_event_channel()) {
 
 EventChannel::~EventChannel() { close_in_children(fd(), false); }
 
-CmId EventChannel::create_id(void* context) const {
-    rdma_cm_id* id = nullptr;
-    checked(rdma_create_id(channel_.get(), &id, context, RDMA_PS_TCP), "creating an rdma_cm id");
-    return CmId(id);
-}
-
-void EventChannel::take_over(rdma_cm_id* id) const {
-    checked(rdma_migrate_id(id, channel_.get()), "moving a connection request to its domain");
-}
-
 std::optional<CmEvent> EventChannel::next() const noexcept {
+    const ForkGuard guard;
     rdma_cm_event* event = nullptr;
     if (rdma_get_cm_event(channel_.get(), &event) != 0) return std::nullopt;
     const rdma_conn_param& offer = event->param.conn;
     const Bytes data(static_cast<const std::byte*>(offer.private_data),
                      offer.private_data ? offer.private_data_len : 0);
-    const CmEvent copy{event->event,          event->status,  event->id, offer.responder_resources,
-                       offer.initiator_depth, Handshake(data)};
+    const CmEvent copy{
+        event->event,          event->status,  event->id, event->id->context, offer.responder_resources,
+        offer.initiator_depth, Handshake(data)};
     rdma_ack_cm_event(event);
     return copy;
+}
+
+CmId::CmId(const SharedChannel& channel, void* context) : held_(new IdRemains) {
+    held_->channel = channel;
+    const ForkGuard guard;
+    checked(rdma_create_id(channel->get(), &held_->id, context, RDMA_PS_TCP), "creating an rdma_cm id");
+}
+
+CmId CmId::of_request(const SharedChannel& channel, rdma_cm_id* id) {
+    IdRemains unless_memory_runs_out;
+    unless_memory_runs_out.id = id;
+    CmId owner;
+    owner.held_.reset(new IdRemains);
+    owner.held_->channel = channel;
+    owner.held_->id = std::exchange(unless_memory_runs_out.id, nullptr);
+    return owner;
+}
+
+bool CmId::bind(const Address& address) const noexcept {
+    const ForkGuard guard;
+    return rdma_bind_addr(get(), const_cast<sockaddr*>(address.get())) == 0;
+}
+
+void CmId::move_to(const SharedChannel& channel) {
+    checked(rdma_migrate_id(get(), channel->get()), "moving a connection request to its domain");
+    held_->channel = channel;
+}
+
+std::string_view adapter_name_of(const CmId& id) {
+    return id->verbs ? ibv_get_device_name(id->verbs->device) : "";
 }
 
 void set_type_of_service(rdma_cm_id* id, const Settings& settings) {

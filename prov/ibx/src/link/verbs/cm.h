@@ -2,6 +2,7 @@
 
 #include <rdma/rdma_cma.h>
 
+#include "link/verbs/reaper.h"
 #include "link/verbs/wire.h"
 #include "support/handles.h"
 
@@ -11,32 +12,12 @@ namespace ibx::verbs {
 constexpr char kOtherVersion[] =
     "the peer does not speak this version of ibx; install the same release on both";
 
-// The adapters' contexts, which librdmacm shares within the process.
-class Devices {
-public:
-    Devices();
-
-    // False in a child forked after its parent found an adapter: it has the parent's dead contexts.
-    static bool usable() noexcept;
-
-    std::span<ibv_context* const> all() const { return {list_.get(), size_t(count_)}; }
-    ibv_context* named(const std::string& name) const;
-
-private:
-    int count_ = 0;
-    Handle<ibv_context*, rdma_free_devices> list_;
-};
-
-// Makes a library's descriptor non-blocking, and keeps it from other programs and from forked children.
-void adopt_descriptor(int fd) noexcept;
-
-using CmId = Handle<rdma_cm_id, rdma_destroy_id>;
-
 // A copy of an event, which has been acknowledged.
 struct CmEvent {
     rdma_cm_event_type type;
     int status;
-    rdma_cm_id* id;
+    rdma_cm_id* id;              // may be gone by now, unless this is a request
+    void* context;               // of the id
     uint8_t responder_resources; // both are from this side's point of view
     uint8_t initiator_depth;
     Handshake handshake;
@@ -47,15 +28,44 @@ public:
     EventChannel();
     ~EventChannel();
 
-    CmId create_id(void* context = nullptr) const;
-    void take_over(rdma_cm_id* id) const;
     std::optional<CmEvent> next() const noexcept;
+    rdma_event_channel* get() const { return channel_.get(); }
     int fd() const { return channel_->fd; }
 
 private:
     Handle<rdma_event_channel, rdma_destroy_event_channel> channel_;
 };
 
+using SharedChannel = std::shared_ptr<const EventChannel>;
+
+// Owns an id, and keeps its channel alive. Letting go never blocks, so the id lives on for a moment, and its
+// channel may still give events for it.
+class CmId {
+public:
+    CmId() = default;
+    explicit CmId(const SharedChannel& channel, void* context = nullptr);
+    static CmId of_request(const SharedChannel& channel, rdma_cm_id* id);
+
+    rdma_cm_id* get() const { return held_->id; }
+    rdma_cm_id* operator->() const { return get(); }
+    explicit operator bool() const { return bool(held_); }
+
+    // False, with errno set, if it fails.
+    bool bind(const Address& address) const noexcept;
+    void move_to(const SharedChannel& channel);
+    void take_along(std::shared_ptr<ibv_qp> queue_pair) noexcept {
+        held_->queue_pair = std::move(queue_pair);
+    }
+    void reset() noexcept { held_.reset(); }
+    // For an id that has neither listened nor dialled, and so cannot block.
+    void destroy_now() noexcept { delete held_.release(); }
+
+private:
+    Handle<IdRemains, reap> held_;
+};
+
+// Empty if the id is tied to no adapter.
+std::string_view adapter_name_of(const CmId& id);
 void set_type_of_service(rdma_cm_id* id, const Settings& settings);
 void send_reject(rdma_cm_id* id, Bytes greeting) noexcept;
 Address local_address_of(rdma_cm_id* id);

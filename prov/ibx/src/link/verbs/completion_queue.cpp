@@ -18,13 +18,16 @@ constexpr unsigned kCapacityForPrivateReceives = 32767;
 } // namespace
 
 CompletionQueue::CompletionQueue(const Adapter& adapter, bool private_receives)
-    : channel_(checked(ibv_create_comp_channel(adapter.context()), "creating a completion channel")),
+    : channel_(share<ibv_destroy_comp_channel>(
+          checked(ibv_create_comp_channel(adapter.context()), "creating a completion channel"),
+          adapter.shared_domain())),
       most_(adapter.attributes().max_cqe),
       capacity_(std::min(most_, private_receives ? kCapacityForPrivateReceives : kUsualCapacity)),
       send_budget_(std::min(kSendBudget, (capacity_ + 1) / 2)),
       entries_(new ibv_wc[capacity_]) {
-    queue_.reset(ibv_create_cq(adapter.context(), capacity_, nullptr, channel_.get(), 0));
-    if (!queue_) fail_to_create("a completion queue");
+    ibv_cq* queue = ibv_create_cq(adapter.context(), capacity_, nullptr, channel_.get(), 0);
+    if (!queue) fail_to_create("a completion queue");
+    queue_ = share<ibv_destroy_cq>(queue, channel_);
     adopt_descriptor(fd());
 }
 
@@ -43,12 +46,14 @@ void CompletionQueue::move_backlog_to(ibv_wc* start) noexcept {
     backlog_end_ = start + count;
 }
 
-void CompletionQueue::fetch_all() noexcept {
-    move_backlog_to(entries_.get());
-    while (const int room = entries_.get() + capacity_ - backlog_end_) {
-        const int count = ibv_poll_cq(get(), room, backlog_end_);
+bool CompletionQueue::fetch_all() noexcept {
+    ibv_wc* const end = entries_.get() + capacity_;
+    for (;;) {
+        if (!has_backlog() || backlog_end_ == end) move_backlog_to(entries_.get());
+        if (backlog_end_ == end) return false;
+        const int count = ibv_poll_cq(get(), end - backlog_end_, backlog_end_);
         unreadable_ |= count < 0;
-        if (count <= 0) return;
+        if (count <= 0) return true;
         backlog_end_ += count;
     }
 }

@@ -24,8 +24,9 @@ public:
         return {entries_.get(), size_t(std::max(count, 0))};
     }
 
-    // Moves all that the adapter has reported into the backlog, where take() finds it first.
-    void fetch_all() noexcept;
+    // Moves all that the adapter has reported into the backlog, where take() finds it first. False if
+    // the backlog is full.
+    bool fetch_all() noexcept;
     bool has_backlog() const { return backlog_begin_ != backlog_end_; }
     bool unreadable() const { return unreadable_; }
 
@@ -48,13 +49,15 @@ public:
     void release_from_receives(unsigned count) noexcept { receives_ -= count; }
 
     ibv_cq* get() const { return queue_.get(); }
+    // Keeps the adapter's protection domain alive too, and so all that a queue pair with no SRQ needs.
+    const std::shared_ptr<ibv_cq>& shared() const { return queue_; }
 
 private:
     std::span<const ibv_wc> take_from_backlog() noexcept;
     void move_backlog_to(ibv_wc* start) noexcept;
 
-    Handle<ibv_comp_channel, ibv_destroy_comp_channel> channel_;
-    Handle<ibv_cq, ibv_destroy_cq> queue_;
+    std::shared_ptr<ibv_comp_channel> channel_;
+    std::shared_ptr<ibv_cq> queue_;
     unsigned most_;
     unsigned capacity_;
     unsigned send_budget_;

@@ -3,6 +3,7 @@
 #include <rdma/fi_errno.h>
 
 #include <algorithm>
+#include <bit>
 
 #include "link/verbs/relaying.h"
 
@@ -10,9 +11,6 @@ namespace ibx::verbs {
 namespace {
 
 constexpr size_t kHelloSize = kFrameHeaderSize + Scratch::kWireSize;
-
-// With one sweep to post the READ and one to see older completions, this stays inside the peer timeout.
-constexpr unsigned kMostSilentSweeps = 3;
 
 } // namespace
 
@@ -160,13 +158,18 @@ void VerbsConnection::ring() noexcept {
 }
 
 bool VerbsConnection::has_waiting() const {
-    return hello_due_ || probe_due_ || credits_.noop_due() || transfers_.has_waiting() || sends_.owes_read();
+    return hello_due_ || probe_due_ || paused_ || credits_.noop_due() || transfers_.has_waiting() ||
+           sends_.owes_read();
 }
 
 // Decides what goes next. The link's own frames come first, since they spend no credit and the peer may
 // be waiting for them. Frames from above come last, so that none passes a write.
 [[gnu::noinline]] void VerbsConnection::send_waiting() noexcept {
     take_doorbell();
+    if (paused_ && !sends_.awaits_completion()) {
+        paused_ = false;
+        sending_ = true;
+    }
     if (hello_due_ || (sending_ && credits_.noop_due())) add_link_frame();
     if (sending_ && transfers_.has_waiting()) add_transfers();
     if (sends_.owes_read() || probe_due_) {
@@ -180,7 +183,8 @@ bool VerbsConnection::has_waiting() const {
 void VerbsConnection::add_link_frame() noexcept {
     std::byte* frame = add_frame(hello_due_ ? kHelloSize : kFrameHeaderSize);
     if (!frame) return;
-    if (std::exchange(hello_due_, false)) {
+    if (hello_due_) {
+        hello_due_ = false;
         FrameHeader{FrameType::hello, 0}.store(frame);
         link_.scratch.store(frame + kFrameHeaderSize);
         sending_ = true;
@@ -190,11 +194,14 @@ void VerbsConnection::add_link_frame() noexcept {
     }
 }
 
-// Before the hello, iWARP lets the accepting side send nothing.
 void VerbsConnection::probe() noexcept {
-    if (state_ != State::connected || (!sending_ && link_.send_path.iwarp) || hello_due_) return;
     if (link_.agenda.doorbell_holder) link_.agenda.doorbell_holder->ring();
-    if (state_ != State::connected || sends_.ends_in_probe()) return;
+    if (!sends_.ends_in_probe()) send_probe();
+}
+
+// Before the hello, iWARP lets the accepting side send nothing.
+void VerbsConnection::send_probe() noexcept {
+    if (state_ != State::connected || (!sending_ && link_.send_path.iwarp) || hello_due_ || paused_) return;
     probe_due_ = true;
     send_waiting();
 }
@@ -204,23 +211,37 @@ void VerbsConnection::hurry_transfers() noexcept {
 }
 
 bool VerbsConnection::drained() noexcept {
+    if (state_ == State::replied) return false;
     if (state_ != State::connected || (sends_.delivered() && !transfers_.has_waiting())) return true;
     probe();
     return false;
 }
 
-// InfiniBand and RoCE adapters give up by themselves on a request that goes unanswered. TCP takes far
-// too long. Either way the peer's adapter answers, so a stopped process stays alive.
+// InfiniBand and RoCE adapters give up by themselves on a request that goes unanswered, so it is enough that
+// one is under way. The peer's adapter answers, so a stopped process stays alive.
 void VerbsConnection::keep_alive() noexcept {
     if (state_ != State::connected) return;
-    if (!link_.send_path.iwarp) {
-        if (!sends_.awaits_completion()) probe();
-        return;
+    const bool advanced = std::exchange(retired_at_sweep_, sends_.retired()) != sends_.retired();
+    if (link_.send_path.iwarp) return watch_stream(advanced);
+    silent_sweeps_ = advanced ? 0 : silent_sweeps_ + 1;
+    const unsigned last = link_.timeouts.silent_sweeps;
+    // The adapter waits long before it resends. A later request makes the peer ask at once for what it
+    // missed.
+    const bool may_have_lost = sends_.unretired() > 0 && std::has_single_bit(silent_sweeps_);
+    if (silent_sweeps_ == last || (silent_sweeps_ < last && may_have_lost)) send_probe();
+    // Soft-RoCE starts its wait afresh with each new request.
+    if (silent_sweeps_ >= last && sending_ && sends_.awaits_completion() && is_soft_roce_on_cable()) {
+        paused_ = true;
+        sending_ = false;
+        sends_.allow_lone_frames(false);
     }
-    const bool stalled = std::exchange(retired_at_sweep_, sends_.retired()) == sends_.retired() &&
-                         (sends_.awaits_completion() || awaits_hello_);
+}
+
+// TCP takes far too long to give up, and only a READ shows that the peer's adapter is there.
+void VerbsConnection::watch_stream(bool advanced) noexcept {
+    const bool stalled = !advanced && (sends_.awaits_completion() || awaits_hello_);
     silent_sweeps_ = stalled ? silent_sweeps_ + 1 : 0;
-    if (silent_sweeps_ >= kMostSilentSweeps) {
+    if (silent_sweeps_ >= link_.timeouts.silent_sweeps) {
         go_down(FI_ETIMEDOUT, "the peer's adapter has not answered within FI_IBX_PEER_TIMEOUT");
     } else if (!sends_.awaits_read()) {
         probe();
@@ -260,16 +281,15 @@ void VerbsConnection::refuse_frame(const char* what) noexcept {
     if (state_ < State::failed) enter_failed();
 }
 
-// It can overtake the connection manager's word that the connection stands, or that word can be lost.
+// It can overtake the connection manager's word that the connection stands, or that word can be lost. The
+// kernel then asks for it again. rdma_notify would spare that, but if the peer disconnects right after it,
+// Linux forgets to cancel its reply, and cannot destroy the id until that has timed out, 70 seconds later.
 void VerbsConnection::on_hello(const std::byte* body) noexcept {
     if (distrusted_) return;
     sends_.peer_scratch = Scratch::load(body);
     awaits_hello_ = false;
     established_ = true;
-    if (state_ == State::accepting) {
-        rdma_notify(id_.get(), IBV_EVENT_COMM_EST);
-        enter(State::connected);
-    }
+    if (state_ == State::accepting) enter(State::connected);
     sending_ = state_ == State::connected;
     announce();
     alert();
@@ -338,7 +358,12 @@ void VerbsConnection::alert() noexcept {
 }
 
 void VerbsConnection::announce() noexcept {
-    if (!established_) return;
+    if (state_ == State::replied) {
+        link_.agenda.announced.push_back(*this);
+        link_.agenda.before_poll = true;
+    } else if (!established_) {
+        return;
+    }
     receiving_ = !awaits_hello_ && !distrusted_;
     if (!std::exchange(announced_, true)) link_.events.add(this, LinkEvent::Kind::up);
 }

@@ -32,6 +32,8 @@ public:
     // Stops counting against the cap on connects in flight, if only the peer's side is awaited.
     void yield_dial_slot() noexcept;
     void accept(VerbsRequest& request, Bytes greeting); // throws Failure
+    // The second half of a connect on InfiniBand and RoCE. Until then the peer can reach no memory here.
+    void get_ready() noexcept;
     void on_cm_event(const CmEvent& event) noexcept;
     void on_queue_pair_event(ibv_event_type type) noexcept;
 
@@ -56,9 +58,7 @@ public:
     void probe() noexcept;
     void hurry_transfers() noexcept;
     void withhold_credits(bool withhold) noexcept;
-    // Called kSweepsPerTimeout times in each peer timeout.
-    void keep_alive() noexcept;
-    static constexpr unsigned kSweepsPerTimeout = 6;
+    void keep_alive() noexcept; // at each sweep
 
     // The first fault is the one reported. `down` follows from a later poll.
     [[gnu::cold]] void go_down(int code, const auto&... reason) noexcept {
@@ -69,7 +69,18 @@ public:
     void report_down() noexcept;
 
 private:
-    enum class State : uint8_t { undialled, dialling, accepting, connected, failed, halted, down, closed };
+    // A connection that is `replied` has been accepted, and its queue pair is not ready yet.
+    enum class State : uint8_t {
+        undialled,
+        dialling,
+        replied,
+        accepting,
+        connected,
+        failed,
+        halted,
+        down,
+        closed
+    };
 
     void explain(int code, const auto&... reason) noexcept {
         fault.set(code, reason..., link_.port_down ? "; the adapter's port is down" : "");
@@ -108,6 +119,8 @@ private:
     void on_refused_post(int error) noexcept;
     inline bool has_waiting() const;
     void send_waiting() noexcept;
+    void send_probe() noexcept;
+    void watch_stream(bool advanced) noexcept;
     void add_link_frame() noexcept;
     void add_transfers() noexcept;
     void watch_for_lag() noexcept;
@@ -122,15 +135,18 @@ private:
     void create_queue_pair();
     rdma_conn_param offer(const Handshake& handshake) const;
     void adopt_terms(const CmEvent& event);
-    void shorten_rnr_delay();
+    bool move_queue_pair(ibv_qp_state state);
+    bool ready_queue_pair();
+    void stock_receives();
     bool is_soft_roce_on_cable() const;
-    void guard_against_loss();
-    void on_established(const CmEvent& event);
+    void on_reply(const CmEvent& event);
+    void on_established();
     void on_rejected(const CmEvent& event);
     void free_dial_slot() noexcept;
     void enter(State next) noexcept;
     void enter_failed() noexcept;
     void halt() noexcept;
+    void stop_queue_pair() noexcept;
     void destroy_queue_pair() noexcept;
 
     Resources& link_;
@@ -147,13 +163,15 @@ private:
     bool resolving_route_ = false;
     bool established_ = false;
     bool announced_ = false;
-    bool answered_ = false; // the peer accepted or rejected
+    bool request_open_ = false; // sent, and the connection manager has not said what became of it
+    bool answered_ = false;     // the peer accepted or rejected
     bool awaits_hello_ = false;
-    bool hello_due_ = false;
-    bool probe_due_ = false;
+    bool hello_due_ : 1 = false; // bits, so that one test covers the three
+    bool probe_due_ : 1 = false;
+    bool paused_ : 1 = false; // sends nothing until all that is signalled has completed
     bool distrusted_ = false;
     bool terminated_ = false; // iWARP's only sign that the peer refused a write
-    uint8_t silent_sweeps_ = 0;
+    unsigned silent_sweeps_ = 0;
     uint64_t retired_at_sweep_ = 0;
 
     Address local_;
@@ -162,6 +180,7 @@ private:
     Handshake peer_handshake_;
     PrivateReceives private_receives_;
     CmId id_;
+    std::shared_ptr<ibv_qp> owned_queue_pair_;
 };
 
 } // namespace ibx::verbs

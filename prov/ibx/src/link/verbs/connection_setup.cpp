@@ -8,8 +8,6 @@ namespace {
 
 constexpr int kResolveMilliseconds = 2000;
 constexpr int kMostReadsInFlight = 16;
-constexpr uint8_t kRetries = 6; // Soft-RoCE takes 7 to mean for ever, and would never notice a cut cable
-constexpr unsigned kTries = kRetries + 1;
 constexpr uint8_t kEndlessRnrRetries = 7;
 constexpr uint8_t kRnrDelayCode = 14; // 1.28 ms, where the default is 655
 constexpr int kRejectedAsStale = 10;
@@ -19,12 +17,8 @@ constexpr int kRejectedByConsumer = 28;
 constexpr size_t kEagerLimit = 16 << 10;
 constexpr size_t kDirectLimit = 8 << 10;
 
-// The adapter waits 4.096 µs times two to this power for each of its tries.
-uint8_t ack_timeout_code(Duration longest_wait) {
-    uint8_t code = 17;
-    while (code > 8 && Duration(int64_t{4096} << code) > longest_wait) --code;
-    return code;
-}
+constexpr char kPeerGone[] = "the peer closed the connection or died";
+constexpr char kBrokenOff[] = "the handshake was broken off";
 
 const char* text_of(int status) { return std::strerror(status < 0 ? -status : EIO); }
 
@@ -67,7 +61,7 @@ void VerbsConnection::dial() noexcept {
     link_.agenda.dialling.push_back(*this);
     ++link_.agenda.dialling_count;
     try {
-        id_ = link_.channel.create_id(this);
+        id_ = CmId(link_.channel, this);
         set_type_of_service(id_.get(), link_.settings);
     } catch (const std::exception& caught) {
         return go_down(code_of(caught), caught.what());
@@ -93,6 +87,7 @@ void VerbsConnection::free_dial_slot() noexcept {
 }
 
 void VerbsConnection::on_cm_event(const CmEvent& event) noexcept {
+    if (event.type != RDMA_CM_EVENT_ADDR_CHANGE) request_open_ = false;
     if (state_ >= State::failed) return;
     try {
         advance(event);
@@ -104,7 +99,7 @@ void VerbsConnection::on_cm_event(const CmEvent& event) noexcept {
 void VerbsConnection::advance(const CmEvent& event) {
     switch (event.type) {
         case RDMA_CM_EVENT_ADDR_RESOLVED:
-            if (id_->verbs != link_.adapter.context()) {
+            if (adapter_name_of(id_) != link_.adapter.port().device) {
                 return go_down(FI_EHOSTUNREACH, "the route does not lead through ",
                                link_.adapter.port().device);
             }
@@ -115,12 +110,17 @@ void VerbsConnection::advance(const CmEvent& event) {
         case RDMA_CM_EVENT_ROUTE_RESOLVED: {
             resolving_route_ = false;
             create_queue_pair();
+            if (!move_queue_pair(IBV_QPS_INIT)) return;
             rdma_conn_param parameters = offer(own_handshake_);
             checked(rdma_connect(id_.get(), &parameters), "sending a connection request");
+            request_open_ = true;
             return;
         }
+        case RDMA_CM_EVENT_CONNECT_RESPONSE:
+            return on_reply(event);
         case RDMA_CM_EVENT_ESTABLISHED:
-            return on_established(event);
+            if (state_ == State::dialling) on_reply(event); // iWARP has both in one
+            return on_established();
         case RDMA_CM_EVENT_REJECTED:
             return on_rejected(event);
         case RDMA_CM_EVENT_ADDR_ERROR:
@@ -129,9 +129,9 @@ void VerbsConnection::advance(const CmEvent& event) {
         case RDMA_CM_EVENT_UNREACHABLE:
             return go_down(FI_ETIMEDOUT, "no RDMA adapter answered at the peer's address");
         case RDMA_CM_EVENT_CONNECT_ERROR:
-            return go_down(FI_ECONNRESET, "the handshake was broken off: ", text_of(event.status));
+            return go_down(FI_ECONNRESET, kBrokenOff, ": ", text_of(event.status));
         case RDMA_CM_EVENT_DISCONNECTED:
-            return go_down(FI_ECONNRESET, "the peer closed the connection or died");
+            return go_down(FI_ECONNRESET, kPeerGone);
         case RDMA_CM_EVENT_DEVICE_REMOVAL:
             return go_down(FI_ENODEV, "the adapter ", link_.adapter.port().device, " was removed");
         default:
@@ -139,28 +139,59 @@ void VerbsConnection::advance(const CmEvent& event) {
     }
 }
 
+// The link moves the queue pair through its states itself, since rdma_create_qp works only on librdmacm's
+// context.
 void VerbsConnection::create_queue_pair() {
-    const unsigned receives = link_.window + Credits::kNoopReserve;
     ibv_qp_init_attr shape = Adapter::queue_pair_shape(link_.send_path.limits, link_.completions.get());
     shape.srq = link_.strict ? nullptr : link_.shared_receives->get();
-    shape.cap.max_recv_wr = link_.strict ? receives : 0;
-    while (rdma_create_qp(id_.get(), link_.adapter.domain(), &shape) != 0) {
+    shape.cap.max_recv_wr = link_.strict ? link_.window + Credits::kNoopReserve : 0;
+    link_.settle_orphans();
+    ibv_qp* created = nullptr;
+    while (!(created = ibv_create_qp(link_.adapter.domain(), &shape))) {
         const int error = errno;
         if (error == ENOMEM && link_.cache.evict()) continue;
         errno = error;
         fail_to_create("a queue pair");
     }
-    queue_pair_ = id_->qp;
+    owned_queue_pair_ = share<ibv_destroy_qp>(created, link_.completions.shared());
+    queue_pair_ = created;
     link_.queue_pairs.add(queue_pair_->qp_num, *this);
-    if (link_.strict) private_receives_.stock(queue_pair_, receives);
-    if (link_.adapter.is_iwarp()) return;
-    // Hardware may take twice as long as it is told. Soft-RoCE starts its wait afresh with each new request.
-    const Duration timeout = link_.settings.peer_timeout;
-    uint8_t code =
-        ack_timeout_code(is_soft_roce_on_cable() ? timeout / 2 / (kTries + link_.send_path.limits.slots)
-                                                 : timeout / 3 / kTries);
-    checked(rdma_set_option(id_.get(), RDMA_OPTION_ID, RDMA_OPTION_ID_ACK_TIMEOUT, &code, sizeof code),
-            "setting the acknowledgement timeout");
+}
+
+// False, with the connection failed, if the peer has given up. Each move takes only the attributes in its
+// mask.
+bool VerbsConnection::move_queue_pair(ibv_qp_state state) {
+    ibv_qp_attr attributes{.qp_state = state};
+    int mask = 0;
+    if (rdma_init_qp_attr(id_.get(), &attributes, &mask) != 0) {
+        go_down(FI_ECONNRESET, kBrokenOff, ": ", text_of(-errno));
+        return false;
+    }
+    const rdma_conn_param own = offer(own_handshake_);
+    attributes.max_dest_rd_atomic = std::min(attributes.max_dest_rd_atomic, own.responder_resources);
+    attributes.max_rd_atomic = std::min(attributes.max_rd_atomic, own.initiator_depth);
+    attributes.min_rnr_timer = kRnrDelayCode;
+    attributes.retry_cnt = Timeouts::kRetries;
+    attributes.timeout = link_.timeouts.ack_timeout;
+    check_verb(ibv_modify_qp(queue_pair_, &attributes, mask), "setting up a queue pair");
+    // When packets are lost or reordered, Soft-RoCE (Linux 6.12) ends a long READ short yet as a success,
+    // spends its retries on a long WRITE that is advancing, and refuses a READ that is repeated after an
+    // empty WRITE.
+    if (state == IBV_QPS_RTR && is_soft_roce_on_cable()) {
+        sends_.longest_request = 128U << attributes.path_mtu;
+        sends_.probes_by_read = true;
+    }
+    return true;
+}
+
+// The first move sets the peer's rights, which are known only now. On iWARP the kernel makes the others.
+bool VerbsConnection::ready_queue_pair() {
+    if (!move_queue_pair(IBV_QPS_INIT)) return false;
+    return link_.adapter.is_iwarp() || (move_queue_pair(IBV_QPS_RTR) && move_queue_pair(IBV_QPS_RTS));
+}
+
+void VerbsConnection::stock_receives() {
+    if (link_.strict) private_receives_.stock(queue_pair_, link_.window + Credits::kNoopReserve);
 }
 
 // The RNR count governs the peer's sends, so each side asks for what its own buffers need.
@@ -170,8 +201,10 @@ rdma_conn_param VerbsConnection::offer(const Handshake& handshake) const {
             .private_data_len = handshake.size(),
             .responder_resources = uint8_t(std::min(limits.max_qp_rd_atom, kMostReadsInFlight)),
             .initiator_depth = uint8_t(std::min(limits.max_qp_init_rd_atom, kMostReadsInFlight)),
-            .retry_count = kRetries,
-            .rnr_retry_count = link_.strict ? uint8_t{0} : kEndlessRnrRetries};
+            .retry_count = Timeouts::kRetries,
+            .rnr_retry_count = link_.strict ? uint8_t{0} : kEndlessRnrRetries,
+            .srq = !link_.strict,
+            .qp_num = queue_pair_->qp_num};
 }
 
 void VerbsConnection::adopt_terms(const CmEvent& event) {
@@ -180,66 +213,59 @@ void VerbsConnection::adopt_terms(const CmEvent& event) {
     traits.max_frame = traits.stream_frame = std::min(kMaxFrame, peer_handshake_.max_frame());
 }
 
-void VerbsConnection::shorten_rnr_delay() {
-    if (link_.strict) return;
-    ibv_qp_attr attributes{.min_rnr_timer = kRnrDelayCode};
-    check_verb(ibv_modify_qp(queue_pair_, &attributes, IBV_QP_MIN_RNR_TIMER), "setting the RNR timer");
-}
-
 // Between two ends with one address, Soft-RoCE hands packets over directly and loses none.
 bool VerbsConnection::is_soft_roce_on_cable() const {
     return link_.adapter.is_soft_roce() && !local_.same_host(remote_);
 }
 
-// When packets are lost or reordered, Soft-RoCE (Linux 6.12) ends a long READ short yet as a success, spends
-// its retries on a long WRITE that is advancing, and refuses a READ that is repeated after an empty WRITE.
-void VerbsConnection::guard_against_loss() {
-    if (!is_soft_roce_on_cable()) return;
-    ibv_qp_attr attributes{};
-    ibv_qp_init_attr shape{};
-    check_verb(ibv_query_qp(queue_pair_, &attributes, IBV_QP_PATH_MTU, &shape), "asking for the path's MTU");
-    sends_.longest_request = 128U << attributes.path_mtu;
-    sends_.probes_by_read = true;
-}
-
+// The peer may have given up meanwhile, which is no failure of this side.
 void VerbsConnection::accept(VerbsRequest& request, Bytes greeting) {
-    id_ = request.move_to(link_.channel, link_.adapter.context());
+    id_ = request.move_to(link_.channel, link_.adapter.port().device);
     id_->context = this;
     enter(State::accepting);
     awaits_hello_ = true;
     const CmEvent& event = request.event();
     adopt_terms(event);
     own_handshake_ = Handshake(link_.window, greeting, &link_.scratch);
-    rdma_conn_param parameters = offer(own_handshake_);
-    parameters.responder_resources = std::min(parameters.responder_resources, event.responder_resources);
-    parameters.initiator_depth = std::min(parameters.initiator_depth, event.initiator_depth);
     try {
         create_queue_pair();
+        if (!ready_queue_pair()) return;
+        stock_receives();
     } catch (...) {
         send_reject(id_.get(), {});
         throw;
     }
-    // The peer may have given up meanwhile, which is no failure of this side.
+    rdma_conn_param parameters = offer(own_handshake_);
+    parameters.responder_resources = std::min(parameters.responder_resources, event.responder_resources);
+    parameters.initiator_depth = std::min(parameters.initiator_depth, event.initiator_depth);
     if (rdma_accept(id_.get(), &parameters) != 0) {
-        return go_down(FI_ECONNRESET, "accepting the connection: ", text_of(-errno));
+        go_down(FI_ECONNRESET, "accepting the connection: ", text_of(-errno));
     }
-    shorten_rnr_delay();
-    guard_against_loss();
 }
 
-void VerbsConnection::on_established(const CmEvent& event) {
-    if (state_ == State::connected) return;
-    if (state_ == State::dialling) {
-        const std::optional<Scratch> scratch = event.handshake.scratch();
-        if (!scratch || !event.handshake.has_usable_limits()) {
-            return go_down(EPROTO, kOtherVersion);
-        }
-        adopt_terms(event);
-        sends_.peer_scratch = *scratch;
-        answered_ = hello_due_ = true;
-        shorten_rnr_delay();
-        guard_against_loss();
-    }
+// The owner sees the peer's greeting, and may close, before the queue pair lets that peer in.
+void VerbsConnection::on_reply(const CmEvent& event) {
+    const std::optional<Scratch> scratch = event.handshake.scratch();
+    if (!scratch || !event.handshake.has_usable_limits()) return go_down(EPROTO, kOtherVersion);
+    adopt_terms(event);
+    sends_.peer_scratch = *scratch;
+    stock_receives();
+    answered_ = hello_due_ = true;
+    enter(State::replied);
+    alert();
+    link_.wake();
+}
+
+void VerbsConnection::get_ready() noexcept try {
+    if (!ready_queue_pair()) return;
+    if (rdma_establish(id_.get()) != 0) return go_down(FI_ECONNRESET, kBrokenOff, ": ", text_of(-errno));
+    on_established();
+} catch (const std::exception& caught) {
+    go_down(code_of(caught), caught.what());
+}
+
+void VerbsConnection::on_established() {
+    if (state_ >= State::connected) return;
     established_ = true;
     enter(State::connected);
     send_waiting();
@@ -249,6 +275,7 @@ void VerbsConnection::on_established(const CmEvent& event) {
 
 // The kernel answers for a full backlog, as a consumer that has nothing to say.
 void VerbsConnection::on_rejected(const CmEvent& event) {
+    if (state_ == State::connected) return go_down(FI_ECONNRESET, kPeerGone);
     if (state_ != State::dialling) return go_down(FI_ECONNRESET, "the peer gave up connecting");
     peer_handshake_ = event.handshake;
     answered_ = true;
@@ -281,7 +308,7 @@ void VerbsConnection::enter(State next) noexcept {
     state_ = next;
     Hook<Waiting>::unlink();
     if (next < State::failed) return;
-    sending_ = hello_due_ = probe_due_ = false;
+    sending_ = hello_due_ = probe_due_ = paused_ = false;
     sends_.allow_lone_frames(false);
     if (next == State::halted) agenda.halted.push_back(*this);
     if (next == State::closed) agenda.closed.push_back(*this);
@@ -296,11 +323,7 @@ void VerbsConnection::enter_failed() noexcept {
 
 // Once the queue pair has stopped, all that will ever arrive is in the backlog.
 void VerbsConnection::halt() noexcept {
-    if (queue_pair_) {
-        rdma_disconnect(id_.get());
-        link_.completions.fetch_all();
-        link_.agenda.before_poll = true;
-    }
+    if (queue_pair_) stop_queue_pair();
     enter(State::halted);
 }
 
@@ -319,6 +342,7 @@ void VerbsConnection::close() noexcept {
     enter(State::closed);
     Hook<Alive>::unlink();
     if (queue_pair_) destroy_queue_pair();
+    if (id_) id_->context = nullptr;
     id_.reset();
     transfers_.abandon();
     sends_.abandon();
@@ -329,27 +353,32 @@ void VerbsConnection::close() noexcept {
     link_.wake();
 }
 
+// On iWARP rdma_disconnect waits for the handshake to end. Until then, destroying the id tells the peer.
+void VerbsConnection::stop_queue_pair() noexcept {
+    if (!established_ || !link_.adapter.is_iwarp()) {
+        ibv_qp_attr attributes{.qp_state = IBV_QPS_ERR};
+        ibv_modify_qp(queue_pair_, &attributes, IBV_QP_STATE);
+    }
+    if (established_) rdma_disconnect(id_.get());
+    link_.fetch_completions();
+}
+
 // Some drivers drop a destroyed queue pair's completions, and with them shared buffers. Others keep them,
-// and reuse the number. So they are all fetched and settled here.
+// and reuse the number. So they are all fetched here.
 void VerbsConnection::destroy_queue_pair() noexcept {
+    stop_queue_pair();
     const uint32_t number = std::exchange(queue_pair_, nullptr)->qp_num;
-    CompletionQueue& completions = link_.completions;
-    rdma_disconnect(id_.get());
-    completions.fetch_all();
-    rdma_destroy_qp(id_.get());
-    completions.fetch_all();
-    completions.drop_from_backlog([&](const ibv_wc& completion) {
-        if (completion.qp_num != number) return false;
-        if (!is_send(completion)) discard(buffer_of(completion));
-        return true;
-    });
+    // An iWARP driver holds on to the queue pair until the connect ends.
+    if (request_open_ && link_.adapter.is_iwarp()) id_.take_along(owned_queue_pair_);
+    owned_queue_pair_.reset();
+    link_.fetch_completions();
     link_.queue_pairs.remove(number);
-    link_.adapter_events.forget(number);
+    link_.may_have_orphans = true;
 }
 
 std::string VerbsConnection::describe() const {
-    constexpr const char* kStates[] = {"undialled", "dialling", "accepting", "connected",
-                                       "failed",    "halted",   "down",      "closed"};
+    constexpr const char* kStates[] = {"undialled", "dialling", "replied", "accepting", "connected",
+                                       "failed",    "halted",   "down",    "closed"};
     return concat("state=", kStates[size_t(state_)], " queue_pair=", queue_pair_ ? queue_pair_->qp_num : 0,
                   " receive_buffers=", link_.strict ? "strict" : "shared", " credits=", credits_.available(),
                   " granted=", credits_.granted(), " owed=", credits_.owed(),

@@ -1,20 +1,35 @@
 #include "link/verbs/listener.h"
 
 #include "support/failure.h"
-#include "support/log.h"
+#include "support/rationed_log.h"
 
 namespace ibx::verbs {
 namespace {
 
-constexpr int kBacklog = 1024; // the kernel's default for net.rdma_ucm.max_backlog
+using namespace std::chrono_literals;
 
+constexpr int kBacklog = 1024;     // the kernel's default for net.rdma_ucm.max_backlog
+constexpr int kEventsPerCall = 64; // so that a flood of refused callers holds up nothing else
+constexpr Duration kPortHandover = 100ms;
+constexpr Duration kLongestWaitForPort = 1s;
+
+// A port is free only once its id has been reaped. Both waits for that end at once unless the kernel blocks.
 class VerbsListener final : public Listener {
 public:
-    VerbsListener(const Address& address, const Settings& settings) {
-        if (rdma_bind_addr(id_.get(), const_cast<sockaddr*>(address.get())) != 0) refuse(address);
+    VerbsListener(const Address& address, const Settings& settings) : well_known_port_(address.port()) {
+        if (!id_.bind(address)) {
+            if (errno == EADDRINUSE) await_reaping_of(well_known_port_, kLongestWaitForPort);
+            if (!id_.bind(address)) refuse(address);
+        }
         set_type_of_service(id_.get(), settings);
         if (rdma_listen(id_.get(), kBacklog) != 0) refuse(address);
         address_ = address.with_port(ntohs(rdma_get_src_port(id_.get())));
+    }
+
+    // Another process may be waiting to take a well-known port over.
+    ~VerbsListener() override {
+        id_.reset();
+        if (well_known_port_) await_reaping_of(well_known_port_, kPortHandover);
     }
 
     Address address() const override { return address_; }
@@ -22,7 +37,9 @@ public:
 
     // Events of requests that are not accepted yet come here too. They make the accept fail.
     std::unique_ptr<Request> next() noexcept override {
-        while (const std::optional<CmEvent> event = channel_->next()) {
+        for (int count = 0; count < kEventsPerCall; ++count) {
+            const std::optional<CmEvent> event = channel_->next();
+            if (!event) break;
             if (event->type == RDMA_CM_EVENT_CONNECT_REQUEST) {
                 if (std::unique_ptr<Request> request = admit(*event)) return request;
             } else if (event->type == RDMA_CM_EVENT_DEVICE_REMOVAL && event->id == id_.get()) {
@@ -40,25 +57,24 @@ private:
             code == ENODEV || code == EADDRNOTAVAIL ? "; ibx_info lists the addresses of RDMA adapters" : "");
     }
 
-    std::unique_ptr<Request> admit(const CmEvent& event) noexcept {
-        CmId id(event.id);
+    std::unique_ptr<Request> admit(const CmEvent& event) noexcept try {
+        CmId id = CmId::of_request(channel_, event.id);
         if (!event.handshake.has_usable_limits() || event.handshake.greeting().empty() ||
             event.initiator_depth == 0 || event.responder_resources == 0) {
-            log::error("refused a connection from ", remote_address_of(id.get()), ": ", kOtherVersion);
+            refusals_.error("refused a connection from ", remote_address_of(id.get()), ": ", kOtherVersion);
             send_reject(id.get(), {});
             return nullptr;
         }
-        try {
-            return std::make_unique<VerbsRequest>(channel_, std::move(id), event);
-        } catch (const std::bad_alloc&) {
-            log::warning("out of memory for a connection request");
-            return nullptr;
-        }
+        return std::make_unique<VerbsRequest>(std::move(id), event);
+    } catch (const std::bad_alloc&) {
+        refusals_.error("refused a connection for want of memory");
+        return nullptr;
     }
 
-    Devices devices_;
-    std::shared_ptr<const EventChannel> channel_ = std::make_shared<EventChannel>();
-    CmId id_ = channel_->create_id();
+    const uint16_t well_known_port_; // 0 if the kernel chose
+    SharedChannel channel_ = std::make_shared<EventChannel>();
+    CmId id_{channel_};
+    RationedLog refusals_;
     Address address_;
 };
 
@@ -69,13 +85,13 @@ void VerbsRequest::reject(Bytes greeting) noexcept {
     id_.reset();
 }
 
-CmId VerbsRequest::move_to(const EventChannel& channel, const ibv_context* adapter) {
+CmId VerbsRequest::move_to(const SharedChannel& channel, std::string_view adapter) {
     if (!id_) fail(FI_EINVAL, "the request from ", remote_, " has been rejected already");
-    if (id_->verbs != adapter) {
-        fail(FI_EINVAL, "the request from ", remote_, " came through ",
-             ibv_get_device_name(id_->verbs->device), ", and only a domain on that adapter can accept it");
+    if (adapter_name_of(id_) != adapter) {
+        fail(FI_EINVAL, "the request from ", remote_, " came through ", adapter_name_of(id_),
+             ", and only a domain on that adapter can accept it");
     }
-    channel.take_over(id_.get());
+    id_.move_to(channel);
     return std::move(id_);
 }
 

@@ -6,9 +6,8 @@ namespace ibx::verbs {
 
 class VerbsRequest final : public Request {
 public:
-    VerbsRequest(std::shared_ptr<const EventChannel> channel, CmId&& id, const CmEvent& event) noexcept
-        : channel_(std::move(channel)),
-          id_(std::move(id)),
+    VerbsRequest(CmId&& id, const CmEvent& event) noexcept
+        : id_(std::move(id)),
           event_(event),
           local_(local_address_of(id_.get())),
           remote_(remote_address_of(id_.get())) {}
@@ -22,10 +21,9 @@ public:
 
     const CmEvent& event() const { return event_; }
     // The id no longer depends on the listener's channel after this. Throws Failure.
-    CmId move_to(const EventChannel& channel, const ibv_context* adapter);
+    CmId move_to(const SharedChannel& channel, std::string_view adapter);
 
 private:
-    std::shared_ptr<const EventChannel> channel_;
     CmId id_;
     CmEvent event_;
     Address local_;

@@ -1,9 +1,13 @@
 #include "link/verbs/ports.h"
 
 #include <algorithm>
+#include <atomic>
 #include <bit>
 
 #include "link/verbs/adapter.h"
+#include "link/verbs/cm.h"
+#include "support/failure.h"
+#include "support/fork.h"
 #include "support/interfaces.h"
 
 namespace ibx::verbs {
@@ -32,8 +36,6 @@ const char* transport_of(const ibv_context& context, const ibv_port_attr& port) 
 }
 
 void add_ports_of(ibv_context* context, std::vector<Port>& ports) {
-    const ibv_transport_type transport = context->device->transport_type;
-    if (transport != IBV_TRANSPORT_IB && transport != IBV_TRANSPORT_IWARP) return;
     const ibv_device_attr device = query_device(context);
     for (unsigned number = 1; number <= device.phys_port_cnt; ++number) {
         const ibv_port_attr port = query_port(context, number);
@@ -50,36 +52,79 @@ void add_ports_of(ibv_context* context, std::vector<Port>& ports) {
     }
 }
 
-// rdma_cm tells which port serves an address when an id is bound to it.
-Port* port_serving(const Address& address, const EventChannel& channel, std::vector<Port>& ports) {
-    const CmId id = channel.create_id();
-    if (rdma_bind_addr(id.get(), const_cast<sockaddr*>(address.get())) != 0 || !id->verbs) return nullptr;
-    for (Port& port : ports) {
-        if (port.device == ibv_get_device_name(id->verbs->device) && port.number == id->port_num)
-            return &port;
+// An adapter that the user may not open is left out, and so is an address that belongs to none. `obstacle`
+// keeps the first such cause that is not a plain absence.
+class PortFinder {
+public:
+    PortFinder() {
+        const Devices devices;
+        for (ibv_device* device : devices.all()) add_device(device);
+        if (ports.empty()) return;
+        const SharedChannel channel = std::make_shared<EventChannel>();
+        for (const InterfaceAddress& candidate : addresses_best_first()) add_address(candidate, channel);
     }
-    return nullptr;
-}
 
-} // namespace
-
-std::vector<Port> find_ports() {
-    const Devices devices;
     std::vector<Port> ports;
-    for (ibv_context* context : devices.all()) add_ports_of(context, ports);
-    if (ports.empty()) return ports;
+    std::string obstacle;
 
-    const EventChannel channel;
-    for (const InterfaceAddress& candidate : addresses_best_first()) {
-        Port* port = port_serving(candidate.address, channel, ports);
-        if (!port) continue;
+private:
+    // Ranks that left a port out for want of memory or descriptors would disagree with the others.
+    void note(int code, const std::string& cause) {
+        if (code == ENOMEM || code == EMFILE) fail(code, cause);
+        if (obstacle.empty()) obstacle = cause;
+    }
+
+    void add_device(ibv_device* device) {
+        if (device->transport_type != IBV_TRANSPORT_IB && device->transport_type != IBV_TRANSPORT_IWARP)
+            return;
+        Context context;
+        try {
+            context = open_context(device);
+        } catch (const Failure& failure) {
+            return note(failure.code(), failure.what());
+        }
+        if (process_generation() > 0) repair_cm_context(*context);
+        add_ports_of(context.get(), ports);
+    }
+
+    // rdma_cm tells which port serves an address when an id is bound to it.
+    void add_address(const InterfaceAddress& candidate, const SharedChannel& channel) {
+        CmId id(channel);
+        const int error = id.bind(candidate.address) ? 0 : errno;
+        const auto port = std::find_if(ports.begin(), ports.end(), [&](const Port& each) {
+            return each.device == adapter_name_of(id) && each.number == id->port_num;
+        });
+        id.destroy_now();
+        if (error != 0 && error != ENODEV && error != EADDRNOTAVAIL)
+            note(error, concat("binding to ", candidate.address.host(), ": ", std::strerror(error)));
+        if (error != 0 || port == ports.end()) return;
         if (port->addresses.empty()) {
             port->interface = candidate.interface;
             port->prefix_length = candidate.prefix_length;
         }
         port->addresses.push_back(candidate.address);
     }
-    return ports;
+};
+
+// What the last search found, and in which process. A forked child inherits both.
+std::atomic<size_t> ports_found;
+std::atomic<unsigned> finder_generation;
+
+} // namespace
+
+// A child that lost an adapter must not end up on another network, or on shared memory, without a word.
+std::vector<Port> find_ports() {
+    PortFinder finder;
+    const size_t found = std::count_if(finder.ports.begin(), finder.ports.end(),
+                                       [](const Port& port) { return !port.addresses.empty(); });
+    if (finder_generation != process_generation() && found < ports_found) {
+        fail(FI_ENODEV, "this process cannot use an RDMA adapter that its parent found before the fork (",
+             finder.obstacle.empty() ? "it is gone, or has no address here" : finder.obstacle,
+             "); run ibx_info --check as this user, or set FI_IBX_LINK=shm");
+    }
+    ports_found = found;
+    finder_generation = process_generation();
+    return std::move(finder.ports);
 }
 
 } // namespace ibx::verbs

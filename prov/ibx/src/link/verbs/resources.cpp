@@ -53,6 +53,7 @@ Placement check_memlock_and_place(const Port& port, const Settings& settings, si
 Resources::Resources(const Port& port, const Settings& link_settings)
     : settings(link_settings),
       adapter(port),
+      timeouts(adapter, settings.peer_timeout),
       strict(choose_strict(adapter, settings)),
       window(choose_window(adapter, settings, strict)),
       cache(adapter, check_memlock_and_place(port, settings, first_receive_buffers(strict, window)),
@@ -61,12 +62,32 @@ Resources::Resources(const Port& port, const Settings& link_settings)
       send_path(adapter, cache, adapter.probe_limits(completions.get()), completions.send_budget()),
       scratch_registration(cache.pin(send_path.sink.data, 1, Access::remote_read)),
       scratch{reinterpret_cast<uintptr_t>(send_path.sink.data), scratch_registration.keys().remote},
-      receive_buffers(cache, {"receive buffers", kBufferSize, first_receive_buffers(strict, window)}),
-      adapter_events(adapter, completions.get(), service_bell) {
+      receive_buffers(cache, {"receive buffers", kBufferSize, first_receive_buffers(strict, window)}) {
     if (!scratch_registration) {
         fail(scratch_registration.error(), explain_pin_failure(scratch_registration.error(), 1));
     }
     if (!strict) shared_receives.emplace(adapter, completions, receive_buffers);
+}
+
+void Resources::fetch_completions() noexcept {
+    agenda.before_poll = true;
+    if (completions.fetch_all()) return;
+    settle_orphans();
+    completions.fetch_all();
+}
+
+void Resources::settle_orphan(const ibv_wc& completion) noexcept {
+    if (strict || is_send(completion)) return;
+    if (shared_receives->give_back(buffer_of(completion))) agenda.before_poll = true;
+}
+
+void Resources::settle_orphans() noexcept {
+    if (!std::exchange(may_have_orphans, false)) return;
+    completions.drop_from_backlog([&](const ibv_wc& completion) {
+        const bool orphan = !queue_pairs.find(completion.qp_num);
+        if (orphan) settle_orphan(completion);
+        return orphan;
+    });
 }
 
 } // namespace ibx::verbs

@@ -1,9 +1,10 @@
 #pragma once
 
-#include "link/verbs/adapter_events.h"
 #include "link/verbs/agenda.h"
+#include "link/verbs/cm.h"
 #include "link/verbs/receive_queue.h"
 #include "link/verbs/send_queue.h"
+#include "link/verbs/timeouts.h"
 
 namespace ibx::verbs {
 
@@ -16,8 +17,16 @@ struct Resources {
         if (std::exchange(armed, false)) wake_bell.ring();
     }
 
+    // Moves all that the adapter has reported into the completion queue's backlog.
+    void fetch_completions() noexcept;
+    // An orphan is a completion whose queue pair is gone. It may hold a shared buffer.
+    void settle_orphan(const ibv_wc& completion) noexcept;
+    // Due before a queue pair is made, as that may get the same number.
+    void settle_orphans() noexcept;
+
     const Settings settings;
     Adapter adapter;
+    const Timeouts timeouts;
     const bool strict; // each credit is backed by a buffer of the connection's own
     const unsigned window;
 
@@ -29,15 +38,15 @@ struct Resources {
     BufferPool receive_buffers;
     std::optional<SharedReceives> shared_receives;
 
-    EventChannel channel;
+    const SharedChannel channel = std::make_shared<EventChannel>();
     Bell wake_bell;
     Bell service_bell;
-    AdapterEvents adapter_events;
 
     QueuePairTable queue_pairs;
     Agenda agenda;
     EventBatch events;
     bool armed = false;
+    bool may_have_orphans = false;
     bool port_down = false;
     const char* breakdown = nullptr; // why the link can carry nothing any more
 

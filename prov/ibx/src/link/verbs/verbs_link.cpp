@@ -11,15 +11,14 @@ namespace {
 
 constexpr unsigned kMostConnectsInFlight = 64;
 constexpr Duration kLongestWaitToDial = std::chrono::milliseconds(50); // for the next 64 in the queue
-constexpr Duration kShortestSweep = std::chrono::milliseconds(1);
 
 class VerbsLink final : public Link {
 public:
     VerbsLink(const Port& port, const Settings& settings) : shared_(port, settings) {
         wake_set_.add(shared_.completions.fd());
         wake_set_.add(shared_.wake_bell.fd());
-        service_set_.add(shared_.channel.fd());
-        service_set_.add(shared_.adapter_events.fd());
+        service_set_.add(shared_.channel->fd());
+        service_set_.add(shared_.adapter.event_fd());
         service_set_.add(shared_.service_bell.fd());
     }
 
@@ -84,9 +83,9 @@ public:
         shared_.cache.service();
         handle_adapter_events();
         if (shared_.completions.unreadable()) break_down("its completion queue cannot be read");
-        while (const std::optional<CmEvent> event = shared_.channel.next()) {
+        while (const std::optional<CmEvent> event = shared_.channel->next()) {
             if (event->type == RDMA_CM_EVENT_DEVICE_REMOVAL) break_down("it was removed");
-            static_cast<VerbsConnection*>(event->id->context)->on_cm_event(*event);
+            if (event->context) static_cast<VerbsConnection*>(event->context)->on_cm_event(*event);
         }
         pace_dialling(now);
         while (!agenda().lagging.empty()) agenda().lagging.pop_front().hurry_transfers();
@@ -187,7 +186,9 @@ private:
             shared_.counts.completions += completions.size();
             for (const ibv_wc& completion : completions) {
                 VerbsConnection* connection = shared_.queue_pairs.find(completion.qp_num);
-                if (connection && !connection->take_usual_completion(completion)) {
+                if (!connection) [[unlikely]] {
+                    shared_.settle_orphan(completion);
+                } else if (!connection->take_usual_completion(completion)) {
                     connection->on_other_completion(completion);
                 }
             }
@@ -201,6 +202,7 @@ private:
         if (agenda().doorbell_holder) agenda().doorbell_holder->ring();
         if (shared_.shared_receives) shared_.shared_receives->repost();
         while (!agenda().restocking.empty()) agenda().restocking.pop_front().restock();
+        while (!agenda().announced.empty()) agenda().announced.pop_front().get_ready();
         free_closed();
     }
 
@@ -227,14 +229,14 @@ private:
     }
 
     [[gnu::noinline]] void handle_adapter_events() noexcept {
-        while (const std::optional<AdapterEvents::Notice> notice = shared_.adapter_events.next()) {
-            switch (notice->type) {
+        while (const std::optional<AdapterEvent> event = shared_.adapter.next_event()) {
+            switch (event->type) {
                 case IBV_EVENT_SRQ_LIMIT_REACHED:
                     shared_.shared_receives->grow(shared_.queue_pairs.size() * shared_.window);
                     break;
                 case IBV_EVENT_PORT_ERR:
                 case IBV_EVENT_PORT_ACTIVE:
-                    on_port_change(notice->type == IBV_EVENT_PORT_ERR);
+                    on_port_change(event->type == IBV_EVENT_PORT_ERR);
                     break;
                 case IBV_EVENT_CQ_ERR:
                     break_down("its completion queue failed");
@@ -246,8 +248,8 @@ private:
                     break_down("it failed or was removed");
                     break;
                 default:
-                    if (VerbsConnection* connection = shared_.queue_pairs.find(notice->queue_pair)) {
-                        connection->on_queue_pair_event(notice->type);
+                    if (VerbsConnection* connection = shared_.queue_pairs.find(event->queue_pair)) {
+                        connection->on_queue_pair_event(event->type);
                     }
             }
         }
@@ -266,7 +268,7 @@ private:
         if (shared_.breakdown) return;
         shared_.breakdown = why;
         wake_set_.remove(shared_.completions.fd());
-        service_set_.remove(shared_.adapter_events.fd());
+        service_set_.remove(shared_.adapter.event_fd());
         for (VerbsConnection& connection : agenda().alive) {
             connection.go_down(FI_ENODEV, port().device, " has stopped working because ", why);
         }
@@ -274,8 +276,7 @@ private:
 
     void sweep(TimePoint now) noexcept {
         const bool first = next_sweep_ == TimePoint();
-        next_sweep_ = now + std::max(shared_.settings.peer_timeout / VerbsConnection::kSweepsPerTimeout,
-                                     kShortestSweep);
+        next_sweep_ = now + shared_.timeouts.sweep;
         if (first) return;
         for (VerbsConnection& connection : agenda().alive) connection.keep_alive();
     }
@@ -289,11 +290,7 @@ private:
 
 class VerbsDriver final : public Driver {
 public:
-    // A forked child that cannot use verbs can still use shared memory.
-    std::vector<Port> ports(const Settings& settings) const override {
-        if (!Devices::usable() && settings.link != LinkChoice::verbs) return {};
-        return find_ports();
-    }
+    std::vector<Port> ports(const Settings&) const override { return find_ports(); }
 
     std::unique_ptr<Link> open(const Port& port, const Settings& settings) const override {
         return std::make_unique<VerbsLink>(port, settings);

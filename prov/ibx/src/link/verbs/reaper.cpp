@@ -1,0 +1,97 @@
+#include "link/verbs/reaper.h"
+
+#include <array>
+#include <condition_variable>
+
+#include "link/verbs/fork_guard.h"
+#include "support/fork.h"
+#include "support/thread.h"
+
+namespace ibx::verbs {
+namespace {
+
+// While ids wait, a thread that is not in a call stands by for them.
+class Reaper {
+public:
+    // False if there is no thread, and none can be started.
+    bool take(IdRemains& remains) noexcept {
+        const std::lock_guard lock(mutex_);
+        keep_one_thread_free();
+        if (threads_ == 0) return false;
+        waiting_.push_back(remains);
+        ++holders_of(port_of(remains));
+        work_.notify_one();
+        return true;
+    }
+
+    void await(uint16_t port, Duration patience) noexcept {
+        std::unique_lock lock(mutex_);
+        released_.wait_for(lock, patience, [&] { return holders_of(port) == 0; });
+    }
+
+private:
+    static constexpr unsigned kMostThreads = 128;
+    static constexpr Duration kLinger = std::chrono::milliseconds(100);
+
+    static uint16_t port_of(const IdRemains& remains) { return ntohs(rdma_get_src_port(remains.id)); }
+    // Ports share counts, which at worst makes a bounded wait longer.
+    unsigned& holders_of(uint16_t port) { return port_holders_[port % port_holders_.size()]; }
+
+    void keep_one_thread_free() noexcept try {
+        if (threads_ > busy_ || threads_ == kMostThreads) return;
+        start_thread("ibx reaper", [this] { run(); });
+        ++threads_;
+    } catch (const std::exception&) { // the threads that there are get to it
+    }
+
+    void run() {
+        std::unique_lock lock(mutex_);
+        while (work_.wait_for(lock, kLinger, [&] { return !waiting_.empty(); })) {
+            IdRemains* remains = &waiting_.pop_front();
+            const uint16_t port = port_of(*remains);
+            ++busy_;
+            if (!waiting_.empty()) keep_one_thread_free();
+            lock.unlock();
+            delete remains;
+            lock.lock();
+            --busy_;
+            if (--holders_of(port) == 0) released_.notify_all();
+        }
+        --threads_;
+    }
+
+    std::mutex mutex_;
+    std::condition_variable work_;
+    std::condition_variable released_;
+    List<IdRemains> waiting_;
+    unsigned threads_ = 0;
+    unsigned busy_ = 0;
+    std::array<unsigned, 1024> port_holders_{};
+};
+
+Reaper* reaper() noexcept try {
+    return teardown_may_block() ? &per_process<Reaper>() : nullptr;
+} catch (const std::bad_alloc&) {
+    return nullptr;
+}
+
+} // namespace
+
+IdRemains::~IdRemains() {
+    queue_pair.reset();
+    const ForkGuard guard;
+    if (id) rdma_destroy_id(id);
+}
+
+void reap(IdRemains* remains) noexcept {
+    Reaper* const taker = remains->id ? reaper() : nullptr;
+    if (!taker || !taker->take(*remains)) delete remains;
+}
+
+void await_reaping_of(uint16_t port, Duration patience) noexcept {
+    if (Reaper* const taker = reaper()) taker->await(port, patience);
+}
+
+[[gnu::weak]] bool teardown_may_block() noexcept { return true; }
+
+} // namespace ibx::verbs
