@@ -59,6 +59,10 @@ TEST(Settings, ABadValueIsRefusedWithALineThatNamesIt) {
         {"FI_IBX_UNEXPECTED_BYTES", "99999999999999999999g"},
         {"FI_IBX_STATS", "perhaps"},
         {"FI_IBX_RECEIVE_BUFFERS", "%s%n"},
+        {"FI_IBX_DEVICES", "10.0.0.0/33"},
+        {"FI_IBX_DEVICES", "10.0/8"},
+        {"FI_IBX_DEVICES", "10.0.0.0/"},
+        {"FI_IBX_DEVICES", "ib0,^"},
     };
     for (const auto& [name, value] : mistakes) {
         const Setting setting(name, value);
@@ -87,6 +91,21 @@ TEST(Settings, AreListedByLibfabricWithHelp) {
     fi_freeparams(parameters);
     for (const char* name : {"FI_IBX_LINK ", "FI_IBX_STATS ", "FI_IBX_NUMA_NODE ", "FI_IBX_CREDITS "})
         EXPECT_NE(listed.find(name), std::string::npos) << name;
+}
+
+// This is the test of the setting through the proxy.
+TEST(Settings, DevicesAreCheckedAgainstThePortsOfTheLink) {
+    if (on_shm()) GTEST_SKIP() << "shared memory has no adapter";
+    const std::string domain = first_info(hints_for({}).get())->domain_attr->name;
+    const auto result_with = [](const std::string& list) {
+        const Setting devices("FI_IBX_DEVICES", list.c_str());
+        return discover();
+    };
+    EXPECT_EQ(result_with(domain), 0);
+    const LogCapture log;
+    EXPECT_LT(result_with("no_such_device"), 0);
+    EXPECT_LT(result_with(domain + ",^" + domain), 0);
+    EXPECT_EQ(log.lines_with("there are: ").size(), 2U) << log.text();
 }
 
 TEST(Settings, ApplicationKeysCanBeRefused) {

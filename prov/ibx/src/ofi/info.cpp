@@ -118,21 +118,53 @@ bool may_offer_shm(const fi_info* hints, const Settings& settings) {
            (hints && hints->fabric_attr && names_ibx(hints->fabric_attr->prov_name));
 }
 
-// Those that reach the destination come first, and then the nearest.
+// Keeps those that pass the test, if any does.
+bool prefer(std::vector<Candidate>& candidates, const auto& test) {
+    if (std::none_of(candidates.begin(), candidates.end(), test)) return false;
+    std::erase_if(candidates, std::not_fn(test));
+    return true;
+}
+
+void prefer_ways_to_destination(std::vector<Candidate>& candidates) {
+    const std::vector<InterfaceAddress> interfaces = visible_interface_addresses();
+    const auto is_on_its_subnet = [&](const Candidate& candidate) {
+        const Address& destination = *candidate.destination;
+        if (destination.is_link_local()) return false; // only its scope tells the link
+        return subnet_of(candidate.port).contains(destination) ||
+               std::any_of(interfaces.begin(), interfaces.end(), [&](const InterfaceAddress& own) {
+                   return has_address(candidate.port, own.address) &&
+                          Subnet(own.address, own.prefix_length).contains(destination);
+               });
+    };
+    if (prefer(candidates, is_on_its_subnet)) return;
+    prefer(candidates, [](const Candidate& candidate) {
+        const std::optional<Address> source = routed_source(*candidate.destination);
+        return source && has_address(candidate.port, *source);
+    });
+}
+
+// MPIs choose among the entries by distance, or use them all, so only those of one network may be offered.
+void keep_best_network_nearest_first(std::vector<Candidate>& candidates) {
+    if (candidates.size() < 2) return;
+    if (candidates.front().destination) prefer_ways_to_destination(candidates);
+    NetworkRank best(candidates.front().port);
+    for (const Candidate& candidate : candidates) best = std::min(best, NetworkRank(candidate.port));
+    prefer(candidates, [&](const Candidate& candidate) { return NetworkRank(candidate.port) == best; });
+    std::stable_sort(candidates.begin(), candidates.end(), [](const Candidate& left, const Candidate& right) {
+        return distance_from_caller(locate(left.port)) < distance_from_caller(locate(right.port));
+    });
+}
+
 std::vector<Candidate> find_candidates(const Query& query, const fi_info* hints, const Settings& settings) {
-    const bool names_shm = query.domain && is_shm_port({.device = query.domain});
-    const std::vector<Port> ports =
-        names_shm && settings.link == LinkChoice::automatic ? std::vector<Port>() : adapter_ports(settings);
+    // A process that asks for shared memory by name gets it, whatever is wrong with the adapters.
+    const bool names_shm =
+        query.domain && is_shm_port({.device = query.domain}) && settings.link == LinkChoice::automatic;
+    const std::vector<Port> ports = names_shm ? std::vector<Port>() : allowed_ports(settings);
     std::vector<Candidate> candidates;
     for (const Port& port : ports) {
         if (auto candidate = fit(port, query)) candidates.push_back(std::move(*candidate));
     }
-    const auto rank = [](const Candidate& candidate) {
-        const bool routed = candidate.destination && !shares_subnet(candidate.port, *candidate.destination);
-        return std::pair(routed, distance_from_caller(locate(candidate.port)));
-    };
-    std::stable_sort(candidates.begin(), candidates.end(),
-                     [&](auto& left, auto& right) { return rank(left) < rank(right); });
+    keep_best_network_nearest_first(candidates);
 
     if (candidates.empty() && may_offer_shm(hints, settings)) {
         if (auto candidate = fit(shm_port(settings), query)) candidates.push_back(std::move(*candidate));

@@ -5,15 +5,6 @@
 #include "support/failure.h"
 
 namespace ibx::ofi {
-namespace {
-
-Address subnet(const Address& address, unsigned prefix_length) {
-    Address::Ip ip = address.ip();
-    for (unsigned bit = prefix_length; bit < 8 * ip.size(); ++bit) ip[bit / 8] &= ~(0x80 >> bit % 8);
-    return {address.family(), ip, 0};
-}
-
-} // namespace
 
 std::string domain_name(const Port& port) {
     return port.number == 1 ? port.device : concat(port.device, ":", port.number);
@@ -21,32 +12,29 @@ std::string domain_name(const Port& port) {
 
 std::string fabric_name(const Port& port) {
     if (is_shm_port(port) || port.addresses.empty()) return port.device;
-    return concat(subnet(port.addresses.front(), port.prefix_length).host(), "/", port.prefix_length);
+    return subnet_of(port).text();
 }
 
 Port shm_port(const Settings& settings) { return shm_driver().ports(settings).front(); }
 
+// The daemon knows only its own settings.
+std::vector<Port> allowed_ports(const Settings& settings) {
+    const std::vector<Port> ports = adapter_ports(settings);
+    return settings.link == LinkChoice::proxy ? select_ports(ports, settings.devices) : ports;
+}
+
 Port find_port(const char* domain, const Settings& settings) {
     if (!domain) fail(FI_EINVAL, "the fi_info names no domain; use one from fi_getinfo");
     if (is_shm_port({.device = domain})) return shm_port(settings);
-    for (Port& port : adapter_ports(settings)) {
+    for (Port& port : allowed_ports(settings)) {
         if (domain_name(port) == domain) return std::move(port);
     }
-    fail(FI_ENODEV, "there is no domain ", quote(domain), "; ibx_info lists the adapters");
+    fail(FI_ENODEV, "there is no domain ", quote(domain),
+         settings.devices.empty() ? "" : " that FI_IBX_DEVICES allows", "; ibx_info lists the adapters");
 }
 
 Locality locate(const Port& port) {
     return is_shm_port(port) ? Locality{} : locate_adapter(port.device, port.interface);
-}
-
-bool has_address(const Port& port, const Address& address) {
-    return std::any_of(port.addresses.begin(), port.addresses.end(),
-                       [&](const Address& own) { return own.same_host(address); });
-}
-
-bool shares_subnet(const Port& port, const Address& address) {
-    return !port.addresses.empty() &&
-           subnet(address, port.prefix_length) == subnet(port.addresses.front(), port.prefix_length);
 }
 
 std::optional<Address> default_address(const Port& port, sa_family_t family) {

@@ -1,6 +1,7 @@
 #pragma once
 
 #include "link/drivers.h"
+#include "link/port_choice.h"
 #include "memory/topology.h"
 
 // Ports as libfabric sees them: a domain each, with a name and addresses.
@@ -11,13 +12,13 @@ std::string fabric_name(const Port& port); // its subnet, so that ports that rea
 
 Port shm_port(const Settings& settings);
 
+// Those of adapter_ports() that FI_IBX_DEVICES allows. Throws Failure.
+std::vector<Port> allowed_ports(const Settings& settings);
+
 // Throws Failure if there is no such domain.
 Port find_port(const char* domain, const Settings& settings);
 
 Locality locate(const Port& port);
-
-bool has_address(const Port& port, const Address& address);
-bool shares_subnet(const Port& port, const Address& address);
 
 // The address that the port goes by. With AF_UNSPEC, IPv4 is preferred.
 std::optional<Address> default_address(const Port& port, sa_family_t family);

@@ -1,4 +1,5 @@
 ibx_layer(ibx_support
+    device_list.cpp
     address.cpp biased_lock.cpp failure.cpp fork.cpp handles.cpp interfaces.cpp log.cpp parse.cpp service.cpp
     settings.cpp statistics.cpp text.cpp thread.cpp unix_socket.cpp)
 

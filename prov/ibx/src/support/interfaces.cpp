@@ -61,6 +61,24 @@ bool is_on_an_interface(const Address& address) {
                        [&](const InterfaceAddress& own) { return own.address.same_host(address); });
 }
 
+std::vector<InterfaceAddress> visible_interface_addresses() try {
+    return interface_addresses();
+} catch (const Failure& failure) {
+    if (failure.code() == ENOMEM || failure.code() == EMFILE) throw;
+    return {};
+}
+
+std::optional<Address> routed_source(const Address& destination) {
+    const UniqueFd probe(socket(destination.family(), SOCK_DGRAM | SOCK_CLOEXEC, 0));
+    sockaddr_in6 source{};
+    socklen_t size = sizeof source;
+    if (connect(probe.get(), destination.get(), destination.size()) != 0 ||
+        getsockname(probe.get(), reinterpret_cast<sockaddr*>(&source), &size) != 0) {
+        return std::nullopt;
+    }
+    return Address::from(&source, size);
+}
+
 bool is_seen_on_an_interface(const Address& address) try {
     return is_on_an_interface(address);
 } catch (const Failure&) {

@@ -24,7 +24,11 @@ bool means_here(const Address& address);
 std::vector<InterfaceAddress> interface_addresses();
 bool is_on_an_interface(const Address& address);
 
-// False too where a sandbox forbids listing the interfaces.
+// Empty, or false, where a sandbox forbids listing the interfaces.
+std::vector<InterfaceAddress> visible_interface_addresses();
 bool is_seen_on_an_interface(const Address& address);
+
+// The address from which the kernel's routes would reach this one, if they do. No packet is sent.
+std::optional<Address> routed_source(const Address& destination);
 
 } // namespace ibx

@@ -45,6 +45,13 @@ constexpr SettingSpec kSpecs[] = {
      [](Text text, Settings& to) {
          to.link = LinkChoice(parse_word(text, {"auto", "verbs", "shm", "proxy"}));
      }},
+    {"DEVICES", "all",
+     "The adapter ports that may be used, as a list of devices, ports, interfaces, subnets or addresses, "
+     "such "
+     "as mlx5_0:1,ib1. All that follows a ^ is excluded, as in ^10.0.0.0/8. Of those that are left, a job "
+     "uses "
+     "the best network.",
+     [](Text text, Settings& to) { to.devices = parse_device_list(text); }},
     {"STATS", "0", "Print a line of counts on stderr when an endpoint closes.",
      [](Text text, Settings& to) { to.stats = parse_switch(text); }},
     {"LAYERING", "0", "Let utility providers such as ofi_rxm stack on ibx.",
@@ -76,7 +83,9 @@ constexpr SettingSpec kSpecs[] = {
      [](Text text, Settings& to) { to.unexpected_messages = parse_size(text, 1); }},
     {"CONNECT_TIMEOUT", "30s", "How long to keep trying to reach a peer.",
      [](Text text, Settings& to) { to.connect_timeout = parse_duration(text); }},
-    {"PEER_TIMEOUT", "30s", "How long a vanished host or a cut cable may go unnoticed.",
+    {"PEER_TIMEOUT", "30s",
+     "How long a vanished host or a cut cable may go unnoticed. Connections outlast an outage of a sixth of "
+     "that time or less.",
      [](Text text, Settings& to) { to.peer_timeout = parse_duration(text); }},
     {"CLOSE_TIMEOUT", "10s", "How long closing an endpoint waits to deliver the sends that it accepted.",
      [](Text text, Settings& to) { to.close_timeout = parse_duration(text); }},

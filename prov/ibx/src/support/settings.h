@@ -5,6 +5,7 @@
 #include <string>
 #include <string_view>
 
+#include "support/device_list.h"
 #include "support/runtime.h"
 
 namespace ibx {
@@ -22,6 +23,7 @@ struct NodeChoice {
 // optional is "auto": the link decides.
 struct Settings {
     LinkChoice link;
+    DeviceList devices;
     bool stats;
     bool layering;
     bool application_keys;

@@ -82,6 +82,12 @@ class Anywhere(Case):
     def test_check_passes(self) -> None:
         self.expect_finding(info("--check", "--json"), "ok", "loopback", "shm")
 
+    def test_a_device_that_is_not_there(self) -> None:
+        self.expect_finding(info("-cj", FI_IBX_LINK="auto", FI_IBX_DEVICES="absent\x1b"), "fault", "network",
+                            '"absent\\x1b", which matches no RDMA port')
+        self.expect(info(FI_IBX_LINK="auto", FI_IBX_DEVICES="absent"), 1, "choice:", "matches no RDMA port")
+        self.expect(info(FI_IBX_DEVICES="10.0.0.0/40"), 2, "FI_IBX_DEVICES", "10.0.0.0/8")
+
     def test_provider_not_found(self) -> None:
         with tempfile.TemporaryDirectory() as folder:
             self.expect_finding(info("-cj", FI_PROVIDER_PATH=folder), "fault", "provider", "does not find", folder)
@@ -193,6 +199,19 @@ class InGuest(Case):
         result = info("-cj", through=denying("userfaultfd"), FI_IBX_LINK="verbs")
         self.expect_finding(result, "warning", "port", "rxe1 port 1 is down")
         self.expect_finding(result, "warning", "userfaultfd", "seccomp")
+
+    def test_two_networks(self) -> None:
+        self.alter("ip link add spare type veth peer far && ip address add 10.1.0.1/24 dev spare && "
+                   "ip link set far up && ip link set spare up && rdma link add rxe1 type rxe netdev spare",
+                   "rdma link delete rxe1 && ip link delete spare")
+        self.expect_finding(info("-cj", FI_IBX_LINK="verbs"), "note", "network", "10.1.0.0/24",
+                            "rxe1:1 is faster than rxe0:1", "FI_IBX_DEVICES")
+        rows = table("choice", info("-j", FI_IBX_LINK="verbs", FI_IBX_DEVICES="^spare"))
+        self.assertEqual([(row["adapter"], row["network"], row["chosen"]) for row in rows],
+                         [("rxe0", "192.0.2.0/24", True), ("rxe1", "10.1.0.0/24", False)])
+        self.assertIn("FI_IBX_DEVICES", rows[1]["reason"])
+        subprocess.run("ip address flush dev spare", shell=True, check=True)
+        self.expect_finding(info("-cj", FI_IBX_LINK="verbs"), "warning", "network", "192.0.2.0/24", "rxe1:1")
 
     def test_port_down(self) -> None:
         self.alter("ip link set eth0 down", "ip link set eth0 up")

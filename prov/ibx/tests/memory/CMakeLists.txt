@@ -19,7 +19,7 @@ add_memory_test(unit.threads shm threads memory_unit_test --gtest_filter=CacheTh
 add_library(memory_transfer_tests OBJECT transfer_test.cpp)
 target_link_libraries(memory_transfer_tests PUBLIC ibx_memory_test_tools)
 
-add_executable(memory_sim_test sim_test.cpp)
+add_executable(memory_sim_test networks_test.cpp sim_test.cpp)
 target_include_directories(memory_sim_test PRIVATE ..)
 target_link_libraries(memory_sim_test PRIVATE memory_transfer_tests ibx_on_sim)
 add_memory_test(sim sim native memory_sim_test)

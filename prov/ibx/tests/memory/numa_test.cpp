@@ -190,6 +190,44 @@ TEST(ServiceThread, RunsNearTheAdapterButInsideTheProcesssCpus) {
     }).join();
 }
 
+// Node 0 is nearer to a second adapter, which is on no node, than to the first.
+TEST(Discovery, RanksOnEitherNodeChooseOneOfTwoNetworks) {
+    if (access("/sys/firmware/qemu_fw_cfg/by_name/opt/host", F_OK) != 0)
+        GTEST_SKIP() << "this needs the guest";
+    ASSERT_EQ(std::system("ip link add spare type veth peer far && ip link set far up && "
+                          "ip address add 10.1.0.1/24 dev spare && ip link set spare up && "
+                          "rdma link add rxe1 type rxe netdev spare"),
+              0);
+    const std::pair<const char*, const char*> cases[] = {{"all", "10.1.0.1"}, {"^10.0.0.0/8", "192.0.2.1"}};
+    for (const auto& [list, host] : cases) {
+        const Setting devices("FI_IBX_DEVICES", list);
+        const auto rank_on = [](int cpu) {
+            return [cpu](Pipe& parent) {
+                run_on(cpu);
+                Node node;
+                parent.send(node.name());
+                const fi_addr_t peer = node.insert(parent.receive<Address>());
+                const Operation received = node.receive({}, 1);
+                node.finish(node.send(peer, {}, 1, FI_DELIVERY_COMPLETE));
+                node.finish(received);
+            };
+        };
+        Child first(rank_on(0)), second(rank_on(1));
+        const Address names[] = {first.receive<Address>(), second.receive<Address>()};
+        for (const Address& name : names) EXPECT_EQ(name.host(), host) << list;
+        first.send(names[1]);
+        second.send(names[0]);
+        first.join();
+        second.join();
+    }
+    EXPECT_EQ(std::system("ip route add 198.51.100.0/24 via 192.0.2.254"), 0);
+    Child([](Pipe&) {
+        EXPECT_STREQ(first_info(hints_for({}).get(), "198.51.100.1")->domain_attr->name, "rxe0")
+            << "by its route";
+    }).join();
+    EXPECT_EQ(std::system("rdma link delete rxe1 && ip link delete spare"), 0);
+}
+
 TEST(Discovery, SoftRoceHasThePciAddressOfItsInterface) {
     const Info info = first_info(hints_for({}).get());
     const fi_pci_attr& pci = info->nic->bus_attr->attr.pci;

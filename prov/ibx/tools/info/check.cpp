@@ -9,6 +9,7 @@
 #include <fstream>
 #include <sstream>
 
+#include "info/choice.h"
 #include "link/shm/direct_copier.h"
 #include "memory/memlock.h"
 #include "memory/unmap_monitor.h"
@@ -105,7 +106,8 @@ void check_adapters(const Machine& machine, Findings& findings) {
         if (std::any_of(ports.begin(), ports.end(), listed)) continue;
         findings.push_back(explain_hidden_adapter(machine, entry.filename(), if_unusable));
     }
-    for (const Port& port : ports) findings.push_back(check_port(port, if_unusable));
+    for (const Port& port : machine.selection_failure.empty() ? machine.selected : ports)
+        findings.push_back(check_port(port, if_unusable));
     if (findings.size() > before) return;
     const bool demanded = !machine.wants_shared_memory();
     findings.push_back(
@@ -164,6 +166,7 @@ Findings run_checks(const Machine& machine) {
         findings.push_back(check_memlock(if_limited));
         findings.push_back(check_userfaultfd(if_limited));
     }
+    if (const std::optional<Finding> choice = check_choice(machine)) findings.push_back(*choice);
     if (machine.wants_shared_memory()) findings.push_back(check_direct_copies(machine));
     if (!loaded) return findings;
     for (const Route& route : machine.routes()) findings.push_back(check_transfers(route, machine.settings));

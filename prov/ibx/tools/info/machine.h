@@ -20,6 +20,10 @@ struct Machine {
     int sibling_read_error; // errno of process_vm_readv between two processes, such as two ranks
     std::vector<Port> ports;
     std::string ports_failure; // why they could not be listed, if so
+
+    std::vector<Port> offered;     // to this process by its link, which may be the proxy
+    std::vector<Port> selected;    // what FI_IBX_DEVICES leaves of those
+    std::string selection_failure; // why it leaves none, if so
 };
 
 } // namespace ibx::info

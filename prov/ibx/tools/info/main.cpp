@@ -7,6 +7,7 @@
 #include <cstdlib>
 
 #include "info/check.h"
+#include "info/choice.h"
 #include "info/live_state.h"
 #include "info/overview.h"
 #include "support/failure.h"
@@ -86,8 +87,9 @@ ExitCode show_overview(const Request& request) {
     const Machine machine;
     const Table settings = settings_table(false); // before the loopback changes the environment
     const Protocols protocols = find_protocols(machine);
-    show(request, {ports_table(machine), limits_table(machine.cache), settings, protocols.table});
-    for (const std::string& failure : {machine.ports_failure, protocols.failure}) {
+    show(request, {ports_table(machine), choice_table(machine), limits_table(machine.cache), settings,
+                   protocols.table});
+    for (const std::string& failure : {machine.ports_failure, machine.selection_failure, protocols.failure}) {
         if (!failure.empty()) fail(FI_EIO, failure, "; run ibx_info --check");
     }
     return kSuccess;

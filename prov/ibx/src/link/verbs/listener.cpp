@@ -1,5 +1,6 @@
 #include "link/verbs/listener.h"
 
+#include "link/port_choice.h"
 #include "support/failure.h"
 #include "support/rationed_log.h"
 
@@ -23,6 +24,7 @@ public:
         }
         set_type_of_service(id_.get(), settings);
         if (rdma_listen(id_.get(), kBacklog) != 0) refuse(address);
+        if (address.is_any() && !settings.devices.empty()) allowed_ports_ = verbs_driver().ports(settings);
         address_ = address.with_port(ntohs(rdma_get_src_port(id_.get())));
     }
 
@@ -57,11 +59,22 @@ private:
             code == ENODEV || code == EADDRNOTAVAIL ? "; ibx_info lists the addresses of RDMA adapters" : "");
     }
 
+    bool may_serve(const Address& dialled) const {
+        const auto serves = [&](const Port& port) { return has_address(port, dialled); };
+        return !allowed_ports_ || std::any_of(allowed_ports_->begin(), allowed_ports_->end(), serves);
+    }
+
     std::unique_ptr<Request> admit(const CmEvent& event) noexcept try {
         CmId id = CmId::of_request(channel_, event.id);
         if (!event.handshake.has_usable_limits() || event.handshake.greeting().empty() ||
             event.initiator_depth == 0 || event.responder_resources == 0) {
             refusals_.error("refused a connection from ", remote_address_of(id.get()), ": ", kOtherVersion);
+            send_reject(id.get(), {});
+            return nullptr;
+        }
+        if (const Address dialled = local_address_of(id.get()); !may_serve(dialled)) {
+            refusals_.error("refused a connection from ", remote_address_of(id.get()),
+                            ": FI_IBX_DEVICES leaves out ", dialled.host());
             send_reject(id.get(), {});
             return nullptr;
         }
@@ -74,6 +87,7 @@ private:
     const uint16_t well_known_port_; // 0 if the kernel chose
     SharedChannel channel_ = std::make_shared<EventChannel>();
     CmId id_{channel_};
+    std::optional<std::vector<Port>> allowed_ports_; // if it hears more than those
     RationedLog refusals_;
     Address address_;
 };

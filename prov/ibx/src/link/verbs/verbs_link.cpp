@@ -1,5 +1,6 @@
 #include <algorithm>
 
+#include "link/port_choice.h"
 #include "link/verbs/connection.h"
 #include "link/verbs/ports.h"
 #include "support/failure.h"
@@ -290,7 +291,9 @@ private:
 
 class VerbsDriver final : public Driver {
 public:
-    std::vector<Port> ports(const Settings&) const override { return find_ports(); }
+    std::vector<Port> ports(const Settings& settings) const override {
+        return select_ports(find_ports(), settings.devices);
+    }
 
     std::unique_ptr<Link> open(const Port& port, const Settings& settings) const override {
         return std::make_unique<VerbsLink>(port, settings);

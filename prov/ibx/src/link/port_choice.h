@@ -1,0 +1,34 @@
+#pragma once
+
+#include "link/link.h"
+
+// Which of a host's adapter ports a job uses. Nothing here depends on the calling thread, so all ranks on
+// hosts that are alike agree.
+namespace ibx {
+
+// Leaves the ports that the list allows, each with the addresses that it allows. Throws a Failure that tells
+// what there is, if an item matches nothing or no usable port is left.
+std::vector<Port> select_ports(const std::vector<Port>& ports, const DeviceList& list);
+
+// That of the port's first address, which it must have.
+inline Subnet subnet_of(const Port& port) { return {port.addresses.front(), port.prefix_length}; }
+
+inline bool has_address(const Port& port, const Address& address) {
+    return std::any_of(port.addresses.begin(), port.addresses.end(),
+                       [&](const Address& own) { return own.same_host(address); });
+}
+
+// Smaller is better, and ports that are equal form one network.
+struct NetworkRank {
+    explicit NetworkRank(const Port& port);
+    auto operator<=>(const NetworkRank&) const = default;
+
+    bool link_local = false; // it has no address but the one that every interface gets
+    int transport;
+    int64_t slowness;
+    bool ipv6 = false;
+    Address::Ip subnet{};
+    std::string link; // all link-local addresses share a subnet, whatever their cables lead to
+};
+
+} // namespace ibx
