@@ -28,11 +28,7 @@ struct EventChannel : rdma_event_channel {
 
 EventChannel& channel_of(rdma_event_channel* channel) { return *static_cast<EventChannel*>(channel); }
 
-std::list<CmEvent> withdraw_events(const CmId& id) {
-    return channel_of(id.channel).events.extract([&id](const CmEvent& event) {
-        return &event.owner() == &id;
-    });
-}
+std::list<CmEvent> withdraw_events(const CmId& id) { return channel_of(id.channel).events.extract(&id); }
 
 using PortTable = std::multimap<in_port_t, CmId*>;
 
@@ -202,7 +198,7 @@ void CmId::report(rdma_cm_event_type type, int status, const Offer& offer, CmId*
                   offer.private_data};
     // An event shows the depths as its reader has to pass them on.
     std::swap(event.param.conn.initiator_depth, event.param.conn.responder_resources);
-    channel_of(channel).events.push(std::move(event));
+    channel_of(channel).events.push(std::move(event), listener ? listener : this);
 }
 
 void CmId::later(std::function<void(CmId&)> task) {
@@ -265,7 +261,7 @@ int rdma_migrate_id(rdma_cm_id* id, rdma_event_channel* channel) {
     };
     for (CmEvent& event : withdraw_events(id_of(id))) {
         if (event.listen_id) move(event.id);
-        channel_of(channel).events.push(std::move(event));
+        channel_of(channel).events.push(std::move(event), &id_of(id));
     }
     move(id);
     return 0;

@@ -60,7 +60,7 @@ void CompletionQueue::add(Entry entry, bool solicited) {
     entries.push_back(entry);
     if (arming == Arming::any || (arming == Arming::solicited_only && solicited)) {
         arming = Arming::none;
-        if (channel) channel_of(channel).events.push(this);
+        if (channel) channel_of(channel).events.push(this, this);
     }
 }
 
@@ -142,7 +142,7 @@ int ibv_destroy_cq(ibv_cq* handle) {
     std::erase(every_queue(), queue);
     context_of(queue->context).forget_events_of(handle);
     if (queue->channel) {
-        channel_of(queue->channel).events.extract([queue](CompletionQueue* other) { return other == queue; });
+        channel_of(queue->channel).events.extract(queue);
         --queue->channel->refcnt;
     }
     queue->fetched.await(__func__);

@@ -73,12 +73,10 @@ void Context::raise(ibv_event_type type, void* element) {
     } else {
         event.element.port_num = kPort;
     }
-    events.push(event);
+    events.push(event, element);
 }
 
-void Context::forget_events_of(const void* element) {
-    events.extract([element](const ibv_async_event& event) { return event.element.qp == element; });
-}
+void Context::forget_events_of(const void* element) { events.extract(element); }
 
 Adapter::Adapter(int position) : ibv_device{}, index(position) {
     std::snprintf(name, sizeof name, "sim%d", index);
@@ -101,7 +99,7 @@ void Adapter::reset() {
     transport_type = is_iwarp() ? IBV_TRANSPORT_IWARP : IBV_TRANSPORT_IB;
     cable_connected = port_up = true;
     removed = false;
-    cm_context.events.extract([](const ibv_async_event&) { return true; });
+    cm_context.events.extract(nullptr);
 }
 
 void Adapter::raise(ibv_event_type type) {

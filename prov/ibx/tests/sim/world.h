@@ -10,6 +10,7 @@
 #include <list>
 #include <optional>
 #include <thread>
+#include <unordered_map>
 
 #include "sim/control.h"
 
@@ -126,18 +127,21 @@ public:
 
     int descriptor() const { return fd_; }
 
-    void push(Event event) {
-        events_.push_back(std::move(event));
+    void push(Event event, const void* subject) {
+        places_[subject].push_back(events_.insert(events_.end(), {subject, std::move(event)}));
         eventfd_write(fd_, 1);
     }
 
-    std::list<Event> extract(const std::function<bool(const Event&)>& matches) {
+    // Takes out the events about one object, oldest first.
+    std::list<Event> extract(const void* subject) {
         std::list<Event> taken;
-        for (auto next = events_.begin(); next != events_.end();) {
-            const auto event = next++;
-            if (matches(*event)) taken.splice(taken.end(), events_, event);
+        const auto places = places_.extract(subject);
+        if (!places) return taken;
+        for (const auto place : places.mapped()) {
+            taken.push_back(std::move(place->second));
+            events_.erase(place);
         }
-        if (!taken.empty()) clear_if_empty();
+        clear_if_empty();
         return taken;
     }
 
@@ -147,7 +151,9 @@ public:
             const Call call;
             if (events_.empty()) continue;
             if (fault_strikes(name)) return fail_with(EINTR);
-            Event event = std::move(events_.front());
+            auto [subject, event] = std::move(events_.front());
+            places_[subject].pop_front();
+            if (places_[subject].empty()) places_.erase(subject);
             events_.pop_front();
             clear_if_empty();
             consume(event);
@@ -169,7 +175,9 @@ private:
     }
 
     int fd_ = eventfd(0, EFD_CLOEXEC);
-    std::list<Event> events_;
+    using Events = std::list<std::pair<const void*, Event>>;
+    Events events_;
+    std::unordered_map<const void*, std::list<typename Events::iterator>> places_;
 };
 
 } // namespace ibx::sim
