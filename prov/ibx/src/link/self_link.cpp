@@ -2,7 +2,6 @@
 
 #include <array>
 #include <cstring>
-#include <list>
 
 #include "support/failure.h"
 #include "support/handles.h"
@@ -45,12 +44,23 @@ private:
     bool armed_ = false;
 };
 
-class Loop final : public Connection {
+class Loop;
+struct Owned;
+
+// What the loops of one link share. Only loops with news are polled, so idle ones cost nothing.
+struct Loops {
+    Alarm alarm;
+    List<Loop, Owned> open;
+    List<Loop, Owned> closed; // the next poll frees them
+    List<Loop> with_news;
+};
+
+class Loop final : public Connection, public Hook<>, public Hook<Owned> {
 public:
     static constexpr size_t kMostEvents = 2 * kBatchFrames + 2;
 
-    Loop(Alarm& alarm, const Address& address, Bytes greeting)
-        : alarm_(alarm), address_(address), greeting_(greeting.begin(), greeting.end()) {
+    Loop(Loops& link, const Address& address, Bytes greeting)
+        : link_(link), address_(address), greeting_(greeting.begin(), greeting.end()) {
         traits = {.kind = LinkKind::self,
                   .confirmation = Confirmation::at_commit,
                   .has_descriptors = true,
@@ -59,7 +69,8 @@ public:
                   .stream_frame = kFrameSize,
                   .eager_limit = 2 * kFrameSize};
         frames_.reserve(kBatchFrames);
-        alarm_.raise();
+        link_.open.push_back(*this);
+        note_news();
     }
 
     std::byte* reserve(size_t size) noexcept override {
@@ -74,27 +85,27 @@ public:
     void commit(FrameFlags) noexcept override {
         frames_.push_back(reserved_);
         used_ += (reserved_.size() + 7) / 8 * 8;
-        alarm_.raise();
+        note_news();
     }
 
     void start(Transfer& transfer) noexcept override {
         transfers_.push_back(transfer);
-        alarm_.raise();
+        note_news();
     }
 
     bool drained() noexcept override { return frames_.empty(); }
 
     void close() noexcept override {
         owner = nullptr;
-        closed_ = true;
+        Hook<>::unlink();
+        link_.open.remove(*this);
+        link_.closed.push_back(*this);
         while (!transfers_.empty()) transfers_.pop_front();
     }
 
     Bytes greeting() const override { return greeting_; }
     Address local_address() const override { return address_; }
     std::string describe() const override { return concat("frames_waiting=", frames_.size()); }
-
-    bool closed() const { return closed_; }
 
     void collect(std::vector<LinkEvent>& events) {
         using enum LinkEvent::Kind;
@@ -111,10 +122,16 @@ public:
         frames_.clear();
         filling_ ^= 1;
         used_ = 0;
+        if (!transfers_.empty()) note_news();
     }
 
 private:
-    Alarm& alarm_;
+    void note_news() {
+        if (!Hook<>::linked()) link_.with_news.push_back(*this);
+        link_.alarm.raise();
+    }
+
+    Loops& link_;
     Address address_;
     std::vector<std::byte> greeting_;
     alignas(8) std::array<std::byte, kBatchBytes> arenas_[2]; // one fills while the other is being read
@@ -125,43 +142,48 @@ private:
     List<Transfer, Transfer> transfers_;
     bool announced_ = false;
     bool refused_ = false;
-    bool closed_ = false;
 };
 
 class SelfLink final : public Link {
 public:
+    ~SelfLink() override {
+        for (Loop& loop : loops_.open) loop.close();
+        free_closed();
+    }
+
     ConnectionHandle connect(const Address& local, const Address&, Bytes greeting) override {
-        // The batch in hand must stay where it is, so a larger array takes over at the next poll.
-        larger_events_.reserve((loops_.size() + 1) * Loop::kMostEvents);
-        return ConnectionHandle(&loops_.emplace_back(alarm_, local, greeting));
+        events_.reserve(2 * Loop::kMostEvents); // only the first call moves it, when no batch is in hand
+        return ConnectionHandle(new Loop(loops_, local, greeting));
     }
 
     ConnectionHandle accept(std::unique_ptr<Request>, Bytes) override { return nullptr; }
 
     std::span<const LinkEvent> poll() noexcept override {
-        if (larger_events_.capacity() > events_.capacity()) events_.swap(larger_events_);
+        free_closed();
         events_.clear();
-        for (auto loop = loops_.begin(); loop != loops_.end();) {
-            if (loop->closed()) {
-                loop = loops_.erase(loop);
-            } else {
-                loop++->collect(events_);
-            }
+        // A loop is collected once at most, since a second time would hand its first arena out again.
+        const Loop* const last = loops_.with_news.empty() ? nullptr : &loops_.with_news.back();
+        while (last && events_.size() <= Loop::kMostEvents) {
+            Loop& loop = loops_.with_news.pop_front();
+            loop.collect(events_);
+            if (&loop == last) break;
         }
         return events_;
     }
 
-    void arm() noexcept override { alarm_.arm(); }
-    int wake_fd() const override { return alarm_.fd(); }
+    void arm() noexcept override { loops_.alarm.arm(); }
+    int wake_fd() const override { return loops_.alarm.fd(); }
     TimePoint service(TimePoint) noexcept override { return kNever; }
     int service_fd() const override { return -1; }
     void report(Statistics&) const override {}
 
 private:
-    Alarm alarm_;
-    std::list<Loop> loops_;
+    void free_closed() noexcept {
+        for (const Loop& loop : loops_.closed) delete &loop;
+    }
+
+    Loops loops_;
     std::vector<LinkEvent> events_;
-    std::vector<LinkEvent> larger_events_;
 };
 
 } // namespace
