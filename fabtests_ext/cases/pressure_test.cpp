@@ -2,6 +2,7 @@
 #include "cases/common.h"
 
 #include <sys/resource.h>
+#include <sys/socket.h>
 #include <unistd.h>
 
 namespace ibx::test {
@@ -206,12 +207,15 @@ public:
     }
 
     // `first` is the place of this share in `everyone`.
-    void run(const std::vector<Address>& everyone, size_t first) {
+    void greet(const std::vector<Address>& everyone, size_t first) {
         for (size_t index = 0; index < nodes_.size(); ++index)
             for (const Address& name : everyone)
                 nodes_[index].inject(nodes_[index].insert(name), {}, first + index);
+    }
+
+    void hear(size_t peers) {
         for (Node& node : nodes_) {
-            for (fi_addr_t from = 0; from < everyone.size(); ++from)
+            for (fi_addr_t from = 0; from < peers; ++from)
                 require(node.finish(node.receive({}, 0, kAnyTag, from)).tag == from,
                         "each peer's word arrives");
             require(node.pending() + node.statistic("unexpected_messages") == 0, "nothing else arrives");
@@ -222,27 +226,53 @@ private:
     std::deque<Node> nodes_;
 };
 
-void storm_across(size_t processes, size_t each) {
-    std::deque<Child> children;
-    for (size_t rank = 0; rank < processes; ++rank) {
-        children.emplace_back([=](Pipe& pipe) {
-            Storm storm(each);
-            pipe.write(storm.names().data(), each * sizeof(Address));
-            std::vector<Address> everyone(processes * each);
-            pipe.sleep_until_readable();
-            pipe.read(everyone.data(), everyone.size() * sizeof(Address));
-            storm.run(everyone, rank * each);
-            pipe.notify();
-            pipe.sleep_until_readable();
-        });
+// Processes with a Storm each. They run prepare() first, and then wait for start().
+class Ranks {
+public:
+    Ranks(
+        size_t processes, size_t each, void (*prepare)() = [] {})
+        : everyone_(processes * each) {
+        for (size_t rank = 0; rank < processes; ++rank) {
+            children.emplace_back([=](Pipe& pipe) {
+                prepare();
+                Storm storm(each);
+                pipe.write(storm.names().data(), each * sizeof(Address));
+                std::vector<Address> everyone(processes * each);
+                pipe.sleep_until_readable();
+                pipe.read(everyone.data(), everyone.size() * sizeof(Address));
+                storm.greet(everyone, rank * each);
+                pipe.notify();
+                storm.hear(everyone.size());
+                pipe.notify();
+                pipe.sleep_until_readable();
+            });
+        }
+        for (size_t rank = 0; rank < processes; ++rank)
+            children[rank].read(&everyone_[rank * each], each * sizeof(Address));
     }
-    std::vector<Address> everyone(processes * each);
-    for (size_t rank = 0; rank < processes; ++rank)
-        children[rank].read(&everyone[rank * each], each * sizeof(Address));
-    for (Child& child : children) child.write(everyone.data(), everyone.size() * sizeof(Address));
-    for (Child& child : children) child.await();
-    for (Child& child : children) child.notify();
-    for (Child& child : children) child.join();
+
+    void start() {
+        for (Child& child : children) child.write(everyone_.data(), everyone_.size() * sizeof(Address));
+    }
+
+    // The first `greeted` have been awaited once already.
+    void finish(size_t greeted = 0) {
+        for (size_t rank = greeted; rank < children.size(); ++rank) children[rank].await();
+        for (Child& child : children) child.await();
+        for (Child& child : children) child.notify();
+        for (Child& child : children) child.join();
+    }
+
+    std::deque<Child> children;
+
+private:
+    std::vector<Address> everyone_;
+};
+
+void storm_across(size_t processes, size_t each) {
+    Ranks ranks(processes, each);
+    ranks.start();
+    ranks.finish();
 }
 
 // https://github.com/ofiwg/libfabric/issues/12673
@@ -254,7 +284,121 @@ TEST(StormOfProcesses, AllMeetAtOnce) { storm_across(scaled(3, 32, 32), 1); }
 
 TEST(Storm, InOneProcessAllMeetAtOnce) {
     Storm storm(scaled(6, 24, 96));
-    storm.run(storm.names(), 0);
+    storm.greet(storm.names(), 0);
+    storm.hear(storm.names().size());
+}
+
+// Root is exempt from the limit on descriptors in flight. That is one count for all of a user's processes, so
+// the user is one that nothing else on the machine runs as.
+void become_user_with_1024_files() {
+    first_info(nullptr);                   // Loads the provider while its folder can be read.
+    while_waiting([] { usleep(20'000); }); // A hundred ranks that poll would leave no processor for the work.
+    const rlimit usual{1024, 1024};
+    check_system(setrlimit(RLIMIT_NOFILE, &usual));
+    const std::string served = variable("IBX_TEST_USER");
+    if (getuid() == 0) check_system(setuid(served.empty() ? 63000 + getppid() % 2000 : std::stoi(served)));
+}
+
+// Another job of that user, which passes descriptors to itself until it is told to end.
+void pass_descriptors(Pipe& parent) {
+    become_user_with_1024_files();
+    int ends[2];
+    check_system(socketpair(AF_UNIX, SOCK_DGRAM, 0, ends));
+    alignas(cmsghdr) char control[CMSG_SPACE(sizeof(int))]{};
+    const msghdr message{.msg_control = control, .msg_controllen = sizeof control};
+    *CMSG_FIRSTHDR(&message) = {CMSG_LEN(sizeof(int)), SOL_SOCKET, SCM_RIGHTS};
+    const int passed = STDERR_FILENO;
+    std::memcpy(CMSG_DATA(CMSG_FIRSTHDR(&message)), &passed, sizeof passed);
+    do {
+        check_system(sendmsg(ends[0], &message, 0));
+        check_system(recv(ends[1], nullptr, 0, 0));
+        usleep(1000);
+    } while (!parent.readable());
+}
+
+struct UsualFileLimitOfProcessesNatively : testing::Test {
+    void TearDown() override {
+        bystander.notify();
+        bystander.join();
+    }
+
+    Child bystander{[](Pipe& parent) { pass_descriptors(parent); }};
+};
+
+// The daemon has both ends of every connection, on one thread.
+TEST_F(UsualFileLimitOfProcessesNatively, LetsManyRanksMeetAtOnce) {
+    Ranks ranks(on_shm() || long_run() ? 128 : 40, 1, become_user_with_1024_files);
+    ranks.start();
+    ranks.finish();
+}
+
+TEST_F(UsualFileLimitOfProcessesNatively, LetsHalfTheRanksDialTheOtherHalfWhileItIsStopped) {
+    constexpr size_t kHalf = 28;
+    Ranks ranks(2 * kHalf, 1, become_user_with_1024_files);
+    for (size_t rank = kHalf; rank < 2 * kHalf; ++rank) ranks.children[rank].stop();
+    ranks.start();
+    for (size_t rank = 0; rank < kHalf; ++rank) ranks.children[rank].await();
+
+    Ranks other_job(4, 1, become_user_with_1024_files);
+    other_job.start();
+    other_job.finish();
+
+    for (size_t rank = kHalf; rank < 2 * kHalf; ++rank) ranks.children[rank].resume();
+    ranks.finish(kHalf);
+}
+
+// https://github.com/open-mpi/ompi/issues/12489
+TEST_F(UsualFileLimitOfProcessesNatively, LetsARankHearFrom767Peers) {
+    constexpr size_t kPeers = 767, kProcesses = 4;
+    Child hub([](Pipe& parent) {
+        become_user_with_1024_files();
+        Node node;
+        parent.send(node.name());
+        const size_t before = footprint().fds;
+        for (size_t peer = 0; peer < kPeers; ++peer) node.finish(node.receive({}, 1));
+        wait_until("each peer holds one descriptor", [&] { return footprint().fds <= before + kPeers; });
+        parent.notify();
+        parent.await();
+    });
+    const auto name = hub.receive<Address>();
+    std::deque<Child> callers;
+    for (size_t first = 0; first < kProcesses; ++first) {
+        callers.emplace_back([=](Pipe& parent) {
+            become_user_with_1024_files();
+            std::deque<Node> nodes(1);
+            for (size_t peer = first; peer < kPeers; peer += kProcesses) {
+                Node& node = nodes.emplace_back(nodes[0].domain, Options{});
+                node.pause();
+                node.inject(node.insert(name), {}, 1);
+            }
+            parent.sleep_until_readable();
+        });
+    }
+    hub.await();
+    hub.notify();
+    hub.join();
+}
+
+TEST(EndpointsOnShm, HoldOneDescriptorEach) {
+    std::deque<Node> nodes(1);
+    const size_t before = footprint().fds;
+    while (nodes.size() <= 50) nodes.emplace_back(nodes[0].domain, Options{});
+    EXPECT_LE(footprint().fds, before + 50);
+}
+
+TEST(SelfSends, OfManyEndpointsAtOnceAllArriveInOrder) {
+    std::deque<Node> nodes(1);
+    while (nodes.size() < scaled(4, 40, 400)) nodes.emplace_back(nodes[0].domain, Options{}).pause();
+    for (Node& node : nodes) node.insert(node.name());
+    for (uint64_t number = 0; number < 100; ++number)
+        for (Node& node : nodes) node.inject(0, pattern(kSmall, number), number);
+    Bytes buffer(kSmall);
+    for (Node& node : nodes) {
+        for (uint64_t number = 0; number < 100; ++number) {
+            ASSERT_EQ(node.finish(node.receive(buffer, 0, kAnyTag)).tag, number);
+            check_pattern(buffer, number);
+        }
+    }
 }
 
 // Lets the process open `count` more descriptors.

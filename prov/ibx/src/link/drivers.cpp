@@ -50,13 +50,13 @@ Listeners::Listeners(const Port& port, const Address& address, const Settings& s
 }
 
 Listeners::~Listeners() {
-    for (const auto& listener : listeners_) watcher_.remove(listener->fd());
+    for (const auto& listener : listeners_) listener->unwatch(watcher_);
 }
 
 void Listeners::start_watching(void* note) {
     for (const auto& listener : listeners_) {
-        watcher_.remove(listener->fd()); // left by a try that failed half-way
-        watcher_.add(listener->fd(), note);
+        listener->unwatch(watcher_); // left by a try that failed half-way
+        listener->watch(watcher_, note);
     }
 }
 

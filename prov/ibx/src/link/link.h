@@ -10,6 +10,7 @@
 
 #include "memory/registrar.h"
 #include "support/address.h"
+#include "support/handles.h"
 #include "support/list.h"
 #include "support/runtime.h"
 #include "support/settings.h"
@@ -199,7 +200,10 @@ class Listener {
 public:
     virtual ~Listener() = default;
     virtual Address address() const = 0; // with the port that it got
-    virtual int fd() const = 0;          // readable when next() may have something
+    virtual int fd() const = 0;          // readable when a caller has come
+    // From one call to the other, `watcher` gives `note` whenever next() may have something.
+    virtual void watch(const FdSet& watcher, void* note) { watcher.add(fd(), note); }
+    virtual void unwatch(const FdSet& watcher) noexcept { watcher.remove(fd()); }
     // Never blocks. Null when nothing is waiting. Logs and drops requests that it cannot serve.
     virtual std::unique_ptr<Request> next() noexcept = 0;
 };
@@ -211,7 +215,7 @@ public:
 
     // Makes one attempt, which ends in `up` or `down`; retries and deadlines are the caller's. Gives
     // null if this link can tell at once that `remote` is not there. Both calls throw Failure, and
-    // both greetings are non-empty.
+    // both greetings are non-empty. If `local` has port 0, the link picks one.
     virtual ConnectionHandle connect(const Address& local, const Address& remote, Bytes greeting) = 0;
     virtual ConnectionHandle accept(std::unique_ptr<Request> request, Bytes greeting) = 0;
 

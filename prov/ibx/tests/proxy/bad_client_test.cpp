@@ -5,7 +5,6 @@
 #include "daemon_process.h"
 #include "harness/harness.h"
 #include "link/proxy/daemon_socket.h"
-#include "link/shm/sealed_memory.h"
 #include "link/shm/shm_link.h"
 
 namespace {
@@ -16,7 +15,7 @@ using proxy::Record;
 
 int next_error(const shm::Socket& socket, const Settings& settings) {
     proxy::Reply reply;
-    proxy::await_packet(socket, std::as_writable_bytes(std::span(&reply, 1)), settings);
+    proxy::await_packet(socket, proxy::writable_bytes_of(reply), settings);
     return reply.error;
 }
 
@@ -26,7 +25,7 @@ protected:
     void TearDown() override { bystanders.warm_up(); }
 
     int error_for(Bytes packet) const {
-        const shm::Socket socket = proxy::dial_daemon(settings);
+        const shm::Socket socket = shm::Socket::dial(settings.proxy_socket);
         socket.send(packet, {});
         return next_error(socket, settings);
     }
@@ -36,35 +35,22 @@ protected:
         const Port port = proxy_driver().ports(settings).front();
         const auto listener = proxy_driver().listen(port.addresses.front(), settings);
         const Address address = listener->address();
-        shm::Socket socket = proxy::dial_daemon(settings);
-        proxy::ask(socket,
-                   {.kind = Order::Kind::connect,
-                    .port_number = 1,
-                    .device = proxy::DeviceName(port.device),
-                    .local = shm::encode(address.with_port(0)),
-                    .remote = shm::encode(address),
-                    .greeting = greeting},
-                   settings);
-        ConnectionHandle connection = rings.connect_over(std::move(socket), address, address, {});
+        proxy::Grant grant = proxy::ask({.kind = Order::Kind::connect,
+                                         .port_number = 1,
+                                         .device = proxy::DeviceName(port.device),
+                                         .local = shm::encode(address.with_port(0)),
+                                         .remote = shm::encode(address),
+                                         .greeting = greeting},
+                                        settings);
+        ConnectionHandle connection = rings.connect_over(std::move(grant.socket), address, address, {});
 
         std::unique_ptr<Request> request;
         test::wait_until("the request comes", [&] { return bool(request = listener->next()); });
         far_link = proxy_driver().open(port, settings);
         far_end = far_link->accept(std::move(request), greeting.bytes());
-        await(*far_link, LinkEvent::Kind::up);
-        await(rings, LinkEvent::Kind::frame);
+        test::await_event(*far_link, LinkEvent::Kind::up);
+        test::await_event(rings, LinkEvent::Kind::frame);
         return connection;
-    }
-
-    static void await(
-        Link& link, LinkEvent::Kind kind, const std::function<void()>& meanwhile = [] {}) {
-        test::wait_until("the link has the event", [&] {
-            meanwhile();
-            link.service(now());
-            const auto events = link.poll();
-            return std::any_of(events.begin(), events.end(),
-                               [&](const LinkEvent& event) { return event.kind == kind; });
-        });
     }
 
     static void send(Connection& connection, const Record& record, size_t size) {
@@ -103,9 +89,27 @@ TEST_F(BadClient, MalformedOrdersAreRefused) {
 }
 
 TEST_F(BadClient, CannotAnswerARequestThatWasNotPassedToIt) {
-    for (const Order::Kind kind : {Order::Kind::accept, Order::Kind::reject}) {
-        EXPECT_EQ(error_for(proxy::bytes_of(Order{.kind = kind, .greeting = greeting})), EPROTO);
-    }
+    const Port port = proxy_driver().ports(settings).front();
+    const auto listener = proxy_driver().listen(port.addresses.front(), settings);
+    const auto link = proxy_driver().open(port, settings);
+    const ConnectionHandle near =
+        link->connect(port.addresses.front(), listener->address(), greeting.bytes());
+    std::unique_ptr<Request> request;
+    test::wait_until("the request comes", [&] {
+        link->service(now());
+        return bool(request = listener->next());
+    });
+    test::Child([call = static_cast<proxy::ProxyRequest&>(*request).call.id,
+                 greeting = greeting](test::Pipe&) {
+        const Settings own = Settings::from_environment();
+        const Order accept{.kind = Order::Kind::accept, .call = call, .greeting = greeting};
+        EXPECT_EQ(next_error(proxy::place_order(accept, own), own), FI_ECONNREFUSED);
+        EXPECT_EQ(next_error(proxy::place_order({.kind = Order::Kind::reject, .call = call}, own), own),
+                  EPROTO);
+    }).join();
+    far_end = link->accept(std::move(request), greeting.bytes());
+    test::await_event(*link, LinkEvent::Kind::up);
+    far_end.reset();
 }
 
 TEST_F(BadClient, CannotTakeAnothersPortOrAPrivilegedOne) {
@@ -136,7 +140,7 @@ TEST_F(BadClient, AMalformedRequestClosesItsConnectionWithOneLine) {
         shm::ShmLink rings(settings, LinkKind::proxy);
         const ConnectionHandle connection = connect(rings);
         send(*connection, record, size);
-        await(rings, LinkEvent::Kind::down);
+        test::await_event(rings, LinkEvent::Kind::down);
         EXPECT_EQ(log.lines_with("proxy protocol violation").size(), ++lines);
         far_end.reset();
     }
@@ -146,8 +150,8 @@ TEST_F(BadClient, IgnoringTheWindowClosesItsConnection) {
     shm::ShmLink rings(settings, LinkKind::proxy);
     const ConnectionHandle connection = connect(rings);
     // The far end never reads, so requests pile up in the daemon.
-    await(rings, LinkEvent::Kind::down,
-          [&] { send(*connection, {.type = Record::Type::frame, .length = 8}, 16); });
+    test::await_event(rings, LinkEvent::Kind::down,
+                      [&] { send(*connection, {.type = Record::Type::frame, .length = 8}, 16); });
     EXPECT_EQ(log.lines_with("no room for it").size(), 1U);
 }
 
@@ -155,7 +159,7 @@ TEST_F(BadClient, NamingAnAdapterThatIsNotThereIsToldSo) {
     const Address address = proxy_driver().ports(settings).front().addresses.front();
     const auto link = proxy_driver().open({.device = "absent"}, settings);
     const ConnectionHandle connection = link->connect(address, address, greeting.bytes());
-    await(*link, LinkEvent::Kind::down);
+    test::await_event(*link, LinkEvent::Kind::down);
     EXPECT_EQ(connection->fault.code, FI_ENODEV);
     EXPECT_EQ(connection->fault.reason,
               "the daemon finds no adapter \"absent\"; run ibx_info --check beside it");
@@ -185,6 +189,17 @@ TEST_F(BadClient, RefusalsDoNotFloodTheLog) {
     EXPECT_EQ(log.lines_with("refused process").size(), 20U);
 }
 
+TEST_F(BadClient, MalformedRequestsDoNotFloodTheLog) {
+    for (int i = 0; i < 25; ++i) {
+        shm::ShmLink rings(settings, LinkKind::proxy);
+        const ConnectionHandle connection = connect(rings);
+        send(*connection, {.type = Record::Type::down}, sizeof(Record));
+        test::await_event(rings, LinkEvent::Kind::down);
+        far_end.reset();
+    }
+    EXPECT_EQ(log.lines_with("proxy protocol violation").size(), 20U);
+}
+
 TEST_F(BadClient, AFlushFromOneThatDoesNotReadLetsTheDaemonSleep) {
     shm::ShmLink rings(settings, LinkKind::proxy);
     const ConnectionHandle connection = connect(rings);
@@ -206,20 +221,11 @@ TEST(SilentClient, LosesItsPlaceAfterTheConnectTimeout) {
     const Address address = proxy_driver().ports(settings).front().addresses.front();
     auto listener = proxy_driver().listen(address, settings);
 
-    const shm::Socket without_order = proxy::dial_daemon(settings),
-                      without_rings = proxy::dial_daemon(settings);
-    proxy::ask(without_rings,
-               {.kind = Order::Kind::connect,
-                .local = shm::encode(address),
-                .remote = shm::encode(address),
-                .greeting = proxy::Greeting("hello")},
-               settings);
-    EXPECT_EQ(next_error(without_order, settings), FI_ETIMEDOUT);
-    EXPECT_EQ(next_error(without_rings, settings), FI_ETIMEDOUT);
+    EXPECT_EQ(next_error(shm::Socket::dial(settings.proxy_socket), settings), FI_ETIMEDOUT);
 
     // A listener has nothing to say, and keeps its port.
-    const shm::Socket rival = proxy::dial_daemon(settings);
-    proxy::send_order(rival, {.kind = Order::Kind::listen, .local = shm::encode(listener->address())});
+    const shm::Socket rival = proxy::place_order(
+        {.kind = Order::Kind::listen, .local = shm::encode(listener->address())}, settings);
     EXPECT_EQ(next_error(rival, settings), FI_EADDRINUSE);
     const size_t fds = daemon.fds();
     listener.reset();
@@ -235,7 +241,7 @@ TEST(UnservedUser, DoesNotFloodTheLog) {
         const Settings settings = Settings::from_environment();
         test::check_system(seteuid(65534));
         for (int i = 0; i < 100; ++i)
-            EXPECT_EQ(next_error(proxy::dial_daemon(settings), settings), FI_EACCES);
+            EXPECT_EQ(next_error(shm::Socket::dial(settings.proxy_socket), settings), FI_EACCES);
         test::check_system(seteuid(0));
     }).join();
     EXPECT_EQ(log.lines_with("is not served").size(), 20U);

@@ -2,6 +2,7 @@
 
 #include <sched.h>
 #include <sys/syscall.h>
+#include <sys/wait.h>
 #include <unistd.h>
 
 #include <csignal>
@@ -54,8 +55,16 @@ DaemonProcess::~DaemonProcess() {
 
 int DaemonProcess::end(int signal) {
     kill(pid_, signal);
+    resume();
     return wait_for_exit(std::exchange(pid_, 0));
 }
+
+void DaemonProcess::stop() const {
+    check_system(kill(pid_, SIGSTOP));
+    check_system(waitpid(pid_, nullptr, WUNTRACED));
+}
+
+void DaemonProcess::resume() const { check_system(kill(pid_, SIGCONT)); }
 
 void DaemonProcess::break_adapter() const { check_system(kill(pid_, SIGUSR1)); }
 
@@ -70,6 +79,7 @@ size_t DaemonProcess::shared_mappings() const {
     return count;
 }
 
+size_t DaemonProcess::threads() const { return status_field(pid_, "Threads:"); }
 size_t DaemonProcess::pinned_kib() const { return status_field(pid_, "VmPin:"); }
 size_t DaemonProcess::sleeps() const { return status_field(pid_, "voluntary_ctxt_switches:"); }
 
@@ -79,6 +89,16 @@ double DaemonProcess::cpu_seconds() const {
     require(clock_getcpuclockid(pid_, &clock) == 0 && clock_gettime(clock, &used) == 0,
             "the daemon has a clock");
     return double(used.tv_sec) + double(used.tv_nsec) / 1e9;
+}
+
+void await_event(Link& link, LinkEvent::Kind kind, const std::function<void()>& meanwhile) {
+    wait_until("the link has the event", [&] {
+        meanwhile();
+        link.service(now());
+        const auto events = link.poll();
+        return std::any_of(events.begin(), events.end(),
+                           [&](const LinkEvent& event) { return event.kind == kind; });
+    });
 }
 
 int run_daemon(const std::vector<std::string>& arguments) { return wait_for_exit(spawn(arguments)); }

@@ -3,6 +3,7 @@
 #include <gtest/gtest.h>
 
 #include "harness/environment.h"
+#include "link/link.h"
 
 namespace ibx::test {
 
@@ -21,11 +22,15 @@ public:
     // Returns its exit status.
     int end(int signal);
 
+    void stop() const;
+    void resume() const;
+
     // Fails the simulated adapter's completion queues.
     void break_adapter() const;
 
     const std::string& socket() const { return socket_; }
     size_t fds() const;
+    size_t threads() const;
     size_t shared_mappings() const;
     size_t pinned_kib() const;
     size_t sleeps() const;
@@ -37,6 +42,10 @@ private:
     const Setting path_{"FI_IBX_PROXY_SOCKET", socket_.c_str()};
     pid_t pid_;
 };
+
+// Serves and polls a link until it has such an event.
+void await_event(
+    Link& link, LinkEvent::Kind kind, const std::function<void()>& meanwhile = [] {});
 
 // Runs the daemon to its end, and returns its exit status.
 int run_daemon(const std::vector<std::string>& arguments);

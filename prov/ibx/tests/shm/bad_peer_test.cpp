@@ -1,44 +1,19 @@
+#include <fcntl.h>
 #include <sys/mman.h>
 #include <unistd.h>
 
 #include "harness/environment.h"
-#include "link/shm/handshake.h"
-#include "link/shm/layout.h"
-#include "link/shm/names.h"
-#include "link/shm/sealed_memory.h"
-#include "rig.h"
+#include "puppet.h"
 
 namespace ibx::test {
 namespace {
 
 using namespace shm;
 
-// A connector that is played by hand.
-struct Puppet {
-    explicit Puppet(const Address& address)
-        : socket(Socket::dial(socket_name(address))),
-          request{.kind = Handshake::Kind::connect, .window = kSlots, .destination = address} {}
-
-    void send() const { send_handshake(socket, request, std::array{doorbell.get(), segment.get()}); }
-    Lane& lane_read_by(Side side) const { return *reinterpret_cast<Lane*>(lanes.data() + lane_offset(side)); }
-    Ring& ring_read_by(Side side) const { return lane_read_by(side).ring; }
-
-    Socket socket;
-    Handshake request;
-    UniqueFd doorbell = create_sealed("doorbell", Doorbell::kBytes);
-    UniqueFd segment = create_sealed("segment", kSegmentBytes);
-    Mapping lanes = map_sealed(segment, kSegmentBytes);
-};
-
 struct AcceptedBadPeer : testing::Test {
-    End& accept() {
-        puppet.send();
-        return server.answer();
-    }
-
     Host server;
-    const Puppet puppet{server.address()};
-    End& end = accept();
+    Puppet puppet{server};
+    End& end = puppet.connect();
 };
 
 void expect_turned_away(const char* reason, const std::function<void(Puppet&)>& misbehave) {
@@ -47,44 +22,87 @@ void expect_turned_away(const char* reason, const std::function<void(Puppet&)>& 
     const LogCapture log;
     const size_t fds = footprint().fds;
     {
-        Puppet puppet(server.address());
+        Puppet puppet(server);
         misbehave(puppet);
         EXPECT_EQ(server.listener->next(), nullptr);
+        server.step();
         EXPECT_TRUE(puppet.socket.hung_up());
     }
-    EXPECT_EQ(footprint().fds, fds);
+    wait_until("its descriptors are closed", [&] { return footprint().fds == fds; });
     EXPECT_EQ(log.lines_with(reason).size(), 1U);
     join(client, server);
 }
 
-void expect_request_turned_away(const char* reason, const std::function<void(Puppet&)>& spoil) {
+void expect_answer_turned_away(const char* reason, const std::function<void(Puppet&)>& spoil) {
     expect_turned_away(reason, [&](Puppet& puppet) {
+        puppet.get_memory();
         spoil(puppet);
-        puppet.send();
+        puppet.answer();
     });
 }
 
 TEST(BadPeer, MalformedRequestsAreDropped) {
-    expect_turned_away("does not speak", [](Puppet& p) { p.socket.send(bytes_of("GET /"), {}); });
-    expect_turned_away("same release", [](Puppet& p) { p.socket.send(bytes_of("ibxs\x7f"), {}); });
-    expect_turned_away("sealed", [](Puppet& p) { send_handshake(p.socket, p.request, {}); });
-    expect_request_turned_away("malformed", [](Puppet& p) { p.request.group = Doorbell::kGroups; });
-    expect_request_turned_away("malformed", [](Puppet& p) { p.request.window = 0; });
-    expect_request_turned_away("not a request", [](Puppet& p) { p.request.kind = Handshake::Kind::accept; });
-    expect_request_turned_away("sealed", [](Puppet& p) { p.segment = create_sealed("short", 4096); });
-    expect_request_turned_away("sealed", [](Puppet& p) {
-        p.segment = UniqueFd(memfd_create("unsealed", MFD_CLOEXEC));
-        check_system(ftruncate(p.segment.get(), kSegmentBytes));
+    expect_turned_away("does not speak", [](Puppet& p) { p.socket.send(bytes_of("GET /")); });
+    expect_turned_away("same release", [](Puppet& p) { p.socket.send(bytes_of("ibxs\x7f")); });
+    expect_turned_away("not a request", [](Puppet& p) { p.say(Puppet::Kind::accept); });
+    expect_turned_away("out of order", [](Puppet& p) {
+        p.get_accepted();
+        p.answer();
+    });
+    expect_turned_away("sealed", [](Puppet& p) {
+        p.get_memory();
+        send_handshake(p.socket, p.reply);
+    });
+    expect_answer_turned_away("malformed", [](Puppet& p) { p.reply.group = Doorbell::kGroups; });
+    expect_answer_turned_away("malformed", [](Puppet& p) { p.reply.member = Doorbell::kMembers; });
+    expect_answer_turned_away("malformed", [](Puppet& p) { p.reply.window = 0; });
+    expect_answer_turned_away("malformed", [](Puppet& p) { p.reply.kind = Puppet::Kind::memory; });
+    expect_answer_turned_away("sealed", [](Puppet& p) { p.doorbell = create_sealed("short", 8); });
+    expect_answer_turned_away("sealed", [](Puppet& p) {
+        p.doorbell = UniqueFd(memfd_create("unsealed", MFD_CLOEXEC));
+        check_system(ftruncate(p.doorbell.get(), Doorbell::kBytes));
     });
 }
 
-TEST(BadPeer, ASilentCallerHoldsNobodyUp) {
+// Whoever let go of it last would have to free them.
+TEST(BadPeer, MemoryWithPagesBeyondItsEndIsRefused) {
+    if (getpagesize() != 4096) GTEST_SKIP() << "it would take more than a huge page of this machine";
+    expect_answer_turned_away("sealed", [](Puppet& p) {
+        p.doorbell = UniqueFd(memfd_create("heavy", MFD_CLOEXEC | MFD_ALLOW_SEALING));
+        check_system(ftruncate(p.doorbell.get(), Doorbell::kBytes));
+        check_system(fallocate(p.doorbell.get(), FALLOC_FL_KEEP_SIZE, 0, 8 * kMiB));
+        check_system(fcntl(p.doorbell.get(), F_ADD_SEALS, F_SEAL_SHRINK | F_SEAL_GROW | F_SEAL_SEAL));
+    });
+}
+
+TEST(BadPeer, RefusalsForChangingReasonsDoNotFloodTheLog) {
+    if (geteuid() != 0) GTEST_SKIP() << "becoming another user needs root";
+    Host server;
+    const std::string name = socket_name(server.address());
+    const LogCapture log;
+    for (int caller = 0; caller < 100; ++caller) {
+        check_system(seteuid(caller % 2 ? 65534 : 0));
+        Socket::dial(name).send(bytes_of("GET /"));
+        check_system(seteuid(0));
+        EXPECT_EQ(server.listener->next(), nullptr);
+    }
+    EXPECT_EQ(log.lines_with("dropped").size(), 20U);
+}
+
+TEST(BadPeer, ASilentCallerHoldsNobodyUpAndIsHeardWhenItSpeaks) {
+    const FdSet watcher;
     Host server, client;
-    const Puppet silent(server.address());
+    server.listener->watch(watcher, &server);
+    const Puppet silent(server);
     join(client, server);
-    EXPECT_FALSE(readable(server.listener->fd()));
-    silent.send();
-    server.answer();
+    EXPECT_FALSE(readable(watcher.fd()));
+
+    silent.say(Puppet::Kind::connect);
+    std::vector<void*> notes;
+    watcher.for_each_ready([&](void* note) { notes.push_back(note); });
+    EXPECT_EQ(notes, std::vector<void*>{&server});
+    server.accept();
+    EXPECT_FALSE(readable(watcher.fd()));
 }
 
 TEST(BadPeer, AMalformedSlotEndsThatConnectionAlone) {
@@ -96,9 +114,8 @@ TEST(BadPeer, AMalformedSlotEndsThatConnectionAlone) {
                                  {1, kCacheLine + 1, kLastLine},
                                  {1, 100, kPaired - 1},
                                  {1, kMaxPairedFrame + 1, kPaired}}) {
-        const Puppet puppet(server.address());
-        puppet.send();
-        End& end = server.answer();
+        Puppet puppet(server);
+        End& end = puppet.connect();
         puppet.ring_read_by(Side::acceptor).slots[0].header = SlotHeader{1, kCacheLine, kLastLine};
         puppet.ring_read_by(Side::acceptor).slots[1].header = bad;
         server.run_until("down", [&] { return end.down; });
@@ -132,10 +149,9 @@ TEST_F(AcceptedBadPeer, SeesNothingInASlotButItsFrame) {
 TEST(BadPeer, ConsumingWhatWasNotSentEndsTheConnection) {
     for (const uint32_t claimed : {kSlots + 1, UINT32_MAX}) {
         Host server;
-        Puppet puppet(server.address());
-        puppet.request.window = UINT16_MAX;
-        puppet.send();
-        End& end = server.answer();
+        Puppet puppet(server);
+        puppet.reply.window = UINT16_MAX;
+        End& end = puppet.connect();
         puppet.ring_read_by(Side::connector).consumed = claimed;
         EXPECT_EQ(end.send_until_refused(8), kSlots);
         server.run_until("down", [&] { return end.down; });
@@ -146,13 +162,12 @@ TEST(BadPeer, ConsumingWhatWasNotSentEndsTheConnection) {
 TEST(BadPeer, ClearingTheDoorbellOnlyDelaysOthers) {
     Host server, client;
     const Ends honest = join(client, server);
-    const Puppet puppet(server.address());
-    puppet.send();
-    server.answer();
+    Puppet puppet(server);
+    puppet.connect();
     server.poll_steadily();
 
     honest.near.try_send(8, 0);
-    EXPECT_NE(receive_handshake(puppet.socket).value().doorbell.take_groups(), 0U);
+    EXPECT_NE(puppet.memory.doorbell.take_groups(), 0U);
     server.poll_steadily();
     EXPECT_EQ(honest.far.frames.size(), 1U);
 }

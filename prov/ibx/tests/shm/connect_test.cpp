@@ -39,12 +39,12 @@ TEST(Connect, CarriesGreetingsAndAddresses) {
     std::unique_ptr<Request> request = server.next_request();
     EXPECT_FALSE(readable(server.listener->fd()));
     EXPECT_EQ(text_of(request->greeting()), "hello");
-    EXPECT_TRUE(request->remote_address() == client.address());
+    EXPECT_TRUE(request->remote_address() == near.connection->local_address());
 
     server.listener.reset();
     const std::string longest(kMaxGreeting, 'x');
     End& far = server.adopt(server.link->accept(std::move(request), bytes_of(longest)));
-    server.run_until("up", [&] { return far.up; });
+    await_up(client, server, {near, far});
     ASSERT_TRUE(far.try_send(8, 1));
     far.connection.reset();
 
@@ -52,6 +52,16 @@ TEST(Connect, CarriesGreetingsAndAddresses) {
     EXPECT_EQ(text_of(near.connection->greeting()), longest);
     EXPECT_EQ(near.frames.size(), 1U);
     EXPECT_EQ(near.connection->fault.code, FI_ECONNRESET);
+}
+
+TEST(Connect, APortThatTheCallerChoseIsItsOwnUntilItCloses) {
+    Host client, server;
+    End& first = client.dial(server.address());
+    EXPECT_THROW(client.link->connect(first.connection->local_address(), server.address(), bytes_of("hello")),
+                 Failure);
+    const Address chosen = first.connection->local_address();
+    first.connection.reset();
+    EXPECT_NE(client.link->connect(chosen, server.address(), bytes_of("hello")), nullptr);
 }
 
 TEST(Connect, IsRefusedByRejectionOrByDroppingTheRequest) {
@@ -77,6 +87,15 @@ TEST(Connect, AcceptingAPeerThatGaveUpEndsInDown) {
     End& far = server.adopt(server.link->accept(server.next_request(), bytes_of("welcome")));
     server.run_until("down", [&] { return far.down; });
     EXPECT_FALSE(far.up);
+}
+
+// FI_ECONNREFUSED with a greeting would read as a rejection.
+TEST(Connect, APeerThatAcceptsAndThenClosesHasNotRefused) {
+    Host client, server;
+    End& near = client.dial(server.address());
+    server.accept().connection.reset();
+    client.run_until("down", [&] { return near.down; });
+    EXPECT_EQ(near.connection->fault.code, FI_ECONNRESET);
 }
 
 TEST(Connect, FullBacklogIsEagain) {
@@ -180,7 +199,7 @@ TEST(Users, AnotherUserGetsNothingAtEitherEnd) {
     Child stranger([taken = host.address(), vacant](Pipe& parent) {
         const std::string taken_name = shm::socket_name(taken), vacant_name = shm::socket_name(vacant);
         check_system(seteuid(kNobody));
-        const shm::Socket caller = shm::Socket::dial(taken_name), squatter = shm::Socket::bind(vacant_name);
+        shm::Socket caller = shm::Socket::dial(taken_name), squatter = shm::Socket::bind(vacant_name);
         squatter.listen();
         check_system(seteuid(0));
         parent.notify();

@@ -1,11 +1,12 @@
+#include <sys/mman.h>
 #include <unistd.h>
 
 #include <csignal>
-#include <fstream>
 #include <random>
 
 #include "harness/child.h"
 #include "harness/environment.h"
+#include "link/shm/doorbell.h"
 #include "link/shm/layout.h"
 #include "rig.h"
 
@@ -182,6 +183,19 @@ TEST(ManyPeers, IdleOnesAreNotPolledAndAllAreHeard) {
     }
 }
 
+TEST(ManyPeers, ARingCostsTheSameWithAnyNumberOfThem) {
+    using shm::Doorbell;
+    const Doorbell doorbell(Mapping(Doorbell::kBytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS));
+    for (size_t number = 0; number < 2 * Doorbell::kButtons; number += 37) {
+        doorbell.ring(Doorbell::Button::number(number));
+        std::vector<size_t> looked_at;
+        doorbell.take_buttons(doorbell.take_groups(), number + 1,
+                              [&](size_t each) { looked_at.push_back(each); });
+        ASSERT_LE(looked_at.size(), 2U);
+        ASSERT_EQ(looked_at.back(), number % Doorbell::kButtons);
+    }
+}
+
 TEST(ManyPeers, BusyOnesDoNotStarveTheRest) {
     Host hub, spokes;
     std::vector<Ends> pairs;
@@ -191,17 +205,6 @@ TEST(ManyPeers, BusyOnesDoNotStarveTheRest) {
         hub.poll();
     }
     for (Ends& pair : pairs) EXPECT_FALSE(pair.far.frames.empty());
-}
-
-size_t shared_resident_bytes() {
-    size_t total = 0;
-    for (std::ifstream smaps("/proc/self/smaps"); smaps;) {
-        std::string word;
-        while (smaps >> word && word.find("memfd:ibx-") == std::string::npos) continue;
-        while (smaps >> word && word != "Rss:") continue;
-        if (size_t kib = 0; smaps >> kib) total += kib * kKiB;
-    }
-    return total;
 }
 
 TEST(Memory, APeerCostsSevenPagesAndBulkPagesAreGivenBack) {

@@ -5,6 +5,7 @@
 #include <unistd.h>
 
 #include <csignal>
+#include <fstream>
 
 #include "link/shm/names.h"
 
@@ -65,7 +66,9 @@ End& Host::adopt(ConnectionHandle connection) {
     return end;
 }
 
-End& Host::dial(const Address& remote) { return adopt(link->connect(address(), remote, bytes_of("hello"))); }
+End& Host::dial(const Address& remote) {
+    return adopt(link->connect(host_address(), remote, bytes_of("hello")));
+}
 
 std::unique_ptr<Request> Host::next_request() {
     std::unique_ptr<Request> request;
@@ -73,8 +76,10 @@ std::unique_ptr<Request> Host::next_request() {
     return request;
 }
 
+End& Host::accept() { return adopt(link->accept(next_request(), bytes_of("welcome"))); }
+
 End& Host::answer() {
-    End& end = adopt(link->accept(next_request(), bytes_of("welcome")));
+    End& end = accept();
     run_until("up", [&] { return end.up; });
     return end;
 }
@@ -95,13 +100,17 @@ void Host::poll_steadily() {
     for (int i = 0; i < 20'000; ++i) poll();
 }
 
+void Host::step() {
+    link->service(now());
+    poll();
+}
+
 void Host::run_until(const char* what, const std::function<bool()>& done, Where where) {
-    const auto step = [&] {
-        if (readable(link->service_fd())) link->service(now());
-        poll();
+    const auto step_and_ask = [&] {
+        step();
         return done();
     };
-    wait_until(what, step, where);
+    wait_until(what, step_and_ask, where);
 }
 
 uint64_t Host::polled_rings() const {
@@ -110,11 +119,28 @@ uint64_t Host::polled_rings() const {
     return statistics.find("shm_polled_rings").value_or(UINT64_MAX);
 }
 
+void await_up(Host& connector, Host& acceptor, const Ends& ends) {
+    connector.run_until("up", [&] {
+        acceptor.step();
+        return ends.near.up && ends.far.up;
+    });
+}
+
 Ends join(Host& connector, Host& acceptor) {
-    End& near = connector.dial(acceptor.address());
-    End& far = acceptor.answer();
-    connector.run_until("up", [&] { return near.up; });
-    return {near, far};
+    const Ends ends{connector.dial(acceptor.address()), acceptor.accept()};
+    await_up(connector, acceptor, ends);
+    return ends;
+}
+
+size_t shared_resident_bytes() {
+    size_t total = 0;
+    for (std::ifstream smaps("/proc/self/smaps"); smaps;) {
+        std::string word;
+        while (smaps >> word && word.find("memfd:ibx-") == std::string::npos) continue;
+        while (smaps >> word && word != "Rss:") continue;
+        if (size_t kib = 0; smaps >> kib) total += kib * kKiB;
+    }
+    return total;
 }
 
 } // namespace ibx::test

@@ -41,10 +41,12 @@ public:
     End& adopt(ConnectionHandle connection);
     End& dial(const Address& remote);
     std::unique_ptr<Request> next_request();
-    End& answer();
+    End& accept();
+    End& answer();                       // waits for `up`, so the connector must be running
     End& connect(const Address& remote); // waits for `up`
 
     size_t poll();
+    void step();          // serves and polls once
     void poll_steadily(); // long enough for every connection to be parked or unparked as it deserves
     void run_until(const char* what, const std::function<bool()>& done, Where where = {});
     uint64_t polled_rings() const;
@@ -60,6 +62,10 @@ struct Ends {
     End& near;
     End& far;
 };
+void await_up(Host& connector, Host& acceptor, const Ends& ends);
 Ends join(Host& connector, Host& acceptor);
+
+// Of all rings and doorbells, once for each mapping.
+size_t shared_resident_bytes();
 
 } // namespace ibx::test

@@ -58,10 +58,12 @@ TEST(Sleep, ConnectionEventsWake) {
     End& near = left.dial(right.address());
     go_to_sleep(left);
     go_to_sleep(right);
-    End& far = right.answer();
-    EXPECT_TRUE(woken(right));
+    End& far = right.accept();
+    right.link->service(now());
     left.link->service(now());
     EXPECT_TRUE(woken(left));
+    right.link->service(now());
+    EXPECT_TRUE(woken(right));
 
     go_to_sleep(left);
     far.connection.reset();

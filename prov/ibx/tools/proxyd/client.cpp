@@ -30,25 +30,47 @@ size_t memory_per_connection(const Settings& settings) {
     return kByDefault + 2 * verbs::kBufferSize * settings.credits.value_or(0);
 }
 
+Adapters::PortName port_of(const Order& order) { return {order.device.text(), order.port_number}; }
+
 } // namespace
 
+std::optional<Order> receive_order(const shm::Socket& socket) {
+    std::array<std::byte, sizeof(Order) + 1> packet;
+    const auto received = socket.receive(packet);
+    if (!received) return std::nullopt;
+    if (received->ended) fail(FI_ECONNREFUSED, "it has closed the socket");
+    return Order::parse(Bytes(packet).first(std::min(received->size, packet.size())));
+}
+
 void send_refusal(const shm::Socket& socket, int error, const char* reason) noexcept try {
-    socket.send(bytes_of(proxy::Reply{.error = uint16_t(error), .reason = proxy::Reason(reason)}), {});
+    socket.send(bytes_of(proxy::Reply{.error = uint16_t(error), .reason = proxy::Reason(reason)}));
 } catch (const std::exception&) {
     // The client is not reading, so the hang-up must do.
 }
 
-// The order is among those counted.
+// A process that leaves descriptors unread keeps its place, so that it cannot leave ever more.
+bool Client::holds_nothing() const {
+    return silent_.empty() && ordered_.empty() && listening_.empty() && relays_.empty() &&
+           !(rings_ && static_cast<shm::ShmLink&>(**rings_).has_unread_offers());
+}
+
+void Client::check_room_for_one_more() const {
+    const size_t most = around_.options.most_connections + kSpareConversations;
+    if (silent_.size() + ordered_.size() + listening_.size() + relays_.size() + requests_.size() < most)
+        return;
+    fail(FI_ENOSPC, "a process may have ", most,
+         " sockets and requests open; raise the daemon's --max-connections");
+}
+
+// As if the order had been granted.
 void Client::check_limits(const Order& order) const {
     const Options& options = around_.options;
-    size_t listeners = 0, connections = relays_.size();
+    const bool listens = order.kind == Order::Kind::listen;
+    const size_t listeners = listening_.size() + listens;
+    const size_t connections = relays_.size() + ordered_.size() + !listens;
     std::set<Adapters::PortName> links = adapters_.in_use();
-    for (const Conversation& each : conversations_) {
-        if (!each.order) continue;
-        const bool listens = each.order->kind == Order::Kind::listen;
-        ++(listens ? listeners : connections);
-        if (!listens) links.emplace(each.order->device.text(), each.order->port_number);
-    }
+    for (const auto& [port, count] : ordered_ports_) links.insert(port);
+    if (!listens) links.insert(port_of(order));
     if (listeners + connections > options.most_connections) {
         fail(FI_ENOSPC, "a process may have ", options.most_connections,
              " connections and listeners; raise the daemon's --max-connections");
@@ -62,118 +84,106 @@ void Client::check_limits(const Order& order) const {
         fail(FI_EACCES, "ports below 1024 are not served; choose a higher one");
 }
 
-Client::Conversation& Client::converse(shm::Socket& socket) {
-    if (const size_t most = around_.options.most_connections + kSpareConversations;
-        conversations_.size() + relays_.size() >= most) {
-        fail(FI_ENOSPC, "a process may have ", most, " sockets open; raise the daemon's --max-connections");
-    }
-    std::list<Conversation> added(1);
-    Conversation& conversation = added.back();
-    conversation.socket = std::move(socket);
-    conversation.socket_watch.emplace(around_.loop, conversation.socket.fd(),
+void Client::add(shm::Socket& socket) {
+    check_room_for_one_more();
+    Conversations added;
+    Conversation& conversation = added.emplace_back(around_.settings.connect_timeout);
+    conversation.stage = &added;
+    conversation.place = added.begin();
+    conversation.socket_watch.emplace(around_.loop, socket.fd(),
                                       [this, &conversation] { hear(conversation); });
-    conversations_.splice(conversations_.end(), added);
-    return conversation;
+    conversation.socket = std::move(socket);
+    move_to(silent_, conversation);
+    next_look_ = std::min(next_look_, conversation.silence.next_look());
 }
 
-void Client::await_packet(Conversation& conversation) {
-    conversation.deadline = now() + around_.settings.connect_timeout;
-    next_deadline_ = std::min(next_deadline_, conversation.deadline);
+void Client::move_to(Conversations& stage, Conversation& conversation) noexcept {
+    stage.splice(stage.end(), *std::exchange(conversation.stage, &stage), conversation.place);
 }
 
-TimePoint Client::expire(TimePoint now) noexcept {
-    if (now < next_deadline_) return next_deadline_;
-    next_deadline_ = kNever;
-    conversations_.remove_if([&](const Conversation& each) {
-        if (now < each.deadline) {
-            next_deadline_ = std::min(next_deadline_, each.deadline);
+void Client::end(Conversation& conversation) noexcept {
+    if (conversation.stage == &listening_) refuse_requests(conversation, conversation.first_call);
+    if (conversation.stage == &ordered_ && --conversation.port->second == 0)
+        ordered_ports_.erase(conversation.port);
+    conversation.stage->erase(conversation.place);
+}
+
+// Only the order has a deadline, and a client that missed it places the order again. So one that is stopped
+// loses nothing.
+TimePoint Client::tidy(TimePoint now) noexcept {
+    if (now < next_look_) return next_look_;
+    next_look_ = kNever;
+    silent_.remove_if([&](Conversation& each) {
+        if (!each.silence.expired()) {
+            next_look_ = std::min(next_look_, each.silence.next_look());
             return false;
         }
         around_.refusals.error("closed a socket of process ", process_.pid, ": ", kSilence);
         send_refusal(each.socket, FI_ETIMEDOUT, kSilence);
         return true;
     });
-    return next_deadline_;
+    for (Conversation& each : listening_) send_calls(each);
+    return next_look_;
 }
 
 void Client::hear(Conversation& conversation) noexcept {
     try {
-        // A listening client has nothing more to say, so this is its hang-up.
-        const bool goes_on = !conversation.listener &&
-                             (conversation.order ? start_relay(conversation) : take_order(conversation));
-        if (goes_on) return;
+        if (conversation.stage == &silent_) {
+            if (take_order(conversation)) return;
+        } else if (conversation.stage == &ordered_) {
+            if (start_relay(conversation)) return;
+        } else {
+            return take_follow_ups(conversation);
+        }
     } catch (const std::exception& caught) {
-        // A port that is taken and a connect that was called off are everyday events.
+        // A port that is taken and a socket that was closed are everyday events.
         if (code_of(caught) != FI_EADDRINUSE && code_of(caught) != FI_ECONNREFUSED)
             around_.refusals.error("refused process ", process_.pid, ": ", caught.what());
         if (conversation.socket) send_refusal(conversation.socket, code_of(caught), caught.what());
     }
-    conversations_.remove_if([&](const Conversation& each) { return &each == &conversation; });
+    end(conversation);
 }
 
 // This and start_relay() say whether the conversation goes on.
 bool Client::take_order(Conversation& conversation) {
-    std::array<std::byte, sizeof(Order) + 1> packet;
-    const auto received = conversation.socket.receive(packet);
-    if (!received) return true;
-    if (received->size == 0) return false;
-    const Order& order = conversation.order.emplace(
-        Order::parse(Bytes(packet).first(std::min(received->size, packet.size()))));
-    const bool answers = order.kind == Order::Kind::accept || order.kind == Order::Kind::reject;
-    if (answers != bool(conversation.request)) proxy::malformed("an order came on the wrong kind of socket");
-
-    if (order.kind == Order::Kind::ports) {
+    const std::optional<Order> order = receive_order(conversation.socket);
+    if (!order) return true;
+    conversation.order = *order;
+    if (order->kind > Order::Kind::accept) proxy::malformed("an order came on the wrong kind of socket");
+    if (order->kind == Order::Kind::ports) {
         list_ports(conversation);
         return false;
     }
-    if (order.kind == Order::Kind::reject) {
-        conversation.request->reject(order.greeting.bytes());
-        return false;
+    if (order->kind == Order::Kind::accept) {
+        const auto held = requests_.extract(order->call);
+        if (!held) fail(FI_ECONNREFUSED, "no such request waits for this process");
+        conversation.request = std::move(held.mapped());
     }
-    check_limits(order);
-    order.kind == Order::Kind::listen ? listen(conversation) : invite_rings(conversation);
+    check_limits(*order);
+    if (order->kind == Order::Kind::listen) {
+        listen(conversation);
+    } else {
+        invite_rings(conversation);
+    }
     return true;
 }
 
 void Client::list_ports(const Conversation& conversation) const {
     const std::vector<Port> ports = verbs_driver().ports(around_.settings);
     if (ports.empty()) fail(FI_ENODEV, "the daemon finds no RDMA adapter; run ibx_info --check beside it");
-    conversation.socket.send(bytes_of(proxy::Reply{.port_count = uint16_t(ports.size())}), {});
-    for (const Port& port : ports) conversation.socket.send(bytes_of(proxy::PortRecord::of(port)), {});
-}
-
-void Client::listen(Conversation& conversation) {
-    conversation.deadline = kNever;
-    conversation.listener = verbs_driver().listen(decode(conversation.order->local), around_.settings);
-    conversation.listener_watch.emplace(around_.loop, conversation.listener->fd(),
-                                        [this, &conversation] { pass_requests_on(conversation); });
-    conversation.socket.send(bytes_of(proxy::Reply{.address = shm::encode(conversation.listener->address())}),
-                             {});
-}
-
-// A request that is dropped here is refused, and its sender tries again.
-void Client::pass_requests_on(Conversation& listening) noexcept {
-    while (std::unique_ptr<Request> request = listening.listener->next()) {
-        try {
-            auto [own_end, clients_end] = shm::Socket::pair();
-            const proxy::Call call{shm::encode(request->local_address()),
-                                   shm::encode(request->remote_address()),
-                                   proxy::Greeting(request->greeting())};
-            converse(own_end).request = std::move(request);
-            listening.socket.send(bytes_of(call), std::array{clients_end.fd()});
-        } catch (const std::exception& caught) {
-            around_.refusals.error("dropped a request for process ", process_.pid, ": ", caught.what());
-        }
-    }
+    conversation.socket.send(bytes_of(proxy::Reply{.port_count = uint16_t(ports.size())}));
+    for (const Port& port : ports) conversation.socket.send(bytes_of(proxy::PortRecord::of(port)));
 }
 
 void Client::invite_rings(Conversation& conversation) {
-    await_packet(conversation);
     if (!rings_) {
         rings_.emplace(around_.loop, std::make_unique<shm::ShmLink>(around_.settings, LinkKind::proxy),
                        Loop::DrivenLink::Side::client);
     }
-    conversation.socket.send(bytes_of(proxy::Reply{}), {});
+    conversation.port = ordered_ports_.try_emplace(port_of(conversation.order)).first;
+    ++conversation.port->second;
+    move_to(ordered_, conversation);
+    conversation.socket.send(bytes_of(proxy::Reply{}));
 }
 
 bool Client::start_relay(Conversation& conversation) {
@@ -182,9 +192,9 @@ bool Client::start_relay(Conversation& conversation) {
     if (handshake->kind != shm::Handshake::Kind::connect) proxy::malformed("no rings came after the order");
     conversation.socket_watch.reset();
     auto rings = std::make_unique<shm::ShmRequest>(std::move(conversation.socket), std::move(*handshake));
-    Relay& relay = relays_.emplace_back((*rings_)->accept(std::move(rings), {}));
+    Relay& relay = Relay::add_to(relays_, (*rings_)->accept(std::move(rings), {}));
 
-    const Order& order = *conversation.order;
+    const Order& order = conversation.order;
     try {
         const std::shared_ptr<Adapter> adapter = adapters_.share(order.device.text(), order.port_number);
         const Loop::DrivenLink& link = adapter->link();
@@ -197,10 +207,6 @@ bool Client::start_relay(Conversation& conversation) {
         throw;
     }
     return false;
-}
-
-void Client::forget_finished_relays() {
-    relays_.remove_if([](const Relay& relay) { return relay.finished(); });
 }
 
 } // namespace ibx::proxyd

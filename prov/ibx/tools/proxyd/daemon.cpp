@@ -20,13 +20,6 @@ UniqueFd catch_termination() {
     return UniqueFd(checked(signalfd(-1, &signals, SFD_CLOEXEC), "watching for signals"));
 }
 
-// Closing a socket with a packet unread would reset it, and the caller would never see the reason.
-void turn_away(const shm::Socket& caller, const std::exception& cause) {
-    send_refusal(caller, code_of(cause), cause.what());
-    shutdown(caller.fd(), SHUT_RD);
-    caller.discard_nudges();
-}
-
 } // namespace
 
 Daemon::Daemon(const Options& options, const Settings& settings)
@@ -65,7 +58,7 @@ void Daemon::admit() noexcept {
         if (caller) client_for(Process::calling(caller)).add(caller);
     } catch (const std::exception& caught) {
         door_refusals_.error("refused a caller: ", caught.what());
-        if (caller) return turn_away(caller, caught);
+        if (caller) return send_refusal(caller, code_of(caught), caught.what());
         door_watch_.reset(); // out of descriptors; the caller waits in the backlog
         door_opens_ = now() + 1s;
     }
@@ -73,20 +66,16 @@ void Daemon::admit() noexcept {
 
 void Daemon::on_event(const LinkEvent& event) noexcept {
     Relay& relay = *static_cast<Relay*>(event.connection->owner);
-    if (relay.on_event(event) && !relay.linked()) unsettled_.push_back(relay);
+    if (relay.on_event(event, client_refusals_) && !relay.linked()) unsettled_.push_back(relay);
 }
 
 TimePoint Daemon::tidy(TimePoint now) noexcept {
-    bool any_finished = false;
     for (Relay& relay : unsettled_) {
-        if (!relay.settle(now)) relay.unlink();
-        any_finished |= relay.finished();
-    }
-    if (any_finished) {
-        for (Client& client : clients_) client.forget_finished_relays();
+        if (!relay.settle()) relay.unlink();
+        if (relay.finished()) relay.destroy();
     }
     TimePoint next = kNever;
-    for (Client& client : clients_) next = std::min(next, client.expire(now));
+    for (Client& client : clients_) next = std::min(next, client.tidy(now));
     clients_.remove_if([](const Client& client) { return client.holds_nothing(); });
 
     try {

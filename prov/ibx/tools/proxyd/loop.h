@@ -33,6 +33,7 @@ public:
         ~DrivenLink() { loop_.sleep_.remove(link_->wake_fd()); }
 
         Link* operator->() const { return link_.get(); }
+        Link& operator*() const { return *link_; }
 
     private:
         friend class Loop;

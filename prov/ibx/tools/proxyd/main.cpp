@@ -1,8 +1,10 @@
 #include <sys/resource.h>
 
+#include <csignal>
 #include <cstdio>
 
 #include "daemon.h"
+#include "link/shm/sealed_memory.h"
 #include "support/failure.h"
 
 namespace {
@@ -24,6 +26,8 @@ int main(int argc, char** argv) try {
     if (!options) return 0;
     raise_soft_limit(RLIMIT_NOFILE);
     raise_soft_limit(RLIMIT_MEMLOCK);
+    std::signal(SIGXFSZ, SIG_IGN); // a log that has reached `ulimit -f` must not end the service
+    shm::largest_bulk_area();      // fails now if that limit leaves no room for rings
 
     proxyd::Daemon daemon(*options, settings);
     std::fprintf(stderr, "ibx_proxyd: listening at %s%s\n", quote(options->socket).c_str(),

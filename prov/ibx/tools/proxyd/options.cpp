@@ -76,10 +76,9 @@ std::optional<Options> Options::parse(int argc, char** argv, const std::string& 
     for (int letter, index = 0; (letter = getopt_long(argc, argv, ":", kOptions, &index)) != -1;) {
         if (letter == '?') fail(FI_EINVAL, "unknown option ", quote(argv[optind - 1]), "; see --help");
         if (letter == ':') fail(FI_EINVAL, quote(argv[optind - 1]), " needs a value; see --help");
-        if (letter == 'h' || letter == 'V') {
-            letter == 'h' ? print_help(default_socket) : void(std::puts("ibx_proxyd " IBX_VERSION));
-            return std::nullopt;
-        }
+        if (letter == 'h') print_help(default_socket);
+        if (letter == 'V') std::puts("ibx_proxyd " IBX_VERSION);
+        if (letter == 'h' || letter == 'V') return std::nullopt;
         try {
             apply(options, letter, optarg);
         } catch (const Failure& failure) {

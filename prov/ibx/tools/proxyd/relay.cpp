@@ -3,7 +3,6 @@
 #include "link/verbs/relaying.h"
 #include "link/verbs/wire.h"
 #include "support/failure.h"
-#include "support/log.h"
 
 namespace ibx::proxyd {
 namespace {
@@ -31,17 +30,28 @@ size_t in_whole_packets(size_t max_frame) {
 
 Relay::Relay(ConnectionHandle client) : client_(std::move(client)) { client_->owner = this; }
 
+Relay& Relay::add_to(std::list<Relay>& home, ConnectionHandle client) {
+    const auto place = home.emplace(home.end(), std::move(client));
+    place->home_ = &home;
+    place->place_ = place;
+    return *place;
+}
+
 void Relay::join(std::shared_ptr<Adapter> adapter, ConnectionHandle peer) {
     adapter_ = std::move(adapter);
     peer_ = std::move(peer);
     peer_->owner = this;
 }
 
-bool Relay::on_event(const LinkEvent& event) noexcept {
+bool Relay::on_event(const LinkEvent& event, RationedLog& log) noexcept {
     try {
-        event.connection == client_.get() ? on_client_event(event) : on_peer_event(event);
+        if (event.connection == client_.get()) {
+            on_client_event(event);
+        } else {
+            on_peer_event(event);
+        }
     } catch (const std::exception& caught) {
-        log::error("closed a client's connection: ", caught.what());
+        log.error("closed a client's connection: ", caught.what());
         client_.reset();
         peer_.reset();
     }
@@ -54,14 +64,14 @@ bool Relay::unsettled() const {
     return to_client_.empty() && !to_peer_.empty() && to_peer_.front().type == Record::Type::flush;
 }
 
-bool Relay::settle(TimePoint now) noexcept {
+bool Relay::settle() noexcept {
     try {
         forward_waiting();
     } catch (const std::bad_alloc&) {
         peer_.reset();
     }
     if (!client_ && peer_ &&
-        (max_frame_ == 0 || now >= linger_until_ || (to_peer_.empty() && peer_->drained()))) {
+        (max_frame_ == 0 || linger_->expired() || (to_peer_.empty() && peer_->drained()))) {
         peer_.reset();
     }
     if (!peer_) adapter_.reset();
@@ -75,7 +85,7 @@ void Relay::on_client_event(const LinkEvent& event) {
     if (client_->fault.code == EPROTO) fail(EPROTO, client_->fault.reason);
     client_.reset();
     to_client_.clear();
-    linger_until_ = now() + kLinger;
+    linger_.emplace(kLinger);
     forward_waiting();
 }
 

@@ -1,9 +1,12 @@
 #pragma once
 
 #include <deque>
+#include <list>
 
 #include "adapters.h"
 #include "link/proxy/wire.h"
+#include "support/countdown.h"
+#include "support/rationed_log.h"
 
 namespace ibx::proxyd {
 
@@ -11,18 +14,21 @@ namespace ibx::proxyd {
 // while that side has no room does it wait here, and then its sender is held back.
 class Relay : public Hook<> {
 public:
-    // One of the next two calls follows at once.
     explicit Relay(ConnectionHandle client);
+
+    // Makes one in `home`. One of the next two calls follows at once.
+    static Relay& add_to(std::list<Relay>& home, ConnectionHandle client);
     void join(std::shared_ptr<Adapter> adapter, ConnectionHandle peer);
     void end_peer(int error, std::string_view reason, Bytes greeting = {});
 
     // Whether the relay now needs settle().
-    bool on_event(const LinkEvent& event) noexcept;
+    bool on_event(const LinkEvent& event, RationedLog& log) noexcept;
 
     // Does what no event will prompt. False once there is nothing more of that kind.
-    bool settle(TimePoint now) noexcept;
+    bool settle() noexcept;
 
     bool finished() const { return !client_ && !adapter_; }
+    void destroy() noexcept { home_->erase(place_); }
 
 private:
     using Record = proxy::Record;
@@ -51,7 +57,9 @@ private:
     unsigned held_ = 0;      // requests whose completion the client has not been told
     unsigned completed_ = 0; // of those, the ones that have left
     size_t unrung_bytes_ = 0;
-    TimePoint linger_until_ = kNever;
+    std::optional<Countdown> linger_;
+    std::list<Relay>* home_ = nullptr;
+    std::list<Relay>::iterator place_;
 };
 
 } // namespace ibx::proxyd

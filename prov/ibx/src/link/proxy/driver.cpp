@@ -1,56 +1,75 @@
 #include "link/proxy/daemon_socket.h"
 #include "link/proxy/proxy_link.h"
+#include "link/shm/complaints.h"
 #include "support/log.h"
 
 namespace ibx::proxy {
 namespace {
 
-// The daemon listens for as long as the socket is open.
+// Its requests share its socket, since they may outlive it.
 class ProxyListener final : public Listener {
 public:
-    ProxyListener(const Address& wanted, const Settings& settings)
+    ProxyListener(Grant grant, const Settings& settings)
         : daemon_(daemon_name(settings)),
-          socket_(dial_daemon(settings)),
-          address_(decode(
-              ask(socket_, {.kind = Order::Kind::listen, .local = shm::encode(wanted)}, settings).address)) {
-        watched_.add(socket_.fd());
+          socket_(std::make_shared<shm::Socket>(std::move(grant.socket))),
+          address_(decode(grant.reply.address)) {}
+    ~ProxyListener() override {
+        send_follow_up(*socket_, {.kind = Order::Kind::unlisten, .call = last_call_});
     }
 
     Address address() const override { return address_; }
-    int fd() const override { return watched_.fd(); }
+    int fd() const override { return socket_->fd(); }
+
+    void watch(const FdSet& watcher, void* note) override {
+        watcher_ = &watcher;
+        watcher.add(fd(), note);
+    }
 
     std::unique_ptr<Request> next() noexcept override try {
         Call call;
-        auto received = socket_ ? socket_.receive(std::as_writable_bytes(std::span(&call, 1))) : std::nullopt;
+        const auto received = daemon_has_gone_ ? std::nullopt : socket_->receive(writable_bytes_of(call));
         if (!received) return nullptr;
-        if (received->size == sizeof call && received->fds[0]) {
-            return std::make_unique<ProxyRequest>(shm::Socket(std::move(received->fds[0])), call);
-        }
-        log::error(daemon_, " has gone, so peers cannot reach ", address_,
-                   "; restart it and open a new endpoint");
-        watched_.remove(socket_.fd());
-        socket_ = {};
-        return nullptr;
-    } catch (const std::exception& caught) {
-        log::error("dropped a connection to ", address_, ": ", caught.what());
-        return nullptr;
+        if (received->size != sizeof call) return lose_daemon();
+        last_call_ = call.id;
+        return request_for(call);
+    } catch (const std::exception&) {
+        return lose_daemon();
     }
 
 private:
+    std::unique_ptr<Request> request_for(const Call& call) noexcept try {
+        return std::make_unique<ProxyRequest>(socket_, call);
+    } catch (const std::bad_alloc& caught) {
+        ProxyRequest(socket_, call).reject({});
+        complaints_.about(address_, caught);
+        return nullptr;
+    }
+
+    std::nullptr_t lose_daemon() noexcept {
+        log::error(daemon_, " has gone, so peers cannot reach ", address_,
+                   "; restart it and open a new endpoint");
+        daemon_has_gone_ = true;
+        if (watcher_) watcher_->remove(fd());
+        return nullptr;
+    }
+
     std::string daemon_;
-    shm::Socket socket_;
+    std::shared_ptr<const shm::Socket> socket_;
     Address address_;
-    FdSet watched_;
+    const FdSet* watcher_ = nullptr;
+    uint64_t last_call_ = 0;
+    bool daemon_has_gone_ = false;
+    shm::Complaints complaints_;
 };
 
 class ProxyDriver final : public Driver {
 public:
     std::vector<Port> ports(const Settings& settings) const override {
-        const shm::Socket socket = dial_daemon(settings);
-        std::vector<Port> ports(ask(socket, {.kind = Order::Kind::ports}, settings).port_count);
+        const Grant grant = ask({.kind = Order::Kind::ports}, settings);
+        std::vector<Port> ports(grant.reply.port_count);
         for (Port& port : ports) {
             PortRecord record;
-            await_packet(socket, std::as_writable_bytes(std::span(&record, 1)), settings);
+            await_packet(grant.socket, writable_bytes_of(record), settings);
             port = record.port();
         }
         return ports;
@@ -61,7 +80,8 @@ public:
     }
 
     std::unique_ptr<Listener> listen(const Address& address, const Settings& settings) const override {
-        return std::make_unique<ProxyListener>(address, settings);
+        return std::make_unique<ProxyListener>(
+            ask({.kind = Order::Kind::listen, .local = shm::encode(address)}, settings), settings);
     }
 };
 

@@ -1,9 +1,5 @@
 #include "link/proxy/proxy_link.h"
 
-#include <sys/epoll.h>
-
-#include <list>
-
 #include "link/proxy/daemon_socket.h"
 #include "link/shm/shm_link.h"
 #include "support/failure.h"
@@ -31,6 +27,9 @@ private:
     size_t count_ = 0;
 };
 
+class ProxyConnection;
+struct Owned;
+
 // What the connections of one link share.
 struct Commons {
     explicit Commons(const Settings& link_settings)
@@ -40,16 +39,19 @@ struct Commons {
 
     const Settings settings;
     shm::ShmLink rings;
-    FdSet service_set;       // with the sockets that await a reply
-    bool has_chores = false; // a connection has closed, or has failed before it had rings
+    FdSet service_set; // with the sockets that await a reply
+    List<ProxyConnection, Owned> open;
+    List<ProxyConnection, Owned> closed; // the next poll frees them
+    List<ProxyConnection> unordered;     // the daemon's backlog was full
+    List<ProxyConnection> failed;        // before they had rings, so no event of those will say it
 };
 
-class ProxyConnection final : public Connection {
+class ProxyConnection final : public Connection, public Hook<>, public Hook<Owned> {
 public:
-    ProxyConnection(Commons& link, shm::Socket ordered, const Address& local, const Address& remote)
-        : link_(link), awaiting_reply_(std::move(ordered)), local_(local), remote_(remote) {
-        link_.service_set.add(awaiting_reply_.fd(), this);
+    ProxyConnection(Commons& link, const Order& order, std::unique_ptr<Request> request)
+        : link_(link), order_(order), request_(std::move(request)), local_(decode(order.local)) {
         traits = {.kind = LinkKind::proxy, .confirmation = Confirmation::never, .eager_limit = kEagerLimit};
+        link.open.push_back(*this);
     }
 
     std::byte* reserve(size_t size) noexcept override {
@@ -78,7 +80,10 @@ public:
         stop_awaiting_reply();
         rings_.reset();
         owner = nullptr;
-        closed_ = link_.has_chores = true;
+        request_.reset();
+        Hook<>::unlink();
+        link_.open.remove(*this);
+        link_.closed.push_back(*this);
     }
 
     Bytes greeting() const override { return greeting_.bytes(); }
@@ -87,17 +92,30 @@ public:
         return rings_ ? concat("daemon_room=", room_, " ", rings_->describe()) : "state=ordered";
     }
 
-    bool closed() const { return closed_; }
+    // False if it has to wait, at the front of `unordered`.
+    bool order() noexcept try {
+        awaiting_reply_ = place_order(order_, link_.settings);
+        if (!awaiting_reply_) {
+            link_.unordered.push_front(*this);
+            return false;
+        }
+        link_.service_set.add(awaiting_reply_.fd(), this);
+        return true;
+    } catch (const std::exception& caught) {
+        fail_without_rings(caught);
+        return true;
+    }
 
     void hear_reply() noexcept try {
+        Reply reply;
+        if (!take_packet(awaiting_reply_, writable_bytes_of(reply), link_.settings)) return;
         shm::Socket socket = stop_awaiting_reply();
-        await_reply(socket, link_.settings);
-        rings_ = link_.rings.connect_over(std::move(socket), local_, remote_, {});
+        if (!is_granted(reply, link_.settings)) return link_.unordered.push_back(*this);
+        if (request_) static_cast<ProxyRequest&>(*request_).listening.reset();
+        rings_ = link_.rings.connect_over(std::move(socket), local_, decode(order_.remote), {});
         rings_->owner = this;
     } catch (const std::exception& caught) {
-        set_fault(code_of(caught), caught.what());
-        link_.has_chores = true;
-        link_.rings.wake();
+        fail_without_rings(caught);
     }
 
     void report_fault(Events& events) noexcept {
@@ -118,6 +136,13 @@ public:
     }
 
 private:
+    void fail_without_rings(const std::exception& cause) noexcept {
+        stop_awaiting_reply();
+        set_fault(code_of(cause), cause.what());
+        link_.failed.push_back(*this);
+        link_.rings.wake();
+    }
+
     shm::Socket stop_awaiting_reply() noexcept {
         if (awaiting_reply_) link_.service_set.remove(awaiting_reply_.fd());
         return std::move(awaiting_reply_);
@@ -169,8 +194,11 @@ private:
         events.add(*this, Kind::up);
     }
 
-    // The daemon says why a peer's connection ended before it closes the rings, so this is its own doing.
+    // The daemon says why a peer's connection ended before it closes the rings, so a hang-up is its own
+    // doing.
     [[noreturn]] void on_rings_down() const {
+        const Fault& cause = rings_->fault;
+        if (cause.code != FI_ECONNRESET && cause.code != FI_ECONNREFUSED) fail(cause.code, cause.reason);
         fail(FI_ECONNABORTED, daemon_name(link_.settings),
              " has gone or has dropped the connection; see its log");
     }
@@ -181,6 +209,8 @@ private:
     }
 
     Commons& link_;
+    const Order order_;
+    std::unique_ptr<Request> request_; // which the order accepts
     shm::Socket awaiting_reply_;
     ConnectionHandle rings_; // once the daemon has granted the order
     unsigned room_ = 0;      // in the daemon, for requests
@@ -188,10 +218,8 @@ private:
     bool refused_ = false;
     bool unflushed_ = false;
     bool down_ = false;
-    bool closed_ = false;
     Greeting greeting_;
     Address local_;
-    Address remote_;
 };
 
 class ProxyLink final : public Link {
@@ -199,18 +227,25 @@ public:
     ProxyLink(const Port& port, const Settings& settings)
         : device_(port.device), port_number_(port.number), commons_(settings) {}
 
+    ~ProxyLink() override {
+        for (ProxyConnection& connection : commons_.open) connection.close();
+        free_closed();
+    }
+
     ConnectionHandle connect(const Address& local, const Address& remote, Bytes greeting) override {
-        return relay(dial_daemon(commons_.settings), Order::Kind::connect, local, remote, greeting);
+        return relay(order_for(Order::Kind::connect, local, remote, greeting), nullptr);
     }
 
     ConnectionHandle accept(std::unique_ptr<Request> request, Bytes greeting) override {
-        return relay(std::move(static_cast<ProxyRequest&>(*request).socket), Order::Kind::accept,
-                     request->local_address(), request->remote_address(), greeting);
+        Order order =
+            order_for(Order::Kind::accept, request->local_address(), request->remote_address(), greeting);
+        order.call = static_cast<ProxyRequest&>(*request).call.id;
+        return relay(order, std::move(request));
     }
 
     std::span<const LinkEvent> poll() noexcept override {
         events_.clear();
-        if (commons_.has_chores) [[unlikely]]
+        if (!commons_.closed.empty() || !commons_.failed.empty()) [[unlikely]]
             do_chores();
         // An empty batch must mean that nothing is waiting, also after one that held only completions.
         while (events_.all().empty()) {
@@ -226,43 +261,45 @@ public:
     int wake_fd() const override { return commons_.rings.wake_fd(); }
 
     TimePoint service(TimePoint now) noexcept override {
-        std::array<epoll_event, 64> ready;
-        const int count = epoll_wait(service_fd(), ready.data(), ready.size(), 0);
-        for (const epoll_event& event : std::span(ready).first(std::max(count, 0))) {
-            if (event.data.ptr) static_cast<ProxyConnection*>(event.data.ptr)->hear_reply();
-        }
-        return commons_.rings.service(now);
+        commons_.service_set.for_each_ready([](void* connection) {
+            if (connection) static_cast<ProxyConnection*>(connection)->hear_reply();
+        });
+        while (!commons_.unordered.empty() && commons_.unordered.pop_front().order()) continue;
+        return std::min(commons_.rings.service(now),
+                        commons_.unordered.empty() ? kNever : now + kRedialInterval);
     }
 
     int service_fd() const override { return commons_.service_set.fd(); }
     void report(Statistics&) const override {}
 
 private:
-    ConnectionHandle relay(shm::Socket socket, Order::Kind kind, const Address& local, const Address& remote,
-                           Bytes greeting) {
-        const Order order{.kind = kind,
-                          .port_number = port_number_,
-                          .device = device_,
-                          .local = shm::encode(local),
-                          .remote = shm::encode(remote),
-                          .greeting = Greeting(greeting)};
-        send_order(socket, order);
-        return ConnectionHandle(&connections_.emplace_back(commons_, std::move(socket), local, remote));
+    Order order_for(Order::Kind kind, const Address& local, const Address& remote, Bytes greeting) const {
+        return {.kind = kind,
+                .port_number = port_number_,
+                .device = device_,
+                .local = shm::encode(local),
+                .remote = shm::encode(remote),
+                .greeting = Greeting(greeting)};
+    }
+
+    ConnectionHandle relay(const Order& order, std::unique_ptr<Request> request) {
+        auto* connection = new ProxyConnection(commons_, order, std::move(request));
+        connection->order();
+        return ConnectionHandle(connection);
     }
 
     [[gnu::noinline]] void do_chores() noexcept {
-        connections_.remove_if([](const ProxyConnection& each) { return each.closed(); });
-        for (ProxyConnection& connection : connections_) {
-            if (events_.full()) return;
-            connection.report_fault(events_);
-        }
-        commons_.has_chores = false;
+        free_closed();
+        while (!commons_.failed.empty() && !events_.full()) commons_.failed.pop_front().report_fault(events_);
+    }
+
+    void free_closed() noexcept {
+        for (const ProxyConnection& connection : commons_.closed) delete &connection;
     }
 
     const DeviceName device_;
     const uint8_t port_number_;
     Commons commons_;
-    std::list<ProxyConnection> connections_;
     Events events_;
 };
 

@@ -20,14 +20,15 @@ Order Order::parse(Bytes packet) {
     }
 
     const auto order = read_exactly<Order>(packet);
-    if (order.kind < Kind::ports || order.kind > Kind::reject) malformed("an order is unknown");
+    if (order.kind < Kind::ports || order.kind > Kind::unlisten) malformed("an order is unknown");
     if (!order.device.sound() || !order.greeting.sound()) malformed("an order's field is too long");
     const bool needs_local = order.kind == Kind::listen || order.kind == Kind::connect;
     if ((needs_local && !decode(order.local).valid()) ||
         (order.kind == Kind::connect && !decode(order.remote).valid())) {
         malformed("an order lacks an address");
     }
-    if (order.kind >= Kind::connect && order.greeting.size == 0) malformed("an order lacks a greeting");
+    const bool opens = order.kind == Kind::connect || order.kind == Kind::accept;
+    if (opens && order.greeting.size == 0) malformed("an order lacks a greeting");
     return order;
 }
 

@@ -11,7 +11,7 @@
 // little-endian, and name no memory: the daemon never posts a client's address or key.
 namespace ibx::proxy {
 
-constexpr uint16_t kVersion = 2;
+constexpr uint16_t kVersion = 3;
 
 // The most requests of one connection that the daemon holds. Completions give the room back.
 constexpr unsigned kWindow = 32;
@@ -37,25 +37,27 @@ using DeviceName = Field<62>;
 using TransportName = Field<14>;
 using Reason = Field<230>;
 
-// The client's first packet on each socket.
+// The client's first packet on each socket. On one that listens, `reject` and `unlisten` may follow.
 struct Order {
-    enum class Kind : uint8_t { ports = 1, listen, connect, accept, reject };
+    enum class Kind : uint8_t { ports = 1, listen, connect, accept, reject, unlisten };
     static constexpr std::array<char, 4> kMagic{'i', 'b', 'x', 'p'};
 
     std::array<char, 4> magic = kMagic;
     uint16_t version = kVersion;
     Kind kind;
     uint8_t port_number = 0;
+    uint64_t call = 0; // the one to answer, or for `unlisten` the last that the client has read
     DeviceName device;
     shm::WireAddress local{};
     shm::WireAddress remote{};
     Greeting greeting;
+    uint32_t reserved = 0;
 
     // Throws Failure unless the packet is a whole and sound order.
     static Order parse(Bytes packet);
 };
 
-// The daemon's answer to every order but `reject`. If `connect` or `accept` is granted, the shm link's
+// The daemon's answer to the first order on a socket. If `connect` or `accept` is granted, the shm link's
 // handshake follows.
 struct Reply {
     uint16_t error;      // an FI_E… code, or 0
@@ -81,11 +83,13 @@ struct PortRecord {
     Port port() const;
 };
 
-// A peer's request, sent to the socket that listens. It brings a new socket, on which to answer it.
+// A peer's request, sent to the socket that listens. The daemon holds it until an order answers it.
 struct Call {
+    uint64_t id; // counted on from a random number
     shm::WireAddress local;
     shm::WireAddress remote;
     Greeting greeting;
+    uint32_t reserved = 0;
 };
 
 // Opens each entry of the rings.
@@ -121,11 +125,12 @@ struct Down {
     Reason reason;
 };
 
-static_assert(sizeof(Order) == 164 && sizeof(Reply) == 256 && sizeof(PortRecord) == 256 &&
-              sizeof(Call) == 92);
+static_assert(sizeof(Order) == 176 && sizeof(Reply) == 256 && sizeof(PortRecord) == 256 &&
+              sizeof(Call) == 104);
 static_assert(sizeof(Record) == 8 && sizeof(Up) == 80 && sizeof(Down) == 286);
 
 Bytes bytes_of(const auto& value) { return std::as_bytes(std::span(&value, 1)); }
+std::span<std::byte> writable_bytes_of(auto& value) { return std::as_writable_bytes(std::span(&value, 1)); }
 
 [[noreturn]] void malformed(const char* what);
 

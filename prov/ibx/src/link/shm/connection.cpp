@@ -1,6 +1,6 @@
 #include "link/shm/connection.h"
 
-#include <sys/epoll.h>
+#include <poll.h>
 #include <sys/syscall.h>
 #include <unistd.h>
 
@@ -8,91 +8,8 @@
 #include "support/failure.h"
 
 namespace ibx::shm {
-namespace {
-
-// docs/links-shm.md has the measurements behind these.
-constexpr size_t kStreamFrame = 16 << 10;
-constexpr size_t kEagerLimit = 256 << 10;
-constexpr size_t kEagerLimitBelowDirect = 12 << 10;
-
-Lane& lane_read_by(Side side, const Mapping& segment) {
-    return *reinterpret_cast<Lane*>(segment.data() + lane_offset(side));
-}
-
-} // namespace
-
-ShmConnection::ShmConnection(ShmLink& link, Side side, Mapping segment, const Address& local, uint8_t group)
-    : segment_(std::move(segment)),
-      reader_(lane_read_by(side, segment_)),
-      writer_(lane_read_by(other(side), segment_), link.bulk_budget()),
-      link_(link),
-      batch_(link.batch()),
-      copier_(lane_read_by(other(side), segment_).ring.beacon),
-      group_(group),
-      local_(local) {
-    link.placement().bind(&lane_read_by(side, segment_), sizeof(Lane));
-    traits = {.kind = link.kind(),
-              .confirmation = Confirmation::at_commit,
-              .has_descriptors = link.kind() == LinkKind::shm,
-              .max_frame = kMaxFrame,
-              .stream_frame = kStreamFrame,
-              .eager_limit = kEagerLimit,
-              .direct_limit = SIZE_MAX};
-}
 
 ShmConnection::~ShmConnection() { disconnect(); }
-
-void ShmConnection::attach(Socket socket) {
-    socket_ = std::move(socket);
-    link_.service_set().add(socket_.fd(), this);
-
-    // The pid is 0 if the peer lies in another pid namespace. Then the socket alone shows its end.
-    const pid_t pid = socket_.peer().pid;
-    if (pid != 0) peer_process_ = UniqueFd(static_cast<int>(syscall(SYS_pidfd_open, pid, 0)));
-    if (peer_process_) link_.service_set().add(peer_process_.get(), this);
-}
-
-void ShmConnection::come_up(ReceivedHandshake& peer) {
-    // From here on a packet is a nudge, which is for the sleeper and not for service().
-    epoll_event hang_up{.events = EPOLLRDHUP, .data = {.ptr = this}};
-    checked(epoll_ctl(link_.service_fd(), EPOLL_CTL_MOD, socket_.fd(), &hang_up), "watching a socket");
-    link_.wake_set().add(socket_.fd(), this);
-
-    peer_doorbell_ = std::move(peer.doorbell);
-    peer_group_ = peer.group;
-    writer_.set_window(std::min(peer.window, link_.window()));
-    if (traits.has_descriptors) direct_.set_peer(socket_.peer().pid, peer.canary);
-    choose_limits();
-    state_ = State::open;
-    up_is_owed_ = true;
-    add_chore();
-}
-
-void ShmConnection::choose_limits() {
-    if (direct_copies_pay() && direct_.try_permission()) {
-        traits.eager_limit = kEagerLimitBelowDirect;
-        traits.direct_limit = 0;
-    }
-    traits.can_read = direct_.permitted();
-}
-
-void ShmConnection::on_socket_event() noexcept {
-    if (state_ != State::dialled) return peer_left();
-    try {
-        hear_reply();
-    } catch (const std::exception& caught) {
-        break_off(code_of(caught), caught.what());
-    }
-}
-
-void ShmConnection::hear_reply() {
-    std::optional<ReceivedHandshake> reply = receive_handshake(socket_);
-    if (!reply) fail(FI_ECONNREFUSED, "the peer exited during the handshake");
-    if (reply->kind == Handshake::Kind::connect) fail(EPROTO, "the peer answered a request with a request");
-    greeting_ = std::move(reply->greeting);
-    if (reply->kind == Handshake::Kind::reject) fail(FI_ECONNREFUSED, "the peer rejected the connection");
-    come_up(*reply);
-}
 
 std::byte* ShmConnection::reserve(size_t size) noexcept {
     std::byte* frame =
@@ -134,7 +51,7 @@ bool ShmConnection::send(ShortFrame& frame) noexcept {
 }
 
 [[gnu::noinline]] void ShmConnection::ring_peer() noexcept {
-    const uint32_t sleep = peer_doorbell_.ring(peer_group_);
+    const uint32_t sleep = peer_doorbell_.ring(peer_button_);
     if (sleep != 0 && std::exchange(peer_last_sleep_, sleep) != sleep) socket_.nudge();
 }
 
@@ -174,7 +91,11 @@ LinkEvent* ShmConnection::advance_transfers(LinkEvent* events) noexcept {
     return events;
 }
 
-LinkEvent* ShmConnection::report_corruption(LinkEvent* events) noexcept {
+LinkEvent* ShmConnection::on_odd_slot(LinkEvent* events) noexcept {
+    if (!in_daemon() && reader_.free_bulk_if_asked()) {
+        link_.wake(); // the batch may be empty, yet nobody may sleep
+        return events;
+    }
     break_off(EPROTO, "the peer's ring holds a malformed frame header");
     state_ = State::down;
     return add(events, LinkEvent::Kind::down);
@@ -193,8 +114,29 @@ bool ShmConnection::has_work() const noexcept {
            (writer_.wants_room() && writer_.room_came());
 }
 
+void ShmConnection::discard_nudges() noexcept try {
+    socket_.discard_nudges();
+} catch (const std::exception& caught) {
+    break_off(code_of(caught), caught.what());
+}
+
+// A child that ran no fork handler can keep a dead peer's socket open.
+void ShmConnection::check_peer_process() noexcept {
+    if (peer_pid_ == 0) return;
+    const int opened = static_cast<int>(syscall(SYS_pidfd_open, peer_pid_, 0));
+    const bool reaped = opened < 0 && errno == ESRCH;
+    const UniqueFd process(opened);
+    pollfd exit{.fd = opened, .events = POLLIN};
+    if (reaped || ::poll(&exit, 1, 0) > 0) peer_left();
+}
+
+// Freeing pages takes the file's lock, which the peer can hold for good, in a write that waits for a page.
+// So the daemon leaves that to its client.
 void ShmConnection::trim() noexcept {
-    if (state_ == State::open && refresh_writer()) writer_.trim();
+    if (state_ != State::open || !refresh_writer() || !writer_.has_idle_bulk()) return;
+    if (!in_daemon()) return writer_.free_bulk();
+    writer_.ask_reader_to_free_bulk();
+    if (writer_.reader_attention() == Attention::parked) ring_peer();
 }
 
 void ShmConnection::set_parked(bool parked) noexcept {
@@ -237,10 +179,10 @@ void ShmConnection::disconnect() noexcept {
     writer_.set_window(0);
     link_.service_set().remove(socket_.fd());
     link_.wake_set().remove(socket_.fd());
-    if (peer_process_) link_.service_set().remove(peer_process_.get());
-    socket_.hang_up();
+    if (side_ == Side::connector && state_ <= State::accepted) link_.invitations().finish(*this);
+    ConnectionQueue::remove(*this);
+    if (in_daemon() && state_ == State::mapped) link_.keep_while_unread(std::move(socket_));
     socket_ = {};
-    peer_process_ = {};
 }
 
 void ShmConnection::add_chore() noexcept {
@@ -249,7 +191,8 @@ void ShmConnection::add_chore() noexcept {
 }
 
 std::string ShmConnection::describe() const {
-    constexpr const char* kStates[] = {"dialled", "open", "draining", "failing", "down"};
+    constexpr const char* kStates[] = {"dialled", "accepted", "invited", "withdrawn", "mapped",
+                                       "open",    "draining", "failing", "down"};
     return concat("state=", kStates[static_cast<size_t>(state_)], " parked=", parked_,
                   " window=", writer_.window(), " in_flight=", writer_.in_flight(),
                   " wants_room=", writer_.wants_room(), " bulk_width=", writer_.bulk_width(),

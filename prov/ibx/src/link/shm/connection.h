@@ -4,12 +4,14 @@
 #include "link/shm/direct_copier.h"
 #include "link/shm/handshake.h"
 #include "link/shm/ring.h"
+#include "support/countdown.h"
 
 namespace ibx::shm {
 
 class ShmLink;
-struct InGroup;
 struct Polled;
+struct Parked;
+struct Queued;
 
 constexpr size_t kFramesPerPoll = 32;
 constexpr size_t kEventsPerPoll = kFramesPerPoll + DirectCopier::kMostPerPiece + 3; // of one connection
@@ -25,14 +27,15 @@ struct Batch {
 };
 
 // One pair of lanes, with the socket that set it up, wakes it and shows the peer's end.
-class ShmConnection final : public Connection, public Hook<InGroup>, public Hook<Polled> {
+class ShmConnection final : public Connection, public Hook<Polled>, public Hook<Parked>, public Hook<Queued> {
 public:
-    ShmConnection(ShmLink& link, Side side, Mapping segment, const Address& local, uint8_t group);
+    // `number` is its place in the link's table, and so its button on the doorbell.
+    ShmConnection(ShmLink& link, Side side, const Address& local, size_t number);
     ~ShmConnection();
 
-    // Setting up. The first two throw Failure.
-    void attach(Socket socket);
-    void come_up(ReceivedHandshake& peer);
+    // Sends the connect or the accept. Throws Failure.
+    void begin(Socket socket, const Handshake& first);
+    void tell(Handshake::Kind kind) noexcept;
     void break_off(int code, std::string_view reason) noexcept;
 
     std::byte* reserve(size_t size) noexcept override;
@@ -63,6 +66,8 @@ public:
     bool quiet() const noexcept { return reader_.empty() && !reader_.holds_frames() && !has_chores_; }
     bool has_work() const noexcept;
     void on_socket_event() noexcept;
+    void discard_nudges() noexcept;
+    void check_peer_process() noexcept;
     void trim() noexcept;
 
     // The peer rings the doorbell only for a parked connection. Any other must be polled.
@@ -72,12 +77,23 @@ public:
     // How many calls in a row have found that nothing happened since the one before.
     unsigned count_idle_round() noexcept;
 
-    const Socket& socket() const { return socket_; }
-    uint8_t group() const { return group_; }
+    size_t number() const { return number_; }
 
 private:
-    // `draining` still delivers the frames that have arrived, and `failing` does not.
-    enum class State : uint8_t { dialled, open, draining, failing, down };
+    enum class State : uint8_t {
+        dialled,   // the connector awaits the accept
+        accepted,  // the memory has yet to be asked for, or to come
+        invited,   // the acceptor owes the memory
+        withdrawn, // the acceptor owes a `ready`
+        mapped,    // the connector owes its doorbell, or the acceptor awaits it
+        open,
+        draining, // still delivers the frames that have arrived
+        failing,  // does not
+        down,
+    };
+
+    // ibx_proxyd's side, whose peer may be another user's process.
+    bool in_daemon() const { return traits.kind == LinkKind::proxy && side_ == Side::acceptor; }
 
     [[gnu::always_inline]] LinkEvent* take_frames(LinkEvent* events, bool has_waited) noexcept {
         if (reader_.empty()) return events;
@@ -88,7 +104,7 @@ private:
         size_t bytes = 0;
         do {
             if (!reader_.take(events->frame, events->size, batch_.spare_for(events))) [[unlikely]]
-                return report_corruption(events);
+                return on_odd_slot(events);
             events->connection = this;
             events->kind = LinkEvent::Kind::frame;
             bytes += events++->size;
@@ -102,41 +118,65 @@ private:
     }
 
     LinkEvent* poll_with_chores(LinkEvent* events) noexcept;
-    LinkEvent* report_corruption(LinkEvent* events) noexcept;
+    LinkEvent* on_odd_slot(LinkEvent* events) noexcept;
     LinkEvent* advance_transfers(LinkEvent* events) noexcept;
     LinkEvent* add(LinkEvent* events, LinkEvent::Kind kind) noexcept;
     std::byte* reserve_slowly(size_t size) noexcept;
     bool refresh_writer() noexcept;
     void ring_peer() noexcept;
-    void choose_limits();
-    void hear_reply();
     void peer_left() noexcept;
     void end(State state, int code, std::string_view reason) noexcept;
     void disconnect() noexcept;
     void add_chore() noexcept;
+
+    // Setting up. All but the last throw Failure.
+    bool hear_peer();
+    bool hear_acceptor(ReceivedHandshake& packet);
+    bool hear_connector(ReceivedHandshake& packet);
+    void answer_peer();
+    void send_memory();
+    void send_doorbell();
+    Handshake description(Handshake::Kind kind) const;
+    void use_segment(Mapping segment, uint32_t bulk_bytes);
+    void meet(ReceivedHandshake& peer);
+    void come_up();
+    void give_up(const std::exception& cause) noexcept;
 
     Mapping segment_;
     RingReader reader_;
     bool has_chores_ = true; // poll() has more to do than take frames
     bool parked_ = true;
     bool up_is_owed_ = false;
-    State state_ = State::dialled;
+    State state_;
     RingWriter writer_;
 
     ShmLink& link_;
     Batch& batch_;
-    Copier copier_;
+    Copier copier_{empty_ring.beacon};
     Socket socket_;
     DirectCopier direct_;
-    UniqueFd peer_process_;
+    pid_t peer_pid_ = 0; // stays 0 if the peer lies in another pid namespace
     Doorbell peer_doorbell_;
     uint32_t peer_last_sleep_ = 0;
-    uint8_t peer_group_ = 0;
-    uint8_t group_;
+    Doorbell::Button peer_button_{};
+    uint16_t peer_window_ = 0;
+    Side side_;
+    size_t number_;
     uint32_t slots_at_last_round_ = 0;
     unsigned idle_rounds_ = 0;
     Address local_;
     std::vector<std::byte> greeting_;
+    std::optional<Countdown> retrying_; // since the kernel first refused to pass its descriptors
 };
+
+// A connection waits in at most one of these, for the next step of its life.
+using ConnectionQueue = List<ShmConnection, Queued>;
+
+template <typename Tag>
+size_t length_of(const List<ShmConnection, Tag>& connections) {
+    size_t length = 0;
+    for ([[maybe_unused]] const ShmConnection& connection : connections) ++length;
+    return length;
+}
 
 } // namespace ibx::shm

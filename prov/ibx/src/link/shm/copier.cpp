@@ -49,7 +49,7 @@ void Copier::copy(std::byte* to, const std::byte* from, size_t size) noexcept {
 void Copier::probe() noexcept {
     const TimePoint start = now();
     const TimePoint before = now();
-    const uint32_t beacon = beacon_.load(std::memory_order_acquire);
+    const uint32_t beacon = beacon_->load(std::memory_order_acquire);
     const TimePoint after = now();
     const bool came_from_reader = std::exchange(last_beacon_, beacon) != beacon;
     if (came_from_reader) note_line_latency((after - before) - (before - start));

@@ -14,7 +14,7 @@ namespace ibx::shm {
 class Copier {
 public:
     // The reader changes `beacon` as it goes, and nothing else on this side loads it.
-    explicit Copier(const std::atomic<uint32_t>& beacon) : beacon_(beacon) {}
+    explicit Copier(const std::atomic<uint32_t>& beacon) : beacon_(&beacon) {}
 
     void copy(std::byte* to, const std::byte* from, size_t size) noexcept;
 
@@ -24,7 +24,7 @@ public:
 private:
     void probe() noexcept;
 
-    const std::atomic<uint32_t>& beacon_;
+    const std::atomic<uint32_t>* beacon_;
     uint32_t last_beacon_ = 0;
     uint32_t copies_ = 0;
     int votes_for_far_ = 0;

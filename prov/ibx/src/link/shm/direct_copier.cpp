@@ -12,7 +12,7 @@ constexpr uint64_t kPieceBytes = 512 << 10;
 
 static_assert(kMaxFragments <= DirectCopier::kMostPerPiece);
 
-uint64_t length_of(const Transfer& transfer) {
+uint64_t bytes_in(const Transfer& transfer) {
     uint64_t length = 0;
     for (const Fragment& fragment : std::span(transfer.local, transfer.local_count))
         length += fragment.length;
@@ -68,7 +68,7 @@ void DirectCopier::copy_piece() {
 Transfer* DirectCopier::take_finished() {
     if (!busy()) return nullptr;
     Transfer& transfer = queue_.front();
-    const uint64_t length = length_of(transfer);
+    const uint64_t length = bytes_in(transfer);
     if (error_ == 0 && copied_ < length) return nullptr;
     transfer.error = std::exchange(error_, 0);
     copied_ = transfer.error ? 0 : copied_ - length;

@@ -1,28 +1,52 @@
 #pragma once
 
+#include <algorithm>
 #include <atomic>
+#include <bit>
 #include <cstdint>
 
 #include "support/handles.h"
 
 namespace ibx::shm {
 
-// One word that a link shares with all its peers. In the low half they mark the groups of parked
-// connections that have news. The high half numbers the link's sleep, and is 0 while it is awake.
+// A page that a link shares with all its peers. In the low half of its first word they mark the groups of
+// parked connections that have news. The high half numbers the link's sleep, and is 0 while it is awake.
+// Each group has a bitmap that says which of its members rang, so a ring costs the same with any number of
+// connections. Member 0 is always looked at and sets no bit, so a link with few peers touches only one line.
 class Doorbell {
+public:
+    static constexpr unsigned kGroups = 32;
+    static constexpr unsigned kMembers = 15 * 64;
+    static constexpr unsigned kButtons = kGroups * kMembers;
+
+private:
     struct Shared {
         std::atomic<uint64_t> word;
+        alignas(128) std::atomic<uint64_t> members[kGroups][kMembers / 64];
     };
 
 public:
     static constexpr size_t kBytes = sizeof(Shared);
-    static constexpr unsigned kGroups = 32;
+
+    // What one connection's peer rings.
+    struct Button {
+        static Button number(size_t index) {
+            return {static_cast<uint8_t>(index % kGroups), static_cast<uint16_t>(index / kGroups % kMembers)};
+        }
+
+        uint8_t group;
+        uint16_t member;
+    };
 
     Doorbell() = default;
     explicit Doorbell(Mapping page) : page_(std::move(page)) {}
 
     // For peers. Gives the number of the sleep that the owner must be woken from.
-    uint32_t ring(unsigned group) const { return word().fetch_or(uint64_t{1} << group) >> kGroups; }
+    uint32_t ring(Button button) const {
+        if (button.member != 0)
+            shared().members[button.group][button.member / 64].fetch_or(uint64_t{1} << button.member % 64);
+        return word().fetch_or(uint64_t{1} << button.group) >> kGroups;
+    }
 
     bool rung() const { return (word().load(std::memory_order_relaxed) & kGroupBits) != 0; }
     uint32_t take_groups() const { return word().fetch_and(~kGroupBits); }
@@ -30,6 +54,21 @@ public:
         return word().exchange(uint64_t{sleep} << kGroups);
     }
     void end_sleep() const { word().fetch_and(kGroupBits); }
+
+    // Calls `visit` with the number of each button of `groups` that may have rung, of the first `in_use`.
+    void take_buttons(uint32_t groups, size_t in_use, auto visit) const {
+        const size_t words =
+            in_use <= kGroups ? 0 : (std::min<size_t>(in_use, kButtons) - 1) / kGroups / 64 + 1;
+        for (; groups != 0; groups &= groups - 1) {
+            const size_t group = std::countr_zero(groups);
+            visit(group);
+            for (size_t index = 0; index < words; ++index) {
+                std::atomic<uint64_t>& bitmap = shared().members[group][index];
+                for (uint64_t bits = bitmap.load() ? bitmap.exchange(0) : 0; bits != 0; bits &= bits - 1)
+                    visit((index * 64 + std::countr_zero(bits)) * kGroups + group);
+            }
+        }
+    }
 
 private:
     static constexpr uint64_t kGroupBits = UINT32_MAX;

@@ -1,6 +1,7 @@
 #include "link/shm/handshake.h"
 
 #include <algorithm>
+#include <bit>
 
 #include "link/shm/layout.h"
 #include "link/shm/sealed_memory.h"
@@ -17,27 +18,36 @@ struct Packet {
     uint16_t version;
     Handshake::Kind kind;
     uint8_t group;
+    uint16_t member;
     uint16_t window;
-    uint16_t greeting_size;
+    uint32_t bulk_bytes;
+    Canary canary;
     WireAddress source;
     WireAddress destination;
-    std::byte greeting[60];
-    Canary canary;
+    uint16_t greeting_size;
+    std::byte greeting[54];
 };
 static_assert(sizeof(Packet) == 128 && sizeof Packet::greeting >= kMaxGreeting);
 
-void check(const Packet& packet, size_t size) {
+bool has_doorbell(const Packet& packet) { return packet.kind >= Handshake::Kind::memory; }
+
+bool is_sound(const Packet& packet) {
     using enum Handshake::Kind;
+    const uint32_t bulk = packet.bulk_bytes;
+    return packet.kind >= connect && packet.kind <= doorbell && packet.greeting_size <= kMaxGreeting &&
+           packet.group < Doorbell::kGroups && packet.member < Doorbell::kMembers &&
+           (!has_doorbell(packet) || packet.window > 0) &&
+           (packet.kind != memory ||
+            (std::has_single_bit(bulk) && bulk >= kLeastBulkBytes && bulk <= kBulkBytes));
+}
+
+void check(const Packet& packet, size_t size) {
     if (packet.magic != kMagic) fail(EPROTO, "the peer does not speak ibx's shared-memory protocol");
     if (packet.version != kVersion) {
         fail(EPROTO, "the peer has version ", packet.version, " of the shared-memory layout, not ", kVersion,
              "; run the same release of ibx on both sides");
     }
-    const bool opens = packet.kind == connect || packet.kind == accept;
-    const bool sound = opens ? packet.group < Doorbell::kGroups && packet.window > 0 : packet.kind == reject;
-    if (!sound || size != sizeof packet || packet.greeting_size > kMaxGreeting) {
-        fail(EPROTO, "the peer's handshake is malformed");
-    }
+    if (size != sizeof packet || !is_sound(packet)) fail(EPROTO, "the peer's handshake is malformed");
 }
 
 } // namespace
@@ -48,11 +58,13 @@ bool send_handshake(const Socket& socket, const Handshake& handshake, std::span<
                   .version = kVersion,
                   .kind = handshake.kind,
                   .group = handshake.group,
+                  .member = handshake.member,
                   .window = handshake.window,
-                  .greeting_size = static_cast<uint16_t>(handshake.greeting.size()),
+                  .bulk_bytes = handshake.bulk_bytes,
+                  .canary = handshake.canary,
                   .source = encode(handshake.source),
                   .destination = encode(handshake.destination),
-                  .canary = handshake.canary};
+                  .greeting_size = static_cast<uint16_t>(handshake.greeting.size())};
     std::copy(handshake.greeting.begin(), handshake.greeting.end(), packet.greeting);
     return socket.send(std::as_bytes(std::span(&packet, 1)), fds);
 }
@@ -60,23 +72,24 @@ bool send_handshake(const Socket& socket, const Handshake& handshake, std::span<
 std::optional<ReceivedHandshake> receive_handshake(const Socket& socket) {
     Packet packet{};
     const std::optional<Socket::Received> received =
-        socket.receive(std::as_writable_bytes(std::span(&packet, 1)));
+        socket.receive(std::as_writable_bytes(std::span(&packet, 1)), Socket::kMaxFds);
     if (!received) return std::nullopt;
-    if (received->size == 0) fail(FI_ECONNREFUSED, "the peer closed the connection during the handshake");
+    if (received->ended) fail(FI_ECONNREFUSED, "the peer closed the connection during the handshake");
     check(packet, received->size);
 
     ReceivedHandshake handshake{{.kind = packet.kind,
-                                 .group = packet.group,
-                                 .window = packet.window,
-                                 .canary = packet.canary,
                                  .source = decode(packet.source),
                                  .destination = decode(packet.destination),
-                                 .greeting = {packet.greeting, packet.greeting + packet.greeting_size}}};
-    if (packet.kind != Handshake::Kind::reject) {
-        handshake.doorbell = Doorbell(map_sealed(received->fds[0], Doorbell::kBytes));
-    }
-    if (packet.kind == Handshake::Kind::connect)
-        handshake.segment = map_sealed(received->fds[1], kSegmentBytes);
+                                 .greeting = {packet.greeting, packet.greeting + packet.greeting_size},
+                                 .group = packet.group,
+                                 .member = packet.member,
+                                 .window = packet.window,
+                                 .bulk_bytes = packet.bulk_bytes,
+                                 .canary = packet.canary}};
+    if (has_doorbell(packet))
+        handshake.doorbell = Doorbell(map_sealed(received->fds[0].get(), Doorbell::kBytes));
+    if (packet.kind == Handshake::Kind::memory)
+        handshake.segment = map_sealed(received->fds[1].get(), segment_bytes(packet.bulk_bytes));
     return handshake;
 }
 

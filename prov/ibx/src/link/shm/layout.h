@@ -11,8 +11,11 @@ constexpr uint16_t kVersion = 3;
 
 constexpr size_t kCacheLine = 64;
 constexpr uint32_t kSlots = 123;
-constexpr size_t kBulkBytes = size_t{1} << 20;
 constexpr size_t kMaxFrame = size_t{32} << 10;
+
+// A bulk area is a power of two between these, and smaller only to fit a limit on file size.
+constexpr size_t kBulkBytes = size_t{1} << 20;
+constexpr size_t kLeastBulkBytes = 4 * kMaxFrame;
 
 // Rings and bulk areas are placed and freed by the page, and no kernel's pages are larger than this.
 constexpr size_t kRegionAlignment = size_t{64} << 10;
@@ -32,6 +35,9 @@ struct Slot {
 constexpr uint16_t kPaired = UINT16_MAX;
 constexpr size_t kMaxPairedFrame = 2 * sizeof Slot::frame;
 
+// In place of a frame's size: the reader is to free the pages of the bulk area.
+constexpr uint16_t kFreeBulk = UINT16_MAX;
+
 enum class Attention : uint32_t { parked, polling, closed };
 
 // All that one side reads. Processors fetch lines in pairs, so the words that change with every
@@ -45,21 +51,34 @@ struct Ring {
     alignas(kCacheLine) std::atomic<uint32_t> beacon;
 };
 
-struct Lane {
-    Ring ring;
-    std::byte unused[kRegionAlignment - sizeof ring];
-    std::byte bulk[kBulkBytes];
-};
-
 static_assert(sizeof(Slot) == kCacheLine && sizeof(Ring) == 8192);
 static_assert(std::atomic<SlotHeader>::is_always_lock_free);
 
 enum class Side : uint8_t { connector, acceptor };
 
-// A segment holds the lane that the connector reads, then the one that the acceptor reads.
-constexpr size_t kSegmentBytes = 2 * sizeof(Lane);
-
-constexpr size_t lane_offset(Side reader) { return reader == Side::connector ? 0 : sizeof(Lane); }
 constexpr Side other(Side side) { return side == Side::connector ? Side::acceptor : Side::connector; }
+
+// A lane is a ring and a bulk area. A segment holds the lane that the connector reads, then the other.
+constexpr size_t lane_bytes(size_t bulk_bytes) { return kRegionAlignment + bulk_bytes; }
+constexpr size_t segment_bytes(size_t bulk_bytes) { return 2 * lane_bytes(bulk_bytes); }
+constexpr size_t kSegmentBytes = segment_bytes(kBulkBytes);
+
+constexpr size_t lane_offset(Side reader, size_t bulk_bytes = kBulkBytes) {
+    return reader == Side::connector ? 0 : lane_bytes(bulk_bytes);
+}
+
+// Stands in for a connection's rings until it has them, so that no fast path need ask. It is never written.
+inline constinit Ring empty_ring{};
+
+struct Lane {
+    static Lane in(std::byte* segment, Side reader, uint32_t bulk_bytes) {
+        std::byte* const start = segment + lane_offset(reader, bulk_bytes);
+        return {reinterpret_cast<Ring*>(start), start + kRegionAlignment, bulk_bytes};
+    }
+
+    Ring* ring = &empty_ring;
+    std::byte* bulk = nullptr;
+    uint32_t bulk_bytes = 0;
+};
 
 } // namespace ibx::shm

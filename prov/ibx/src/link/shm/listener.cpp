@@ -1,7 +1,7 @@
 #include "link/shm/listener.h"
 
-#include <fcntl.h>
-#include <sys/epoll.h>
+#include <poll.h>
+#include <unistd.h>
 
 #include <algorithm>
 
@@ -12,16 +12,14 @@ namespace ibx::shm {
 namespace {
 
 constexpr size_t kMaxSilentCallers = 256;
-constexpr int kStepsPerCall = 1024; // so that a flood of bad callers cannot keep the thread
-
-UniqueFd copy_of(int fd) { return UniqueFd(fcntl(fd, F_DUPFD_CLOEXEC, 0)); }
+constexpr int kCallersAtOnce = 64; // so that a flood of bad callers cannot keep the thread
 
 } // namespace
 
 void ShmRequest::reject(Bytes greeting) noexcept {
     try {
         send_handshake(socket,
-                       {.kind = Handshake::Kind::reject, .greeting = {greeting.begin(), greeting.end()}}, {});
+                       {.kind = Handshake::Kind::reject, .greeting = {greeting.begin(), greeting.end()}});
     } catch (const std::exception& caught) {
         log::info("refusing ", handshake.source, " without a greeting: ", caught.what());
     }
@@ -29,78 +27,79 @@ void ShmRequest::reject(Bytes greeting) noexcept {
 }
 
 ShmListener::ShmListener(Socket bound, const Address& address)
-    : socket_(std::move(bound)), address_(address), spare_(copy_of(watched_.fd())) {
+    : socket_(std::move(bound)), address_(address) {
     socket_.listen();
-    watched_.add(socket_.fd(), &socket_);
+}
+
+void ShmListener::watch(const FdSet& watcher, void* note) {
+    watcher_ = &watcher;
+    note_ = note;
+    watcher.add(fd(), note);
+    for (const Socket& caller : silent_) watcher.add(caller.fd(), note);
+}
+
+void ShmListener::unwatch(const FdSet& watcher) noexcept {
+    watcher.remove(fd());
+    for (const Socket& caller : silent_) watcher.remove(caller.fd());
+    watcher_ = nullptr;
 }
 
 std::unique_ptr<Request> ShmListener::next() noexcept {
-    epoll_event ready;
-    for (int step = 0; step < kStepsPerCall && epoll_wait(fd(), &ready, 1, 0) == 1; ++step) {
-        const auto is_ready = [&](const Socket& caller) { return &caller == ready.data.ptr; };
-        const auto caller = std::find_if(callers_.begin(), callers_.end(), is_ready);
+    for (int callers = 0; callers < kCallersAtOnce; ++callers) {
         try {
-            if (caller == callers_.end()) {
-                admit_caller();
-            } else if (std::unique_ptr<Request> request = hear(caller)) {
-                return request;
-            }
+            Socket caller = take_caller_that_spoke();
+            if (!caller) caller = admit_caller();
+            if (!caller) break;
+            if (std::unique_ptr<Request> request = hear(std::move(caller))) return request;
         } catch (const std::exception& caught) {
-            complain(caught);
+            complaints_.about(address_, caught);
         }
     }
     return nullptr;
 }
 
-void ShmListener::admit_caller() {
+Socket ShmListener::take_caller_that_spoke() noexcept {
+    std::array<pollfd, kMaxSilentCallers> states;
+    const auto end = std::transform(silent_.begin(), silent_.end(), states.begin(), [](const Socket& caller) {
+        return pollfd{.fd = caller.fd(), .events = POLLIN};
+    });
+    if (silent_.empty() || poll(states.data(), silent_.size(), 0) <= 0) return {};
+    const auto spoke =
+        std::find_if(states.begin(), end, [](const pollfd& state) { return state.revents != 0; });
+    return take_silent(spoke - states.begin());
+}
+
+Socket ShmListener::take_silent(size_t index) noexcept {
+    Socket caller = std::move(silent_[index]);
+    silent_.erase(silent_.begin() + index);
+    if (watcher_) watcher_->remove(caller.fd());
+    return caller;
+}
+
+Socket ShmListener::admit_caller() const {
     Socket caller;
     try {
         caller = socket_.accept();
     } catch (const Failure&) {
-        turn_caller_away();
-        throw;
+        // Left in the backlog, it would keep fd() readable and hear nothing.
+        if (socket_.refuse_caller()) throw;
     }
-    if (!caller) return;
-    const uid_t user = caller.peer().uid;
-    if (user != geteuid()) {
-        fail(FI_EACCES, "it came from user ", user, ", who is not served here");
-    }
-    if (callers_.size() == kMaxSilentCallers) take(callers_.begin());
-
-    Callers admitted;
-    const Socket& socket = admitted.emplace_back(std::move(caller));
-    watched_.add(socket.fd(), &admitted.back());
-    callers_.splice(callers_.end(), admitted);
+    if (caller && caller.peer().uid != geteuid())
+        fail(FI_EACCES, "it came from user ", caller.peer().uid, ", who is not served here");
+    return caller;
 }
 
-// Left in the backlog, it would keep fd() readable and hear nothing.
-void ShmListener::turn_caller_away() noexcept {
-    spare_ = {};
-    { const UniqueFd refused(accept4(socket_.fd(), nullptr, nullptr, SOCK_CLOEXEC)); }
-    spare_ = copy_of(watched_.fd());
-}
-
-std::unique_ptr<Request> ShmListener::hear(Callers::iterator caller) {
-    Socket socket = take(caller);
-    std::optional<ReceivedHandshake> handshake = receive_handshake(socket);
-    if (!handshake || handshake->kind != Handshake::Kind::connect || !handshake->destination.valid()) {
+std::unique_ptr<Request> ShmListener::hear(Socket caller) {
+    std::optional<ReceivedHandshake> handshake = receive_handshake(caller);
+    if (!handshake) {
+        if (silent_.size() == kMaxSilentCallers) take_silent(0);
+        if (watcher_) watcher_->add(caller.fd(), note_);
+        silent_.push_back(std::move(caller));
+        return nullptr;
+    }
+    if (handshake->kind != Handshake::Kind::connect || !handshake->destination.valid())
         fail(EPROTO, "the peer's first packet is not a request to connect");
-    }
-    return std::make_unique<ShmRequest>(std::move(socket), std::move(*handshake));
-}
-
-Socket ShmListener::take(Callers::iterator caller) noexcept {
-    Socket socket = std::move(*caller);
-    callers_.erase(caller);
-    watched_.remove(socket.fd());
-    return socket;
-}
-
-// A refused caller tries again, so one line stands for a run of failures with one cause.
-void ShmListener::complain(const std::exception& caught) noexcept {
-    const int code = code_of(caught);
-    if (code == FI_ECONNREFUSED || std::exchange(last_complaint_, code) == code) return;
-    log::error("dropped a shared-memory connection to ", address_, ": ", caught.what());
+    return std::make_unique<ShmRequest>(std::move(caller), std::move(*handshake));
 }
 
 } // namespace ibx::shm

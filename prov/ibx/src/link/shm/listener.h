@@ -1,13 +1,12 @@
 #pragma once
 
-#include <list>
-
+#include "link/shm/complaints.h"
 #include "link/shm/handshake.h"
 
 namespace ibx::shm {
 
 struct ShmRequest final : Request {
-    ShmRequest(Socket socket, ReceivedHandshake handshake)
+    ShmRequest(Socket socket, Handshake handshake)
         : socket(std::move(socket)), handshake(std::move(handshake)) {}
 
     LinkKind kind() const override { return LinkKind::shm; }
@@ -17,7 +16,7 @@ struct ShmRequest final : Request {
     void reject(Bytes greeting) noexcept override;
 
     Socket socket;
-    ReceivedHandshake handshake;
+    Handshake handshake;
 };
 
 class ShmListener final : public Listener {
@@ -26,24 +25,23 @@ public:
     ShmListener(Socket bound, const Address& address);
 
     Address address() const override { return address_; }
-    int fd() const override { return watched_.fd(); }
+    int fd() const override { return socket_.fd(); }
+    void watch(const FdSet& watcher, void* note) override;
+    void unwatch(const FdSet& watcher) noexcept override;
     std::unique_ptr<Request> next() noexcept override;
 
 private:
-    using Callers = std::list<Socket>;
-
-    void admit_caller();
-    void turn_caller_away() noexcept;
-    std::unique_ptr<Request> hear(Callers::iterator caller);
-    Socket take(Callers::iterator caller) noexcept;
-    void complain(const std::exception& caught) noexcept;
+    Socket take_caller_that_spoke() noexcept;
+    Socket take_silent(size_t index) noexcept;
+    Socket admit_caller() const;
+    std::unique_ptr<Request> hear(Socket caller);
 
     Socket socket_;
     Address address_;
-    FdSet watched_;
-    Callers callers_; // accepted, but their handshake has yet to come; oldest first
-    UniqueFd spare_;  // given up to turn a caller away when no descriptor is left
-    int last_complaint_ = 0;
+    std::vector<Socket> silent_; // accepted, but their first packet has yet to come; oldest first
+    const FdSet* watcher_ = nullptr;
+    void* note_ = nullptr;
+    Complaints complaints_;
 };
 
 } // namespace ibx::shm

@@ -5,6 +5,13 @@
 #include "support/text.h"
 
 namespace ibx::shm {
+namespace {
+
+std::string name_part(const Address& address) {
+    return concat("/", address.is_any() ? "any" : address.host(), "/", address.port());
+}
+
+} // namespace
 
 Address loopback(sa_family_t family) {
     if (family == AF_INET) return {AF_INET, {IN_LOOPBACKNET, 0, 0, 1}, 0};
@@ -14,8 +21,11 @@ Address loopback(sa_family_t family) {
 }
 
 std::string socket_name(const Address& address) {
-    return '\0' +
-           concat("ibx/", geteuid(), "/", address.is_any() ? "any" : address.host(), "/", address.port());
+    return '\0' + concat("ibx/", geteuid(), name_part(address));
+}
+
+std::string socket_name(const Address& local, const Address& listener) {
+    return socket_name(local) + name_part(listener);
 }
 
 std::vector<Address> addresses_serving(const Address& remote, const Address& local) {

@@ -10,14 +10,22 @@
 
 namespace ibx::shm {
 
+bool RingReader::free_bulk_if_asked() {
+    const SlotHeader header = lane_.ring->slots[at_.index].header.load(std::memory_order_acquire);
+    if (header.lap != at_.lap || header.size != kFreeBulk) return false;
+    madvise(lane_.bulk, lane_.bulk_bytes, MADV_REMOVE);
+    at_.advance();
+    return true;
+}
+
 // With room for three, one frame always fits an empty window, wherever its head stands.
 void BulkWindow::widen_for(uint32_t frame_size) { width_ = std::max(width_, std::bit_ceil(3 * frame_size)); }
 
-void BulkWindow::widen_if_busy() {
+void BulkWindow::widen_if_busy(uint32_t most) {
     const bool wrapped = head_ < tail_;
     const uint32_t in_use = head_ - tail_ + (wrapped ? width_ : 0);
     const bool last_widening_unused = wrapped && tail_ <= width_ / 2;
-    if (in_use <= width_ / 4 || last_widening_unused || width_ == kBulkBytes || budget_ < width_) return;
+    if (in_use <= width_ / 4 || last_widening_unused || width_ >= most || budget_ < width_) return;
     budget_ -= width_;
     borrowed_ += width_;
     width_ *= 2;
@@ -30,7 +38,7 @@ void BulkWindow::reset() {
 }
 
 bool RingWriter::refresh() {
-    const uint32_t consumed = lane_.ring.consumed.load();
+    const uint32_t consumed = lane_.ring->consumed.load();
     if (consumed == consumed_) return true;
     if (consumed - consumed_ > in_flight()) return false;
     consumed_ = consumed;
@@ -62,7 +70,7 @@ void RingWriter::prefetch_bulk(uint32_t size) const {
 std::byte* RingWriter::reserve_widening(uint32_t size) {
     if (size > sizeof Slot::frame) {
         bulk_.widen_for(size);
-        bulk_.widen_if_busy();
+        bulk_.widen_if_busy(lane_.bulk_bytes);
     }
     return reserve(size);
 }
@@ -70,18 +78,27 @@ std::byte* RingWriter::reserve_widening(uint32_t size) {
 void RingWriter::want_room() {
     wants_room_ = true;
     stuck_at_ = consumed_;
-    lane_.ring.wants_room.exchange(1);
+    lane_.ring->wants_room.exchange(1);
 }
 
 void RingWriter::stop_wanting_room() {
     wants_room_ = false;
-    lane_.ring.wants_room.store(0, std::memory_order_relaxed);
+    lane_.ring->wants_room.store(0, std::memory_order_relaxed);
 }
 
-void RingWriter::trim() {
-    if (std::exchange(bulk_used_, false) || !bulk_.widened() || in_flight() != 0) return;
-    madvise(lane_.bulk, kBulkBytes, MADV_REMOVE);
+bool RingWriter::has_idle_bulk() {
+    return !std::exchange(bulk_used_, false) && bulk_.widened() && in_flight() == 0;
+}
+
+void RingWriter::free_bulk() {
+    madvise(lane_.bulk, lane_.bulk_bytes, MADV_REMOVE);
     bulk_.reset();
+}
+
+void RingWriter::ask_reader_to_free_bulk() {
+    bulk_.reset();
+    bulk_.block();
+    publish(lane_.ring->slots[at_.index], {at_.lap, kFreeBulk});
 }
 
 } // namespace ibx::shm

@@ -43,12 +43,12 @@ struct alignas(8) JoinedFrame {
 
 class RingReader {
 public:
-    explicit RingReader(Lane& lane) : lane_(lane) {}
+    void attach(const Lane& lane) { lane_ = lane; }
 
     // Takes the next frame of a ring that is not empty(), or gives false for a malformed one. The frame
     // stays in place until release(), unless it lay in two slots and has been joined in `spare`.
     bool take(const std::byte*& frame, uint32_t& size, JoinedFrame& spare) {
-        const Slot& slot = lane_.ring.slots[at_.index];
+        const Slot& slot = lane_.ring->slots[at_.index];
         const SlotHeader header = slot.header.load(std::memory_order_acquire);
         if (header.lap != at_.lap) [[unlikely]]
             return false;
@@ -63,22 +63,25 @@ public:
         return true;
     }
 
+    // After take() has refused a slot: whether it asked for the bulk pages to be freed, which is then done.
+    bool free_bulk_if_asked();
+
     bool empty() const {
-        return lane_.ring.slots[at_.index].header.load(std::memory_order_acquire).lap == at_.lap - 1;
+        return lane_.ring->slots[at_.index].header.load(std::memory_order_acquire).lap == at_.lap - 1;
     }
 
     bool holds_frames() const { return released_ != at_.slots; }
 
     void release() {
         released_ = at_.slots;
-        lane_.ring.consumed.store(released_, std::memory_order_release);
-        lane_.ring.beacon.store(released_, std::memory_order_relaxed);
+        lane_.ring->consumed.store(released_, std::memory_order_release);
+        lane_.ring->beacon.store(released_, std::memory_order_relaxed);
     }
 
     // A read-modify-write, so that either this sees the wish or the writer sees the release.
-    bool writer_wants_room() { return lane_.ring.wants_room.fetch_or(0) != 0; }
+    bool writer_wants_room() { return lane_.ring->wants_room.fetch_or(0) != 0; }
 
-    void announce(Attention attention) { lane_.ring.attention.store(attention); }
+    void announce(Attention attention) { lane_.ring->attention.store(attention); }
     uint32_t slots_read() const { return at_.slots; }
 
 private:
@@ -87,22 +90,22 @@ private:
     // Both give null for a frame that lies out of bounds.
     const std::byte* join_pair(uint32_t size, JoinedFrame& joined) {
         if (size > sizeof joined || at_.index + 1 == kSlots) return nullptr;
-        std::memcpy(joined.first, lane_.ring.slots[at_.index].frame, sizeof joined.first);
+        std::memcpy(joined.first, lane_.ring->slots[at_.index].frame, sizeof joined.first);
         at_.advance();
-        std::memcpy(joined.second, lane_.ring.slots[at_.index].frame, sizeof joined.second);
+        std::memcpy(joined.second, lane_.ring->slots[at_.index].frame, sizeof joined.second);
         return joined.bytes();
     }
 
     const std::byte* find_in_bulk(SlotHeader header) const {
         const size_t offset = header.bulk_line * kCacheLine;
-        if (header.size > kMaxFrame || offset + header.size > kBulkBytes) return nullptr;
+        if (header.size > kMaxFrame || offset + header.size > lane_.bulk_bytes) return nullptr;
         for (size_t line = 0; line < std::min<size_t>(header.size, kPrefetchedBytes); line += kCacheLine) {
             __builtin_prefetch(lane_.bulk + offset + line);
         }
         return lane_.bulk + offset;
     }
 
-    Lane& lane_;
+    Lane lane_;
     RingCursor at_;
     uint32_t released_ = 0;
 };
@@ -130,8 +133,10 @@ public:
     void free_up_to(uint32_t former_head) { tail_ = former_head; }
 
     void widen_for(uint32_t frame_size);
-    void widen_if_busy();
+    void widen_if_busy(uint32_t most);
     void reset();
+    // After reset(), refuses every frame until the next free_up_to().
+    void block() { tail_ = 1; }
 
     bool widened() const { return width_ > kLeastWidth; }
     uint32_t width() const { return width_; }
@@ -148,8 +153,9 @@ private:
 
 class RingWriter {
 public:
-    RingWriter(Lane& lane, size_t& bulk_budget) : lane_(lane), bulk_(bulk_budget) {}
+    explicit RingWriter(size_t& bulk_budget) : bulk_(bulk_budget) {}
 
+    void attach(const Lane& lane) { lane_ = lane; }
     void set_window(uint32_t slots) { window_ = slots; }
 
     // These go by what the reader had consumed at the last refresh(), and so read no line of the reader's.
@@ -157,7 +163,7 @@ public:
     std::byte* reserve_in_slots(uint32_t size) {
         if (size <= sizeof Slot::frame && has_slot()) [[likely]] {
             reserved_ = size;
-            return lane_.ring.slots[at_.index].frame;
+            return lane_.ring->slots[at_.index].frame;
         }
         if (!has_pair_for(size)) return nullptr;
         reserved_ = size | uint32_t{kPaired} << 16;
@@ -166,7 +172,7 @@ public:
     std::byte* reserve(uint32_t size);
 
     void commit() {
-        Slot& slot = lane_.ring.slots[at_.index];
+        Slot& slot = lane_.ring->slots[at_.index];
         const SlotHeader header{at_.lap, static_cast<uint16_t>(reserved_),
                                 static_cast<uint16_t>(reserved_ >> 16)};
         if (header.bulk_line == kPaired) [[unlikely]]
@@ -176,7 +182,7 @@ public:
 
     // Reserves, fills and commits a frame of 16 bytes or more. False if it cannot go in slots now.
     [[gnu::always_inline]] bool put(const std::byte* frame, size_t size) {
-        Slot& slot = lane_.ring.slots[at_.index];
+        Slot& slot = lane_.ring->slots[at_.index];
         if (size <= sizeof slot.frame) [[likely]] {
             if (!has_slot()) return false;
             reserved_ = size;
@@ -197,7 +203,7 @@ public:
     bool note_arrival() {
         const uint32_t sent = at_.slots - std::exchange(slots_at_arrival_, at_.slots);
         const bool in_dialogue = sent != 0 && sent <= kBurst && reserved_ >> 16 != kPaired;
-        if (in_dialogue) prefetch_for_writing(lane_.ring.slots[at_.index].frame[0]);
+        if (in_dialogue) prefetch_for_writing(lane_.ring->slots[at_.index].frame[0]);
         return in_dialogue;
     }
 
@@ -211,12 +217,15 @@ public:
     void want_room();
     void stop_wanting_room();
     bool wants_room() const { return wants_room_; }
-    bool room_came() const { return lane_.ring.consumed.load() != stuck_at_; }
+    bool room_came() const { return lane_.ring->consumed.load() != stuck_at_; }
 
-    // Frees the bulk pages if no frame has needed them since the last call. refresh() must precede.
-    void trim();
+    // Whether no frame has needed the bulk pages since the last call. refresh() must precede.
+    bool has_idle_bulk();
+    // One of these may follow. With the second, long frames wait until the reader has done it.
+    void free_bulk();
+    void ask_reader_to_free_bulk();
 
-    Attention reader_attention() const { return lane_.ring.attention.load(std::memory_order_acquire); }
+    Attention reader_attention() const { return lane_.ring->attention.load(std::memory_order_acquire); }
     uint32_t in_flight() const { return at_.slots - consumed_; }
     uint32_t window() const { return window_; }
     uint32_t bulk_width() const { return bulk_.width(); }
@@ -260,12 +269,12 @@ private:
         at_.advance();
         if (at_.slots - slots_at_arrival_ <= kBurst) return;
         const uint32_t ahead = at_.index + kSlotsAhead;
-        prefetch_for_writing(lane_.ring.slots[ahead < kSlots ? ahead : ahead - kSlots].frame[0]);
+        prefetch_for_writing(lane_.ring->slots[ahead < kSlots ? ahead : ahead - kSlots].frame[0]);
     }
 
     void prefetch_bulk(uint32_t size) const;
 
-    Lane& lane_;
+    Lane lane_;
     RingCursor at_;
     uint32_t slots_at_arrival_ = 0;
     uint32_t consumed_ = 0;

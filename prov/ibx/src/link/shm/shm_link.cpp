@@ -1,42 +1,63 @@
 #include "link/shm/shm_link.h"
 
-#include <sys/epoll.h>
-#include <sys/mman.h>
 #include <sys/timerfd.h>
 #include <unistd.h>
-
-#include <bit>
 
 #include "link/shm/listener.h"
 #include "link/shm/names.h"
 #include "link/shm/sealed_memory.h"
 #include "support/failure.h"
+#include "support/fork.h"
 #include "support/log.h"
 
 namespace ibx::shm {
 namespace {
 
 constexpr unsigned kIdleRoundsToPark = 64;
-constexpr auto kTrimInterval = std::chrono::seconds(1);
+constexpr auto kLookInterval = std::chrono::seconds(1);
+constexpr auto kRetryInterval = std::chrono::milliseconds(20);
+constexpr size_t kProcessesPerLook = 32;
+constexpr size_t kMostUnreadOffers = 16; // an honest client has two for each domain
+
+// Below the ports that listeners are given, and above the privileged ones.
+constexpr unsigned kFirstConnectorPort = 1024;
+constexpr unsigned kConnectorPorts = 32768 - kFirstConnectorPort;
 
 // A writer does not fence for a polled connection, so it can miss the moment of parking while its frame
 // is still on its way to the cache. One sweep, this much later, finds such a frame.
 constexpr itimerspec kSweepAfterParking{.it_value = {.tv_nsec = 1'000'000}};
 
-// Calls `visit` with the note of each ready descriptor.
-void for_each_ready(const FdSet& set, auto visit) {
-    constexpr int kAtOnce = 256;
-    epoll_event ready[kAtOnce];
-    const int count = epoll_wait(set.fd(), ready, kAtOnce, 0);
-    for (int i = 0; i < count; ++i) visit(static_cast<ShmConnection*>(ready[i].data.ptr));
+// The socket's name holds the port, so the port costs no descriptor. Counting on from a random one keeps
+// those of one process apart, whichever listeners they call.
+Address claim_port(const Socket& socket, const Address& local, const Address& listener) {
+    if (local.port() != 0) {
+        if (socket.take_name(socket_name(local, listener))) return local;
+        fail(FI_EADDRINUSE, "another endpoint is connected there from ", local, "; choose another port");
+    }
+    struct Counter {
+        std::atomic<unsigned> next = random_bits() % kConnectorPorts;
+    };
+    for (unsigned tries = 0; tries < kConnectorPorts; ++tries) {
+        const Address address =
+            local.with_port(kFirstConnectorPort + per_process<Counter>().next++ % kConnectorPorts);
+        if (address.port() != listener.port() && socket.take_name(socket_name(address, listener)))
+            return address;
+    }
+    fail(FI_EADDRINUSE, "no port is free on ", local.host(), "; close some endpoints");
 }
 
-Socket dial_own_user(const Address& address) {
-    Socket socket = Socket::dial(socket_name(address));
-    if (!socket || socket.peer().uid == geteuid()) return socket;
+template <typename Tag>
+void move_to(List<ShmConnection, Tag>& list, ShmConnection& connection) {
+    list.remove(connection);
+    list.push_back(connection);
+}
+
+bool dial_own_user(Socket& socket, const Address& address) {
+    if (!socket.connect(socket_name(address))) return false;
+    if (socket.peer().uid == geteuid()) return true;
     log::warning("ignoring the shared-memory listener at ", address, ": it belongs to user ",
                  socket.peer().uid);
-    return {};
+    return false;
 }
 
 } // namespace
@@ -44,6 +65,7 @@ Socket dial_own_user(const Address& address) {
 ShmLink::ShmLink(const Settings& settings, LinkKind kind)
     : doorbell_memory_(create_sealed("ibx-doorbell", Doorbell::kBytes)),
       doorbell_(map_sealed(doorbell_memory_, Doorbell::kBytes)),
+      connect_timeout_(settings.connect_timeout),
       sweep_timer_(checked(timerfd_create(CLOCK_MONOTONIC, TFD_CLOEXEC | TFD_NONBLOCK), "creating a timer")),
       window_(std::min<size_t>(settings.credits.value_or(kSlots), kSlots)),
       kind_(kind) {
@@ -52,8 +74,8 @@ ShmLink::ShmLink(const Settings& settings, LinkKind kind)
 }
 
 ShmLink::~ShmLink() {
-    for (const Group& group : groups_) {
-        for (ShmConnection& connection : group) connection.close();
+    for (ShmConnection* connection : table_) {
+        if (connection) connection->close();
     }
     free_retired();
 }
@@ -61,14 +83,16 @@ ShmLink::~ShmLink() {
 ConnectionHandle ShmLink::connect(const Address& local, const Address& remote, Bytes greeting) {
     try {
         for (const Address& address : addresses_serving(remote, local)) {
-            Socket socket = dial_own_user(address);
-            if (socket) return connect_over(std::move(socket), local, remote, greeting);
+            Socket socket = Socket::create();
+            if (!dial_own_user(socket, address)) continue;
+            largest_bulk_area(); // the peer most likely has the same limit, and could only log it
+            const Address claimed = claim_port(socket, local, address);
+            return connect_over(std::move(socket), claimed, remote, greeting);
         }
         return nullptr;
     } catch (const Failure& failure) {
         if (failure.code() != FI_EAGAIN) throw;
-        Owned refused =
-            create(Side::connector, Mapping(kSegmentBytes, PROT_READ, MAP_PRIVATE | MAP_ANONYMOUS), local);
+        Owned refused = create(Side::connector, local);
         refused->break_off(FI_EAGAIN, failure.what());
         return refused;
     }
@@ -76,47 +100,50 @@ ConnectionHandle ShmLink::connect(const Address& local, const Address& remote, B
 
 ConnectionHandle ShmLink::connect_over(Socket socket, const Address& local, const Address& remote,
                                        Bytes greeting) {
-    const UniqueFd segment = create_sealed("ibx-rings", kSegmentBytes);
-    Owned connection = create(Side::connector, map_sealed(segment, kSegmentBytes), local);
-    connection->attach(std::move(socket));
-
-    Handshake request = handshake(Handshake::Kind::connect, *connection, greeting);
-    request.source = local;
-    request.destination = remote;
-    if (!send_handshake(connection->socket(), request, std::array{doorbell_memory_.get(), segment.get()})) {
-        connection->break_off(FI_ECONNREFUSED, "the listener closed the connection");
-    }
+    Owned connection = create(Side::connector, local);
+    connection->begin(std::move(socket), {.kind = Handshake::Kind::connect,
+                                          .source = local,
+                                          .destination = remote,
+                                          .greeting = {greeting.begin(), greeting.end()}});
+    invitations_.invite_if_idle(*connection);
     return connection;
 }
 
 ConnectionHandle ShmLink::accept(std::unique_ptr<Request> request, Bytes greeting) {
     auto& caller = static_cast<ShmRequest&>(*request);
-    ReceivedHandshake& peer = caller.handshake;
-    Owned connection = create(Side::acceptor, std::move(peer.segment), peer.destination);
-    connection->attach(std::move(caller.socket));
+    Owned connection = create(Side::acceptor, caller.handshake.destination);
+    connection->begin(std::move(caller.socket),
+                      {.kind = Handshake::Kind::accept, .greeting = {greeting.begin(), greeting.end()}});
+    return connection;
+}
 
-    const Handshake reply = handshake(Handshake::Kind::accept, *connection, greeting);
-    if (send_handshake(connection->socket(), reply, std::array{doorbell_memory_.get()})) {
-        connection->come_up(peer);
-    } else {
-        connection->break_off(FI_ECONNRESET, "the peer gave up before it was accepted");
+ShmLink::Owned ShmLink::create(Side side, const Address& local) {
+    if (free_numbers_.empty()) {
+        table_.push_back(nullptr);
+        free_numbers_.reserve(table_.capacity()); // so that retire() need not allocate
+        free_numbers_.push_back(table_.size() - 1);
     }
-    return connection;
+    const size_t number = free_numbers_.back();
+    table_[number] = new ShmConnection(*this, side, local, number);
+    free_numbers_.pop_back();
+    return Owned(table_[number]);
 }
 
-ShmLink::Owned ShmLink::create(Side side, Mapping segment, const Address& local) {
-    const uint8_t group = connections_made_++ % Doorbell::kGroups;
-    Owned connection(new ShmConnection(*this, side, std::move(segment), local, group));
-    groups_[group].push_back(*connection);
-    return connection;
+void ShmLink::retry_soon(ShmConnection& connection) noexcept { move_to(refused_, connection); }
+void ShmLink::note_offer(ShmConnection& connection) noexcept { move_to(offered_, connection); }
+void ShmLink::watch_process(ShmConnection& connection) noexcept { move_to(open_, connection); }
+
+// What a client leaves unread counts against the daemon's user, and so against every other client.
+void ShmLink::check_room_for_offer() const {
+    if (length_of(offered_) + unread_offers_.size() < kMostUnreadOffers) return;
+    fail(ETOOMANYREFS, "the process does not take the memory that it asks for");
 }
 
-Handshake ShmLink::handshake(Handshake::Kind kind, const ShmConnection& connection, Bytes greeting) const {
-    return {.kind = kind,
-            .group = connection.group(),
-            .window = window_,
-            .canary = kind_ == LinkKind::shm ? canary_page_.canary() : Canary{},
-            .greeting = {greeting.begin(), greeting.end()}};
+void ShmLink::keep_while_unread(Socket socket) noexcept try {
+    socket.hang_up();
+    if (socket.has_unread_output()) unread_offers_.push_back(std::move(socket));
+} catch (const std::bad_alloc&) {
+    // One offer goes uncounted.
 }
 
 // Most polls find nothing, and those make no call and save no register.
@@ -131,7 +158,7 @@ std::span<const LinkEvent> ShmLink::poll() noexcept {
 
 [[gnu::noinline]] std::span<const LinkEvent> ShmLink::keep_house_and_collect() noexcept {
     if (polls_left_in_round_ == 0) end_round();
-    if (doorbell_.rung()) include_working(doorbell_.take_groups());
+    if (doorbell_.rung()) include_rung(doorbell_.take_groups());
     return collect();
 }
 
@@ -152,12 +179,14 @@ void ShmLink::include(ShmConnection& connection) noexcept {
     if (!PolledList::holds(connection)) polled_.push_back(connection);
 }
 
-void ShmLink::include_working(uint32_t groups) noexcept {
-    for (; groups != 0; groups &= groups - 1) {
-        for (ShmConnection& connection : groups_[std::countr_zero(groups)]) {
-            if (connection.has_work()) include(connection);
-        }
-    }
+void ShmLink::include_if_working(ShmConnection* connection) noexcept {
+    if (connection && connection->has_work()) include(*connection);
+}
+
+void ShmLink::include_rung(uint32_t groups) noexcept {
+    doorbell_.take_buttons(groups, table_.size(), [&](size_t number) {
+        for (; number < table_.size(); number += Doorbell::kButtons) include_if_working(table_[number]);
+    });
 }
 
 void ShmLink::attend(ShmConnection& connection) noexcept {
@@ -172,10 +201,7 @@ void ShmLink::end_round() noexcept {
     armed_this_round_ = false;
 
     // Any peer can clear the doorbell, so one parked connection is looked at even without it.
-    Group& group = groups_[++rounds_ % Doorbell::kGroups];
-    if (group.empty()) return;
-    group.push_back(group.pop_front());
-    if (group.back().has_work()) include(group.back());
+    if (!table_.empty()) include_if_working(table_[++rounds_ % table_.size()]);
 }
 
 void ShmLink::review(ShmConnection& connection) noexcept {
@@ -193,12 +219,13 @@ void ShmLink::review(ShmConnection& connection) noexcept {
 
 void ShmLink::park(ShmConnection& connection) noexcept {
     connection.set_parked(true);
-    newly_parked_ = true;
+    move_to(newly_parked_, connection);
 }
 
 void ShmLink::arm() noexcept {
-    for_each_ready(wake_set_, [&](const ShmConnection* connection) {
-        connection ? connection->socket().discard_nudges() : own_bell_.clear();
+    wake_set_.for_each_ready([&](void* connection) {
+        if (!connection) return own_bell_.clear();
+        static_cast<ShmConnection*>(connection)->discard_nudges();
     });
     for (ShmConnection& connection : polled_) {
         if (!connection.parked()) {
@@ -207,12 +234,12 @@ void ShmLink::arm() noexcept {
             PolledList::remove(connection);
         }
     }
-    if (std::exchange(newly_parked_, false))
-        timerfd_settime(sweep_timer_.get(), 0, &kSweepAfterParking, nullptr);
+    if (!newly_parked_.empty()) timerfd_settime(sweep_timer_.get(), 0, &kSweepAfterParking, nullptr);
+    while (!newly_parked_.empty()) to_sweep_.push_back(newly_parked_.pop_front());
 
     armed_ = armed_this_round_ = true;
     sleeps_ = std::max(sleeps_ + 1, 1U);
-    include_working(doorbell_.set_sleep_and_take_groups(sleeps_));
+    include_rung(doorbell_.set_sleep_and_take_groups(sleeps_));
 }
 
 void ShmLink::wake() noexcept {
@@ -222,23 +249,43 @@ void ShmLink::wake() noexcept {
 }
 
 TimePoint ShmLink::service(TimePoint now) noexcept {
-    for_each_ready(service_set_, [&](ShmConnection* connection) {
-        if (connection) return connection->on_socket_event();
+    service_set_.for_each_ready([&](void* connection) {
+        if (connection) return static_cast<ShmConnection*>(connection)->on_socket_event();
         uint64_t expirations = 0;
-        if (read(sweep_timer_.get(), &expirations, sizeof expirations) > 0) sweep();
+        if (read(sweep_timer_.get(), &expirations, sizeof expirations) > 0) sweep_parked();
     });
-    if (now >= next_trim_) {
-        next_trim_ = now + kTrimInterval;
-        for (const Group& group : groups_) {
-            for (ShmConnection& connection : group) connection.trim();
-        }
-        sweep();
+    if (now >= next_look_) {
+        next_look_ = now + kLookInterval;
+        look_after_all();
     }
-    return next_trim_;
+    if (!refused_.empty() && now >= next_retry_) retry_refused(now);
+    return std::min({next_look_, invitations_.expire(now), refused_.empty() ? kNever : next_retry_});
 }
 
-void ShmLink::sweep() noexcept {
-    include_working(UINT32_MAX);
+void ShmLink::retry_refused(TimePoint now) noexcept {
+    next_retry_ = now + kRetryInterval;
+    for (size_t left = length_of(refused_); left > 0; --left) refused_.pop_front().on_socket_event();
+}
+
+void ShmLink::look_after_all() noexcept {
+    for (ShmConnection* connection : table_) {
+        if (connection) connection->trim();
+        include_if_working(connection);
+    }
+    for (size_t left = std::min(length_of(open_), kProcessesPerLook); left > 0; --left) {
+        move_to(open_, open_.front());
+        open_.back().check_peer_process();
+    }
+    unread_offers_.remove_if([](const Socket& socket) { return !socket.has_unread_output(); });
+    wake_if_working();
+}
+
+void ShmLink::sweep_parked() noexcept {
+    while (!to_sweep_.empty()) include_if_working(&to_sweep_.pop_front());
+    wake_if_working();
+}
+
+void ShmLink::wake_if_working() noexcept {
     for (const ShmConnection& connection : polled_) {
         if (connection.has_work()) return wake();
     }
@@ -247,8 +294,10 @@ void ShmLink::sweep() noexcept {
 // The batch in hand may point into it, so the next poll() frees it, by ending its round early.
 void ShmLink::retire(ShmConnection& connection) noexcept {
     PolledList::remove(connection);
-    Group::remove(connection);
-    retired_.push_back(connection);
+    ParkedList::remove(connection);
+    move_to(retired_, connection);
+    table_[connection.number()] = nullptr;
+    free_numbers_.push_back(connection.number());
     polls_left_in_round_ = 1;
 }
 
@@ -256,10 +305,6 @@ void ShmLink::free_retired() noexcept {
     for (const ShmConnection& connection : retired_) delete &connection;
 }
 
-void ShmLink::report(Statistics& statistics) const {
-    size_t polled = 0;
-    for ([[maybe_unused]] const ShmConnection& connection : polled_) ++polled;
-    statistics.add("shm_polled_rings", polled);
-}
+void ShmLink::report(Statistics& statistics) const { statistics.add("shm_polled_rings", length_of(polled_)); }
 
 } // namespace ibx::shm

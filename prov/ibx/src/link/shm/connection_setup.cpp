@@ -1,0 +1,191 @@
+// A connection's side of the handshake.
+
+#include <sys/epoll.h>
+
+#include "link/shm/sealed_memory.h"
+#include "link/shm/shm_link.h"
+#include "support/failure.h"
+
+namespace ibx::shm {
+namespace {
+
+// docs/performance.md has the measurements behind these.
+constexpr size_t kStreamFrame = 16 << 10;
+constexpr size_t kEagerLimit = 256 << 10;
+constexpr size_t kEagerLimitBelowDirect = 12 << 10;
+
+constexpr int kPacketsAtOnce = 8; // an honest peer has sent at most four
+
+} // namespace
+
+ShmConnection::ShmConnection(ShmLink& link, Side side, const Address& local, size_t number)
+    : state_(side == Side::connector ? State::dialled : State::accepted),
+      writer_(link.bulk_budget()),
+      link_(link),
+      batch_(link.batch()),
+      side_(side),
+      number_(number),
+      local_(local) {
+    traits = {.kind = link.kind(),
+              .confirmation = Confirmation::at_commit,
+              .has_descriptors = link.kind() == LinkKind::shm,
+              .max_frame = kMaxFrame,
+              .stream_frame = kStreamFrame,
+              .eager_limit = kEagerLimit,
+              .direct_limit = SIZE_MAX};
+}
+
+// If the peer has gone, the socket says so next.
+void ShmConnection::begin(Socket socket, const Handshake& first) {
+    socket_ = std::move(socket);
+    peer_pid_ = socket_.peer().pid;
+    link_.service_set().add(socket_.fd(), this);
+    send_handshake(socket_, first);
+}
+
+void ShmConnection::tell(Handshake::Kind kind) noexcept try {
+    send_handshake(socket_, {.kind = kind});
+} catch (const std::exception&) {
+    socket_.hang_up(); // which service() then finds
+}
+
+void ShmConnection::on_socket_event() noexcept {
+    if (state_ >= State::open) return peer_left();
+    try {
+        if (hear_peer()) answer_peer();
+    } catch (const std::exception& caught) {
+        give_up(caught);
+    }
+}
+
+// Only the peer's last word counts, so this says whether it has heard all.
+bool ShmConnection::hear_peer() {
+    for (int packets = 0; packets < kPacketsAtOnce && state_ < State::open; ++packets) {
+        std::optional<ReceivedHandshake> packet = receive_handshake(socket_);
+        if (!packet) return true;
+        const bool expected = side_ == Side::connector ? hear_acceptor(*packet) : hear_connector(*packet);
+        if (!expected) fail(EPROTO, "the peer's handshake is out of order");
+    }
+    return false;
+}
+
+bool ShmConnection::hear_acceptor(ReceivedHandshake& packet) {
+    using enum Handshake::Kind;
+    if (state_ == State::dialled && (packet.kind == accept || packet.kind == reject)) {
+        greeting_ = std::move(packet.greeting);
+        if (packet.kind == reject) fail(FI_ECONNREFUSED, "the peer rejected the connection");
+        state_ = State::accepted;
+        link_.invitations().note_accept(*this);
+    } else if (state_ == State::accepted && packet.kind == ready) {
+        link_.invitations().invite_in_turn(*this);
+    } else if (state_ == State::accepted && packet.kind == memory) {
+        link_.invitations().finish(*this);
+        use_segment(std::move(packet.segment), packet.bulk_bytes);
+        meet(packet);
+        state_ = State::mapped;
+    } else {
+        return false;
+    }
+    return true;
+}
+
+bool ShmConnection::hear_connector(ReceivedHandshake& packet) {
+    using enum Handshake::Kind;
+    if (packet.kind == invite || packet.kind == withdraw) {
+        if (state_ != State::mapped) state_ = packet.kind == invite ? State::invited : State::withdrawn;
+        return true;
+    }
+    if (packet.kind != doorbell || state_ != State::mapped) return false;
+    if (in_daemon() && socket_.has_unread_output()) return false;
+    meet(packet);
+    come_up();
+    return true;
+}
+
+void ShmConnection::answer_peer() {
+    if (state_ == State::withdrawn) {
+        state_ = State::accepted;
+        tell(Handshake::Kind::ready);
+    }
+    try {
+        if (state_ == State::invited) send_memory();
+        if (state_ == State::mapped && side_ == Side::connector) send_doorbell();
+    } catch (const Failure& failure) {
+        // Other programs have filled the user's allowance of descriptors in flight, perhaps only for now.
+        if (failure.code() != ETOOMANYREFS) throw;
+        if (!retrying_) retrying_.emplace(link_.connect_timeout());
+        if (retrying_->expired()) fail(FI_ETIMEDOUT, failure.what());
+        link_.retry_soon(*this);
+    }
+}
+
+void ShmConnection::send_memory() {
+    if (in_daemon()) link_.check_room_for_offer();
+    Handshake packet = description(Handshake::Kind::memory);
+    packet.bulk_bytes = largest_bulk_area();
+    const size_t size = segment_bytes(packet.bulk_bytes);
+    const UniqueFd segment = create_sealed("ibx-rings", size);
+    use_segment(map_sealed(segment, size), packet.bulk_bytes);
+    send_handshake(socket_, packet, std::array{link_.doorbell_fd(), segment.get()});
+    state_ = State::mapped;
+    link_.note_offer(*this);
+}
+
+void ShmConnection::send_doorbell() {
+    if (!send_handshake(socket_, description(Handshake::Kind::doorbell), std::array{link_.doorbell_fd()}))
+        fail(FI_ECONNRESET, "the peer closed the connection during the handshake");
+    come_up();
+}
+
+Handshake ShmConnection::description(Handshake::Kind kind) const {
+    const auto button = Doorbell::Button::number(number_);
+    return {.kind = kind,
+            .group = button.group,
+            .member = button.member,
+            .window = link_.window(),
+            .canary = traits.has_descriptors ? link_.canary() : Canary{}};
+}
+
+void ShmConnection::use_segment(Mapping segment, uint32_t bulk_bytes) {
+    segment_ = std::move(segment);
+    const Lane inbound = Lane::in(segment_.data(), side_, bulk_bytes);
+    const Lane outbound = Lane::in(segment_.data(), other(side_), bulk_bytes);
+    link_.placement().bind(inbound.ring, lane_bytes(bulk_bytes));
+    reader_.attach(inbound);
+    writer_.attach(outbound);
+    copier_ = Copier(outbound.ring->beacon);
+}
+
+void ShmConnection::meet(ReceivedHandshake& peer) {
+    peer_doorbell_ = std::move(peer.doorbell);
+    peer_button_ = {peer.group, peer.member};
+    peer_window_ = peer.window;
+    if (traits.has_descriptors) direct_.set_peer(peer_pid_, peer.canary);
+}
+
+void ShmConnection::come_up() {
+    // From here on a packet is a nudge, which is for the sleeper and not for service().
+    epoll_event hang_up{.events = EPOLLRDHUP, .data = {.ptr = this}};
+    checked(epoll_ctl(link_.service_fd(), EPOLL_CTL_MOD, socket_.fd(), &hang_up), "watching a socket");
+    link_.wake_set().add(socket_.fd(), this);
+    link_.watch_process(*this);
+
+    writer_.set_window(std::min(peer_window_, link_.window()));
+    if (direct_copies_pay() && direct_.try_permission()) {
+        traits.eager_limit = kEagerLimitBelowDirect;
+        traits.direct_limit = 0;
+    }
+    traits.can_read = direct_.permitted();
+    state_ = State::open;
+    up_is_owed_ = true;
+    add_chore();
+}
+
+// Nobody waits on an acceptor's connection yet, so its fault would otherwise go unsaid.
+void ShmConnection::give_up(const std::exception& cause) noexcept {
+    if (side_ == Side::acceptor) link_.complaints().about(local_, cause);
+    const bool left_after_accept = code_of(cause) == FI_ECONNREFUSED && state_ != State::dialled;
+    break_off(left_after_accept ? FI_ECONNRESET : code_of(cause), cause.what());
+}
+
+} // namespace ibx::shm

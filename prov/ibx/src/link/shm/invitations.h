@@ -1,0 +1,44 @@
+#pragma once
+
+#include "link/shm/connection.h"
+
+namespace ibx::shm {
+
+// Decides which of a link's dialled peers may send it their memory now.
+//
+// A descriptor that has been sent and not yet received counts against its sender's `ulimit -n`, summed over
+// all of that user's processes, and cannot be taken back. So descriptors go only to a process that has just
+// asked for them, and it asks few peers at a time, each of which has shown that it is running.
+class Invitations {
+public:
+    explicit Invitations(const std::vector<ShmConnection*>& table) : table_(table) {}
+
+    // For a peer that has only just been dialled. With nothing else going on, that saves a round trip.
+    void invite_if_idle(ShmConnection& connection) noexcept;
+
+    // Its peer has accepted, or has answered a withdrawal.
+    void note_accept(ShmConnection& connection) noexcept;
+    void invite_in_turn(ShmConnection& connection) noexcept;
+
+    // Its memory has come, or it has ended.
+    void finish(ShmConnection& connection) noexcept;
+
+    // Takes their turns from peers that hold others up. Says when it next must run.
+    TimePoint expire(TimePoint now) noexcept;
+
+private:
+    static constexpr Duration kFirstPatience = std::chrono::milliseconds(250);
+    static constexpr Duration kRest = std::chrono::seconds(10); // after which a burst is forgotten
+
+    size_t most_at_once() const noexcept;
+    void invite_waiting() noexcept;
+
+    const std::vector<ShmConnection*>& table_; // the link's
+    ConnectionQueue invited_;
+    ConnectionQueue waiting_;
+    size_t burst_ = 0; // how many it has dialled and seen accepted, since it was last at rest
+    TimePoint last_invitation_{};
+    Duration patience_ = kFirstPatience;
+};
+
+} // namespace ibx::shm
