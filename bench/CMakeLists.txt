@@ -49,3 +49,4 @@ else()
 endif()
 
 add_subdirectory(memory)
+add_subdirectory(patterns)

@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from . import contenders, targets
+from .growth import Cost, Row, events_in
 from .results import Ratio, Results
 
 
@@ -49,6 +50,28 @@ class Verdicts(unittest.TestCase):
 
     def test_need_the_peer_they_speak_of(self) -> None:
         self.assertEqual(list(targets.timing_verdicts(results({"latency/8": [turn("us", ibx=1)]}))), [])
+
+
+class Growth(unittest.TestCase):
+    def test_is_judged_by_each_count_and_not_by_time(self) -> None:
+        def over_limit(large: Cost) -> bool:
+            return Row("", "shm", 10, Cost(1, 1000, 100), large).over_limit()
+
+        self.assertFalse(over_limit(Cost(99, 20000, 2000)))
+        self.assertTrue(over_limit(Cost(10, 20001, 1000)))
+        self.assertTrue(over_limit(Cost(10, 10000, 2001)))
+
+    def test_ignores_stray_system_calls(self) -> None:
+        self.assertFalse(Row("", "shm", 10, Cost(1, 1000, 1), Cost(10, 10000, 50)).over_limit())
+
+    def test_keeps_the_least_of_each_measure(self) -> None:
+        row = Row("", "shm", 10)
+        for cost in (Cost(instructions=5, system_calls=0), Cost(seconds=2), Cost(instructions=4, system_calls=1)):
+            row.keep_least(cost, cost)
+        self.assertEqual(row.small, Cost(2, 4, 0))
+
+    def test_reads_totals_that_end_early(self) -> None:
+        self.assertEqual(events_in("events: Ir sysCount\ntotals: 7\n"), {"Ir": 7, "sysCount": 0})
 
 
 class LinkProof(unittest.TestCase):

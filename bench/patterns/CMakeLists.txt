@@ -1,0 +1,7 @@
+set(sources cancelling.cpp connecting.cpp main.cpp matching.cpp meter.cpp peers.cpp rig.cpp)
+add_executable(ibx_bench_growth ${sources})
+target_compile_options(ibx_bench_growth PRIVATE -iquote${CMAKE_CURRENT_SOURCE_DIR}/..)
+# The harness passes on -O0, and slow loops here would hide the provider's growth.
+set_source_files_properties(${sources} PROPERTIES COMPILE_OPTIONS -O2)
+target_link_libraries(ibx_bench_growth PRIVATE ibx_harness)
+add_dependencies(ibx_bench_growth ibx ibx_on_sim)
