@@ -5,3 +5,10 @@ target_compile_options(ibx_bench_growth PRIVATE -iquote${CMAKE_CURRENT_SOURCE_DI
 set_source_files_properties(${sources} PROPERTIES COMPILE_OPTIONS -O2)
 target_link_libraries(ibx_bench_growth PRIVATE ibx_harness)
 add_dependencies(ibx_bench_growth ibx ibx_on_sim)
+
+if(NOT IBX_SANITIZE)
+    add_test(NAME bench.growth COMMAND ${PROJECT_SOURCE_DIR}/bench/growth --build ${PROJECT_BINARY_DIR} --check)
+    set_tests_properties(bench.growth PROPERTIES LABELS native TIMEOUT 900)
+else()
+    message(STATUS "bench.growth is left out: callgrind cannot run a sanitized program")
+endif()
