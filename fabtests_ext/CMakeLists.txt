@@ -1,5 +1,6 @@
 add_subdirectory(harness)
 add_subdirectory(cases)
 add_subdirectory(cable)
+add_subdirectory(from_c)
 add_subdirectory(upstream)
 add_subdirectory(consumers)

@@ -269,7 +269,6 @@ TEST_F(Atomics, BadInputGetsAnErrorAndChangesNothing) {
     EXPECT_EQ(sum(region.remote, SIZE_MAX / 8 + 2), FI_EMSGSIZE);
     const Request unknown{Kind::kPlain, FI_UINT64, fi_op(FI_MSWAP + 5), 1, region.remote, ones.data()};
     EXPECT_EQ(unknown.run(pair.a, pair.to_b), FI_EOPNOTSUPP);
-    EXPECT_EQ(sum(region.remote + 4, 1), FI_EINVAL);
     EXPECT_NE(sum(region.remote + (sizeof memory - 8), 2), 0);
     EXPECT_NE(sum({region.remote.address, region.remote.key ^ 0x5500'0000'0000}, 1), 0);
     EXPECT_NE(sum(read_only.remote, 1), 0);

@@ -195,7 +195,7 @@ TEST(AddressVector, ABadAddressFailsAlone) {
 
 TEST(AddressVector, TakesNodeAndService) {
     Node a;
-    Node b;
+    Node b({.source = vacated_address()}); // text has no room for a token, so the port must be a chosen one
     const Address name = b.name();
     fi_addr_t to_b = FI_ADDR_NOTAVAIL;
     ASSERT_EQ(fi_av_insertsvc(a.av.get(), name.host().c_str(), std::to_string(name.port()).c_str(), &to_b, 0,

@@ -323,7 +323,9 @@ TEST(SleepingOnShmProcesses, RideOutSignalsAndMayExitWithEverythingOpen) {
         node.finish(node.send(parent, {}, 1, FI_DELIVERY_COMPLETE));
         node.receive({}, 1);
         pipe.notify();
-        sleep_for_entry(node);
+        fi_cq_tagged_entry entry;
+        require(retry([&] { return fi_cq_sread(node.cq.get(), &entry, 1, nullptr, kPatienceMs); }) == 1,
+                "the entry comes");
         std::exit(0);
     });
     sleeper.await();

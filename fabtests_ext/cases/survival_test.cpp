@@ -61,12 +61,13 @@ TEST(Peers, OneThatNeverComesFailsItsOperationsAndIsNamed) {
     const fi_addr_t nobody = node.insert(name);
     const LogCapture log;
     Bytes bytes(kLarge);
-    const Operation operations[] = {node.receive({}, 1, 0, nobody), node.send(nobody, bytes, 1),
-                                    node.read(nobody, bytes, {}), nullptr};
+    const Operation operations[] = {node.send(nobody, bytes, 1), node.read(nobody, bytes, {}), nullptr};
+    Operation directed = node.receive({}, 1, 0, nobody);
     Operation undirected = node.receive({}, 1);
     node.inject(nobody, {}, 1);
     for (Operation operation : operations) EXPECT_NE(node.outcome(operation).err, 0);
     EXPECT_FALSE(log.lines_with(std::to_string(name.port())).empty());
+    EXPECT_FALSE(node.has_finished(directed));
     EXPECT_FALSE(node.has_finished(undirected));
 }
 

@@ -54,6 +54,14 @@ Info hints_for(const Options& options) {
     hints->rx_attr->op_flags = options.rx_flags;
     hints->tx_attr->size = options.tx_size;
     hints->rx_attr->size = options.rx_size;
+    hints->tx_attr->comp_order = options.tx_completion_order;
+    const auto set_key = [](auto& attributes, const char* key) {
+        if (!key) return;
+        attributes.auth_key = reinterpret_cast<uint8_t*>(strdup(key));
+        attributes.auth_key_size = std::strlen(key);
+    };
+    set_key(*hints->ep_attr, options.endpoint_key);
+    set_key(*hints->domain_attr, options.domain_key);
     if (const Address& source = options.source; source.storage.ss_family != AF_UNSPEC) {
         hints->addr_format = source.storage.ss_family == AF_INET6 ? FI_SOCKADDR_IN6 : FI_SOCKADDR_IN;
         hints->src_addrlen = source.size();

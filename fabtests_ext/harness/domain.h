@@ -24,6 +24,9 @@ struct Address {
     static Address parse(const char* host, uint16_t port);
     static Address of(fid* object);
 
+    // What a stranger knows of it.
+    [[nodiscard]] Address without_token() const { return parse(host().c_str(), port()); }
+
     [[nodiscard]] size_t size() const;
     [[nodiscard]] std::string host() const;
     [[nodiscard]] uint16_t port() const;
@@ -51,6 +54,10 @@ struct Options {
     // Binds a counter for each of these: FI_SEND, FI_RECV, FI_READ, FI_WRITE and the remote two.
     uint64_t counted = 0;
     Address source{};
+    // Authorization keys. The text must be a literal.
+    const char* endpoint_key = nullptr;
+    const char* domain_key = nullptr;
+    uint64_t tx_completion_order = 0;
     // False leaves fi_enable() to the test.
     bool enable = true;
 };

@@ -6,6 +6,7 @@
 #include <sched.h>
 #include <sys/mman.h>
 #include <sys/mount.h>
+#include <sys/prctl.h>
 #include <sys/resource.h>
 #include <sys/syscall.h>
 #include <unistd.h>
@@ -125,6 +126,14 @@ Footprint footprint() {
             .resident_bytes = status_bytes("VmRSS:"),
             .pinned_bytes = status_bytes("VmPin:"),
             .data_bytes = status_bytes("VmData:")};
+}
+
+void become_ordinary_user() {
+    constexpr uid_t kNobody = 65534;
+    if (geteuid() != 0) return;
+    check_system(setgid(kNobody));
+    check_system(setuid(kNobody));
+    check_system(prctl(PR_SET_DUMPABLE, 1)); // as a process of that user is
 }
 
 void allow_all_descriptors() {

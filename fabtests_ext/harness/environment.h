@@ -68,6 +68,9 @@ struct Footprint {
 };
 Footprint footprint();
 
+// Gives up root, which is exempt from several limits. Only a Child should.
+void become_ordinary_user();
+
 // Raises the limit on open files as far as it goes.
 void allow_all_descriptors();
 

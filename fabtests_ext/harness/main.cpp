@@ -23,6 +23,7 @@ class LinkProof : public testing::Environment {
 void leave_out_what_does_not_apply() {
     const std::pair<const char*, bool> applies[] = {{"*OnVerbs*.*", on_verbs()},
                                                     {"*OnShm*.*", on_shm()},
+                                                    {"*OverTheNetwork*.*", !on_shm()},
                                                     {"*Processes*.*", !on_simulator()},
                                                     {"*Huge*.*", long_run()}};
     std::string filter = GTEST_FLAG_GET(filter);

@@ -1,5 +1,5 @@
 ibx_layer(ibx_ofi
-    addresses.cpp atomics.cpp attributes.cpp av.cpp av_set.cpp collectives.cpp
+    addresses.cpp atomics.cpp attributes.cpp auth_keys.cpp av.cpp av_set.cpp collectives.cpp
     connection.cpp counter.cpp cq.cpp domain.cpp endpoint.cpp
     eq.cpp error_data.cpp extension.cpp fabric.cpp info.cpp messages.cpp mr.cpp nic.cpp object.cpp
     options.cpp passive_endpoint.cpp poll_set.cpp ports.cpp provider.cpp requests.cpp rma.cpp shared_context.cpp

@@ -81,7 +81,7 @@ ssize_t post_simple(fid_ep* handle, AtomicCall call, uint64_t address, uint64_t 
 ssize_t post_described(fid_ep* handle, AtomicForm form, const fi_msg_atomic* call, Elements comparands,
                        Elements results, uint64_t flags) {
     Ep& ep = Ep::from(handle);
-    return guarded([&] {
+    return caught([&] {
         require(call, "the call's description is null");
         return post(ep,
                     {form,

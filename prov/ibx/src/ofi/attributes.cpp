@@ -1,5 +1,6 @@
 #include "ofi/attributes.h"
 
+#include "ofi/auth_keys.h"
 #include "ofi/error_data.h"
 #include "support/failure.h"
 
@@ -11,7 +12,7 @@ constexpr uint64_t kMemoryCaps = FI_RMA | FI_ATOMIC;
 constexpr uint64_t kMessageDirections = FI_SEND | FI_RECV;
 constexpr uint64_t kMemoryDirections = FI_READ | FI_WRITE | FI_REMOTE_READ | FI_REMOTE_WRITE;
 constexpr uint64_t kDomainCaps = FI_LOCAL_COMM | FI_REMOTE_COMM;
-constexpr uint64_t kAddressedCaps = FI_DIRECTED_RECV | FI_SOURCE;
+constexpr uint64_t kAddressedCaps = FI_DIRECTED_RECV | FI_SOURCE | FI_SOURCE_ERR;
 constexpr uint64_t kTransmitCaps = kMessageCaps | kMemoryCaps | FI_SEND | FI_READ | FI_WRITE | FI_FENCE;
 constexpr uint64_t kReceiveCaps = kMessageCaps | kMemoryCaps | kAddressedCaps | FI_RECV | FI_REMOTE_READ |
                                   FI_REMOTE_WRITE | FI_MULTI_RECV | FI_RMA_EVENT;
@@ -28,6 +29,7 @@ constexpr int kBasicMode = 1;
 constexpr int kScalableMode = 2;
 constexpr int kModeBits = FI_MR_VIRT_ADDR | FI_MR_ALLOCATED | FI_MR_PROV_KEY;
 
+constexpr uint64_t kStrictOrder = 0x1ff;            // FI_ORDER_STRICT, which later headers deprecate
 constexpr uint32_t kProtocol = 1U << 31 | 0x696278; // provider-specific: "ibx"
 constexpr size_t kManyObjects = 65536;
 
@@ -85,7 +87,9 @@ uint64_t choose_caps(const fi_info& hints, fi_ep_type type, bool provider_keys, 
     const uint64_t of_contexts =
         subset(or_blank(hints.tx_attr).caps | or_blank(hints.rx_attr).caps, offered, "caps");
     // Counting remote writes takes the target's CPU, so it would cost provider keys their point.
-    if (caps == 0) caps = offered & ~(provider_keys ? FI_RMA_EVENT : 0);
+    if (caps == 0) caps = offered & ~(provider_keys ? FI_RMA_EVENT : 0) & ~FI_SOURCE_ERR;
+    demand(!((caps | of_contexts) & FI_SOURCE_ERR) || ((caps | of_contexts) & FI_SOURCE),
+           "FI_SOURCE_ERR without FI_SOURCE");
     if (!(caps & (kMessageCaps | kMemoryCaps | FI_COLLECTIVE)))
         caps |= offered & (kMessageCaps | kMemoryCaps);
     caps = with_implied_directions(caps) | of_contexts | kDomainCaps | FI_FENCE;
@@ -96,7 +100,11 @@ void fill_contexts(fi_info& info, const fi_tx_attr& tx, const fi_rx_attr& rx) {
     const uint64_t orders =
         kBasicOrders |
         subset(tx.msg_order | rx.msg_order, kBasicOrders | kOrdersAfterRma | kOrdersAfterSends, "msg_order");
-    subset(tx.comp_order | rx.comp_order, 0, "comp_order");
+    const uint64_t completion_orders = info.ep_attr->type == FI_EP_MSG ? kStrictOrder : 0;
+    subset(tx.comp_order | rx.comp_order, completion_orders, "comp_order");
+    // Only on request, since a large send that nobody receives would then hold back all later reports.
+    info.tx_attr->comp_order = tx.comp_order ? completion_orders : 0;
+    info.rx_attr->comp_order = completion_orders;
     subset(tx.op_flags | rx.op_flags, kTransmitOpFlags | kReceiveOpFlags, "op_flags");
 
     info.tx_attr->caps = info.caps & (kTransmitCaps | FI_COLLECTIVE);
@@ -117,7 +125,8 @@ void fill_contexts(fi_info& info, const fi_tx_attr& tx, const fi_rx_attr& rx) {
 void fill_endpoint(fi_ep_attr& endpoint, const fi_ep_attr& hints, fi_ep_type type) {
     demand(hints.type == FI_EP_UNSPEC || hints.type == type, "ep_attr->type");
     demand(hints.protocol == FI_PROTO_UNSPEC || hints.protocol == kProtocol, "protocol");
-    limit(hints.auth_key_size, 0, "ep_attr->auth_key_size");
+    limit(hints.auth_key_size, kMaxAuthKeySize, "ep_attr->auth_key_size");
+    copy_auth_key(endpoint.auth_key, endpoint.auth_key_size, hints.auth_key, hints.auth_key_size);
     endpoint.type = type;
     endpoint.protocol = kProtocol;
     endpoint.protocol_version = limit(hints.protocol_version, wire::kVersion, "protocol_version");
@@ -153,7 +162,8 @@ void fill_domain(fi_domain_attr& domain, const fi_domain_attr& hints) {
     domain.mr_iov_limit = limit(hints.mr_iov_limit, 1, "mr_iov_limit");
     domain.mr_cnt = limit(hints.mr_cnt, Regions::kMostRegions, "mr_cnt");
     domain.max_err_data = kMaxErrorData;
-    limit(hints.auth_key_size, 0, "auth_key_size");
+    limit(hints.auth_key_size, kMaxAuthKeySize, "auth_key_size");
+    copy_auth_key(domain.auth_key, domain.auth_key_size, hints.auth_key, hints.auth_key_size);
 }
 
 } // namespace

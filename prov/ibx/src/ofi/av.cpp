@@ -12,9 +12,7 @@ namespace {
 using MaybeAddress = std::optional<Address>;
 
 void tell_endpoints(const Av& av, auto tell, const Address& name, fi_addr_t index) {
-    for (Endpoint& endpoint : av.domain->engine.endpoints) {
-        if (endpoint.addresses == &av.table) tell(endpoint, name, index);
-    }
+    for (Endpoint& endpoint : av.endpoints) tell(endpoint, name, index);
 }
 
 fi_addr_t insert_one(Av& av, const MaybeAddress& address) {

@@ -11,7 +11,10 @@ struct Av : Object<Av, fid_av> {
     const Use<Domain> domain;
     const bool reports_by_event;
     Use<Eq> eq;
-    AddressTable table;
+    const std::shared_ptr<AddressTable> shared_table =
+        std::make_shared<AddressTable>(); // unread completions refer to it
+    AddressTable& table = *shared_table;
+    List<Endpoint, Addressing> endpoints; // those that are enabled
 };
 
 int open_av(fid_domain* domain, fi_av_attr* attributes, fid_av** result, void* context) noexcept;

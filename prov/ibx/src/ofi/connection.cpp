@@ -7,7 +7,7 @@
 #include "ofi/requests.h"
 #include "protocol/connections.h"
 #include "protocol/loss.h"
-#include "protocol/parting.h"
+#include "protocol/receive.h"
 
 namespace ibx::ofi {
 namespace {
@@ -75,10 +75,10 @@ int accept(fid_ep* handle, const void* data, size_t size) {
     return controlled(ep.engine.lock, [&] {
         prepare_to_connect(ep);
         const Bytes answer = connection_data(data, size);
-        std::unique_ptr<Request> request = take_request(ep.request);
-        require(bool(request), "the endpoint has no open request; open it from the fi_info of FI_CONNREQ",
-                FI_EOPBADSTATE);
-        accept_request(*ep.core, std::move(request), answer);
+        std::optional<Caller> caller = take_request(ep.request);
+        require(caller.has_value(),
+                "the endpoint has no open request; open it from the fi_info of FI_CONNREQ", FI_EOPBADSTATE);
+        accept_request(*ep.core, std::move(*caller), answer);
         return 0;
     });
 }
@@ -89,12 +89,16 @@ int shut_down(fid_ep* handle, uint64_t flags) {
         require_flags(flags, 0);
         {
             const BiasedLock::Visitor held(ep.engine.lock);
-            if (connected_peer(ep).state == PeerState::ended) return 0;
+            if (connected_peer(ep).state == PeerState::ended || ep.core->ended) return 0;
             ep.core->closing = true;
         }
-        drain(*ep.core);
+        drain(ep.core);
         const BiasedLock::Visitor held(ep.engine.lock);
-        lose(connected_peer(ep), FI_ECANCELED, "this side shut the connection down");
+        constexpr char kReason[] = "this side shut the connection down";
+        if (!ep.core->lingers) fail_operations(connected_peer(ep), FI_ECANCELED, kReason);
+        ep.core->ended = true;
+        ep.core->routes.clear();
+        fail_receives(*ep.core, nullptr, FI_ECANCELED, kReason);
         // As with the verbs provider, both sides hear of it; programs wait for that before they close.
         ep.core->events->push({.type = FI_SHUTDOWN, .subject = &ep.fid});
         return 0;

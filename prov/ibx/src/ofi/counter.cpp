@@ -31,10 +31,11 @@ int change(fid_cntr* handle, uint64_t amount) {
 }
 
 // An error that the service thread counted before the call ends the wait too, or it could last for ever.
+// A signal does not: fi_cntr(3) has no result for that, and callers take any failure as fatal.
 int wait(fid_cntr* handle, uint64_t threshold, int timeout) {
     Cntr& cntr = Cntr::from(handle);
     Counter& counter = cntr.counter;
-    return guarded([&] {
+    return sleeping([&](const Uncancellable& uncancellable) {
         uint64_t errors_before;
         {
             const BiasedLock::Owner held(cntr.engine.lock);
@@ -43,7 +44,8 @@ int wait(fid_cntr* handle, uint64_t threshold, int timeout) {
             errors_before = cntr.errors_seen;
         }
         int result = -FI_ETIMEDOUT;
-        cntr.engine.wait(*counter.wakeup, deadline_after(timeout), [&] {
+        const TimePoint deadline = deadline_after(timeout);
+        const auto ready = [&] {
             if (counter.successes >= threshold) {
                 result = 0;
             } else if (counter.errors != errors_before) {
@@ -51,7 +53,9 @@ int wait(fid_cntr* handle, uint64_t threshold, int timeout) {
                 result = -FI_EAVAIL;
             }
             return result != -FI_ETIMEDOUT;
-        });
+        };
+        while (cntr.engine.wait(*counter.wakeup, deadline, uncancellable, ready) == Engine::WaitEnd::signal)
+            continue;
         return result;
     });
 }

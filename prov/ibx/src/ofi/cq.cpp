@@ -88,6 +88,12 @@ void give_reason(Cq& cq, const CompletionQueue::Error& error, fi_cq_err_entry& e
                        entry.err_data_size);
 }
 
+void give_source(Cq& cq, const Address& source, fi_cq_err_entry& entry) {
+    const sockaddr_in6 name = source.name();
+    cq.error_data.give(std::as_bytes(std::span(&name, 1)).first(source.size()),
+                       cq.domain->fabric->api_version, entry.err_data, entry.err_data_size);
+}
+
 ssize_t read_error(fid_cq* handle, fi_cq_err_entry* entry, uint64_t) {
     Cq& cq = Cq::from(handle);
     return locked(cq.engine.lock, [&]() -> ssize_t {
@@ -98,7 +104,11 @@ ssize_t read_error(fid_cq* handle, fi_cq_err_entry* entry, uint64_t) {
         entry->olen = error.dropped;
         entry->err = entry->prov_errno = error.code;
 
-        give_reason(cq, error, *entry);
+        if (error.source) {
+            give_source(cq, *error.source, *entry);
+        } else {
+            give_reason(cq, error, *entry);
+        }
         return 1;
     });
 }
@@ -106,7 +116,7 @@ ssize_t read_error(fid_cq* handle, fi_cq_err_entry* entry, uint64_t) {
 ssize_t wait_and_read_from(fid_cq* handle, void* array, size_t count, fi_addr_t* sources,
                            const void* condition, int timeout) {
     Cq& cq = Cq::from(handle);
-    return guarded([&] {
+    return sleeping([&](const Uncancellable& uncancellable) {
         require(cq.queue.wakeup.has_value(),
                 "the completion queue has no wait object; open it with FI_WAIT_UNSPEC");
         require(array || count == 0, "fi_cq_sread got no array");
@@ -114,7 +124,7 @@ ssize_t wait_and_read_from(fid_cq* handle, void* array, size_t count, fi_addr_t*
         const TimePoint deadline = deadline_after(timeout);
         ssize_t result = -FI_EAGAIN;
         std::optional<uint64_t> signals_before;
-        const bool ended_early = cq.engine.wait(*cq.queue.wakeup, deadline, [&] {
+        const Engine::WaitEnd end = cq.engine.wait(*cq.queue.wakeup, deadline, uncancellable, [&] {
             const bool enough = cq.queue.size() >= std::max<size_t>(threshold, 1) || cq.queue.has_error();
             if (!signals_before) signals_before = cq.signals;
             if (!enough && !std::exchange(cq.signalled, false) && cq.signals == signals_before) return false;
@@ -122,7 +132,7 @@ ssize_t wait_and_read_from(fid_cq* handle, void* array, size_t count, fi_addr_t*
             result = outcome(cq.queue, cq.queue.take(next, count, sources), count);
             return true;
         });
-        return ended_early ? result : read_from(handle, array, count, sources);
+        return end == Engine::WaitEnd::ready ? result : read_from(handle, array, count, sources);
     });
 }
 
@@ -143,7 +153,9 @@ int signal(fid_cq* handle) {
 }
 
 const char* describe_error(fid_cq*, int error, const void* data, char* buffer, size_t size) {
-    return error_text(error, is_routine(error) ? nullptr : static_cast<const char*>(data), buffer, size);
+    return error_text(
+        error, is_routine(error) || error == FI_EADDRNOTAVAIL ? nullptr : static_cast<const char*>(data),
+        buffer, size);
 }
 
 int control_cq(fid* handle, int command, void* argument) {
@@ -156,6 +168,16 @@ int control_cq(fid* handle, int command, void* argument) {
 fi_ops cq_fid_ops = fid_ops(Cq::close, kUnsupported, control_cq);
 fi_ops_cq cq_ops{sizeof(fi_ops_cq),  read,   read_from,     read_error, wait_and_read,
                  wait_and_read_from, signal, describe_error};
+// With FI_SOURCE_ERR an entry may turn out to be an error, so none goes straight into the caller's array.
+fi_ops_cq indirect_cq_ops{
+    sizeof(fi_ops_cq),
+    [](fid_cq* cq, void* array, size_t count) { return read_from(cq, array, count, nullptr); },
+    read_from,
+    read_error,
+    wait_and_read,
+    wait_and_read_from,
+    signal,
+    describe_error};
 
 } // namespace
 
@@ -170,6 +192,8 @@ Cq::Cq(Domain& owner, fi_cq_attr& attributes, void* context)
     if (is_waitable(attributes.wait_obj)) queue.wakeup.emplace(engine.wake_fds());
     ops = &cq_ops;
 }
+
+void Cq::expect_source_errors() { ops = &indirect_cq_ops; }
 
 bool Cq::prepare_to_sleep() {
     const BiasedLock::Owner held(engine.lock);

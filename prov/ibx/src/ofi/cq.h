@@ -9,6 +9,7 @@ namespace ibx::ofi {
 struct Cq : Object<Cq, fid_cq> {
     Cq(Domain& owner, fi_cq_attr& attributes, void* context);
 
+    void expect_source_errors();
     bool prepare_to_sleep();
 
     const Use<Domain> domain;

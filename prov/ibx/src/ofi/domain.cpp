@@ -3,6 +3,7 @@
 #include "ofi/addresses.h"
 #include "ofi/atomics.h"
 #include "ofi/attributes.h"
+#include "ofi/auth_keys.h"
 #include "ofi/av.h"
 #include "ofi/collectives.h"
 #include "ofi/counter.h"
@@ -12,6 +13,7 @@
 #include "ofi/poll_set.h"
 #include "ofi/ports.h"
 #include "ofi/shared_context.h"
+#include "protocol/state_socket.h"
 
 namespace ibx::ofi {
 namespace {
@@ -22,7 +24,10 @@ Engine::Options engine_options(const Fabric& fabric, const fi_info* info) {
     fabric.refuse_if_inherited();
     require(info && info->domain_attr, "fi_domain needs an fi_info from fi_getinfo");
     const Settings settings = Settings::from_environment();
-    return {find_port(info->domain_attr->name, settings), settings, key_mode(*info),
+    KeyMode keys = key_mode(*info);
+    keys.domain_key =
+        read_auth_key(fabric.api_version, info->domain_attr->auth_key, info->domain_attr->auth_key_size);
+    return {find_port(info->domain_attr->name, settings), settings, keys,
             info->domain_attr->threading == FI_THREAD_DOMAIN};
 }
 
@@ -70,6 +75,7 @@ Domain::Domain(Fabric& owner, const fi_info* info, void* context)
       family(source_address(*info, engine.port).family()),
       upkeep_(engine, locate(engine.port)),
       standby_(engine, tick(engine.settings, *info)) {
+    serve_state_dumps();
     ops = &domain_ops;
     mr = &mr_ops;
 }

@@ -4,12 +4,13 @@
 
 #include "ofi/eq.h"
 #include "protocol/background.h"
-#include "protocol/state_socket.h"
+#include "protocol/open_engines.h"
 
 namespace ibx::ofi {
 
 struct Domain : Object<Domain, fid_domain> {
     Domain(Fabric& owner, const fi_info* info, void* context);
+    void before_closing() { wait_for_lingering(engine); }
 
     const Use<Fabric> fabric;
     Use<Eq> eq; // for endpoints that have none of their own
@@ -17,7 +18,7 @@ struct Domain : Object<Domain, fid_domain> {
     const sa_family_t family;
 
 private:
-    StateEntry state_entry_{engine};
+    OpenEngine listed_{engine};
     Upkeep upkeep_;
     Standby standby_;
 };

@@ -4,11 +4,11 @@
 
 #include "ofi/addresses.h"
 #include "ofi/attributes.h"
+#include "ofi/auth_keys.h"
 #include "ofi/collectives.h"
 #include "ofi/ports.h"
 #include "ofi/requests.h"
 #include "protocol/inspect.h"
-#include "protocol/parting.h"
 #include "protocol/receive.h"
 #include "protocol/send.h"
 
@@ -39,6 +39,7 @@ void bind_cq(Ep& ep, Cq& cq, uint64_t flags) {
     };
     if (flags & FI_TRANSMIT) attach(ep.transmit, ep.core->transmit_queue);
     if (flags & FI_RECV) attach(ep.receive, ep.core->receive_queue);
+    if ((flags & FI_RECV) && ep.core->reports_strangers) cq.expect_source_errors();
 }
 
 void bind_counter(Ep& ep, Cntr& cntr, uint64_t flags) {
@@ -103,6 +104,17 @@ int control_ep(fid* handle, int command, void* argument) {
                       [&] { return control_op_flags(ep, command, static_cast<uint64_t*>(argument)); });
 }
 
+AuthKey auth_key_for(const Domain& domain, const fi_ep_attr& attributes) {
+    const KeyMode& keys = domain.engine.regions.mode();
+    const AuthKey key =
+        endpoint_auth_key(domain.fabric->api_version, attributes, keys.domain_key, domain.engine.settings);
+    // The adapter honours a region's key on every connection of the domain.
+    require(!keys.one_sided || !keys.domain_key || key == keys.domain_key,
+            "with provider keys, an endpoint cannot have another authorization key than its domain; open a "
+            "domain for each, or give the domain none");
+    return key;
+}
+
 void print_statistics(const Endpoint& endpoint) {
     guarded([&] { return std::fprintf(stderr, "ibx: %s\n", gather_statistics(endpoint).text().c_str()); });
 }
@@ -134,7 +146,10 @@ Ep::Ep(Domain& owner, const fi_info& info, void* context)
     collective = &collective_ops;
 
     const BiasedLock::Visitor held(engine.lock);
-    core.emplace(engine, info.ep_attr->type == FI_EP_MSG);
+    core = std::make_shared<Endpoint>(engine, info.ep_attr->type == FI_EP_MSG,
+                                      auth_key_for(owner, *info.ep_attr));
+    core->reports_requests_in_order = core->connected_type && info.tx_attr && info.tx_attr->comp_order;
+    core->reports_strangers = caps & FI_SOURCE_ERR;
     core->ordering = ordering(info);
     core->queue_size = queue_size;
     core->name = public_name(engine.port, source);
@@ -143,9 +158,13 @@ Ep::Ep(Domain& owner, const fi_info& info, void* context)
 
 void Ep::claim_address() {
     if (core->connected_type || core->listeners) return;
-    core->name = public_name(
-        engine.port,
-        core->listeners.emplace(engine.port, source, engine.settings, engine.upkeep_fds).address());
+    const Address bound =
+        core->listeners.emplace(engine.port, source, engine.settings, engine.upkeep_fds).address();
+    // A port that the application chose is public. It still answers to the token of a name that it took over.
+    const bool chosen = source.port() != 0;
+    core->name =
+        public_name(engine.port, bound).with_token(chosen ? source.token() : Token(random_bits() | 1));
+    core->gate.set_token(core->name.token(), !chosen);
 }
 
 void Ep::refresh_flags() {
@@ -169,9 +188,9 @@ void Ep::enable() {
     } else {
         require(bool(av), "bind an address vector before fi_enable", FI_ENOAV);
         claim_address();
-        core->listeners->start_watching();
+        core->listeners->start_watching(core.get());
         core->addresses = &av->table;
-        core->accepting = true;
+        av->endpoints.push_back(*core);
     }
     refresh_flags();
     permitted = caps & (kTransmitting | FI_RECV | (core->connected_type ? 0 : FI_DIRECTED_RECV));
@@ -199,7 +218,7 @@ void Ep::before_closing() {
         if (shared) shared->receives.leave(*core);
         core->stop_reporting();
     }
-    drain(*core);
+    drain(core);
     take_request(request);
 
     const BiasedLock::Visitor held(engine.lock);

@@ -52,7 +52,7 @@ struct Ep : Object<Ep, fid_ep> {
     Side transmit;
     Side receive;
     const uint64_t caps;
-    std::optional<Endpoint> core; // made and destroyed under the lock
+    std::shared_ptr<Endpoint> core; // made and destroyed under the lock; it may linger after this is closed
 
     const Use<Domain> domain;
     Use<Av> av;

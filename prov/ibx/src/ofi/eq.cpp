@@ -77,9 +77,10 @@ ssize_t wait_and_read(fid_eq* handle, uint32_t* type, void* buffer, size_t size,
                       uint64_t flags) {
     const Eq& eq = Eq::from(handle);
     if (!eq.waitable) return -FI_EINVAL;
-    for (const TimePoint deadline = deadline_after(timeout);; wait_readable(eq.events.fd(), deadline)) {
+    const TimePoint deadline = deadline_after(timeout);
+    for (bool signalled = false;; signalled = !wait_readable(eq.events.fd(), deadline)) {
         const ssize_t result = read(handle, type, buffer, size, flags);
-        if (result != -FI_EAGAIN || now() >= deadline) return result;
+        if (result != -FI_EAGAIN || signalled || now() >= deadline) return result;
     }
 }
 

@@ -60,7 +60,7 @@ template <uint64_t flags>
 }
 
 [[gnu::noinline]] ssize_t queue_inject(Peer& peer, const ShortFrame& frame, uint64_t flags) {
-    return guarded([&] {
+    return caught([&] {
         FrameReader reader({frame.bytes, frame.size});
         const auto envelope = reader.take<wire::Envelope>();
         const Buffer payload(reader.rest().data(), reader.rest().size(), nullptr);
@@ -87,7 +87,7 @@ template <uint64_t flags>
 [[gnu::always_inline]] inline ssize_t send_described(fid_ep* handle, const auto* call, uint64_t flags,
                                                      uint64_t kind, uint64_t tag) {
     Ep& ep = Ep::from(handle);
-    return guarded([&]() __attribute__((always_inline)) {
+    return caught([&]() __attribute__((always_inline)) {
         const Message message{kind | transmit_flags(ep, flags), tag,
                               flags & FI_REMOTE_CQ_DATA ? call->data : 0, call->context};
         return send_vector(ep, call->msg_iov, call->desc, call->iov_count, call->addr, message);
@@ -171,9 +171,16 @@ ssize_t receive_vector(Ep& ep, const iovec* iov, void** descriptors, size_t coun
         if ((flags & (FI_PEEK | FI_CLAIM)) == FI_CLAIM)
             wanted.source = FI_ADDR_UNSPEC; // the context says it all
 
+        if (flags & FI_PEEK) ep.engine.poll(); // before the source is looked up, as it can merge two peers
         Operation& receive = take_receive(ep, wanted);
         receive.buffer = buffer;
-        (flags & FI_PEEK ? peek : flags & FI_CLAIM ? receive_claimed : post_receive)(*ep.core, receive);
+        if (flags & FI_PEEK) {
+            peek(*ep.core, receive);
+        } else if (flags & FI_CLAIM) {
+            receive_claimed(*ep.core, receive);
+        } else {
+            post_receive(*ep.core, receive);
+        }
         return 0;
     });
 }
@@ -181,7 +188,7 @@ ssize_t receive_vector(Ep& ep, const iovec* iov, void** descriptors, size_t coun
 ssize_t receive_described(fid_ep* handle, const auto* call, uint64_t flags, uint64_t own_flags,
                           Wanted wanted) {
     Ep& ep = Ep::from(handle);
-    return guarded([&] {
+    return caught([&] {
         require_flags(flags, kHarmlessFlags | own_flags);
         wanted.flags |= (flags & (FI_COMPLETION | own_flags)) | ep.receive.forced;
         return receive_vector(ep, call->msg_iov, call->desc, call->iov_count, wanted);

@@ -1,5 +1,6 @@
 #include "ofi/mr.h"
 
+#include "ofi/auth_keys.h"
 #include "ofi/counter.h"
 #include "protocol/rma.h"
 
@@ -18,10 +19,10 @@ struct Mr : Object<Mr, fid_mr> {
             const BiasedLock::Visitor held(engine.lock);
             if (engine.serving.empty()) return engine.regions.remove(*region);
         }
-        const TimePoint deadline = now() + engine.settings.close_timeout;
+        Countdown patience(engine.settings.close_timeout);
         while (region) {
             engine.nap(now() + std::chrono::microseconds(100), [&] {
-                if (revoke(engine, *region, now() >= deadline))
+                if (revoke(engine, *region, patience.expired()))
                     engine.regions.remove(*std::exchange(region, nullptr));
                 return !region;
             });
@@ -64,9 +65,12 @@ Mr::Mr(Domain& owner, const fi_mr_attr& attributes, uint64_t flags)
     require(memory.iov_len <= UINTPTR_MAX - reinterpret_cast<uintptr_t>(memory.iov_base),
             "the region wraps around");
 
+    const AuthKey auth_key =
+        read_auth_key(owner.fabric->api_version, attributes.auth_key, attributes.auth_key_size);
+
     const BiasedLock::Visitor held(owner.engine.lock);
     region = &owner.engine.regions.add(memory.iov_base, memory.iov_len, attributes.access & kRights,
-                                       attributes.requested_key);
+                                       attributes.requested_key, auth_key);
     mem_desc = region->descriptor();
     key = region->key;
 }

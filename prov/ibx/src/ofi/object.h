@@ -7,6 +7,7 @@
 #include <utility>
 
 #include "support/biased_lock.h"
+#include "support/cancellation.h"
 #include "support/failure.h"
 #include "support/log.h"
 #include "support/runtime.h"
@@ -28,12 +29,30 @@ inline constexpr struct Unsupported {
 [[gnu::cold]] int refusal(const std::exception& caught, log::Level level) noexcept;
 
 // Lets no exception cross into C. A mistake of the caller is a warning; set-up that fails is an error.
+// This form is for the data path, whose rare system calls each hold pthread_cancel off by themselves.
 template <log::Level level = log::Level::warning>
-[[gnu::always_inline]] inline auto guarded(auto body) noexcept -> decltype(body()) {
+[[gnu::always_inline]] inline auto caught(auto body) noexcept -> decltype(body()) {
     try {
         return body();
-    } catch (const std::exception& caught) {
-        return refusal(caught, level);
+    } catch (const std::exception& exception) {
+        return refusal(exception, level);
+    }
+}
+
+// For every other call that does not sleep.
+template <log::Level level = log::Level::warning>
+auto guarded(auto body) noexcept -> decltype(body()) {
+    const Uncancellable uncancellable;
+    return caught<level>(body);
+}
+
+// For a call that sleeps. Its body gets the Uncancellable, to lift it while it does.
+auto sleeping(auto body) -> decltype(body(Uncancellable())) {
+    const Uncancellable uncancellable;
+    try {
+        return body(uncancellable);
+    } catch (const std::exception& exception) {
+        return refusal(exception, log::Level::warning);
     }
 }
 
@@ -42,14 +61,15 @@ template <typename Held = BiasedLock::Owner, log::Level level = log::Level::warn
     try {
         const Held held(lock);
         return body();
-    } catch (const std::exception& caught) {
-        return refusal(caught, level);
+    } catch (const std::exception& exception) {
+        return refusal(exception, level);
     }
 }
 
 // Control calls are thread safe whatever the threading model, so they cannot use the owner's bias.
 template <log::Level level = log::Level::warning>
 auto controlled(BiasedLock& lock, auto body) noexcept {
+    const Uncancellable uncancellable;
     return locked<BiasedLock::Visitor, level>(lock, body);
 }
 

@@ -1,7 +1,7 @@
 // An endpoint's options, and fi_cancel.
 
 #include "ofi/endpoint.h"
-#include "protocol/receive.h"
+#include "protocol/cancel.h"
 
 namespace ibx::ofi {
 namespace {
@@ -29,8 +29,9 @@ int get_option(fid* handle, int level, int name, void* value, size_t* size) {
     Ep& ep = Ep::from(handle);
     return controlled(ep.engine.lock, [&] {
         const std::optional<size_t> current = name == FI_OPT_MIN_MULTI_RECV ? ep.core->min_multi_receive
-                                              : name == FI_OPT_CM_DATA_SIZE ? kMaxConnectionData
-                                                                            : fixed_limit(name);
+                                              : name == FI_OPT_CM_DATA_SIZE
+                                                  ? connection_data_limit(ep.core->gate.key())
+                                                  : fixed_limit(name);
         if (level != FI_OPT_ENDPOINT || !current) return -FI_ENOPROTOOPT;
         return copy_out(&*current, sizeof *current, value, size);
     });
@@ -52,7 +53,7 @@ int set_option(fid* handle, int level, int name, const void* value, size_t size)
 
 ssize_t cancel(fid* handle, void* context) {
     Ep& ep = Ep::from(handle);
-    return locked(ep.engine.lock, [&] { return cancel_receive(*ep.core, context), 0; });
+    return locked(ep.engine.lock, [&] { return ibx::cancel(*ep.core, context), 0; });
 }
 
 } // namespace

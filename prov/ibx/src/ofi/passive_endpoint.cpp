@@ -3,6 +3,7 @@
 #include <rdma/fi_cm.h>
 
 #include "ofi/addresses.h"
+#include "ofi/auth_keys.h"
 #include "ofi/eq.h"
 #include "ofi/info.h"
 #include "ofi/ports.h"
@@ -20,7 +21,10 @@ public:
         : fabric_(fabric),
           info_(copy_info(info)),
           port_(find_port(info->domain_attr->name, settings_)),
-          address_(source_address(*info, port_)) {}
+          address_(source_address(*info, port_)),
+          gate_(true, auth_key_of(*info, fabric.api_version)) {}
+
+    size_t connection_data_limit() const { return ibx::connection_data_limit(gate_.key()); }
 
     void bind(Eq& eq) {
         require(!eq_, "the passive endpoint has an event queue already");
@@ -60,6 +64,12 @@ private:
         return InfoHandle(checked(fi_dupinfo(info), "copying an fi_info"));
     }
 
+    AuthKey auth_key_of(const fi_info& info, uint32_t api_version) const {
+        const AuthKey of_domain =
+            read_auth_key(api_version, info.domain_attr->auth_key, info.domain_attr->auth_key_size);
+        return endpoint_auth_key(api_version, *info.ep_attr, of_domain, settings_);
+    }
+
     Listeners& claim_address() {
         if (!listeners_) listeners_.emplace(port_, address_, settings_, watched_);
         return *listeners_;
@@ -75,18 +85,17 @@ private:
     }
 
     void announce(std::unique_ptr<Request> request) {
-        std::optional<Hello> hello = screen(*request, true);
-        if (!hello) return;
+        std::optional<Caller> caller = gate_.screen(std::move(request));
+        if (!caller) return;
         InfoHandle info = copy_info(info_.get());
-        const Port port = port_of(*request);
-        place_on_port(*info, port, public_name(port, request->local_address()));
-        set_address(info->dest_addr, info->dest_addrlen, request->remote_address());
-        fid* const handle = info->handle = keep_request(*fabric_, std::move(request));
+        const Port port = port_of(*caller->request);
+        place_on_port(*info, port, public_name(port, caller->request->local_address()));
+        set_address(info->dest_addr, info->dest_addrlen, caller->request->remote_address());
+        std::vector<std::byte> data = std::move(caller->hello.data);
+        fid* const handle = info->handle = keep_request(*fabric_, std::move(*caller));
         try {
-            eq_->events.push({.type = FI_CONNREQ,
-                              .subject = handle_,
-                              .info = std::move(info),
-                              .data = std::move(hello->data)});
+            eq_->events.push(
+                {.type = FI_CONNREQ, .subject = handle_, .info = std::move(info), .data = std::move(data)});
         } catch (...) {
             take_request(handle);
             throw;
@@ -99,7 +108,7 @@ private:
         try {
             if (arrived_) announce(std::move(arrived_));
         } catch (const std::exception& caught) {
-            log::error("refused a connection request: ", caught.what());
+            gate_.log.error("refused a connection request: ", caught.what());
         }
         arrived_ = listeners_->next();
         return arrived_ ? now : kNever;
@@ -111,6 +120,7 @@ private:
     const InfoHandle info_;
     const Port port_;
     Address address_;
+    Gate gate_;
     Use<Eq> eq_;
     fid* handle_ = nullptr;
     FdSet watched_;
@@ -142,9 +152,10 @@ int control_pep(fid*, int command, void* argument) {
     return command != FI_BACKLOG ? -FI_ENOSYS : argument ? 0 : -FI_EINVAL;
 }
 
-int get_pep_option(fid*, int level, int name, void* value, size_t* size) {
+int get_pep_option(fid* handle, int level, int name, void* value, size_t* size) {
     if (level != FI_OPT_ENDPOINT || name != FI_OPT_CM_DATA_SIZE) return -FI_ENOPROTOOPT;
-    return guarded([&] { return copy_out(&kMaxConnectionData, sizeof kMaxConnectionData, value, size); });
+    const size_t limit = Pep::from(handle).endpoint.connection_data_limit();
+    return guarded([&] { return copy_out(&limit, sizeof limit, value, size); });
 }
 
 int set_pep_name(fid* handle, void* address, size_t size) {
@@ -168,13 +179,13 @@ int reject(fid_pep*, fid* handle, const void* data, size_t size) {
     return guarded([&] {
         require(data || size == 0, "fi_reject got no data");
         const auto* bytes = static_cast<const std::byte*>(data);
-        const Hello answer{.connected_endpoint = true,
-                           .verdict = Hello::Verdict::refused,
-                           .data = {bytes, bytes + std::min(size, kMaxConnectionData)}};
-        const std::vector<std::byte> greeting = answer.encode();
-        const std::unique_ptr<Request> request = take_request(handle);
-        require(bool(request), "the handle is not that of an open connection request");
-        request->reject(greeting);
+        const std::optional<Caller> caller = take_request(handle);
+        require(caller.has_value(), "the handle is not that of an open connection request");
+        Hello answer;
+        answer.kind = Hello::Kind::refused;
+        answer.connected_endpoint = true;
+        answer.data.assign(bytes, bytes + std::min(size, connection_data_limit(caller->credentials.key)));
+        caller->request->reject(answer.encode());
         return 0;
     });
 }

@@ -3,6 +3,7 @@
 
 #include "ofi/fabric.h"
 #include "ofi/info.h"
+#include "protocol/closing.h"
 #include "support/settings.h"
 
 namespace {
@@ -15,7 +16,7 @@ fi_provider provider = {
     .name = "ibx",
     .getinfo = ibx::ofi::get_info,
     .fabric = ibx::ofi::open_fabric,
-    .cleanup = [] {},
+    .cleanup = ibx::drain_at_exit,
 };
 
 } // namespace

@@ -1,63 +1,72 @@
 #include "ofi/requests.h"
 
-#include <list>
+#include <map>
 #include <mutex>
+
+#include "ofi/object.h"
 
 namespace ibx::ofi {
 namespace {
 
 struct OpenRequest {
     fid handle;
-    RequestId id;
     const Fabric* fabric;
-    std::unique_ptr<Request> request;
+    Caller caller;
 };
 
 struct OpenRequests {
     std::mutex mutex;
-    std::list<OpenRequest> all;
+    std::map<RequestId, OpenRequest> by_id;
+    std::map<const fid*, RequestId> ids;
+    uint64_t made = 0;
 };
 
-int close_request(fid* handle) { return take_request(handle) ? 0 : -FI_EINVAL; }
+int close_request(fid* handle) {
+    return guarded([&] { return take_request(handle) ? 0 : -FI_EINVAL; });
+}
 
 fi_ops request_ops = fid_ops(close_request);
 
 } // namespace
 
-fid* keep_request(const Fabric& fabric, std::unique_ptr<Request> request) {
-    static std::atomic<uint64_t> made;
-    auto& [mutex, all] = per_process<OpenRequests>();
+fid* keep_request(const Fabric& fabric, Caller caller) {
+    auto& [mutex, by_id, ids, made] = per_process<OpenRequests>();
     const std::lock_guard lock(mutex);
-    all.push_back(
-        {{FI_CLASS_CONNREQ, nullptr, &request_ops}, RequestId(++made), &fabric, std::move(request)});
-    return &all.back().handle;
+    const RequestId id{++made};
+    fid* handle =
+        &by_id.emplace(id, OpenRequest{{FI_CLASS_CONNREQ, nullptr, &request_ops}, &fabric, std::move(caller)})
+             .first->second.handle;
+    try {
+        ids.emplace(handle, id);
+    } catch (...) {
+        by_id.erase(id);
+        throw;
+    }
+    return handle;
 }
 
 RequestId find_request(const fid* handle) {
-    auto& [mutex, all] = per_process<OpenRequests>();
-    const std::lock_guard lock(mutex);
-    for (const OpenRequest& open : all) {
-        if (&open.handle == handle) return open.id;
-    }
-    return RequestId::none;
+    OpenRequests& open = per_process<OpenRequests>();
+    const std::lock_guard lock(open.mutex);
+    const auto found = open.ids.find(handle);
+    return found == open.ids.end() ? RequestId::none : found->second;
 }
 
-std::unique_ptr<Request> take_request(RequestId id) {
-    auto& [mutex, all] = per_process<OpenRequests>();
-    const std::lock_guard lock(mutex);
-    for (auto open = all.begin(); open != all.end(); ++open) {
-        if (open->id != id) continue;
-        std::unique_ptr<Request> request = std::move(open->request);
-        all.erase(open);
-        return request;
-    }
-    return nullptr;
+std::optional<Caller> take_request(RequestId id) {
+    OpenRequests& open = per_process<OpenRequests>();
+    const std::lock_guard lock(open.mutex);
+    const auto node = open.by_id.extract(id);
+    if (!node) return std::nullopt;
+    open.ids.erase(&node.mapped().handle);
+    return std::move(node.mapped().caller);
 }
 
 void refuse_requests_of(const Fabric& fabric) {
-    auto& [mutex, all] = per_process<OpenRequests>();
-    const std::lock_guard lock(mutex);
-    all.remove_if([&](const OpenRequest& open) { return open.fabric == &fabric; });
+    OpenRequests& open = per_process<OpenRequests>();
+    const std::lock_guard lock(open.mutex);
+    std::erase_if(open.by_id, [&](const auto& entry) {
+        return entry.second.fabric == &fabric && open.ids.erase(&entry.second.handle) > 0;
+    });
 }
 
 } // namespace ibx::ofi

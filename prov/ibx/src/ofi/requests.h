@@ -1,21 +1,21 @@
 #pragma once
 
-#include "link/link.h"
 #include "ofi/fabric.h"
+#include "protocol/gate.h"
 
 // Connection requests between FI_CONNREQ and the application's answer. A handle is only ever looked up,
 // so a stale one is an error and no crash. It stays good after its passive endpoint has closed.
 namespace ibx::ofi {
 
-fid* keep_request(const Fabric& fabric, std::unique_ptr<Request> request);
+fid* keep_request(const Fabric& fabric, Caller caller);
 
 // Tells a request from a later one that gets the same handle. `none` if the handle is not open.
 enum class RequestId : uint64_t { none };
 RequestId find_request(const fid* handle);
 
-// Null if there is no such open request.
-std::unique_ptr<Request> take_request(RequestId id);
-inline std::unique_ptr<Request> take_request(const fid* handle) { return take_request(find_request(handle)); }
+// Nothing if there is no such open request.
+std::optional<Caller> take_request(RequestId id);
+inline std::optional<Caller> take_request(const fid* handle) { return take_request(find_request(handle)); }
 
 void refuse_requests_of(const Fabric& fabric);
 

@@ -2,6 +2,7 @@
 
 #include <rdma/fabric.h>
 
+#include <memory>
 #include <set>
 #include <unordered_map>
 #include <vector>
@@ -11,7 +12,7 @@
 namespace ibx {
 
 // An address vector's contents. Maps and tables are both served by index, lowest free first.
-class AddressTable {
+class AddressTable : public std::enable_shared_from_this<AddressTable> {
 public:
     fi_addr_t insert(const Address& address);
     void remove(fi_addr_t index);

@@ -7,6 +7,9 @@
 #include <atomic>
 #include <complex>
 #include <cstring>
+#include <mutex>
+
+#include "support/fork.h"
 
 namespace ibx {
 namespace {
@@ -51,24 +54,31 @@ T combine(uint32_t operation, T old, T operand, T comparand) {
     return operand; // FI_ATOMIC_WRITE
 }
 
-// Returns the old value. A scalar that fits a machine word is updated with the CPU's own atomics, so it
-// is safe against the target's threads too; for the rest, the domain's lock is the guarantee.
+// Several domains of a process may expose the same memory.
+struct WideElements {
+    std::mutex mutex;
+};
+
+// Returns the old value. An aligned scalar that fits a machine word is updated with the CPU's own atomics, so
+// it is safe against the target's threads too. For the rest, a lock is the guarantee.
 template <typename T, Family family>
 T update(uint32_t operation, std::byte* element, T operand, T comparand) {
     if constexpr (sizeof(T) <= sizeof(void*) && family != Family::complex) {
-        const std::atomic_ref word(*reinterpret_cast<T*>(element));
-        T old = word.load();
-        if (operation == FI_ATOMIC_READ) return old;
-        while (!word.compare_exchange_weak(old, combine<T, family>(operation, old, operand, comparand)))
-            continue;
-        return old;
-    } else {
-        const T old = load<T>(element);
-        if (operation == FI_ATOMIC_READ) return old;
-        const T updated = combine<T, family>(operation, old, operand, comparand);
-        std::memcpy(element, &updated, sizeof updated);
-        return old;
+        if (reinterpret_cast<uintptr_t>(element) % sizeof(T) == 0) {
+            const std::atomic_ref word(*reinterpret_cast<T*>(element));
+            T old = word.load();
+            if (operation == FI_ATOMIC_READ) return old;
+            while (!word.compare_exchange_weak(old, combine<T, family>(operation, old, operand, comparand)))
+                continue;
+            return old;
+        }
     }
+    const std::lock_guard lock(per_process<WideElements>().mutex);
+    const T old = load<T>(element);
+    if (operation == FI_ATOMIC_READ) return old;
+    const T updated = combine<T, family>(operation, old, operand, comparand);
+    std::memcpy(element, &updated, sizeof updated);
+    return old;
 }
 
 template <typename T, Family family>
@@ -88,13 +98,12 @@ void apply(uint32_t operation, std::byte* target, size_t size, const std::byte* 
 
 struct Datatype {
     size_t size;
-    size_t alignment;
     Family family;
     decltype(&ibx::apply<int, Family::integer>) apply;
 };
 
 template <typename T, Family family = Family::integer>
-constexpr Datatype kDatatype{sizeof(T), std::min<size_t>(alignof(T), 8), family, apply<T, family>};
+constexpr Datatype kDatatype{sizeof(T), family, apply<T, family>};
 
 // In the order of enum fi_datatype.
 constexpr std::array kDatatypes{
@@ -141,7 +150,7 @@ Family widest_family(uint32_t operation) {
 
 size_t atomic_size(uint32_t datatype) { return datatype < kDatatypes.size() ? kDatatypes[datatype].size : 0; }
 
-size_t atomic_alignment(uint32_t datatype) { return kDatatypes[datatype].alignment; }
+void prepare_for_atomics() { per_process<WideElements>(); }
 
 bool atomic_compares(uint32_t operation) { return operation >= FI_CSWAP && operation <= FI_MSWAP; }
 

@@ -36,16 +36,12 @@ void read_arrays(ArrivedAtomic& atomic, FrameReader frame) {
 }
 
 // Changes nothing unless all of it can be done.
-wire::Status execute(const Regions& regions, const ArrivedAtomic& atomic, std::byte* old_values) {
+wire::Status execute(const Peer& peer, const ArrivedAtomic& atomic, std::byte* old_values) {
     const bool modifies = atomic.operation != FI_ATOMIC_READ;
     const uint64_t rights = (modifies ? FI_REMOTE_WRITE : 0) | (atomic.fetches ? FI_REMOTE_READ : 0);
     Buffer memory;
-    const wire::Status status = regions.resolve(atomic.targets.span(), rights, memory);
+    const wire::Status status = resolve_for(peer, atomic.targets.span(), rights, memory);
     if (status != wire::Status::ok) return status;
-    for (const Buffer::Part& part : memory.parts()) {
-        if (reinterpret_cast<uintptr_t>(part.start) % atomic_alignment(atomic.datatype))
-            return wire::Status::misaligned;
-    }
 
     size_t done = 0;
     const auto rest_of = [&done](auto* array) { return array ? array + done : nullptr; };
@@ -54,22 +50,23 @@ wire::Status execute(const Regions& regions, const ArrivedAtomic& atomic, std::b
                      rest_of(atomic.comparands), rest_of(old_values));
         done += part.size;
     }
-    if (modifies) regions.count_write(atomic.targets.span());
+    if (modifies) peer.endpoint.engine.regions.count_write(atomic.targets.span());
     return wire::Status::ok;
 }
 
 } // namespace
 
-bool post_atomic(Peer& peer, const AtomicRequest& request) {
-    if (!admit(peer, false, 0)) return false;
-    Operation& atomic = take_remote_access(peer, Role::atomic, request.access, request.length);
-    atomic.datatype = request.datatype;
-    atomic.atomic_operation = request.operation;
-    atomic.buffer = request.results;
-    atomic.copy.resize(request.operands.size() + request.comparands.size());
-    request.operands.load(0, atomic.copy.data(), request.operands.size());
-    request.comparands.load(0, atomic.copy.data() + request.operands.size(), request.comparands.size());
-    submit(atomic);
+bool post_atomic(Peer& addressed, const AtomicRequest& request) {
+    Peer* peer = admit(addressed, false, 0);
+    if (!peer) return false;
+    NewOperation atomic = take_remote_access(*peer, Role::atomic, request.access, request.length);
+    atomic->datatype = request.datatype;
+    atomic->atomic_operation = request.operation;
+    atomic->buffer = request.results;
+    atomic->copy.resize(request.operands.size() + request.comparands.size());
+    request.operands.load(0, atomic->copy.data(), request.operands.size());
+    request.comparands.load(0, atomic->copy.data() + request.operands.size(), request.comparands.size());
+    submit(atomic.release());
     return true;
 }
 
@@ -96,20 +93,19 @@ void on_atomic(Peer& peer, const wire::Header& header, FrameReader frame) {
     ArrivedAtomic atomic{frame.take<uint32_t>(), frame.take<uint32_t>(), result != wire::Cookie::none,
                          Targets::read(frame, header.detail)};
     read_arrays(atomic, frame);
-    const Regions& regions = peer.endpoint.engine.regions;
     const size_t length = atomic.targets.length;
 
     wire::Status status;
     if (atomic.fetches) {
-        Operation& answer = take_for_peer(peer, Role::answer, length);
+        Operation& answer = take_for_peer(peer, Role::answer, length, {}, length);
         answer.remote_cookie = result;
-        answer.copy.resize(length);
-        answer.buffer.assign(answer.copy.data(), length);
-        answer.status = status = execute(regions, atomic, answer.copy.data());
+        answer.status = status = execute(peer, atomic, answer.copy.data());
         reply(answer, Step::send_data);
     } else {
-        status = execute(regions, atomic, nullptr);
-        status == wire::Status::ok ? acknowledge(peer) : refuse(peer, status);
+        peer.endpoint.engine.operations.reserve(); // for report_served()
+        status = execute(peer, atomic, nullptr);
+        if (status != wire::Status::ok) return refuse(peer, status);
+        acknowledge(peer);
     }
     if (status != wire::Status::ok) return;
     const uint64_t direction = atomic.fetches ? FI_REMOTE_READ : FI_REMOTE_WRITE;

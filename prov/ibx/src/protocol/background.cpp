@@ -6,8 +6,8 @@ namespace ibx {
 
 TimePoint Upkeep::serve(TimePoint now, bool) noexcept {
     if (adapter_) run_near(*std::exchange(adapter_, std::nullopt));
-    const BiasedLock::Visitor held(engine_.lock);
-    return engine_.keep_up(now);
+    const BiasedLock::Visitor held(engine_.lock, kServicePatience);
+    return held ? engine_.keep_up(now) : kBusy;
 }
 
 void Standby::park() {
@@ -29,7 +29,8 @@ TimePoint Standby::serve(TimePoint now, bool signalled) noexcept {
     }
     if (now < last_active_ + tick_) return last_active_ + tick_;
 
-    const BiasedLock::Visitor held(engine_.lock);
+    const BiasedLock::Visitor held(engine_.lock, kServicePatience);
+    if (!held) return kBusy;
     engine_.standby_parked = false;
     if (engine_.progress()) return now;
     engine_.standby_bell.clear();

@@ -217,7 +217,7 @@ void on_grant(Peer& peer, FrameReader frame) {
     const Exposure sink = Exposure::read(frame);
     if (sink.length == 0 || sink.length > source.buffer.size())
         violation("a grant does not answer its offer");
-    source.awaits_grant = false;
+    if (!std::exchange(source.awaits_grant, false)) violation("an offer was granted twice");
     source.remote_cookie = sink.cookie;
     source.length = sink.length;
     source.moved = 0;
@@ -254,7 +254,8 @@ void on_source_done(Peer& peer, const wire::Header& header, FrameReader frame) {
 void on_sink_done(Peer& peer, const wire::Header& header, FrameReader frame) {
     Operation& source = waiting_operation(peer, frame, Step::await_sink);
     if (const wire::Status status = read_status(header); status != wire::Status::ok) source.status = status;
-    if (source.awaits_grant && source.direct) peer.endpoint.counts.direct_bytes += source.length;
+    if (source.awaits_grant && source.direct && source.status == wire::Status::ok)
+        peer.endpoint.counts.direct_bytes += source.length;
     finish(source);
 }
 

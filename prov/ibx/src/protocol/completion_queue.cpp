@@ -2,75 +2,134 @@
 
 #include <rdma/fi_errno.h>
 
-namespace ibx {
+#include <bit>
 
-bool CompletionQueue::grow() noexcept try {
-    std::vector<Slot> larger(2 * ring_.size());
-    for (size_t position = head_; position != head_ + size_; ++position) {
-        larger[position & (larger.size() - 1)] = slot(position);
-    }
-    ring_ = std::move(larger);
-    mask_ = ring_.size() - 1;
+namespace ibx {
+namespace {
+
+// A ring that a burst has made larger than this is given back once it is empty.
+constexpr size_t kMostSlotsKept = 65536;
+
+} // namespace
+
+bool CompletionQueue::resize(size_t slots) noexcept try {
+    std::vector<Slot> other(slots);
+    for (size_t position = head_; position != head_ + size_; ++position)
+        other[position & (slots - 1)] = slot(position);
+    ring_ = std::move(other);
+    mask_ = slots - 1;
     return true;
 } catch (const std::bad_alloc&) {
-    ++lost_;
     return false;
+}
+
+[[gnu::noinline]] bool CompletionQueue::grow_for(size_t entries) noexcept {
+    return resize(std::bit_ceil(size_ + entries + 1));
+}
+
+inline CompletionQueue::Slot* CompletionQueue::next_slot() noexcept {
+    if (wakeup) wakeup->ring();
+    if (make_room(0)) [[likely]]
+        return &slot(head_ + size_++);
+    ++lost_;
+    return nullptr;
 }
 
 inline void CompletionQueue::write(std::byte*& array, const Entry& entry) const {
     std::byte* out = std::exchange(array, array + entry_size_);
     // With a constant size, the usual format needs no call.
-    entry_size_ == sizeof entry ? std::memcpy(out, &entry, sizeof entry)
-                                : std::memcpy(out, &entry, entry_size_);
+    if (entry_size_ == sizeof entry) {
+        std::memcpy(out, &entry, sizeof entry);
+    } else {
+        std::memcpy(out, &entry, entry_size_);
+    }
 }
 
-void CompletionQueue::push_slowly(const Entry& entry, fi_addr_t source) noexcept {
+void CompletionQueue::push_from(const Entry& entry, fi_addr_t source,
+                                const std::shared_ptr<const Stranger>* stranger) noexcept {
     if (direct_count_ < direct_room_) {
         std::byte* place = static_cast<std::byte*>(direct_array_) + entry_size_ * direct_count_++;
-        write(place, entry);
-    } else {
-        next_slot() = {entry, source};
+        return write(place, entry);
+    }
+    Slot* place = next_slot();
+    if (!place) return;
+    *place = {entry, {source}, 0, Slot::More::nothing};
+    if (!stranger) return;
+    try {
+        strangers_.push_back(*stranger);
+        place->more = Slot::More::stranger;
+    } catch (const std::bad_alloc&) {
+        // Its source stays unknown.
     }
 }
 
 void CompletionQueue::push_error(const Entry& entry, int code, size_t dropped,
                                  std::string_view reason) noexcept {
     direct_room_ = 0; // later entries must not pass this one
-    Slot& place = next_slot();
-    if (&place == &discarded_) return;
-    place.entry.flags = kFailed;
+    Slot* place = next_slot();
+    if (!place) return;
+    *place = {entry, {.dropped = dropped}, code, Slot::More::nothing};
+    ++errors_;
     try {
-        errors_.push_back({entry, code, dropped, std::string(reason)});
+        reasons_.emplace_back(reason);
+        place->more = Slot::More::reason;
     } catch (const std::bad_alloc&) {
-        --size_;
-        ++lost_;
+        // The error code still tells.
     }
+}
+
+// False if that has made the entry an error.
+[[gnu::noinline]] bool CompletionQueue::identify_stranger(Slot& first) {
+    const Stranger& stranger = *strangers_.front();
+    if (const std::shared_ptr<const AddressTable> table = stranger.table.lock()) {
+        for (const Address& name : stranger.names) first.source = std::min(first.source, table->find(name));
+    }
+    if (first.source != FI_ADDR_NOTAVAIL || !stranger.is_error) {
+        strangers_.pop_front();
+        return true;
+    }
+    first.error = FI_EADDRNOTAVAIL;
+    first.dropped = 0;
+    ++errors_;
+    return false;
 }
 
 size_t CompletionQueue::take(std::byte*& array, size_t count, fi_addr_t* sources) {
     size_t taken = 0;
-    for (; taken < count && size_ > 0 && slot(head_).entry.flags != kFailed; ++taken, ++head_, --size_) {
-        write(array, slot(head_).entry);
-        if (sources) sources[taken] = slot(head_).source;
+    for (; taken < count && size_ > 0; ++taken, ++head_, --size_) {
+        Slot& first = slot(head_);
+        if (first.error || (first.more == Slot::More::stranger && !identify_stranger(first))) break;
+        write(array, first.entry);
+        if (sources) sources[taken] = first.source;
     }
+    if (mask_ >= kMostSlotsKept && size_ == 0) [[unlikely]]
+        resize(kFirstSize);
     return taken;
 }
 
 CompletionQueue::Error CompletionQueue::take_error() {
-    if (errors_.empty()) {
+    if (errors_ == 0) {
         Error lost{.code = FI_EOVERRUN,
-                   .reason = "a completion was lost because the process ran out of memory"};
+                   .reason = "the process ran out of memory for the entries of operations that ended"};
         lost_ = 0;
         return lost;
     }
-    Error error = std::move(errors_.front());
-    errors_.pop_front();
-    // Successes that are still ahead of it close up over its place.
     size_t position = head_;
-    while (slot(position).entry.flags != kFailed) ++position;
-    for (; position != head_; --position) ring_[position & mask_] = slot(position - 1);
+    while (slot(position).error == 0) ++position;
+    const Slot& failed = slot(position);
+    Error error{failed.entry, failed.error, failed.dropped};
+    if (failed.more == Slot::More::reason) {
+        error.reason = std::move(reasons_.front());
+        reasons_.pop_front();
+    } else if (failed.more == Slot::More::stranger) {
+        error.source = strangers_.front()->names.front();
+        strangers_.pop_front();
+    }
+    // Successes that are still ahead of it close up over its place.
+    for (; position != head_; --position) slot(position) = slot(position - 1);
     ++head_;
     --size_;
+    --errors_;
     return error;
 }
 

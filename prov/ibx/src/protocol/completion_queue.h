@@ -8,9 +8,18 @@
 #include <string>
 #include <vector>
 
+#include "protocol/address_table.h"
 #include "protocol/wakeup.h"
 
 namespace ibx {
+
+// A sender that is not in the address vector. It is looked up when its completion is read, since the
+// application may have inserted it by then.
+struct Stranger {
+    std::weak_ptr<const AddressTable> table;
+    std::vector<Address> names; // its own comes first
+    bool is_error;              // FI_SOURCE_ERR
+};
 
 // Holds completions in order, and grows rather than lose one. While the application is reading, they
 // go straight into its array.
@@ -23,29 +32,36 @@ public:
         int code;
         size_t dropped; // bytes that a truncation cut off
         std::string reason;
+        std::optional<Address> source; // with FI_EADDRNOTAVAIL
     };
 
     explicit CompletionQueue(size_t entry_size) : entry_size_(entry_size) {}
 
+    // Whoever can still turn back makes room before an operation ends.
+    bool has_room(size_t entries) const { return size_ + entries <= mask_; }
+    bool make_room(size_t entries) noexcept { return has_room(entries) || grow_for(entries); }
+
     bool takes_directly() const { return direct_count_ < direct_room_ && entry_size_ == sizeof(Entry); }
     void push_directly(const Entry& entry) { static_cast<Entry*>(direct_array_)[direct_count_++] = entry; }
 
-    [[gnu::always_inline]] void push(const Entry& entry, fi_addr_t source = FI_ADDR_NOTAVAIL) noexcept {
+    [[gnu::always_inline]] void push(const Entry& entry) noexcept {
         if (takes_directly()) [[likely]] {
             push_directly(entry);
         } else {
             // A copy, so that the other branch can keep the entry in registers.
-            push_slowly({entry.op_context, entry.flags, entry.len, entry.buf, entry.data, entry.tag}, source);
+            push_from({entry.op_context, entry.flags, entry.len, entry.buf, entry.data, entry.tag},
+                      FI_ADDR_NOTAVAIL);
         }
     }
-
+    void push_from(const Entry& entry, fi_addr_t source,
+                   const std::shared_ptr<const Stranger>* stranger = nullptr) noexcept;
     void push_error(const Entry& entry, int code, size_t dropped, std::string_view reason) noexcept;
 
     bool empty() const { return (size_ | lost_) == 0; }
     bool has_entries() const { return size_ > 0; }
     size_t size() const { return size_; }
-    bool error_is_next() const { return has_entries() ? slot(head_).entry.flags == kFailed : lost_ > 0; }
-    bool has_error() const { return lost_ > 0 || !errors_.empty(); }
+    bool error_is_next() const { return has_entries() ? slot(head_).error != 0 : lost_ > 0; }
+    bool has_error() const { return (lost_ | errors_) != 0; }
 
     // For an empty queue: what `progress` completes goes straight into the array, up to `count` entries
     // or the first error. Returns how many.
@@ -65,23 +81,26 @@ public:
     std::optional<Wakeup> wakeup;
 
 private:
+    static constexpr size_t kFirstSize = 64;
+
+    // Only a slot must never be missing. What stands in the two deques may be, for want of memory.
     struct Slot {
         Entry entry;
-        fi_addr_t source;
+        union {
+            fi_addr_t source;
+            size_t dropped; // of an error
+        };
+        int error;
+        enum class More : uint8_t { nothing, reason, stranger } more;
     };
-    static constexpr uint64_t kFailed = ~uint64_t{0}; // in place of flags: see errors_
 
-    void push_slowly(const Entry& entry, fi_addr_t source) noexcept;
     void write(std::byte*& array, const Entry& entry) const;
-
     const Slot& slot(size_t position) const { return ring_[position & mask_]; }
-    Slot& next_slot() noexcept {
-        if (wakeup) wakeup->ring();
-        if (size() > mask_ && !grow()) [[unlikely]]
-            return discarded_;
-        return ring_[(head_ + size_++) & mask_];
-    }
-    bool grow() noexcept;
+    Slot& slot(size_t position) { return ring_[position & mask_]; }
+    Slot* next_slot() noexcept;
+    bool identify_stranger(Slot& first);
+    bool grow_for(size_t entries) noexcept;
+    bool resize(size_t slots) noexcept;
 
     const size_t entry_size_;
     size_t direct_room_ = 0;
@@ -90,10 +109,11 @@ private:
     size_t head_ = 0;
     size_t size_ = 0;
     size_t lost_ = 0; // entries that found no memory
-    size_t mask_ = 63;
-    std::vector<Slot> ring_{mask_ + 1};
-    std::deque<Error> errors_;
-    Slot discarded_;
+    size_t errors_ = 0;
+    size_t mask_ = kFirstSize - 1;
+    std::vector<Slot> ring_{kFirstSize};
+    std::deque<std::string> reasons_;
+    std::deque<std::shared_ptr<const Stranger>> strangers_;
 };
 
 } // namespace ibx

@@ -7,16 +7,22 @@ namespace ibx {
 
 // Starts connecting to an idle peer, and keeps trying until FI_IBX_CONNECT_TIMEOUT.
 void dial(Peer& peer) noexcept;
+// The same after a pause, for a peer whose connection has just ended.
+void dial_soon(Peer& peer) noexcept;
+// For the first request to a peer that is not connected. It gets the whole timeout.
+void dial_for_request(Peer& peer) noexcept;
 
 // FI_EP_MSG. The outcome goes to the endpoint's event queue.
 void connect_endpoint(Endpoint& endpoint, const Address& remote, Bytes data);
-void accept_request(Endpoint& endpoint, std::unique_ptr<Request> request, Bytes data);
+void accept_request(Endpoint& endpoint, Caller caller, Bytes data);
 
-// FI_EP_RDM: answers whatever its listeners have.
-void answer_requests(Endpoint& endpoint) noexcept;
+// For answer_requests(): this side's hello, and taking a caller in place of any attempt of this side's.
+Hello own_hello(Endpoint& endpoint, Hello::Kind kind);
+void accept_caller(Peer& peer, Caller caller);
 
-void on_up(Peer& peer);
-void on_down(Peer& peer);
+// Both take the connection, which may be the peer's probe.
+void on_up(Peer& peer, const Connection& connection);
+void on_down(Peer& peer, const Connection& connection);
 void on_timer(Peer& peer, TimePoint now) noexcept;
 
 // Now and then: frees peers that are no longer needed, and dials those that a receive is waiting for,

@@ -21,6 +21,7 @@ void add_alias(Peer& peer, const Address& name) {
         peer.aliases.push_back(name);
     peer.endpoint.peers_by_name[name] = &peer;
     peer.address = address_of(peer);
+    peer.stranger.reset();
 }
 
 void forget_name(Peer& peer, const Address& name) {
@@ -30,7 +31,7 @@ void forget_name(Peer& peer, const Address& name) {
 } // namespace
 
 Peer& add_peer(Endpoint& endpoint, const Address& name) {
-    auto peer = std::make_unique<Peer>(endpoint, name);
+    auto peer = std::make_unique<Peer>(endpoint, name, endpoint.engine.timers);
     peer->address = address_of(*peer);
     endpoint.peers_by_name[name] = peer.get();
     endpoint.peers.push_back(*peer);
@@ -51,13 +52,20 @@ Peer& route(Endpoint& endpoint, fi_addr_t address) {
 
     if (address >= endpoint.routes.size()) endpoint.routes.resize(address + 1);
     Peer* peer = find_peer(endpoint, *name);
+    if (peer && peer->name.token() == Token::none) set_token(*peer, name->token());
     return *(endpoint.routes[address] = peer ? peer : &add_peer(endpoint, *name));
+}
+
+void set_token(Peer& peer, Token token) noexcept {
+    peer.name = peer.name.with_token(token);
+    peer.stranger.reset();
 }
 
 void on_address_inserted(Endpoint& endpoint, const Address& name, fi_addr_t address) noexcept {
     if (Peer* peer = find_peer(endpoint, name)) {
         peer->address = std::min(peer->address, address);
         peer->removed = false;
+        if (name.token() != Token::none) set_token(*peer, name.token());
     }
 }
 
@@ -82,11 +90,14 @@ void learn_own_name(Peer& peer, const Address& name) {
 void merge(Peer& from, Peer& to) {
     Endpoint& endpoint = from.endpoint;
     from.connection.reset();
+    from.probe.reset();
     from.state = PeerState::idle;
     endpoint.engine.set_timer(from, kNever);
     add_alias(to, from.name);
     for (const Address& alias : std::exchange(from.aliases, {})) add_alias(to, alias);
     from.address = FI_ADDR_NOTAVAIL;
+    if (to.name.token() == Token::none) set_token(to, from.name.token());
+    merge_tallies(from, to);
     std::replace(endpoint.routes.begin(), endpoint.routes.end(), &from, &to);
 
     while (!from.requests.empty()) {
@@ -101,25 +112,23 @@ void merge(Peer& from, Peer& to) {
     const auto adopt = [&](Unexpected& message) {
         if (message.peer == &from) message.peer = &to;
     };
-    for (Unexpected& message : endpoint.claimed) adopt(message);
+    for (const auto& [context, message] : endpoint.claimed) adopt(*message);
+    const bool had_unexpected = from.unexpected > 0;
     to.unexpected += std::exchange(from.unexpected, 0);
     for (Inbox& inbox : endpoint.inboxes) {
-        for (Unexpected& message : inbox.unexpected.arrivals()) adopt(message);
-        const auto affected = [&](const Operation& receive) {
-            return receive.peer == &from || receive.peer == &to;
-        };
-        for (Operation* receive : inbox.posted.select(affected)) {
-            inbox.posted.remove(*receive);
-            receive->peer = &to;
-            repost_receive(endpoint, *receive);
+        if (had_unexpected) {
+            for (Unexpected& message : inbox.unexpected.arrivals()) adopt(message);
+            inbox.unexpected.forget_indexes();
         }
+        inbox.posted.redirect(from, to);
+        if (to.unexpected > 0) rematch_receives(inbox, to);
     }
     endpoint.engine.flush_soon(to);
 }
 
 void destroy_if_unused(Peer& peer) noexcept {
     if (peer.state == PeerState::idle && peer.address == FI_ADDR_NOTAVAIL && peer.unexpected == 0 &&
-        peer.at_rest() && !peer.endpoint.connected_type) {
+        peer.at_rest() && !peer.tally.owes_notice() && !peer.endpoint.connected_type) {
         destroy(peer);
     }
 }

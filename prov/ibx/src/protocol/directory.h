@@ -12,6 +12,9 @@ Peer* find_peer(const Endpoint& endpoint, const Address& name);
 // The peer at an address of the address vector. Throws Failure if there is none.
 Peer& route(Endpoint& endpoint, fi_addr_t address);
 
+// The token to present when the peer is dialled.
+void set_token(Peer& peer, Token token) noexcept;
+
 // The address vector has changed.
 void on_address_inserted(Endpoint& endpoint, const Address& name, fi_addr_t address) noexcept;
 void on_address_removed(Endpoint& endpoint, const Address& name, fi_addr_t address) noexcept;

@@ -2,21 +2,24 @@
 
 #include "protocol/atomics.h"
 #include "protocol/bulk.h"
+#include "protocol/cancel.h"
 #include "protocol/connections.h"
 #include "protocol/loss.h"
 #include "protocol/parting.h"
 #include "protocol/receive.h"
 #include "protocol/send.h"
 #include "protocol/unexpected.h"
+#include "support/cancellation.h"
 #include "support/failure.h"
 
 namespace ibx {
 namespace {
 
-void on_frame(Peer& peer, FrameReader frame) {
-    const auto header = frame.take<wire::Header>();
-    ++peer.session.frames;
-    if (header.ack != peer.session.acks_received) on_ack(peer, header.ack);
+// The last slice of a multi-receive buffer that was cancelled is reported with it.
+constexpr size_t kMostReportsOfAnEvent = 2;
+
+// A handler that runs out of memory has changed nothing, so its frame can be handled again.
+void handle(Peer& peer, const wire::Header& header, FrameReader frame) {
     switch (header.type) {
         using enum wire::Type;
         case message:
@@ -53,34 +56,76 @@ void on_frame(Peer& peer, FrameReader frame) {
             return on_pressure(peer, header);
         case parting:
             return on_parting(peer, header);
+        case withdrawal:
+            return on_withdrawal(peer, frame);
+        case flush:
+            return on_flush(peer, header);
+        case flushed:
+            return on_flushed(peer, header);
+        case tally:
+            return on_tally(peer, frame);
         default:
             violation("a frame has an unknown type");
     }
 }
 
-[[gnu::noinline]] void on_event(Peer& peer, const LinkEvent& event) noexcept try {
-    switch (event.kind) {
-        using enum LinkEvent::Kind;
-        case frame:
-            return on_frame(peer, FrameReader({event.frame, event.size}));
-        case transferred:
-            return on_transferred(*event.transfer);
-        case confirmed:
-            return on_confirmed(peer, event.size);
-        case writable:
-            return peer.endpoint.engine.flush_soon(peer);
-        case up:
-            return on_up(peer);
-        default:
-            return on_down(peer);
-    }
+void make_room_for_reports(const Peer& peer, size_t count) {
+    if (!peer.endpoint.make_room_for_reports(count)) throw std::bad_alloc();
+}
+
+void on_frame(Peer& peer, FrameReader frame) {
+    using enum wire::Type;
+    Session& session = peer.session;
+    const auto header = frame.take<wire::Header>();
+    if (header.ack != session.acks_received) on_ack(peer, header.ack);
+    make_room_for_reports(peer, kMostReportsOfAnEvent);
+    handle(peer, header, frame);
+    const bool ends_message = header.type == message || header.type == message_offer ||
+                              (header.type == message_tail && !session.is_inside_message());
+    ++(ends_message ? session.messages_received : session.other_frames);
+}
+
+void on_up_or_down(Peer& peer, const LinkEvent& event) noexcept try {
+    const Uncancellable uncancellable;
+    if (event.kind == LinkEvent::Kind::up) return on_up(peer, *event.connection);
+    on_down(peer, *event.connection);
 } catch (const std::exception& caught) {
     lose(peer, code_of(caught), caught.what());
 }
 
+// False if there was no memory for it.
+[[gnu::noinline]] bool on_event(Peer& peer, const LinkEvent& event) noexcept try {
+    switch (event.kind) {
+        using enum LinkEvent::Kind;
+        case frame:
+            on_frame(peer, FrameReader({event.frame, event.size}));
+            break;
+        case transferred:
+            make_room_for_reports(peer, kMostReportsOfAnEvent);
+            on_transferred(*event.transfer);
+            break;
+        case confirmed:
+            make_room_for_reports(peer, event.size);
+            on_confirmed(peer, event.size);
+            break;
+        case writable:
+            peer.endpoint.engine.flush_soon(peer);
+            break;
+        default:
+            on_up_or_down(peer, event);
+    }
+    return true;
+} catch (const std::bad_alloc&) {
+    return false;
+} catch (const std::exception& caught) {
+    lose(peer, code_of(caught), caught.what());
+    return true;
+}
+
 } // namespace
 
-[[gnu::noinline]] void Engine::dispatch(std::span<const LinkEvent> events) noexcept {
+[[gnu::always_inline]] inline std::span<const LinkEvent> dispatch_events(
+    std::span<const LinkEvent> events) noexcept {
     for (const LinkEvent& event : events) {
         auto* peer = static_cast<Peer*>(event.connection->owner);
         if (!peer) continue; // closed earlier in this batch
@@ -88,8 +133,19 @@ void on_frame(Peer& peer, FrameReader frame) {
             const Bytes frame(event.frame, event.size);
             if (receive_short_inject(*peer, frame) || receive_express(*peer, frame)) continue;
         }
-        on_event(*peer, event);
+        if (!on_event(*peer, event)) [[unlikely]]
+            return {&event, events.data() + events.size()};
     }
+    return {};
+}
+
+std::span<const LinkEvent> Engine::dispatch_while_possible(std::span<const LinkEvent> events) noexcept {
+    return dispatch_events(events);
+}
+
+[[gnu::noinline]] void Engine::dispatch(std::span<const LinkEvent> events) noexcept {
+    const std::span<const LinkEvent> rest = dispatch_events(events);
+    if (!rest.empty()) static_cast<Peer*>(rest.front().connection->owner)->endpoint.engine.hold_back(rest);
 }
 
 // Apart, so that dispatch_one() need save no register for the look-up.
@@ -103,7 +159,8 @@ void Engine::dispatch_one(const LinkEvent& event) noexcept {
     if (event.kind == LinkEvent::Kind::frame) [[likely]] {
         if (peer->endpoint.inbox(true).posted.has_hashed()) return dispatch_among_hashed(event, *peer);
         if (receive_short_inject(*peer, {event.frame, event.size})) return;
-    } else if (event.kind == LinkEvent::Kind::transferred) {
+    } else if (event.kind == LinkEvent::Kind::transferred &&
+               peer->endpoint.has_room_for_reports(kMostReportsOfAnEvent)) {
         return on_transferred(*event.transfer);
     }
     dispatch({&event, 1});

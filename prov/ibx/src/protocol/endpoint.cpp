@@ -8,11 +8,12 @@
 
 namespace ibx {
 
-Endpoint::Endpoint(Engine& domain_engine, bool is_connected_type)
+Endpoint::Endpoint(Engine& domain_engine, bool is_connected_type, const AuthKey& key)
     : engine(domain_engine),
       route_mask(is_connected_type ? 0 : ~fi_addr_t{0}),
       connected_type(is_connected_type),
-      incarnation(random_bits()) {
+      incarnation(random_bits()),
+      gate(is_connected_type, key) {
     engine.endpoints.push_back(*this);
 }
 

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <map>
 #include <unordered_map>
 
 #include "link/drivers.h"
@@ -7,8 +8,10 @@
 #include "protocol/completion_queue.h"
 #include "protocol/counter.h"
 #include "protocol/event_queue.h"
-#include "protocol/matching.h"
+#include "protocol/gate.h"
 #include "protocol/peer.h"
+#include "protocol/posted_receives.h"
+#include "protocol/unexpected_messages.h"
 
 namespace ibx {
 
@@ -43,9 +46,12 @@ struct EndpointCounts {
     uint64_t queued_ops, refused_ops, connections, connect_retries, peers_lost;
 };
 
+struct Sharing;
+struct Addressing;
+
 // The protocol's state for one endpoint. FI_EP_MSG is the same as FI_EP_RDM with one explicit peer.
-struct Endpoint : Hook<> {
-    Endpoint(Engine& domain_engine, bool is_connected_type);
+struct Endpoint : Hook<>, Hook<Sharing>, Hook<Addressing> {
+    Endpoint(Engine& domain_engine, bool is_connected_type, const AuthKey& key = {});
     ~Endpoint();
 
     // The first step of closing: receives are dropped, and whatever ends from now on ends silently.
@@ -57,14 +63,27 @@ struct Endpoint : Hook<> {
     }
     Inbox& inbox(bool tagged) { return inboxes[tagged]; }
 
+    // Whether that many operations can end with no entry lost. The second grows the queues if it must.
+    bool has_room_for_reports(size_t count) const {
+        return (!transmit_queue || transmit_queue->has_room(count)) &&
+               (!receive_queue || receive_queue->has_room(count));
+    }
+    bool make_room_for_reports(size_t count) const noexcept {
+        return (!transmit_queue || transmit_queue->make_room(count)) &&
+               (!receive_queue || receive_queue->make_room(count));
+    }
+
     Engine& engine;
     std::vector<Peer*> routes;  // by fi_addr_t, filled on first use
     const fi_addr_t route_mask; // 0 for FI_EP_MSG, which ignores addresses
     CompletionQueue* transmit_queue = nullptr;
     CompletionQueue* receive_queue = nullptr;
     Counters counters;
-    Inbox inboxes[2];
+    ReportOrder receive_order; // FI_EP_MSG only
     EndpointCounts counts{};
+    Inbox inboxes[2];
+    ReportOrder transmit_order;
+    ContextIndex cancellable; // requests that have not begun, and offers
 
     const bool connected_type;
     Ordering ordering = Ordering::basic;
@@ -72,25 +91,31 @@ struct Endpoint : Hook<> {
     size_t min_multi_receive = 64;
     bool ended = false; // the one connection of FI_EP_MSG is over
     bool closing = false;
+    bool lingers = false; // the application has let go of it, so it only delivers what it has accepted
+    bool reports_requests_in_order = false;
+    bool reports_strangers = false; // FI_SOURCE_ERR
 
     SharedReceives* shared_receives = nullptr;
     uint64_t shared_receive_flags = 0;
 
-    List<Unexpected> claimed;
-    List<Unexpected> spare_messages; // small records, kept for reuse
+    std::multimap<void*, Unexpected*> claimed; // by the context of FI_CLAIM
+    List<Unexpected> spare_messages;           // small records, kept for reuse
     size_t spare_count = 0;
     size_t unexpected_bytes = 0;
     size_t unexpected_injected = 0; // those of the bytes that came in payloads which no sender can keep
     size_t unexpected_count = 0;
     wire::Pressure pressure = wire::Pressure::none;
+    wire::Pressure memory_pressure = wire::Pressure::none; // what the process's limits call for
+    size_t weight_when_checked = 0; // of the unexpected messages, when that was last looked at
     bool warned_of_pressure = false;
 
     Address name;
     uint64_t incarnation;
+    const TimePoint opened = now();
     uint32_t hellos_sent = 0;
+    Gate gate;
     const AddressTable* addresses = nullptr;
     std::optional<Listeners> listeners;
-    bool accepting = false;
     List<Peer> peers; // owned
     std::unordered_map<Address, Peer*> peers_by_name;
 

@@ -1,10 +1,16 @@
 #include "protocol/engine.h"
 
+#include <malloc.h>
+
 #include <algorithm>
 
 #include "link/self_link.h"
+#include "protocol/answering.h"
+#include "protocol/atomic_ops.h"
 #include "protocol/connections.h"
 #include "protocol/outbox.h"
+#include "protocol/unexpected.h"
+#include "support/cancellation.h"
 #include "support/failure.h"
 
 namespace ibx {
@@ -12,6 +18,8 @@ namespace {
 
 using namespace std::chrono_literals;
 
+constexpr Duration kMemoryRetry = 1ms;
+constexpr Duration kLingeringInterval = 10ms;
 constexpr int kPollsBeforeSleep = 256;
 constexpr int kBatchesPerVisit = 64; // bounds how long the service thread keeps the application out
 
@@ -32,6 +40,7 @@ Engine::Engine(const Options& options)
       regions(options.key_mode, cache()),
       port(options.port),
       settings(options.settings) {
+    prepare_for_atomics();
     upkeep_fds.add(timer_bell_.fd());
     for (const OpenLink& open : links_) {
         wake_fds_.push_back(open.link->wake_fd());
@@ -39,18 +48,48 @@ Engine::Engine(const Options& options)
     }
 }
 
-Link& Engine::activate(Link& link) {
+Link& Engine::activate(const OpenLink& open) {
+    Link& link = *open.link;
+    if (!open.held_back.empty()) return link;
     Link*& slot =
         *std::find_if(active_.begin(), active_.end(), [&](Link* other) { return !other || other == &link; });
     if (!std::exchange(slot, &link)) link.arm(); // somebody may already be asleep
     return link;
 }
 
-ConnectionHandle Engine::connect(const Address& local, const Address& remote, bool to_self, Bytes greeting) {
+void Engine::hold_back(std::span<const LinkEvent> events) noexcept {
+    const LinkKind kind = events.front().connection->traits.kind;
+    OpenLink& open = *std::find_if(links_.begin(), links_.end(),
+                                   [kind](const OpenLink& each) { return each.kind == kind; });
+    open.held_back = events;
+    std::fill(std::remove(active_.begin(), active_.end(), open.link.get()), active_.end(), nullptr);
+    upkeep_fds.mute(open.link->service_fd(), true);
+    wake_upkeep_by(now() + kMemoryRetry);
+    shortages_.error(
+        "out of memory, so arriving messages wait with their senders; post receives and read completions, or "
+        "raise the limit (ulimit -v)");
+}
+
+// Whether every link runs again.
+bool Engine::retry_held_back() noexcept {
+    bool all_run = true;
+    for (OpenLink& open : links_) {
+        if (open.held_back.empty()) continue;
+        open.held_back = dispatch_while_possible(open.held_back);
+        all_run &= open.held_back.empty();
+        if (!open.held_back.empty()) continue;
+        upkeep_fds.mute(open.link->service_fd(), false);
+        activate(open);
+    }
+    return all_run;
+}
+
+ConnectionHandle Engine::connect(const Address& local, const Address& remote, bool to_self,
+                                 const std::function<std::vector<std::byte>(LinkKind)>& greeting_on) {
     for (const OpenLink& open : links_) {
         if ((open.kind == LinkKind::self) != to_self) continue;
-        if (ConnectionHandle connection = open.link->connect(local, remote, greeting)) {
-            activate(*open.link);
+        if (ConnectionHandle connection = open.link->connect(local, remote, greeting_on(open.kind))) {
+            activate(open);
             if (standby_parked) standby_bell.ring();
             return connection;
         }
@@ -62,7 +101,7 @@ ConnectionHandle Engine::accept(std::unique_ptr<Request> request, Bytes greeting
     for (const OpenLink& open : links_) {
         if (open.kind != request->kind()) continue;
         timer_bell_.ring(); // once the lock is free, the service thread collects what the link has to say
-        return activate(*open.link).accept(std::move(request), greeting);
+        return activate(open).accept(std::move(request), greeting);
     }
     fail(FI_EINVAL,
          "the request came by a link that this domain lacks; open the domain from the request's fi_info");
@@ -77,6 +116,9 @@ void Engine::follow_up() noexcept {
 
 bool Engine::prepare_to_sleep() noexcept {
     for (Link* const* link = active_.data(); *link; ++link) (*link)->arm();
+    for (const OpenLink& open : links_) {
+        if (!open.held_back.empty()) open.link->arm(); // or its descriptor would stay readable
+    }
     return !progress();
 }
 
@@ -88,18 +130,38 @@ bool Engine::settle() noexcept {
     return false;
 }
 
-bool Engine::wait(Wakeup& wakeup, TimePoint deadline, const std::function<bool()>& ready) {
-    std::optional<Wakeup::Ticket> ticket;
-    for (;;) {
-        if (ticket) wait_readable(wakeup.fd(), deadline);
+Engine::WaitEnd Engine::wait(Wakeup& wakeup, TimePoint deadline, const Uncancellable& uncancellable,
+                             const std::function<bool()>& ready) {
+    struct Sleeper {
+        // Only a thread that was cancelled in its sleep leaves that way.
+        ~Sleeper() {
+            if (!asleep) return;
+            const BiasedLock::Visitor held(lock);
+            wakeup.wake(ticket);
+        }
+        BiasedLock& lock;
+        Wakeup& wakeup;
+        Wakeup::Ticket ticket = 0;
+        bool asleep = false;
+    } sleeper{lock, wakeup};
+
+    for (bool first = true;; first = false) {
+        const bool signalled = !first && uncancellable.allow([&] {
+            pthread_testcancel(); // for when the links were too busy for it to sleep
+            return sleeper.asleep && !wait_readable(wakeup.fd(), deadline);
+        });
         const BiasedLock::Owner held(lock);
-        if (ticket) wakeup.wake(*std::exchange(ticket, std::nullopt));
+        if (std::exchange(sleeper.asleep, false)) wakeup.wake(sleeper.ticket);
         for (int polls = 0; polls < kPollsBeforeSleep; ++polls) {
             poll();
-            if (ready()) return true;
-            if (polls == 0 && now() >= deadline) return false;
+            if (ready()) return WaitEnd::ready;
+            if (signalled) return WaitEnd::signal;
+            if (polls == 0 && now() >= deadline) return WaitEnd::deadline;
         }
-        if (prepare_to_sleep() && !ready()) ticket = wakeup.fall_asleep();
+        if (!prepare_to_sleep()) continue;
+        if (ready()) return WaitEnd::ready;
+        sleeper.ticket = wakeup.fall_asleep();
+        sleeper.asleep = true;
     }
 }
 
@@ -114,10 +176,16 @@ void Engine::nap(TimePoint until, const std::function<bool()>& ready) {
 }
 
 void Engine::set_timer(Peer& peer, TimePoint due) noexcept {
-    peer.due = due;
-    timed_.remove(peer);
-    if (due == kNever) return;
-    timed_.push_back(peer);
+    peer.timer.set(due);
+    wake_upkeep_by(due);
+}
+
+void Engine::linger(std::list<Lingering> endpoints) noexcept {
+    lingering.splice(lingering.end(), endpoints);
+    wake_upkeep_by(now() + kLingeringInterval);
+}
+
+void Engine::wake_upkeep_by(TimePoint due) noexcept {
     if (due >= next_upkeep_) return;
     next_upkeep_ = due;
     timer_bell_.ring();
@@ -126,32 +194,48 @@ void Engine::set_timer(Peer& peer, TimePoint due) noexcept {
 void Engine::sweep(TimePoint now) noexcept {
     next_sweep_ = now + std::clamp<Duration>(settings.peer_timeout / 4, 10ms, 1s);
     age_in_seconds_ = (now - opened_) / 1s;
-    for (Endpoint& endpoint : endpoints) look_after_peers(endpoint);
+    bool freed_much = operations.trim();
+    for (Endpoint& endpoint : endpoints) {
+        look_after_peers(endpoint);
+        freed_much |= review_unexpected(endpoint);
+    }
+    if (freed_much) malloc_trim(0); // the allocator keeps small blocks otherwise
 }
 
 TimePoint Engine::keep_up(TimePoint now) noexcept {
     next_upkeep_ = now; // no bell for the timers set below
     timer_bell_.clear();
+    const bool has_memory = retry_held_back();
     TimePoint next = kNever;
-    for (const OpenLink& open : links_) next = std::min(next, open.link->service(now));
+    for (const OpenLink& open : links_) {
+        if (open.held_back.empty()) next = std::min(next, open.link->service(now));
+    }
 
     // What the links already know comes first: a request may be the successor of a connection that broke.
     int batches = 0;
     while (progress() && ++batches < kBatchesPerVisit) continue;
-    for (Endpoint& endpoint : endpoints) answer_requests(endpoint);
+    upkeep_fds.for_each_ready([](void* endpoint) {
+        if (endpoint) answer_requests(*static_cast<Endpoint*>(endpoint));
+    });
 
-    List<Peer, TimerTag> expired;
-    for (Peer& peer : timed_) {
-        if (peer.due > now) continue;
-        timed_.remove(peer);
-        expired.push_back(peer);
+    // While a link rests, its peers' answers are not seen, so no deadline runs.
+    while (Peer* peer = has_memory ? timers.due(now) : nullptr) {
+        peer->timer.set(kNever);
+        on_timer(*peer, now);
     }
-    while (!expired.empty()) on_timer(expired.pop_front(), now);
+    if (now >= next_lingering_) {
+        advance_lingering(*this);
+        next_lingering_ = now + kLingeringInterval;
+    }
     if (now >= next_sweep_) sweep(now);
     progress();
     if (standby_parked) standby_bell.ring();
 
-    for (const Peer& peer : timed_) next = std::min(next, peer.due);
+    if (has_memory) next = std::min(next, timers.next_due());
+    if (!lingering.empty()) next = std::min(next, next_lingering_);
+    for (const OpenLink& open : links_) {
+        if (!open.held_back.empty()) next = std::min(next, now + kMemoryRetry);
+    }
     return next_upkeep_ = std::min(next, next_sweep_);
 }
 

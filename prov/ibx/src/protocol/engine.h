@@ -1,12 +1,19 @@
 #pragma once
 
+#include <list>
+
 #include "memory/topology.h"
-#include "protocol/endpoint.h"
+#include "protocol/closing.h"
 #include "protocol/regions.h"
 #include "support/biased_lock.h"
 #include "support/service.h"
 
 namespace ibx {
+
+// How long the service thread waits for a domain's lock before it turns to the others.
+constexpr std::chrono::milliseconds kServicePatience{2};
+
+class Uncancellable;
 
 // One domain's links, operations and progress. Everything in a domain is used under `lock`.
 class Engine {
@@ -41,14 +48,18 @@ public:
     bool settle() noexcept;
 
     // Polls, and sleeps on `wakeup`, until ready() holds. Call it without the lock; ready() runs with it.
-    bool wait(Wakeup& wakeup, TimePoint deadline, const std::function<bool()>& ready);
+    // While it sleeps, the thread may be cancelled if it could before `uncancellable`.
+    enum class WaitEnd { ready, deadline, signal };
+    WaitEnd wait(Wakeup& wakeup, TimePoint deadline, const Uncancellable& uncancellable,
+                 const std::function<bool()>& ready);
 
     // Polls until nothing more comes. Unless ready() then holds, it sleeps until `until`. It too takes
     // the lock itself, and it cannot fail, which suits closing.
     void nap(TimePoint until, const std::function<bool()>& ready);
 
     // Tries each link in turn. Null if none of them can reach the address.
-    ConnectionHandle connect(const Address& local, const Address& remote, bool to_self, Bytes greeting);
+    ConnectionHandle connect(const Address& local, const Address& remote, bool to_self,
+                             const std::function<std::vector<std::byte>(LinkKind)>& greeting_on);
     ConnectionHandle accept(std::unique_ptr<Request> request, Bytes greeting);
 
     // The peer has something to send. It goes at the end of the batch or the call in hand.
@@ -71,6 +82,8 @@ public:
     }
 
     void set_timer(Peer& peer, TimePoint due) noexcept;
+    // Leaves the rest of these endpoints' draining to the service thread.
+    void linger(std::list<Lingering> endpoints) noexcept;
 
     RegistrationCache* cache() const { return links_.back().link->cache(); }
     std::span<const int> wake_fds() const { return wake_fds_; }
@@ -87,9 +100,14 @@ private:
     struct OpenLink {
         LinkKind kind;
         std::unique_ptr<Link> link;
+        // The rest of a batch that there was no memory for. The link rests until it has been handled, so its
+        // peers run out of room and wait.
+        std::span<const LinkEvent> held_back;
     };
     static std::vector<OpenLink> open_links(const Options& options);
     static void dispatch(std::span<const LinkEvent> events) noexcept;
+    // Gives those from the first that there was no memory for.
+    static std::span<const LinkEvent> dispatch_while_possible(std::span<const LinkEvent> events) noexcept;
     static void dispatch_one(const LinkEvent& event) noexcept;
     static void dispatch_among_hashed(const LinkEvent& event, Peer& peer) noexcept;
     [[gnu::always_inline]] bool take_batches() noexcept {
@@ -104,7 +122,10 @@ private:
     }
     void follow_up() noexcept;
     void flush_listed_peers() noexcept;
-    Link& activate(Link& link);
+    Link& activate(const OpenLink& open);
+    void hold_back(std::span<const LinkEvent> events) noexcept;
+    bool retry_held_back() noexcept;
+    void wake_upkeep_by(TimePoint due) noexcept;
     void sweep(TimePoint now) noexcept;
 
     // Only links that have had a connection are polled.
@@ -119,6 +140,7 @@ public:
     Operations operations;
     Regions regions;
     List<Operation, ServingTag> serving; // peers' reads and writes that still use a region
+    Timers<Peer> timers;
     List<Endpoint> endpoints;
     const Port port;
     const Settings settings;
@@ -126,11 +148,13 @@ public:
     FdSet upkeep_fds;  // the links' events, the listeners, and the bell for new timers
     Bell standby_bell; // work has turned up that no armed link will announce
     std::atomic<bool> standby_parked = false;
+    std::list<Lingering> lingering;
 
 private:
     std::vector<int> wake_fds_;
     Bell timer_bell_;
-    List<Peer, TimerTag> timed_;
+    RationedLog shortages_;
+    TimePoint next_lingering_{};
     TimePoint next_upkeep_{};
     TimePoint next_sweep_{};
     const TimePoint opened_ = now();

@@ -72,19 +72,19 @@ Targets Targets::read(FrameReader& frame, size_t count) {
 
 int error_of(wire::Status status) {
     using enum wire::Status;
-    return status == misaligned ? FI_EINVAL : status == failed ? FI_EREMOTEIO : FI_EACCES;
+    return status == cancelled ? FI_ECANCELED : status == failed ? FI_EREMOTEIO : FI_EACCES;
 }
 
 const char* describe(wire::Status status) {
     switch (status) {
         case wire::Status::bad_key:
-            return "the target has no open region with that key";
+            return "the target has no open region with that key, or none for this authorization key";
         case wire::Status::out_of_bounds:
             return "the range lies outside the target's region";
         case wire::Status::no_right:
             return "the target's region does not allow that access";
-        case wire::Status::misaligned:
-            return "the target address is not aligned for the datatype";
+        case wire::Status::cancelled:
+            return "the send was cancelled";
         default:
             return "the peer could not move the data";
     }

@@ -1,35 +1,72 @@
 #pragma once
 
+#include <vector>
+
+#include "protocol/auth_key.h"
 #include "protocol/limits.h"
 
+// What rides on a connect, an accept or a reject.
 namespace ibx {
 
-// What rides on a connect, an accept or a reject.
-struct Hello {
-    // The verdict of an answer; a request has `welcome`.
-    enum class Verdict : uint8_t { welcome, refused, crossing, duplicate };
+// What the two sides of one handshake prove to each other. The secrets themselves are never sent.
+struct Credentials {
+    AuthKey key;
+    Token token = Token::none; // of the endpoint that is called
+    uint64_t request = 0;      // Hello::id() of the request
+    uint64_t challenge = 0;    // the called endpoint's, if it has given one
 
+    bool has_secret() const { return key || token != Token::none; }
+};
+
+struct Hello {
+    enum class Kind : uint8_t {
+        request,
+        welcome,
+        refused, // by the application, or because the request cannot be read
+        crossing,
+        duplicate,
+        unauthorized,
+        challenge,
+        no_token, // the request proves a token, and the port is public and has another or none
+    };
+
+    Kind kind = Kind::request;
     bool connected_endpoint = false; // FI_EP_MSG
     bool one_sided = false;          // this side needs no word of RMA that a provider key allows
-    Verdict verdict = Verdict::welcome;
 
-    // FI_EP_RDM only.
-    Address name;
-    uint64_t incarnation = 0; // tells a restarted endpoint from its predecessor
-    uint32_t serial = 0;      // tells a late request from a new one
+    uint64_t incarnation = 0;    // tells a restarted endpoint from its predecessor
+    uint32_t serial = 0;         // tells a late request from a new one
+    Address name;                // FI_EP_RDM only. A request gives its token too, for calling back
+    std::vector<std::byte> data; // FI_EP_MSG only; at most connection_data_limit()
+    uint64_t challenge = 0;      // of Kind::challenge
 
-    // FI_EP_MSG only; at most kMaxConnectionData bytes.
-    std::vector<std::byte> data;
+    // What decode() found that its sender claims to prove.
+    bool proves_key = false;
+    bool proves_token = false;
+    bool meets_challenge = false;
 
-    std::vector<std::byte> encode() const;
-    static Hello decode(Bytes greeting); // throws Failure
+    // Of a request: a number that no other has.
+    uint64_t id() const { return incarnation + serial; }
+
+    std::vector<std::byte> encode(const Credentials& credentials = {}) const;
+    // Throws Failure. Nothing in it is proven yet.
+    static Hello decode(Bytes greeting);
+    // Whether the greeting that this was decoded from proves the credentials. If so, `name` has its token.
+    bool verify(Bytes greeting, const Credentials& credentials);
+
+private:
+    bool is_proven() const { return kind != Kind::refused && kind < Kind::unauthorized; }
+
+    uint64_t masked_token_ = 0;
 };
+
+// The proof of an authorization key takes some of the room.
+size_t connection_data_limit(const AuthKey& key);
+
+// The kernel tells who is at the other end of these links, and only the same user gets through.
+inline bool vouches_for_user(LinkKind kind) { return kind == LinkKind::self || kind == LinkKind::shm; }
 
 constexpr char kOtherEndpointType[] =
     "one side is FI_EP_MSG and the other FI_EP_RDM; use the same type on both";
-
-// Decodes the request's hello. If it is malformed or for the other type of endpoint, refuses the
-// request, logs why and gives nothing.
-std::optional<Hello> screen(Request& request, bool connected_endpoint);
 
 } // namespace ibx

@@ -88,7 +88,7 @@ Statistics gather_statistics(const Endpoint& endpoint) {
     for (const Peer& peer : endpoint.peers) {
         statistics.add("peers", 1);
         if (peer.connection)
-            statistics.add(kFrameNames[size_t(peer.connection->traits.kind)], peer.session.frames);
+            statistics.add(kFrameNames[size_t(peer.connection->traits.kind)], peer.session.frames());
     }
     const std::pair<const char*, uint64_t> others[] = {
         {"eager_sends", counts.eager_sends},
@@ -119,18 +119,22 @@ std::string dump(const Endpoint& endpoint) {
     text += concat("  matching unexpected_messages=", endpoint.unexpected_count,
                    " unexpected_bytes=", endpoint.unexpected_bytes, "\n");
     for (const Inbox& inbox : endpoint.inboxes) {
-        list(text, inbox.posted.select([](const Operation&) { return true; }), [&](const Operation* receive) {
+        std::vector<const Operation*> posted;
+        inbox.posted.for_each([&](const Operation& receive) { posted.push_back(&receive); });
+        list(text, posted, [&](const Operation* receive) {
             const std::string tag = receive->flags & FI_TAGGED
                                         ? concat(" tag=", hex(receive->tag), " ignore=", hex(receive->ignore))
                                         : "";
             return concat("posted receive from=", source_name(receive->peer), tag,
                           " length=", receive->buffer.size(), age(endpoint, receive->posted_at));
         });
-        list(text, inbox.unexpected.arrivals(),
-             [&](const Unexpected& message) { return describe_unexpected(endpoint, message, "unexpected"); });
+        list(text, inbox.unexpected.arrivals(), [&](const Unexpected& message) {
+            return describe_unexpected(endpoint, message,
+                                       message.form == Unexpected::Form::lost ? "lost" : "unexpected");
+        });
     }
     list(text, endpoint.claimed,
-         [&](const Unexpected& message) { return describe_unexpected(endpoint, message, "claimed"); });
+         [&](const auto& claim) { return describe_unexpected(endpoint, *claim.second, "claimed"); });
     return text;
 }
 

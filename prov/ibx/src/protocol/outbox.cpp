@@ -2,6 +2,7 @@
 
 #include "protocol/atomics.h"
 #include "protocol/bulk.h"
+#include "protocol/cancel.h"
 #include "protocol/connections.h"
 #include "protocol/directory.h"
 #include "protocol/parting.h"
@@ -45,17 +46,72 @@ bool send_request(Operation& request) {
     return request.role == Role::atomic ? send_atomic(request) : send_rma(request);
 }
 
+// Asked only of the oldest request that is queued.
 bool is_held(const Operation& request) {
-    const Peer& peer = *request.peer;
+    Peer& peer = *request.peer;
+    Session& session = peer.session;
     if (request.step != Step::begin || request.launched) return false;
-    if ((request.flags & FI_FENCE) && peer.unfinished > peer.queued) return true;
-    return peer.endpoint.ordering != Ordering::basic && peer.session.rma_launched > 0;
+    if (request.flags & FI_FENCE) {
+        // A message that has completed here may still wait for the peer's software, which RMA would pass.
+        const bool awaits_match = request.role == Role::send && (request.flags & FI_MATCH_COMPLETE);
+        Flush& flush = session.flush(awaits_match ? wire::FlushLevel::matched : wire::FlushLevel::delivered);
+        const bool unflushed = flush.messages_done != session.messages_sent;
+        flush.wanted |= unflushed && !flush.out;
+        if (unflushed || peer.unfinished > peer.queued) return true;
+    }
+    return peer.endpoint.ordering != Ordering::basic && session.rma_launched > 0;
+}
+
+void queue(Operation& request, bool at_front) {
+    Peer& peer = *request.peer;
+    if (at_front) {
+        peer.requests.push_front(request);
+    } else {
+        peer.requests.push_back(request);
+    }
+    ++peer.queued;
+    if (request.step == Step::begin) make_cancellable(request);
+}
+
+bool send_reply(Operation& operation) {
+    if (operation.step == Step::send_refusal) return send_refusal(operation);
+    if (operation.step == Step::send_withdrawal) return send_withdrawal(operation);
+    return send_bulk_reply(operation);
+}
+
+constexpr wire::FlushLevel kFlushLevels[] = {wire::FlushLevel::delivered, wire::FlushLevel::matched};
+
+bool send_flushed(Peer& peer) {
+    for (const wire::FlushLevel level : kFlushLevels) {
+        Flush& flush = peer.session.flush(level);
+        if (!flush.owed || (level == wire::FlushLevel::matched && peer.unexpected > 0)) continue;
+        if (!send_bare(peer, wire::Type::flushed, uint16_t(level))) return false;
+        flush.owed = false;
+    }
+    return true;
+}
+
+bool send_flush(Peer& peer) {
+    for (const wire::FlushLevel level : kFlushLevels) {
+        Flush& flush = peer.session.flush(level);
+        if (!flush.wanted || flush.out) continue;
+        if (!send_bare(peer, wire::Type::flush, uint16_t(level))) return false;
+        flush.wanted = false;
+        flush.out = true;
+        flush.messages_asked = peer.session.messages_sent;
+    }
+    return true;
+}
+
+Flush& flush_named_by(Peer& peer, const wire::Header& header) {
+    if (header.detail >= std::size(kFlushLevels)) violation("the level of a flush is unknown");
+    return peer.session.flush(wire::FlushLevel(header.detail));
 }
 
 bool send_replies(Peer& peer) {
     while (!peer.replies.empty()) {
         Operation& next = peer.replies.pop_front();
-        if (next.step == Step::send_refusal ? send_refusal(next) : send_bulk_reply(next)) continue;
+        if (send_reply(next)) continue;
         peer.replies.push_front(next);
         return false;
     }
@@ -71,17 +127,19 @@ bool send_pressure(Peer& peer) {
 }
 
 bool send_requests(Peer& peer) {
+    if (peer.session.awaits_tally) return false;
     while (!peer.requests.empty()) {
         if (peer.session.agreed_to_part || peer.state != PeerState::connected) return false;
         if (is_held(peer.requests.front())) {
             peer.connection->drained(); // hurries the quiet transfers that it waits for
             return false;
         }
+        if (!peer.endpoint.make_room_for_reports(1)) return false; // until the next sweep
         Operation& next = peer.requests.pop_front();
         --peer.queued;
+        peer.endpoint.cancellable.remove(next);
         if (send_request(next)) continue;
-        peer.requests.push_front(next);
-        ++peer.queued;
+        queue(next, true);
         return false;
     }
     return true;
@@ -101,7 +159,7 @@ bool send_parting(Peer& peer) {
 size_t express_limit(const Peer& peer) {
     const Session& session = peer.session;
     if (peer.state != PeerState::connected || session.agreed_to_part) return 0;
-    if (peer.endpoint.ordering != Ordering::basic) return 0;
+    if (peer.endpoint.ordering != Ordering::basic || peer.endpoint.reports_requests_in_order) return 0;
     if (session.pressure_heard == wire::Pressure::refuse_sends) return 0;
     return std::min(eager_limit(peer), peer.connection->traits.stream_frame - sizeof(wire::Envelope)) + 1;
 }
@@ -120,12 +178,13 @@ void announce_room(Peer& peer) {
     if (queue && queue->wakeup) queue->wakeup->leave_word();
 }
 
-// Sends all that may go now: replies, then notices, then requests, then an ack if none carried it.
+// Sends all that may go now: the tally, replies, notices, requests, and then an ack if none carried it.
 [[gnu::noinline]] void flush(Peer& peer) noexcept {
     if (!peer.is_up()) return;
     Engine& engine = peer.endpoint.engine;
-    const bool caught_up = send_replies(peer) && send_pressure(peer) && send_requests(peer);
-    const bool clear = send_ack(peer) && send_parting(peer) && caught_up;
+    const bool caught_up = send_tally(peer) && send_replies(peer) && send_flushed(peer) &&
+                           send_pressure(peer) && send_requests(peer);
+    const bool clear = send_flush(peer) && send_ack(peer) && send_parting(peer) && caught_up;
     List<Peer, FlushTag>::remove(peer); // what ended above may have asked for this very flush
     peer.express_limit = clear ? express_limit(peer) : 0;
     if (!clear && engine.standby_parked.exchange(false)) engine.standby_bell.ring();
@@ -133,20 +192,24 @@ void announce_room(Peer& peer) {
 
 } // namespace
 
-bool admit(Peer& peer, bool is_message, size_t length) {
-    Endpoint& endpoint = peer.endpoint;
-    peer.allowance -= message_cost(std::min<size_t>(length, peer.session.eager_limit));
-    if (peer.express_limit == 0 || peer.allowance < 0 || !has_room(peer, is_message)) {
-        peer.allowance = kAllowance;
+Peer* admit(Peer& addressed, bool is_message, size_t length) {
+    Endpoint& endpoint = addressed.endpoint;
+    Peer* peer = &addressed;
+    peer->allowance -= message_cost(std::min<size_t>(length, peer->session.eager_limit));
+    if (peer->express_limit == 0 || peer->allowance < 0 || !has_room(*peer, is_message)) {
+        peer->allowance = kAllowance;
+        const fi_addr_t address = peer->address;
         endpoint.engine.poll();
-        if (endpoint.connected_type && peer.state != PeerState::connected) {
+        peer = &route(endpoint, address);
+        if (endpoint.connected_type && peer->state != PeerState::connected) {
             fail(FI_ENOTCONN, "the endpoint is not connected; send between FI_CONNECTED and FI_SHUTDOWN");
         }
     }
-    if (has_room(peer, is_message)) return true;
+    if (!endpoint.make_room_for_reports(1)) throw std::bad_alloc();
+    if (has_room(*peer, is_message)) return peer;
     ++endpoint.counts.refused_ops;
-    peer.refused = is_message ? Peer::Refused::message : Peer::Refused::rma;
-    return false;
+    peer->refused = is_message ? Peer::Refused::message : Peer::Refused::rma;
+    return nullptr;
 }
 
 void submit(Operation& request) noexcept {
@@ -154,12 +217,12 @@ void submit(Operation& request) noexcept {
     Engine& engine = peer.endpoint.engine;
     request.step = Step::begin;
     ++peer.unfinished;
+    if (peer.endpoint.reports_requests_in_order) peer.endpoint.transmit_order.push_back(request);
     if (peer.express_limit > 0 && !(request.flags & FI_FENCE) && send_request(request)) return;
 
-    peer.requests.push_back(request);
-    ++peer.queued;
+    queue(request, false);
     ++peer.endpoint.counts.queued_ops;
-    if (peer.state == PeerState::idle) dial(peer);
+    if (!peer.is_up() && (peer.queued == 1 || peer.state == PeerState::idle)) dial_for_request(peer);
     engine.flush_soon(peer);
     engine.flush_peers();
 }
@@ -182,14 +245,18 @@ void await(Operation& operation, Step step) noexcept {
     list.push_back(operation);
 }
 
-Operation& take_for_peer(Peer& peer, Role role, size_t length) {
+Operation& take_for_peer(Peer& peer, Role role, size_t length, std::span<const wire::Target> targets,
+                         size_t room) {
     if (peer.session.replies_owed >= kMostRepliesOwed) violation("too many requests are open at once");
-    Operation& operation =
-        Operations::start(peer.endpoint.engine.operations.take(role, 0, nullptr, &peer), length);
-    operation.buffer.clear();
-    operation.for_peer = true;
+    Operations& operations = peer.endpoint.engine.operations;
+    NewOperation operation(operations, role, 0, nullptr, &peer, length);
+    operation->targets.assign(targets.begin(), targets.end());
+    operation->copy.resize(room);
+    operation->buffer.assign(operation->copy.data(), room);
+    operation->for_peer = true;
+    operations.reserve(); // for report_served()
     ++peer.session.replies_owed;
-    return operation;
+    return operation.release();
 }
 
 void refuse(Peer& peer, wire::Status status) {
@@ -203,6 +270,7 @@ void refuse(Peer& peer, wire::Status status) {
 void on_ack(Peer& peer, uint32_t ack) {
     for (uint32_t& received = peer.session.acks_received; received != ack; ++received) {
         if (peer.unacknowledged.empty()) violation("an ack covers frames that were not sent");
+        if (!peer.endpoint.make_room_for_reports(1)) throw std::bad_alloc();
         finish_request(peer.unacknowledged.front());
     }
 }
@@ -213,6 +281,20 @@ void on_refusal(Peer& peer, const wire::Header& header) {
     ++peer.session.acks_received;
     peer.unacknowledged.front().status = status;
     finish(peer.unacknowledged.front());
+}
+
+void on_flush(Peer& peer, const wire::Header& header) {
+    if (std::exchange(flush_named_by(peer, header).owed, true))
+        violation("a flush came before the last was answered");
+    peer.endpoint.engine.flush_soon(peer);
+}
+
+void on_flushed(Peer& peer, const wire::Header& header) {
+    Flush& flush = flush_named_by(peer, header);
+    if (!std::exchange(flush.out, false)) violation("a flush was answered that was not asked for");
+    flush.messages_done = flush.messages_asked;
+    peer.session.withdrawing = false;
+    peer.endpoint.engine.flush_soon(peer);
 }
 
 void Engine::flush_listed_peers() noexcept {

@@ -21,9 +21,9 @@ public:
         buffer.load_into_frame(offset, *peer_.connection, skip(size), size);
     }
 
-    void commit(FrameFlags flags = {}) {
+    void commit(FrameFlags flags = {}, bool begins_message = false) {
         peer_.session.ack_sent = peer_.session.ack_to_send;
-        ++peer_.session.frames;
+        ++(begins_message ? peer_.session.messages_sent : peer_.session.other_frames);
         peer_.connection->commit(flags);
     }
 
@@ -39,9 +39,10 @@ inline bool more_follows(const Operation& request) {
     return (request.flags & FI_MORE) || !request.peer->requests.empty();
 }
 
-// Whether the peer can take another request now. It polls once before it says no, and starts the
-// connection if there is none. Throws Failure if a connected endpoint is not connected.
-bool admit(Peer& peer, bool is_message, size_t length);
+// Gives the peer if it can take another request now, and polls once before it gives null. That poll may
+// find the peer to be another's second address, so `addressed` must not be used again. Throws Failure if a
+// connected endpoint is not connected.
+Peer* admit(Peer& addressed, bool is_message, size_t length);
 
 // Takes over a started request that admit() allowed. It goes at once if nothing is ahead of it.
 void submit(Operation& request) noexcept;
@@ -52,8 +53,9 @@ void reply(Operation& operation, Step step) noexcept;
 // Leaves the operation until the peer or the link does what `step` names.
 void await(Operation& operation, Step step) noexcept;
 
-// A started record for one of the peer's requests.
-Operation& take_for_peer(Peer& peer, Role role, size_t length);
+// A started record for one of the peer's requests, with a copy of the targets and `room` bytes of its own.
+Operation& take_for_peer(Peer& peer, Role role, size_t length, std::span<const wire::Target> targets = {},
+                         size_t room = 0);
 
 // Answers a frame that wanted an ack.
 inline void acknowledge(Peer& peer) {
@@ -66,5 +68,7 @@ void refuse(Peer& peer, wire::Status status);
 
 void on_ack(Peer& peer, uint32_t ack);
 void on_refusal(Peer& peer, const wire::Header& header);
+void on_flush(Peer& peer, const wire::Header& header);
+void on_flushed(Peer& peer, const wire::Header& header);
 
 } // namespace ibx

@@ -3,7 +3,6 @@
 #include "protocol/connections.h"
 #include "protocol/frame.h"
 #include "protocol/loss.h"
-#include "support/log.h"
 
 namespace ibx {
 namespace {
@@ -12,70 +11,6 @@ using namespace std::chrono_literals;
 using wire::Parting;
 
 constexpr Duration kDrainInterval = 1ms;
-
-// Frames that the application may already have been told are on their way.
-bool has_undelivered(Peer& peer) {
-    if (!peer.requests.empty() || !peer.replies.empty()) return true;
-    return peer.is_up() && (peer.session.ack_sent != peer.session.ack_to_send || !peer.connection->drained());
-}
-
-class Drain {
-public:
-    explicit Drain(Endpoint& endpoint)
-        : endpoint_(endpoint), timeout_(endpoint.engine.settings.close_timeout) {}
-
-    void run() {
-        wait_for([this](Peer& peer) { return has_undelivered(peer) || (has_unanswered(peer) && patient()); });
-        {
-            const BiasedLock::Visitor held(endpoint_.engine.lock);
-            for (Peer& peer : endpoint_.peers) say_goodbye(peer);
-            endpoint_.engine.flush_peers();
-        }
-        last_heard_ = now();
-        wait_for([this](Peer& peer) {
-            return peer.is_up() && patient() && (peer.session.parting_to_tell || !peer.connection->drained());
-        });
-    }
-
-private:
-    // A large send moves only if its peer wants it, so those are waited for only while something moves.
-    static bool has_unanswered(const Peer& peer) { return peer.unfinished > 0 || !peer.waiting.empty(); }
-    bool patient() const { return now() < last_heard_ + timeout_ / 10; }
-
-    void say_goodbye(Peer& peer) {
-        if (!peer.requests.empty()) {
-            log::error("closing with ", peer.queued, " operations that ", peer.name,
-                       " has not taken; raise FI_IBX_CLOSE_TIMEOUT to wait longer");
-        }
-        if (!peer.is_up()) return;
-        peer.session.parting_to_tell = Parting::closing;
-        endpoint_.engine.flush_soon(peer);
-    }
-
-    bool any_peer(auto busy) {
-        uint64_t frames = 0;
-        for (const Peer& peer : endpoint_.peers) frames += peer.session.frames;
-        if (std::exchange(frames_seen_, frames) != frames) last_heard_ = now();
-        bool any = false;
-        for (Peer& peer : endpoint_.peers) any |= busy(peer); // all of them, since asking hurries the link
-        return any;
-    }
-
-    // Not everything that is waited for here rings a bell, so it sleeps in short spells.
-    void wait_for(auto busy) {
-        bool done = false;
-        const auto ready = [&] { return done = !any_peer(busy); };
-        // By reference, since a copy would allocate, and closing must not fail.
-        while (!done && now() < start_ + timeout_)
-            endpoint_.engine.nap(now() + kDrainInterval, std::cref(ready));
-    }
-
-    Endpoint& endpoint_;
-    const Duration timeout_;
-    const TimePoint start_ = now();
-    TimePoint last_heard_ = start_;
-    uint64_t frames_seen_ = 0;
-};
 
 } // namespace
 
@@ -87,6 +22,7 @@ void consider_parting(Peer& peer) noexcept {
         session.parting_to_tell = Parting::agree;
     } else if (peer.removed && !std::exchange(session.asked_to_part, true)) {
         session.parting_to_tell = Parting::ask;
+        session.messages_before_asking = session.messages_sent;
     }
 }
 
@@ -99,7 +35,8 @@ void on_parting(Peer& peer, const wire::Header& header) {
             break;
         case Parting::agree:
             if (!std::exchange(session.asked_to_part, false)) violation("a peer agrees to part unasked");
-            if (peer.removed && peer.at_rest()) {
+            // The agreement shows that the peer has all that came before the question, but nothing later.
+            if (peer.removed && peer.at_rest() && session.messages_sent == session.messages_before_asking) {
                 session.asked_to_part = true;
                 peer.state = PeerState::leaving;
                 engine.set_timer(peer, now());
@@ -130,12 +67,11 @@ void part(Peer& peer) noexcept {
         return lose(peer, FI_ECONNRESET, "it closed the connection while operations were open");
     }
     peer.left = peer.session.peer_is_closing;
+    confirm_tally(peer);
     hang_up(peer);
     if (!peer.requests.empty()) return dial(peer);
     // The removal is done. A peer that dials again to watch this side would otherwise be sent away for ever.
     peer.removed = false;
 }
-
-void drain(Endpoint& endpoint) { Drain(endpoint).run(); }
 
 } // namespace ibx

@@ -17,8 +17,4 @@ void continue_leaving(Peer& peer, TimePoint now) noexcept;
 // Closes a connection that both sides have finished with, and dials again if new requests are waiting.
 void part(Peer& peer) noexcept;
 
-// Delivers what the endpoint has accepted, and says goodbye to its peers. It takes the lock itself, and
-// gives up at FI_IBX_CLOSE_TIMEOUT.
-void drain(Endpoint& endpoint);
-
 } // namespace ibx

@@ -1,6 +1,7 @@
 #include "protocol/receive.h"
 
 #include "protocol/bulk.h"
+#include "protocol/collective.h"
 #include "protocol/shared_receives.h"
 #include "protocol/unexpected.h"
 #include "support/failure.h"
@@ -40,6 +41,8 @@ Operation& assign(Operation& receive, Peer& peer, const wire::Envelope& envelope
     taker->flags |= data_flag(envelope.header.flags);
     taker->tag = envelope.tag;
     taker->data = envelope.data;
+    if (peer.endpoint.connected_type && taker->role == Role::receive)
+        peer.endpoint.receive_order.push_back(*taker);
     return *taker;
 }
 
@@ -65,7 +68,7 @@ Operation* find_posted(Peer& peer, const wire::Envelope& envelope) {
 // Takes the next bytes of an eager message, and ends the receive with the last.
 void absorb(Operation& receive, Bytes payload) {
     Session& session = receive.peer->session;
-    receive.buffer.store(receive.moved, payload);
+    if (receive.status == wire::Status::ok) receive.buffer.store(receive.moved, payload);
     receive.moved += payload.size();
     if (receive.moved < receive.length) {
         session.arriving_receive = &receive;
@@ -84,7 +87,8 @@ void deliver(Operation& taker, Unexpected& message) {
             accept_offer(taker, Exposure::read(FrameReader(message.contents())));
             break;
         case Unexpected::Form::lost:
-            finish(taker, FI_ECONNRESET, "the sender went away before the claimed message had arrived");
+            finish(taker, FI_ECONNRESET,
+                   "the message was lost: its sender's connection ended before it had arrived");
             break;
     }
     drop(message);
@@ -93,8 +97,7 @@ void deliver(Operation& taker, Unexpected& message) {
 void report_probe(Endpoint& endpoint, const Operation& probe, const Unexpected& message, size_t length) {
     if (!(probe.flags & FI_COMPLETION) || !endpoint.receive_queue) return;
     const uint64_t flags = (probe.flags & kReceiveReportFlags) | data_flag(message.flags);
-    endpoint.receive_queue->push({probe.context, flags, length, nullptr, message.data, message.tag},
-                                 message.peer->address);
+    push_from(*message.peer, {probe.context, flags, length, nullptr, message.data, message.tag});
 }
 
 // The probe becomes a silent receive with no room, so that the sender is still answered.
@@ -114,93 +117,124 @@ void end_unmatched(Endpoint& endpoint, Operation& receive, int error, std::strin
     endpoint.engine.operations.give_back(receive);
 }
 
-// Returns whether the receive can take more.
-bool take_unexpected(Endpoint& endpoint, Operation& receive) {
-    const bool multiple = receive.flags & FI_MULTI_RECV;
-    UnexpectedMessages& unexpected = endpoint.inbox(receive.flags & FI_TAGGED).unexpected;
-    while (Unexpected* message = unexpected.find(receive.tag, receive.ignore, receive.peer)) {
-        const bool complete =
-            message->form == Unexpected::Form::payload && message->stored == message->length;
-        if (complete && takes_whole(receive, message->length)) {
-            deliver_whole(receive, *message->peer, envelope_of(*message), message->contents());
-            drop(*message);
-            return false;
-        }
-        Operation& taker = assign(receive, *message->peer, envelope_of(*message), message->length);
-        const bool more = multiple && !is_used_up(receive);
-        receive.step = more ? Step::posted : Step::idle;
-        deliver(taker, *message);
-        if (!more) return false;
+// Gives an unexpected message to a receive that is in no list, or to a multi-receive buffer that may be.
+// Says whether the receive can take more.
+bool take_message(Endpoint& endpoint, Operation& receive, Unexpected& message) {
+    const bool complete = message.form == Unexpected::Form::payload && message.stored == message.length;
+    if (complete && takes_whole(endpoint, receive, message.length)) {
+        deliver_whole(receive, *message.peer, envelope_of(message), message.contents());
+        drop(message);
+        return false;
     }
-    return true;
+    Operation& taker = assign(receive, *message.peer, envelope_of(message), message.length);
+    const bool more = (receive.flags & FI_MULTI_RECV) && !is_used_up(receive);
+    receive.step = more ? Step::posted : Step::idle;
+    deliver(taker, message);
+    return more;
+}
+
+Unexpected* find_unexpected(Inbox& inbox, const Operation& receive) {
+    return inbox.unexpected.find(receive.tag, receive.ignore, receive.peer);
+}
+
+// For a call that reports at once. With no room for that, the call fails.
+void make_room_or_give_back(Endpoint& endpoint, Operation& receive) {
+    if (endpoint.make_room_for_reports(1) || (receive.flags & kPartOfCollective)) return;
+    endpoint.engine.operations.give_back(receive);
+    throw std::bad_alloc();
 }
 
 } // namespace
 
 void match_or_post(Endpoint& endpoint, Operation& receive) {
+    make_room_or_give_back(endpoint, receive);
     if (receive.flags & FI_MULTI_RECV) {
         Operations::start(receive, endpoint.min_multi_receive);
         receive.slices = 0;
     }
-    repost_receive(endpoint, receive);
+    Inbox& inbox = endpoint.inbox(receive.flags & FI_TAGGED);
+    bool takes_more = true;
+    try {
+        while (Unexpected* message = takes_more ? find_unexpected(inbox, receive) : nullptr) {
+            if (!endpoint.make_room_for_reports(2)) throw std::bad_alloc();
+            takes_more = take_message(endpoint, receive, *message);
+        }
+    } catch (const std::bad_alloc&) {
+        // Posted, it would let a later message pass those that are still here.
+        takes_more = false;
+        end_unmatched(endpoint, receive, FI_ENOMEM, "there is no memory to report more messages");
+    }
+    if (takes_more && endpoint.ended) {
+        end_unmatched(endpoint, receive, FI_ECANCELED, "the connection has ended");
+    } else if (takes_more) {
+        inbox.posted.add(receive);
+    }
     endpoint.engine.flush_peers();
 }
 
-void repost_receive(Endpoint& endpoint, Operation& receive) {
-    if (!take_unexpected(endpoint, receive)) return;
-    if (endpoint.ended) return end_unmatched(endpoint, receive, FI_ECANCELED, "the connection has ended");
-    endpoint.inbox(receive.flags & FI_TAGGED).posted.add(receive);
+void rematch_receives(Inbox& inbox, const Peer& source) {
+    inbox.posted.for_each([&](Operation& receive) {
+        if (receive.peer != &source) return;
+        for (bool takes_more = true;
+             Unexpected* message = takes_more ? find_unexpected(inbox, receive) : nullptr;) {
+            Operation& taker = assign_posted(receive, *message->peer, envelope_of(*message), message->length);
+            takes_more = &taker != &receive && receive.step == Step::posted;
+            deliver(taker, *message);
+        }
+    });
 }
 
 void peek(Endpoint& endpoint, Operation& probe) {
-    endpoint.engine.poll();
-    UnexpectedMessages& unexpected = endpoint.inbox(true).unexpected;
-    Unexpected* message = unexpected.find(probe.tag, probe.ignore, probe.peer);
+    make_room_or_give_back(endpoint, probe);
+    Unexpected* message = find_unexpected(endpoint.inbox(true), probe);
     if (!message) return end_unmatched(endpoint, probe, FI_ENOMSG, "no such message");
-
-    report_probe(endpoint, probe, *message, message->length);
     if (probe.flags & FI_DISCARD) {
+        report_probe(endpoint, probe, *message, message->length);
         discard(probe, *message);
         return endpoint.engine.flush_peers();
     }
+    endpoint.engine.operations.give_back(probe); // nothing below takes another, so it stays as it is
     if (probe.flags & FI_CLAIM) claim(*message, probe.context);
-    endpoint.engine.operations.give_back(probe);
+    report_probe(endpoint, probe, *message, message->length);
 }
 
 void receive_claimed(Endpoint& endpoint, Operation& receive) {
-    for (Unexpected& message : endpoint.claimed) {
-        if (message.claimant != receive.context) continue;
-        if (receive.flags & FI_DISCARD) {
-            report_probe(endpoint, receive, message, 0);
-            discard(receive, message);
-        } else {
-            deliver(assign(receive, *message.peer, envelope_of(message), message.length), message);
-        }
-        return endpoint.engine.flush_peers();
+    make_room_or_give_back(endpoint, receive);
+    const auto claim = endpoint.claimed.lower_bound(receive.context);
+    if (claim == endpoint.claimed.end() || claim->first != receive.context) {
+        endpoint.engine.operations.give_back(receive);
+        fail(FI_EINVAL, "FI_CLAIM names no message; pass the context that FI_PEEK | FI_CLAIM used");
     }
-    endpoint.engine.operations.give_back(receive);
-    fail(FI_EINVAL, "FI_CLAIM names no message; pass the context that FI_PEEK | FI_CLAIM used");
+    Unexpected& message = *claim->second;
+    endpoint.claimed.erase(claim);
+    if (receive.flags & FI_DISCARD) {
+        report_probe(endpoint, receive, message, 0);
+        discard(receive, message);
+    } else {
+        deliver(assign(receive, *message.peer, envelope_of(message), message.length), message);
+    }
+    endpoint.engine.flush_peers();
 }
 
-void cancel_receive(Endpoint& endpoint, void* context) {
+bool cancel_receive(Endpoint& endpoint, void* context) {
     for (Inbox& inbox : endpoint.inboxes) {
-        const auto found =
-            inbox.posted.select([context](const Operation& receive) { return receive.context == context; });
-        if (found.empty()) continue;
-        inbox.posted.remove(*found.front());
-        return end_unmatched(endpoint, *found.front(), FI_ECANCELED, "the receive was cancelled");
+        Operation* receive = inbox.posted.oldest_with(context);
+        if (!receive) continue;
+        inbox.posted.remove(*receive);
+        end_unmatched(endpoint, *receive, FI_ECANCELED, "the receive was cancelled");
+        return true;
     }
+    return false;
 }
 
 size_t fail_receives(Endpoint& endpoint, const Peer* source, int error, std::string_view reason) noexcept {
     size_t count = 0;
     for (Inbox& inbox : endpoint.inboxes) {
-        inbox.posted.for_each([&](Operation& receive) {
-            if (source && receive.peer != source) return;
-            inbox.posted.remove(receive);
-            end_unmatched(endpoint, receive, error, reason);
+        while (Operation* receive = source ? inbox.posted.oldest_from(*source) : inbox.posted.oldest()) {
+            inbox.posted.remove(*receive);
+            end_unmatched(endpoint, *receive, error, reason);
             ++count;
-        });
+        }
     }
     return count;
 }
@@ -211,7 +245,7 @@ void on_message(Peer& peer, const wire::Header& header, FrameReader frame) {
     Operation* receive = find_posted(peer, envelope);
     if (!receive) {
         keep_unexpected(peer, envelope, payload.size(), Unexpected::Form::payload, payload);
-    } else if (takes_whole(*receive, payload.size())) {
+    } else if (takes_whole(peer.endpoint, *receive, payload.size())) {
         peer.endpoint.inbox(header.flags & wire::kTagged).posted.remove(*receive);
         deliver_whole(*receive, peer, envelope, payload);
     } else {
@@ -224,7 +258,7 @@ void on_message_head(Peer& peer, const wire::Header& header, FrameReader frame) 
     const wire::Envelope envelope = read_envelope(header, frame);
     const auto length = frame.take<uint64_t>();
     Session& session = peer.session;
-    if (session.arriving_receive || session.arriving_message) violation("a message began inside another");
+    if (session.is_inside_message()) violation("a message began inside another");
     if (length > kMaxEagerSize || frame.rest().size() >= length)
         violation("a message's head has a wrong length");
 

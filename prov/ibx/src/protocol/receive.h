@@ -8,8 +8,8 @@ namespace ibx {
 // Takes what is already here, or else posts the receive.
 void match_or_post(Endpoint& endpoint, Operation& receive);
 
-// The same for a receive that has been posted before.
-void repost_receive(Endpoint& endpoint, Operation& receive);
+// Lets the receives that are directed at `source` take what is here, now that either has changed its peer.
+void rematch_receives(Inbox& inbox, const Peer& source);
 
 // Whether there is nothing to do for a new receive with these flags but to add it to the posted ones.
 inline bool only_waits(Endpoint& endpoint, uint64_t flags) {
@@ -27,20 +27,22 @@ inline bool only_waits(Endpoint& endpoint, uint64_t flags) {
     }
 }
 
-// FI_PEEK, alone or with FI_CLAIM or FI_DISCARD.
+// FI_PEEK, alone or with FI_CLAIM or FI_DISCARD. The caller polls first.
 void peek(Endpoint& endpoint, Operation& probe);
 
 // FI_CLAIM, alone or with FI_DISCARD. Throws Failure if the context has claimed nothing.
 void receive_claimed(Endpoint& endpoint, Operation& receive);
 
-// Cancels the oldest posted receive with that context, if there is one.
-void cancel_receive(Endpoint& endpoint, void* context);
+// Cancels the oldest posted receive with that context, and says whether there was one.
+bool cancel_receive(Endpoint& endpoint, void* context);
 
 // Fails the receives that are directed at `source`, or all if it is null. Says how many there were.
 size_t fail_receives(Endpoint& endpoint, const Peer* source, int error, std::string_view reason) noexcept;
 
-inline bool takes_whole(const Operation& receive, size_t length) {
-    return length <= receive.buffer.front().size && !(receive.flags & FI_MULTI_RECV);
+// Whether the receive can take a message of that length and be reported, in one step.
+inline bool takes_whole(const Endpoint& endpoint, const Operation& receive, size_t length) {
+    return length <= receive.buffer.front().size && !(receive.flags & FI_MULTI_RECV) &&
+           endpoint.receive_order.empty();
 }
 
 inline CompletionQueue::Entry entry_of(const Operation& receive, const wire::Envelope& envelope,
@@ -69,9 +71,12 @@ inline CompletionQueue::Entry entry_of(const Operation& receive, const wire::Env
 
     Operation* receive =
         peer.endpoint.inbox(header.flags & wire::kTagged).posted.find_at_once(envelope.tag, peer);
-    if (!receive || !takes_whole(*receive, reader.rest().size())) return false;
+    if (!receive || !takes_whole(peer.endpoint, *receive, reader.rest().size())) return false;
+    if (const CompletionQueue* queue = peer.endpoint.receive_queue; queue && !queue->has_room(1))
+        return false;
+
     List<Operation>::remove(*receive);
-    ++peer.session.frames;
+    ++peer.session.messages_received;
     if (header.flags & wire::kWantsAck) acknowledge(peer);
     deliver_whole(*receive, peer, envelope, reader.rest());
     return true;
@@ -83,7 +88,8 @@ inline CompletionQueue::Entry entry_of(const Operation& receive, const wire::Env
 [[gnu::always_inline]] inline bool receive_short_inject(Peer& peer, Bytes frame) {
     Endpoint& endpoint = peer.endpoint;
     const size_t length = frame.size() - sizeof(wire::Envelope);
-    if (length > kMaxShortInject || endpoint.counters.receive) return false;
+    if (length > kMaxShortInject || endpoint.counters.receive || !endpoint.receive_order.empty())
+        return false;
     FrameReader reader(frame);
     const auto header = reader.take<wire::Header>();
     const wire::Header usual{wire::Type::message, wire::kTagged, 0, peer.session.acks_received};
@@ -96,7 +102,7 @@ inline CompletionQueue::Entry entry_of(const Operation& receive, const wire::Env
         !queue->takes_directly()) {
         return false;
     }
-    ++peer.session.frames;
+    ++peer.session.messages_received;
     queue->push_directly(entry_of(*receive, {header, tag, reader.take<uint64_t>()}, length));
     List<Operation>::remove(*receive);
     endpoint.engine.operations.give_back(*receive);

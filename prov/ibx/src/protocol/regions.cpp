@@ -34,7 +34,8 @@ void Regions::pin(Region& region) const {
     }
 }
 
-Region& Regions::add(void* start, size_t size, uint64_t rights, uint64_t requested_key) {
+Region& Regions::add(void* start, size_t size, uint64_t rights, uint64_t requested_key,
+                     const AuthKey& auth_key) {
     const bool keyed = mode_.provider_keys || (rights & kRemoteRights);
     if (keyed && !mode_.provider_keys) {
         if (requested_key == FI_KEY_NOTAVAIL)
@@ -50,10 +51,13 @@ Region& Regions::add(void* start, size_t size, uint64_t rights, uint64_t request
         region.size = size;
         region.base = mode_.virtual_addresses ? reinterpret_cast<uintptr_t>(start) : 0;
         region.rights = rights;
+        region.auth_key = auth_key ? auth_key : mode_.domain_key;
         region.key = mode_.provider_keys ? uint64_t{region.generation & 0x7ff} << 52 |
                                                uint64_t{region.index} << 32 | region.generation
                                          : requested_key;
-        if (cache_ && mode_.pinned && size > 0) pin(region);
+        // The adapter would honour its key on every connection of the domain, whatever that had proved.
+        const bool for_all_endpoints = region.auth_key == mode_.domain_key;
+        if (cache_ && mode_.pinned && size > 0 && for_all_endpoints) pin(region);
         if (keyed) by_key_.emplace(region.key, &region);
     } catch (...) {
         remove(region);
@@ -74,10 +78,11 @@ Region* Regions::find(uint64_t key) const {
     return found == by_key_.end() ? nullptr : found->second;
 }
 
-wire::Status Regions::resolve(std::span<const wire::Target> targets, uint64_t rights, Buffer& memory) const {
+wire::Status Regions::resolve(std::span<const wire::Target> targets, uint64_t rights, const AuthKey& auth_key,
+                              Buffer& memory) const {
     for (const wire::Target& target : targets) {
         const Region* region = find(target.key);
-        if (!region) return wire::Status::bad_key;
+        if (!region || (region->auth_key && region->auth_key != auth_key)) return wire::Status::bad_key;
         if ((region->rights & rights) != rights) return wire::Status::no_right;
         if (target.length == 0) continue;
         if (!covers(region->base, region->size, target.address, target.length))

@@ -2,6 +2,7 @@
 
 #include <unordered_map>
 
+#include "protocol/auth_key.h"
 #include "protocol/counter.h"
 #include "protocol/operation.h"
 
@@ -12,6 +13,7 @@ struct KeyMode {
     bool virtual_addresses = false;
     bool pinned = false;    // the application keeps a region's pages in place, so they can be registered once
     bool one_sided = false; // the adapter alone may serve RMA: nothing here counts it or translates it
+    AuthKey domain_key;     // of every region that has none of its own
 };
 
 struct Region : Pooled {
@@ -20,6 +22,7 @@ struct Region : Pooled {
     uint64_t base;   // the address by which peers name `start`
     uint64_t rights; // libfabric's access flags
     uint64_t key;
+    AuthKey auth_key;          // if there is one, only endpoints that have it serve the region
     Registration registration; // may be missing; then transfers use the cache, or frames
     Access registered_access;
     std::vector<Counter*> write_counters;
@@ -36,16 +39,18 @@ public:
 
     Regions(KeyMode mode, RegistrationCache* cache) : mode_(mode), cache_(cache) {}
 
-    KeyMode mode() const { return mode_; }
+    const KeyMode& mode() const { return mode_; }
 
     // Throws Failure.
-    Region& add(void* start, size_t size, uint64_t rights, uint64_t requested_key);
+    Region& add(void* start, size_t size, uint64_t rights, uint64_t requested_key,
+                const AuthKey& auth_key = {});
     void remove(Region& region);
 
     Region* find(uint64_t key) const;
 
-    // Checks a peer's request, and gives the memory that it names.
-    wire::Status resolve(std::span<const wire::Target> targets, uint64_t rights, Buffer& memory) const;
+    // Checks a request that came to an endpoint with `auth_key`, and gives the memory that it names.
+    wire::Status resolve(std::span<const wire::Target> targets, uint64_t rights, const AuthKey& auth_key,
+                         Buffer& memory) const;
 
     // Counts one operation on each region that it changed.
     void count_write(std::span<const wire::Target> targets) const;

@@ -15,9 +15,8 @@ void report_failure(CompletionQueue* queue, Counter* counter, const Entry& entry
     if (counter) counter->count(false);
 }
 
-void conclude_request(Operation& request, int error, std::string_view reason) {
+void report_request(const Operation& request, int error, std::string_view reason) {
     Endpoint& endpoint = request.peer->endpoint;
-    retire(request);
     if (request.flags & kPartOfCollective) return Collective::end_part(request, error);
     if (!error) return report_sent(endpoint, request.flags, request.context);
 
@@ -55,26 +54,104 @@ void conclude_receive(Operation& receive, int error, std::string_view reason) {
     endpoint.engine.operations.give_back(*whole);
 }
 
-void conclude_service(Operation& service, int error) {
-    Peer& peer = *service.peer;
-    peer.endpoint.engine.serving.remove(service);
-    if (error) return;
-    if (service.role == Role::serve_write) peer.endpoint.engine.regions.count_write(service.targets);
-    report_served(peer, service.flags, service.data, service.length);
-}
-
-} // namespace
-
-void report_served(Peer& peer, uint64_t flags, uint64_t data, size_t length) noexcept {
+void report_served_now(Peer& peer, uint64_t flags, uint64_t data, size_t length) {
     Endpoint& endpoint = peer.endpoint;
     ++(flags & FI_ATOMIC ? endpoint.counts.served_atomics : endpoint.counts.served_rma_ops);
     if ((flags & FI_REMOTE_CQ_DATA) && endpoint.receive_queue) {
-        endpoint.receive_queue->push({.flags = flags, .len = length, .data = data}, peer.address);
+        push_from(peer, {.flags = flags, .len = length, .data = data});
     }
     if (Counter* counter =
             flags & FI_REMOTE_WRITE ? endpoint.counters.remote_write : endpoint.counters.remote_read) {
         counter->count(true);
     }
+}
+
+void report(Operation& operation, int error, std::string_view reason) {
+    if (operation.is_local_request()) {
+        retire(operation);
+        report_request(operation, error, reason);
+    } else if (operation.role == Role::receive) {
+        conclude_receive(operation, error, reason);
+    } else if (operation.role != Role::answer && !error) {
+        if (operation.role == Role::serve_write)
+            operation.peer->endpoint.engine.regions.count_write(operation.targets);
+        report_served_now(*operation.peer, operation.flags, operation.data, operation.length);
+    }
+    operation.role = Role::answer;
+}
+
+void recycle(Operation& operation) {
+    operation.peer->session.replies_owed -= operation.for_peer;
+    operation.peer->endpoint.engine.operations.give_back(operation);
+}
+
+// No words are kept for a failure that waits. Its cause is its status, or the one that ends the wait.
+void report_in_turn(ReportOrder& order, int error, std::string_view reason) {
+    while (!order.empty() && order.front().ended) {
+        Operation& next = order.pop_front();
+        const bool has_status = next.status != wire::Status::ok && next.error == error_of(next.status);
+        report(next, next.error, has_status ? describe(next.status) : next.error == error ? reason : "");
+        if (next.step == Step::await_turn) recycle(next);
+    }
+}
+
+const std::shared_ptr<const Stranger>* describe_stranger(Peer& peer) noexcept try {
+    const Endpoint& endpoint = peer.endpoint;
+    if (!peer.stranger) {
+        Stranger stranger{endpoint.addresses->weak_from_this(), {peer.name}, endpoint.reports_strangers};
+        stranger.names.insert(stranger.names.end(), peer.aliases.begin(), peer.aliases.end());
+        peer.stranger = std::make_shared<const Stranger>(std::move(stranger));
+    }
+    return &peer.stranger;
+} catch (const std::bad_alloc&) {
+    return nullptr;
+}
+
+} // namespace
+
+void push_from(Peer& source, const Entry& entry) noexcept {
+    const bool is_stranger = source.address == FI_ADDR_NOTAVAIL && source.endpoint.addresses;
+    source.endpoint.receive_queue->push_from(entry, source.address,
+                                             is_stranger ? describe_stranger(source) : nullptr);
+}
+
+void report_served(Peer& peer, uint64_t flags, uint64_t data, size_t length) noexcept {
+    ReportOrder& order = peer.endpoint.receive_order;
+    if (order.empty() || !(flags & FI_REMOTE_CQ_DATA)) return report_served_now(peer, flags, data, length);
+    Operation& service = Operations::start(
+        peer.endpoint.engine.operations.take(Role::serve_write, flags, nullptr, &peer), length);
+    service.data = data;
+    service.targets.clear(); // their counters have been told
+    order.push_back(service);
+    finish(service);
+}
+
+void report_loss(Endpoint& endpoint, uint64_t direction, int error, std::string_view reason) noexcept {
+    const bool sent = direction == FI_SEND;
+    report_failure(sent ? endpoint.transmit_queue : endpoint.receive_queue,
+                   sent ? endpoint.counters.send : endpoint.counters.receive, {.flags = direction}, error, 0,
+                   reason);
+}
+
+void report_requests_early(Peer& peer) noexcept {
+    Endpoint& endpoint = peer.endpoint;
+    const auto report_early = [](const Operation& request) {
+        const bool asks_more =
+            request.role != Role::send ||
+            (request.flags & (FI_TRANSMIT_COMPLETE | FI_DELIVERY_COMPLETE | FI_MATCH_COMPLETE));
+        const int error = request.ended                       ? request.error
+                          : request.is_queued() && !asks_more ? 0
+                                                              : FI_ECANCELED;
+        report_request(request, error, "this side shut the connection down");
+    };
+    for (const Operation& request : endpoint.transmit_order) report_early(request);
+    for (const List<Operation>* list : peer.lists()) {
+        for (const Operation& operation : *list) {
+            if (operation.is_local_request() && !operation.is_in_order()) report_early(operation);
+        }
+    }
+    endpoint.transmit_queue = nullptr;
+    endpoint.counters.send = endpoint.counters.write = endpoint.counters.read = nullptr;
 }
 
 void report_unmatched(Endpoint& endpoint, const Operation& receive, int error,
@@ -88,26 +165,29 @@ void report_unmatched(Endpoint& endpoint, const Operation& receive, int error,
 }
 
 void conclude(Operation& operation, int error, std::string_view reason) noexcept {
-    operation.peer->endpoint.engine.operations.drop_direct(operation);
+    if (operation.ended) return;
+    Endpoint& endpoint = operation.peer->endpoint;
+    endpoint.engine.operations.drop_direct(operation);
+    endpoint.engine.serving.remove(operation);
+    endpoint.cancellable.remove(operation);
     if (!error && operation.status != wire::Status::ok) {
         error = error_of(operation.status);
         reason = describe(operation.status);
     }
-    if (operation.is_local_request()) {
-        conclude_request(operation, error, reason);
-    } else if (operation.role == Role::receive) {
-        conclude_receive(operation, error, reason);
-    } else if (operation.role != Role::answer) {
-        conclude_service(operation, error);
-    }
-    operation.role = Role::answer;
+    if (!operation.is_in_order()) [[likely]]
+        return report(operation, error, reason);
+    operation.ended = true;
+    operation.error = error;
+    report_in_turn(operation.is_local_request() ? endpoint.transmit_order : endpoint.receive_order, error,
+                   reason);
 }
 
 void finish(Operation& operation, int error, std::string_view reason) noexcept {
     List<Operation>::remove(operation);
     conclude(operation, error, reason);
-    operation.peer->session.replies_owed -= operation.for_peer;
-    operation.peer->endpoint.engine.operations.give_back(operation);
+    if (!operation.is_in_order()) [[likely]]
+        return recycle(operation);
+    operation.step = Step::await_turn;
 }
 
 } // namespace ibx

@@ -26,22 +26,40 @@ inline Counter* transmit_counter(const Counters& counters, uint64_t flags) {
     if (Counter* counter = transmit_counter(endpoint.counters, flags)) counter->count(true);
 }
 
+// Adds an entry with its source to the endpoint's receive queue, which there must be.
+void push_from(Peer& source, const CompletionQueue::Entry& entry) noexcept;
+
 [[gnu::always_inline]] inline void report_received(Peer& peer, bool wanted,
                                                    const CompletionQueue::Entry& entry) {
     Endpoint& endpoint = peer.endpoint;
-    if (wanted && endpoint.receive_queue) endpoint.receive_queue->push(entry, peer.address);
+    if (CompletionQueue* queue = wanted ? endpoint.receive_queue : nullptr) {
+        if (queue->takes_directly()) [[likely]] {
+            queue->push_directly(entry);
+        } else {
+            // A copy, so that the other branch can keep the entry in registers.
+            push_from(peer, {entry.op_context, entry.flags, entry.len, entry.buf, entry.data, entry.tag});
+        }
+    }
     if (endpoint.counters.receive) endpoint.counters.receive->count(true);
 }
 
 // A peer's RMA or atomic has been carried out here. `flags` are those of its completion, if it has one.
+// With CQ data it may need an operation, which must have been reserved.
 void report_served(Peer& peer, uint64_t flags, uint64_t data, size_t length) noexcept;
+
+// Messages are missing that no open operation stands for. `direction` is FI_SEND or FI_RECV.
+void report_loss(Endpoint& endpoint, uint64_t direction, int error, std::string_view reason) noexcept;
+
+// The application lets go of a connection that still has its requests to deliver. Each is reported now, as a
+// success if no more was asked than that its buffer be free, and nothing is later.
+void report_requests_early(Peer& peer) noexcept;
 
 // A receive has ended with no message: cancelled, or a probe that missed.
 void report_unmatched(Endpoint& endpoint, const Operation& receive, int error,
                       std::string_view reason) noexcept;
 
 // Reports a started operation that is in no list: the failure given, else its own status, else success.
-// The record stays, with the role of an answer.
+// The record stays, with the role of an answer. In a ReportOrder, all this waits for the operation's turn.
 void conclude(Operation& operation, int error = 0, std::string_view reason = {}) noexcept;
 
 // Concludes a started operation, wherever it is, and recycles it.
@@ -59,6 +77,8 @@ inline void retire(const Operation& request) {
 
 // finish(), in fewer steps, for one of this side's requests that has succeeded.
 [[gnu::always_inline]] inline void finish_request(Operation& request) noexcept {
+    if (request.is_in_order()) [[unlikely]]
+        return finish(request);
     Endpoint& endpoint = request.peer->endpoint;
     List<Operation>::remove(request);
     endpoint.engine.operations.drop_direct(request);

@@ -64,7 +64,11 @@ bool send_request_frame(Operation& request, wire::Type type, uint64_t word, std:
     frame.put(frame.header(type, flags, request.targets.size()));
     frame.put(word);
     frame.put_bytes(targets);
-    body ? frame.put_bytes(*body) : frame.put_payload(request.buffer, 0, request.length);
+    if (body) {
+        frame.put_bytes(*body);
+    } else {
+        frame.put_payload(request.buffer, 0, request.length);
+    }
     frame.commit({.more = more_follows(request)});
     await(request, type == wire::Type::write  ? Step::await_ack
                    : type == wire::Type::read ? Step::await_source
@@ -76,21 +80,27 @@ bool send_request_frame(Operation& request, wire::Type type, uint64_t word, std:
 Operation& serve(Peer& peer, Role role, const Targets& targets) {
     Engine& engine = peer.endpoint.engine;
     const uint64_t right = role == Role::serve_write ? FI_REMOTE_WRITE : FI_REMOTE_READ;
-    Operation& service = take_for_peer(peer, role, targets.length);
+    Operation& service = take_for_peer(peer, role, targets.length, targets.span());
     service.flags = FI_RMA | right;
-    service.targets.assign(targets.span().begin(), targets.span().end());
-    service.status = engine.regions.resolve(targets.span(), right, service.buffer);
+    service.status = resolve_for(peer, targets.span(), right, service.buffer);
     engine.serving.push_back(service);
     return service;
 }
 
 } // namespace
 
-Operation& take_remote_access(Peer& peer, Role role, const RemoteAccess& access, size_t length) {
-    Operation& request = peer.endpoint.engine.operations.take(role, access.flags, access.context, &peer);
-    request.data = access.data;
-    request.targets.assign(access.targets.begin(), access.targets.end());
-    return Operations::start(request, length);
+NewOperation take_remote_access(Peer& peer, Role role, const RemoteAccess& access, size_t length) {
+    NewOperation request(peer.endpoint.engine.operations, role, access.flags, access.context, &peer, length);
+    request->data = access.data;
+    request->targets.assign(access.targets.begin(), access.targets.end());
+    return request;
+}
+
+wire::Status resolve_for(const Peer& peer, std::span<const wire::Target> targets, uint64_t rights,
+                         Buffer& memory) {
+    const Endpoint& endpoint = peer.endpoint;
+    if (endpoint.lingers) return wire::Status::failed;
+    return endpoint.engine.regions.resolve(targets, rights, endpoint.gate.key(), memory);
 }
 
 bool start_rma_express(Peer& peer, const void* memory, const wire::Target& target, uint64_t flags,
@@ -104,10 +114,10 @@ bool start_rma_express(Peer& peer, const void* memory, const wire::Target& targe
     const bool writes = flags & FI_WRITE;
     Operations& operations = endpoint.engine.operations;
     operations.reserve_direct();
-    Operation& request =
-        Operations::start(operations.take(writes ? Role::write : Role::read, flags, context, &peer), length);
-    request.buffer.assign(memory, length);
-    if (flags & FI_INJECT) request.keep_own_copy();
+    NewOperation started(operations, writes ? Role::write : Role::read, flags, context, &peer, length);
+    started->buffer.assign(memory, length);
+    if (flags & FI_INJECT) started->keep_own_copy();
+    Operation& request = started.release();
     request.launched = true;
     request.step = Step::await_transfer;
     peer.waiting.push_back(request);
@@ -126,13 +136,14 @@ bool start_rma_express(Peer& peer, const void* memory, const wire::Target& targe
     return true;
 }
 
-bool post_rma(Peer& peer, const Buffer& memory, const RemoteAccess& access) {
-    if (!admit(peer, false, 0)) return false;
-    Operation& request =
-        take_remote_access(peer, access.flags & FI_WRITE ? Role::write : Role::read, access, memory.size());
-    request.buffer = memory;
-    if (request.role == Role::write && (access.flags & FI_INJECT)) request.keep_own_copy();
-    submit(request);
+bool post_rma(Peer& addressed, const Buffer& memory, const RemoteAccess& access) {
+    Peer* peer = admit(addressed, false, 0);
+    if (!peer) return false;
+    NewOperation request =
+        take_remote_access(*peer, access.flags & FI_WRITE ? Role::write : Role::read, access, memory.size());
+    request->buffer = memory;
+    if (request->role == Role::write && (access.flags & FI_INJECT)) request->keep_own_copy();
+    submit(request.release());
     return true;
 }
 
@@ -155,8 +166,9 @@ void on_write(Peer& peer, const wire::Header& header, FrameReader frame) {
     if (targets.length != frame.rest().size()) violation("a write's payload is not as long as its targets");
 
     const Regions& regions = peer.endpoint.engine.regions;
+    peer.endpoint.engine.operations.reserve(); // for report_served()
     Buffer memory;
-    const wire::Status status = regions.resolve(targets.span(), FI_REMOTE_WRITE, memory);
+    const wire::Status status = resolve_for(peer, targets.span(), FI_REMOTE_WRITE, memory);
     if (status != wire::Status::ok) return refuse(peer, status);
     memory.store(0, frame.rest());
     peer.endpoint.counts.copied_bytes += targets.length;
@@ -174,6 +186,8 @@ void on_write_offer(Peer& peer, const wire::Header& header, FrameReader frame) {
     Operation& sink = serve(peer, Role::serve_write, targets);
     sink.flags |= data_flag(header.flags);
     sink.data = data;
+    if (peer.endpoint.connected_type && (sink.flags & FI_REMOTE_CQ_DATA))
+        peer.endpoint.receive_order.push_back(sink);
     accept_offer(sink, offer);
 }
 

@@ -14,7 +14,11 @@ struct RemoteAccess {
 };
 
 // A started request that admit() allowed, with its targets.
-Operation& take_remote_access(Peer& peer, Role role, const RemoteAccess& access, size_t length);
+NewOperation take_remote_access(Peer& peer, Role role, const RemoteAccess& access, size_t length);
+
+// Checks a peer's request, and gives the memory that it names.
+wire::Status resolve_for(const Peer& peer, std::span<const wire::Target> targets, uint64_t rights,
+                         Buffer& memory);
 
 // The small-transfer path: one piece that the adapter moves by itself. It returns false, having done
 // nothing, for any request that needs more care.

@@ -1,6 +1,7 @@
 #include "protocol/send.h"
 
 #include "protocol/bulk.h"
+#include "protocol/cancel.h"
 
 namespace ibx {
 namespace {
@@ -49,10 +50,15 @@ bool send_eagerly(Operation& send) {
             if (type == Type::message_head) frame.put(uint64_t{send.length});
         }
         frame.put_payload(send.buffer, std::exchange(send.moved, send.moved + size), size);
-        frame.commit({.more = more_follows(send), .confirm = last && next_step == Step::await_confirmation});
+        frame.commit({.more = more_follows(send), .confirm = last && next_step == Step::await_confirmation},
+                     type != Type::message_tail);
     }
     ++send.peer->endpoint.counts.eager_sends;
-    next_step == Step::idle ? finish(send) : await(send, next_step);
+    if (next_step == Step::idle) {
+        finish(send);
+    } else {
+        await(send, next_step);
+    }
     return true;
 }
 
@@ -62,7 +68,8 @@ bool send_offer(Operation& send) {
     if (!frame) return false;
     frame.put(envelope(frame, wire::Type::message_offer, send));
     frame.put_bytes(offer.bytes());
-    frame.commit({.more = more_follows(send)});
+    frame.commit({.more = more_follows(send)}, true);
+    make_cancellable(send);
     ++send.peer->endpoint.counts.rendezvous_sends;
     await(send, Step::await_sink);
     return true;
@@ -70,15 +77,16 @@ bool send_offer(Operation& send) {
 
 } // namespace
 
-bool post_send(Peer& peer, const Buffer& payload, const Message& message) {
-    if (!admit(peer, true, payload.size())) return false;
-    Operation& send = peer.endpoint.engine.operations.take(Role::send, message.flags, message.context, &peer);
-    Operations::start(send, payload.size());
-    send.tag = message.tag;
-    send.data = message.data;
-    send.buffer = payload;
-    if (message.flags & FI_INJECT) send.keep_own_copy();
-    submit(send);
+bool post_send(Peer& addressed, const Buffer& payload, const Message& message) {
+    Peer* peer = admit(addressed, true, payload.size());
+    if (!peer) return false;
+    NewOperation send(peer->endpoint.engine.operations, Role::send, message.flags, message.context, peer,
+                      payload.size());
+    send->tag = message.tag;
+    send->data = message.data;
+    send->buffer = payload;
+    if (message.flags & FI_INJECT) send->keep_own_copy();
+    submit(send.release());
     return true;
 }
 

@@ -42,7 +42,11 @@ constexpr uint8_t envelope_flags(uint64_t flags) {
 
     Endpoint& endpoint = peer.endpoint;
     const bool wants_ack = flags & FI_DELIVERY_COMPLETE;
-    if (wants_ack) endpoint.engine.operations.reserve();
+    if (wants_ack) {
+        endpoint.engine.operations.reserve();
+    } else if ((flags & FI_COMPLETION) && endpoint.transmit_queue && !endpoint.transmit_queue->has_room(1)) {
+        return false;
+    }
     Connection& connection = *peer.connection;
     std::byte* frame = connection.reserve(sizeof(wire::Envelope) + length);
     if (!frame) return false;
@@ -50,7 +54,7 @@ constexpr uint8_t envelope_flags(uint64_t flags) {
     const uint8_t frame_flags = envelope_flags(flags) | (wants_ack ? wire::kWantsAck : 0);
     fill_frame(connection, put_envelope(frame, peer, message, frame_flags), payload, length);
     connection.commit({.more = (flags & FI_MORE) != 0});
-    ++peer.session.frames;
+    ++peer.session.messages_sent;
     ++endpoint.counts.eager_sends;
 
     if (!wants_ack) {
@@ -79,7 +83,7 @@ inline bool admit_short_inject(Peer& peer, size_t length) {
     frame.size = sizeof(wire::Envelope) + length;
     if (!peer.connection->send(frame)) [[unlikely]]
         return false;
-    ++peer.session.frames;
+    ++peer.session.messages_sent;
     ++peer.endpoint.counts.eager_sends;
     return true;
 }

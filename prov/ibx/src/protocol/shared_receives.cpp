@@ -1,55 +1,62 @@
 #include "protocol/shared_receives.h"
 
-#include <algorithm>
-
 #include "protocol/receive.h"
 
 namespace ibx {
 
 void SharedReceives::join(Endpoint& endpoint, uint64_t flags) {
-    members_.push_back(&endpoint);
+    others_.push_back(endpoint);
     endpoint.shared_receives = this;
     endpoint.shared_receive_flags = flags;
 }
 
 void SharedReceives::leave(Endpoint& endpoint) noexcept {
-    std::erase(members_, &endpoint);
+    List<Endpoint, Sharing>::remove(endpoint);
     endpoint.shared_receives = nullptr;
 }
 
 void SharedReceives::post(Operation& receive) {
-    const bool messages_may_wait = posted_.empty();
     posted_.push_back(receive);
-    if (!messages_may_wait) return;
-
-    const auto waiting = std::find_if(members_.begin(), members_.end(), [](Endpoint* member) {
-        return !member->inbox(false).unexpected.empty();
-    });
-    if (waiting == members_.end()) return;
-    Endpoint& endpoint = **waiting;
-    std::rotate(waiting, waiting + 1, members_.end()); // a busy member must not starve the others
-    hand_to(endpoint);
+    by_context_.add(receive);
+    while (!waiting_.empty()) {
+        Endpoint& member = waiting_.pop_front();
+        if (member.inbox(false).unexpected.empty()) {
+            others_.push_back(member);
+            continue;
+        }
+        waiting_.push_back(member); // a busy member must not starve the others
+        return hand_to(member);
+    }
 }
 
 void SharedReceives::hand_to(Endpoint& endpoint) {
-    if (posted_.empty()) return;
-    Operation& receive = posted_.pop_front();
+    if (posted_.empty()) {
+        if (!endpoint.inbox(false).unexpected.empty()) return; // it is waiting already
+        List<Endpoint, Sharing>::remove(endpoint);
+        return waiting_.push_back(endpoint);
+    }
+    Operation& receive = take(posted_.front());
     receive.flags |= endpoint.shared_receive_flags;
     post_receive(endpoint, receive);
 }
 
 void SharedReceives::cancel(void* context) {
-    for (Operation& receive : posted_) {
-        if (receive.context != context) continue;
-        posted_.remove(receive);
-        if (!members_.empty())
-            report_unmatched(*members_.front(), receive, FI_ECANCELED, "the receive was cancelled");
-        return engine_.operations.give_back(receive);
+    Operation* receive = by_context_.find(context);
+    if (!receive) return;
+    if (Endpoint* member = others_.empty() ? waiting_.first() : others_.first()) {
+        report_unmatched(*member, *receive, FI_ECANCELED, "the receive was cancelled");
     }
+    engine_.operations.give_back(take(*receive));
 }
 
 void SharedReceives::drop_all() noexcept {
-    while (!posted_.empty()) engine_.operations.give_back(posted_.pop_front());
+    while (!posted_.empty()) engine_.operations.give_back(take(posted_.front()));
+}
+
+Operation& SharedReceives::take(Operation& receive) noexcept {
+    posted_.remove(receive);
+    by_context_.remove(receive);
+    return receive;
 }
 
 } // namespace ibx

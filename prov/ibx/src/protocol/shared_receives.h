@@ -16,18 +16,20 @@ public:
     void leave(Endpoint& endpoint) noexcept;
 
     void post(Operation& receive);
-
-    // Posts the oldest receive, if there is one, on a member at which a message is arriving.
+    // Posts the oldest receive on a member at which a message is arriving. With none, the member waits.
     void hand_to(Endpoint& endpoint);
-
     // Reports to a member's completion queue, since the context has none.
     void cancel(void* context);
     void drop_all() noexcept;
 
 private:
+    Operation& take(Operation& receive) noexcept;
+
     Engine& engine_;
-    std::vector<Endpoint*> members_;
+    List<Endpoint, Sharing> waiting_; // members that may hold a message, in the order of their turns
+    List<Endpoint, Sharing> others_;
     List<Operation> posted_;
+    ContextIndex by_context_;
 };
 
 } // namespace ibx

@@ -3,6 +3,7 @@
 #include <unistd.h>
 
 #include "protocol/inspect.h"
+#include "protocol/open_engines.h"
 #include "support/failure.h"
 #include "support/log.h"
 #include "support/unix_socket.h"
@@ -12,15 +13,8 @@ namespace {
 
 class StateServer final : Service::Task {
 public:
-    void add(StateEntry& entry) {
+    void start_once() {
         if (!started_.exchange(true)) start();
-        const std::lock_guard lock(mutex_);
-        entries_.push_back(entry);
-    }
-
-    void remove(StateEntry& entry) {
-        const std::lock_guard lock(mutex_);
-        entries_.remove(entry);
     }
 
 private:
@@ -38,12 +32,19 @@ private:
         log::info("ibx_info --pid cannot see this process: ", caught.what());
     }
 
-    std::string describe_process() {
+    static std::string describe_process() {
+        constexpr std::chrono::milliseconds kPatience{20};
+        OpenEngines& open = per_process<OpenEngines>();
+        const std::unique_lock lock(open.mutex, kPatience);
+        if (!lock) return "the process is exiting\n";
         std::string text;
-        const std::lock_guard lock(mutex_);
-        for (const StateEntry& entry : entries_) {
-            const BiasedLock::Visitor held(entry.engine.lock);
-            for (const Endpoint& endpoint : entry.engine.endpoints) text += dump(endpoint);
+        for (const OpenEngine& entry : open.entries) {
+            if (const BiasedLock::Visitor held(entry.engine.lock, kPatience); held) {
+                for (const Endpoint& endpoint : entry.engine.endpoints) text += dump(endpoint);
+            } else {
+                text += concat("a thread is held up inside a call on a domain of ", entry.engine.port.device,
+                               "\n");
+            }
         }
         return text.empty() ? "no endpoint is open\n" : text;
     }
@@ -73,8 +74,6 @@ private:
 
     std::atomic<bool> started_ = false;
     bool resting_ = false;
-    std::mutex mutex_;
-    List<StateEntry> entries_;
     UniqueFd socket_;
     FdSet watched_;
     std::optional<Service::Membership> membership_;
@@ -82,10 +81,6 @@ private:
 
 } // namespace
 
-StateEntry::StateEntry(Engine& domain_engine) : engine(domain_engine) {
-    per_process<StateServer>().add(*this);
-}
-
-StateEntry::~StateEntry() { per_process<StateServer>().remove(*this); }
+void serve_state_dumps() { per_process<StateServer>().start_once(); }
 
 } // namespace ibx

@@ -2,7 +2,6 @@
 
 #include <sys/types.h>
 
-#include "protocol/engine.h"
 #include "support/text.h"
 
 namespace ibx {
@@ -13,13 +12,7 @@ inline std::string state_socket_name(uid_t user, pid_t process) {
     return concat("ibx/", user, "/state/", process);
 }
 
-// Keeps a domain in its process's dump.
-class StateEntry : public Hook<> {
-public:
-    explicit StateEntry(Engine& domain_engine);
-    ~StateEntry();
-
-    Engine& engine;
-};
+// Opens that socket, unless the process has it already.
+void serve_state_dumps();
 
 } // namespace ibx

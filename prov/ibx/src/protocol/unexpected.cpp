@@ -1,5 +1,7 @@
 #include "protocol/unexpected.h"
 
+#include <sys/mman.h>
+
 #include "protocol/frame.h"
 #include "support/log.h"
 
@@ -11,6 +13,11 @@ using wire::Pressure;
 // Records with at most this much room all get this much, and are recycled.
 constexpr size_t kSmallRoom = 16;
 constexpr size_t kMostSpares = 4096;
+
+// A pile that has grown by a step is weighed against the memory that the process may still have.
+constexpr size_t kWeightStep = 512 << 10;
+constexpr size_t kAmpleMemory = 8 << 20;
+constexpr size_t kScarceMemory = 3 << 20; // for what is on its way already
 
 Unexpected& allocate(Endpoint& endpoint, size_t room) {
     if (room <= kSmallRoom && endpoint.spare_count > 0) {
@@ -51,6 +58,24 @@ Pressure pressure_on(const Endpoint& endpoint, size_t (*weigh)(size_t)) {
     return bytes >= budget / 4 * 3 ? Pressure::envelopes_only : Pressure::none;
 }
 
+size_t weight_of(const Endpoint& endpoint) {
+    return endpoint.unexpected_bytes + 256 * endpoint.unexpected_count;
+}
+
+bool can_map(size_t size) {
+    void* start = mmap(nullptr, size, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+    return start != MAP_FAILED && munmap(start, size) == 0;
+}
+
+// The budget may be more than ulimit allows. Senders should wait before an allocation fails, be it the
+// application's.
+[[gnu::cold]] void check_memory(Endpoint& endpoint) {
+    endpoint.weight_when_checked = weight_of(endpoint);
+    endpoint.memory_pressure = can_map(kAmpleMemory)    ? Pressure::none
+                               : can_map(kScarceMemory) ? Pressure::envelopes_only
+                                                        : Pressure::refuse_sends;
+}
+
 void tell(Peer& peer, Pressure pressure) {
     peer.session.pressure_to_tell = pressure;
     peer.endpoint.engine.flush_soon(peer);
@@ -60,22 +85,30 @@ void tell(Peer& peer, Pressure pressure) {
 void push_back(Peer& sender) {
     Endpoint& endpoint = sender.endpoint;
     const Settings& settings = endpoint.engine.settings;
-    endpoint.pressure =
-        std::max(endpoint.pressure, pressure_on(endpoint, [](size_t amount) { return amount; }));
+    if (weight_of(endpoint) >= endpoint.weight_when_checked + kWeightStep) check_memory(endpoint);
+    endpoint.pressure = std::max({endpoint.pressure, endpoint.memory_pressure,
+                                  pressure_on(endpoint, [](size_t amount) { return amount; })});
     if (endpoint.pressure <= sender.session.pressure_to_tell) return;
     tell(sender, endpoint.pressure);
     if (endpoint.pressure == Pressure::refuse_sends && !std::exchange(endpoint.warned_of_pressure, true)) {
         log::error(
             endpoint.name, " holds ", endpoint.unexpected_count, " messages (", endpoint.unexpected_bytes,
             " bytes) that no receive has matched, so their senders must wait; post receives, or raise ",
-            endpoint.unexpected_count >= settings.unexpected_messages ? "FI_IBX_UNEXPECTED_MESSAGES"
-                                                                      : "FI_IBX_UNEXPECTED_BYTES");
+            endpoint.memory_pressure == Pressure::refuse_sends          ? "the limit on memory (ulimit -v)"
+            : endpoint.unexpected_count >= settings.unexpected_messages ? "FI_IBX_UNEXPECTED_MESSAGES"
+                                                                        : "FI_IBX_UNEXPECTED_BYTES");
     }
 }
 
 // Relief comes an eighth below each threshold, so that it does not flutter.
 void relieve(Endpoint& endpoint) {
-    const Pressure eased = pressure_on(endpoint, [](size_t amount) { return amount + amount / 7; });
+    // The allocator keeps what was freed, so no check would show that there is room again.
+    if (endpoint.memory_pressure != Pressure::none &&
+        weight_of(endpoint) <= endpoint.weight_when_checked / 2) {
+        endpoint.memory_pressure = Pressure::none;
+    }
+    const Pressure eased = std::max(endpoint.memory_pressure,
+                                    pressure_on(endpoint, [](size_t amount) { return amount + amount / 7; }));
     if (eased >= endpoint.pressure) return;
     endpoint.pressure = eased;
     for (Peer& peer : endpoint.peers) {
@@ -83,11 +116,24 @@ void relieve(Endpoint& endpoint) {
     }
 }
 
-bool is_claimed(Unexpected& message) { return !List<Unexpected, ByTag>::holds(message); }
+wire::Cookie cookie_of(Bytes offer) { return FrameReader(offer).take<wire::Cookie>(); }
 
-bool depends_on(const Unexpected& message, const Peer& peer) {
-    return message.peer == &peer &&
-           (message.form == Unexpected::Form::offer || message.stored < message.room);
+Unexpected& allocate_offer(Peer& peer, Bytes offer) {
+    auto& offers = peer.session.offers;
+    if (!offers) offers = std::make_unique<std::unordered_map<wire::Cookie, Unexpected*>>();
+    const auto [place, is_new] = offers->try_emplace(cookie_of(offer));
+    if (!is_new) violation("two offers have one cookie");
+    try {
+        return *(place->second = &allocate(peer.endpoint, offer.size()));
+    } catch (...) {
+        offers->erase(place);
+        throw;
+    }
+}
+
+void mark_lost(Unexpected& message) {
+    forget_payload(message.peer->endpoint, message);
+    message.form = Unexpected::Form::lost;
 }
 
 } // namespace
@@ -96,7 +142,8 @@ Unexpected& keep_unexpected(Peer& peer, const wire::Envelope& envelope, size_t l
                             Bytes contents) {
     Endpoint& endpoint = peer.endpoint;
     const size_t room = form == Unexpected::Form::payload ? length : contents.size();
-    Unexpected& message = allocate(endpoint, room);
+    Unexpected& message =
+        form == Unexpected::Form::offer ? allocate_offer(peer, contents) : allocate(endpoint, room);
     message.peer = &peer;
     message.tag = envelope.tag;
     message.data = envelope.data;
@@ -119,21 +166,18 @@ Unexpected& keep_unexpected(Peer& peer, const wire::Envelope& envelope, size_t l
 
 void claim(Unexpected& message, void* context) {
     Endpoint& endpoint = message.peer->endpoint;
+    endpoint.claimed.emplace(context, &message);
     endpoint.inbox(message.flags & wire::kTagged).unexpected.remove(message);
-    message.claimant = context;
-    endpoint.claimed.push_back(message);
 }
 
 void drop(Unexpected& message) noexcept {
     Peer& peer = *message.peer;
     Endpoint& endpoint = peer.endpoint;
-    if (is_claimed(message)) {
-        endpoint.claimed.remove(message);
-    } else {
-        endpoint.inbox(message.flags & wire::kTagged).unexpected.remove(message);
-    }
+    if (!message.is_claimed()) endpoint.inbox(message.flags & wire::kTagged).unexpected.remove(message);
+    if (message.form == Unexpected::Form::offer) peer.session.offers->erase(cookie_of(message.contents()));
     if (peer.session.arriving_message == &message) peer.session.arriving_message = nullptr;
-    --peer.unexpected;
+    if (--peer.unexpected == 0 && peer.session.flush(wire::FlushLevel::matched).owed)
+        endpoint.engine.flush_soon(peer);
     --endpoint.unexpected_count;
     forget_payload(endpoint, message);
     if (endpoint.pressure != Pressure::none) relieve(endpoint);
@@ -147,24 +191,40 @@ void drop_all_unexpected(Endpoint& endpoint) noexcept {
     for (Inbox& inbox : endpoint.inboxes) {
         for (Unexpected& message : inbox.unexpected.arrivals()) drop(message);
     }
-    for (Unexpected& message : endpoint.claimed) drop(message);
+    for (const auto& [context, message] : endpoint.claimed) drop(*message);
+    endpoint.claimed.clear();
     for (Unexpected& spare : endpoint.spare_messages) deallocate(spare);
     endpoint.spare_count = 0;
 }
 
-void drop_incomplete(Peer& peer) noexcept {
-    if (peer.unexpected == 0) return;
-    Endpoint& endpoint = peer.endpoint;
-    for (Inbox& inbox : endpoint.inboxes) {
-        for (Unexpected& message : inbox.unexpected.arrivals()) {
-            if (depends_on(message, peer)) drop(message);
-        }
+Unexpected* find_offer(const Peer& peer, wire::Cookie cookie) {
+    if (!peer.session.offers) return nullptr;
+    const auto found = peer.session.offers->find(cookie);
+    return found == peer.session.offers->end() ? nullptr : found->second;
+}
+
+void mark_incomplete_as_lost(Peer& peer) noexcept {
+    const Session& session = peer.session;
+    const size_t count = (session.offers ? session.offers->size() : 0) + (session.arriving_message ? 1 : 0);
+    if (count == 0) return;
+    if (session.arriving_message) mark_lost(*session.arriving_message);
+    if (session.offers) {
+        for (const auto& [cookie, offer] : *session.offers) mark_lost(*offer);
     }
-    for (Unexpected& message : endpoint.claimed) {
-        if (!depends_on(message, peer)) continue;
-        forget_payload(endpoint, message);
-        message.form = Unexpected::Form::lost;
+    if (peer.endpoint.closing) return;
+    log::error("the connection to ", peer.name, " ended before ", count,
+               " of its large messages had been received; the receives that match them will fail");
+}
+
+bool review_unexpected(Endpoint& endpoint) noexcept {
+    const size_t before = endpoint.weight_when_checked;
+    if (endpoint.memory_pressure != Pressure::none) {
+        if (can_map(kAmpleMemory)) endpoint.memory_pressure = Pressure::none;
+        relieve(endpoint);
+        return false;
     }
+    endpoint.weight_when_checked = std::min(before, weight_of(endpoint));
+    return before - endpoint.weight_when_checked >= kAmpleMemory;
 }
 
 void on_pressure(Peer& peer, const wire::Header& header) {

@@ -16,8 +16,14 @@ void claim(Unexpected& message, void* context);
 void drop(Unexpected& message) noexcept;
 void drop_all_unexpected(Endpoint& endpoint) noexcept;
 
+// The peer's offer with that cookie, if no receive has taken it.
+Unexpected* find_offer(const Peer& peer, wire::Cookie cookie);
+
 // A connection has ended: messages that depended on it can no longer arrive.
-void drop_incomplete(Peer& peer) noexcept;
+void mark_incomplete_as_lost(Peer& peer) noexcept;
+
+// Now and then. Says whether a large pile of messages has gone since the last time.
+bool review_unexpected(Endpoint& endpoint) noexcept;
 
 void on_pressure(Peer& peer, const wire::Header& header);
 

@@ -8,7 +8,7 @@ namespace ibx::wire {
 
 static_assert(std::endian::native == std::endian::little, "frames are copied without byte swapping");
 
-constexpr uint8_t kVersion = 1;
+constexpr uint8_t kVersion = 2;
 
 // Names an operation to the side that made it: a generation above an index.
 enum class Cookie : uint64_t { none = 0 };
@@ -31,15 +31,21 @@ enum class Type : uint8_t {
     refusal,       // Header; detail is a Status
     pressure,      // Header; detail is a Pressure
     parting,       // Header; detail is a Parting
+    withdrawal,    // Reference
+    flush,         // Header; detail is a FlushLevel
+    flushed,       // Header; detail is a FlushLevel
+    tally,         // Tally
 };
 
 constexpr uint8_t kTagged = 1;
 constexpr uint8_t kHasData = 2;
 constexpr uint8_t kWantsAck = 4;
 
-enum class Status : uint16_t { ok, bad_key, out_of_bounds, no_right, misaligned, failed };
+enum class Status : uint16_t { ok, bad_key, out_of_bounds, no_right, cancelled, failed };
 enum class Pressure : uint16_t { none, envelopes_only, refuse_sends };
 enum class Parting : uint16_t { ask, agree, stay, closing };
+
+enum class FlushLevel : uint16_t { delivered, matched };
 
 struct Header {
     Type type;
@@ -81,6 +87,16 @@ struct Atomic {
     uint32_t operation;
 };
 
+struct Tally {
+    Header header;
+    uint64_t epoch;
+    uint64_t nanoseconds_since_loss;
+    uint32_t sent;
+    uint32_t received;
+    uint32_t in_doubt;
+    uint32_t reserved;
+};
+
 // A range of a memory region.
 struct Target {
     uint64_t address;
@@ -108,7 +124,7 @@ struct Extent {
 };
 
 static_assert(sizeof(Header) == 8 && sizeof(Envelope) == 24 && sizeof(MessageHead) == 32);
-static_assert(sizeof(Reference) == 16 && sizeof(Write) == 16 && sizeof(Atomic) == 32);
+static_assert(sizeof(Reference) == 16 && sizeof(Write) == 16 && sizeof(Atomic) == 32 && sizeof(Tally) == 40);
 static_assert(sizeof(Target) == 24 && sizeof(Exposure) == 16 && sizeof(Descriptor) == 8 &&
               sizeof(Extent) == 16);
 

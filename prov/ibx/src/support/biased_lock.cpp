@@ -31,17 +31,37 @@ void BiasedLock::give_up_mutex() noexcept {
 BiasedLock::Visitor::Visitor(BiasedLock& lock) : lock_(lock) {
     lock.fork_mark_.refuse_if_inherited();
     lock.mutex_.lock();
-    if (!lock.biased_) return;
-    lock.mutex_needed_.store(true);
-    membarrier(MEMBARRIER_CMD_PRIVATE_EXPEDITED);
-    // The owner may need this very core to leave, so a long wait sleeps.
-    constexpr int kSpins = 1000;
-    for (int look = 0; lock.owner_inside_.load(std::memory_order_acquire); ++look) {
-        if (look >= kSpins) usleep(20);
-    }
+    wait_for_owner(std::chrono::steady_clock::time_point::max());
+}
+
+BiasedLock::Visitor::Visitor(BiasedLock& lock, std::chrono::milliseconds patience) : lock_(lock) {
+    const auto deadline = std::chrono::steady_clock::now() + patience;
+    held_ = lock.mutex_.try_lock_until(deadline);
+    if (!held_ || wait_for_owner(deadline)) return;
+    leave();
+    held_ = false;
 }
 
 BiasedLock::Visitor::~Visitor() {
+    if (held_) leave();
+}
+
+bool BiasedLock::Visitor::wait_for_owner(std::chrono::steady_clock::time_point deadline) {
+    if (!lock_.biased_) return true;
+    lock_.mutex_needed_.store(true);
+    membarrier(MEMBARRIER_CMD_PRIVATE_EXPEDITED);
+    // The owner may need this very core to leave, so a long wait sleeps.
+    constexpr int kSpins = 1000;
+    for (int look = 0; lock_.owner_inside_.load(std::memory_order_acquire);
+         look = std::min(look + 1, kSpins)) {
+        if (look < kSpins) continue;
+        if (std::chrono::steady_clock::now() >= deadline) return false;
+        usleep(20);
+    }
+    return true;
+}
+
+void BiasedLock::Visitor::leave() {
     if (lock_.biased_) lock_.mutex_needed_.store(false, std::memory_order_release);
     lock_.mutex_.unlock();
 }

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <atomic>
+#include <chrono>
 #include <mutex>
 
 #include "support/fork.h"
@@ -52,11 +53,19 @@ public:
     class Visitor {
     public:
         explicit Visitor(BiasedLock& lock);
+        // For a thread that has others to serve. It is false if the lock did not come free in time.
+        Visitor(BiasedLock& lock, std::chrono::milliseconds patience);
         Visitor(const Visitor&) = delete;
         ~Visitor();
 
+        explicit operator bool() const { return held_; }
+
     private:
+        bool wait_for_owner(std::chrono::steady_clock::time_point deadline);
+        void leave();
+
         BiasedLock& lock_;
+        bool held_ = true;
     };
 
 private:
@@ -72,7 +81,7 @@ private:
     std::atomic<bool> mutex_needed_;
     bool owner_has_mutex_ = false;
     const bool biased_;
-    std::mutex mutex_;
+    std::timed_mutex mutex_;
     ForkMark fork_mark_{&mutex_needed_};
 };
 

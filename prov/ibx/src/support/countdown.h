@@ -11,7 +11,8 @@ namespace ibx {
 // suspend. Its holder looks at it often, and a long gap between two looks counts as a short one.
 class Countdown {
 public:
-    explicit Countdown(Duration limit) : left_(limit) {}
+    Countdown() = default;
+    explicit Countdown(Duration limit) : left_(limit), last_look_(now()) {}
 
     bool expired() {
         const TimePoint time = now();
@@ -19,14 +20,16 @@ public:
         return left_ <= Duration::zero();
     }
 
+    Duration left() const { return left_; } // at the last look
+
     // The holder should sleep no longer than until then.
     TimePoint next_look() const { return last_look_ + std::min(left_, kLongestStep); }
 
 private:
     static constexpr Duration kLongestStep = std::chrono::milliseconds(100);
 
-    Duration left_;
-    TimePoint last_look_ = now();
+    Duration left_{};
+    TimePoint last_look_{};
 };
 
 } // namespace ibx

@@ -5,6 +5,7 @@
 #include <sys/mman.h>
 #include <unistd.h>
 
+#include "support/cancellation.h"
 #include "support/failure.h"
 #include "support/fork.h"
 
@@ -16,6 +17,7 @@ UniqueFd::UniqueFd(int fd) noexcept : fd_(fd) {
 
 UniqueFd::~UniqueFd() {
     if (fd_ < 0) return;
+    const Uncancellable uncancellable;
     close_in_children(fd_, false);
     close(fd_);
 }
@@ -33,7 +35,10 @@ Mapping::~Mapping() {
 
 Bell::Bell() : fd_(checked(eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK), "creating an eventfd")) {}
 
-void Bell::ring() const noexcept { eventfd_write(fd(), 1); }
+void Bell::ring() const noexcept {
+    const Uncancellable uncancellable;
+    eventfd_write(fd(), 1);
+}
 
 void Bell::clear() const noexcept {
     eventfd_t rings;
@@ -52,6 +57,11 @@ std::span<void*> FdSet::ready(std::array<void*, kMostReady>& notes) const noexce
     const int count = std::max(epoll_wait(fd(), events, kMostReady, 0), 0);
     for (int i = 0; i < count; ++i) notes[i] = events[i].data.ptr;
     return {notes.data(), static_cast<size_t>(count)};
+}
+
+void FdSet::mute(int fd, bool muted, void* note) const noexcept {
+    epoll_event interest{.events = muted ? 0U : EPOLLIN, .data = {.ptr = note}};
+    epoll_ctl(fd_.get(), EPOLL_CTL_MOD, fd, &interest);
 }
 
 void FdSet::remove(int fd) const noexcept { epoll_ctl(fd_.get(), EPOLL_CTL_DEL, fd, nullptr); }

@@ -76,6 +76,8 @@ public:
     FdSet();
     void add(int fd, void* note = nullptr) const;
     void remove(int fd) const noexcept;
+    // A muted descriptor keeps its place, so that unmuting it cannot fail.
+    void mute(int fd, bool muted, void* note = nullptr) const noexcept;
     // Calls `visit` with the note of each descriptor that is ready, up to 256 of them. It never blocks.
     void for_each_ready(auto visit) const {
         std::array<void*, kMostReady> notes;

@@ -57,6 +57,12 @@ public:
     T& front() const { return static_cast<T&>(*head_.next_); }
     T& back() const { return static_cast<T&>(*head_.previous_); }
 
+    // Each gives null where there is none.
+    T* first() const { return item_at(head_.next_); }
+    T* last() const { return item_at(head_.previous_); }
+    T* after(T& item) const { return item_at(hook(item).next_); }
+    T* before(T& item) const { return item_at(hook(item).previous_); }
+
     void push_back(T& item) { hook(item).link_before(head_); }
     void push_front(T& item) { hook(item).link_before(*head_.next_); }
 
@@ -71,6 +77,7 @@ public:
 
 private:
     static Hook<Tag>& hook(T& item) { return item; }
+    T* item_at(Hook<Tag>* place) const { return place == &head_ ? nullptr : static_cast<T*>(place); }
 
     Hook<Tag> head_;
 };

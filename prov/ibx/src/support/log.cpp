@@ -5,6 +5,8 @@
 
 #include <cstdio>
 
+#include "support/cancellation.h"
+
 namespace ibx::log {
 namespace {
 
@@ -21,6 +23,7 @@ bool enabled(Level level) noexcept {
 }
 
 void write(Level level, const char* line) noexcept {
+    const Uncancellable uncancellable;
     if (attached) {
         fi_log(attached, fabric_level(level), FI_LOG_CORE, "ibx", 0, "%s\n", line);
     } else {

@@ -24,11 +24,11 @@ void run_in_background(Service& service) {
     });
 }
 
-void wait_readable(int fd, TimePoint deadline) noexcept {
+bool wait_readable(int fd, TimePoint deadline) {
     const long left = std::max(deadline - now(), Duration::zero()).count();
     const timespec timeout{left / 1'000'000'000, left % 1'000'000'000};
     pollfd interest{.fd = fd, .events = POLLIN};
-    ppoll(&interest, 1, deadline == kNever ? nullptr : &timeout, nullptr);
+    return ppoll(&interest, 1, deadline == kNever ? nullptr : &timeout, nullptr) >= 0 || errno != EINTR;
 }
 
 } // namespace ibx

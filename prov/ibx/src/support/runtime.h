@@ -18,7 +18,8 @@ uint64_t random_bits() noexcept;
 // Has Service::step() called until the process ends.
 void run_in_background(Service& service);
 
-// Sleeps until `fd` is readable or `deadline` has come. It may return sooner.
-void wait_readable(int fd, TimePoint deadline) noexcept;
+// Sleeps until `fd` is readable or `deadline` has come. It may return sooner, and gives false if a
+// signal's handler has run. pthread_cancel can end the thread here.
+bool wait_readable(int fd, TimePoint deadline);
 
 } // namespace ibx

@@ -1,13 +1,16 @@
 #include "support/service.h"
 
-#include <sys/epoll.h>
-
 #include <algorithm>
-#include <array>
 
 #include "support/fork.h"
 
 namespace ibx {
+namespace {
+
+constexpr Duration kShortestPause = std::chrono::milliseconds(1);
+constexpr Duration kLongestPause = std::chrono::milliseconds(64);
+
+} // namespace
 
 Service::Membership::Membership(Task& task, const FdSet& watched)
     : service_(per_process<Service>()), task_(task), watched_(watched) {
@@ -22,42 +25,52 @@ void Service::add(Membership& member) {
     const std::lock_guard lock(mutex_);
     if (!running_) run_in_background(*this);
     running_ = true;
-    members_.reserve(members_.size() + 1);
-    watched_.add(member.watched_.fd(), &member);
-    const auto goes_last = [](const Membership* other) { return other->task_.goes_last(); };
-    members_.insert(
-        goes_last(&member) ? members_.end() : std::find_if(members_.begin(), members_.end(), goes_last),
-        &member);
+    member.timer_.emplace(timers_, member).set(TimePoint());
+    try {
+        watched_.add(member.watched_.fd(), &member);
+    } catch (...) {
+        member.timer_.reset();
+        throw;
+    }
     newcomer_.ring();
 }
 
 void Service::remove(Membership& member) noexcept {
     const std::lock_guard lock(mutex_);
     watched_.remove(member.watched_.fd());
-    std::erase(members_, &member);
+    member.timer_.reset();
 }
 
 TimePoint Service::step() noexcept {
     const std::lock_guard lock(mutex_);
-    std::array<epoll_event, 64> events;
-    const int count = epoll_wait(fd(), events.data(), events.size(), 0);
-    for (int i = 0; i < count; ++i) {
-        if (auto* member = static_cast<Membership*>(events[i].data.ptr)) {
-            member->signalled_ = true;
-        } else {
-            newcomer_.clear();
-        }
-    }
-
+    List<Membership> first;
+    List<Membership> last;
+    const auto enlist = [&](Membership& member) {
+        member.timer_->set(kNever);
+        (member.task_.goes_last() ? last : first).push_back(member);
+    };
+    watched_.for_each_ready([&](void* note) {
+        if (!note) return newcomer_.clear();
+        static_cast<Membership*>(note)->signalled_ = true;
+        enlist(*static_cast<Membership*>(note));
+    });
     const TimePoint start = now();
-    TimePoint next = kNever;
-    for (Membership* member : members_) {
-        if (member->signalled_ || member->due_ <= start) {
-            member->due_ = member->task_.serve(start, std::exchange(member->signalled_, false));
-        }
-        next = std::min(next, member->due_);
+    while (Membership* member = timers_.due(start)) enlist(*member);
+
+    for (List<Membership>* ready : {&first, &last}) {
+        while (!ready->empty()) serve(ready->pop_front(), start);
     }
-    return next;
+    return timers_.next_due();
+}
+
+void Service::serve(Membership& member, TimePoint start) noexcept {
+    const TimePoint due = member.task_.serve(start, member.signalled_);
+    const bool busy = due == Task::kBusy;
+    const bool was_busy = member.pause_ > Duration::zero();
+    if (busy != was_busy) watched_.mute(member.watched_.fd(), busy, &member);
+    member.signalled_ &= busy;
+    member.pause_ = busy ? std::clamp(2 * member.pause_, kShortestPause, kLongestPause) : Duration::zero();
+    member.timer_->set(busy ? now() + member.pause_ : due);
 }
 
 } // namespace ibx

@@ -1,11 +1,11 @@
 #pragma once
 
-#include <atomic>
 #include <mutex>
-#include <vector>
+#include <optional>
 
 #include "support/handles.h"
-#include "support/runtime.h"
+#include "support/list.h"
+#include "support/timers.h"
 
 namespace ibx {
 
@@ -14,10 +14,13 @@ class Service {
 public:
     class Task {
     public:
-        // Runs when a watched descriptor is readable (`signalled`), and when the time that it last
-        // returned has come.
-        virtual TimePoint serve(TimePoint now, bool signalled) noexcept = 0;
+        // The answer of a task that could not get its lock. It is called again a little later, and its
+        // descriptors are ignored until then.
+        static constexpr TimePoint kBusy = TimePoint::min();
 
+        // Runs when a watched descriptor is readable (`signalled`), and when the time that it last
+        // returned has come. All other tasks wait for it, so it must not block.
+        virtual TimePoint serve(TimePoint now, bool signalled) noexcept = 0;
         // Such a task runs after all others that are ready with it.
         virtual bool goes_last() const { return false; }
 
@@ -25,9 +28,9 @@ public:
         ~Task() = default;
     };
 
-    // Keeps a task in the loop. Destroying it waits for a serve() under way, so hold no lock that
-    // serve() takes. It must be the last member of its owner.
-    class Membership {
+    // Keeps a task in the loop. Destroying it waits for a serve() under way. It must be the last member of
+    // its owner.
+    class Membership : public Hook<> {
     public:
         Membership(Task& task, const FdSet& watched);
         Membership(const Membership&) = delete;
@@ -35,10 +38,12 @@ public:
 
     private:
         friend class Service;
+
         Service& service_;
         Task& task_;
         const FdSet& watched_;
-        TimePoint due_{};
+        std::optional<Timers<Membership>::Timer> timer_;
+        Duration pause_{}; // since the task was last busy
         bool signalled_ = false;
     };
 
@@ -51,11 +56,12 @@ public:
 private:
     void add(Membership& member);
     void remove(Membership& member) noexcept;
+    void serve(Membership& member, TimePoint now) noexcept;
 
     FdSet watched_;
     Bell newcomer_;
     std::mutex mutex_;
-    std::vector<Membership*> members_;
+    Timers<Membership> timers_;
     bool running_ = false;
 };
 

@@ -6,6 +6,7 @@
 #include <deque>
 
 #include "protocol/atomics.h"
+#include "protocol/cancel.h"
 #include "protocol/connections.h"
 #include "protocol/directory.h"
 #include "protocol/loss.h"
@@ -47,6 +48,7 @@ public:
         endpoint_.transmit_queue = endpoint_.receive_queue = &queue_;
         region_ = &engine_.regions.add(exposed_.data(), exposed_.size(), FI_REMOTE_READ | FI_REMOTE_WRITE, 1);
         peer_.address = 0;
+        endpoint_.routes.assign(1, &peer_);
         dial(peer_);
         link_.deliver(LinkEvent::Kind::up);
         engine_.progress();
@@ -65,7 +67,7 @@ public:
 
 private:
     void step() {
-        switch (input_.take<uint8_t>() % 12) {
+        switch (input_.take<uint8_t>() % 13) {
             case 0:
                 return receive();
             case 1:
@@ -82,6 +84,9 @@ private:
                 return link_.deliver(LinkEvent::Kind::writable);
             case 6:
                 return close_region();
+            case 7:
+                return cancel(endpoint_,
+                              calls_.empty() ? nullptr : &calls_[input_.take<uint8_t>() % calls_.size()]);
             default:
                 return send_frame();
         }
@@ -123,7 +128,8 @@ private:
         receive.tag = 0;
         receive.ignore = flags & FI_TAGGED ? input_.take<uint8_t>() : 0;
         receive.buffer = memory_of(call);
-        flags& FI_PEEK ? peek(endpoint_, receive) : post_receive(endpoint_, receive);
+        if (flags & FI_PEEK) return peek(endpoint_, receive);
+        post_receive(endpoint_, receive);
     }
 
     uint64_t transmit_flags() {

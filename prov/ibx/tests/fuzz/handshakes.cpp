@@ -12,12 +12,13 @@ using namespace ibx;
 namespace {
 
 void check_hello(Bytes greeting) {
-    const Hello hello = Hello::decode(greeting);
+    Hello hello = Hello::decode(greeting);
+    const Credentials secret{.token = Token{1}, .request = hello.id()};
+    fuzz::expect(!hello.verify(greeting, secret), "no proof is found by chance");
     const Hello again = Hello::decode(hello.encode());
     fuzz::expect(hello.data.size() <= kMaxConnectionData, "connection data is within its limit");
-    fuzz::expect(
-        again.name == hello.name && again.incarnation == hello.incarnation && again.data == hello.data,
-        "a hello survives being encoded");
+    fuzz::expect(again.name == hello.name && again.serial == hello.serial && again.data == hello.data,
+                 "a hello survives being encoded");
 }
 
 void check_verbs(Bytes private_data) {

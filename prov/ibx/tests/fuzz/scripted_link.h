@@ -55,7 +55,10 @@ public:
     std::string describe() const override { return {}; }
 
     ConnectionHandle connect(const Address&, const Address& remote, Bytes) override {
-        greeting_ = Hello{.name = remote}.encode();
+        Hello welcome;
+        welcome.kind = Hello::Kind::welcome;
+        welcome.name = remote;
+        greeting_ = welcome.encode();
         return ConnectionHandle(this);
     }
     ConnectionHandle accept(std::unique_ptr<Request>, Bytes) override { return nullptr; }

@@ -18,6 +18,7 @@ const char* failed = "";
 Holdings held{};
 std::unordered_map<void*, size_t>* blocks = nullptr;
 bool keeping_books = false;
+bool out_of_memory = false;
 
 bool is_providers() { return !keeping_books && !sim::is_inside(); }
 
@@ -29,7 +30,7 @@ bool fails(const char* function, int error = ENOMEM) {
 }
 
 void* allocate(size_t size, auto real) {
-    if (fails("operator new")) throw std::bad_alloc();
+    if (fails("operator new") || (out_of_memory && is_providers())) throw std::bad_alloc();
     void* block = real();
     if (!blocks || !is_providers()) return block;
     keeping_books = true;
@@ -60,6 +61,8 @@ void fail_allocation(uint64_t nth) {
     until_failure = nth;
     failed = "";
 }
+
+void set_out_of_memory(bool out) { out_of_memory = out; }
 
 std::string failed_allocation() {
     keeping_books = true;

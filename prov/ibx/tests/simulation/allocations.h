@@ -21,6 +21,8 @@ Holdings provider_holdings();
 void fail_allocation(uint64_t nth);
 // The function that has failed since, or empty.
 std::string failed_allocation();
+// While this is set, every operator new fails.
+void set_out_of_memory(bool out);
 
 } // namespace ibx::simulation
 #pragma GCC visibility pop

@@ -23,12 +23,16 @@ struct Record {
     bool failed = false;
     bool cancelled = false;
     bool delivered = false;
+    bool failed_a_receive = false; // of a send: it was lost, and the receive that matched it said so
+    uint64_t opened_at = 0;        // by the ledger's count of entries
+    uint64_t delivered_at = 0;
 };
 
 constexpr size_t kAnyMember = ~size_t{0};
 
 // Checks that each operation ends once, that messages arrive once, intact and in order, and that errors come
-// only where a fault explains them. It throws when something is not so.
+// only where a fault explains them. A message may be lost only if both sides are told. It throws when
+// something is not so.
 class Ledger {
 public:
     // The record's address is the operation's context. Its number is a message's tag and the seed of its
@@ -58,9 +62,15 @@ private:
     [[nodiscard]] bool is_excused(const Record& record) const;
     void check_arrival(const Record& receive, const Completion& entry);
     void check_order(const Record& receive, const Record& send);
+    void note_unowned_error(size_t member, const Completion& entry);
+    [[nodiscard]] const char* unreported_loss(const Record& send) const;
 
-    std::deque<Record> records_;
+    // The first is a blank, so that no message has the tag 0 of a receive that matched nothing.
+    std::deque<Record> records_{{.kind = Record::Kind::receive, .ended = true}};
     size_t round_start_ = 0;
+    uint64_t entries_ = 0;
+    // When each member was told of a gap, by the direction and the other member.
+    std::map<std::tuple<size_t, uint64_t, size_t>, std::set<uint64_t>> gaps_;
     std::map<size_t, size_t> undirected_receives_;
     std::set<std::pair<size_t, size_t>> excused_;
     std::set<size_t> restarted_;

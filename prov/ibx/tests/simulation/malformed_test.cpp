@@ -61,7 +61,9 @@ protected:
         sim::inject_frame(victims_queue_pair, frame);
         EXPECT_EQ(victim.outcome(doomed).err, EPROTO);
         pass(100ms);
-        const auto lines = log.lines_with(std::to_string(offender.name().port()));
+        auto lines = log.lines_with(std::to_string(offender.name().port()));
+        std::erase_if(lines,
+                      [](const std::string& line) { return line.find("may have been lost") != line.npos; });
         ASSERT_EQ(lines.size(), 1U) << log.text();
         EXPECT_NE(lines[0].find(cause), std::string::npos) << lines[0];
         EXPECT_TRUE(is_blank(from_offender));
@@ -70,7 +72,8 @@ protected:
         victim.finish(spared);
         check_pattern(from_bystander, 1);
         EXPECT_EQ(queue_pair_of(bystander), bystanders_queue_pair);
-        EXPECT_EQ(connections_of(victim).size(), 1U);
+        for (const std::string& connection : connections_of(victim))
+            EXPECT_NE(field(connection, "queue_pair"), victims_queue_pair);
         reconnect();
     }
 
@@ -143,6 +146,43 @@ TEST_F(Malformed, AnswersToNothing) {
     expect_refusal(bare(Type::ack, 0, 5), "were not sent");
     expect_refusal(bare(Type::refusal, 1), "refuses nothing");
     expect_refusal(join(LinkHeader{}, wire::Header{Type::message_tail}, kTag), "does not fit");
+}
+
+TEST_F(Malformed, WordsOutOfTurn) {
+    expect_refusal(bare(Type::flushed), "not asked for");
+    expect_refusal(bare(Type::tally), "too short");
+    // The last connection's end has been settled on this one already.
+    expect_refusal(join(LinkHeader{}, wire::Tally{{Type::tally}}), "out of place");
+}
+
+// Two of the offender's messages turn into grants on their way. It never sees the data, so the offer stays
+// open.
+TEST_F(Malformed, ASecondGrantForOneOffer) {
+    wire::Cookie cookie{};
+    sim::on_frame([&](sim::Frame& frame) {
+        Frame& bytes = frame.bytes;
+        const Type type = bytes.size() > sizeof(LinkHeader) ? Type(bytes[sizeof(LinkHeader)]) : Type{};
+        if (type == Type::message_offer)
+            std::memcpy(&cookie, &bytes[sizeof(LinkHeader) + sizeof(wire::Envelope)], sizeof cookie);
+        if (type == Type::data) bytes[sizeof(LinkHeader)] = std::byte(Type::ack);
+        if (type != Type::message) return;
+        const Frame grant = join(wire::Reference{{Type::grant}, cookie}, wire::Exposure{kAnyCookie, 8});
+        bytes.resize(sizeof(LinkHeader));
+        bytes.insert(bytes.end(), grant.begin(), grant.end());
+    });
+    const Bytes message = pattern(kMiB, 2);
+    const Operation unmatched = victim.send(to_offender, message, kTag);
+    const LogCapture log;
+    for (int grants = 0; grants < 2; ++grants) {
+        pass(100ms);
+        offender.inject(offender_to_victim, {}, 0);
+    }
+    pass(100ms);
+    sim::on_frame({});
+    EXPECT_EQ(victim.statistic("copied_bytes"), 8U);
+    ASSERT_TRUE(victim.has_finished(unmatched));
+    EXPECT_EQ(victim.outcome(unmatched).err, EPROTO);
+    EXPECT_EQ(log.lines_with("granted twice").size(), 1U);
 }
 
 // The finished transfer's record is in use again, in the same state, so only its generation tells them apart.

@@ -34,8 +34,9 @@ uint64_t random_bits() noexcept { return generator(); }
 
 void run_in_background(Service& service) { background = &service; }
 
-void wait_readable(int fd, TimePoint deadline) noexcept {
-    if (simulation::sleep_on(fd, std::min(deadline - now(), kLongestSleep)) || deadline != kNever) return;
+bool wait_readable(int fd, TimePoint deadline) {
+    if (simulation::sleep_on(fd, std::min(deadline - now(), kLongestSleep)) || deadline != kNever)
+        return true;
     std::fputs("simulation: a wait with no deadline was never woken\n", stderr);
     std::abort();
 }

@@ -1,0 +1,171 @@
+// What becomes of messages when their sender closes, or cancels them.
+
+#include <thread>
+
+#include "common.h"
+
+namespace ibx::test {
+namespace {
+
+IBX_SUITE_ON_EITHER_TYPE(Closing);
+
+TEST_P(Closing, ALargeMessageThatIsLostKeepsItsPlaceAndFailsItsReceive) {
+    const Setting timeout("FI_IBX_CLOSE_TIMEOUT", on_shm() ? "200ms" : "2s");
+    Pair pair(with());
+    pair.warm_up();
+    const Bytes large = pattern(kMiB, 1);
+    pair.a.send(pair.to_b, large, 1);
+    pair.a.inject(pair.to_b, pattern(8, 2), 1);
+    wait_until("both are there", [&] { return pair.b.statistic("unexpected_messages") == 2; });
+    const LogCapture log;
+    pair.a.endpoint.reset();
+    wait_until("the end is noticed", [&] { return pair.b.dump().find("link=") == std::string::npos; });
+
+    Bytes first = blank(kMiB), second = blank(8);
+    EXPECT_EQ(pair.b.outcome(pair.b.receive(first, 1)).err, FI_ECONNRESET);
+    EXPECT_TRUE(is_blank(first));
+    pair.b.finish(pair.b.receive(second, 1));
+    check_pattern(second, 2);
+    EXPECT_EQ(log.lines_with("has not received").size(), 1U) << "on the sender's side";
+    EXPECT_EQ(log.lines_with("will fail").size(), 1U) << "on the receiver's side";
+}
+
+TEST(Close, WaitsForAPeerThatListensLate) {
+    const Setting timeout("FI_IBX_CLOSE_TIMEOUT", on_shm() || on_simulator() ? "4s" : "12s");
+    const Address name = vacated_address();
+    Node sender;
+    sender.inject(sender.insert(name), {}, 1);
+    const std::jthread closer([endpoint = std::move(sender.endpoint)]() mutable { endpoint.reset(); });
+    std::this_thread::sleep_for(on_shm() || on_simulator() ? 1s : 2500ms); // well past a tenth of the timeout
+    Node late({.source = name});
+    late.finish(late.receive({}, 1));
+}
+
+TEST(Close, LogsWhatItGivesUp) {
+    const Setting timeout("FI_IBX_CLOSE_TIMEOUT", "50ms");
+    const Address name = vacated_address();
+    Node sender;
+    sender.inject(sender.insert(name), {}, 1);
+    const LogCapture log;
+    sender.endpoint.reset();
+    EXPECT_EQ(log.lines_with(std::to_string(name.port())).size(), 1U) << log.text();
+}
+
+// The client is stopped throughout the call, so the call can return only by not waiting for it.
+void outlast_a_stopped_client(bool by_shutdown, size_t size) {
+    const Setting timeout("FI_IBX_CLOSE_TIMEOUT", "1h");
+    const Options options{.type = FI_EP_MSG, .tx_size = 16};
+    Listener listener(options);
+    const bool is_eager = size < kLarge;
+    Child client([=, name = listener.name()](Pipe& pipe) {
+        Node node(options);
+        check(fi_connect(node.ep(), &name.storage, nullptr, 0));
+        expect_event(node.eq.get(), FI_CONNECTED);
+        pipe.notify();
+        const auto count = pipe.receive<uint64_t>();
+        expect_event(node.eq.get(), FI_SHUTDOWN);
+        Bytes buffer(size);
+        for (uint64_t tag = 0; tag < count; ++tag) {
+            const Completion entry = node.outcome(node.receive(buffer, 0, kAnyTag));
+            require((entry.err == 0) == is_eager, "short messages arrive, and large ones fail");
+            if (!is_eager) continue;
+            require(entry.tag == tag, "they arrive in order");
+            check_pattern(buffer, 1);
+        }
+    });
+    const auto server = listener.accept();
+    client.await();
+    client.stop();
+    Bytes message = pattern(size, 1);
+    uint64_t count = 0;
+    while (count < 2000 && fi_tsend(server->ep(), message.data(), size, nullptr, 0, count, nullptr) == 0)
+        ++count;
+    if (by_shutdown) {
+        check(fi_shutdown(server->ep(), 0));
+        EXPECT_EQ(server->pending(), count);
+    }
+    check(try_close(server->endpoint));
+    fill(message, 2);
+    client.resume();
+    client.send(count);
+    client.join();
+}
+
+TEST(CloseBetweenProcesses, OfAStoppedClientReturnsAndTheRestDrainsBehindIt) {
+    outlast_a_stopped_client(false, 2 * kKiB);
+}
+TEST(CloseBetweenProcesses, AShutdownDoesTheSame) { outlast_a_stopped_client(true, 2 * kKiB); }
+TEST(CloseBetweenProcesses, OfAStoppedClientTakesLargeBuffersBack) {
+    outlast_a_stopped_client(false, kLarge);
+}
+
+IBX_SUITE_ON_EITHER_TYPE(Cancelling);
+
+TEST_P(Cancelling, ALargeSendThatNobodyReceivesEndsItAndTakesItBack) {
+    Pair pair(with());
+    const Bytes message = pattern(kMiB, 1);
+    const Operation sent = pair.a.send(pair.to_b, message, 1);
+    pair.b.await_arrival(1);
+    check(fi_cancel(&pair.a.ep()->fid, sent));
+    EXPECT_EQ(pair.a.outcome(sent).err, FI_ECANCELED);
+
+    Bytes buffer = blank(8);
+    pair.a.inject(pair.to_b, pattern(8, 2), 1);
+    pair.b.finish(pair.b.receive(buffer, 1));
+    check_pattern(buffer, 2);
+    expect_quiet(pair.a);
+    expect_quiet(pair.b);
+}
+
+TEST_P(Cancelling, ASendEndsOnceAndBothSidesAgreeHow) {
+    Pair pair(with());
+    pair.warm_up();
+    const Bytes message = pattern(kLarge, 1);
+    for (uint64_t tag = 0; tag < scaled(6, 24, 240); ++tag) {
+        Bytes buffer = blank(kLarge);
+        const Operation sent = pair.a.send(pair.to_b, message, tag);
+        if (tag % 3 > 0) pair.b.await_arrival(tag);
+        Operation received = tag % 2 ? pair.b.receive(buffer, tag) : nullptr;
+        check(fi_cancel(&pair.a.ep()->fid, sent));
+        if (!received) received = pair.b.receive(buffer, tag);
+        const int error = pair.a.outcome(sent).err;
+        if (error == FI_ECANCELED) check(fi_cancel(&pair.b.ep()->fid, received));
+        EXPECT_EQ(pair.b.outcome(received).err, error);
+        EXPECT_TRUE(error == 0 ? has_pattern(buffer, 1) : error == FI_ECANCELED && is_blank(buffer));
+    }
+    expect_quiet(pair.a);
+}
+
+TEST(Cancel, EndsWhatWaitsForAConnectionAtOnceAndSparesTheRest) {
+    Node node;
+    const Address name = vacated_address();
+    const fi_addr_t late = node.insert(name);
+    Bytes bytes(kSmall);
+    const Operation cancelled[] = {node.send(late, {}, 1), node.read(late, bytes, {}),
+                                   node.write(late, bytes, {})};
+    const Operation spared = node.send(late, {}, 2);
+    for (Operation operation : cancelled) {
+        check(fi_cancel(&node.ep()->fid, operation));
+        ASSERT_TRUE(node.has_finished(operation));
+        EXPECT_EQ(node.outcome(operation).err, FI_ECANCELED);
+    }
+    Node server({.source = name});
+    EXPECT_EQ(server.finish(server.receive({}, 0, kAnyTag)).tag, 2U);
+    node.finish(spared);
+    expect_quiet(server);
+}
+
+TEST(CancelBetweenProcesses, EndsEvenIfThePeerNeverAnswers) {
+    const Setting timeout("FI_IBX_CLOSE_TIMEOUT", "100ms");
+    Node node;
+    Partner partner(node, {}, echo);
+    round_trip(node, partner.address, kSmall);
+    partner.stop();
+    const Bytes message(kLarge);
+    const Operation sent = node.send(partner.address, message, 1);
+    check(fi_cancel(&node.ep()->fid, sent));
+    EXPECT_EQ(node.outcome(sent).err, FI_ECANCELED);
+}
+
+} // namespace
+} // namespace ibx::test

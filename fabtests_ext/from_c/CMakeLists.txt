@@ -1,0 +1,18 @@
+add_executable(ibx_from_c endings.c)
+target_include_directories(ibx_from_c PRIVATE ${PROJECT_SOURCE_DIR}/examples)
+target_link_libraries(ibx_from_c PRIVATE ibx_public_header Threads::Threads)
+add_dependencies(ibx_from_c ibx ibx_on_sim)
+
+function(add_run_from_c name label settings)
+    add_test(NAME from_c.${name} COMMAND ${ARGN})
+    set_tests_properties(from_c.${name} PROPERTIES
+        LABELS ${label} TIMEOUT 400 SKIP_RETURN_CODE 77 ENVIRONMENT "FI_PROVIDER=ibx;${settings}")
+endfunction()
+
+set(program $<TARGET_FILE:ibx_from_c>)
+set(provider FI_PROVIDER_PATH=${PROJECT_BINARY_DIR})
+add_run_from_c(shm native "${provider};FI_IBX_LINK=shm" ${program} exit cancel-asleep cancel-pending)
+add_run_from_c(shm.no_memory native "${provider};FI_IBX_LINK=shm" ${program} no-memory)
+add_run_from_c(infiniband native "${provider}/sim;FI_IBX_LINK=verbs" ${program} cancel-asleep cancel-pending)
+add_run_from_c(verbs verbs "${provider};FI_IBX_LINK=verbs"
+    ${PROJECT_SOURCE_DIR}/scripts/on-verbs ${program} exit cancel-asleep cancel-pending no-memory)
