@@ -15,7 +15,8 @@ public:
         if (!key.empty()) digest_ = {siphash({0, 1}, key), siphash({0, 2}, key)};
     }
 
-    explicit operator bool() const { return digest_ != SipKey{}; }
+    explicit operator bool() const { return (digest_[0] | digest_[1]) != 0; }
+    bool admits(const AuthKey& other) const { return !*this || *this == other; }
     bool operator==(const AuthKey&) const = default;
     const SipKey& digest() const { return digest_; }
 

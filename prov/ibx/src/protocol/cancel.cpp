@@ -39,7 +39,7 @@ void make_cancellable(Operation& request) noexcept {
 }
 
 void cancel(Endpoint& endpoint, void* context) {
-    if (!endpoint.make_room_for_reports(1)) throw std::bad_alloc();
+    if (!endpoint.has_room_for_reports()) throw std::bad_alloc();
     if (cancel_receive(endpoint, context)) return;
     Operation* request = endpoint.cancellable.find(context);
     if (!request) return;

@@ -2,8 +2,6 @@
 
 #include <rdma/fi_errno.h>
 
-#include <bit>
-
 namespace ibx {
 namespace {
 
@@ -23,16 +21,24 @@ bool CompletionQueue::resize(size_t slots) noexcept try {
     return false;
 }
 
-[[gnu::noinline]] bool CompletionQueue::grow_for(size_t entries) noexcept {
-    return resize(std::bit_ceil(size_ + entries + 1));
+void CompletionQueue::set_short(bool is_short) noexcept {
+    if (std::exchange(is_short_, is_short) != is_short) short_queues_ += is_short ? 1 : -1;
+}
+
+[[gnu::noinline]] bool CompletionQueue::make_room() noexcept {
+    set_short(size_ + kRoomKept > ring_.size() && !resize(2 * ring_.size()));
+    return !is_short_;
 }
 
 inline CompletionQueue::Slot* CompletionQueue::next_slot() noexcept {
     if (wakeup) wakeup->ring();
-    if (make_room(0)) [[likely]]
-        return &slot(head_ + size_++);
-    ++lost_;
-    return nullptr;
+    if (size_ > mask_) [[unlikely]] {
+        ++lost_;
+        return nullptr;
+    }
+    if (++size_ + kRoomKept > mask_) [[unlikely]]
+        make_room();
+    return &slot(head_ + size_ - 1);
 }
 
 inline void CompletionQueue::write(std::byte*& array, const Entry& entry) const {

@@ -2,6 +2,7 @@
 
 #include <rdma/fi_eq.h>
 
+#include <atomic>
 #include <cstring>
 #include <deque>
 #include <optional>
@@ -37,12 +38,19 @@ public:
 
     explicit CompletionQueue(size_t entry_size) : entry_size_(entry_size) {}
 
-    // Whoever can still turn back makes room before an operation ends.
-    bool has_room(size_t entries) const { return size_ + entries <= mask_; }
-    bool make_room(size_t entries) noexcept { return has_room(entries) || grow_for(entries); }
+    CompletionQueue(const CompletionQueue&) = delete;
+    ~CompletionQueue() { set_short(false); }
+
+    // A queue grows ahead of need, so as to keep room for this many entries. Whoever can still turn back asks
+    // before it ends operations. The first question costs one load, and is nearly always the last.
+    static constexpr size_t kRoomKept = 64;
+    static bool all_have_room() { return short_queues_.load(std::memory_order_relaxed) == 0; }
+    bool make_room() noexcept;
 
     bool takes_directly() const { return direct_count_ < direct_room_ && entry_size_ == sizeof(Entry); }
-    void push_directly(const Entry& entry) { static_cast<Entry*>(direct_array_)[direct_count_++] = entry; }
+    [[gnu::always_inline]] void push_directly(const Entry& entry) {
+        static_cast<Entry*>(direct_array_)[direct_count_++] = entry;
+    }
 
     [[gnu::always_inline]] void push(const Entry& entry) noexcept {
         if (takes_directly()) [[likely]] {
@@ -81,7 +89,8 @@ public:
     std::optional<Wakeup> wakeup;
 
 private:
-    static constexpr size_t kFirstSize = 64;
+    static constexpr size_t kFirstSize = 2 * kRoomKept;
+    static inline std::atomic<size_t> short_queues_ = 0; // in this process, for want of memory
 
     // Only a slot must never be missing. What stands in the two deques may be, for want of memory.
     struct Slot {
@@ -99,7 +108,7 @@ private:
     Slot& slot(size_t position) { return ring_[position & mask_]; }
     Slot* next_slot() noexcept;
     bool identify_stranger(Slot& first);
-    bool grow_for(size_t entries) noexcept;
+    void set_short(bool is_short) noexcept;
     bool resize(size_t slots) noexcept;
 
     const size_t entry_size_;
@@ -110,6 +119,7 @@ private:
     size_t size_ = 0;
     size_t lost_ = 0; // entries that found no memory
     size_t errors_ = 0;
+    bool is_short_ = false;
     size_t mask_ = kFirstSize - 1;
     std::vector<Slot> ring_{kFirstSize};
     std::deque<std::string> reasons_;

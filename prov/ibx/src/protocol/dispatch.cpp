@@ -15,9 +15,6 @@
 namespace ibx {
 namespace {
 
-// The last slice of a multi-receive buffer that was cancelled is reported with it.
-constexpr size_t kMostReportsOfAnEvent = 2;
-
 // A handler that runs out of memory has changed nothing, so its frame can be handled again.
 void handle(Peer& peer, const wire::Header& header, FrameReader frame) {
     switch (header.type) {
@@ -69,8 +66,8 @@ void handle(Peer& peer, const wire::Header& header, FrameReader frame) {
     }
 }
 
-void make_room_for_reports(const Peer& peer, size_t count) {
-    if (!peer.endpoint.make_room_for_reports(count)) throw std::bad_alloc();
+[[gnu::always_inline]] inline void need_room_for_reports(const Peer& peer) {
+    if (!CompletionQueue::all_have_room() && !peer.endpoint.make_room_for_reports()) throw std::bad_alloc();
 }
 
 void on_frame(Peer& peer, FrameReader frame) {
@@ -78,7 +75,7 @@ void on_frame(Peer& peer, FrameReader frame) {
     Session& session = peer.session;
     const auto header = frame.take<wire::Header>();
     if (header.ack != session.acks_received) on_ack(peer, header.ack);
-    make_room_for_reports(peer, kMostReportsOfAnEvent);
+    need_room_for_reports(peer);
     handle(peer, header, frame);
     const bool ends_message = header.type == message || header.type == message_offer ||
                               (header.type == message_tail && !session.is_inside_message());
@@ -101,11 +98,11 @@ void on_up_or_down(Peer& peer, const LinkEvent& event) noexcept try {
             on_frame(peer, FrameReader({event.frame, event.size}));
             break;
         case transferred:
-            make_room_for_reports(peer, kMostReportsOfAnEvent);
+            need_room_for_reports(peer);
             on_transferred(*event.transfer);
             break;
         case confirmed:
-            make_room_for_reports(peer, event.size);
+            need_room_for_reports(peer); // a link confirms fewer frames at once than there is room kept for
             on_confirmed(peer, event.size);
             break;
         case writable:
@@ -159,8 +156,7 @@ void Engine::dispatch_one(const LinkEvent& event) noexcept {
     if (event.kind == LinkEvent::Kind::frame) [[likely]] {
         if (peer->endpoint.inbox(true).posted.has_hashed()) return dispatch_among_hashed(event, *peer);
         if (receive_short_inject(*peer, {event.frame, event.size})) return;
-    } else if (event.kind == LinkEvent::Kind::transferred &&
-               peer->endpoint.has_room_for_reports(kMostReportsOfAnEvent)) {
+    } else if (event.kind == LinkEvent::Kind::transferred && CompletionQueue::all_have_room()) {
         return on_transferred(*event.transfer);
     }
     dispatch({&event, 1});

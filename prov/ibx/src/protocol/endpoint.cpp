@@ -17,6 +17,10 @@ Endpoint::Endpoint(Engine& domain_engine, bool is_connected_type, const AuthKey&
     engine.endpoints.push_back(*this);
 }
 
+bool Endpoint::make_room_for_reports() const noexcept {
+    return (!transmit_queue || transmit_queue->make_room()) && (!receive_queue || receive_queue->make_room());
+}
+
 void Endpoint::stop_reporting() noexcept {
     closing = true;
     transmit_queue = receive_queue = nullptr;

@@ -63,15 +63,11 @@ struct Endpoint : Hook<>, Hook<Sharing>, Hook<Addressing> {
     }
     Inbox& inbox(bool tagged) { return inboxes[tagged]; }
 
-    // Whether that many operations can end with no entry lost. The second grows the queues if it must.
-    bool has_room_for_reports(size_t count) const {
-        return (!transmit_queue || transmit_queue->has_room(count)) &&
-               (!receive_queue || receive_queue->has_room(count));
+    // Whether CompletionQueue::kRoomKept operations can end with no entry lost.
+    [[gnu::always_inline]] bool has_room_for_reports() const noexcept {
+        return CompletionQueue::all_have_room() || make_room_for_reports();
     }
-    bool make_room_for_reports(size_t count) const noexcept {
-        return (!transmit_queue || transmit_queue->make_room(count)) &&
-               (!receive_queue || receive_queue->make_room(count));
-    }
+    [[gnu::cold]] bool make_room_for_reports() const noexcept;
 
     Engine& engine;
     std::vector<Peer*> routes;  // by fi_addr_t, filled on first use

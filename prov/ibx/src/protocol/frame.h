@@ -19,13 +19,13 @@ public:
     explicit FrameReader(Bytes frame) : rest_(frame) {}
 
     template <typename Part>
-    Part take() {
+    [[gnu::always_inline]] Part take() {
         Part part;
         std::memcpy(&part, take_bytes(sizeof part).data(), sizeof part);
         return part;
     }
 
-    Bytes take_bytes(size_t size) {
+    [[gnu::always_inline]] Bytes take_bytes(size_t size) {
         if (size > rest_.size()) [[unlikely]]
             violation("a frame is too short");
         const Bytes taken = rest_.first(size);

@@ -134,7 +134,7 @@ bool send_requests(Peer& peer) {
             peer.connection->drained(); // hurries the quiet transfers that it waits for
             return false;
         }
-        if (!peer.endpoint.make_room_for_reports(1)) return false; // until the next sweep
+        if (!peer.endpoint.has_room_for_reports()) return false; // until the next sweep
         Operation& next = peer.requests.pop_front();
         --peer.queued;
         peer.endpoint.cancellable.remove(next);
@@ -178,6 +178,22 @@ void announce_room(Peer& peer) {
     if (queue && queue->wakeup) queue->wakeup->leave_word();
 }
 
+[[gnu::noinline]] Peer* admit_after_poll(Peer& addressed, bool is_message) {
+    Endpoint& endpoint = addressed.endpoint;
+    const fi_addr_t address = addressed.address;
+    addressed.allowance = kAllowance;
+    endpoint.engine.poll();
+    Peer& peer = route(endpoint, address);
+    if (endpoint.connected_type && peer.state != PeerState::connected) {
+        fail(FI_ENOTCONN, "the endpoint is not connected; send between FI_CONNECTED and FI_SHUTDOWN");
+    }
+    if (!endpoint.has_room_for_reports()) throw std::bad_alloc();
+    if (has_room(peer, is_message)) return &peer;
+    ++endpoint.counts.refused_ops;
+    peer.refused = is_message ? Peer::Refused::message : Peer::Refused::rma;
+    return nullptr;
+}
+
 // Sends all that may go now: the tally, replies, notices, requests, and then an ack if none carried it.
 [[gnu::noinline]] void flush(Peer& peer) noexcept {
     if (!peer.is_up()) return;
@@ -193,23 +209,10 @@ void announce_room(Peer& peer) {
 } // namespace
 
 Peer* admit(Peer& addressed, bool is_message, size_t length) {
-    Endpoint& endpoint = addressed.endpoint;
-    Peer* peer = &addressed;
-    peer->allowance -= message_cost(std::min<size_t>(length, peer->session.eager_limit));
-    if (peer->express_limit == 0 || peer->allowance < 0 || !has_room(*peer, is_message)) {
-        peer->allowance = kAllowance;
-        const fi_addr_t address = peer->address;
-        endpoint.engine.poll();
-        peer = &route(endpoint, address);
-        if (endpoint.connected_type && peer->state != PeerState::connected) {
-            fail(FI_ENOTCONN, "the endpoint is not connected; send between FI_CONNECTED and FI_SHUTDOWN");
-        }
-    }
-    if (!endpoint.make_room_for_reports(1)) throw std::bad_alloc();
-    if (has_room(*peer, is_message)) return peer;
-    ++endpoint.counts.refused_ops;
-    peer->refused = is_message ? Peer::Refused::message : Peer::Refused::rma;
-    return nullptr;
+    addressed.allowance -= message_cost(std::min<size_t>(length, addressed.session.eager_limit));
+    const bool at_once =
+        addressed.express_limit > 0 && addressed.allowance >= 0 && has_room(addressed, is_message);
+    return at_once && CompletionQueue::all_have_room() ? &addressed : admit_after_poll(addressed, is_message);
 }
 
 void submit(Operation& request) noexcept {
@@ -270,7 +273,7 @@ void refuse(Peer& peer, wire::Status status) {
 void on_ack(Peer& peer, uint32_t ack) {
     for (uint32_t& received = peer.session.acks_received; received != ack; ++received) {
         if (peer.unacknowledged.empty()) violation("an ack covers frames that were not sent");
-        if (!peer.endpoint.make_room_for_reports(1)) throw std::bad_alloc();
+        if (!peer.endpoint.has_room_for_reports()) throw std::bad_alloc();
         finish_request(peer.unacknowledged.front());
     }
 }

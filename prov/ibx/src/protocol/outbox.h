@@ -58,7 +58,7 @@ Operation& take_for_peer(Peer& peer, Role role, size_t length, std::span<const w
                          size_t room = 0);
 
 // Answers a frame that wanted an ack.
-inline void acknowledge(Peer& peer) {
+[[gnu::always_inline]] inline void acknowledge(Peer& peer) {
     Session& session = peer.session;
     ++session.delivered;
     if (session.refusals_waiting == 0) session.ack_to_send = session.delivered;

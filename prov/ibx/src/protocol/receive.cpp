@@ -139,7 +139,7 @@ Unexpected* find_unexpected(Inbox& inbox, const Operation& receive) {
 
 // For a call that reports at once. With no room for that, the call fails.
 void make_room_or_give_back(Endpoint& endpoint, Operation& receive) {
-    if (endpoint.make_room_for_reports(1) || (receive.flags & kPartOfCollective)) return;
+    if (endpoint.has_room_for_reports() || (receive.flags & kPartOfCollective)) return;
     endpoint.engine.operations.give_back(receive);
     throw std::bad_alloc();
 }
@@ -156,7 +156,7 @@ void match_or_post(Endpoint& endpoint, Operation& receive) {
     bool takes_more = true;
     try {
         while (Unexpected* message = takes_more ? find_unexpected(inbox, receive) : nullptr) {
-            if (!endpoint.make_room_for_reports(2)) throw std::bad_alloc();
+            if (!endpoint.has_room_for_reports()) throw std::bad_alloc();
             takes_more = take_message(endpoint, receive, *message);
         }
     } catch (const std::bad_alloc&) {

@@ -72,8 +72,7 @@ inline CompletionQueue::Entry entry_of(const Operation& receive, const wire::Env
     Operation* receive =
         peer.endpoint.inbox(header.flags & wire::kTagged).posted.find_at_once(envelope.tag, peer);
     if (!receive || !takes_whole(peer.endpoint, *receive, reader.rest().size())) return false;
-    if (const CompletionQueue* queue = peer.endpoint.receive_queue; queue && !queue->has_room(1))
-        return false;
+    if (!CompletionQueue::all_have_room()) return false;
 
     List<Operation>::remove(*receive);
     ++peer.session.messages_received;

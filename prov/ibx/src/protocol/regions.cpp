@@ -82,7 +82,7 @@ wire::Status Regions::resolve(std::span<const wire::Target> targets, uint64_t ri
                               Buffer& memory) const {
     for (const wire::Target& target : targets) {
         const Region* region = find(target.key);
-        if (!region || (region->auth_key && region->auth_key != auth_key)) return wire::Status::bad_key;
+        if (!region || !region->auth_key.admits(auth_key)) return wire::Status::bad_key;
         if ((region->rights & rights) != rights) return wire::Status::no_right;
         if (target.length == 0) continue;
         if (!covers(region->base, region->size, target.address, target.length))

@@ -54,7 +54,8 @@ void conclude_receive(Operation& receive, int error, std::string_view reason) {
     endpoint.engine.operations.give_back(*whole);
 }
 
-void report_served_now(Peer& peer, uint64_t flags, uint64_t data, size_t length) {
+[[gnu::always_inline]] inline void report_served_now(Peer& peer, uint64_t flags, uint64_t data,
+                                                     size_t length) {
     Endpoint& endpoint = peer.endpoint;
     ++(flags & FI_ATOMIC ? endpoint.counts.served_atomics : endpoint.counts.served_rma_ops);
     if ((flags & FI_REMOTE_CQ_DATA) && endpoint.receive_queue) {
@@ -95,6 +96,15 @@ void report_in_turn(ReportOrder& order, int error, std::string_view reason) {
     }
 }
 
+[[gnu::noinline]] void report_served_in_turn(Peer& peer, uint64_t flags, uint64_t data, size_t length) {
+    Operation& service = Operations::start(
+        peer.endpoint.engine.operations.take(Role::serve_write, flags, nullptr, &peer), length);
+    service.data = data;
+    service.targets.clear(); // their counters have been told
+    peer.endpoint.receive_order.push_back(service);
+    finish(service);
+}
+
 const std::shared_ptr<const Stranger>* describe_stranger(Peer& peer) noexcept try {
     const Endpoint& endpoint = peer.endpoint;
     if (!peer.stranger) {
@@ -116,14 +126,9 @@ void push_from(Peer& source, const Entry& entry) noexcept {
 }
 
 void report_served(Peer& peer, uint64_t flags, uint64_t data, size_t length) noexcept {
-    ReportOrder& order = peer.endpoint.receive_order;
-    if (order.empty() || !(flags & FI_REMOTE_CQ_DATA)) return report_served_now(peer, flags, data, length);
-    Operation& service = Operations::start(
-        peer.endpoint.engine.operations.take(Role::serve_write, flags, nullptr, &peer), length);
-    service.data = data;
-    service.targets.clear(); // their counters have been told
-    order.push_back(service);
-    finish(service);
+    if ((flags & FI_REMOTE_CQ_DATA) && !peer.endpoint.receive_order.empty())
+        return report_served_in_turn(peer, flags, data, length);
+    report_served_now(peer, flags, data, length);
 }
 
 void report_loss(Endpoint& endpoint, uint64_t direction, int error, std::string_view reason) noexcept {

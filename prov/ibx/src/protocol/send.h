@@ -44,7 +44,7 @@ constexpr uint8_t envelope_flags(uint64_t flags) {
     const bool wants_ack = flags & FI_DELIVERY_COMPLETE;
     if (wants_ack) {
         endpoint.engine.operations.reserve();
-    } else if ((flags & FI_COMPLETION) && endpoint.transmit_queue && !endpoint.transmit_queue->has_room(1)) {
+    } else if (!CompletionQueue::all_have_room()) {
         return false;
     }
     Connection& connection = *peer.connection;
