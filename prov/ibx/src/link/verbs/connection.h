@@ -86,7 +86,7 @@ private:
         fault.set(code, reason..., link_.port_down ? "; the adapter's port is down" : "");
     }
 
-    void deliver(ReceiveBuffer& buffer, uint32_t size) {
+    [[gnu::always_inline]] void deliver(ReceiveBuffer& buffer, uint32_t size) {
         link_.events.add(this, LinkEvent::Kind::frame, size - kFrameHeaderSize).frame =
             buffer.data() + kFrameHeaderSize;
         if (link_.strict) return restock_later(buffer);
