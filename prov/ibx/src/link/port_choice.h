@@ -1,5 +1,7 @@
 #pragma once
 
+#include <tuple>
+
 #include "link/link.h"
 
 // Which of a host's adapter ports a job uses. Nothing here depends on the calling thread, so all ranks on
@@ -21,7 +23,6 @@ inline bool has_address(const Port& port, const Address& address) {
 // Smaller is better, and ports that are equal form one network.
 struct NetworkRank {
     explicit NetworkRank(const Port& port);
-    auto operator<=>(const NetworkRank&) const = default;
 
     bool link_local = false; // it has no address but the one that every interface gets
     int transport;
@@ -29,6 +30,10 @@ struct NetworkRank {
     bool ipv6 = false;
     Address::Ip subnet{};
     std::string link; // all link-local addresses share a subnet, whatever their cables lead to
+
+    auto key() const { return std::tie(link_local, transport, slowness, ipv6, subnet, link); }
+    bool operator<(const NetworkRank& other) const { return key() < other.key(); }
+    bool operator==(const NetworkRank&) const = default;
 };
 
 } // namespace ibx
