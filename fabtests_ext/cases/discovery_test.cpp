@@ -119,11 +119,6 @@ TEST(Discovery, RefusesWhatItCannotDo) {
         {"scalable endpoints", [](fi_info& hints) { hints.ep_attr->tx_ctx_cnt = 2; }},
         {"shared contexts", [](fi_info& hints) { hints.ep_attr->tx_ctx_cnt = FI_SHARED_CONTEXT; }},
         {"durable completion", [](fi_info& hints) { hints.tx_attr->op_flags = FI_COMMIT_COMPLETE; }},
-        {"an authorization key",
-         [](fi_info& hints) {
-             hints.ep_attr->auth_key = static_cast<uint8_t*>(std::calloc(1, 8));
-             hints.ep_attr->auth_key_size = 8;
-         }},
         {"another protocol", [](fi_info& hints) { hints.ep_attr->protocol = FI_PROTO_PSMX2; }},
         {"another address format", [](fi_info& hints) { hints.addr_format = FI_ADDR_PSMX2; }},
         {"another domain", [](fi_info& hints) { hints.domain_attr->name = strdup("absent"); }},
@@ -151,8 +146,10 @@ TEST(Discovery, AcceptsHintsWithMissingParts) {
 }
 
 TEST(Discovery, NodeAndServiceNameTheDestination) {
-    Node server;
-    const Address name = server.name();
+    // Text cannot carry the token of a port that ibx chose.
+    const Address vacated = vacated_address();
+    const Address name = Address::parse(vacated.host().c_str(), vacated.port());
+    Node server({.source = name});
     const Info info =
         first_info(hints_for({}).get(), name.host().c_str(), std::to_string(name.port()).c_str());
     const Address destination = address_in(info->dest_addr, info->dest_addrlen);

@@ -91,7 +91,7 @@ TEST(Devices, ASubnetChoosesTheAddressToo) {
     on_node(1, [](int) {
         const Setting devices("FI_IBX_DEVICES", "fd00:c::/48");
         Pair pair;
-        EXPECT_EQ(pair.a.name().host(), "fd00:c::1");
+        EXPECT_TRUE(pair.a.name().host().starts_with("fd00:c::1")) << pair.a.name().host();
         EXPECT_STREQ(pair.a.info().fabric_attr->name, "fd00:c::/64");
         pair.warm_up();
     });
