@@ -129,10 +129,11 @@ Footprint footprint() {
 }
 
 void become_ordinary_user() {
-    constexpr uid_t kNobody = 65534;
+    // A proxy daemon serves only the user that it was started for.
+    const uid_t user = variable("IBX_TEST_USER").empty() ? 65534 : std::stoul(variable("IBX_TEST_USER"));
     if (geteuid() != 0) return;
-    check_system(setgid(kNobody));
-    check_system(setuid(kNobody));
+    check_system(setgid(user));
+    check_system(setuid(user));
     check_system(prctl(PR_SET_DUMPABLE, 1)); // as a process of that user is
 }
 

@@ -5,6 +5,7 @@
 #include "protocol/cancel.h"
 #include "protocol/directory.h"
 #include "protocol/loss.h"
+#include "protocol/outbox.h"
 #include "protocol/parting.h"
 #include "support/cancellation.h"
 #include "support/failure.h"
@@ -196,12 +197,11 @@ void keep_waiting(Peer& peer, TimePoint now) {
     look_again(peer);
 }
 
-Hello proven_answer(const Peer& peer, Hello answer) {
+void check_proof(const Peer& peer, const Hello& answer) {
     const Connection& connection = *peer.connection;
-    if (!answer.verify(connection.greeting(), credentials_on(connection.traits.kind, peer.credentials))) {
-        fail(FI_EACCES, kUnauthorized);
-    }
-    return answer;
+    if (answer.verify(connection.greeting(), credentials_on(connection.traits.kind, peer.credentials)))
+        return;
+    fail(FI_EACCES, kUnauthorized);
 }
 
 void attempt_again(Peer& peer, uint64_t challenge) {
@@ -220,7 +220,7 @@ void on_other_endpoint(Peer& peer) {
     attempt_again(peer, 0);
 }
 
-void on_rejected(Peer& peer, Hello answer) {
+void on_rejected(Peer& peer, const Hello& answer) {
     using enum Hello::Kind;
     Endpoint& endpoint = peer.endpoint;
     if (answer.connected_endpoint != endpoint.connected_type)
@@ -233,9 +233,9 @@ void on_rejected(Peer& peer, Hello answer) {
     if (endpoint.connected_type || (answer.kind != crossing && answer.kind != duplicate)) {
         return lose(peer, FI_ECONNREFUSED, "it rejected the connection", answer.data);
     }
-    const Address name = proven_answer(peer, std::move(answer)).name;
-    Peer* twin = find_peer(endpoint, name);
-    if (!twin && name == endpoint.name) twin = &add_peer(endpoint, endpoint.name);
+    check_proof(peer, answer);
+    Peer* twin = find_peer(endpoint, answer.name);
+    if (!twin && answer.name == endpoint.name) twin = &add_peer(endpoint, endpoint.name);
     if (!twin || twin == &peer)
         return attempt_failed(peer, FI_EAGAIN, "it keeps an earlier connection to this endpoint");
     merge(peer, *twin);
@@ -268,7 +268,7 @@ Hello own_hello(Endpoint& endpoint, Hello::Kind kind) {
     hello.one_sided = endpoint.engine.regions.mode().one_sided && !counts_rma;
     hello.incarnation = endpoint.incarnation;
     hello.serial = ++endpoint.hellos_sent;
-    hello.name = endpoint.name.with_token(endpoint.gate.demanded_token());
+    hello.name = endpoint.name;
     hello.data = endpoint.connection_data;
     return hello;
 }
@@ -315,7 +315,6 @@ void accept_caller(Peer& peer, Caller caller) try {
     attach(peer, endpoint.engine.accept(std::move(caller.request), greeting), PeerState::accepting,
            caller.hello.id());
     remember(peer, caller.hello);
-    if (!endpoint.connected_type) set_token(peer, caller.hello.name.token());
 } catch (...) {
     if (!peer.requests.empty()) accepting_failed(peer, "its request could not be accepted");
     throw;
@@ -329,10 +328,12 @@ void on_up(Peer& peer, const Connection& connection) {
     Session& session = peer.session;
     Hello answer;
     if (peer.state == PeerState::dialling) {
-        answer = proven_answer(peer, Hello::decode(connection.greeting()));
+        answer = Hello::decode(connection.greeting());
+        check_proof(peer, answer);
         if (answer.kind != Hello::Kind::welcome) violation("a connection was accepted with no welcome");
         remember(peer, answer);
         if (!endpoint.connected_type) learn_own_name(peer, answer.name);
+        session.owes_introduction = !endpoint.connected_type && link.kind != LinkKind::self;
     }
     if (endpoint.connected_type) {
         endpoint.name = connection.local_address();
@@ -374,6 +375,19 @@ void on_down(Peer& peer, const Connection& connection) {
     }
     destroy_if_unused(peer);
 }
+
+bool send_introduction(Peer& peer) noexcept {
+    if (!peer.session.owes_introduction) return true;
+    OutgoingFrame frame(peer, sizeof(wire::Introduction));
+    if (!frame) return false;
+    frame.put(wire::Introduction{frame.header(wire::Type::introduction),
+                                 uint64_t(peer.endpoint.gate.demanded_token())});
+    frame.commit();
+    peer.session.owes_introduction = false;
+    return true;
+}
+
+void on_introduction(Peer& peer, FrameReader frame) { set_token(peer, frame.take<Token>()); }
 
 void on_timer(Peer& peer, TimePoint now) noexcept {
     if (peer.state == PeerState::leaving) return continue_leaving(peer, now);

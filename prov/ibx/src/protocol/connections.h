@@ -23,6 +23,11 @@ void accept_caller(Peer& peer, Caller caller);
 // Both take the connection, which may be the peer's probe.
 void on_up(Peer& peer, const Connection& connection);
 void on_down(Peer& peer, const Connection& connection);
+
+// The caller's first frame gives its own token, for calling back. By then the peer has proved itself.
+bool send_introduction(Peer& peer) noexcept;
+void on_introduction(Peer& peer, FrameReader frame);
+
 void on_timer(Peer& peer, TimePoint now) noexcept;
 
 // Now and then: frees peers that are no longer needed, and dials those that a receive is waiting for,

@@ -59,6 +59,8 @@ void handle(Peer& peer, const wire::Header& header, FrameReader frame) {
             return on_flush(peer, header);
         case flushed:
             return on_flushed(peer, header);
+        case introduction:
+            return on_introduction(peer, frame);
         case tally:
             return on_tally(peer, frame);
         default:

@@ -25,12 +25,11 @@ struct Identity {
     uint8_t ip_version;
     uint8_t reserved;
     Address::Ip ip;
-    uint64_t masked_token;
 };
 
 using Proof = uint64_t;
 
-static_assert(sizeof(Opening) + sizeof(Identity) + sizeof(Proof) == kMaxGreeting);
+static_assert(sizeof(Opening) + sizeof(Identity) + sizeof(Proof) <= kMaxGreeting);
 static_assert(sizeof(Opening) + kMaxConnectionData == kMaxGreeting);
 
 // A greeting's first bytes tell a request from its answer, so neither's proof passes for the other's.
@@ -43,9 +42,6 @@ Proof prove(const Credentials& credentials, Bytes greeting) {
     const SipKey& digest = credentials.key.digest();
     return siphash({digest[0] ^ uint64_t(credentials.token), digest[1]}, {message, writer.skip(0)});
 }
-
-// Hides the caller's token from anyone but the endpoint that it meant to call.
-uint64_t token_mask(const Credentials& credentials) { return prove(credentials, {}); }
 
 } // namespace
 
@@ -72,8 +68,7 @@ std::vector<std::byte> Hello::encode(const Credentials& credentials) const {
         writer.put_bytes(data);
     } else if (is_proven()) {
         writer.put(Identity{incarnation, serial, name.port(), uint8_t(name.family() == AF_INET ? 4 : 6), 0,
-                            name.ip(),
-                            kind == Kind::request ? uint64_t(name.token()) ^ token_mask(credentials) : 0});
+                            name.ip()});
     }
     if (proves) writer.put(prove(credentials, {greeting, writer.skip(0)}));
     return {greeting, writer.skip(0)};
@@ -110,22 +105,17 @@ Hello Hello::decode(Bytes greeting) {
         hello.name = Address(identity.ip_version == 4 ? AF_INET : AF_INET6, identity.ip, identity.port);
         hello.incarnation = identity.incarnation;
         hello.serial = identity.serial;
-        hello.masked_token_ = identity.masked_token;
     }
     return hello;
 }
 
-bool Hello::verify(Bytes greeting, const Credentials& credentials) {
+bool Hello::verify(Bytes greeting, const Credentials& credentials) const {
     if (proves_key != bool(credentials.key) || proves_token != (credentials.token != Token::none))
         return false;
-    if (credentials.has_secret()) {
-        FrameReader reader(greeting);
-        const Bytes proven = reader.take_bytes(greeting.size() - sizeof(Proof));
-        if (reader.take<Proof>() != prove(credentials, proven)) return false;
-    }
-    if (kind == Kind::request && !connected_endpoint)
-        name = name.with_token(Token(masked_token_ ^ token_mask(credentials)));
-    return true;
+    if (!credentials.has_secret()) return true;
+    FrameReader reader(greeting);
+    const Bytes proven = reader.take_bytes(greeting.size() - sizeof(Proof));
+    return reader.take<Proof>() == prove(credentials, proven);
 }
 
 } // namespace ibx

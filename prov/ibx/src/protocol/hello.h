@@ -36,7 +36,7 @@ struct Hello {
 
     uint64_t incarnation = 0;    // tells a restarted endpoint from its predecessor
     uint32_t serial = 0;         // tells a late request from a new one
-    Address name;                // FI_EP_RDM only. A request gives its token too, for calling back
+    Address name;                // FI_EP_RDM only, and without its token
     std::vector<std::byte> data; // FI_EP_MSG only; at most connection_data_limit()
     uint64_t challenge = 0;      // of Kind::challenge
 
@@ -51,13 +51,11 @@ struct Hello {
     std::vector<std::byte> encode(const Credentials& credentials = {}) const;
     // Throws Failure. Nothing in it is proven yet.
     static Hello decode(Bytes greeting);
-    // Whether the greeting that this was decoded from proves the credentials. If so, `name` has its token.
-    bool verify(Bytes greeting, const Credentials& credentials);
+    // Whether the greeting that this was decoded from proves the credentials.
+    bool verify(Bytes greeting, const Credentials& credentials) const;
 
 private:
     bool is_proven() const { return kind != Kind::refused && kind < Kind::unauthorized; }
-
-    uint64_t masked_token_ = 0;
 };
 
 // The proof of an authorization key takes some of the room.

@@ -194,12 +194,13 @@ void announce_room(Peer& peer) {
     return nullptr;
 }
 
-// Sends all that may go now: the tally, replies, notices, requests, and then an ack if none carried it.
+// Sends all that may go now: a connection's opening words, replies, notices, requests, and then an ack if
+// none carried it.
 [[gnu::noinline]] void flush(Peer& peer) noexcept {
     if (!peer.is_up()) return;
     Engine& engine = peer.endpoint.engine;
-    const bool caught_up = send_tally(peer) && send_replies(peer) && send_flushed(peer) &&
-                           send_pressure(peer) && send_requests(peer);
+    const bool caught_up = send_introduction(peer) && send_tally(peer) && send_replies(peer) &&
+                           send_flushed(peer) && send_pressure(peer) && send_requests(peer);
     const bool clear = send_flush(peer) && send_ack(peer) && send_parting(peer) && caught_up;
     List<Peer, FlushTag>::remove(peer); // what ended above may have asked for this very flush
     peer.express_limit = clear ? express_limit(peer) : 0;

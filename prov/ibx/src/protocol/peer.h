@@ -62,6 +62,7 @@ struct Session {
 
     uint64_t id = 0;                 // Hello::id() of the request that made the connection
     uint64_t messages_confirmed = 0; // the link has taken that many to the peer
+    bool owes_introduction = false;
     bool owes_tally = false;
     bool awaits_tally = false; // no request goes until it has come
     bool heard_tally = false;

@@ -35,6 +35,7 @@ enum class Type : uint8_t {
     flush,         // Header; detail is a FlushLevel
     flushed,       // Header; detail is a FlushLevel
     tally,         // Tally
+    introduction,  // Introduction
 };
 
 constexpr uint8_t kTagged = 1;
@@ -85,6 +86,11 @@ struct Atomic {
     Cookie result; // where the old values go, if anywhere
     uint32_t datatype;
     uint32_t operation;
+};
+
+struct Introduction {
+    Header header;
+    uint64_t token;
 };
 
 struct Tally {

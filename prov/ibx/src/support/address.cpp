@@ -3,6 +3,7 @@
 #include <arpa/inet.h>
 
 #include <cstring>
+#include <utility>
 
 #include "support/text.h"
 
@@ -10,8 +11,8 @@ namespace ibx {
 
 namespace {
 
-// sin_zero, or sin6_flowinfo and sin6_scope_id, hold a token below a check value. The check tells it from
-// whatever a program has left there. A link-local address needs its scope, and has 32 bits with no check.
+// sin_zero holds a token below a check value, which tells it from whatever a program has left there.
+// sin6_flowinfo has room for 32 bits and no check.
 constexpr int kTokenBits = 48;
 constexpr uint64_t kTokenMask = (uint64_t{1} << kTokenBits) - 1;
 
@@ -37,39 +38,30 @@ std::optional<Address> Address::from(const void* socket_address, size_t size) {
         uint64_t spare_bytes;
         std::memcpy(&spare_bytes, static_cast<const char*>(socket_address) + offsetof(sockaddr_in, sin_zero),
                     sizeof spare_bytes);
-        address.take_token(spare_bytes);
-        return address;
+        return spare_bytes == with_check(spare_bytes & kTokenMask) ? address.with_token(Token(spare_bytes))
+                                                                   : address;
     }
     if (address.family() != AF_INET6 || size < sizeof(sockaddr_in6)) return std::nullopt;
     std::memcpy(&address.v6_, socket_address, sizeof(sockaddr_in6));
-    address.take_token(uint64_t{address.v6_.sin6_scope_id} << 32 | address.v6_.sin6_flowinfo);
-    return address;
-}
-
-void Address::take_token(uint64_t spare_bytes) {
-    if (!is_link_local() && spare_bytes != with_check(spare_bytes & kTokenMask)) return;
-    *this = with_token(Token(spare_bytes));
-    if (family() == AF_INET) return;
-    v6_.sin6_flowinfo = 0;
-    if (!is_link_local()) v6_.sin6_scope_id = 0;
+    const Token token{std::exchange(address.v6_.sin6_flowinfo, 0)};
+    return address.with_token(token);
 }
 
 Address Address::with_token(Token token) const {
     Address changed = *this;
     changed.token_ =
-        std::bit_cast<decltype(token_)>(uint64_t(token) & (is_link_local() ? UINT32_MAX : kTokenMask));
+        std::bit_cast<decltype(token_)>(uint64_t(token) & (family() == AF_INET ? kTokenMask : UINT32_MAX));
     return changed;
 }
 
 sockaddr_in6 Address::name() const {
     if (token() == Token::none) return v6_;
     Address marked = *this;
-    const uint64_t spare_bytes = with_check(uint64_t(token()));
     if (family() == AF_INET) {
+        const uint64_t spare_bytes = with_check(uint64_t(token()));
         std::memcpy(marked.v4_.sin_zero, &spare_bytes, sizeof spare_bytes);
     } else {
-        marked.v6_.sin6_flowinfo = static_cast<uint32_t>(spare_bytes);
-        if (!is_link_local()) marked.v6_.sin6_scope_id = spare_bytes >> 32;
+        marked.v6_.sin6_flowinfo = static_cast<uint32_t>(token());
     }
     return marked.v6_;
 }

@@ -58,8 +58,6 @@ public:
     bool operator==(const Address& other) const { return same_host(other) && port() == other.port(); }
 
 private:
-    void take_token(uint64_t spare_bytes);
-
     union {
         sockaddr_in v4_;
         sockaddr_in6 v6_{};

@@ -20,14 +20,6 @@ namespace {
 using fuzz::Input;
 using fuzz::ScriptedLink;
 
-class ScriptedDriver final : public Driver {
-    std::vector<Port> ports(const Settings&) const override { return {}; }
-    std::unique_ptr<Link> open(const Port&, const Settings&) const override {
-        return std::make_unique<ScriptedLink>();
-    }
-    std::unique_ptr<Listener> listen(const Address&, const Settings&) const override { return nullptr; }
-};
-
 struct Call {
     std::vector<std::byte> memory;
     bool multiple;
@@ -189,13 +181,6 @@ private:
 };
 
 } // namespace
-
-const Driver& shm_driver() {
-    static const ScriptedDriver driver;
-    return driver;
-}
-const Driver& verbs_driver() { return shm_driver(); }
-const Driver& proxy_driver() { return shm_driver(); }
 
 } // namespace ibx
 

@@ -27,6 +27,12 @@ public:
         next_ = {this, {frame.data()}, uint32_t(frame.size()), kind};
     }
 
+    void reject(const Hello& answer) {
+        greeting_ = answer.encode();
+        fault.code = FI_ECONNREFUSED;
+        deliver(LinkEvent::Kind::down);
+    }
+
     void finish_transfer(int error) {
         if (transfers_.empty()) return;
         Transfer& transfer = transfers_.pop_front();
@@ -81,4 +87,24 @@ private:
     List<Transfer, Transfer> transfers_;
 };
 
+class ScriptedDriver final : public Driver {
+    std::vector<Port> ports(const Settings&) const override { return {}; }
+    std::unique_ptr<Link> open(const Port&, const Settings&) const override {
+        return std::make_unique<ScriptedLink>();
+    }
+    std::unique_ptr<Listener> listen(const Address&, const Settings&) const override { return nullptr; }
+};
+
 } // namespace ibx::fuzz
+
+// A program includes this file once, and then has no other link.
+namespace ibx {
+
+const Driver& shm_driver() {
+    static const fuzz::ScriptedDriver driver;
+    return driver;
+}
+const Driver& verbs_driver() { return shm_driver(); }
+const Driver& proxy_driver() { return shm_driver(); }
+
+} // namespace ibx

@@ -1,4 +1,4 @@
-// Messages that are lost, that could pass each other, or that find no memory, and peers that are slow to
+// Messages that are lost or find no memory, and peers that are slow to
 // answer.
 
 #include <gtest/gtest.h>
@@ -130,28 +130,6 @@ TEST_F(Gap, ThatACloseLeavesIsLogged) {
     send(2);
     a.endpoint.reset();
     EXPECT_EQ(log.lines_with("up to 1 message").size(), 1U) << log.text();
-}
-
-// The second send finds out, in its own poll, that the address it was given is a second one of a connected
-// peer.
-TEST(Order, HoldsWhenAPostsOwnPollMergesTwoAddresses) {
-    for (int steps = 0; steps < 12; ++steps) {
-        const Stage stage({.adapters = 1});
-        Node server(std::make_shared<Domain>(first_info(hints_for({}).get(), nullptr, "7000", FI_SOURCE)),
-                    {});
-        Node client;
-        exchange(client, client.insert(server.name()), server, 8);
-        const fi_addr_t alias = client.insert(Address::parse("127.0.0.1", 7000));
-        uint64_t sent = 0;
-        client.inject(alias, {}, sent++);
-        for (int step = 0; step < steps; ++step) serve();
-        client.inject(alias, {}, sent++);
-        client.inject(alias, {}, sent++);
-        for (uint64_t tag = 0; tag < sent; ++tag) {
-            ASSERT_EQ(server.finish(server.receive({}, 0, ~uint64_t{0})).tag, tag)
-                << "after " << steps << " steps";
-        }
-    }
 }
 
 TEST(NoMemory, MakesMessagesWaitAndLosesNone) {
