@@ -54,8 +54,8 @@ DaemonProcess::~DaemonProcess() {
 }
 
 int DaemonProcess::end(int signal) {
+    resume(); // first, since it would cancel the stop that a leak check makes at exit
     kill(pid_, signal);
-    resume();
     return wait_for_exit(std::exchange(pid_, 0));
 }
 

@@ -5,7 +5,7 @@
 // The client's side of ibx_proxyd's socket. Every Failure from here names the socket.
 namespace ibx::proxy {
 
-constexpr Duration kRedialInterval = std::chrono::milliseconds(10);
+constexpr Duration kRedialInterval = std::chrono::milliseconds(50);
 
 std::string daemon_name(const Settings& settings); // "ibx_proxyd at "/run/ibx/proxy.sock""
 

@@ -12,6 +12,9 @@ using Kind = LinkEvent::Kind;
 // An eager stream is as fast as a granted one, so this only bounds what an unexpected message costs.
 constexpr size_t kEagerLimit = 64 << 10;
 
+// So that the daemon's backlog of 4,096 holds the orders of all the 256 processes that it serves by default.
+constexpr size_t kMostOrdersOut = 16;
+
 // One of the rings' events makes at most two.
 class Events {
 public:
@@ -42,8 +45,9 @@ struct Commons {
     FdSet service_set; // with the sockets that await a reply
     List<ProxyConnection, Owned> open;
     List<ProxyConnection, Owned> closed; // the next poll frees them
-    List<ProxyConnection> unordered;     // the daemon's backlog was full
+    List<ProxyConnection> unordered;     // they wait for a turn, or for room in the daemon's backlog
     List<ProxyConnection> failed;        // before they had rings, so no event of those will say it
+    size_t orders_out = 0;
 };
 
 class ProxyConnection final : public Connection, public Hook<>, public Hook<Owned> {
@@ -99,6 +103,7 @@ public:
             link_.unordered.push_front(*this);
             return false;
         }
+        ++link_.orders_out;
         link_.service_set.add(awaiting_reply_.fd(), this);
         return true;
     } catch (const std::exception& caught) {
@@ -144,7 +149,9 @@ private:
     }
 
     shm::Socket stop_awaiting_reply() noexcept {
-        if (awaiting_reply_) link_.service_set.remove(awaiting_reply_.fd());
+        if (!awaiting_reply_) return {};
+        --link_.orders_out;
+        link_.service_set.remove(awaiting_reply_.fd());
         return std::move(awaiting_reply_);
     }
 
@@ -264,9 +271,8 @@ public:
         commons_.service_set.for_each_ready([](void* connection) {
             if (connection) static_cast<ProxyConnection*>(connection)->hear_reply();
         });
-        while (!commons_.unordered.empty() && commons_.unordered.pop_front().order()) continue;
-        return std::min(commons_.rings.service(now),
-                        commons_.unordered.empty() ? kNever : now + kRedialInterval);
+        const TimePoint redial = place_orders() ? kNever : now + kRedialInterval;
+        return std::min(commons_.rings.service(now), redial);
     }
 
     int service_fd() const override { return commons_.service_set.fd(); }
@@ -284,12 +290,26 @@ private:
 
     ConnectionHandle relay(const Order& order, std::unique_ptr<Request> request) {
         auto* connection = new ProxyConnection(commons_, order, std::move(request));
-        connection->order();
+        if (order.kind == Order::Kind::accept) {
+            commons_.unordered.push_front(*connection); // its peer is waiting already
+        } else {
+            commons_.unordered.push_back(*connection);
+        }
+        place_orders();
         return ConnectionHandle(connection);
+    }
+
+    // False if the daemon's backlog is full.
+    bool place_orders() noexcept {
+        while (!commons_.unordered.empty() && commons_.orders_out < kMostOrdersOut) {
+            if (!commons_.unordered.pop_front().order()) return false;
+        }
+        return true;
     }
 
     [[gnu::noinline]] void do_chores() noexcept {
         free_closed();
+        place_orders(); // one that closed may have had a turn
         while (!commons_.failed.empty() && !events_.full()) commons_.failed.pop_front().report_fault(events_);
     }
 
