@@ -213,6 +213,12 @@ public:
                 nodes_[index].inject(nodes_[index].insert(name), {}, first + index);
     }
 
+    // Leaves the work to the service thread, since a hundred ranks that poll would leave it no processor.
+    void sleep_until_greeted_by(size_t peers) const {
+        for (const Node& node : nodes_)
+            while (node.statistic("unexpected_messages") < peers) usleep(100'000);
+    }
+
     void hear(size_t peers) {
         for (Node& node : nodes_) {
             for (fi_addr_t from = 0; from < peers; ++from)
@@ -242,6 +248,7 @@ public:
                 pipe.read(everyone.data(), everyone.size() * sizeof(Address));
                 storm.greet(everyone, rank * each);
                 pipe.notify();
+                if (everyone.size() > 32 && each == 1) storm.sleep_until_greeted_by(everyone.size());
                 storm.hear(everyone.size());
                 pipe.notify();
                 pipe.sleep_until_readable();
@@ -291,8 +298,7 @@ TEST(Storm, InOneProcessAllMeetAtOnce) {
 // Root is exempt from the limit on descriptors in flight. That is one count for all of a user's processes, so
 // the user is one that nothing else on the machine runs as.
 void become_user_with_1024_files() {
-    first_info(nullptr);                   // Loads the provider while its folder can be read.
-    while_waiting([] { usleep(20'000); }); // A hundred ranks that poll would leave no processor for the work.
+    first_info(nullptr); // Loads the provider while its folder can be read.
     const rlimit usual{1024, 1024};
     check_system(setrlimit(RLIMIT_NOFILE, &usual));
     const std::string served = variable("IBX_TEST_USER");
@@ -325,9 +331,9 @@ struct UsualFileLimitOfProcessesNatively : testing::Test {
     Child bystander{[](Pipe& parent) { pass_descriptors(parent); }};
 };
 
-// The daemon has both ends of every connection, on one thread.
+// Through the proxy it takes half a minute, as one daemon has both ends of every connection.
 TEST_F(UsualFileLimitOfProcessesNatively, LetsManyRanksMeetAtOnce) {
-    Ranks ranks(on_shm() || long_run() ? 128 : 40, 1, become_user_with_1024_files);
+    Ranks ranks(on_shm() || long_run() ? 128 : 16, 1, become_user_with_1024_files);
     ranks.start();
     ranks.finish();
 }
