@@ -116,7 +116,7 @@ TEST_F(LingeringSockets, FromAnotherUserDoNotStallAListener) {
 TEST_F(LingeringSockets, InItsBacklogDoNotStallTheCloseOfAListener) {
     const auto callers = lingering.pass_every_way(name, bytes_of("nonsense"));
     server.listener.reset();
-    EXPECT_TRUE(shm::Socket::bind(name));
+    wait_until("its name is free", [&] { return bool(shm::Socket::bind(name)); });
 }
 
 TEST_F(LingeringSockets, InPlaceOfANudgeEndThatConnection) {

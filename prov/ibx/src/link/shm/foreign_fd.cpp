@@ -1,11 +1,13 @@
 #include "link/shm/foreign_fd.h"
 
 #include <linux/close_range.h>
+#include <sys/socket.h>
 #include <sys/syscall.h>
 #include <unistd.h>
 
 #include <deque>
 #include <future>
+#include <list>
 #include <mutex>
 #include <set>
 
@@ -18,26 +20,27 @@ namespace {
 
 constexpr size_t kMostStuckPerUser = 256;
 
-// The kernel lets no socket linger for a thread that is exiting. So a second thread takes a copy into a
-// descriptor table of its own, and exits once that copy is the last. Where one of these calls is denied,
-// only the calling thread waits.
-void close_without_lingering(UniqueFd fd) noexcept try {
-    struct Steps {
-        std::promise<void> copied, closed;
-    };
-    const auto steps = std::make_shared<Steps>();
-    const std::future<void> copied = steps->copied.get_future();
-    start_thread("ibx close", [steps, number = fd.get(), closed = steps->closed.get_future().share()] {
+// Copying takes microseconds, unless it meets a FUSE file that is about to be closed.
+constexpr auto kLongestCopy = std::chrono::seconds(10);
+
+bool is_socket(const UniqueFd& fd) {
+    int type = 0;
+    socklen_t size = sizeof type;
+    return getsockopt(fd.get(), SOL_SOCKET, SO_TYPE, &type, &size) == 0;
+}
+
+// Starts a thread that takes a copy of a socket into a descriptor table of its own, and exits once `released`
+// is ready. Gives what is ready when it has the copy, or when one of the calls has been denied.
+std::shared_future<void> start_holder(int fd, const std::shared_future<void>& released) {
+    const auto copied = std::make_shared<std::promise<void>>();
+    std::shared_future<void> result = copied->get_future();
+    start_thread("ibx close", [fd, copied, released] {
         if (syscall(SYS_close_range, 0, ~0U, CLOSE_RANGE_UNSHARE) == 0)
-            syscall(SYS_pidfd_getfd, syscall(SYS_pidfd_open, getpid(), 0), number, 0);
-        steps->copied.set_value();
-        closed.wait();
+            syscall(SYS_pidfd_getfd, syscall(SYS_pidfd_open, getpid(), 0), fd, 0);
+        copied->set_value();
+        released.wait();
     });
-    copied.wait();
-    fd = {};
-    steps->closed.set_value();
-} catch (const std::exception&) {
-    // With no second thread, this one closes it and may wait.
+    return result;
 }
 
 class BackgroundCloser {
@@ -68,13 +71,41 @@ private:
             Job job = std::move(waiting_.front());
             waiting_.pop_front();
             lock.unlock();
-            close_without_lingering(std::move(job.fd));
+            if (is_socket(job.fd)) close_without_lingering(job.fd);
+            job.fd = {};
             lock.lock();
             if (job.sender != senders_.end()) senders_.erase(job.sender);
         }
     }
 
+    // The kernel lets no socket linger for a thread that is exiting, so a holder's copy is made the last.
+    void close_without_lingering(UniqueFd& socket) noexcept try {
+        std::promise<void> released;
+        {
+            std::unique_lock lock(mutex_);
+            copying_.push_front(start_holder(socket.get(), released.get_future()));
+            const auto copied = copying_.begin();
+            lock.unlock();
+            copied->wait_for(kLongestCopy);
+            lock.lock();
+            copying_.erase(copied);
+        }
+        socket = {};
+
+        // A holder that is making its table has a copy of every low descriptor for a moment.
+        for (const std::shared_future<void>& other : copies_under_way()) other.wait_for(kLongestCopy);
+        released.set_value();
+    } catch (const std::exception&) {
+        // With no holder, this thread closes it and may wait.
+    }
+
+    std::list<std::shared_future<void>> copies_under_way() {
+        const std::lock_guard lock(mutex_);
+        return copying_;
+    }
+
     std::mutex mutex_;
+    std::list<std::shared_future<void>> copying_;
     std::deque<Job> waiting_;
     std::multiset<uid_t> senders_; // of each ForeignFd that is waiting or closing
 };
