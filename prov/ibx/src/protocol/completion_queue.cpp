@@ -5,8 +5,7 @@
 namespace ibx {
 namespace {
 
-// A ring that a burst has made larger than this is given back once it is empty.
-constexpr size_t kMostSlotsKept = 65536;
+constexpr size_t kMostSlotsKept = 16384;
 
 } // namespace
 
@@ -19,6 +18,10 @@ bool CompletionQueue::resize(size_t slots) noexcept try {
     return true;
 } catch (const std::bad_alloc&) {
     return false;
+}
+
+bool CompletionQueue::trim() noexcept {
+    return ring_.size() > kMostSlotsKept && size_ < kRoomKept && resize(kFirstSize);
 }
 
 void CompletionQueue::set_short(bool is_short) noexcept {
@@ -108,8 +111,6 @@ size_t CompletionQueue::take(std::byte*& array, size_t count, fi_addr_t* sources
         write(array, first.entry);
         if (sources) sources[taken] = first.source;
     }
-    if (mask_ >= kMostSlotsKept && size_ == 0) [[unlikely]]
-        resize(kFirstSize);
     return taken;
 }
 

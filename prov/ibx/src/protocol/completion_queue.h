@@ -46,6 +46,8 @@ public:
     static constexpr size_t kRoomKept = 64;
     static bool all_have_room() { return short_queues_.load(std::memory_order_relaxed) == 0; }
     bool make_room() noexcept;
+    // Now and then. Gives back a ring that a burst has made large, and says whether there was one.
+    bool trim() noexcept;
 
     bool takes_directly() const { return direct_count_ < direct_room_ && entry_size_ == sizeof(Entry); }
     [[gnu::always_inline]] void push_directly(const Entry& entry) {

@@ -103,13 +103,19 @@ void back_off(Peer& peer) {
     look_again(peer, peer.next_step);
 }
 
+// The path failed under the last connection and has not come straight back, so the application should hear
+// now.
+void report_doubt_about_path(Peer& peer, int error) {
+    if (!peer.tally.was_reset) report_doubt(peer, error);
+}
+
 void attempt_failed(Peer& peer, int error, std::string_view cause) noexcept {
     if (error == FI_ECONNREFUSED || error == FI_EACCES) {
         const bool only_to_compare = peer.tally.comparing && peer.requests.empty();
-        forget_tally(peer);
-        peer.tally.unsent = 0;
+        peer.tally = {}; // what a process had not received when it died is no gap in anybody's messages
         if (only_to_compare) return hang_up(peer);
     }
+    if (error != FI_EAGAIN) report_doubt_about_path(peer, error);
     if (!is_worth_retrying(peer, error)) return lose(peer, error, cause);
     if (peer.patience.expired())
         return run_out_of_time(peer, error == FI_EAGAIN ? FI_ETIMEDOUT : error, cause);
@@ -192,8 +198,9 @@ void keep_waiting(Peer& peer, TimePoint now) {
             peer, FI_ETIMEDOUT,
             "no answer within FI_IBX_CONNECT_TIMEOUT; check the address, the peer and the network");
     }
-    const bool silent = now >= peer.next_step && is_half_out_of_time(peer);
-    if (silent && rdm && !local && !peer.probe) start_probe(peer);
+    const bool silent = now >= peer.next_step;
+    if (silent) report_doubt_about_path(peer, FI_ETIMEDOUT);
+    if (silent && is_half_out_of_time(peer) && rdm && !local && !peer.probe) start_probe(peer);
     look_again(peer);
 }
 

@@ -198,6 +198,8 @@ void Engine::sweep(TimePoint now) noexcept {
     for (Endpoint& endpoint : endpoints) {
         look_after_peers(endpoint);
         freed_much |= review_unexpected(endpoint);
+        for (CompletionQueue* queue : {endpoint.transmit_queue, endpoint.receive_queue})
+            freed_much |= queue && queue->trim();
     }
     if (freed_much) malloc_trim(0); // the allocator keeps small blocks otherwise
 }

@@ -47,14 +47,12 @@ std::string describe_loss(const Peer& peer, int error, std::string_view cause) n
     return {}; // the error code still tells
 }
 
-// A new connection tells exactly what the last one lost. Where none can be expected soon, the application
-// hears at once of what it may have.
+// A new connection tells exactly what the last one lost, and a refusal that the peer has died.
 void settle_after_break(Peer& peer, int error, bool carried_messages) {
     Tally& tally = peer.tally;
     tally.was_reset = error == FI_ECONNRESET;
     if (peer.left || peer.endpoint.connected_type) return forget_tally(peer);
-    if (error == FI_ETIMEDOUT || error == EPROTO) report_doubt(peer, error);
-    if (error == EPROTO) return;
+    if (error == EPROTO) return report_doubt(peer, error);
     if (carried_messages) tally.dials_left = tally.owes_notice() ? kDialsToGiveNotice : 1;
     dial_to_compare_tallies(peer);
 }

@@ -76,13 +76,12 @@ void try_to_confirm_tally(Peer& peer) noexcept {
         confirm_tally(peer);
 }
 
-size_t report_doubt(Peer& peer, int error) noexcept {
+void report_doubt(Peer& peer, int error) noexcept {
     const uint32_t count = std::exchange(peer.tally.unconfirmed, 0);
-    if (count == 0) return 0;
+    if (count == 0) return;
     peer.tally.doubt_reported = true;
     report_gap(peer, FI_SEND, error, "up to ", count, messages(count), "to ", peer.name,
                " may have been lost with the connection; check the network, and the output of that process");
-    return count;
 }
 
 void merge_tallies(Peer& from, Peer& to) noexcept {

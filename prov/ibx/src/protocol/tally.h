@@ -39,8 +39,8 @@ void confirm_tally(Peer& peer) noexcept;
 // The same if the link says so. Asking makes it find out.
 void try_to_confirm_tally(Peer& peer) noexcept;
 
-// Tells the application of unconfirmed messages whose fate will not soon be known. Says how many they are.
-size_t report_doubt(Peer& peer, int error) noexcept;
+// Tells the application of unconfirmed messages whose fate will not soon be known.
+void report_doubt(Peer& peer, int error) noexcept;
 // Two records have turned out to be of one endpoint.
 void merge_tallies(Peer& from, Peer& to) noexcept;
 // The endpoint that the counts belong to is gone.

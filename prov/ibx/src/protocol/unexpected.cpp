@@ -16,8 +16,8 @@ constexpr size_t kMostSpares = 4096;
 
 // A pile that has grown by a step is weighed against the memory that the process may still have.
 constexpr size_t kWeightStep = 512 << 10;
-constexpr size_t kAmpleMemory = 8 << 20;
-constexpr size_t kScarceMemory = 3 << 20; // for what is on its way already
+constexpr size_t kAmpleMemory = 4 << 20;
+constexpr size_t kScarceMemory = 2 << 20; // for what is on its way already
 
 Unexpected& allocate(Endpoint& endpoint, size_t room) {
     if (room <= kSmallRoom && endpoint.spare_count > 0) {
