@@ -320,5 +320,26 @@ TEST(AtomicsInThreads, AreAtomicAcrossLinksAndEndpoints) {
               on_chosen_link.statistic("shm_frames") == 0);
 }
 
+TEST(TaggedAtomics, AreRefusedAndTheTagIsNoKey) {
+    Pair pair({.mr_mode = kApplicationKeys});
+    const Window window(pair.b, 8);
+    uint64_t operand = 1;
+    uint64_t result = 0;
+    const fi_ioc in{&operand, 1};
+    fi_ioc fetched{&result, 1};
+    const fi_rma_ioc target{0, 1, window.remote.key};
+    fi_msg_atomic call{&in, nullptr, 1, pair.to_b, &target, 1, FI_UINT64, FI_SUM, nullptr, 0};
+    fid_ep* ep = pair.a.ep();
+    EXPECT_EQ(fi_atomicmsg(ep, &call, FI_TAGGED), -FI_EOPNOTSUPP);
+    EXPECT_EQ(fi_atomicmsg(ep, &call, FI_READ), -FI_EBADFLAGS);
+    EXPECT_EQ(fi_fetch_atomicmsg(ep, &call, &fetched, nullptr, 1, FI_TAGGED), -FI_EOPNOTSUPP);
+    call.op = FI_CSWAP_NE;
+    EXPECT_EQ(fi_compare_atomicmsg(ep, &call, &in, nullptr, 1, &fetched, nullptr, 1, FI_TAGGED),
+              -FI_EOPNOTSUPP);
+    pair.warm_up();
+    expect_quiet(pair.a);
+    EXPECT_TRUE(is_blank(window.bytes));
+}
+
 } // namespace
 } // namespace ibx::test

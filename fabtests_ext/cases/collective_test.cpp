@@ -147,5 +147,85 @@ TEST_F(Collectives, MistakesAreReported) {
         EXPECT_EQ(members[rank]->node.outcome(start(rank, uneven)).err, FI_ETRUNC);
 }
 
+TEST_F(Collectives, NoFlagIsIgnored) {
+    Member& member = *members[0];
+    fid_ep* ep = member.node.ep();
+    const fi_addr_t group = fi_mc_addr(member.group.get());
+    float value = 0;
+    for (const uint64_t flag : {FI_FENCE, FI_INJECT, FI_REMOTE_CQ_DATA, FI_TAGGED})
+        EXPECT_EQ(fi_broadcast(ep, &value, 1, nullptr, group, 0, FI_FLOAT, flag, nullptr), -FI_EBADFLAGS)
+            << flag;
+    Owned<fid_mc> other;
+    for (const uint64_t flag : {FI_SEND, FI_RECV, FI_MORE}) {
+        EXPECT_EQ(
+            fi_join_collective(ep, FI_ADDR_NOTAVAIL, member.open_set(0, 0).get(), flag, out(other), nullptr),
+            -FI_EBADFLAGS);
+    }
+    Owned<fid_av_set> set;
+    fi_av_set_attr attributes{.end_addr = 2, .stride = 1, .flags = FI_ALLTOALL_SET};
+    EXPECT_EQ(fi_av_set(member.node.av.get(), &attributes, out(set), nullptr), -FI_EBADFLAGS);
+    fi_collective_attr query{.op = FI_NOOP, .datatype = FI_VOID};
+    EXPECT_EQ(fi_query_collective(member.node.domain->domain.get(), FI_BROADCAST, &query, 0), -FI_EOPNOTSUPP);
+}
+
+TEST_F(Collectives, ASetHoldsWhatItsRangeOrTheUniverseHas) {
+    const Member& member = *members[0];
+    const auto take_members = [](const Owned<fid_av_set>& set) {
+        std::vector<fi_addr_t> found;
+        for (fi_addr_t address = 0; address <= kMembers; ++address)
+            if (fi_av_set_remove(set.get(), address) == 0) found.push_back(address);
+        return found;
+    };
+    Owned<fid_av_set> set;
+    fi_av_set_attr attributes{.start_addr = FI_ADDR_NOTAVAIL, .end_addr = 2, .stride = 1};
+    EXPECT_EQ(fi_av_set(member.node.av.get(), &attributes, out(set), nullptr), -FI_EINVAL);
+    attributes = {.flags = FI_UNIVERSE | FI_BARRIER_SET};
+    check(fi_av_set(member.node.av.get(), &attributes, out(set), nullptr));
+    check(fi_av_set_union(set.get(), set.get()));
+    EXPECT_EQ(take_members(set), (std::vector<fi_addr_t>{0, 1, 2}));
+    EXPECT_EQ(take_members(member.open_set(1, uint64_t{1} << 62)), (std::vector<fi_addr_t>{1, 2}));
+    set = member.open_set(0, 2);
+    check(fi_av_set_diff(set.get(), set.get()));
+    EXPECT_TRUE(take_members(set).empty());
+}
+
+TEST_F(Collectives, AGroupThatHasClosedLeavesNoEvent) {
+    members[0]->join(members[0]->open_set(0, 1));
+    members[0]->group.reset();
+    members[1]->join(members[1]->open_set(0, 1));
+    expect_event(members[1]->node.eq.get(), FI_JOIN_COMPLETE);
+    members[0]->join(members[0]->open_set(0, 0));
+    progress_for(20ms);
+    members[0]->group.reset();
+    uint32_t type = 0;
+    fi_eq_entry entry{};
+    EXPECT_EQ(fi_eq_read(members[0]->node.eq.get(), &type, &entry, sizeof entry, 0), -FI_EAGAIN);
+}
+
+TEST(Collective, UsesTheDomainsEventQueueAndItsOwnFlags) {
+    const Options options{.more_caps = FI_COLLECTIVE, .tx_flags = FI_COMPLETION, .selective = true};
+    Info info = first_info(hints_for(options).get());
+    Owned<fid_fabric> fabric;
+    check(fi_fabric(info->fabric_attr, out(fabric), nullptr));
+    Owned<fid_eq> eq;
+    fi_eq_attr eq_attributes{.wait_obj = FI_WAIT_UNSPEC};
+    check(fi_eq_open(fabric.get(), &eq_attributes, out(eq), nullptr));
+    Node node(std::make_shared<Domain>(std::move(info)), options);
+    check(fi_domain_bind(node.domain->domain.get(), &eq->fid, 0));
+
+    Owned<fid_av_set> set;
+    fi_av_set_attr attributes{.end_addr = node.insert(node.name()), .stride = 1};
+    check(fi_av_set(node.av.get(), &attributes, out(set), nullptr));
+    Owned<fid_mc> group;
+    check(fi_join_collective(node.ep(), FI_ADDR_NOTAVAIL, set.get(), 0, out(group), nullptr));
+    expect_event(eq.get(), FI_JOIN_COMPLETE);
+
+    float value = 0;
+    check(fi_broadcast(node.ep(), &value, 1, nullptr, fi_mc_addr(group.get()), 0, FI_FLOAT, 0, &value));
+    node.finish(node.start(
+        [&](Operation context) { return fi_barrier(node.ep(), fi_mc_addr(group.get()), context); }));
+    EXPECT_EQ(node.pending(), 0U);
+}
+
 } // namespace
 } // namespace ibx::test

@@ -200,6 +200,46 @@ TEST_F(Connection, AClientConnectsFromThePortThatItWasGiven) {
     EXPECT_EQ(Address::of(&client.ep()->fid).text(), own.text());
 }
 
+TEST_F(Connection, SettingANameChoosesAPortOrSaysWhyNot) {
+    EXPECT_EQ(fi_setname(&client.ep()->fid, &name.storage, name.size()), -FI_EADDRINUSE);
+    Address any_port = Address::parse(name.host().c_str(), 0);
+    check(fi_setname(&client.ep()->fid, &any_port.storage, any_port.size()));
+    const Address own = client.name();
+    EXPECT_NE(own.port(), 0);
+    check(fi_setname(&client.ep()->fid, &any_port.storage, any_port.size()));
+    EXPECT_EQ(peer_of(*connect(client, listener, name)).text(), own.text());
+}
+
+TEST_F(Connection, AnEndpointTakesOverThePassiveOneInItsInfo) {
+    const Info info(fi_dupinfo(&client.info()));
+    Owned<fid_pep> pep;
+    check(fi_passive_ep(client.domain->fabric.get(), info.get(), out(pep), nullptr));
+    Address other_family = Address::parse("::", 0);
+    EXPECT_EQ(fi_setname(&pep->fid, &other_family.storage, other_family.size()), -FI_EINVAL);
+    const Address reserved = Address::of(&pep->fid);
+    info->handle = &pep->fid;
+    Node heir(client.domain, kConnected, info.get());
+    EXPECT_EQ(heir.name().text(), reserved.text());
+    EXPECT_EQ(peer_of(*connect(heir, listener, name)).text(), reserved.text());
+
+    Owned<fid_ep> ep;
+    info->handle = &listener.pep->fid;
+    EXPECT_EQ(fi_endpoint(client.domain->domain.get(), info.get(), out(ep), nullptr), -FI_EOPBADSTATE);
+}
+
+TEST_F(Connection, RequestsBeyondTheBacklogAreRefused) {
+    int backlog = 1;
+    check(fi_control(&listener.pep->fid, FI_BACKLOG, &backlog));
+    const Event waiting = request();
+    Node second(client.domain, kConnected);
+    check(fi_connect(second.ep(), &name.storage, nullptr, 0));
+    EXPECT_EQ(next_event(second.eq.get()).error, FI_ECONNREFUSED);
+
+    check(fi_reject(listener.pep.get(), waiting.info->handle, nullptr, 0));
+    Node third(client.domain, kConnected);
+    exchange(third, 0, *connect(third, listener, name), kSmall);
+}
+
 // Listens at one node and connects to another, as a server and a client given these on a command line would.
 void connect_by_name(const char* server_node, const char* client_node) {
     const Info hints = hints_for(kConnected);

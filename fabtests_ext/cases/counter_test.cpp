@@ -123,6 +123,48 @@ TEST_P(Counters, AFailureCountsAsAnErrorAndEndsAWait) {
     EXPECT_NE(pair.a.outcome(written).err, 0);
 }
 
+TEST_P(Counters, AnErrorThatWasReadEndsNoWait) {
+    Pair pair(with({.mr_mode = kApplicationKeys, .counted = kLocal}));
+    fid_cntr* counter = pair.a.counter(FI_WRITE);
+    const Bytes bytes(kSmall);
+    EXPECT_NE(pair.a.outcome(pair.a.write(pair.to_b, bytes, {0, 404})).err, 0);
+    EXPECT_EQ(fi_cntr_wait(counter, 1, 0), -FI_ETIMEDOUT);
+
+    // An error that belongs to another counter is still on the queue.
+    EXPECT_NE(pair.a.outcome(pair.a.write(pair.to_b, bytes, {0, 404})).err, 0);
+    check(fi_cancel(&pair.a.ep()->fid, pair.a.receive({}, 1)));
+    EXPECT_EQ(fi_cntr_wait(counter, 1, 0), -FI_ETIMEDOUT);
+
+    check(fi_cntr_adderr(counter, 1));
+    EXPECT_EQ(fi_cntr_wait(counter, 1, 0), -FI_ETIMEDOUT);
+    EXPECT_EQ(fi_cntr_readerr(counter), 3U);
+}
+
+TEST_P(Counters, AnErrorThatNobodyHasSeenEndsOneWait) {
+    Pair pair(with({.mr_mode = kApplicationKeys, .counted = kLocal}));
+    const Bytes bytes(kSmall);
+    pair.a.write(pair.to_b, bytes, {0, 404});
+    wait_until("the write fails", [&] { return fi_cq_read(pair.a.cq.get(), nullptr, 0) == -FI_EAVAIL; });
+    EXPECT_EQ(fi_cntr_wait(pair.a.counter(FI_WRITE), 1, kPatienceMs), -FI_EAVAIL);
+    EXPECT_EQ(fi_cntr_wait(pair.a.counter(FI_WRITE), 1, 0), -FI_ETIMEDOUT);
+}
+
+TEST(Counter, WithNoQueueAnErrorIsNewUntilTheCounterGivesIt) {
+    const Node node;
+    const Owned<fid_cntr> counter = node.domain->open_counter();
+    Owned<fid_ep> ep;
+    check(fi_endpoint(node.domain->domain.get(), node.domain->info.get(), out(ep), nullptr));
+    check(fi_ep_bind(ep.get(), &node.av->fid, 0));
+    check(fi_ep_bind(ep.get(), &counter->fid, kLocal));
+    check(fi_enable(ep.get()));
+    for (const bool read_first : {false, true}) {
+        check(fi_trecv(ep.get(), nullptr, 0, nullptr, FI_ADDR_UNSPEC, 1, 0, &ep));
+        check(fi_cancel(&ep->fid, &ep));
+        if (read_first) fi_cntr_readerr(counter.get());
+        EXPECT_EQ(fi_cntr_wait(counter.get(), 1, 0), read_first ? -FI_ETIMEDOUT : -FI_EAVAIL);
+    }
+}
+
 // https://github.com/ofiwg/libfabric/pull/9332
 TEST(FieldBetweenProcesses, ARefusedInjectCountsNowhere) {
     for (const int mr_mode : {kProviderKeys, kApplicationKeys}) {

@@ -1,6 +1,8 @@
 // Wrong arguments, calls in the wrong state, and objects closed too early.
 #include "cases/common.h"
 
+#include <rdma/fi_ext_ibx.h>
+
 namespace ibx::test {
 namespace {
 
@@ -168,6 +170,78 @@ TEST(WrongState, ConnectionCallsNeedTheRightEndpointAndMoment) {
     EXPECT_LT(fi_accept(server->ep(), nullptr, 0), 0);
     EXPECT_EQ(try_close(listener.eq), -FI_EBUSY);
     exchange(client, 0, *server, kSmall);
+}
+
+TEST_P(Misuse, ACallTakesOnlyTheFlagsThatItMeets) {
+    Pair pair(with());
+    fid_ep* ep = pair.a.ep();
+    const Window window(pair.b, kSmall);
+    Bytes bytes = pattern(kSmall, 1);
+    const iovec piece{bytes.data(), kSmall};
+    const fi_rma_iov range{window.remote.address, kSmall, window.remote.key};
+    const fi_msg plain{&piece, nullptr, 1, pair.to_b, &bytes, 0};
+    const fi_msg_tagged tagged{&piece, nullptr, 1, pair.to_b, 1, 0, &bytes, 0};
+    const fi_msg_rma rma{&piece, nullptr, 1, pair.to_b, &range, 1, &bytes, 0};
+    for (const uint64_t flag : {FI_TAGGED, FI_RMA, FI_ATOMIC, FI_RECV, FI_REMOTE_WRITE})
+        EXPECT_EQ(fi_sendmsg(ep, &plain, flag), -FI_EBADFLAGS) << flag;
+    for (const uint64_t flag : {FI_TAGGED, FI_SEND, FI_FENCE, FI_INJECT})
+        EXPECT_EQ(fi_recvmsg(ep, &plain, flag), -FI_EBADFLAGS) << flag;
+    for (const uint64_t flag : {FI_MSG, FI_FENCE, FI_PEEK | FI_CLAIM | FI_DISCARD})
+        EXPECT_EQ(fi_trecvmsg(ep, &tagged, flag), -FI_EBADFLAGS) << flag;
+    for (const uint64_t flag : {FI_TAGGED, FI_ATOMIC, FI_READ})
+        EXPECT_EQ(fi_writemsg(ep, &rma, flag), -FI_EBADFLAGS) << flag;
+    for (const uint64_t flag : {FI_TAGGED, FI_WRITE, FI_REMOTE_CQ_DATA})
+        EXPECT_EQ(fi_readmsg(ep, &rma, flag), -FI_EBADFLAGS) << flag;
+    expect_quiet(pair.a);
+    EXPECT_TRUE(is_blank(window.bytes));
+
+    pair.a.finish(pair.a.write(pair.to_b, bytes, window.remote, FI_RMA | FI_WRITE));
+    pair.a.finish(pair.a.read(pair.to_b, bytes, window.remote, FI_RMA | FI_READ | FI_FENCE));
+    pair.a.finish(pair.a.send(pair.to_b, bytes, 1, FI_TAGGED | FI_SEND));
+    const fi_msg_tagged any{&piece, nullptr, 1, FI_ADDR_UNSPEC, 1, 0, &bytes, 0};
+    check(fi_trecvmsg(pair.b.ep(), &any, FI_TAGGED | FI_RECV | FI_REMOTE_CQ_DATA | FI_TRANSMIT_COMPLETE));
+    pair.b.finish(&bytes);
+}
+
+TEST_P(Misuse, ControlCallsIgnoreNoFlag) {
+    Node node(with());
+    fid_domain* domain = node.domain->domain.get();
+    fid* other = node.av ? &node.av->fid : &node.eq->fid;
+    Owned<fid_ep> ep;
+    check(fi_endpoint(domain, node.domain->info.get(), out(ep), nullptr));
+    EXPECT_EQ(fi_ep_bind(ep.get(), other, FI_SELECTIVE_COMPLETION), -FI_EBADFLAGS);
+    void* ops = nullptr;
+    EXPECT_EQ(fi_open_ops(&ep->fid, FI_IBX_OPS, FI_MORE, &ops, nullptr), -FI_EBADFLAGS);
+    fi_cq_err_entry error{};
+    EXPECT_EQ(fi_cq_readerr(node.cq.get(), &error, FI_PEEK), -FI_EBADFLAGS);
+    if (!node.eq) return;
+    fi_eq_err_entry event{};
+    EXPECT_EQ(fi_eq_readerr(node.eq.get(), &event, FI_MORE), -FI_EBADFLAGS);
+    Owned<fid_pep> pep;
+    check(fi_passive_ep(node.domain->fabric.get(), node.domain->info.get(), out(pep), nullptr));
+    EXPECT_EQ(fi_pep_bind(pep.get(), other, FI_RECV), -FI_EBADFLAGS);
+}
+
+TEST_P(Misuse, AnOperationWithNoContextCannotBeCancelled) {
+    Pair pair(with());
+    check(fi_trecv(pair.b.ep(), nullptr, 0, nullptr, FI_ADDR_UNSPEC, 1, 0, nullptr));
+    EXPECT_EQ(fi_cancel(&pair.b.ep()->fid, nullptr), 0);
+    pair.a.inject(pair.to_b, {}, 1);
+    EXPECT_EQ(pair.b.next().err, 0);
+}
+
+TEST_P(Misuse, ASizeOptionKeepsWhatItWasSetTo) {
+    constexpr int kInjectMessageSize = 16; // FI_OPT_INJECT_MSG_SIZE, which only later headers have
+    const Node node(with({.enable = false}));
+    size_t value = 1025;
+    size_t size = sizeof value;
+    EXPECT_EQ(fi_setopt(&node.ep()->fid, FI_OPT_ENDPOINT, kInjectMessageSize, &value, size), -FI_EINVAL);
+    value = 64;
+    check(fi_setopt(&node.ep()->fid, FI_OPT_ENDPOINT, kInjectMessageSize, &value, size));
+    check(fi_getopt(&node.ep()->fid, FI_OPT_ENDPOINT, kInjectMessageSize, &value, &size));
+    EXPECT_EQ(value, 64U);
+    check(fi_getopt(&node.ep()->fid, FI_OPT_ENDPOINT, kInjectMessageSize + 1, &value, &size));
+    EXPECT_EQ(value, 1024U);
 }
 
 } // namespace

@@ -1,6 +1,8 @@
 // Completion queues, event queues and address vectors as objects of their own.
 #include "cases/common.h"
 
+#include <poll.h>
+
 namespace ibx::test {
 namespace {
 
@@ -312,6 +314,88 @@ TEST(AddressVector, RemovingAPeerFreesIt) {
     check(fi_av_remove(pair.a.av.get(), &pair.to_b, 1, 0));
     wait_until("the peer is freed", [&] { return pair.a.statistic("peers") == 0; });
     expect_quiet(pair.b);
+}
+
+TEST(AddressVector, ItsEventsOutliveIt) {
+    const Domain domain(first_info(hints_for({}).get()));
+    Owned<fid_eq> eq;
+    fi_eq_attr eq_attributes{};
+    check(fi_eq_open(domain.fabric.get(), &eq_attributes, out(eq), nullptr));
+    Owned<fid_av> av;
+    fi_av_attr attributes{.flags = FI_EVENT};
+    check(fi_av_open(domain.domain.get(), &attributes, out(av), &attributes));
+    check(fi_av_bind(av.get(), &eq->fid, 0));
+    const Address nonsense;
+    check(fi_av_insert(av.get(), &nonsense.storage, 1, nullptr, 0, nullptr));
+    av.reset();
+
+    fi_eq_err_entry error{.context = &error};
+    ASSERT_GT(fi_eq_readerr(eq.get(), &error, 0), 0);
+    EXPECT_EQ(error.context, nullptr);
+    uint32_t type = 0;
+    fi_eq_entry entry{};
+    ASSERT_GT(fi_eq_read(eq.get(), &type, &entry, sizeof entry, 0), 0);
+    EXPECT_EQ(type, FI_AV_COMPLETE);
+}
+
+TEST(AddressVector, NoPartOfATextAddressIsDropped) {
+    const Node node;
+    const auto inserts = [&](const char* text, const char* service = nullptr) {
+        return fi_av_insertsvc(node.av.get(), text, service, nullptr, 0, nullptr) == 1;
+    };
+    EXPECT_TRUE(inserts("fi_sockaddr_in://127.0.0.1:7"));
+    EXPECT_TRUE(inserts("fi_sockaddr://127.0.0.1:8"));
+    EXPECT_FALSE(inserts("fi_sockaddr_in://127.0.0.1:9", "10"));
+    EXPECT_FALSE(inserts("fi_sockaddr_in6://127.0.0.1:9"));
+    EXPECT_FALSE(inserts("fi_sockaddr_ib://127.0.0.1:9"));
+    EXPECT_FALSE(inserts("fi_sockaddr_in://127.0.0.1:9?qos=3"));
+}
+
+TEST(CompletionQueue, GivesItsDescriptorAsAListOnRequest) {
+    Pair pair({.wait = FI_WAIT_POLLFD});
+    fid* queue = &pair.b.cq->fid;
+    fi_wait_obj kind = FI_WAIT_NONE;
+    check(fi_control(queue, FI_GETWAITOBJ, &kind));
+    EXPECT_EQ(kind, FI_WAIT_POLLFD);
+    pollfd descriptor{};
+    fi_wait_pollfd list{.fd = &descriptor};
+    EXPECT_EQ(fi_control(queue, FI_GETWAIT, &list), -FI_ETOOSMALL);
+    ASSERT_EQ(list.nfds, 1U);
+    check(fi_control(queue, FI_GETWAIT, &list));
+
+    pair.warm_up();
+    Operation received = pair.b.receive({}, 1);
+    post([&] { return fi_trywait(pair.b.domain->fabric.get(), &queue, 1); });
+    pair.b.pause();
+    pair.a.inject(pair.to_b, {}, 1);
+    EXPECT_EQ(poll(&descriptor, 1, kPatienceMs), 1);
+    pair.b.finish(received);
+}
+
+TEST(PollSet, NamesEveryMemberThatHasNews) {
+    Node node({.wait = FI_WAIT_FD, .counted = FI_RECV});
+    Owned<fid_poll> set;
+    fi_poll_attr attributes{};
+    check(fi_poll_open(node.domain->domain.get(), &attributes, out(set)));
+    fid* queue = &node.cq->fid;
+    fid* counter = &node.counter(FI_RECV)->fid;
+    for (fid* member : {queue, counter}) {
+        member->context = member;
+        check(fi_poll_add(set.get(), member, 0));
+    }
+    EXPECT_EQ(fi_poll_add(set.get(), queue, 0), -FI_EALREADY);
+    EXPECT_EQ(fi_poll_del(set.get(), queue, FI_MORE), -FI_EBADFLAGS);
+
+    // Neither fi_trywait nor a queue that stays unread may hide the counter.
+    check(fi_cancel(&node.ep()->fid, node.receive({}, 1)));
+    EXPECT_EQ(fi_trywait(node.domain->fabric.get(), &counter, 1), -FI_EAGAIN);
+    void* named[3] = {};
+    for (void*& context : named) EXPECT_EQ(fi_poll(set.get(), &context, 1), 1);
+    EXPECT_EQ(named[0], queue);
+    EXPECT_EQ(named[1], counter);
+    EXPECT_EQ(named[2], queue);
+    check(fi_poll_del(set.get(), queue, 0));
+    EXPECT_EQ(fi_poll(set.get(), named, 3), 0);
 }
 
 } // namespace

@@ -113,5 +113,25 @@ TEST(SharedContext, MisuseIsRefused) {
     EXPECT_EQ(fi_getinfo(kApiVersion, nullptr, nullptr, 0, hints.get(), out(info)), -FI_ENODATA);
 }
 
+TEST(SharedContext, NoAttributeIsIgnored) {
+    Rig rig;
+    fid_domain* domain = rig.domain->domain.get();
+    Owned<fid_ep> other;
+    fi_rx_attr multiple{.op_flags = FI_MULTI_RECV};
+    EXPECT_EQ(fi_srx_context(domain, &multiple, out(other), nullptr), -FI_ENOSYS);
+    fi_rx_attr scattered{.iov_limit = 9};
+    EXPECT_EQ(fi_srx_context(domain, &scattered, out(other), nullptr), -FI_EINVAL);
+    fi_rx_attr with_rma{.caps = FI_MSG | FI_RMA};
+    check(fi_srx_context(domain, &with_rma, out(other), nullptr));
+    size_t value = 0;
+    EXPECT_EQ(fi_setopt(&rig.context->fid, FI_OPT_ENDPOINT, FI_OPT_MIN_MULTI_RECV, &value, sizeof value),
+              -FI_ENOPROTOOPT);
+    const fi_msg empty{};
+    EXPECT_EQ(fi_recvmsg(rig.context.get(), &empty, FI_TAGGED), -FI_EBADFLAGS);
+
+    const Node unbound(rig.domain, {.enable = false});
+    EXPECT_EQ(fi_enable(unbound.ep()), -FI_EOPBADSTATE);
+}
+
 } // namespace
 } // namespace ibx::test

@@ -9,6 +9,7 @@ UPSTREAM_LISTS = {"unit": 1, "functional": 2, "short": 2, "threaded": 2, "multin
 
 # Programs and options that those lists leave out. A build that lacks the program does without.
 MORE_TESTS = {
+    "fi_getinfo_test -e msg -s SERVER_ADDR GOOD_ADDR": 1,
     "fi_loopback": 1,
     "fi_mr_cache_evict": 1,
     "fi_unmap_mem -e msg": 2,

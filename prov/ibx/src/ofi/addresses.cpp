@@ -16,8 +16,17 @@ constexpr uint32_t kSockaddrIp = 17; // FI_SOCKADDR_IP, which only later headers
 
 // Splits "fi_sockaddr_in6://[::1]:7" into its host and port.
 std::vector<Address> resolve_string(std::string_view text, sa_family_t family) {
-    text.remove_prefix(text.find("://") + 3);
-    text = text.substr(0, text.find_first_of("/?"));
+    const std::string_view format = text.substr(0, text.find("://"));
+    text.remove_prefix(format.size() + 3);
+    if (format == "fi_sockaddr_in" && family != AF_INET6) {
+        family = AF_INET;
+    } else if (format == "fi_sockaddr_in6" && family != AF_INET) {
+        family = AF_INET6;
+    } else if (format != "fi_sockaddr" && format != "fi_sockaddr_ip") {
+        return {};
+    }
+    if (text.ends_with('/')) text.remove_suffix(1);
+    if (text.find_first_of("/?") != text.npos) return {}; // ibx knows no further field or key
     const bool bracketed = text.starts_with('[');
     const size_t host_end = std::min(text.find(bracketed ? ']' : ':'), text.size());
     const std::string host(text.substr(bracketed, host_end - bracketed));
@@ -38,7 +47,7 @@ std::optional<sa_family_t> family_of_format(uint32_t format) {
 
 std::vector<Address> resolve(const char* node, const char* service, sa_family_t family, bool numeric) {
     if (node && std::string_view(node).starts_with("fi_sockaddr") && std::strstr(node, "://")) {
-        return resolve_string(node, family);
+        return service ? std::vector<Address>() : resolve_string(node, family);
     }
     if (service && std::strtoul(service, nullptr, 10) > UINT16_MAX) return {}; // getaddrinfo would wrap it
     const addrinfo wanted{.ai_flags = AI_PASSIVE | (numeric ? AI_NUMERICHOST : 0),
@@ -68,6 +77,13 @@ Address source_address(const fi_info& info, const Port& port) {
                              : default_address(port, family_of_format(info.addr_format).value_or(AF_UNSPEC));
     if (!address) fail(FI_EINVAL, "the fi_info has no usable source address; use one from fi_getinfo");
     return *address;
+}
+
+Address check_source(const Port& port, const Address& address, const Settings& settings) {
+    const FdSet unwatched;
+    const auto bind = [&](const Address& to) { return Listeners(port, to, settings, unwatched).address(); };
+    // Only listeners at a given port wait, as they close, until it is free again.
+    return bind(address.port() == 0 ? bind(address) : address);
 }
 
 int copy_name_out(const Address& address, void* to, size_t* size) {

@@ -13,13 +13,16 @@ namespace ibx::ofi {
 std::optional<sa_family_t> family_of_format(uint32_t format);
 
 // The addresses of a host name, a number, or a string such as fi_sockaddr_in://192.0.2.1:7; IPv4 first.
-// With no node, the wildcard. Empty if there are none.
+// With no node, the wildcard. Empty if there are none, or if such a string comes with a service.
 std::vector<Address> resolve(const char* node, const char* service, sa_family_t family, bool numeric = false);
 
 std::string address_string(const Address& address); // "fi_sockaddr_in://192.0.2.1:7"
 
 // The info's source address, or else the port's.
 Address source_address(const fi_info& info, const Port& port);
+
+// Throws Failure unless an endpoint could have this address now. Gives it with a port, and holds nothing.
+Address check_source(const Port& port, const Address& address, const Settings& settings);
 
 // As copy_out(), with the address's token.
 int copy_name_out(const Address& address, void* to, size_t* size);

@@ -7,29 +7,30 @@
 // Checking the arguments of data transfer calls.
 namespace ibx::ofi {
 
+// What each kind of call takes. That includes the flags which only say what kind of call it is.
 constexpr uint64_t kTransmitFlags = kTransmitOpFlags | FI_REMOTE_CQ_DATA | FI_MORE | FI_FENCE;
-
-// Applications pass these freely, in places where they mean nothing.
-constexpr uint64_t kHarmlessFlags = kTransmitFlags | FI_MSG | FI_TAGGED | FI_RMA | FI_ATOMIC | FI_SEND |
-                                    FI_RECV | FI_READ | FI_WRITE | FI_REMOTE_READ | FI_REMOTE_WRITE;
+constexpr uint64_t kWriteFlags = kTransmitFlags | FI_WRITE | FI_REMOTE_WRITE;
+constexpr uint64_t kReadFlags = (kTransmitFlags & ~FI_REMOTE_CQ_DATA) | FI_READ | FI_REMOTE_READ;
+// A receive always reports CQ data. MPICH passes the flag all the same.
+constexpr uint64_t kReceiveFlags = FI_RECV | FI_COMPLETION | kAllLevels | FI_MORE | FI_REMOTE_CQ_DATA;
 
 static_assert(kInjectSize == 1024 && kMaxIov == 8, "the complaints below name these limits");
 
 // The flags of a call that names its own, with those that the endpoint adds.
-inline uint64_t transmit_flags(const Ep& ep, uint64_t flags) {
-    require_flags(flags, kHarmlessFlags);
+inline uint64_t transmit_flags(const Ep& ep, uint64_t flags, uint64_t allowed) {
+    require_flags(flags, allowed);
     return (flags & kTransmitFlags) | ep.transmit.forced;
 }
 
 // For RMA and atomics, a call that names no level of completion has the endpoint's.
-inline uint64_t memory_flags(const Ep& ep, uint64_t flags) {
-    const uint64_t level = flags & (kCompletionLevels | FI_INJECT_COMPLETE) ? flags : ep.transmit.op_flags;
-    return transmit_flags(ep, flags) | (level & kCompletionLevels) |
+inline uint64_t memory_flags(const Ep& ep, uint64_t flags, uint64_t allowed) {
+    const uint64_t level = flags & kAllLevels ? flags : ep.transmit.op_flags;
+    return transmit_flags(ep, flags, allowed) | (level & kCompletionLevels) |
            (level & FI_MATCH_COMPLETE ? FI_DELIVERY_COMPLETE : 0);
 }
 
 inline uint64_t memory_inject_flags(const Ep& ep) {
-    return FI_INJECT | (ep.transmit.op_flags & kCompletionLevels);
+    return FI_INJECT | (ep.transmit.defaults & kCompletionLevels);
 }
 
 inline void check_memory(const void* start, size_t size) {

@@ -83,9 +83,12 @@ ssize_t post_described(fid_ep* handle, AtomicForm form, const fi_msg_atomic* cal
     Ep& ep = Ep::from(handle);
     return caught([&] {
         require(call, "the call's description is null");
+        require(!(flags & FI_TAGGED), "atomics cannot target tagged receive buffers; see fi_query_atomic",
+                FI_EOPNOTSUPP);
+        const uint64_t allowed = FI_ATOMIC | kWriteFlags | (form == AtomicForm::plain ? 0 : kReadFlags);
         return post(ep,
                     {form,
-                     memory_flags(ep, flags),
+                     memory_flags(ep, flags, allowed),
                      call->addr,
                      call->datatype,
                      call->op,

@@ -2,6 +2,7 @@
 
 #include "ofi/auth_keys.h"
 #include "ofi/error_data.h"
+#include "ofi/later_fields.h"
 #include "support/failure.h"
 
 namespace ibx::ofi {
@@ -32,6 +33,7 @@ constexpr int kModeBits = FI_MR_VIRT_ADDR | FI_MR_ALLOCATED | FI_MR_PROV_KEY;
 constexpr uint64_t kStrictOrder = 0x1ff;            // FI_ORDER_STRICT, which later headers deprecate
 constexpr uint32_t kProtocol = 1U << 31 | 0x696278; // provider-specific: "ibx"
 constexpr size_t kManyObjects = 65536;
+constexpr unsigned kUnifiedProgress = 3; // FI_PROGRESS_CONTROL_UNIFIED, which only later headers have
 
 void demand(bool met, const char* hint) {
     if (!met) fail(FI_ENODATA, "cannot meet the hint ", hint);
@@ -51,6 +53,22 @@ size_t limit(size_t asked, size_t offered, const char* hint) {
 size_t queue_size(size_t asked, const char* hint) {
     limit(asked, kMaxQueueSize, hint);
     return asked ? asked : kDefaultQueueSize;
+}
+
+// Order holds at any size, which SIZE_MAX asks for.
+size_t ordered_size(size_t asked, const char* hint) {
+    return asked == SIZE_MAX ? asked : limit(asked, kMaxMessageSize, hint);
+}
+
+// All traffic goes in one class. That serves the labels which describe the traffic, and not those which rank
+// it against other traffic.
+uint32_t traffic_class(uint32_t asked, const Settings& settings) {
+    const bool is_own_dscp =
+        settings.type_of_service && asked == fi_tc_dscp_set(*settings.type_of_service >> 2);
+    demand(asked == FI_TC_UNSPEC || asked == FI_TC_BEST_EFFORT || asked == FI_TC_LOW_LATENCY ||
+               asked == FI_TC_BULK_DATA || is_own_dscp,
+           "tclass; for a DSCP, set FI_IBX_TOS to four times its value");
+    return asked;
 }
 
 // An application's struct may be shorter than ours, so it is referred to and never copied.
@@ -74,7 +92,10 @@ int choose_mr_mode(uint32_t version, const fi_info* hints, const Settings& setti
 
 uint64_t choose_caps(const fi_info& hints, fi_ep_type type, bool provider_keys, const Settings& settings) {
     uint64_t offered = kTransmitCaps | kReceiveCaps | kDomainCaps;
-    if (type == FI_EP_MSG) offered &= ~kAddressedCaps;
+    const uint64_t of_contexts = or_blank(hints.tx_attr).caps | or_blank(hints.rx_attr).caps;
+    // With one peer and no address vector, two of these hold trivially. Programs copy them from FI_EP_RDM.
+    if (type == FI_EP_MSG)
+        offered &= ~kAddressedCaps | ((hints.caps | of_contexts) & (FI_DIRECTED_RECV | FI_SOURCE));
     if (or_blank(hints.ep_attr).rx_ctx_cnt == FI_SHARED_CONTEXT) offered &= ~kUnsharedCaps;
     if (!provider_keys && !settings.application_keys)
         offered &= ~(kMemoryCaps | kMemoryDirections | FI_RMA_EVENT);
@@ -84,8 +105,7 @@ uint64_t choose_caps(const fi_info& hints, fi_ep_type type, bool provider_keys, 
     if (may_join) offered |= hints.caps & FI_COLLECTIVE;
 
     uint64_t caps = subset(hints.caps, offered, "caps");
-    const uint64_t of_contexts =
-        subset(or_blank(hints.tx_attr).caps | or_blank(hints.rx_attr).caps, offered, "caps");
+    subset(of_contexts, offered, "caps");
     // Counting remote writes takes the target's CPU, so it would cost provider keys their point.
     if (caps == 0) caps = offered & ~(provider_keys ? FI_RMA_EVENT : 0) & ~FI_SOURCE_ERR;
     demand(!((caps | of_contexts) & FI_SOURCE_ERR) || ((caps | of_contexts) & FI_SOURCE),
@@ -96,7 +116,7 @@ uint64_t choose_caps(const fi_info& hints, fi_ep_type type, bool provider_keys, 
     return caps | (caps & FI_MSG ? offered & FI_MULTI_RECV : 0);
 }
 
-void fill_contexts(fi_info& info, const fi_tx_attr& tx, const fi_rx_attr& rx) {
+void fill_contexts(fi_info& info, const fi_tx_attr& tx, const fi_rx_attr& rx, const Settings& settings) {
     const uint64_t orders =
         kBasicOrders |
         subset(tx.msg_order | rx.msg_order, kBasicOrders | kOrdersAfterRma | kOrdersAfterSends, "msg_order");
@@ -105,18 +125,20 @@ void fill_contexts(fi_info& info, const fi_tx_attr& tx, const fi_rx_attr& rx) {
     // Only on request, since a large send that nobody receives would then hold back all later reports.
     info.tx_attr->comp_order = tx.comp_order ? completion_orders : 0;
     info.rx_attr->comp_order = completion_orders;
-    subset(tx.op_flags | rx.op_flags, kTransmitOpFlags | kReceiveOpFlags, "op_flags");
+    const bool shares_receives = info.ep_attr->rx_ctx_cnt == FI_SHARED_CONTEXT;
 
     info.tx_attr->caps = info.caps & (kTransmitCaps | FI_COLLECTIVE);
-    info.tx_attr->op_flags = tx.op_flags;
+    info.tx_attr->op_flags = subset(tx.op_flags, kTransmitOpFlags, "tx_attr->op_flags");
     info.tx_attr->msg_order = orders;
     info.tx_attr->inject_size = limit(tx.inject_size, kInjectSize, "inject_size");
     info.tx_attr->size = queue_size(tx.size, "tx_attr->size");
     info.tx_attr->iov_limit = limit(tx.iov_limit, kMaxIov, "iov_limit");
     info.tx_attr->rma_iov_limit = limit(tx.rma_iov_limit, kMaxIov, "rma_iov_limit");
+    info.tx_attr->tclass = traffic_class(tx.tclass, settings);
 
     info.rx_attr->caps = info.caps & (kReceiveCaps | FI_COLLECTIVE);
-    info.rx_attr->op_flags = rx.op_flags;
+    info.rx_attr->op_flags =
+        subset(rx.op_flags, kReceiveOpFlags & ~(shares_receives ? FI_MULTI_RECV : 0), "rx_attr->op_flags");
     info.rx_attr->msg_order = orders;
     info.rx_attr->size = rx.size ? rx.size : kMaxQueueSize; // receives are never refused
     info.rx_attr->iov_limit = limit(rx.iov_limit, kMaxIov, "iov_limit");
@@ -131,9 +153,9 @@ void fill_endpoint(fi_ep_attr& endpoint, const fi_ep_attr& hints, fi_ep_type typ
     endpoint.protocol = kProtocol;
     endpoint.protocol_version = limit(hints.protocol_version, wire::kVersion, "protocol_version");
     endpoint.max_msg_size = limit(hints.max_msg_size, kMaxMessageSize, "max_msg_size");
-    endpoint.max_order_raw_size = limit(hints.max_order_raw_size, kMaxMessageSize, "max_order_raw_size");
-    endpoint.max_order_war_size = limit(hints.max_order_war_size, kMaxMessageSize, "max_order_war_size");
-    endpoint.max_order_waw_size = limit(hints.max_order_waw_size, kMaxMessageSize, "max_order_waw_size");
+    endpoint.max_order_raw_size = ordered_size(hints.max_order_raw_size, "max_order_raw_size");
+    endpoint.max_order_war_size = ordered_size(hints.max_order_war_size, "max_order_war_size");
+    endpoint.max_order_waw_size = ordered_size(hints.max_order_waw_size, "max_order_waw_size");
     endpoint.mem_tag_format =
         hints.mem_tag_format ? hints.mem_tag_format : 0xaaaa'aaaa'aaaa'aaaa; // any 64 bits
     endpoint.tx_ctx_cnt = limit(hints.tx_ctx_cnt, 1, "ep_attr->tx_ctx_cnt");
@@ -142,9 +164,12 @@ void fill_endpoint(fi_ep_attr& endpoint, const fi_ep_attr& hints, fi_ep_type typ
                               : limit(hints.rx_ctx_cnt, 1, "ep_attr->rx_ctx_cnt");
 }
 
-void fill_domain(fi_domain_attr& domain, const fi_domain_attr& hints) {
+void fill_domain(fi_domain_attr& domain, const fi_domain_attr& hints, const Settings& settings) {
     demand(hints.threading <= FI_THREAD_ENDPOINT, "threading");
-    demand(hints.data_progress <= FI_PROGRESS_MANUAL, "data_progress");
+    demand(static_cast<unsigned>(hints.data_progress) <= kUnifiedProgress, "data_progress");
+    demand(static_cast<unsigned>(hints.control_progress) <= kUnifiedProgress, "control_progress");
+    demand(hints.resource_mgmt <= FI_RM_ENABLED, "resource_mgmt");
+    demand(hints.av_type <= FI_AV_TABLE, "av_type");
     subset(hints.caps, kDomainCaps, "domain_attr->caps");
     domain.threading = hints.threading ? hints.threading : FI_THREAD_SAFE;
     domain.control_progress = hints.control_progress ? hints.control_progress : FI_PROGRESS_AUTO;
@@ -154,16 +179,32 @@ void fill_domain(fi_domain_attr& domain, const fi_domain_attr& hints) {
     domain.caps = kDomainCaps;
     domain.mr_key_size = limit(hints.mr_key_size, sizeof(uint64_t), "mr_key_size");
     domain.cq_data_size = limit(hints.cq_data_size, sizeof(uint64_t), "cq_data_size");
-    domain.cq_cnt = domain.cntr_cnt = domain.ep_cnt = domain.tx_ctx_cnt = domain.rx_ctx_cnt = kManyObjects;
+    domain.cq_cnt = limit(hints.cq_cnt, kManyObjects, "cq_cnt");
+    domain.cntr_cnt = limit(hints.cntr_cnt, kManyObjects, "cntr_cnt");
+    domain.ep_cnt = limit(hints.ep_cnt, kManyObjects, "ep_cnt");
+    domain.tx_ctx_cnt = limit(hints.tx_ctx_cnt, kManyObjects, "domain_attr->tx_ctx_cnt");
+    domain.rx_ctx_cnt = limit(hints.rx_ctx_cnt, kManyObjects, "domain_attr->rx_ctx_cnt");
     domain.max_ep_tx_ctx = limit(hints.max_ep_tx_ctx, 1, "max_ep_tx_ctx");
     domain.max_ep_rx_ctx = limit(hints.max_ep_rx_ctx, 1, "max_ep_rx_ctx");
     domain.max_ep_stx_ctx = limit(hints.max_ep_stx_ctx, 0, "max_ep_stx_ctx");
     domain.max_ep_srx_ctx = limit(hints.max_ep_srx_ctx, kManyObjects, "max_ep_srx_ctx");
     domain.mr_iov_limit = limit(hints.mr_iov_limit, 1, "mr_iov_limit");
     domain.mr_cnt = limit(hints.mr_cnt, Regions::kMostRegions, "mr_cnt");
-    domain.max_err_data = kMaxErrorData;
+    domain.max_err_data = limit(hints.max_err_data, kMaxErrorData, "max_err_data");
+    domain.tclass = traffic_class(hints.tclass, settings);
     limit(hints.auth_key_size, kMaxAuthKeySize, "auth_key_size");
     copy_auth_key(domain.auth_key, domain.auth_key_size, hints.auth_key, hints.auth_key_size);
+}
+
+// The library allocates an fi_info, so it has no field that the library does not know.
+bool info_has_fields_of(uint32_t version, uint32_t in_use) {
+    return std::min(in_use, fi_version()) >= version;
+}
+
+// Counters have the full range, so any hint about that is met.
+void check_later_hints(uint32_t version, const DomainAttrTail& hints) {
+    if (info_has_fields_of(FI_VERSION(1, 20), version)) limit(hints.max_ep_auth_key, 1, "max_ep_auth_key");
+    if (info_has_fields_of(FI_VERSION(2, 0), version)) limit(hints.max_group_id, 0, "max_group_id");
 }
 
 } // namespace
@@ -178,20 +219,48 @@ InfoHandle negotiate(uint32_t version, const fi_info* hints, fi_ep_type type, co
     const fi_info& asked = or_blank(hints);
     InfoHandle info(checked(fi_allocinfo(), "allocating an fi_info"));
     fill_endpoint(*info->ep_attr, or_blank(asked.ep_attr), type);
-    fill_domain(*info->domain_attr, or_blank(asked.domain_attr));
+    fill_domain(*info->domain_attr, or_blank(asked.domain_attr), settings);
+    if (asked.domain_attr) check_later_hints(version, tail_of(*asked.domain_attr));
+    limit(or_blank(asked.fabric_attr).prov_version, FI_VERSION(IBX_MAJOR_VERSION, IBX_MINOR_VERSION),
+          "prov_version");
     if (!hints) info->domain_attr->data_progress = FI_PROGRESS_AUTO;
     info->domain_attr->mr_mode = choose_mr_mode(version, hints, settings);
     info->caps = choose_caps(asked, type, key_mode(*info).provider_keys, settings);
-    fill_contexts(*info, or_blank(asked.tx_attr), or_blank(asked.rx_attr));
+    fill_contexts(*info, or_blank(asked.tx_attr), or_blank(asked.rx_attr), settings);
     return info;
+}
+
+void require_granted(uint32_t version, const fi_info& info, const Settings& settings) try {
+    negotiate(version, &info, or_blank(info.ep_attr).type == FI_EP_MSG ? FI_EP_MSG : FI_EP_RDM, settings);
+} catch (const Failure& failure) {
+    if (failure.code() != FI_ENODATA) throw;
+    fail(FI_EINVAL, "the attributes ask for more than fi_getinfo grants: ", failure.what());
+}
+
+void require_granted(const fi_rx_attr& of_shared_context) {
+    fi_rx_attr receives = of_shared_context;
+    // Its members may be of either type, and only FI_EP_MSG has an order of completions.
+    fi_ep_attr members{.type = receives.comp_order ? FI_EP_MSG : FI_EP_RDM, .rx_ctx_cnt = FI_SHARED_CONTEXT};
+    require_granted(0, {.rx_attr = &receives, .ep_attr = &members}, {.application_keys = true});
+}
+
+InfoHandle copy_answer(uint32_t version, const fi_info& info) {
+    InfoHandle copy(checked(fi_dupinfo(&info), "copying an fi_info"));
+    DomainAttrTail& later = tail_of(*copy->domain_attr);
+    if (info_has_fields_of(FI_VERSION(1, 20), version)) later.max_ep_auth_key = 1;
+    if (info_has_fields_of(FI_VERSION(2, 5), version))
+        later.max_cntr_value = later.max_err_cntr_value = UINT64_MAX;
+    return copy;
 }
 
 KeyMode key_mode(const fi_info& info) {
     const int mode = info.domain_attr->mr_mode & kBasicMode ? kModeBits : info.domain_attr->mr_mode;
+    // Without FI_MR_ALLOCATED, other pages may come to lie under a region, and an adapter would not follow.
     KeyMode keys{.provider_keys = (mode & FI_MR_PROV_KEY) != 0,
                  .virtual_addresses = (mode & FI_MR_VIRT_ADDR) != 0,
-                 .pinned = (mode & (FI_MR_ALLOCATED | FI_MR_PROV_KEY)) != 0};
-    keys.one_sided = keys.provider_keys && keys.virtual_addresses && !(info.caps & FI_RMA_EVENT);
+                 .pinned = (mode & FI_MR_ALLOCATED) != 0};
+    keys.one_sided =
+        keys.provider_keys && keys.virtual_addresses && keys.pinned && !(info.caps & FI_RMA_EVENT);
     return keys;
 }
 

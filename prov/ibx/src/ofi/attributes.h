@@ -6,14 +6,23 @@
 // What ibx offers, narrowed by the application's hints.
 namespace ibx::ofi {
 
-constexpr uint64_t kTransmitOpFlags = FI_COMPLETION | FI_INJECT | FI_INJECT_COMPLETE | FI_TRANSMIT_COMPLETE |
-                                      FI_DELIVERY_COMPLETE | FI_MATCH_COMPLETE;
-constexpr uint64_t kReceiveOpFlags = FI_COMPLETION | FI_MULTI_RECV;
+// A receive completes when its data is in place, which meets all of these.
+constexpr uint64_t kAllLevels =
+    FI_INJECT_COMPLETE | FI_TRANSMIT_COMPLETE | FI_DELIVERY_COMPLETE | FI_MATCH_COMPLETE;
+constexpr uint64_t kTransmitOpFlags = FI_COMPLETION | FI_INJECT | kAllLevels;
+constexpr uint64_t kReceiveOpFlags = FI_COMPLETION | FI_MULTI_RECV | kAllLevels;
 // What a shared receive context does not offer.
 constexpr uint64_t kUnsharedCaps = FI_TAGGED | FI_DIRECTED_RECV | FI_MULTI_RECV;
 
 // All of an fi_info but its names and addresses. Throws FI_ENODATA, naming the hint that cannot be met.
 InfoHandle negotiate(uint32_t version, const fi_info* hints, fi_ep_type type, const Settings& settings);
+
+// For an fi_info that opens an object, which the application may have changed. Throws FI_EINVAL.
+void require_granted(uint32_t version, const fi_info& info, const Settings& settings);
+void require_granted(const fi_rx_attr& of_shared_context);
+
+// A copy of an answer. The fi_dupinfo of 1.17, which ibx calls, leaves out the fields of later versions.
+InfoHandle copy_answer(uint32_t version, const fi_info& info);
 
 // Adds the directions that the primary capabilities imply when none is named.
 uint64_t with_implied_directions(uint64_t caps);

@@ -1,5 +1,6 @@
 #include "ofi/av.h"
 
+#include <climits>
 #include <cstdio>
 
 #include "ofi/addresses.h"
@@ -26,6 +27,7 @@ fi_addr_t insert_one(Av& av, const MaybeAddress& address) {
 int insert_all(Av& av, size_t count, auto candidate, fi_addr_t* indices, uint64_t flags, void* context) {
     return controlled(av.domain->engine.lock, [&] {
         require_flags(flags, FI_MORE | FI_SYNC_ERR);
+        require(count <= INT_MAX, "one call inserts at most 2147483647 addresses");
         require(!av.reports_by_event || av.eq, "an address vector with FI_EVENT needs an event queue",
                 FI_ENOEQ);
         require(!(flags & FI_SYNC_ERR) || (context && !av.reports_by_event),
@@ -92,7 +94,7 @@ MaybeAddress later_host(const Av& av, const char* node, const char* service, siz
 
 int insert_range(fid_av* handle, const char* node, size_t nodes, const char* service, size_t services,
                  fi_addr_t* indices, uint64_t flags, void* context) {
-    if (!node) return -FI_EINVAL;
+    if (!node || (services > 0 && nodes > SIZE_MAX / services)) return -FI_EINVAL;
     Av& av = Av::from(handle);
     MaybeAddress host;
     const auto candidate = [&](size_t i) -> MaybeAddress {
@@ -175,10 +177,6 @@ Av::Av(Domain& owner, fi_av_attr& attributes, void* context)
     require_flags(attributes.flags, FI_COMPLETION | FI_SYMMETRIC); // FI_COMPLETION is FI_EVENT
     if (attributes.type == FI_AV_UNSPEC) attributes.type = FI_AV_TABLE;
     ops = &av_ops;
-}
-
-Av::~Av() {
-    if (eq) eq->events.forget(&fid);
 }
 
 int open_av(fid_domain* domain, fi_av_attr* attributes, fid_av** result, void* context) noexcept {

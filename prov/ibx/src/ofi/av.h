@@ -6,7 +6,6 @@ namespace ibx::ofi {
 
 struct Av : Object<Av, fid_av> {
     Av(Domain& owner, fi_av_attr& attributes, void* context);
-    ~Av();
 
     const Use<Domain> domain;
     const bool reports_by_event;

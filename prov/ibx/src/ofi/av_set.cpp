@@ -5,16 +5,15 @@
 namespace ibx::ofi {
 namespace {
 
-bool contains(const AvSet& set, fi_addr_t address) {
-    return std::find(set.members.begin(), set.members.end(), address) != set.members.end();
-}
+// Those of the collectives that ibx has.
+constexpr uint64_t kCollectiveSets =
+    FI_BARRIER_SET | FI_BROADCAST_SET | FI_ALLREDUCE_SET | FI_ALLGATHER_SET | FI_SCATTER_SET;
 
 int combine(fid_av_set* handle, const fid_av_set* other_handle, auto change) {
     AvSet& set = AvSet::from(handle);
     return controlled(set.av->domain->engine.lock, [&] {
         const auto* other = static_cast<const AvSet*>(other_handle);
-        require(other && other != &set && &*other->av == &*set.av,
-                "that takes two sets of one address vector");
+        require(other && &*other->av == &*set.av, "that takes two sets of one address vector");
         change(set, *other);
         return 0;
     });
@@ -22,33 +21,36 @@ int combine(fid_av_set* handle, const fid_av_set* other_handle, auto change) {
 
 int unite(fid_av_set* handle, const fid_av_set* other_handle) {
     return combine(handle, other_handle, [](AvSet& set, const AvSet& other) {
-        for (const fi_addr_t address : other.members) {
-            if (!contains(set, address)) set.members.push_back(address);
+        for (const fi_addr_t address : other.members()) set.append(address);
+    });
+}
+
+int intersect(fid_av_set* handle, const fid_av_set* other_handle) {
+    return combine(handle, other_handle, [](AvSet& set, const AvSet& other) {
+        for (auto next = set.members().begin(); next != set.members().end();) {
+            if (const fi_addr_t address = *next++; !other.contains(address)) set.remove(address);
         }
     });
 }
 
-template <bool in_other>
-int remove_those(fid_av_set* handle, const fid_av_set* other_handle) {
+int subtract(fid_av_set* handle, const fid_av_set* other_handle) {
     return combine(handle, other_handle, [](AvSet& set, const AvSet& other) {
-        std::erase_if(set.members, [&](fi_addr_t address) { return contains(other, address) == in_other; });
+        for (auto next = other.members().begin(); next != other.members().end();) set.remove(*next++);
     });
 }
 
 int insert(fid_av_set* handle, fi_addr_t address) {
     AvSet& set = AvSet::from(handle);
     return controlled(set.av->domain->engine.lock, [&] {
-        require(set.av->table.at(address) && !contains(set, address),
+        require(set.av->table.at(address) && set.append(address),
                 "the address is in the set already, or not in its vector");
-        set.members.push_back(address);
         return 0;
     });
 }
 
 int remove(fid_av_set* handle, fi_addr_t address) {
     AvSet& set = AvSet::from(handle);
-    return controlled(set.av->domain->engine.lock,
-                      [&] { return std::erase(set.members, address) > 0 ? 0 : -FI_EINVAL; });
+    return controlled(set.av->domain->engine.lock, [&] { return set.remove(address) ? 0 : -FI_EINVAL; });
 }
 
 // A join needs only the set, so this address is never looked at again.
@@ -59,25 +61,44 @@ int get_address(fid_av_set* handle, fi_addr_t* address) {
 }
 
 fi_ops set_fid_ops = fid_ops(AvSet::close);
-fi_ops_av_set set_ops{
-    sizeof(fi_ops_av_set), unite, remove_those<false>, remove_those<true>, insert, remove, get_address};
+fi_ops_av_set set_ops{sizeof(fi_ops_av_set), unite, intersect, subtract, insert, remove, get_address};
 
 } // namespace
 
 AvSet::AvSet(Av& owner, const fi_av_set_attr& attributes, void* context)
     : Object(FI_CLASS_AV_SET, set_fid_ops, context), av(owner) {
     require(attributes.comm_key_size == 0, "communication keys are not supported", FI_ENOSYS);
-    require(!(attributes.flags & FI_UNIVERSE), "FI_UNIVERSE is not supported; give a range", FI_EBADFLAGS);
+    require_flags(attributes.flags, FI_UNIVERSE | kCollectiveSets);
     ops = &set_ops;
-    if (attributes.start_addr == FI_ADDR_NOTAVAIL) return;
 
     const BiasedLock::Visitor held(owner.domain->engine.lock);
-    require(attributes.stride > 0 && owner.table.at(attributes.end_addr),
-            "the range needs a stride, and an end in the vector");
-    for (fi_addr_t address = attributes.start_addr; address <= attributes.end_addr;
-         address += std::min(attributes.stride, attributes.end_addr + 1)) {
-        if (owner.table.at(address)) members.push_back(address);
+    const auto append_range = [&](fi_addr_t first, fi_addr_t last, uint64_t stride) {
+        const fi_addr_t end = owner.table.end();
+        for (fi_addr_t address = first; address <= last && address < end; address += std::min(stride, end)) {
+            if (owner.table.at(address)) append(address);
+        }
+    };
+    if (attributes.flags & FI_UNIVERSE) {
+        append_range(0, owner.table.end(), 1);
+    } else if (attributes.start_addr != FI_ADDR_NOTAVAIL || attributes.end_addr != FI_ADDR_NOTAVAIL) {
+        require(attributes.start_addr != FI_ADDR_NOTAVAIL && attributes.end_addr != FI_ADDR_NOTAVAIL &&
+                    attributes.stride > 0,
+                "a range needs a start, an end and a stride; for an empty set, make both FI_ADDR_NOTAVAIL");
+        append_range(attributes.start_addr, attributes.end_addr, attributes.stride);
     }
+}
+
+bool AvSet::append(fi_addr_t address) {
+    std::list<fi_addr_t> node{address};
+    if (!places_.emplace(address, node.begin()).second) return false;
+    members_.splice(members_.end(), node);
+    return true;
+}
+
+bool AvSet::remove(fi_addr_t address) {
+    const auto place = places_.extract(address);
+    if (place) members_.erase(place.mapped());
+    return bool(place);
 }
 
 int open_av_set(fid_av* av, fi_av_set_attr* attributes, fid_av_set** result, void* context) noexcept {

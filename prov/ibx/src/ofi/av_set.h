@@ -2,6 +2,8 @@
 
 #include <rdma/fi_collective.h>
 
+#include <list>
+
 #include "ofi/av.h"
 
 namespace ibx::ofi {
@@ -10,8 +12,18 @@ namespace ibx::ofi {
 struct AvSet : Object<AvSet, fid_av_set> {
     AvSet(Av& owner, const fi_av_set_attr& attributes, void* context);
 
+    const std::list<fi_addr_t>& members() const { return members_; }
+    bool contains(fi_addr_t address) const { return places_.contains(address); }
+
+    // Each says whether it changed the set.
+    bool append(fi_addr_t address);
+    bool remove(fi_addr_t address);
+
     const Use<Av> av;
-    std::vector<fi_addr_t> members;
+
+private:
+    std::list<fi_addr_t> members_;
+    std::unordered_map<fi_addr_t, std::list<fi_addr_t>::iterator> places_;
 };
 
 int open_av_set(fid_av* av, fi_av_set_attr* attributes, fid_av_set** result, void* context) noexcept;

@@ -14,7 +14,9 @@ struct Group : Object<Group, fid_mc> {
 
     void before_closing() {
         const BiasedLock::Visitor held(ep->engine.lock);
-        std::erase(ep->groups, this);
+        ep->groups.erase(this);
+        events_.reset();
+        ep->eq->events.forget(&fid);
     }
 
     Peer& peer(size_t rank) const { return ep->peer_at(members[rank]); }
@@ -29,11 +31,18 @@ struct Group : Object<Group, fid_mc> {
     std::vector<fi_addr_t> members;
     size_t own_rank = 0;
     uint64_t tag = 0;
+
+private:
+    std::shared_ptr<EventQueue*> events_; // a join that ends after the group has closed finds this gone
 };
 
 namespace {
 
 constexpr size_t kMostBytes = size_t{1} << 30; // of one member's share
+
+// Every part goes by rendezvous, which meets all levels.
+constexpr uint64_t kCollectiveFlags =
+    FI_COLLECTIVE | FI_SEND | FI_RECV | FI_COMPLETION | FI_MORE | kAllLevels;
 
 fi_ops group_fid_ops = fid_ops(Group::close);
 
@@ -63,10 +72,10 @@ ssize_t start(fid_ep* handle, fi_addr_t address, uint64_t flags, void* context,
               const std::function<LastStep(Collective&, const Group&)>& plan) {
     Ep& ep = Ep::from(handle);
     return locked(ep.engine.lock, [&] {
-        const auto group = std::find(ep.groups.begin(), ep.groups.end(), reinterpret_cast<Group*>(address));
+        const auto group = ep.groups.find(reinterpret_cast<Group*>(address));
         require(group != ep.groups.end(),
                 "that is not a group of this endpoint; use fi_mc_addr after fi_join_collective");
-        const bool reports = (transmit_flags(ep, flags) | ep.transmit.op_flags) & FI_COMPLETION;
+        const bool reports = transmit_flags(ep, flags, kCollectiveFlags) & FI_COMPLETION;
 
         const auto last_step = std::make_shared<LastStep>();
         const auto report = [&endpoint = *ep.core, last_step, reports, context](int error,
@@ -159,10 +168,11 @@ Group::Group(Ep& owner, const AvSet* set, void* context)
     require(owner.enabled, "call fi_enable first", FI_EOPBADSTATE);
     require(owner.caps & FI_COLLECTIVE, "the endpoint lacks FI_COLLECTIVE; ask for it in fi_getinfo",
             FI_EOPNOTSUPP);
-    require(bool(owner.eq), "bind an event queue before joining", FI_ENOEQ);
+    events_ = std::make_shared<EventQueue*>(&owner.event_queue());
     require(set && &*set->av == &*owner.av, "a group's set must be of the endpoint's address vector");
-    if (set->members.size() > kMostMembers) fail(FI_EINVAL, "a group has at most ", kMostMembers, " members");
-    members = set->members;
+    if (set->members().size() > kMostMembers)
+        fail(FI_EINVAL, "a group has at most ", kMostMembers, " members");
+    members.assign(set->members().begin(), set->members().end());
     own_rank = rank_of(owner.av->table.find(owner.core->name));
     for (size_t rank = 0; rank < members.size(); ++rank) {
         const Address& name = peer(rank).name;
@@ -173,28 +183,37 @@ Group::Group(Ep& owner, const AvSet* set, void* context)
     tag = (tag + owner.joins[tag]++) | uint64_t{1} << 63;
     fi_addr = reinterpret_cast<fi_addr_t>(this);
 
-    owner.groups.reserve(owner.groups.size() + 1);
-    const auto announce = [&events = owner.eq->events, entry = fi_eq_entry{&fid, context},
-                           subject = &owner.fid](int error, std::string_view reason) {
+    const auto announce = [if_open = std::weak_ptr(events_), entry = fi_eq_entry{&fid, context}](
+                              int error, std::string_view reason) {
+        const std::shared_ptr<EventQueue*> events = if_open.lock();
+        if (!events) return;
         guarded([&] {
             const auto bytes = std::as_bytes(std::span(&entry, error ? 0 : 1));
-            events.push({.type = FI_JOIN_COMPLETE,
-                         .subject = subject,
-                         .data = {bytes.begin(), bytes.end()},
-                         .error = error,
-                         .reason = std::string(reason),
-                         .context = entry.context});
+            (*events)->push({.type = FI_JOIN_COMPLETE,
+                             .subject = entry.fid,
+                             .data = {bytes.begin(), bytes.end()},
+                             .error = error,
+                             .reason = std::string(reason),
+                             .context = entry.context});
             return 0;
         });
     };
-    Collective::run(
-        *owner.core, tag,
-        [&](Collective& collective) { exchange_with_all(collective, *this, nullptr, nullptr, 0); }, announce);
-    owner.groups.push_back(this);
+    owner.groups.insert(this);
+    try {
+        Collective::run(
+            *owner.core, tag,
+            [&](Collective& collective) { exchange_with_all(collective, *this, nullptr, nullptr, 0); },
+            announce);
+    } catch (...) {
+        owner.groups.erase(this);
+        throw;
+    }
 }
 
 int join_group(fid_ep* ep, const void* address, uint64_t flags, fid_mc** result, void* context) noexcept {
     if (!(flags & FI_COLLECTIVE)) return -FI_ENOSYS; // multicast
+    // Every member both sends and receives.
+    if (flags != FI_COLLECTIVE && flags != (FI_COLLECTIVE | FI_SEND | FI_RECV)) return -FI_EBADFLAGS;
     if (!address) return -FI_EINVAL;
     const auto* set = static_cast<const AvSet*>(static_cast<const fi_collective_addr*>(address)->set);
     return open_object<Group>(result, Ep::from(ep), set, context);
@@ -202,23 +221,26 @@ int join_group(fid_ep* ep, const void* address, uint64_t flags, fid_mc** result,
 
 int query_collective(fid_domain*, fi_collective_op collective, fi_collective_attr* attributes,
                      uint64_t flags) noexcept {
-    if (!attributes) return -FI_EINVAL;
+    if (!attributes || attributes->mode != 0) return -FI_EINVAL;
     if (flags) return -FI_EBADFLAGS;
     const size_t unit = atomic_size(attributes->datatype);
     const bool moves_data =
         collective == FI_BROADCAST || collective == FI_SCATTER || collective == FI_ALLGATHER;
     if (collective != FI_BARRIER && collective != FI_ALLREDUCE && !moves_data) return -FI_ENOSYS;
+    if (moves_data && unit == 0) return -FI_EOPNOTSUPP;
     if (collective == FI_ALLREDUCE && !can_reduce(attributes->datatype, attributes->op))
         return -FI_EOPNOTSUPP;
     attributes->datatype_attr = {unit ? kMostBytes / unit : 0, unit};
     attributes->max_members = kMostMembers;
-    attributes->mode = 0;
     return 0;
 }
 
 fi_ops_collective collective_ops{
     .size = sizeof(fi_ops_collective),
-    .barrier = [](fid_ep* ep, fi_addr_t address, void* context) { return barrier(ep, address, 0, context); },
+    .barrier =
+        [](fid_ep* ep, fi_addr_t address, void* context) {
+            return barrier(ep, address, Ep::from(ep).transmit.op_flags & FI_COMPLETION, context);
+        },
     .broadcast = broadcast,
     .alltoall = kUnsupported,
     .allreduce = reduce_to_all,

@@ -37,10 +37,17 @@ int set_name(fid* handle, void* address, size_t size) {
                 "the name is not a socket address of the domain's format");
         require(ep.core->connected_type ? ep.core->peers.empty() : !ep.enabled,
                 "the endpoint's name is in use already", FI_EOPBADSTATE);
+        Address wanted = parsed->port() == 0 ? parsed->with_port(ep.source.port()) : *parsed;
+        if (ep.core->connected_type) wanted = check_source(ep.engine.port, wanted, ep.engine.settings);
         ep.core->listeners.reset();
-        ep.source = *parsed;
-        ep.core->name = public_name(ep.engine.port, ep.source);
-        ep.claim_address();
+        const Address before = std::exchange(ep.source, wanted);
+        try {
+            ep.claim_address();
+        } catch (...) {
+            ep.source = before;
+            throw;
+        }
+        if (ep.core->connected_type) ep.core->name = public_name(ep.engine.port, wanted);
         return 0;
     });
 }

@@ -1,6 +1,6 @@
 #include "ofi/counter.h"
 
-#include "ofi/waiting.h"
+#include <algorithm>
 
 namespace ibx::ofi {
 namespace {
@@ -24,14 +24,15 @@ int change(fid_cntr* handle, uint64_t amount) {
     Cntr& cntr = Cntr::from(handle);
     return controlled(cntr.engine.lock, [&] {
         cntr.counter.*value = (adds ? cntr.counter.*value : 0) + amount;
-        if (value == &Counter::errors && !adds) cntr.errors_seen = amount;
+        if (value == &Counter::errors) cntr.errors_seen = (adds ? cntr.errors_seen : 0) + amount;
         cntr.counter.changed();
         return 0;
     });
 }
 
-// An error that the service thread counted before the call ends the wait too, or it could last for ever.
-// A signal does not: fi_cntr(3) has no result for that, and callers take any failure as fatal.
+// An error from before the call ends the wait only if the application has not seen it. The service thread may
+// have counted it a moment ago, and the wait could then last for ever.
+// A signal does not end it: fi_cntr(3) has no result for that, and callers take any failure as fatal.
 int wait(fid_cntr* handle, uint64_t threshold, int timeout) {
     Cntr& cntr = Cntr::from(handle);
     Counter& counter = cntr.counter;
@@ -41,6 +42,7 @@ int wait(fid_cntr* handle, uint64_t threshold, int timeout) {
             const BiasedLock::Owner held(cntr.engine.lock);
             if (counter.successes >= threshold) return 0;
             if (!counter.wakeup) counter.wakeup.emplace(cntr.engine.wake_fds());
+            cntr.note_errors_read();
             errors_before = cntr.errors_seen;
         }
         int result = -FI_ETIMEDOUT;
@@ -63,7 +65,8 @@ int wait(fid_cntr* handle, uint64_t threshold, int timeout) {
 int control_counter(fid* handle, int command, void* argument) {
     Cntr& cntr = Cntr::from(handle);
     return controlled(cntr.engine.lock, [&] {
-        return control_wait(command, argument, cntr.waitable ? cntr.counter.wakeup->export_fd() : -1);
+        const int fd = cntr.wait_object == FI_WAIT_NONE ? -1 : cntr.counter.wakeup->export_fd();
+        return control_wait(command, argument, cntr.wait_object, fd);
     });
 }
 
@@ -86,23 +89,31 @@ Cntr::Cntr(Domain& owner, const fi_cntr_attr& attributes, void* context)
     : Object(FI_CLASS_CNTR, counter_fid_ops, context),
       domain(owner),
       engine(owner.engine),
-      waitable(is_waitable(attributes.wait_obj)) {
+      wait_object(choose_wait_object(attributes.wait_obj)) {
     owner.refuse_if_inherited();
     require(attributes.events == FI_CNTR_EVENTS_COMP, "counters count completions only", FI_ENOSYS);
     require_flags(attributes.flags, 0);
-    if (waitable) counter.wakeup.emplace(engine.wake_fds());
+    if (wait_object != FI_WAIT_NONE) counter.wakeup.emplace(engine.wake_fds());
     ops = &counter_ops;
 }
 
-bool Cntr::take_change() {
-    const std::pair values(counter.successes, counter.errors);
-    return std::exchange(last_values_, values) != values;
+void Cntr::Feed::Remove::operator()(Cntr* cntr) const {
+    const auto feeds = cntr->feeds_.find(queue);
+    if (--feeds->second == 0) cntr->feeds_.erase(feeds);
+}
+
+void Cntr::note_errors_read() {
+    const auto was_read = [this](const auto& feeds) {
+        const Cq* cq = feeds.first;
+        return cq && (!cq->queue.has_error() || cq->errors_read_at > counter.last_error_at);
+    };
+    if (errors_seen != counter.errors && std::ranges::all_of(feeds_, was_read)) errors_seen = counter.errors;
 }
 
 bool Cntr::prepare_to_sleep() {
     const BiasedLock::Owner held(engine.lock);
-    require(waitable, "the counter has no wait object");
-    if (!engine.settle() || take_change()) return false;
+    require(wait_object != FI_WAIT_NONE, "the counter has no wait object");
+    if (!engine.settle() || std::exchange(values_at_trywait_, values()) != values()) return false;
     counter.wakeup->arm();
     return true;
 }

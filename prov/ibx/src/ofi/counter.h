@@ -1,25 +1,46 @@
 #pragma once
 
-#include "ofi/domain.h"
+#include "ofi/cq.h"
 
 namespace ibx::ofi {
 
 struct Cntr : Object<Cntr, fid_cntr> {
     Cntr(Domain& owner, const fi_cntr_attr& attributes, void* context);
 
+    // One side of an endpoint, which counts its errors here and writes them to `queue`, if it has one.
+    // It is made and destroyed under the domain's lock.
+    class Feed {
+    public:
+        Feed(Cntr& cntr, const Cq* queue) : cntr_(nullptr, {queue}) {
+            ++cntr.feeds_[queue];
+            cntr_.reset(&cntr);
+        }
+
+    private:
+        struct Remove {
+            void operator()(Cntr* cntr) const;
+            const Cq* queue;
+        };
+        std::unique_ptr<Cntr, Remove> cntr_;
+    };
+
+    using Values = std::pair<uint64_t, uint64_t>;
+    Values values() const { return {counter.successes, counter.errors}; }
+
     bool prepare_to_sleep();
 
-    // Whether either value has changed since the last call.
-    bool take_change();
+    // Adds to errors_seen those that the application has read from completion queues.
+    void note_errors_read();
 
     const Use<Domain> domain;
     Engine& engine;
     Counter counter;
-    const bool waitable;
+    const fi_wait_obj wait_object;
     uint64_t errors_seen = 0; // by the application, so that each error ends one wait
 
 private:
-    std::pair<uint64_t, uint64_t> last_values_;
+    Values values_at_trywait_;
+    std::unordered_map<const Cq*, size_t> feeds_; // how many each queue has
 };
 
 int open_counter(fid_domain* domain, fi_cntr_attr* attributes, fid_cntr** result, void* context) noexcept;

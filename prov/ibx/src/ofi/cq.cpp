@@ -1,5 +1,7 @@
 #include "ofi/cq.h"
 
+#include "ofi/later_fields.h"
+
 namespace ibx::ofi {
 namespace {
 
@@ -94,15 +96,19 @@ void give_source(Cq& cq, const Address& source, fi_cq_err_entry& entry) {
                        cq.domain->fabric->api_version, entry.err_data, entry.err_data_size);
 }
 
-ssize_t read_error(fid_cq* handle, fi_cq_err_entry* entry, uint64_t) {
+ssize_t read_error(fid_cq* handle, fi_cq_err_entry* entry, uint64_t flags) {
     Cq& cq = Cq::from(handle);
     return locked(cq.engine.lock, [&]() -> ssize_t {
         require(entry, "fi_cq_readerr got no entry");
+        require_flags(flags, 0);
         if (!cq.queue.has_error()) return -FI_EAGAIN;
         CompletionQueue::Error error = cq.queue.take_error();
         std::memcpy(static_cast<void*>(entry), &error.entry, sizeof error.entry);
         entry->olen = error.dropped;
         entry->err = entry->prov_errno = error.code;
+        if (cq.domain->fabric->api_version >= FI_VERSION(1, 20)) tail_of(*entry).src_addr = FI_ADDR_NOTAVAIL;
+        // A probe's miss is frequent, and counts nowhere.
+        if (error.code != FI_ENOMSG && !cq.queue.has_error()) cq.errors_read_at = now();
 
         if (error.source) {
             give_source(cq, *error.source, *entry);
@@ -161,7 +167,8 @@ const char* describe_error(fid_cq*, int error, const void* data, char* buffer, s
 int control_cq(fid* handle, int command, void* argument) {
     Cq& cq = Cq::from(handle);
     return controlled(cq.engine.lock, [&] {
-        return control_wait(command, argument, cq.queue.wakeup ? cq.queue.wakeup->export_fd() : -1);
+        return control_wait(command, argument, cq.wait_object,
+                            cq.queue.wakeup ? cq.queue.wakeup->export_fd() : -1);
     });
 }
 
@@ -186,10 +193,13 @@ Cq::Cq(Domain& owner, fi_cq_attr& attributes, void* context)
       domain(owner),
       engine(owner.engine),
       queue(entry_size(attributes.format)),
+      wait_object(choose_wait_object(attributes.wait_obj)),
       has_threshold(attributes.wait_cond == FI_CQ_COND_THRESHOLD) {
     owner.refuse_if_inherited();
     require_flags(attributes.flags, FI_AFFINITY);
-    if (is_waitable(attributes.wait_obj)) queue.wakeup.emplace(engine.wake_fds());
+    require(wait_object == FI_WAIT_NONE || has_threshold || attributes.wait_cond == FI_CQ_COND_NONE,
+            "the wait condition is unknown");
+    if (wait_object != FI_WAIT_NONE) queue.wakeup.emplace(engine.wake_fds());
     ops = &cq_ops;
 }
 

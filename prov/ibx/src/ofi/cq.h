@@ -15,10 +15,12 @@ struct Cq : Object<Cq, fid_cq> {
     const Use<Domain> domain;
     Engine& engine;
     CompletionQueue queue;
+    const fi_wait_obj wait_object;
     const bool has_threshold;
     bool signalled = false; // and no wait has ended for it yet
     uint64_t signals = 0;   // so that one signal ends every wait that is under way
     ErrorData error_data;
+    TimePoint errors_read_at{}; // when the application last left no error behind
 };
 
 int open_cq(fid_domain* domain, fi_cq_attr* attributes, fid_cq** result, void* context) noexcept;

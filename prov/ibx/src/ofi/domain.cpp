@@ -24,6 +24,7 @@ Engine::Options engine_options(const Fabric& fabric, const fi_info* info) {
     fabric.refuse_if_inherited();
     require(info && info->domain_attr, "fi_domain needs an fi_info from fi_getinfo");
     const Settings settings = Settings::from_environment();
+    require_granted(fabric.api_version, *info, settings);
     KeyMode keys = key_mode(*info);
     keys.domain_key =
         read_auth_key(fabric.api_version, info->domain_attr->auth_key, info->domain_attr->auth_key_size);
@@ -46,7 +47,7 @@ int bind_to_domain(fid* handle, fid* other, uint64_t flags) {
     });
 }
 
-fi_ops domain_fid_ops = fid_ops(Domain::close, bind_to_domain);
+fi_ops domain_fid_ops = fid_ops(Domain::close, bind_to_domain, control_keys);
 
 fi_ops_domain domain_ops{
     .size = sizeof(fi_ops_domain),
@@ -73,6 +74,7 @@ Domain::Domain(Fabric& owner, const fi_info* info, void* context)
       fabric(owner),
       engine(engine_options(owner, info)),
       family(source_address(*info, engine.port).family()),
+      serialised(info->domain_attr->threading == FI_THREAD_DOMAIN),
       upkeep_(engine, locate(engine.port)),
       standby_(engine, tick(engine.settings, *info)) {
     serve_state_dumps();

@@ -16,11 +16,13 @@ struct Domain : Object<Domain, fid_domain> {
     Use<Eq> eq; // for endpoints that have none of their own
     Engine engine;
     const sa_family_t family;
+    const bool serialised; // FI_THREAD_DOMAIN
 
 private:
-    OpenEngine listed_{engine};
+    OpenEngine open_engine_{engine};
     Upkeep upkeep_;
     Standby standby_;
+    Listed<Domain> listed_{*this};
 };
 
 int open_domain(fid_fabric* fabric, fi_info* info, fid_domain** result, void* context) noexcept;

@@ -6,6 +6,7 @@
 #include "ofi/attributes.h"
 #include "ofi/auth_keys.h"
 #include "ofi/collectives.h"
+#include "ofi/passive_endpoint.h"
 #include "ofi/ports.h"
 #include "ofi/requests.h"
 #include "protocol/inspect.h"
@@ -65,14 +66,17 @@ int bind_to_ep(fid* handle, fid* other, uint64_t flags) {
         } else if (other->fclass == FI_CLASS_CNTR) {
             bind_counter(ep, of_domain<Cntr>(*ep.domain, other), flags);
         } else if (other->fclass == FI_CLASS_SRX_CTX) {
+            require_flags(flags, FI_RECV);
             require(!ep.shared, "the endpoint has a shared receive context already");
             ep.shared = Use(of_domain<SharedContext>(*ep.domain, other));
         } else if (other->fclass == FI_CLASS_AV) {
+            require_flags(flags, 0);
             require(!ep.av, "the endpoint has an address vector already");
             ep.av = Use(of_domain<Av>(*ep.domain, other));
         } else {
             require(other->fclass == FI_CLASS_EQ && !ep.eq,
                     "an endpoint takes queues, counters, an address vector and a receive context");
+            require_flags(flags, 0);
             ep.eq = Use(Eq::from(other));
         }
         return 0;
@@ -130,13 +134,16 @@ Ep::Ep(Domain& owner, const fi_info& info, void* context)
       domain(owner),
       source(source_address(info, engine.port)),
       destination(Address::from(info.dest_addr, info.dest_addrlen)),
-      request(find_request(info.handle)) {
+      request(find_request(info.handle)),
+      wants_shared_context_(info.ep_attr && info.ep_attr->rx_ctx_cnt == FI_SHARED_CONTEXT) {
     require(info.ep_attr && (info.ep_attr->type == FI_EP_RDM || info.ep_attr->type == FI_EP_MSG),
             "an endpoint is FI_EP_RDM or FI_EP_MSG; use an fi_info from fi_getinfo");
-    const size_t queue_size = info.tx_attr && info.tx_attr->size ? info.tx_attr->size : kDefaultQueueSize;
-    if (queue_size > kMaxQueueSize) fail(FI_EINVAL, "tx_attr->size is above the limit of ", kMaxQueueSize);
-    if (info.tx_attr) transmit.op_flags = info.tx_attr->op_flags & kTransmitOpFlags;
-    if (info.rx_attr) receive.op_flags = info.rx_attr->op_flags & kReceiveOpFlags;
+    require_granted(owner.fabric->api_version, info, engine.settings);
+    const AuthKey auth_key = auth_key_for(owner, *info.ep_attr);
+    if (const std::optional<Address> reserved = take_over_address(info.handle))
+        source = check_source(engine.port, *reserved, engine.settings);
+    if (info.tx_attr) transmit.op_flags = info.tx_attr->op_flags;
+    if (info.rx_attr) receive.op_flags = info.rx_attr->op_flags;
     ops = &option_ops;
     cm = &connection_ops;
     msg = &message_ops;
@@ -146,12 +153,11 @@ Ep::Ep(Domain& owner, const fi_info& info, void* context)
     collective = &collective_ops;
 
     const BiasedLock::Visitor held(engine.lock);
-    core = std::make_shared<Endpoint>(engine, info.ep_attr->type == FI_EP_MSG,
-                                      auth_key_for(owner, *info.ep_attr));
+    core = std::make_shared<Endpoint>(engine, info.ep_attr->type == FI_EP_MSG, auth_key);
     core->reports_requests_in_order = core->connected_type && info.tx_attr && info.tx_attr->comp_order;
     core->reports_strangers = caps & FI_SOURCE_ERR;
     core->ordering = ordering(info);
-    core->queue_size = queue_size;
+    if (info.tx_attr && info.tx_attr->size) core->queue_size = info.tx_attr->size;
     core->name = public_name(engine.port, source);
     core->handle = &fid;
 }
@@ -168,23 +174,45 @@ void Ep::claim_address() {
 }
 
 void Ep::refresh_flags() {
-    transmit.defaults = transmit.op_flags | transmit.forced;
-    receive.defaults = receive.op_flags | receive.forced;
+    // RMA has no match to wait for, so there that level means delivery.
+    const uint64_t implied = transmit.op_flags & FI_MATCH_COMPLETE ? FI_DELIVERY_COMPLETE : 0;
+    transmit.defaults = transmit.op_flags | transmit.forced | implied;
+    receive.defaults = (receive.op_flags & ~kAllLevels) | receive.forced;
     // Nothing reports an injected message but a counter, so without one no level of completion matters.
     inject_level = core->counters.send ? transmit.op_flags & kCompletionLevels : 0;
+}
+
+EventQueue& Ep::event_queue() {
+    require(eq || domain->eq, "bind an event queue to the endpoint or its domain first", FI_ENOEQ);
+    if (!eq) eq = Use(*domain->eq);
+    return eq->events;
+}
+
+void Ep::feed_counters() {
+    const Counters& bound = core->counters;
+    feeds_.clear();
+    for (const Use<Cntr>& cntr : counters) {
+        const Counter* counter = &cntr->counter;
+        if (counter == bound.receive) feeds_.emplace_back(*cntr, receive.cq.get());
+        if (counter == bound.send || counter == bound.write || counter == bound.read)
+            feeds_.emplace_back(*cntr, transmit.cq.get());
+    }
 }
 
 void Ep::enable() {
     if (enabled) return;
     const Counters& bound = core->counters;
-    require(!(caps & kTransmitting) || transmit.cq || bound.send || bound.write || bound.read,
-            "bind a completion queue with FI_TRANSMIT before fi_enable", FI_ENOCQ);
+    require(
+        !(caps & (kTransmitting | FI_COLLECTIVE)) || transmit.cq || bound.send || bound.write || bound.read,
+        "bind a completion queue with FI_TRANSMIT before fi_enable", FI_ENOCQ);
     require(!(caps & FI_RECV) || !(caps & (FI_MSG | FI_TAGGED)) || receive.cq || bound.receive,
             "bind a completion queue with FI_RECV before fi_enable", FI_ENOCQ);
+    require(shared || !wants_shared_context_,
+            "rx_ctx_cnt is FI_SHARED_CONTEXT, so bind a shared receive context before fi_enable",
+            FI_EOPBADSTATE);
+    feed_counters();
     if (core->connected_type) {
-        require(eq || domain->eq, "bind an event queue before connecting", FI_ENOEQ);
-        if (!eq) eq = Use(*domain->eq);
-        core->events = &eq->events;
+        core->events = &event_queue();
     } else {
         require(bool(av), "bind an address vector before fi_enable", FI_ENOAV);
         claim_address();
@@ -217,6 +245,7 @@ void Ep::before_closing() {
         const BiasedLock::Visitor held(engine.lock);
         if (shared) shared->receives.leave(*core);
         core->stop_reporting();
+        feeds_.clear();
     }
     drain(core);
     take_request(request);

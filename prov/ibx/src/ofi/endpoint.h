@@ -5,6 +5,8 @@
 #include <rdma/fi_rma.h>
 #include <rdma/fi_tagged.h>
 
+#include <unordered_set>
+
 #include "ofi/av.h"
 #include "ofi/counter.h"
 #include "ofi/cq.h"
@@ -26,6 +28,7 @@ struct Ep : Object<Ep, fid_ep> {
     void enable();
     void claim_address();
     void refresh_flags();
+    EventQueue& event_queue(); // its own, or else the domain's
 
     // Throws unless the endpoint is enabled and has the capability.
     void permit(uint64_t direction) const {
@@ -59,14 +62,19 @@ struct Ep : Object<Ep, fid_ep> {
     Use<Eq> eq;
     Use<SharedContext> shared;
     std::vector<Use<Cntr>> counters;
-    std::vector<Group*> groups;
+    std::unordered_set<Group*> groups;
     std::unordered_map<uint64_t, uint32_t> joins; // by membership
     Address source;
     std::optional<Address> destination;
-    const RequestId request; // the connection request that it was opened for
+    const RequestId request;               // the connection request that it was opened for
+    std::map<int, size_t> promised_limits; // by option
     bool enabled = false;
 
 private:
+    const bool wants_shared_context_;
+    std::vector<Cntr::Feed> feeds_;
+
+    void feed_counters();
     [[noreturn]] void refuse(uint64_t direction) const;
 };
 

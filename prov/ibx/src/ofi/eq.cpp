@@ -46,12 +46,13 @@ ssize_t read_error(fid_eq* handle, fi_eq_err_entry* entry, uint64_t flags) {
         Eq& eq = Eq::from(handle);
         eq.refuse_if_inherited();
         require(entry, "fi_eq_readerr got no entry");
+        require_flags(flags, FI_PEEK);
         ssize_t result = -FI_EAGAIN;
         eq.events.read([&](Event* event) {
             if (!event || !event->error) return false;
             eq.error_reason = event->reason;
             entry->fid = event->subject;
-            entry->context = event->context ? event->context : event->subject->context;
+            entry->context = event->context ? *event->context : event->subject->context;
             entry->data = event->index;
             entry->err = entry->prov_errno = eq.error_code = event->error;
             eq.error_data.give(event->data, eq.fabric->api_version, entry->err_data, entry->err_data_size);
@@ -76,7 +77,7 @@ ssize_t write(fid_eq* handle, uint32_t type, const void* buffer, size_t size, ui
 ssize_t wait_and_read(fid_eq* handle, uint32_t* type, void* buffer, size_t size, int timeout,
                       uint64_t flags) {
     const Eq& eq = Eq::from(handle);
-    if (!eq.waitable) return -FI_EINVAL;
+    if (eq.wait_object == FI_WAIT_NONE) return -FI_EINVAL;
     const TimePoint deadline = deadline_after(timeout);
     for (bool signalled = false;; signalled = !wait_readable(eq.events.fd(), deadline)) {
         const ssize_t result = read(handle, type, buffer, size, flags);
@@ -91,7 +92,7 @@ const char* describe_error(fid_eq* handle, int error, const void*, char* buffer,
 
 int control_eq(fid* handle, int command, void* argument) {
     const Eq& eq = Eq::from(handle);
-    return control_wait(command, argument, eq.waitable ? eq.events.fd() : -1);
+    return control_wait(command, argument, eq.wait_object, eq.events.fd());
 }
 
 fi_ops eq_fid_ops = fid_ops(Eq::close, kUnsupported, control_eq);
@@ -102,7 +103,7 @@ fi_ops_eq eq_ops{sizeof(fi_ops_eq), read, read_error, write, wait_and_read, desc
 Eq::Eq(Fabric& owner, const fi_eq_attr* attributes, void* context)
     : Object(FI_CLASS_EQ, eq_fid_ops, context),
       fabric(owner),
-      waitable(attributes && is_waitable(attributes->wait_obj)) {
+      wait_object(attributes ? choose_wait_object(attributes->wait_obj) : FI_WAIT_NONE) {
     require(attributes, "fi_eq_open got no attributes");
     require_flags(attributes->flags, FI_WRITE | FI_AFFINITY);
     ops = &eq_ops;
@@ -110,7 +111,7 @@ Eq::Eq(Fabric& owner, const fi_eq_attr* attributes, void* context)
 
 bool Eq::prepare_to_sleep() {
     refuse_if_inherited();
-    require(waitable, "the event queue has no wait object");
+    require(wait_object != FI_WAIT_NONE, "the event queue has no wait object");
     bool empty = true;
     events.read([&](const Event* event) {
         empty = !event;

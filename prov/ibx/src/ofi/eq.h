@@ -13,7 +13,7 @@ struct Eq : Object<Eq, fid_eq> {
     bool prepare_to_sleep();
 
     const Use<Fabric> fabric;
-    const bool waitable;
+    const fi_wait_obj wait_object;
     EventQueue events;
 
     // Of the error last read. Its err_data is the peer's reject data, so the words are kept apart.

@@ -35,9 +35,10 @@ fi_ibx_ops extension_ops{sizeof(fi_ibx_ops), read_statistic, write_text<statisti
 
 } // namespace
 
-int open_extension(fid*, const char* name, uint64_t, void** ops, void*) noexcept {
+int open_extension(fid*, const char* name, uint64_t flags, void** ops, void*) noexcept {
     if (!name || !ops) return -FI_EINVAL;
     if (std::string_view(name) != FI_IBX_OPS) return -FI_ENOSYS;
+    if (flags) return -FI_EBADFLAGS;
     *ops = &extension_ops;
     return 0;
 }

@@ -44,15 +44,16 @@ fi_ops_fabric fabric_ops{
 
 } // namespace
 
-Fabric::Fabric(void* context) : Object(FI_CLASS_FABRIC, fabric_fid_ops, context) {
+Fabric::Fabric(const fi_fabric_attr& attributes, void* context)
+    : Object(FI_CLASS_FABRIC, fabric_fid_ops, context), name(attributes.name) {
     ops = &fabric_ops;
     take_request(nullptr); // makes the process's list now, where failing to is no harm
 }
 
 Fabric::~Fabric() { refuse_requests_of(*this); }
 
-int open_fabric(fi_fabric_attr*, fid_fabric** result, void* context) noexcept {
-    return open_object<Fabric>(result, context);
+int open_fabric(fi_fabric_attr* attributes, fid_fabric** result, void* context) noexcept {
+    return open_object<Fabric>(result, *attributes, context);
 }
 
 } // namespace ibx::ofi

@@ -1,12 +1,18 @@
 #pragma once
 
+#include "ofi/listed.h"
 #include "ofi/object.h"
 
 namespace ibx::ofi {
 
 struct Fabric : Object<Fabric, fid_fabric> {
-    explicit Fabric(void* context);
+    Fabric(const fi_fabric_attr& attributes, void* context);
     ~Fabric();
+
+    const std::string name;
+
+private:
+    Listed<Fabric> listed_{*this};
 };
 
 int open_fabric(fi_fabric_attr* attributes, fid_fabric** result, void* context) noexcept;

@@ -6,8 +6,8 @@
 
 #include "ofi/addresses.h"
 #include "ofi/attributes.h"
+#include "ofi/domain.h"
 #include "ofi/nic.h"
-#include "ofi/object.h"
 #include "ofi/ports.h"
 #include "support/interfaces.h"
 
@@ -17,14 +17,16 @@ namespace {
 // The private flag with which a utility provider looks for a core to stack on. Answering would put
 // ibx;ofi_rxm ahead of ibx's own entries.
 constexpr uint64_t kLayeredQuery = uint64_t{1} << 59;
+constexpr uint64_t kPrivateQueryFlags = uint64_t{0xf} << 58;
+constexpr uint64_t kRescan = uint64_t{1} << 35; // FI_RESCAN of later headers; every query scans the ports
 
 // The addresses that a query names. Each list has the choices in order, and is empty if there is no wish.
 struct Query {
     sa_family_t family = AF_UNSPEC;
     std::vector<Address> sources;
     std::vector<Address> destinations;
-    const char* domain = nullptr;
-    const char* fabric = nullptr;
+    std::optional<std::string> domain;
+    std::optional<std::string> fabric;
 };
 
 struct Candidate {
@@ -42,17 +44,46 @@ std::vector<Address> hinted_address(const void* address, size_t size, sa_family_
     return {*parsed};
 }
 
+// Null if the hints name none.
+template <typename T>
+const T* hinted_object(void* handle) {
+    const T* object = handle ? Listed<T>::find(handle) : nullptr;
+    if (handle && !object) fail(FI_ENODATA, "the fabric or domain in the hints is not an open one of ibx");
+    return object;
+}
+
+const Domain* hinted_domain(const fi_info* hints) {
+    return hinted_object<Domain>(hints && hints->domain_attr ? hints->domain_attr->domain : nullptr);
+}
+
+void narrow(std::optional<std::string>& name, const std::string& of_object) {
+    if (name && name != of_object)
+        fail(FI_ENODATA, "the hints name ", quote(*name), " and hold ", quote(of_object));
+    name = of_object;
+}
+
+void read_names(Query& query, const fi_info& hints) {
+    if (hints.domain_attr && hints.domain_attr->name) query.domain = hints.domain_attr->name;
+    if (const Domain* domain = hinted_domain(&hints)) narrow(query.domain, domain_name(domain->engine.port));
+    if (!hints.fabric_attr) return;
+    if (hints.fabric_attr->name) query.fabric = hints.fabric_attr->name;
+    if (const auto* fabric = hinted_object<Fabric>(hints.fabric_attr->fabric))
+        narrow(query.fabric, fabric->name);
+}
+
 Query read_query(const char* node, const char* service, uint64_t flags, const fi_info* hints) {
     Query query;
+    const bool names_source = (node || service) && (flags & FI_SOURCE);
+    const bool names_destination = (node || service) && !names_source;
     if (hints) {
         const auto family = family_of_format(hints->addr_format);
         if (!family)
             fail(FI_ENODATA, "cannot meet the hint addr_format; ibx has IPv4 and IPv6 socket addresses");
         query.family = *family;
-        query.sources = hinted_address(hints->src_addr, hints->src_addrlen, query.family);
-        query.destinations = hinted_address(hints->dest_addr, hints->dest_addrlen, query.family);
-        if (hints->domain_attr) query.domain = hints->domain_attr->name;
-        if (hints->fabric_attr) query.fabric = hints->fabric_attr->name;
+        if (!names_source) query.sources = hinted_address(hints->src_addr, hints->src_addrlen, query.family);
+        if (!names_destination)
+            query.destinations = hinted_address(hints->dest_addr, hints->dest_addrlen, query.family);
+        read_names(query, *hints);
         sockaddr_in6 name;
         size_t size = sizeof name;
         if (hints->handle && hints->handle->fclass == FI_CLASS_PEP &&
@@ -61,7 +92,7 @@ Query read_query(const char* node, const char* service, uint64_t flags, const fi
         }
     }
     if (!node && !service) return query;
-    std::vector<Address>& named = flags & FI_SOURCE ? query.sources : query.destinations;
+    std::vector<Address>& named = names_source ? query.sources : query.destinations;
     named = resolve(node, service, query.family, flags & FI_NUMERICHOST);
     if (named.empty())
         fail(FI_ENODATA, "cannot resolve node ", quote(node ? node : ""), " and service ",
@@ -158,7 +189,7 @@ void keep_best_network_nearest_first(std::vector<Candidate>& candidates) {
 std::vector<Candidate> find_candidates(const Query& query, const fi_info* hints, const Settings& settings) {
     // A process that asks for shared memory by name gets it, whatever is wrong with the adapters.
     const bool names_shm =
-        query.domain && is_shm_port({.device = query.domain}) && settings.link == LinkChoice::automatic;
+        query.domain && is_shm_port({.device = *query.domain}) && settings.link == LinkChoice::automatic;
     const std::vector<Port> ports = names_shm ? std::vector<Port>() : allowed_ports(settings);
     std::vector<Candidate> candidates;
     for (const Port& port : ports) {
@@ -175,11 +206,24 @@ std::vector<Candidate> find_candidates(const Query& query, const fi_info* hints,
     return candidates;
 }
 
+// A domain's keys and locking are settled when it opens.
+bool could_serve(const Domain& domain, const fi_info& offer) {
+    const auto manner = [](const KeyMode& keys) {
+        return std::tuple(keys.provider_keys, keys.virtual_addresses, keys.pinned, keys.one_sided);
+    };
+    return manner(domain.engine.regions.mode()) == manner(key_mode(offer)) &&
+           (!domain.serialised || offer.domain_attr->threading == FI_THREAD_DOMAIN);
+}
+
 std::vector<InfoHandle> negotiate_types(uint32_t version, const fi_info* hints, const Settings& settings) {
     std::vector<InfoHandle> offers;
+    const Domain* domain = hinted_domain(hints);
     for (const fi_ep_type type : {FI_EP_RDM, FI_EP_MSG}) {
         try {
-            offers.push_back(negotiate(version, hints, type, settings));
+            InfoHandle offer = negotiate(version, hints, type, settings);
+            if (domain && !could_serve(*domain, *offer))
+                fail(FI_ENODATA, "the domain in the hints was opened with another mr_mode or threading");
+            offers.push_back(std::move(offer));
         } catch (const Failure& failure) {
             if (failure.code() != FI_ENODATA) throw;
             log::info(type == FI_EP_RDM ? "FI_EP_RDM: " : "FI_EP_MSG: ", failure.what());
@@ -188,14 +232,18 @@ std::vector<InfoHandle> negotiate_types(uint32_t version, const fi_info* hints, 
     return offers;
 }
 
-InfoHandle list_entries(const std::vector<InfoHandle>& offers, const std::vector<Candidate>& candidates,
-                        fid* handle) {
+InfoHandle list_entries(uint32_t version, const std::vector<InfoHandle>& offers,
+                        const std::vector<Candidate>& candidates, fid* handle) {
     InfoHandle first;
     fi_info* last = nullptr;
     for (const InfoHandle& offer : offers) {
         for (const Candidate& candidate : candidates) {
-            fi_info* entry = checked(fi_dupinfo(offer.get()), "allocating an fi_info");
-            last ? void(last->next = entry) : first.reset(entry);
+            fi_info* entry = copy_answer(version, *offer).release();
+            if (last) {
+                last->next = entry;
+            } else {
+                first.reset(entry);
+            }
             last = entry;
             entry->handle = handle;
             place_on_port(*entry, candidate.port, candidate.source);
@@ -221,12 +269,13 @@ int get_info(uint32_t version, const char* node, const char* service, uint64_t f
              fi_info** result) noexcept try {
     const Settings settings = Settings::from_environment();
     if ((flags & kLayeredQuery) && !settings.layering) return -FI_ENODATA;
+    require_flags(flags, FI_SOURCE | FI_NUMERICHOST | kRescan | kPrivateQueryFlags);
     const std::vector<InfoHandle> offers = negotiate_types(version, hints, settings);
     if (offers.empty()) return -FI_ENODATA;
     const std::vector<Candidate> candidates =
         find_candidates(read_query(node, service, flags, hints), hints, settings);
     if (candidates.empty()) fail(FI_ENODATA, "no port has the names and addresses asked for");
-    *result = list_entries(offers, candidates, hints ? hints->handle : nullptr).release();
+    *result = list_entries(version, offers, candidates, hints ? hints->handle : nullptr).release();
     return 0;
 } catch (const std::exception& caught) {
     // The application's own query follows those of the utility providers, and says it once.

@@ -88,7 +88,7 @@ template <uint64_t flags>
                                                      uint64_t kind, uint64_t tag) {
     Ep& ep = Ep::from(handle);
     return caught([&]() __attribute__((always_inline)) {
-        const Message message{kind | transmit_flags(ep, flags), tag,
+        const Message message{kind | transmit_flags(ep, flags, kTransmitFlags | kind), tag,
                               flags & FI_REMOTE_CQ_DATA ? call->data : 0, call->context};
         return send_vector(ep, call->msg_iov, call->desc, call->iov_count, call->addr, message);
     });
@@ -164,8 +164,8 @@ ssize_t receive_vector(Ep& ep, const iovec* iov, void** descriptors, size_t coun
     return locked(ep.engine.lock, [&] {
         const uint64_t flags = wanted.flags;
         require(!(flags & FI_MULTI_RECV) || count == 1, "a multi-receive buffer is one iovec");
-        require(!(flags & FI_DISCARD) || (flags & (FI_PEEK | FI_CLAIM)),
-                "FI_DISCARD needs FI_PEEK or FI_CLAIM", FI_EBADFLAGS);
+        require(!(flags & FI_DISCARD) || bool(flags & FI_PEEK) != bool(flags & FI_CLAIM),
+                "FI_DISCARD needs either FI_PEEK or FI_CLAIM", FI_EBADFLAGS);
         require(!(flags & FI_CLAIM) || wanted.context, "FI_CLAIM needs a context");
         const Buffer buffer = flags & (FI_PEEK | FI_DISCARD) ? Buffer() : gather(iov, descriptors, count);
         if ((flags & (FI_PEEK | FI_CLAIM)) == FI_CLAIM)
@@ -189,7 +189,7 @@ ssize_t receive_described(fid_ep* handle, const auto* call, uint64_t flags, uint
                           Wanted wanted) {
     Ep& ep = Ep::from(handle);
     return caught([&] {
-        require_flags(flags, kHarmlessFlags | own_flags);
+        require_flags(flags, kReceiveFlags | wanted.flags | own_flags);
         wanted.flags |= (flags & (FI_COMPLETION | own_flags)) | ep.receive.forced;
         return receive_vector(ep, call->msg_iov, call->desc, call->iov_count, wanted);
     });

@@ -15,16 +15,19 @@
 // What all of libfabric's objects share: the C boundary, and lifetimes.
 namespace ibx::ofi {
 
-// Fills any slot of an ops table with a function that returns -FI_ENOSYS.
-inline constexpr struct Unsupported {
+// Fills any slot of an ops table with a function that returns -code.
+template <int code>
+struct Refusing {
     template <typename Result, typename... Arguments>
     using Function = Result (*)(Arguments...);
 
     template <typename Result, typename... Arguments>
     constexpr operator Function<Result, Arguments...>() const {
-        return [](Arguments...) -> Result { return -FI_ENOSYS; };
+        return [](Arguments...) -> Result { return -code; };
     }
-} kUnsupported;
+};
+inline constexpr Refusing<FI_ENOSYS> kUnsupported;
+inline constexpr Refusing<FI_ENOPROTOOPT> kNoOption;
 
 [[gnu::cold]] int refusal(const std::exception& caught, log::Level level) noexcept;
 
@@ -134,6 +137,7 @@ public:
     explicit Use(T& object) : object_(&object) { ++object.users; }
 
     explicit operator bool() const { return bool(object_); }
+    T* get() const { return object_.get(); }
     T* operator->() const { return object_.get(); }
     T& operator*() const { return *object_; }
 

@@ -25,19 +25,23 @@ std::optional<size_t> fixed_limit(int name) {
     return std::nullopt;
 }
 
+std::optional<size_t> option_value(const Ep& ep, int name) {
+    if (name == FI_OPT_MIN_MULTI_RECV) return ep.core->min_multi_receive;
+    if (name == FI_OPT_CM_DATA_SIZE) return connection_data_limit(ep.core->gate.key());
+    const auto promised = ep.promised_limits.find(name);
+    return promised == ep.promised_limits.end() ? fixed_limit(name) : promised->second;
+}
+
 int get_option(fid* handle, int level, int name, void* value, size_t* size) {
     Ep& ep = Ep::from(handle);
     return controlled(ep.engine.lock, [&] {
-        const std::optional<size_t> current = name == FI_OPT_MIN_MULTI_RECV ? ep.core->min_multi_receive
-                                              : name == FI_OPT_CM_DATA_SIZE
-                                                  ? connection_data_limit(ep.core->gate.key())
-                                                  : fixed_limit(name);
+        const std::optional<size_t> current = option_value(ep, name);
         if (level != FI_OPT_ENDPOINT || !current) return -FI_ENOPROTOOPT;
         return copy_out(&*current, sizeof *current, value, size);
     });
 }
 
-// A promise to stay below one of the fixed limits is accepted, and changes nothing.
+// A promise to stay below one of the fixed limits is kept for get_option(), and not enforced.
 int set_option(fid* handle, int level, int name, const void* value, size_t size) {
     Ep& ep = Ep::from(handle);
     return controlled(ep.engine.lock, [&] {
@@ -45,15 +49,22 @@ int set_option(fid* handle, int level, int name, const void* value, size_t size)
         if (level != FI_OPT_ENDPOINT || (name != FI_OPT_MIN_MULTI_RECV && !limit)) return -FI_ENOPROTOOPT;
         require(value && size == sizeof(size_t), "that option is a size_t");
         const size_t wanted = *static_cast<const size_t*>(value);
-        if (limit) return wanted <= *limit ? 0 : -FI_EINVAL;
-        ep.core->min_multi_receive = wanted;
+        if (!limit) {
+            ep.core->min_multi_receive = wanted;
+            return 0;
+        }
+        if (wanted > *limit) fail(FI_EINVAL, "that option is at most ", *limit);
+        ep.promised_limits[name] = wanted;
         return 0;
     });
 }
 
 ssize_t cancel(fid* handle, void* context) {
     Ep& ep = Ep::from(handle);
-    return locked(ep.engine.lock, [&] { return ibx::cancel(*ep.core, context), 0; });
+    return locked(ep.engine.lock, [&] {
+        if (context) ibx::cancel(*ep.core, context);
+        return 0;
+    });
 }
 
 } // namespace

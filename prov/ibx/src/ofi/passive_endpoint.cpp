@@ -3,6 +3,7 @@
 #include <rdma/fi_cm.h>
 
 #include "ofi/addresses.h"
+#include "ofi/attributes.h"
 #include "ofi/auth_keys.h"
 #include "ofi/eq.h"
 #include "ofi/info.h"
@@ -22,7 +23,9 @@ public:
           info_(copy_info(info)),
           port_(find_port(info->domain_attr->name, settings_)),
           address_(source_address(*info, port_)),
-          gate_(true, auth_key_of(*info, fabric.api_version)) {}
+          gate_(true, auth_key_of(*info, fabric.api_version)) {
+        require_granted(fabric.api_version, *info, settings_);
+    }
 
     size_t connection_data_limit() const { return ibx::connection_data_limit(gate_.key()); }
 
@@ -33,9 +36,24 @@ public:
 
     void set_name(const Address& address) {
         require(!membership_, "the passive endpoint is listening already", FI_EOPBADSTATE);
+        require(address.family() == address_.family(),
+                "the name is not a socket address of the fi_info's format");
+        const Address wanted = address.port() == 0 ? address.with_port(address_.port()) : address;
         listeners_.reset();
-        address_ = address;
-        claim_address();
+        listeners_.emplace(port_, wanted, settings_, watched_);
+        address_ = wanted;
+    }
+
+    Address release_address() {
+        require(!membership_, "a passive endpoint that listens cannot give its address away", FI_EOPBADSTATE);
+        const Address address = claim_address().address();
+        listeners_.reset();
+        return address;
+    }
+
+    void limit_backlog(int requests) {
+        require(requests >= 0, "a backlog is not negative");
+        most_requests_ = requests;
     }
 
     Address name() { return public_name(port_, claim_address().address()); }
@@ -57,11 +75,11 @@ public:
     }
 
 private:
-    static InfoHandle copy_info(const fi_info* info) {
+    InfoHandle copy_info(const fi_info* info) const {
         require(info && info->domain_attr && info->fabric_attr && info->ep_attr,
                 "fi_passive_ep needs an fi_info from fi_getinfo");
         require(info->ep_attr->type == FI_EP_MSG, "a passive endpoint is for FI_EP_MSG");
-        return InfoHandle(checked(fi_dupinfo(info), "copying an fi_info"));
+        return copy_answer(fabric_->api_version, *info);
     }
 
     AuthKey auth_key_of(const fi_info& info, uint32_t api_version) const {
@@ -87,12 +105,14 @@ private:
     void announce(std::unique_ptr<Request> request) {
         std::optional<Caller> caller = gate_.screen(std::move(request));
         if (!caller) return;
+        if (const int most = most_requests_; most > 0 && backlog_.use_count() > most)
+            fail(FI_ECONNREFUSED, most, " wait for an answer already; accept sooner, or raise FI_BACKLOG");
         InfoHandle info = copy_info(info_.get());
         const Port port = port_of(*caller->request);
         place_on_port(*info, port, public_name(port, caller->request->local_address()));
         set_address(info->dest_addr, info->dest_addrlen, caller->request->remote_address());
         std::vector<std::byte> data = std::move(caller->hello.data);
-        fid* const handle = info->handle = keep_request(*fabric_, std::move(*caller));
+        fid* const handle = info->handle = keep_request(*fabric_, std::move(*caller), backlog_);
         try {
             eq_->events.push(
                 {.type = FI_CONNREQ, .subject = handle_, .info = std::move(info), .data = std::move(data)});
@@ -121,6 +141,8 @@ private:
     const Port port_;
     Address address_;
     Gate gate_;
+    const Backlog backlog_ = std::make_shared<char>();
+    std::atomic<int> most_requests_ = 0; // 0 for no limit
     Use<Eq> eq_;
     fid* handle_ = nullptr;
     FdSet watched_;
@@ -140,16 +162,22 @@ struct Pep : Object<Pep, fid_pep> {
     }
 
     PassiveEndpoint endpoint;
+    Listed<Pep> listed{*this};
 };
 
-int bind_to_pep(fid* handle, fid* other, uint64_t) {
+int bind_to_pep(fid* handle, fid* other, uint64_t flags) {
     if (!other || other->fclass != FI_CLASS_EQ) return -FI_EINVAL;
+    if (flags) return -FI_EBADFLAGS;
     return Pep::with(handle, [&](PassiveEndpoint& endpoint) { return endpoint.bind(Eq::from(other)), 0; });
 }
 
-// Requests wait on the event queue, which has no limit, so any backlog is granted.
-int control_pep(fid*, int command, void* argument) {
-    return command != FI_BACKLOG ? -FI_ENOSYS : argument ? 0 : -FI_EINVAL;
+int control_pep(fid* handle, int command, void* argument) {
+    if (command != FI_BACKLOG) return -FI_ENOSYS;
+    if (!argument) return -FI_EINVAL;
+    return Pep::with(handle, [&](PassiveEndpoint& endpoint) {
+        endpoint.limit_backlog(*static_cast<int*>(argument));
+        return 0;
+    });
 }
 
 int get_pep_option(fid* handle, int level, int name, void* value, size_t* size) {
@@ -192,11 +220,8 @@ int reject(fid_pep*, fid* handle, const void* data, size_t size) {
 
 fi_ops pep_fid_ops = fid_ops(Pep::close, bind_to_pep, control_pep);
 
-fi_ops_ep pep_option_ops{
-    sizeof(fi_ops_ep), kUnsupported,
-    get_pep_option,    [](fid*, int, int, const void*, size_t) { return -FI_ENOPROTOOPT; },
-    kUnsupported,      kUnsupported,
-    kUnsupported,      kUnsupported};
+fi_ops_ep pep_option_ops{sizeof(fi_ops_ep), kUnsupported, get_pep_option, kNoOption,
+                         kUnsupported,      kUnsupported, kUnsupported,   kUnsupported};
 
 fi_ops_cm listening_ops{sizeof(fi_ops_cm), set_pep_name, get_pep_name, kUnsupported, kUnsupported, listen,
                         kUnsupported,      reject,       kUnsupported, kUnsupported};
@@ -211,6 +236,12 @@ Pep::Pep(Fabric& fabric, const fi_info* info, void* context)
 
 int open_passive_endpoint(fid_fabric* fabric, fi_info* info, fid_pep** result, void* context) noexcept {
     return open_object<Pep, log::Level::error>(result, Fabric::from(fabric), info, context);
+}
+
+std::optional<Address> take_over_address(fid* handle) {
+    Pep* pep = Listed<Pep>::find(handle);
+    if (!pep) return std::nullopt;
+    return pep->endpoint.release_address();
 }
 
 } // namespace ibx::ofi

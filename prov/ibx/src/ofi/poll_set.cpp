@@ -1,17 +1,29 @@
 #include "ofi/poll_set.h"
 
 #include "ofi/counter.h"
-#include "ofi/cq.h"
 
 namespace ibx::ofi {
 namespace {
+
+// Either a queue or a counter.
+struct PollMember : Hook<> {
+    bool take_news() {
+        if (cq) return !cq->queue.empty();
+        return std::exchange(values_polled, cntr->values()) != cntr->values();
+    }
+    void* context() const { return cq ? cq->fid.context : cntr->fid.context; }
+
+    Use<Cq> cq;
+    Use<Cntr> cntr;
+    Cntr::Values values_polled;
+};
 
 struct PollSet : Object<PollSet, fid_poll> {
     explicit PollSet(Domain& owner);
 
     const Use<Domain> domain;
-    std::vector<Use<Cq>> queues;
-    std::vector<Use<Cntr>> counters;
+    List<PollMember> turns; // the next to be looked at is first, so that a short array starves none
+    std::unordered_map<const struct fid*, PollMember> members;
 };
 
 int poll(fid_poll* handle, void** contexts, int count) {
@@ -20,37 +32,39 @@ int poll(fid_poll* handle, void** contexts, int count) {
         require(contexts || count <= 0, "fi_poll got no array");
         set.domain->engine.poll();
         int found = 0;
-        for (const Use<Cq>& cq : set.queues) {
-            if (found < count && !cq->queue.empty()) contexts[found++] = cq->fid.context;
-        }
-        for (const Use<Cntr>& cntr : set.counters) {
-            if (found < count && cntr->take_change()) contexts[found++] = cntr->fid.context;
+        for (size_t left = set.members.size(); left > 0 && found < count; --left) {
+            PollMember& member = set.turns.pop_front();
+            set.turns.push_back(member);
+            if (member.take_news()) contexts[found++] = member.context();
         }
         return found;
     });
 }
 
-int add(fid_poll* handle, fid* member, uint64_t flags) {
+int add(fid_poll* handle, fid* object, uint64_t flags) {
     PollSet& set = PollSet::from(handle);
     return locked(set.domain->engine.lock, [&] {
         require_flags(flags, 0);
-        require(member && (member->fclass == FI_CLASS_CQ || member->fclass == FI_CLASS_CNTR),
+        require(object && (object->fclass == FI_CLASS_CQ || object->fclass == FI_CLASS_CNTR),
                 "a poll set takes completion queues and counters");
-        if (member->fclass == FI_CLASS_CQ) {
-            set.queues.emplace_back(of_domain<Cq>(*set.domain, member));
-        } else {
-            set.counters.emplace_back(of_domain<Cntr>(*set.domain, member));
-        }
+        require(!set.members.contains(object), "the object is in the poll set already", FI_EALREADY);
+        const bool is_queue = object->fclass == FI_CLASS_CQ;
+        Use<Cq> cq = is_queue ? Use(of_domain<Cq>(*set.domain, object)) : Use<Cq>();
+        Use<Cntr> cntr = is_queue ? Use<Cntr>() : Use(of_domain<Cntr>(*set.domain, object));
+        PollMember& member = set.members[object];
+        member.cq = std::move(cq);
+        member.cntr = std::move(cntr);
+        set.turns.push_back(member);
         return 0;
     });
 }
 
-int remove(fid_poll* handle, fid* member, uint64_t) {
+int remove(fid_poll* handle, fid* object, uint64_t flags) {
     PollSet& set = PollSet::from(handle);
     return locked(set.domain->engine.lock, [&] {
-        const auto is_member = [member](const auto& use) { return &use->fid == member; };
-        return std::erase_if(set.queues, is_member) + std::erase_if(set.counters, is_member) > 0 ? 0
-                                                                                                 : -FI_EINVAL;
+        require_flags(flags, 0);
+        require(set.members.erase(object) > 0, "the object is not in the poll set");
+        return 0;
     });
 }
 

@@ -12,6 +12,7 @@ struct OpenRequest {
     fid handle;
     const Fabric* fabric;
     Caller caller;
+    Backlog backlog;
 };
 
 struct OpenRequests {
@@ -29,13 +30,16 @@ fi_ops request_ops = fid_ops(close_request);
 
 } // namespace
 
-fid* keep_request(const Fabric& fabric, Caller caller) {
+fid* keep_request(const Fabric& fabric, Caller caller, Backlog backlog) {
     auto& [mutex, by_id, ids, made] = per_process<OpenRequests>();
     const std::lock_guard lock(mutex);
     const RequestId id{++made};
-    fid* handle =
-        &by_id.emplace(id, OpenRequest{{FI_CLASS_CONNREQ, nullptr, &request_ops}, &fabric, std::move(caller)})
-             .first->second.handle;
+    fid* handle = &by_id
+                       .emplace(id, OpenRequest{{FI_CLASS_CONNREQ, nullptr, &request_ops},
+                                                &fabric,
+                                                std::move(caller),
+                                                std::move(backlog)})
+                       .first->second.handle;
     try {
         ids.emplace(handle, id);
     } catch (...) {

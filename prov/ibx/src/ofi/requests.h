@@ -7,7 +7,10 @@
 // so a stale one is an error and no crash. It stays good after its passive endpoint has closed.
 namespace ibx::ofi {
 
-fid* keep_request(const Fabric& fabric, Caller caller);
+// Each open request holds a copy of its passive endpoint's Backlog, whose use count thus counts them.
+using Backlog = std::shared_ptr<const void>;
+
+fid* keep_request(const Fabric& fabric, Caller caller, Backlog backlog);
 
 // Tells a request from a later one that gets the same handle. `none` if the handle is not open.
 enum class RequestId : uint64_t { none };

@@ -15,7 +15,7 @@ struct Call {
 };
 
 constexpr uint64_t request_flags(uint64_t flags) {
-    return FI_RMA | (flags & FI_READ ? flags & ~(FI_INJECT | FI_REMOTE_CQ_DATA) : flags);
+    return FI_RMA | (flags & FI_READ ? flags & ~FI_INJECT : flags);
 }
 
 ssize_t post(Ep& ep, const Buffer& memory, std::span<const wire::Target> targets, const Call& call) {
@@ -77,7 +77,9 @@ ssize_t transfer_described(fid_ep* handle, const fi_msg_rma* pieces, uint64_t fl
     return locked(
         ep.engine.lock, [&]() __attribute__((always_inline)) {
             require(pieces, "the call's description is null");
-            const Call call{direction | memory_flags(ep, flags), pieces->addr, pieces->context, pieces->data};
+            constexpr uint64_t kAllowed = FI_RMA | (direction == FI_READ ? kReadFlags : kWriteFlags);
+            const Call call{direction | memory_flags(ep, flags, kAllowed), pieces->addr, pieces->context,
+                            pieces->data};
             const iovec* local = pieces->iov_count == 1 ? pieces->msg_iov : nullptr;
             const fi_rma_iov* remote = pieces->rma_iov_count == 1 ? pieces->rma_iov : nullptr;
             if (!local || !remote || local->iov_len != remote->len) return post_pieces(ep, *pieces, call);

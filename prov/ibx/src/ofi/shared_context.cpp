@@ -8,7 +8,7 @@ namespace {
 ssize_t receive(SharedContext& shared, const fi_msg& call, uint64_t flags) {
     Engine& engine = shared.domain->engine;
     return locked(engine.lock, [&] {
-        require_flags(flags, kHarmlessFlags);
+        require_flags(flags, kReceiveFlags | FI_MSG);
         const Buffer buffer = gather(call.msg_iov, call.desc, call.iov_count);
         Operation& operation = engine.operations.take(
             Role::receive, FI_RECV | FI_MSG | (flags & FI_COMPLETION), call.context, nullptr);
@@ -38,13 +38,16 @@ ssize_t share_described(fid_ep* handle, const fi_msg* call, uint64_t flags) {
 
 ssize_t cancel_shared(fid* handle, void* context) {
     SharedContext& shared = SharedContext::from(handle);
-    return locked(shared.domain->engine.lock, [&] { return shared.receives.cancel(context), 0; });
+    return locked(shared.domain->engine.lock, [&] {
+        if (context) shared.receives.cancel(context);
+        return 0;
+    });
 }
 
 int control_context(fid*, int command, void*) { return command == FI_ENABLE ? 0 : -FI_ENOSYS; }
 
 fi_ops context_fid_ops = fid_ops(SharedContext::close, kUnsupported, control_context);
-fi_ops_ep context_ops{sizeof(fi_ops_ep), cancel_shared, kUnsupported, kUnsupported,
+fi_ops_ep context_ops{sizeof(fi_ops_ep), cancel_shared, kNoOption,    kNoOption,
                       kUnsupported,      kUnsupported,  kUnsupported, kUnsupported};
 fi_ops_msg receive_ops{sizeof(fi_ops_msg), share_one,    share_vector, share_described, kUnsupported,
                        kUnsupported,       kUnsupported, kUnsupported, kUnsupported,    kUnsupported};
@@ -58,9 +61,13 @@ SharedContext::SharedContext(Domain& owner, const fi_rx_attr* attributes, void* 
       domain(owner),
       op_flags(attributes ? attributes->op_flags : 0),
       receives(owner.engine) {
-    require(!attributes || !(attributes->caps & kUnsharedCaps),
+    if (attributes) {
+        require(
+            !(attributes->caps & kUnsharedCaps) && !(op_flags & FI_MULTI_RECV),
             "a shared receive context takes plain untagged receives; ask fi_getinfo for FI_SHARED_CONTEXT",
             FI_ENOSYS);
+        require_granted(*attributes);
+    }
     ops = &context_ops;
     msg = &receive_ops;
     tagged = &no_tagged_ops;

@@ -5,10 +5,10 @@
 // The wait objects of completion queues, counters and event queues.
 namespace ibx::ofi {
 
-// Whether an object opened with that wait object can be slept on. Throws Failure for one that ibx lacks.
-bool is_waitable(fi_wait_obj kind);
+// What serves the one asked for: FI_WAIT_NONE, FI_WAIT_FD or FI_WAIT_POLLFD. Throws Failure if nothing does.
+fi_wait_obj choose_wait_object(fi_wait_obj asked);
 
-// FI_GETWAIT and FI_GETWAITOBJ. `fd` is negative for an object that cannot be slept on.
-int control_wait(int command, void* argument, int fd);
+// FI_GETWAIT and FI_GETWAITOBJ. `fd` means nothing with FI_WAIT_NONE.
+int control_wait(int command, void* argument, fi_wait_obj kind, int fd);
 
 } // namespace ibx::ofi

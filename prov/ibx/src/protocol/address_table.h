@@ -20,7 +20,8 @@ public:
     const Address* at(fi_addr_t index) const {
         return index < addresses_.size() && addresses_[index].valid() ? &addresses_[index] : nullptr;
     }
-    fi_addr_t find(const Address& address) const; // the lowest index, or FI_ADDR_NOTAVAIL
+    fi_addr_t end() const { return addresses_.size(); } // no index is this high
+    fi_addr_t find(const Address& address) const;       // the lowest index, or FI_ADDR_NOTAVAIL
 
 private:
     std::vector<Address> addresses_;

@@ -3,6 +3,7 @@
 #include <optional>
 
 #include "protocol/wakeup.h"
+#include "support/runtime.h"
 
 namespace ibx {
 
@@ -10,9 +11,11 @@ struct Counter {
     uint64_t successes = 0;
     uint64_t errors = 0;
     std::optional<Wakeup> wakeup;
+    TimePoint last_error_at{};
 
     void count(bool success) {
         ++(success ? successes : errors);
+        if (!success) last_error_at = now();
         changed();
     }
     void changed() {

@@ -3,18 +3,31 @@
 namespace ibx {
 
 void EventQueue::push(Event event) {
+    std::list<Queued> node(1); // all that can fail comes before the queue changes
     const std::lock_guard lock(mutex_);
-    events_.push_back(std::move(event));
+    std::list<Queued>& own = by_subject_[event.subject];
+    node.front().event = std::move(event);
+    order_.push_back(node.front());
+    own.splice(own.end(), node);
     bell_.ring();
+}
+
+void EventQueue::drop_first() {
+    const auto own = by_subject_.find(order_.front().event.subject);
+    own->second.pop_front();
+    if (own->second.empty()) by_subject_.erase(own);
+    if (order_.empty()) bell_.clear();
 }
 
 void EventQueue::forget(const fid* subject, void (*last_look)(const Event&)) {
     const std::lock_guard lock(mutex_);
-    std::erase_if(events_, [&](const Event& event) {
-        if (event.subject == subject && last_look) last_look(event);
-        return event.subject == subject;
-    });
-    if (events_.empty()) bell_.clear();
+    const auto own = by_subject_.find(subject);
+    if (own == by_subject_.end()) return;
+    for (const Queued& queued : own->second) {
+        if (last_look) last_look(queued.event);
+    }
+    by_subject_.erase(own);
+    if (order_.empty()) bell_.clear();
 }
 
 } // namespace ibx

@@ -2,13 +2,15 @@
 
 #include <rdma/fi_eq.h>
 
-#include <deque>
+#include <list>
 #include <mutex>
 #include <optional>
 #include <string>
+#include <unordered_map>
 #include <vector>
 
 #include "support/handles.h"
+#include "support/list.h"
 
 namespace ibx {
 
@@ -24,7 +26,7 @@ public:
         std::vector<std::byte> data;
         int error = 0;
         std::string reason;
-        void* context = nullptr; // of an error that is not the subject's own
+        std::optional<void*> context; // of an error, if it is not the subject's
         uint64_t index = 0;
     };
 
@@ -33,9 +35,7 @@ public:
     // Shows the first event, or null, to `reader`, which returns whether it has consumed it.
     void read(auto reader) {
         const std::lock_guard lock(mutex_);
-        if (!reader(events_.empty() ? nullptr : &events_.front())) return;
-        events_.pop_front();
-        if (events_.empty()) bell_.clear();
+        if (reader(order_.empty() ? nullptr : &order_.front().event)) drop_first();
     }
 
     // Drops the events of an object that is closing, showing each to `last_look` first.
@@ -44,8 +44,15 @@ public:
     int fd() const { return bell_.fd(); } // readable while there is an event
 
 private:
+    struct Queued : Hook<> {
+        Event event;
+    };
+
+    void drop_first();
+
     std::mutex mutex_;
-    std::deque<Event> events_;
+    List<Queued> order_;
+    std::unordered_map<const fid*, std::list<Queued>> by_subject_; // owns them, so forget() walks no others
     Bell bell_;
 };
 
