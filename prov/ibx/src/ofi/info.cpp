@@ -267,6 +267,7 @@ void place_on_port(fi_info& info, const Port& port, const Address& source) {
 
 int get_info(uint32_t version, const char* node, const char* service, uint64_t flags, const fi_info* hints,
              fi_info** result) noexcept try {
+    const Uncancellable uncancellable;
     const Settings settings = Settings::from_environment();
     if ((flags & kLayeredQuery) && !settings.layering) return -FI_ENODATA;
     require_flags(flags, FI_SOURCE | FI_NUMERICHOST | kRescan | kPrivateQueryFlags);
