@@ -200,7 +200,7 @@ TEST_F(Proxied, TheClientFreesTheBulkPagesOfBothLanes) {
     const size_t writables = far.writables;
     client.poll_steadily();
     EXPECT_LT(shared_resident_bytes(), before + shm::kBulkBytes / 4);
-    daemon.run_until("room", [&] { return far.writables > writables; });
+    daemon.run_until("room", [&far = far, writables] { return far.writables > writables; });
     ASSERT_TRUE(far.try_send(5000, 3));
     client.poll_steadily();
     ASSERT_EQ(near.frames.size(), 2U);
