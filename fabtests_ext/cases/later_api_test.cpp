@@ -81,5 +81,47 @@ TEST(LaterApi, DomainHintsAreMetOrRefused) {
     EXPECT_EQ(granted.max_err_cntr_value, UINT64_MAX);
 }
 
+int set_user_id(fid_av* av, fi_addr_t address, fi_addr_t user_id) {
+    struct LaterOps {
+        fi_ops_av head;
+        void* for_auth_keys[2];
+        int (*set_user_id)(fid_av*, fi_addr_t, fi_addr_t, uint64_t);
+    };
+    require(av->ops->size >= sizeof(LaterOps), "the vector has the calls of 1.20");
+    return reinterpret_cast<LaterOps*>(av->ops)->set_user_id(av, address, user_id, 0);
+}
+
+TEST(LaterApi, AUserIdMayBeSetUntilTheCompletionIsRead) {
+    Node sender;
+    Node rig({.more_caps = FI_AV_USER_ID | FI_SOURCE_ERR});
+    Owned<fid_av> av;
+    fi_av_attr attributes{.flags = FI_AV_USER_ID};
+    check(fi_av_open(rig.domain->domain.get(), &attributes, out(av), nullptr));
+    Owned<fid_ep> ep;
+    check(fi_endpoint(rig.domain->domain.get(), rig.domain->info.get(), out(ep), nullptr));
+    check(fi_ep_bind(ep.get(), &av->fid, 0));
+    check(fi_ep_bind(ep.get(), &rig.cq->fid, FI_TRANSMIT | FI_RECV));
+    check(fi_enable(ep.get()));
+    const Address name = sender.name();
+    fi_addr_t address = 0;
+    EXPECT_EQ(fi_av_insert(av.get(), &name.storage, 1, &address, FI_AV_USER_ID, nullptr), -FI_EBADFLAGS);
+    check(fi_av_insert(av.get(), &name.storage, 1, &address, 0, nullptr));
+
+    const fi_addr_t to = sender.insert(Address::of(&ep->fid));
+    const auto deliver = [&] {
+        check(fi_trecv(ep.get(), nullptr, 0, nullptr, FI_ADDR_UNSPEC, 1, 0, nullptr));
+        sender.finish(sender.send(to, {}, 1, FI_DELIVERY_COMPLETE));
+    };
+    deliver();
+    const Completion nameless = rig.next();
+    EXPECT_EQ(nameless.err, 0);
+    EXPECT_EQ(nameless.source, FI_ADDR_NOTAVAIL);
+    deliver();
+    check(set_user_id(av.get(), address, 77));
+    deliver();
+    for (int count = 0; count < 2; ++count) EXPECT_EQ(rig.next().source, 77U);
+    EXPECT_EQ(set_user_id(av.get(), 1, 78), -FI_EINVAL);
+}
+
 } // namespace
 } // namespace ibx::test

@@ -398,5 +398,25 @@ TEST(PollSet, NamesEveryMemberThatHasNews) {
     EXPECT_EQ(fi_poll(set.get(), named, 3), 0);
 }
 
+TEST(AddressVector, CompletionsGiveTheUserIdThatCameWithAnAddress) {
+    Node receiver({.more_caps = FI_AV_USER_ID});
+    Node sender;
+    const fi_addr_t to = sender.insert(receiver.name());
+    const auto source_of_a_message = [&] {
+        sender.inject(to, {}, 1);
+        return receiver.finish(receiver.receive({}, 1)).source;
+    };
+    const Address name = sender.name();
+    fi_addr_t address = 77;
+    EXPECT_EQ(fi_av_insert(receiver.av.get(), &name.storage, 1, nullptr, FI_AV_USER_ID, nullptr), -FI_EINVAL);
+    ASSERT_EQ(fi_av_insert(receiver.av.get(), &name.storage, 1, &address, FI_AV_USER_ID, nullptr), 1);
+    EXPECT_EQ(address, 0U);
+    EXPECT_EQ(source_of_a_message(), 77U);
+    exchange(receiver, address, sender, kSmall);
+    check(fi_av_remove(receiver.av.get(), &address, 1, 0));
+    receiver.insert(name);
+    EXPECT_EQ(source_of_a_message(), 0U);
+}
+
 } // namespace
 } // namespace ibx::test

@@ -103,6 +103,7 @@ uint64_t choose_caps(const fi_info& hints, fi_ep_type type, bool provider_keys, 
     // Collectives are there for compatibility, so only those who ask get them.
     const bool may_join = type == FI_EP_RDM && (offered & FI_TAGGED);
     if (may_join) offered |= hints.caps & FI_COLLECTIVE;
+    offered |= hints.caps & FI_AV_USER_ID;
 
     uint64_t caps = subset(hints.caps, offered, "caps");
     subset(of_contexts, offered, "caps");
@@ -170,13 +171,12 @@ void fill_domain(fi_domain_attr& domain, const fi_domain_attr& hints, const Sett
     demand(static_cast<unsigned>(hints.control_progress) <= kUnifiedProgress, "control_progress");
     demand(hints.resource_mgmt <= FI_RM_ENABLED, "resource_mgmt");
     demand(hints.av_type <= FI_AV_TABLE, "av_type");
-    subset(hints.caps, kDomainCaps, "domain_attr->caps");
+    domain.caps = kDomainCaps | subset(hints.caps, kDomainCaps | FI_AV_USER_ID, "domain_attr->caps");
     domain.threading = hints.threading ? hints.threading : FI_THREAD_SAFE;
     domain.control_progress = hints.control_progress ? hints.control_progress : FI_PROGRESS_AUTO;
     domain.data_progress = hints.data_progress ? hints.data_progress : FI_PROGRESS_MANUAL;
     domain.resource_mgmt = FI_RM_ENABLED;
     domain.av_type = hints.av_type;
-    domain.caps = kDomainCaps;
     domain.mr_key_size = limit(hints.mr_key_size, sizeof(uint64_t), "mr_key_size");
     domain.cq_data_size = limit(hints.cq_data_size, sizeof(uint64_t), "cq_data_size");
     domain.cq_cnt = limit(hints.cq_cnt, kManyObjects, "cq_cnt");
@@ -226,6 +226,7 @@ InfoHandle negotiate(uint32_t version, const fi_info* hints, fi_ep_type type, co
     if (!hints) info->domain_attr->data_progress = FI_PROGRESS_AUTO;
     info->domain_attr->mr_mode = choose_mr_mode(version, hints, settings);
     info->caps = choose_caps(asked, type, key_mode(*info).provider_keys, settings);
+    info->domain_attr->caps |= info->caps & FI_AV_USER_ID;
     fill_contexts(*info, or_blank(asked.tx_attr), or_blank(asked.rx_attr), settings);
     return info;
 }

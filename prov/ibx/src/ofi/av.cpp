@@ -5,6 +5,7 @@
 
 #include "ofi/addresses.h"
 #include "ofi/av_set.h"
+#include "ofi/later_fields.h"
 #include "protocol/directory.h"
 
 namespace ibx::ofi {
@@ -16,9 +17,9 @@ void tell_endpoints(const Av& av, auto tell, const Address& name, fi_addr_t inde
     for (Endpoint& endpoint : av.endpoints) tell(endpoint, name, index);
 }
 
-fi_addr_t insert_one(Av& av, const MaybeAddress& address) {
+fi_addr_t insert_one(Av& av, const MaybeAddress& address, std::optional<fi_addr_t> user_id) {
     if (!address || address->family() != av.domain->family) return FI_ADDR_NOTAVAIL;
-    const fi_addr_t index = av.table.insert(*address);
+    const fi_addr_t index = av.table.insert(*address, user_id);
     tell_endpoints(av, on_address_inserted, *address, index);
     return index;
 }
@@ -26,7 +27,8 @@ fi_addr_t insert_one(Av& av, const MaybeAddress& address) {
 // Inserts candidate(0), candidate(1) and so on, and reports in the way that the application chose.
 int insert_all(Av& av, size_t count, auto candidate, fi_addr_t* indices, uint64_t flags, void* context) {
     return controlled(av.domain->engine.lock, [&] {
-        require_flags(flags, FI_MORE | FI_SYNC_ERR);
+        require_flags(flags, FI_MORE | FI_SYNC_ERR | (av.has_user_ids ? 0 : FI_AV_USER_ID));
+        require(indices || count == 0 || !(flags & FI_AV_USER_ID), "FI_AV_USER_ID needs the IDs in fi_addr");
         require(count <= INT_MAX, "one call inserts at most 2147483647 addresses");
         require(!av.reports_by_event || av.eq, "an address vector with FI_EVENT needs an event queue",
                 FI_ENOEQ);
@@ -35,7 +37,10 @@ int insert_all(Av& av, size_t count, auto candidate, fi_addr_t* indices, uint64_
         constexpr const char* kComplaint = "an address is not a socket address of the domain's format";
         size_t inserted = 0;
         for (size_t i = 0; i < count; ++i) {
-            const fi_addr_t index = insert_one(av, candidate(i));
+            std::optional<fi_addr_t> user_id;
+            if (av.has_user_ids) user_id = FI_ADDR_NOTAVAIL;
+            if (flags & FI_AV_USER_ID) user_id = indices[i];
+            const fi_addr_t index = insert_one(av, candidate(i), user_id);
             const bool good = index != FI_ADDR_NOTAVAIL;
             inserted += good;
             if (indices) indices[i] = index;
@@ -140,6 +145,19 @@ int look_up(fid_av* handle, fi_addr_t index, void* address, size_t* size) {
     });
 }
 
+int set_user_id(fid_av* handle, fi_addr_t index, fi_addr_t user_id, uint64_t flags) {
+    Av& av = Av::from(handle);
+    return controlled(av.domain->engine.lock, [&] {
+        require_flags(flags, 0);
+        require(av.has_user_ids, "open the address vector with FI_AV_USER_ID");
+        const Address* name = av.table.at(index);
+        require(name, "that address is not in the address vector");
+        av.table.set_user_id(index, user_id);
+        tell_endpoints(av, on_address_inserted, *name, index);
+        return 0;
+    });
+}
+
 const char* print(fid_av*, const void* address, char* buffer, size_t* size) {
     const int result = guarded([&] {
         require(size && (buffer || *size == 0), "fi_av_straddr got no buffer");
@@ -162,21 +180,24 @@ int bind_to_av(fid* handle, fid* other, uint64_t flags) {
 }
 
 fi_ops av_fid_ops = fid_ops(Av::close, bind_to_av);
-fi_ops_av av_ops{sizeof(fi_ops_av), insert, insert_named, insert_range, remove, look_up, print, open_av_set};
+AvOps av_ops{sizeof(AvOps), insert,      insert_named, insert_range, remove,     look_up,
+             print,         open_av_set, kUnsupported, kUnsupported, set_user_id};
 
 } // namespace
 
 Av::Av(Domain& owner, fi_av_attr& attributes, void* context)
     : Object(FI_CLASS_AV, av_fid_ops, context),
       domain(owner),
-      reports_by_event(attributes.flags & FI_COMPLETION) {
+      reports_by_event(attributes.flags & FI_COMPLETION),
+      has_user_ids(attributes.flags & FI_AV_USER_ID) {
     require(attributes.type <= FI_AV_TABLE, "the address vector's type is unknown");
     require(!attributes.name, "address vectors cannot be shared by name", FI_ENOSYS);
     require(attributes.rx_ctx_bits == 0, "there are no scalable endpoints, so rx_ctx_bits must be 0",
             FI_ENOSYS);
-    require_flags(attributes.flags, FI_COMPLETION | FI_SYMMETRIC); // FI_COMPLETION is FI_EVENT
+    require_flags(attributes.flags,
+                  FI_COMPLETION | FI_SYMMETRIC | FI_AV_USER_ID); // FI_COMPLETION is FI_EVENT
     if (attributes.type == FI_AV_UNSPEC) attributes.type = FI_AV_TABLE;
-    ops = &av_ops;
+    ops = reinterpret_cast<fi_ops_av*>(&av_ops);
 }
 
 int open_av(fid_domain* domain, fi_av_attr* attributes, fid_av** result, void* context) noexcept {

@@ -9,6 +9,7 @@ struct Av : Object<Av, fid_av> {
 
     const Use<Domain> domain;
     const bool reports_by_event;
+    const bool has_user_ids; // they are set after insertion
     Use<Eq> eq;
     const std::shared_ptr<AddressTable> shared_table =
         std::make_shared<AddressTable>(); // unread completions refer to it

@@ -6,7 +6,7 @@
 // only from the API version that its comment names, so the caller tests that first.
 namespace ibx::ofi {
 
-// Each struct starts with the last field of 1.17.
+// Each tail starts with the last field of 1.17.
 struct [[gnu::may_alias]] DomainAttrTail {
     uint32_t tclass;
     size_t max_ep_auth_key;      // 1.20
@@ -25,6 +25,21 @@ struct [[gnu::may_alias]] MrAttrTail {
 struct [[gnu::may_alias]] CqErrEntryTail {
     size_t err_data_size;
     fi_addr_t src_addr; // 1.20
+};
+
+struct AvOps {
+    size_t size;
+    decltype(fi_ops_av::insert) insert;
+    decltype(fi_ops_av::insertsvc) insertsvc;
+    decltype(fi_ops_av::insertsym) insertsym;
+    decltype(fi_ops_av::remove) remove;
+    decltype(fi_ops_av::lookup) lookup;
+    decltype(fi_ops_av::straddr) straddr;
+    decltype(fi_ops_av::av_set) av_set;
+    // 1.20. Callers test these against `size`.
+    int (*insert_auth_key)(fid_av*, const void*, size_t, fi_addr_t*, uint64_t);
+    int (*lookup_auth_key)(fid_av*, fi_addr_t, void*, size_t*);
+    int (*set_user_id)(fid_av*, fi_addr_t, fi_addr_t, uint64_t);
 };
 
 inline DomainAttrTail& tail_of(fi_domain_attr& attributes) {

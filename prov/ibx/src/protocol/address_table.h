@@ -14,7 +14,8 @@ namespace ibx {
 // An address vector's contents. Maps and tables are both served by index, lowest free first.
 class AddressTable : public std::enable_shared_from_this<AddressTable> {
 public:
-    fi_addr_t insert(const Address& address);
+    // Completions name the address by its user ID, if it has one.
+    fi_addr_t insert(const Address& address, std::optional<fi_addr_t> user_id = {});
     void remove(fi_addr_t index);
 
     const Address* at(fi_addr_t index) const {
@@ -23,10 +24,14 @@ public:
     fi_addr_t end() const { return addresses_.size(); } // no index is this high
     fi_addr_t find(const Address& address) const;       // the lowest index, or FI_ADDR_NOTAVAIL
 
+    void set_user_id(fi_addr_t index, fi_addr_t user_id) { user_ids_[index] = user_id; }
+    fi_addr_t source_id(fi_addr_t index) const; // what completions call it
+
 private:
     std::vector<Address> addresses_;
     std::unordered_multimap<size_t, uint32_t> by_hash_; // smaller than a second copy of each address
     std::set<fi_addr_t> free_;
+    std::unordered_map<fi_addr_t, fi_addr_t> user_ids_;
 };
 
 } // namespace ibx

@@ -90,10 +90,12 @@ void CompletionQueue::push_error(const Entry& entry, int code, size_t dropped,
 // False if that has made the entry an error.
 [[gnu::noinline]] bool CompletionQueue::identify_stranger(Slot& first) {
     const Stranger& stranger = *strangers_.front();
+    fi_addr_t index = FI_ADDR_NOTAVAIL;
     if (const std::shared_ptr<const AddressTable> table = stranger.table.lock()) {
-        for (const Address& name : stranger.names) first.source = std::min(first.source, table->find(name));
+        for (const Address& name : stranger.names) index = std::min(index, table->find(name));
+        first.source = table->source_id(index);
     }
-    if (first.source != FI_ADDR_NOTAVAIL || !stranger.is_error) {
+    if (index != FI_ADDR_NOTAVAIL || !stranger.is_error) {
         strangers_.pop_front();
         return true;
     }

@@ -14,8 +14,8 @@
 
 namespace ibx {
 
-// A sender that is not in the address vector. It is looked up when its completion is read, since the
-// application may have inserted it by then.
+// A sender that is not in the address vector, or has no user ID there yet. It is looked up when its
+// completion is read, since the application may have inserted it by then.
 struct Stranger {
     std::weak_ptr<const AddressTable> table;
     std::vector<Address> names; // its own comes first

@@ -16,11 +16,16 @@ fi_addr_t address_of(const Peer& peer) {
     return lowest;
 }
 
+void set_address(Peer& peer, fi_addr_t address) {
+    peer.address = address;
+    peer.source_id = address == FI_ADDR_NOTAVAIL ? address : peer.endpoint.addresses->source_id(address);
+}
+
 void add_alias(Peer& peer, const Address& name) {
     if (std::find(peer.aliases.begin(), peer.aliases.end(), name) == peer.aliases.end())
         peer.aliases.push_back(name);
     peer.endpoint.peers_by_name[name] = &peer;
-    peer.address = address_of(peer);
+    set_address(peer, address_of(peer));
     peer.stranger.reset();
 }
 
@@ -32,7 +37,7 @@ void forget_name(Peer& peer, const Address& name) {
 
 Peer& add_peer(Endpoint& endpoint, const Address& name) {
     auto peer = std::make_unique<Peer>(endpoint, name, endpoint.engine.timers);
-    peer->address = address_of(*peer);
+    set_address(*peer, address_of(*peer));
     endpoint.peers_by_name[name] = peer.get();
     endpoint.peers.push_back(*peer);
     return *peer.release();
@@ -63,7 +68,7 @@ void set_token(Peer& peer, Token token) noexcept {
 
 void on_address_inserted(Endpoint& endpoint, const Address& name, fi_addr_t address) noexcept {
     if (Peer* peer = find_peer(endpoint, name)) {
-        peer->address = std::min(peer->address, address);
+        set_address(*peer, std::min(peer->address, address));
         peer->removed = false;
         if (name.token() != Token::none) set_token(*peer, name.token());
     }
@@ -73,7 +78,7 @@ void on_address_removed(Endpoint& endpoint, const Address& name, fi_addr_t addre
     if (address < endpoint.routes.size()) endpoint.routes[address] = nullptr;
     Peer* peer = find_peer(endpoint, name);
     if (!peer) return;
-    peer->address = address_of(*peer);
+    set_address(*peer, address_of(*peer));
     if (peer->address != FI_ADDR_NOTAVAIL) return;
     peer->removed = true;
     fail_receives(endpoint, peer, FI_ECANCELED, "the receive's source was removed from the address vector");
@@ -95,7 +100,7 @@ void merge(Peer& from, Peer& to) {
     endpoint.engine.set_timer(from, kNever);
     add_alias(to, from.name);
     for (const Address& alias : std::exchange(from.aliases, {})) add_alias(to, alias);
-    from.address = FI_ADDR_NOTAVAIL;
+    set_address(from, FI_ADDR_NOTAVAIL);
     if (to.name.token() == Token::none) set_token(to, from.name.token());
     merge_tallies(from, to);
     std::replace(endpoint.routes.begin(), endpoint.routes.end(), &from, &to);

@@ -98,6 +98,7 @@ struct Peer : Hook<>, Hook<FlushTag> {
     // Bytes that may be sent before the next poll, so that a sender cannot stay deaf to push-back.
     ptrdiff_t allowance = 0;
     fi_addr_t address = FI_ADDR_NOTAVAIL;
+    fi_addr_t source_id = FI_ADDR_NOTAVAIL; // what completions call it
     Session session;
 
     List<Operation> requests;

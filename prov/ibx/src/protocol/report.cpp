@@ -120,8 +120,8 @@ const std::shared_ptr<const Stranger>* describe_stranger(Peer& peer) noexcept tr
 } // namespace
 
 void push_from(Peer& source, const Entry& entry) noexcept {
-    const bool is_stranger = source.address == FI_ADDR_NOTAVAIL && source.endpoint.addresses;
-    source.endpoint.receive_queue->push_from(entry, source.address,
+    const bool is_stranger = source.source_id == FI_ADDR_NOTAVAIL && source.endpoint.addresses;
+    source.endpoint.receive_queue->push_from(entry, source.source_id,
                                              is_stranger ? describe_stranger(source) : nullptr);
 }
 
