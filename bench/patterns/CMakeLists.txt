@@ -1,4 +1,4 @@
-set(sources cancelling.cpp connecting.cpp main.cpp matching.cpp meter.cpp peers.cpp rig.cpp)
+set(sources cancelling.cpp connecting.cpp main.cpp matching.cpp meter.cpp peers.cpp rig.cpp sets.cpp)
 add_executable(ibx_bench_growth ${sources})
 target_compile_options(ibx_bench_growth PRIVATE -iquote${CMAKE_CURRENT_SOURCE_DIR}/..)
 # The harness passes on -O0, and slow loops here would hide the provider's growth.

@@ -57,7 +57,7 @@ void run_named(const Patterns& patterns, std::span<char*> arguments) {
 int main(int argc, char** argv) try {
     using namespace ibx::growth;
     Patterns patterns;
-    for (const auto add : {add_matching, add_cancelling, add_peers, add_connecting}) add(patterns);
+    for (const auto add : {add_matching, add_cancelling, add_peers, add_connecting, add_sets}) add(patterns);
     if (argc == 1)
         list(patterns);
     else

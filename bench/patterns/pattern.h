@@ -25,5 +25,6 @@ void add_matching(Patterns& patterns);
 void add_cancelling(Patterns& patterns);
 void add_peers(Patterns& patterns);
 void add_connecting(Patterns& patterns);
+void add_sets(Patterns& patterns);
 
 } // namespace ibx::growth
