@@ -233,6 +233,9 @@ public:
     virtual TimePoint service(TimePoint now) noexcept = 0;
     virtual int service_fd() const = 0;
 
+    // Whether each post is a system call inside the adapter's library, where pthread_cancel can strike.
+    virtual bool posts_by_system_call() const { return false; }
+
     // Null if transfers need no registration.
     virtual RegistrationCache* cache() noexcept { return nullptr; }
 

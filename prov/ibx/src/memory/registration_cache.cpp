@@ -4,6 +4,7 @@
 
 #include "memory/memlock.h"
 #include "memory/unmap_monitor.h"
+#include "support/cancellation.h"
 #include "support/failure.h"
 #include "support/log.h"
 #include "support/parse.h"
@@ -111,6 +112,7 @@ RegistrationCache::Entry* RegistrationCache::find(PageRange pages, Access access
 // Only the pages asked for are pinned, never a merger with their neighbours: a discard is reported
 // before it happens, so pages that the caller does not vouch for could be lost unnoticed.
 RegistrationCache::Lease RegistrationCache::register_anew(PageRange pages, Access access, bool may_cache) {
+    const Uncancellable uncancellable;
     // Watching comes first, or an unmap just after the pin would go unreported.
     const bool watched = may_cache && watch(pages);
     Registration registration = pin_for_application(pages.data(), pages.size(), access);

@@ -96,9 +96,12 @@ private:
     // A wildcard listener hears requests on every adapter.
     Port port_of(const Request& request) const {
         if (request.kind() == LinkKind::shm || has_address(port_, request.local_address())) return port_;
-        for (Port& port : adapter_ports(settings_)) {
+        for (Port& port : allowed_ports(settings_)) {
             if (has_address(port, request.local_address())) return std::move(port);
         }
+        // The verbs link has refused such a request already, but the proxy's daemon has settings of its own.
+        if (!settings_.devices.empty())
+            fail(FI_ECONNREFUSED, "it came to ", request.local_address(), ", which FI_IBX_DEVICES excludes");
         return port_;
     }
 

@@ -36,7 +36,7 @@ std::vector<Engine::OpenLink> Engine::open_links(const Options& options) {
 
 Engine::Engine(const Options& options)
     : links_(open_links(options)),
-      lock(options.serialised),
+      lock(options.serialised, links_.back().link->posts_by_system_call()),
       regions(options.key_mode, cache()),
       port(options.port),
       settings(options.settings) {

@@ -12,7 +12,8 @@ namespace ibx {
 // lets in, one at a time; a visitor pays for both with membarrier(). Unbiased, it is a plain mutex.
 class BiasedLock {
 public:
-    explicit BiasedLock(bool biased);
+    // With `holds_off_cancel`, pthread_cancel cannot end an owner that holds the mutex.
+    explicit BiasedLock(bool biased, bool holds_off_cancel = false);
 
     // Throws Failure in a forked child.
     class Owner {
@@ -81,6 +82,8 @@ private:
     std::atomic<bool> mutex_needed_;
     bool owner_has_mutex_ = false;
     const bool biased_;
+    const bool holds_off_cancel_;
+    int cancel_state_ = 0; // of the owner, from before it took the mutex
     std::timed_mutex mutex_;
     ForkMark fork_mark_{&mutex_needed_};
 };

@@ -5,6 +5,7 @@
 
 #include <algorithm>
 
+#include "support/cancellation.h"
 #include "support/service.h"
 #include "support/thread.h"
 
@@ -13,6 +14,7 @@ namespace ibx {
 TimePoint now() noexcept { return std::chrono::steady_clock::now(); }
 
 uint64_t random_bits() noexcept {
+    const Uncancellable uncancellable;
     uint64_t bits = 0;
     while (getrandom(&bits, sizeof bits, 0) < 0 && errno == EINTR) continue;
     return bits;

@@ -11,6 +11,7 @@
 
 #include "daemon_process.h"
 #include "harness/harness.h"
+#include "link/proxy/wire.h"
 
 namespace ibx::test {
 namespace {
@@ -52,6 +53,11 @@ TEST(Daemon, AMissingOneIsNamedByItsSocket) {
     const LogCapture log;
     EXPECT_EQ(get_info_result(), -FI_ENODATA);
     EXPECT_EQ(log.lines_with("there is no ibx_proxyd at \"/nowhere/ibx.sock\"").size(), 1U);
+}
+
+TEST(Daemon, APortKeepsItsInterfaceForTheClientsListOfDevices) {
+    const auto record = proxy::PortRecord::of({.device = "mlx5_0", .interface = "enp129s0f1np1"});
+    EXPECT_EQ(record.port().interface, "enp129s0f1np1");
 }
 
 TEST(Daemon, SigtermRemovesTheSocket) {

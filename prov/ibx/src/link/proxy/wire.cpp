@@ -51,7 +51,8 @@ PortRecord PortRecord::of(const Port& port) {
                       .prefix_length = static_cast<uint8_t>(port.prefix_length),
                       .address_count = static_cast<uint8_t>(std::min(port.addresses.size(), kMostAddresses)),
                       .device = DeviceName(port.device),
-                      .transport = TransportName(port.transport)};
+                      .transport = TransportName(port.transport),
+                      .interface = InterfaceName(port.interface)};
     std::transform(port.addresses.begin(), port.addresses.begin() + record.address_count, record.addresses,
                    shm::encode);
     return record;
@@ -61,6 +62,7 @@ Port PortRecord::port() const {
     Port result{.device = device.text(),
                 .number = number,
                 .transport = transport.text(),
+                .interface = interface.text(),
                 .prefix_length = prefix_length,
                 .up = up != 0,
                 .mtu = mtu,

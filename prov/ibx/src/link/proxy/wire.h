@@ -35,6 +35,7 @@ struct Field {
 using Greeting = Field<kMaxGreeting>;
 using DeviceName = Field<62>;
 using TransportName = Field<14>;
+using InterfaceName = Field<22>;
 using Reason = Field<230>;
 
 // The client's first packet on each socket. On one that listens, `reject` and `unlisten` may follow.
@@ -77,6 +78,7 @@ struct PortRecord {
     uint8_t address_count;
     DeviceName device;
     TransportName transport;
+    InterfaceName interface;
     shm::WireAddress addresses[kMostAddresses];
 
     static PortRecord of(const Port& port);
@@ -125,7 +127,7 @@ struct Down {
     Reason reason;
 };
 
-static_assert(sizeof(Order) == 176 && sizeof(Reply) == 256 && sizeof(PortRecord) == 256 &&
+static_assert(sizeof(Order) == 176 && sizeof(Reply) == 256 && sizeof(PortRecord) == 280 &&
               sizeof(Call) == 104);
 static_assert(sizeof(Record) == 8 && sizeof(Up) == 80 && sizeof(Down) == 286);
 

@@ -9,6 +9,7 @@
 #include <cstring>
 #include <mutex>
 
+#include "support/cancellation.h"
 #include "support/failure.h"
 #include "support/fork.h"
 #include "support/unix_socket.h"
@@ -170,6 +171,7 @@ Socket Socket::dial(std::string_view name) {
 ucred Socket::peer() const { return peer_of(fd()); }
 
 bool Socket::send(std::span<const std::byte> message, std::span<const int> fds) const {
+    const Uncancellable uncancellable;
     Envelope envelope(message.data(), message.size(), fds.empty() ? 0 : CMSG_SPACE(fds.size_bytes()));
     if (cmsghdr* rights = CMSG_FIRSTHDR(&envelope.header)) {
         *rights = {.cmsg_len = CMSG_LEN(fds.size_bytes()), .cmsg_level = SOL_SOCKET, .cmsg_type = SCM_RIGHTS};
@@ -211,7 +213,10 @@ std::optional<Socket::Received> Socket::receive(std::span<std::byte> buffer, siz
     return received;
 }
 
-void Socket::nudge() const noexcept { ::send(fd(), "", 1, MSG_NOSIGNAL); }
+void Socket::nudge() const noexcept {
+    const Uncancellable uncancellable;
+    ::send(fd(), "", 1, MSG_NOSIGNAL);
+}
 
 void Socket::discard_nudges() const {
     for (int packets = 0; packets < kNudgesAtOnce; ++packets) {

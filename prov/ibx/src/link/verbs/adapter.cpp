@@ -3,12 +3,14 @@
 #include <algorithm>
 
 #include "memory/memlock.h"
+#include "support/cancellation.h"
 #include "support/failure.h"
 
 namespace ibx::verbs {
 namespace {
 
 constexpr uint32_t kSoftRoceVendor = 0xffffff;
+constexpr uint32_t kSoftIwarpVendor = 0x626d74;
 constexpr uint32_t kLongestRequest = 1U << 30;
 constexpr int kFewestCompletions = 256;
 
@@ -64,7 +66,10 @@ Adapter::Adapter(const Port& port)
 
 bool Adapter::is_soft_roce() const { return attributes_.vendor_id == kSoftRoceVendor; }
 
+bool Adapter::is_software() const { return is_soft_roce() || attributes_.vendor_id == kSoftIwarpVendor; }
+
 std::optional<AdapterEvent> Adapter::next_event() const noexcept {
+    const Uncancellable uncancellable;
     for (ibv_async_event event; ibv_get_async_event(context(), &event) == 0;) {
         const ibv_event_type type = event.event_type;
         const bool of_port = type == IBV_EVENT_PORT_ACTIVE || type == IBV_EVENT_PORT_ERR;
@@ -78,6 +83,7 @@ std::optional<AdapterEvent> Adapter::next_event() const noexcept {
 }
 
 Registrar::Pin Adapter::pin(void* start, size_t size, Access access) noexcept {
+    const Uncancellable uncancellable;
     unsigned flags = 0;
     if (allows(access, Access::local_write)) flags |= IBV_ACCESS_LOCAL_WRITE;
     if (allows(access, Access::remote_read)) flags |= IBV_ACCESS_REMOTE_READ;
@@ -90,7 +96,10 @@ Registrar::Pin Adapter::pin(void* start, size_t size, Access access) noexcept {
     return {region, {region->lkey, region->rkey}};
 }
 
-void Adapter::unpin(void* handle) noexcept { ibv_dereg_mr(static_cast<ibv_mr*>(handle)); }
+void Adapter::unpin(void* handle) noexcept {
+    const Uncancellable uncancellable;
+    ibv_dereg_mr(static_cast<ibv_mr*>(handle));
+}
 
 ibv_qp_init_attr Adapter::queue_pair_shape(const RequestLimits& limits, ibv_cq* queue) {
     return {.send_cq = queue,

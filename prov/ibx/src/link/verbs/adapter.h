@@ -56,6 +56,7 @@ public:
     const ibv_device_attr& attributes() const { return attributes_; }
     bool is_iwarp() const { return context_->device->transport_type == IBV_TRANSPORT_IWARP; }
     bool is_soft_roce() const;
+    bool is_software() const; // Soft-RoCE or Soft-iWARP
 
 private:
     Port port_;

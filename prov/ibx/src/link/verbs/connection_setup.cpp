@@ -1,6 +1,7 @@
 #include <algorithm>
 
 #include "link/verbs/connection.h"
+#include "support/cancellation.h"
 #include "support/failure.h"
 
 namespace ibx::verbs {
@@ -257,6 +258,7 @@ void VerbsConnection::on_reply(const CmEvent& event) {
 }
 
 void VerbsConnection::get_ready() noexcept try {
+    const Uncancellable uncancellable;
     if (!ready_queue_pair()) return;
     if (rdma_establish(id_.get()) != 0) return go_down(FI_ECONNRESET, kBrokenOff, ": ", text_of(-errno));
     on_established();
@@ -337,6 +339,7 @@ void VerbsConnection::report_down() noexcept {
 }
 
 void VerbsConnection::close() noexcept {
+    const Uncancellable uncancellable;
     if (link_.agenda.doorbell_holder == this) ring();
     owner = nullptr;
     enter(State::closed);
@@ -355,6 +358,7 @@ void VerbsConnection::close() noexcept {
 
 // On iWARP rdma_disconnect waits for the handshake to end. Until then, destroying the id tells the peer.
 void VerbsConnection::stop_queue_pair() noexcept {
+    const Uncancellable uncancellable;
     if (!established_ || !link_.adapter.is_iwarp()) {
         ibv_qp_attr attributes{.qp_state = IBV_QPS_ERR};
         ibv_modify_qp(queue_pair_, &attributes, IBV_QP_STATE);

@@ -99,6 +99,7 @@ public:
 
     int service_fd() const override { return service_set_.fd(); }
 
+    bool posts_by_system_call() const override { return shared_.adapter.is_software(); }
     RegistrationCache* cache() noexcept override { return &shared_.cache; }
 
     void report(Statistics& statistics) const override {
