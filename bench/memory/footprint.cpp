@@ -1,4 +1,5 @@
 // Prints what a peer and an address cost in resident memory, and fails above the promised bounds.
+#include <link.h>
 #include <malloc.h>
 #include <netinet/in.h>
 #include <unistd.h>
@@ -19,6 +20,20 @@ double resident_kib() {
     double kib = 0;
     totals >> kib;
     return kib;
+}
+
+// The kernel maps a library's pages 64 KiB at a time, on first use, which would count as the peers' cost.
+void page_in_libraries() {
+    const auto page_in = [](dl_phdr_info* library, size_t, void*) {
+        for (const auto& segment : std::span(library->dlpi_phdr, library->dlpi_phnum)) {
+            if (segment.p_type != PT_LOAD) continue;
+            const auto* start = reinterpret_cast<const volatile char*>(library->dlpi_addr + segment.p_vaddr);
+            for (size_t offset = 0; offset < segment.p_filesz; offset += 4 * kKiB)
+                static_cast<void>(start[offset]);
+        }
+        return 0;
+    };
+    dl_iterate_phdr(page_in, nullptr);
 }
 
 // Enough to go round a peer's rings and queues, whose pages are resident only once they are touched.
@@ -77,6 +92,7 @@ TEST(Footprint, OfAFurtherPeer) {
     Node node;
     std::deque<Child> processes;
     connect_peers(node, processes, kFirstPeers);
+    page_in_libraries();
     const double before = resident_kib();
     connect_peers(node, processes, further);
     const double each = (resident_kib() - before) / further;
