@@ -114,6 +114,29 @@ TEST(CutCable, IsRiddenOutUnderALongPeerTimeout) {
     meet();
 }
 
+TEST(CutCable, LosesNoMessageInSilence) {
+    const Setting timeout("FI_IBX_PEER_TIMEOUT", "3s");
+    Side side;
+    side.finish(side.send(side.peer, {}, 1, FI_DELIVERY_COMPLETE));
+    meet();
+    {
+        const Impairment cut("loss 100%");
+        meet();
+        side.inject(side.peer, {}, 2);
+        EXPECT_EQ(side.next().flags, FI_SEND);
+        meet();
+    }
+    meet();
+    const Operation later = side.receive({}, 2);
+    side.inject(side.peer, {}, 2);
+    const Completion gap = side.next();
+    EXPECT_EQ(gap.flags, FI_RECV);
+    EXPECT_EQ(gap.err, FI_ECONNRESET);
+    side.finish(later);
+    EXPECT_GT(side.statistic("verbs_frames"), 0U);
+    meet();
+}
+
 TEST(CutCable, FailsOperationsInTimeAndCarriesDataOnceMended) {
     constexpr auto kPeerTimeout = 12s; // gives the adapter a timer of 1.07 s
     constexpr uint64_t kNeverSent = 1000;

@@ -99,6 +99,90 @@ TEST(CloseBetweenProcesses, OfAStoppedClientTakesLargeBuffersBack) {
     outlast_a_stopped_client(false, kLarge);
 }
 
+// While the client is stopped, the server posts more injects than the link holds, with other operations
+// around them, and closes. The client then takes every inject.
+void close_behind_a_stopped_client(const std::function<void(Node& server, Remote remote)>& post_first,
+                                   const std::function<void(Node& server, Remote remote)>& post_last) {
+    const Setting timeout("FI_IBX_CLOSE_TIMEOUT", "1h");
+    const Options options{.type = FI_EP_MSG, .mr_mode = kApplicationKeys};
+    constexpr uint64_t kCount = 500;
+    Listener listener(options);
+    Child client([=, name = listener.name()](Pipe& pipe) {
+        Node node(options);
+        const Window window(node, kLarge, 1);
+        check(fi_connect(node.ep(), &name.storage, nullptr, 0));
+        expect_event(node.eq.get(), FI_CONNECTED);
+        pipe.send(window.remote);
+        expect_event(node.eq.get(), FI_SHUTDOWN);
+        for (uint64_t tag = 0; tag < kCount; ++tag) node.finish(node.receive({}, tag));
+    });
+    const auto server = listener.accept();
+    const auto remote = client.receive<Remote>();
+    client.stop();
+    post_first(*server, remote);
+    for (uint64_t tag = 0; tag < kCount; ++tag) server->inject(0, {}, tag);
+    post_last(*server, remote);
+    check(try_close(server->endpoint));
+    client.resume();
+    client.join();
+}
+
+TEST(CloseBetweenProcesses, OfAStoppedClientDeliversInjectsAmongLargeOperations) {
+    Bytes sink = blank(kLarge);
+    const Bytes message = pattern(kLarge, 2);
+    close_behind_a_stopped_client([&](Node& server, Remote remote) { server.read(0, sink, remote); },
+                                  [&](Node& server, Remote remote) {
+                                      server.send(0, message, kAnyTag);
+                                      server.write(0, message, remote);
+                                  });
+    EXPECT_TRUE(is_blank(sink));
+}
+
+TEST(CloseBetweenProcesses, OfAStoppedClientLeavesTheResultOfAnInjectedFetchAlone) {
+    uint64_t result = 0;
+    const auto fetch = [&](Node& server, Remote remote) {
+        uint64_t one = 1;
+        const fi_ioc operand{&one, 1};
+        fi_ioc results{&result, 1};
+        const fi_rma_ioc target{remote.address, 1, remote.key};
+        const fi_msg_atomic call{&operand, nullptr, 1, 0, &target, 1, FI_UINT64, FI_SUM};
+        post([&] { return fi_fetch_atomicmsg(server.ep(), &call, &results, nullptr, 1, FI_INJECT); });
+    };
+    close_behind_a_stopped_client(fetch, fetch);
+    EXPECT_EQ(result, 0U);
+}
+
+TEST(CloseBetweenProcesses, AShutdownDeliversWhatItReportsToAClientThatHasPushedBack) {
+    const Setting timeout("FI_IBX_CLOSE_TIMEOUT", "1h");
+    const Setting budget("FI_IBX_UNEXPECTED_BYTES", "8k");
+    const Options options{.type = FI_EP_MSG};
+    constexpr uint64_t kFirst = 4, kInjects = 500;
+    const size_t size = 2 * kKiB;
+    Listener listener(options);
+    Child client([=, name = listener.name()](Pipe& pipe) {
+        Node node(options);
+        check(fi_connect(node.ep(), &name.storage, nullptr, 0));
+        expect_event(node.eq.get(), FI_CONNECTED);
+        pipe.await();
+        expect_event(node.eq.get(), FI_SHUTDOWN);
+        Bytes buffer(size);
+        node.finish(node.receive(buffer, 2));
+        check_pattern(buffer, 1);
+    });
+    const auto server = listener.accept();
+    const Bytes message = pattern(size, 1);
+    for (uint64_t i = 0; i < kFirst; ++i) server->send(0, message, 0);
+    wait_until("it pushes back", [&] { return server->dump().find("envelopes_only") != std::string::npos; });
+    client.stop();
+    for (uint64_t i = 0; i < kInjects; ++i) server->inject(0, {}, 1);
+    const Operation last = server->send(0, message, 2);
+    check(fi_shutdown(server->ep(), 0));
+    server->finish(last);
+    client.resume();
+    client.notify();
+    client.join();
+}
+
 IBX_SUITE_ON_EITHER_TYPE(Cancelling);
 
 TEST_P(Cancelling, ALargeSendThatNobodyReceivesEndsItAndTakesItBack) {

@@ -4,6 +4,7 @@
 #include <rdma/fi_ext_ibx.h>
 #include <signal.h>
 #include <stdatomic.h>
+#include <sys/mman.h>
 #include <sys/resource.h>
 #include <sys/wait.h>
 #include <unistd.h>
@@ -85,10 +86,10 @@ static void stop_for_a_while(pid_t process) {
     _exit(kill(process, SIGCONT));
 }
 
-static void first_inject_then_exit(void) {
+static void exit_after(int unfinished_sends) {
     int names[2];
     struct node node;
-    char name[sizeof node.name], text[8] = "";
+    char name[sizeof node.name], text[8] = "", spoilt;
     check(pipe(names), "pipe");
     const pid_t sender = fork();
     open_node(&node);
@@ -96,17 +97,38 @@ static void first_inject_then_exit(void) {
         check(read(names[0], name, sizeof name), "read");
         stop_for_a_while(getppid()); /* so that no connection is made before the exit */
         insert(&node, name);
+        for (int count = 0; count < unfinished_sends; ++count) {
+            /* As if the buffer had gone with main(). */
+            void* buffer = mmap(NULL, 1, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+            check(fi_send(node.ep, buffer, 1, NULL, 0, NULL), "fi_send");
+        }
         check(fi_inject(node.ep, "last", 5, 0), "fi_inject");
         exit(0);
     }
     int status = -1;
+    size_t length = 0;
+    for (int count = 0; count < unfinished_sends; ++count)
+        check(fi_recv(node.ep, &spoilt, 1, NULL, FI_ADDR_UNSPEC, NULL), "fi_recv");
     check(fi_recv(node.ep, text, sizeof text, NULL, FI_ADDR_UNSPEC, NULL), "fi_recv");
     check(write(names[1], node.name, sizeof node.name), "write");
     expect(waitpid(sender, &status, 0) == sender && status == 0, "the sender exits");
-    expect(await_completion(node.cq) == 5 && strcmp(text, "last") == 0, "the message arrives");
+    for (int ended = 0; ended <= unfinished_sends; ++ended) {
+        struct fi_cq_msg_entry entry;
+        struct fi_cq_err_entry error = {0};
+        if (fi_cq_sread(node.cq, &entry, 1, NULL, TIMEOUT_MS) == 1) {
+            length += entry.len;
+        } else {
+            expect(fi_cq_readerr(node.cq, &error, 0) == 1, "a send that was given up fails its receive");
+        }
+    }
+    expect(length == 5 && strcmp(text, "last") == 0, "the message arrives");
     expect_traffic_on_the_link(&node);
     close_node(&node);
 }
+
+static void first_inject_then_exit(void) { exit_after(0); }
+
+static void send_and_inject_then_exit(void) { exit_after(1); }
 
 static void* sleep_on_cq(void* cq) {
     struct fi_cq_msg_entry entry;
@@ -236,6 +258,7 @@ int main(int argc, char** argv) {
         const char* name;
         void (*run)(void);
     } cases[] = {{"exit", first_inject_then_exit},
+                 {"exit-unfinished", send_and_inject_then_exit},
                  {"cancel-asleep", cancel_asleep},
                  {"cancel-pending", cancel_pending},
                  {"no-memory", no_memory}};

@@ -9,13 +9,6 @@
 namespace ibx {
 namespace {
 
-void cancel_queued(Operation& request) {
-    Peer& peer = *request.peer;
-    --peer.queued;
-    finish(request, FI_ECANCELED, "the operation was cancelled");
-    peer.endpoint.engine.flush_soon(peer);
-}
-
 void withdraw(Operation& send) {
     Peer& peer = *send.peer;
     Engine& engine = peer.endpoint.engine;
@@ -36,6 +29,13 @@ void withdraw(Operation& send) {
 void make_cancellable(Operation& request) noexcept {
     if (request.context && !(request.flags & kPartOfCollective))
         request.peer->endpoint.cancellable.add(request);
+}
+
+void cancel_queued(Operation& request) noexcept {
+    Peer& peer = *request.peer;
+    --peer.queued;
+    finish(request, FI_ECANCELED, "the operation was cancelled");
+    peer.endpoint.engine.flush_soon(peer);
 }
 
 void cancel(Endpoint& endpoint, void* context) {

@@ -9,6 +9,8 @@ namespace ibx {
 // Lets fi_cancel find a request that has not begun, or a send that has made its offer.
 void make_cancellable(Operation& request) noexcept;
 
+void cancel_queued(Operation& request) noexcept;
+
 // Cancels one operation with that context, if there is one that can be.
 void cancel(Endpoint& endpoint, void* context);
 

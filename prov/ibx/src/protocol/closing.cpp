@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "protocol/cancel.h"
 #include "protocol/loss.h"
 #include "protocol/open_engines.h"
 #include "protocol/report.h"
@@ -19,8 +20,9 @@ constexpr Duration kWaitBeforeLingering = 500ms;
 // A thread that exits from a signal handler may hold the lock itself.
 constexpr std::chrono::milliseconds kLockPatienceAtExit = 1s;
 
+// It uses none of the application's memory. An atomic that fetches does, whatever its flags.
 bool is_inject(const Operation& operation) {
-    return operation.is_local_request() && (operation.flags & FI_INJECT);
+    return operation.is_local_request() && (operation.flags & (FI_INJECT | FI_READ)) == FI_INJECT;
 }
 
 bool link_holds_frames(Peer& peer) { return peer.is_up() && !peer.connection->drained(); }
@@ -40,7 +42,8 @@ bool has_undelivered(Peer& peer) {
 
 // A large send moves only if its peer wants it, so these are waited for only while something moves.
 bool has_unanswered(const Peer& peer) {
-    const bool comparing = peer.tally.unconfirmed > 0 && peer.state != PeerState::idle;
+    const bool comparing =
+        peer.tally.unconfirmed > 0 && !peer.tally.presumed_dead && peer.state != PeerState::idle;
     return peer.unfinished > 0 || !peer.waiting.empty() || comparing;
 }
 
@@ -48,8 +51,8 @@ void log_what_is_given_up(Peer& peer, const char* occasion) {
     try_to_confirm_tally(peer);
     size_t unmatched = 0;
     for (const Operation& operation : peer.waiting) unmatched += operation.role == Role::send;
-    const size_t unconfirmed =
-        peer.session.messages_sent - peer.session.messages_confirmed + peer.tally.unconfirmed;
+    const size_t unconfirmed = peer.session.messages_sent - peer.session.messages_confirmed +
+                               (peer.tally.presumed_dead ? 0 : peer.tally.unconfirmed);
     if (peer.queued > 0) {
         log::error(occasion, " with ", peer.queued, " operations that ", peer.name,
                    " has not taken; raise FI_IBX_CLOSE_TIMEOUT to wait longer");
@@ -62,30 +65,49 @@ void log_what_is_given_up(Peer& peer, const char* occasion) {
     }
 }
 
-// Whether an operation can do without the application's memory, given a copy of a short payload.
-bool can_let_go(const Operation& operation) {
-    const bool awaits_word = operation.step == Step::await_ack || operation.step == Step::await_confirmation;
-    if (operation.role == Role::answer || awaits_word || is_inject(operation)) return true;
-    if (operation.direct || !operation.is_local_request() || (operation.flags & FI_READ)) return false;
-    if (operation.is_queued()) return operation.length <= operation.peer->session.eager_limit;
-    return operation.role == Role::send; // its offer names no memory, so it can fail
+// Whether a link may be moving the application's memory, which only the end of the connection stops.
+bool is_exposed(const Operation& operation) {
+    return operation.direct && !operation.is_queued() && !is_inject(operation);
 }
 
-// False, with no harm done, if that is not possible.
+// Ends a request that has not begun. A message keeps its place in the order, as an offer of no memory that
+// fails the receive which matches it.
+void abandon_queued(Operation& request) {
+    if (request.role != Role::send) return cancel_queued(request);
+    request.peer->endpoint.engine.operations.drop_direct(request);
+    request.offered = true;
+    request.status = wire::Status::failed;
+}
+
+// From here on these take the peer's frames, and touch no memory.
+void abandon_started(Peer& peer) {
+    for (List<Operation>* list : {&peer.waiting, &peer.replies}) {
+        for (Operation& operation : *list) {
+            if (operation.role != Role::answer && !is_inject(operation))
+                operation.status = wire::Status::failed;
+        }
+    }
+}
+
+bool is_worth_copying(const Operation& request) {
+    return !(request.flags & FI_READ) && !request.offered &&
+           request.length <= request.peer->session.eager_limit;
+}
+
+// Copies short payloads and abandons the rest. False, with no harm done, if that is not possible.
 bool let_go_of_memory(Peer& peer) try {
     for (const List<Operation>* list : peer.lists()) {
         for (const Operation& operation : *list) {
-            if (!can_let_go(operation)) return false;
+            if (is_exposed(operation)) return false;
         }
     }
     for (Operation& request : peer.requests) {
-        if (request.role != Role::atomic) request.keep_own_copy();
+        if (request.role != Role::atomic && is_worth_copying(request)) request.keep_own_copy();
     }
-    for (List<Operation>* list : {&peer.waiting, &peer.replies}) {
-        for (Operation& operation : *list) {
-            if (operation.role == Role::send) operation.status = wire::Status::failed;
-        }
+    for (Operation& request : peer.requests) {
+        if (!is_worth_copying(request) && !is_inject(request)) abandon_queued(request);
     }
+    abandon_started(peer);
     return true;
 } catch (const std::bad_alloc&) {
     return false;
@@ -108,13 +130,17 @@ void keep_only_injects(Endpoint& endpoint) {
     endpoint.stop_reporting();
     endpoint.lingers = true;
     for (Peer& peer : endpoint.peers) {
-        for (; !peer.requests.empty() && !is_inject(peer.requests.back()); --peer.queued)
-            finish(peer.requests.back());
-        for (List<Operation>* list : {&peer.waiting, &peer.replies}) {
-            for (Operation& operation : *list) {
-                if (!is_inject(operation)) operation.status = wire::Status::failed;
-            }
+        while (!peer.requests.empty() && !is_inject(peer.requests.back()))
+            cancel_queued(peer.requests.back());
+        if (!peer.requests.empty() && peer.requests.front().step == Step::send_tail) {
+            // Nothing can follow half a message.
+            log_what_is_given_up(peer, "exiting");
+            fail_operations(peer, FI_ECANCELED, {});
         }
+        for (Operation& request : peer.requests) {
+            if (!is_inject(request)) abandon_queued(request);
+        }
+        abandon_started(peer);
     }
 }
 

@@ -112,7 +112,7 @@ void report_doubt_about_path(Peer& peer, int error) {
 void attempt_failed(Peer& peer, int error, std::string_view cause) noexcept {
     if (error == FI_ECONNREFUSED || error == FI_EACCES) {
         const bool only_to_compare = peer.tally.comparing && peer.requests.empty();
-        peer.tally = {}; // what a process had not received when it died is no gap in anybody's messages
+        presume_dead(peer);
         if (only_to_compare) return hang_up(peer);
     }
     if (error != FI_EAGAIN) report_doubt_about_path(peer, error);

@@ -63,6 +63,8 @@ void handle(Peer& peer, const wire::Header& header, FrameReader frame) {
             return on_introduction(peer, frame);
         case tally:
             return on_tally(peer, frame);
+        case gap:
+            return on_gap(peer, frame);
         default:
             violation("a frame has an unknown type");
     }

@@ -61,7 +61,7 @@ void settle_after_failed_dial(Peer& peer, int error, bool failed_requests) {
     Tally& tally = peer.tally;
     report_doubt(peer, error);
     if (error == FI_ECONNREFUSED || error == FI_EACCES) {
-        tally = {}; // nobody is there to tell
+        presume_dead(peer);
     } else if (failed_requests && tally.owes_notice()) {
         tally.dials_left = kDialsToGiveNotice;
     }

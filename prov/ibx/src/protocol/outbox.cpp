@@ -297,7 +297,9 @@ void on_flushed(Peer& peer, const wire::Header& header) {
     Flush& flush = flush_named_by(peer, header);
     if (!std::exchange(flush.out, false)) violation("a flush was answered that was not asked for");
     flush.messages_done = flush.messages_asked;
-    peer.session.withdrawing = false;
+    // Only a flush that followed the withdrawal shows that the peer has seen it.
+    if (&flush == &peer.session.flush(wire::FlushLevel::delivered) && !flush.wanted)
+        peer.session.withdrawing = false;
     peer.endpoint.engine.flush_soon(peer);
 }
 

@@ -142,7 +142,7 @@ void report_requests_early(Peer& peer) noexcept {
     Endpoint& endpoint = peer.endpoint;
     const auto report_early = [](const Operation& request) {
         const bool asks_more =
-            request.role != Role::send ||
+            request.role != Role::send || request.status != wire::Status::ok ||
             (request.flags & (FI_TRANSMIT_COMPLETE | FI_DELIVERY_COMPLETE | FI_MATCH_COMPLETE));
         const int error = request.ended                       ? request.error
                           : request.is_queued() && !asks_more ? 0

@@ -91,7 +91,10 @@ bool post_send(Peer& addressed, const Buffer& payload, const Message& message) {
 }
 
 bool send_message(Operation& send) noexcept {
-    const bool eager = send.length <= eager_limit(*send.peer) && !(send.flags & FI_MATCH_COMPLETE);
+    // A lingering endpoint has reported its sends as done, so they cannot wait for their receives.
+    const Peer& peer = *send.peer;
+    const size_t limit = peer.endpoint.lingers ? peer.session.eager_limit : eager_limit(peer);
+    const bool eager = send.length <= limit && !(send.flags & FI_MATCH_COMPLETE);
     return send.step == Step::send_tail || (eager && !send.offered) ? send_eagerly(send) : send_offer(send);
 }
 

@@ -23,14 +23,40 @@ void report_gap(Peer& peer, uint64_t direction, int error, const auto&... words)
 
 const char* messages(uint32_t count) { return count == 1 ? " message " : " messages "; }
 
+void report_missing(Peer& peer, uint32_t count, uint64_t nanoseconds_since_loss) {
+    const bool were_for_predecessor =
+        nanoseconds_since_loss > uint64_t((now() - peer.endpoint.opened).count());
+    if (count == 0 || were_for_predecessor) return;
+    report_gap(peer, FI_RECV, FI_ECONNRESET, count, messages(count), "from ", peer.name,
+               " went missing, so later ones may match the wrong receives; check the network");
+}
+
+uint64_t nanoseconds_since_loss(const Tally& tally) { return (now() - tally.last_loss).count(); }
+
+void count_as_sent_and_lost(Tally& tally, uint32_t messages) {
+    tally.sent += messages;
+    tally.sent_lost += messages;
+    tally.in_doubt += messages;
+}
+
+// For messages that failed on their way to another address of a peer that is connected.
+bool send_gap(Peer& peer) {
+    Tally& tally = peer.tally;
+    if (tally.unsent == 0 || peer.session.awaits_tally) return true;
+    OutgoingFrame frame(peer, sizeof(wire::Gap));
+    if (!frame) return false;
+    frame.put(wire::Gap{frame.header(wire::Type::gap), nanoseconds_since_loss(tally), tally.unsent});
+    frame.commit();
+    count_as_sent_and_lost(tally, std::exchange(tally.unsent, 0));
+    return true;
+}
+
 } // namespace
 
 void resume_tally(Peer& peer) noexcept {
     Tally& tally = peer.tally;
-    const uint32_t unsent = std::exchange(tally.unsent, 0);
-    tally.sent += unsent;
-    tally.sent_lost += unsent;
-    tally.in_doubt += unsent;
+    count_as_sent_and_lost(tally, std::exchange(tally.unsent, 0));
+    tally.presumed_dead = false;
     peer.session.owes_tally = peer.session.awaits_tally = tally.epoch != 0 || tally.in_doubt > 0;
     if (tally.epoch == 0 && tally.in_doubt == 0) tally.epoch = peer.session.id;
 }
@@ -56,9 +82,7 @@ void count_unsent(Peer& peer, size_t messages) noexcept {
         tally.unsent += messages;
         return;
     }
-    tally.sent += messages;
-    tally.sent_lost += messages;
-    tally.in_doubt += messages;
+    count_as_sent_and_lost(tally, messages);
 }
 
 void confirm_tally(Peer& peer) noexcept {
@@ -77,11 +101,18 @@ void try_to_confirm_tally(Peer& peer) noexcept {
 }
 
 void report_doubt(Peer& peer, int error) noexcept {
+    if (peer.tally.presumed_dead) return;
     const uint32_t count = std::exchange(peer.tally.unconfirmed, 0);
     if (count == 0) return;
     peer.tally.doubt_reported = true;
     report_gap(peer, FI_SEND, error, "up to ", count, messages(count), "to ", peer.name,
                " may have been lost with the connection; check the network, and the output of that process");
+}
+
+void presume_dead(Peer& peer) noexcept {
+    peer.tally.presumed_dead = true;
+    peer.tally.comparing = false;
+    peer.tally.dials_left = 0;
 }
 
 void merge_tallies(Peer& from, Peer& to) noexcept {
@@ -101,13 +132,12 @@ void forget_tally(Peer& peer) noexcept {
 
 bool send_tally(Peer& peer) noexcept {
     Session& session = peer.session;
-    if (!session.owes_tally) return true;
+    if (!session.owes_tally) return send_gap(peer);
     OutgoingFrame frame(peer, sizeof(wire::Tally));
     if (!frame) return false;
     const Tally& tally = peer.tally;
-    frame.put(wire::Tally{frame.header(wire::Type::tally), tally.epoch,
-                          static_cast<uint64_t>((now() - tally.last_loss).count()), tally.sent,
-                          tally.received, tally.in_doubt});
+    frame.put(wire::Tally{frame.header(wire::Type::tally), tally.epoch, nanoseconds_since_loss(tally),
+                          tally.sent, tally.received, tally.in_doubt});
     frame.commit();
     session.owes_tally = false;
     return true;
@@ -117,7 +147,7 @@ void on_tally(Peer& peer, FrameReader frame) {
     Session& session = peer.session;
     Tally& own = peer.tally;
     const auto epoch = frame.take<uint64_t>();
-    const auto nanoseconds_since_loss = frame.take<uint64_t>();
+    const auto age_of_loss = frame.take<uint64_t>();
     auto sent = frame.take<uint32_t>();
     auto received = frame.take<uint32_t>();
     const auto in_doubt = frame.take<uint32_t>();
@@ -142,18 +172,19 @@ void on_tally(Peer& peer, FrameReader frame) {
     }
 
     const uint32_t received_lost = lead(sent, own.received);
-    const uint32_t newly_received_lost = lead(received_lost, std::exchange(own.received_lost, received_lost));
-    const bool were_for_predecessor =
-        nanoseconds_since_loss > uint64_t((now() - peer.endpoint.opened).count());
-    if (newly_received_lost > 0 && !were_for_predecessor) {
-        report_gap(peer, FI_RECV, FI_ECONNRESET, newly_received_lost, messages(newly_received_lost), "from ",
-                   peer.name, " went missing, so later ones may match the wrong receives; check the network");
-    }
+    report_missing(peer, lead(received_lost, std::exchange(own.received_lost, received_lost)), age_of_loss);
 
     own.in_doubt = std::min(own.in_doubt, sent_lost); // until the peer is known to have heard
     own.unconfirmed = own.dials_left = 0;
     own.doubt_reported = own.comparing = false;
     peer.endpoint.engine.flush_soon(peer);
+}
+
+void on_gap(Peer& peer, FrameReader frame) {
+    const auto age_of_loss = frame.take<uint64_t>();
+    const auto count = frame.take<uint32_t>();
+    peer.tally.received_lost += count;
+    report_missing(peer, count, age_of_loss);
 }
 
 } // namespace ibx

@@ -23,9 +23,12 @@ struct Tally {
     bool comparing = false;   // such a dial has begun
     bool doubt_reported = false;
     bool was_reset = false; // the last connection ended as it does when the peer's process dies
+    // Its address refused a dial. What a process had not received when it died is no gap in anybody's
+    // messages, so nothing is reported. The counts stay, in case it lives and connects again.
+    bool presumed_dead = false;
     TimePoint last_loss{};
 
-    bool owes_notice() const { return in_doubt > 0 || unsent > 0; }
+    bool owes_notice() const { return !presumed_dead && (in_doubt > 0 || unsent > 0); }
 };
 
 // A connection has come up, or is about to end.
@@ -41,6 +44,8 @@ void try_to_confirm_tally(Peer& peer) noexcept;
 
 // Tells the application of unconfirmed messages whose fate will not soon be known.
 void report_doubt(Peer& peer, int error) noexcept;
+void presume_dead(Peer& peer) noexcept;
+
 // Two records have turned out to be of one endpoint.
 void merge_tallies(Peer& from, Peer& to) noexcept;
 // The endpoint that the counts belong to is gone.
@@ -49,5 +54,6 @@ void forget_tally(Peer& peer) noexcept;
 // For the outbox.
 bool send_tally(Peer& peer) noexcept;
 void on_tally(Peer& peer, FrameReader frame);
+void on_gap(Peer& peer, FrameReader frame);
 
 } // namespace ibx

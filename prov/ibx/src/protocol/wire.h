@@ -36,6 +36,7 @@ enum class Type : uint8_t {
     flushed,       // Header; detail is a FlushLevel
     tally,         // Tally
     introduction,  // Introduction
+    gap,           // Gap
 };
 
 constexpr uint8_t kTagged = 1;
@@ -100,6 +101,13 @@ struct Tally {
     uint32_t sent;
     uint32_t received;
     uint32_t in_doubt;
+    uint32_t reserved;
+};
+
+struct Gap {
+    Header header;
+    uint64_t nanoseconds_since_loss;
+    uint32_t messages;
     uint32_t reserved;
 };
 

@@ -81,7 +81,7 @@ constexpr SettingSpec kSpecs[] = {
     {"UNEXPECTED_MESSAGES", "1M",
      "An endpoint's cap on messages that no receive has matched. At the cap, senders get FI_EAGAIN.",
      [](Text text, Settings& to) { to.unexpected_messages = parse_size(text, 1); }},
-    {"CONNECT_TIMEOUT", "30s", "How long to keep trying to reach a peer.",
+    {"CONNECT_TIMEOUT", "30s", "How long sends wait for a peer that shows no sign of life.",
      [](Text text, Settings& to) { to.connect_timeout = parse_duration(text); }},
     {"PEER_TIMEOUT", "30s",
      "How long a vanished host or a cut cable may go unnoticed. Connections outlast an outage of a sixth of "

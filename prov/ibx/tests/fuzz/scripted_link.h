@@ -40,6 +40,14 @@ public:
         next_ = {this, {.transfer = &transfer}, 0, LinkEvent::Kind::transferred};
     }
 
+    void break_off(int error) {
+        greeting_.clear();
+        fault.code = error;
+        deliver(LinkEvent::Kind::down);
+    }
+
+    Bytes last_frame() const { return outgoing_; }
+
     size_t room = SIZE_MAX; // in frames
 
     std::byte* reserve(size_t size) noexcept override {
@@ -65,6 +73,7 @@ public:
         welcome.kind = Hello::Kind::welcome;
         welcome.name = remote;
         greeting_ = welcome.encode();
+        fault = {};
         return ConnectionHandle(this);
     }
     ConnectionHandle accept(std::unique_ptr<Request>, Bytes) override { return nullptr; }

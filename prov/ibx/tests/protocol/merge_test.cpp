@@ -1,38 +1,62 @@
-// A race that only a scripted link can stage every time.
+// One peer under two addresses, and a peer that seems to have died.
 
-#include <gtest/gtest.h>
-
-#include "fuzz/scripted_link.h"
-#include "protocol/directory.h"
-#include "protocol/send.h"
+#include "protocol/connections.h"
+#include "rig.h"
 
 namespace ibx {
 namespace {
 
-TEST(Merge, InAPostsOwnPollLeavesThatPostInOrder) {
-    Engine engine({{.device = "shm"}, Settings::defaults(), {}, false});
-    fuzz::ScriptedLink& link = *fuzz::ScriptedLink::current;
-    AddressTable addresses;
-    Endpoint endpoint(engine, false);
-    endpoint.addresses = &addresses;
-    const Address own_name(AF_INET, {192, 0, 2, 1}, 7);
-    Peer& peer = route(endpoint, addresses.insert(own_name));
-    const fi_addr_t alias = addresses.insert(Address(AF_INET, {192, 0, 2, 2}, 7));
-    const auto send = [&](uint64_t tag) {
-        ASSERT_TRUE(post_send(route(endpoint, alias), {}, {FI_SEND | FI_TAGGED | FI_INJECT, tag}));
-    };
+using Merge = Scripted;
+using Refusal = Scripted;
 
-    send(0);
+TEST_F(Merge, InAPostsOwnPollLeavesThatPostInOrder) {
+    inject(alias, 0);
     Hello answer;
     answer.kind = Hello::Kind::duplicate;
     answer.name = own_name;
     link.reject(answer);
-    send(1); // its poll finds that answer
-    send(2);
+    inject(alias, 1); // its poll finds that answer
+    inject(alias, 2);
 
     std::vector<uint64_t> tags;
     for (const Operation& request : peer.requests) tags.push_back(request.tag);
     EXPECT_EQ(tags, (std::vector<uint64_t>{0, 1, 2}));
+}
+
+TEST_F(Merge, TellsAConnectedPeerWhatFailedOnItsWayToTheOtherAddress) {
+    inject(alias, 0);
+    break_off(FI_ENODEV);
+    EXPECT_EQ(queue.take_error().code, FI_ENODEV);
+    dial(peer);
+    come_up();
+    merge(route(endpoint, alias), peer);
+    engine.progress();
+    const auto gap = last_said<wire::Gap>();
+    EXPECT_EQ(gap.header.type, wire::Type::gap);
+    EXPECT_EQ(gap.messages, 1U);
+
+    hear(wire::Gap{{wire::Type::gap}, 0, 1});
+    ASSERT_TRUE(queue.has_error());
+    EXPECT_EQ(queue.take_error().entry.flags, FI_RECV);
+}
+
+// As when the peer's ibx_proxyd is killed, and comes back.
+TEST_F(Refusal, HidesNoGapIfThePeerLivesAfterAll) {
+    inject(address, 0);
+    come_up();
+    break_off(FI_ECONNRESET);
+    dial(peer);
+    break_off(FI_ECONNREFUSED);
+    EXPECT_TRUE(queue.empty());
+
+    dial(peer);
+    come_up();
+    const auto tally = last_said<wire::Tally>();
+    EXPECT_EQ(tally.header.type, wire::Type::tally);
+    EXPECT_EQ(tally.in_doubt, 1U);
+    hear(wire::Tally{{wire::Type::tally}});
+    ASSERT_TRUE(queue.has_error());
+    EXPECT_EQ(queue.take_error().entry.flags, FI_SEND);
 }
 
 } // namespace
