@@ -197,5 +197,24 @@ TEST(FieldBetweenProcesses, ARefusedInjectCountsNowhere) {
     }
 }
 
+TEST(Counter, HasNewsWhenItReturnsToItsOldValueAfterBeingSet) {
+    Pair pair({.counted = FI_RECV});
+    fid_cntr* counter = pair.b.counter(FI_RECV);
+    fid* handle = &counter->fid;
+    Owned<fid_poll> set;
+    fi_poll_attr attributes{};
+    check(fi_poll_open(pair.b.domain->domain.get(), &attributes, out(set)));
+    check(fi_poll_add(set.get(), handle, 0));
+    for (int round = 0; round < 3; ++round) {
+        exchange(pair.a, pair.to_b, pair.b, kSmall);
+        void* context = nullptr;
+        EXPECT_EQ(fi_poll(set.get(), &context, 1), 1) << round;
+        EXPECT_EQ(fi_trywait(pair.b.domain->fabric.get(), &handle, 1), -FI_EAGAIN) << round;
+        post([&] { return fi_trywait(pair.b.domain->fabric.get(), &handle, 1); });
+        expect_count(counter, 1);
+        check(fi_cntr_set(counter, 0));
+    }
+}
+
 } // namespace
 } // namespace ibx::test

@@ -25,6 +25,7 @@ int change(fid_cntr* handle, uint64_t amount) {
     return controlled(cntr.engine.lock, [&] {
         cntr.counter.*value = (adds ? cntr.counter.*value : 0) + amount;
         if (value == &Counter::errors) cntr.errors_seen = (adds ? cntr.errors_seen : 0) + amount;
+        if (!adds) ++cntr.times_set;
         cntr.counter.changed();
         return 0;
     });

@@ -24,8 +24,10 @@ struct Cntr : Object<Cntr, fid_cntr> {
         std::unique_ptr<Cntr, Remove> cntr_;
     };
 
-    using Values = std::pair<uint64_t, uint64_t>;
-    Values values() const { return {counter.successes, counter.errors}; }
+    // Differs from an earlier one if anything was counted since, even if that restored a value that was set
+    // back.
+    using Values = std::array<uint64_t, 3>;
+    Values values() const { return {counter.successes, counter.errors, times_set}; }
 
     bool prepare_to_sleep();
 
@@ -37,9 +39,10 @@ struct Cntr : Object<Cntr, fid_cntr> {
     Counter counter;
     const fi_wait_obj wait_object;
     uint64_t errors_seen = 0; // by the application, so that each error ends one wait
+    uint64_t times_set = 0;
 
 private:
-    Values values_at_trywait_;
+    Values values_at_trywait_{};
     std::unordered_map<const Cq*, size_t> feeds_; // how many each queue has
 };
 

@@ -15,7 +15,7 @@ struct PollMember : Hook<> {
 
     Use<Cq> cq;
     Use<Cntr> cntr;
-    Cntr::Values values_polled;
+    Cntr::Values values_polled{};
 };
 
 struct PollSet : Object<PollSet, fid_poll> {
