@@ -1,6 +1,8 @@
 // Each hint and attribute is met or refused, by fi_getinfo and by the calls that open objects.
 #include "cases/common.h"
 
+#include <sys/mman.h>
+
 namespace ibx::test {
 namespace {
 
@@ -27,6 +29,7 @@ constexpr Wish kImpossible[] = {
     {"durable completion", [](fi_info& info) { info.tx_attr->op_flags = FI_COMMIT_COMPLETE; }},
     {"device memory", [](fi_info& info) { info.caps |= FI_HMEM; }},
     {"larger injects", [](fi_info& info) { info.tx_attr->inject_size = 1025; }},
+    {"addresses as text", [](fi_info& info) { info.addr_format = FI_ADDR_STR; }},
     {"ordered bytes", [](fi_info& info) { info.rx_attr->comp_order = FI_ORDER_DATA; }},
     {"a shared transmit context", [](fi_info& info) { info.ep_attr->tx_ctx_cnt = FI_SHARED_CONTEXT; }},
 };
@@ -116,6 +119,44 @@ TEST(Hints, AnOpenFabricOrDomainLimitsTheAnswer) {
     check(fi_fabric(&attributes, out(other), nullptr));
     hints->fabric_attr->fabric = other.get();
     EXPECT_EQ(ask(hints), -FI_ENODATA);
+}
+
+TEST(Hints, ASourceAddressMustBeOfTheFormatBesideIt) {
+    const Domain domain(first_info(hints_for({.type = FI_EP_MSG}).get()));
+    const Info info(fi_dupinfo(domain.info.get()));
+    info->addr_format = info->addr_format == FI_SOCKADDR_IN ? FI_SOCKADDR_IN6 : FI_SOCKADDR_IN;
+    Owned<fid_domain> other;
+    EXPECT_EQ(fi_domain(domain.fabric.get(), info.get(), out(other), nullptr), -FI_EINVAL);
+    Owned<fid_ep> ep;
+    EXPECT_EQ(fi_endpoint(domain.domain.get(), info.get(), out(ep), nullptr), -FI_EINVAL);
+    Owned<fid_pep> pep;
+    EXPECT_EQ(fi_passive_ep(domain.fabric.get(), info.get(), out(pep), nullptr), -FI_EINVAL);
+}
+
+TEST(Hints, AnEndpointMustFitItsDomain) {
+    const Domain domain(first_info(hints_for({}).get()));
+    Owned<fid_ep> ep;
+    const Info elsewhere(fi_dupinfo(domain.info.get()));
+    std::free(std::exchange(elsewhere->domain_attr->name, strdup("elsewhere")));
+    EXPECT_EQ(fi_endpoint(domain.domain.get(), elsewhere.get(), out(ep), nullptr), -FI_EINVAL);
+
+    // The domain's address vectors could not hold the name of this one.
+    const Info other_family(fi_dupinfo(domain.info.get()));
+    const Address source = Address::parse(domain.info->addr_format == FI_SOCKADDR_IN ? "::" : "0.0.0.0", 0);
+    other_family->addr_format = FI_SOCKADDR;
+    other_family->src_addrlen = source.size();
+    std::free(other_family->src_addr);
+    other_family->src_addr = std::memcpy(std::malloc(source.size()), &source.storage, source.size());
+    EXPECT_EQ(fi_endpoint(domain.domain.get(), other_family.get(), out(ep), nullptr), -FI_EINVAL);
+}
+
+// A copy of a connection request's fi_info keeps the handle after the request has been answered.
+TEST(Hints, AHandleThatIsNoLongerOpenIsNotRead) {
+    const Mapping freed(1);
+    check_system(mprotect(freed.data(), 1, PROT_NONE));
+    const Info hints = hints_for({.type = FI_EP_MSG});
+    hints->handle = reinterpret_cast<fid*>(freed.data());
+    EXPECT_EQ(ask(hints), 0);
 }
 
 // A write that the adapter does is known to be in memory only after a read that follows it.

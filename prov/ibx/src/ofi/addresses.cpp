@@ -37,12 +37,12 @@ std::vector<Address> resolve_string(std::string_view text, sa_family_t family) {
 
 } // namespace
 
-std::optional<sa_family_t> family_of_format(uint32_t format) {
+sa_family_t family_of_format(uint32_t format) {
     if (format == FI_SOCKADDR_IN) return AF_INET;
     if (format == FI_SOCKADDR_IN6) return AF_INET6;
     if (format == FI_FORMAT_UNSPEC || format == FI_SOCKADDR || format == kSockaddrIp) return AF_UNSPEC;
 
-    return std::nullopt;
+    fail(FI_ENODATA, "cannot meet the hint addr_format; ibx has IPv4 and IPv6 socket addresses");
 }
 
 std::vector<Address> resolve(const char* node, const char* service, sa_family_t family, bool numeric) {
@@ -72,10 +72,11 @@ std::string address_string(const Address& address) {
 }
 
 Address source_address(const fi_info& info, const Port& port) {
-    const auto address = info.src_addr
-                             ? Address::from(info.src_addr, info.src_addrlen)
-                             : default_address(port, family_of_format(info.addr_format).value_or(AF_UNSPEC));
-    if (!address) fail(FI_EINVAL, "the fi_info has no usable source address; use one from fi_getinfo");
+    const sa_family_t family = family_of_format(info.addr_format);
+    const auto address =
+        info.src_addr ? Address::from(info.src_addr, info.src_addrlen) : default_address(port, family);
+    require(address && (family == AF_UNSPEC || address->family() == family),
+            "the fi_info has no source address of its addr_format; use one from fi_getinfo");
     return *address;
 }
 

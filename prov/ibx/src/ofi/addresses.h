@@ -9,8 +9,8 @@
 // libfabric's ways of naming an address.
 namespace ibx::ofi {
 
-// AF_UNSPEC if either will do, and nothing if the format is not ours.
-std::optional<sa_family_t> family_of_format(uint32_t format);
+// AF_UNSPEC if either will do. Throws FI_ENODATA if the format is not ours.
+sa_family_t family_of_format(uint32_t format);
 
 // The addresses of a host name, a number, or a string such as fi_sockaddr_in://192.0.2.1:7; IPv4 first.
 // With no node, the wildcard. Empty if there are none, or if such a string comes with a service.

@@ -1,5 +1,6 @@
 #include "ofi/attributes.h"
 
+#include "ofi/addresses.h"
 #include "ofi/auth_keys.h"
 #include "ofi/error_data.h"
 #include "ofi/later_fields.h"
@@ -232,6 +233,7 @@ InfoHandle negotiate(uint32_t version, const fi_info* hints, fi_ep_type type, co
 }
 
 void require_granted(uint32_t version, const fi_info& info, const Settings& settings) try {
+    family_of_format(info.addr_format);
     negotiate(version, &info, or_blank(info.ep_attr).type == FI_EP_MSG ? FI_EP_MSG : FI_EP_RDM, settings);
 } catch (const Failure& failure) {
     if (failure.code() != FI_ENODATA) throw;

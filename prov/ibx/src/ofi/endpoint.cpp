@@ -119,6 +119,21 @@ AuthKey auth_key_for(const Domain& domain, const fi_ep_attr& attributes) {
     return key;
 }
 
+// Where the endpoint will listen or call from, once the fi_info has been found to fit the domain.
+Address checked_source(const Domain& domain, const fi_info& info) {
+    require(info.ep_attr && (info.ep_attr->type == FI_EP_RDM || info.ep_attr->type == FI_EP_MSG),
+            "an endpoint is FI_EP_RDM or FI_EP_MSG; use an fi_info from fi_getinfo");
+    require_granted(domain.fabric->api_version, info, domain.engine.settings);
+    // A request names the port that it came in on, which the application could not choose.
+    const char* name = info.domain_attr ? info.domain_attr->name : nullptr;
+    require(!name || name == domain_name(domain.engine.port) || find_request(info.handle) != RequestId::none,
+            "the fi_info names another domain; open the endpoint on that one");
+    const Address source = source_address(info, domain.engine.port);
+    require(info.ep_attr->type == FI_EP_MSG || source.family() == domain.family,
+            "the source address is not of the domain's format");
+    return source;
+}
+
 void print_statistics(const Endpoint& endpoint) {
     guarded([&] { return std::fprintf(stderr, "ibx: %s\n", gather_statistics(endpoint).text().c_str()); });
 }
@@ -132,13 +147,10 @@ Ep::Ep(Domain& owner, const fi_info& info, void* context)
       engine(owner.engine),
       caps(with_implied_directions(info.caps ? info.caps : FI_MSG | FI_RMA)),
       domain(owner),
-      source(source_address(info, engine.port)),
+      source(checked_source(owner, info)),
       destination(Address::from(info.dest_addr, info.dest_addrlen)),
       request(find_request(info.handle)),
-      wants_shared_context_(info.ep_attr && info.ep_attr->rx_ctx_cnt == FI_SHARED_CONTEXT) {
-    require(info.ep_attr && (info.ep_attr->type == FI_EP_RDM || info.ep_attr->type == FI_EP_MSG),
-            "an endpoint is FI_EP_RDM or FI_EP_MSG; use an fi_info from fi_getinfo");
-    require_granted(owner.fabric->api_version, info, engine.settings);
+      wants_shared_context_(info.ep_attr->rx_ctx_cnt == FI_SHARED_CONTEXT) {
     const AuthKey auth_key = auth_key_for(owner, *info.ep_attr);
     if (const std::optional<Address> reserved = take_over_address(info.handle))
         source = check_source(engine.port, *reserved, engine.settings);

@@ -1,13 +1,12 @@
 #include "ofi/info.h"
 
-#include <rdma/fi_cm.h>
-
 #include <algorithm>
 
 #include "ofi/addresses.h"
 #include "ofi/attributes.h"
 #include "ofi/domain.h"
 #include "ofi/nic.h"
+#include "ofi/passive_endpoint.h"
 #include "ofi/ports.h"
 #include "support/interfaces.h"
 
@@ -76,20 +75,13 @@ Query read_query(const char* node, const char* service, uint64_t flags, const fi
     const bool names_source = (node || service) && (flags & FI_SOURCE);
     const bool names_destination = (node || service) && !names_source;
     if (hints) {
-        const auto family = family_of_format(hints->addr_format);
-        if (!family)
-            fail(FI_ENODATA, "cannot meet the hint addr_format; ibx has IPv4 and IPv6 socket addresses");
-        query.family = *family;
+        query.family = family_of_format(hints->addr_format);
         if (!names_source) query.sources = hinted_address(hints->src_addr, hints->src_addrlen, query.family);
         if (!names_destination)
             query.destinations = hinted_address(hints->dest_addr, hints->dest_addrlen, query.family);
         read_names(query, *hints);
-        sockaddr_in6 name;
-        size_t size = sizeof name;
-        if (hints->handle && hints->handle->fclass == FI_CLASS_PEP &&
-            fi_getname(hints->handle, &name, &size) == 0) {
-            query.sources = hinted_address(&name, size, query.family);
-        }
+        if (const std::optional<Address> name = name_of_passive_endpoint(hints->handle))
+            query.sources = hinted_address(name->get(), name->size(), query.family);
     }
     if (!node && !service) return query;
     std::vector<Address>& named = names_source ? query.sources : query.destinations;

@@ -20,12 +20,10 @@ class PassiveEndpoint final : Service::Task {
 public:
     PassiveEndpoint(Fabric& fabric, const fi_info* info)
         : fabric_(fabric),
-          info_(copy_info(info)),
+          info_(copy_if_granted(info)),
           port_(find_port(info->domain_attr->name, settings_)),
           address_(source_address(*info, port_)),
-          gate_(true, auth_key_of(*info, fabric.api_version)) {
-        require_granted(fabric.api_version, *info, settings_);
-    }
+          gate_(true, auth_key_of(*info, fabric.api_version)) {}
 
     size_t connection_data_limit() const { return ibx::connection_data_limit(gate_.key()); }
 
@@ -75,10 +73,11 @@ public:
     }
 
 private:
-    InfoHandle copy_info(const fi_info* info) const {
+    InfoHandle copy_if_granted(const fi_info* info) const {
         require(info && info->domain_attr && info->fabric_attr && info->ep_attr,
                 "fi_passive_ep needs an fi_info from fi_getinfo");
         require(info->ep_attr->type == FI_EP_MSG, "a passive endpoint is for FI_EP_MSG");
+        require_granted(fabric_->api_version, *info, settings_);
         return copy_answer(fabric_->api_version, *info);
     }
 
@@ -110,7 +109,7 @@ private:
         if (!caller) return;
         if (const int most = most_requests_; most > 0 && backlog_.use_count() > most)
             fail(FI_ECONNREFUSED, most, " wait for an answer already; accept sooner, or raise FI_BACKLOG");
-        InfoHandle info = copy_info(info_.get());
+        InfoHandle info = copy_answer(fabric_->api_version, *info_);
         const Port port = port_of(*caller->request);
         place_on_port(*info, port, public_name(port, caller->request->local_address()));
         set_address(info->dest_addr, info->dest_addrlen, caller->request->remote_address());
@@ -239,6 +238,12 @@ Pep::Pep(Fabric& fabric, const fi_info* info, void* context)
 
 int open_passive_endpoint(fid_fabric* fabric, fi_info* info, fid_pep** result, void* context) noexcept {
     return open_object<Pep, log::Level::error>(result, Fabric::from(fabric), info, context);
+}
+
+std::optional<Address> name_of_passive_endpoint(fid* handle) {
+    Pep* pep = Listed<Pep>::find(handle);
+    if (!pep) return std::nullopt;
+    return pep->endpoint.name();
 }
 
 std::optional<Address> take_over_address(fid* handle) {
