@@ -3,6 +3,8 @@
 
 #include <poll.h>
 
+#include <future>
+
 namespace ibx::test {
 namespace {
 
@@ -416,6 +418,80 @@ TEST(AddressVector, CompletionsGiveTheUserIdThatCameWithAnAddress) {
     check(fi_av_remove(receiver.av.get(), &address, 1, 0));
     receiver.insert(name);
     EXPECT_EQ(source_of_a_message(), 0U);
+}
+
+struct WaitSetRig {
+    explicit WaitSetRig(const Domain& domain) {
+        fi_wait_attr of_set{.wait_obj = FI_WAIT_FD};
+        check(fi_wait_open(domain.fabric.get(), &of_set, out(set)));
+        fi_cq_attr of_cq{.format = FI_CQ_FORMAT_TAGGED, .wait_obj = FI_WAIT_SET, .wait_set = set.get()};
+        check(fi_cq_open(domain.domain.get(), &of_cq, out(cq), nullptr));
+        fi_cntr_attr of_counter{.wait_obj = FI_WAIT_SET, .wait_set = set.get()};
+        check(fi_cntr_open(domain.domain.get(), &of_counter, out(counter), nullptr));
+        fi_eq_attr of_eq{.flags = FI_WRITE, .wait_obj = FI_WAIT_SET, .wait_set = set.get()};
+        check(fi_eq_open(domain.fabric.get(), &of_eq, out(eq), nullptr));
+    }
+
+    Owned<fid_wait> set;
+    Owned<fid_cq> cq;
+    Owned<fid_cntr> counter;
+    Owned<fid_eq> eq;
+};
+
+TEST(WaitSet, ItsDescriptorTellsOfEachMember) {
+    const Domain domain(first_info(hints_for({}).get()));
+    WaitSetRig rig(domain);
+    fid* handle = &rig.set->fid;
+    pollfd watched{.events = POLLIN};
+    check(fi_control(handle, FI_GETWAIT, &watched.fd));
+    const auto expect_news_from = [&](const auto& call) {
+        post([&] { return fi_trywait(domain.fabric.get(), &handle, 1); });
+        EXPECT_EQ(fi_wait(rig.set.get(), 1), -FI_ETIMEDOUT);
+        EXPECT_EQ(poll(&watched, 1, 0), 0);
+        check(call());
+        EXPECT_EQ(poll(&watched, 1, 0), 1);
+        EXPECT_EQ(fi_wait(rig.set.get(), 0), 0);
+    };
+    expect_news_from([&] { return fi_cq_signal(rig.cq.get()); });
+    expect_news_from([&] { return fi_cntr_add(rig.counter.get(), 1); });
+    expect_news_from([&] { return fi_eq_write(rig.eq.get(), FI_NOTIFY, "x", 1, 0); });
+    EXPECT_EQ(fi_trywait(domain.fabric.get(), &handle, 1), -FI_EAGAIN);
+    rig.eq.reset();
+    EXPECT_EQ(fi_wait(rig.set.get(), 0), -FI_ETIMEDOUT);
+
+    EXPECT_EQ(try_close(rig.set), -FI_EBUSY);
+    rig.cq.reset();
+    rig.counter.reset();
+    fi_cq_attr of_closed_set{.wait_obj = FI_WAIT_SET, .wait_set = rig.set.get()};
+    EXPECT_EQ(try_close(rig.set), 0);
+    EXPECT_EQ(fi_cq_open(domain.domain.get(), &of_closed_set, out(rig.cq), nullptr), -FI_EINVAL);
+}
+
+TEST(WaitSet, AMessageEndsAWait) {
+    Node sender;
+    const Domain domain(first_info(hints_for({.threading = FI_THREAD_SAFE}).get()));
+    const WaitSetRig rig(domain);
+    Owned<fid_av> av;
+    fi_av_attr attributes{};
+    check(fi_av_open(domain.domain.get(), &attributes, out(av), nullptr));
+    Owned<fid_ep> ep;
+    check(fi_endpoint(domain.domain.get(), domain.info.get(), out(ep), nullptr));
+    check(fi_ep_bind(ep.get(), &av->fid, 0));
+    check(fi_ep_bind(ep.get(), &rig.cq->fid, FI_TRANSMIT | FI_RECV));
+    check(fi_enable(ep.get()));
+    const fi_addr_t to = sender.insert(Address::of(&ep->fid));
+    for (uint64_t tag = 0; tag < 3; ++tag) {
+        check(fi_trecv(ep.get(), nullptr, 0, nullptr, FI_ADDR_UNSPEC, tag, 0, nullptr));
+        auto arrival = std::async(std::launch::async, [&] {
+            std::optional<Completion> entry;
+            while (!entry && fi_wait(rig.set.get(), kPatienceMs) == 0) entry = read_entry(rig.cq.get());
+            return entry;
+        });
+        progress_for(5ms);
+        sender.finish(sender.send(to, {}, tag));
+        wait_until("the wait to end", [&] { return arrival.wait_for(0s) == std::future_status::ready; });
+        EXPECT_EQ(arrival.get().value().tag, tag);
+    }
 }
 
 } // namespace

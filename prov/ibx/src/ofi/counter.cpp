@@ -96,6 +96,9 @@ Cntr::Cntr(Domain& owner, const fi_cntr_attr& attributes, void* context)
     require_flags(attributes.flags, 0);
     if (wait_object != FI_WAIT_NONE) counter.wakeup.emplace(engine.wake_fds());
     ops = &counter_ops;
+    if (attributes.wait_obj != FI_WAIT_SET) return;
+    counter.wakeup->arm(); // a thread may be asleep on the set already
+    in_wait_set_.emplace(attributes.wait_set, fid, counter.wakeup->export_fd());
 }
 
 void Cntr::Feed::Remove::operator()(Cntr* cntr) const {

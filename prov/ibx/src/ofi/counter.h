@@ -44,6 +44,7 @@ struct Cntr : Object<Cntr, fid_cntr> {
 private:
     Values values_at_trywait_{};
     std::unordered_map<const Cq*, size_t> feeds_; // how many each queue has
+    std::optional<WaitSetMember> in_wait_set_;
 };
 
 int open_counter(fid_domain* domain, fi_cntr_attr* attributes, fid_cntr** result, void* context) noexcept;

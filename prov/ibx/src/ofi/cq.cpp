@@ -201,6 +201,9 @@ Cq::Cq(Domain& owner, fi_cq_attr& attributes, void* context)
             "the wait condition is unknown");
     if (wait_object != FI_WAIT_NONE) queue.wakeup.emplace(engine.wake_fds());
     ops = &cq_ops;
+    if (attributes.wait_obj != FI_WAIT_SET) return;
+    queue.wakeup->arm(); // a thread may be asleep on the set already
+    in_wait_set.emplace(attributes.wait_set, fid, queue.wakeup->export_fd());
 }
 
 void Cq::expect_source_errors() { ops = &indirect_cq_ops; }

@@ -2,6 +2,7 @@
 
 #include "ofi/domain.h"
 #include "ofi/error_data.h"
+#include "ofi/wait_set.h"
 #include "ofi/waiting.h"
 
 namespace ibx::ofi {
@@ -21,6 +22,7 @@ struct Cq : Object<Cq, fid_cq> {
     uint64_t signals = 0;   // so that one signal ends every wait that is under way
     ErrorData error_data;
     TimePoint errors_read_at{}; // when the application last left no error behind
+    std::optional<WaitSetMember> in_wait_set;
 };
 
 int open_cq(fid_domain* domain, fi_cq_attr* attributes, fid_cq** result, void* context) noexcept;

@@ -107,6 +107,7 @@ Eq::Eq(Fabric& owner, const fi_eq_attr* attributes, void* context)
     require(attributes, "fi_eq_open got no attributes");
     require_flags(attributes->flags, FI_WRITE | FI_AFFINITY);
     ops = &eq_ops;
+    if (attributes->wait_obj == FI_WAIT_SET) in_wait_set.emplace(attributes->wait_set, fid, events.fd());
 }
 
 bool Eq::prepare_to_sleep() {

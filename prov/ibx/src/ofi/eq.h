@@ -2,6 +2,7 @@
 
 #include "ofi/error_data.h"
 #include "ofi/fabric.h"
+#include "ofi/wait_set.h"
 #include "ofi/waiting.h"
 #include "protocol/event_queue.h"
 
@@ -20,6 +21,8 @@ struct Eq : Object<Eq, fid_eq> {
     ErrorData error_data;
     std::string error_reason;
     int error_code = 0;
+
+    std::optional<WaitSetMember> in_wait_set;
 };
 
 int open_eq(fid_fabric* fabric, fi_eq_attr* attributes, fid_eq** result, void* context) noexcept;

@@ -1,31 +1,13 @@
 #include "ofi/fabric.h"
 
-#include "ofi/counter.h"
-#include "ofi/cq.h"
+#include "ofi/domain.h"
 #include "ofi/eq.h"
 #include "ofi/passive_endpoint.h"
 #include "ofi/requests.h"
+#include "ofi/wait_set.h"
 
 namespace ibx::ofi {
 namespace {
-
-bool may_sleep_on(fid* object) {
-    require(object, "fi_trywait got a null object");
-    if (object->fclass == FI_CLASS_CQ) return Cq::from(object).prepare_to_sleep();
-    if (object->fclass == FI_CLASS_CNTR) return Cntr::from(object).prepare_to_sleep();
-    require(object->fclass == FI_CLASS_EQ, "fi_trywait takes completion queues, counters and event queues");
-    return Eq::from(object).prepare_to_sleep();
-}
-
-int try_wait(fid_fabric*, fid** objects, int count) {
-    return guarded([&] {
-        require(objects || count == 0, "fi_trywait got no objects");
-        for (int i = 0; i < count; ++i) {
-            if (!may_sleep_on(objects[i])) return -FI_EAGAIN;
-        }
-        return 0;
-    });
-}
 
 fi_ops fabric_fid_ops = fid_ops(Fabric::close);
 
@@ -34,7 +16,7 @@ fi_ops_fabric fabric_ops{
     .domain = open_domain,
     .passive_ep = open_passive_endpoint,
     .eq_open = open_eq,
-    .wait_open = kUnsupported,
+    .wait_open = open_wait_set,
     .trywait = try_wait,
     .domain2 =
         [](fid_fabric* fabric, fi_info* info, fid_domain** result, uint64_t flags, void* context) {

@@ -20,7 +20,7 @@ int list_descriptor(fi_wait_pollfd& list, int fd) {
 
 fi_wait_obj choose_wait_object(fi_wait_obj asked) {
     if (asked == FI_WAIT_NONE || asked == FI_WAIT_POLLFD) return asked;
-    require(asked == FI_WAIT_UNSPEC || asked == FI_WAIT_FD || asked == FI_WAIT_YIELD,
+    require(asked == FI_WAIT_UNSPEC || asked == FI_WAIT_FD || asked == FI_WAIT_YIELD || asked == FI_WAIT_SET,
             "that wait object is not supported; use FI_WAIT_FD or FI_WAIT_UNSPEC", FI_ENOSYS);
     return FI_WAIT_FD;
 }

@@ -1,0 +1,102 @@
+#include "ofi/wait_set.h"
+
+#include <algorithm>
+
+#include "ofi/counter.h"
+#include "ofi/eq.h"
+
+namespace ibx::ofi {
+
+struct WaitSet : Object<WaitSet, fid_wait> {
+    WaitSet(Fabric& owner, const fi_wait_attr& attributes);
+
+    const Use<Fabric> fabric;
+    const fi_wait_obj wait_object;
+    const FdSet fds;
+    std::mutex mutex; // for the members, and taken before any of their locks
+    std::unordered_set<struct fid*> members;
+    Listed<WaitSet> listed{*this};
+};
+
+namespace {
+
+bool may_sleep_on(fid* object) {
+    require(object, "fi_trywait got a null object");
+    if (object->fclass == FI_CLASS_CQ) return Cq::from(object).prepare_to_sleep();
+    if (object->fclass == FI_CLASS_CNTR) return Cntr::from(object).prepare_to_sleep();
+    if (object->fclass == FI_CLASS_EQ) return Eq::from(object).prepare_to_sleep();
+    require(object->fclass == FI_CLASS_WAIT, "fi_trywait takes queues, counters and wait sets");
+    WaitSet& set = WaitSet::from(object);
+    set.refuse_if_inherited();
+    const std::lock_guard lock(set.mutex);
+    return std::ranges::all_of(set.members, may_sleep_on);
+}
+
+// As with fi_cntr_wait, a signal does not end it.
+int wait(fid_wait* handle, int timeout) {
+    const TimePoint deadline = deadline_after(timeout);
+    for (fid* set = &handle->fid;; wait_readable(WaitSet::from(set).fds.fd(), deadline)) {
+        if (const int result = try_wait(nullptr, &set, 1)) return result == -FI_EAGAIN ? 0 : result;
+        if (now() >= deadline) return -FI_ETIMEDOUT;
+    }
+}
+
+int control_set(fid* handle, int command, void* argument) {
+    const WaitSet& set = WaitSet::from(handle);
+    return control_wait(command, argument, set.wait_object, set.fds.fd());
+}
+
+WaitSet& open_set(fid_wait* handle) {
+    WaitSet* set = Listed<WaitSet>::find(handle);
+    require(set, "FI_WAIT_SET needs an open wait set of ibx in wait_set");
+    return *set;
+}
+
+fi_ops wait_fid_ops = fid_ops(WaitSet::close, kUnsupported, control_set);
+fi_ops_wait wait_ops{sizeof(fi_ops_wait), wait};
+
+} // namespace
+
+WaitSet::WaitSet(Fabric& owner, const fi_wait_attr& attributes)
+    : Object(FI_CLASS_WAIT, wait_fid_ops, nullptr),
+      fabric(owner),
+      wait_object(choose_wait_object(attributes.wait_obj)) {
+    require(wait_object != FI_WAIT_NONE && attributes.wait_obj != FI_WAIT_SET,
+            "a wait set needs a wait object of its own");
+    require_flags(attributes.flags, 0);
+    ops = &wait_ops;
+}
+
+WaitSetMember::WaitSetMember(fid_wait* set, fid& object, int fd)
+    : set_(open_set(set)), object_(object), fd_(fd) {
+    const std::lock_guard lock(set_->mutex);
+    set_->members.insert(&object);
+    try {
+        set_->fds.add(fd);
+    } catch (...) {
+        set_->members.erase(&object);
+        throw;
+    }
+}
+
+WaitSetMember::~WaitSetMember() {
+    const std::lock_guard lock(set_->mutex);
+    set_->fds.remove(fd_);
+    set_->members.erase(&object_);
+}
+
+int open_wait_set(fid_fabric* fabric, fi_wait_attr* attributes, fid_wait** result) noexcept {
+    return attributes ? open_object<WaitSet>(result, Fabric::from(fabric), *attributes) : -FI_EINVAL;
+}
+
+int try_wait(fid_fabric*, fid** objects, int count) noexcept {
+    return guarded([&] {
+        require(objects || count == 0, "fi_trywait got no objects");
+        for (int i = 0; i < count; ++i) {
+            if (!may_sleep_on(objects[i])) return -FI_EAGAIN;
+        }
+        return 0;
+    });
+}
+
+} // namespace ibx::ofi
