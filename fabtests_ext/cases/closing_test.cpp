@@ -51,6 +51,22 @@ TEST(Close, LogsWhatItGivesUp) {
     EXPECT_EQ(log.lines_with(std::to_string(name.port())).size(), 1U) << log.text();
 }
 
+TEST(Close, TellsThePeerOfMessagesThatAFenceHeldBack) {
+    const Setting timeout("FI_IBX_CLOSE_TIMEOUT", on_shm() || on_simulator() ? "500ms" : "2s");
+    Pair pair;
+    pair.warm_up();
+    const Bytes large = pattern(kLarge, 1);
+    pair.a.send(pair.to_b, large, 1);
+    pair.a.send(pair.to_b, {}, 2, FI_FENCE);
+    pair.a.inject(pair.to_b, {}, 3);
+    const LogCapture log;
+    pair.a.endpoint.reset();
+    const Completion gap = pair.b.next();
+    EXPECT_EQ(gap.flags, FI_RECV);
+    EXPECT_EQ(gap.err, FI_ECONNRESET);
+    EXPECT_EQ(log.lines_with("2 messages from").size(), 1U) << log.text();
+}
+
 // The client is stopped throughout the call, so the call can return only by not waiting for it.
 void outlast_a_stopped_client(bool by_shutdown, size_t size) {
     const Setting timeout("FI_IBX_CLOSE_TIMEOUT", "1h");
@@ -247,8 +263,31 @@ TEST(CancelBetweenProcesses, EndsEvenIfThePeerNeverAnswers) {
     partner.stop();
     const Bytes message(kLarge);
     const Operation sent = node.send(partner.address, message, 1);
+    const Operation other = node.send(partner.address, message, 2);
     check(fi_cancel(&node.ep()->fid, sent));
     EXPECT_EQ(node.outcome(sent).err, FI_ECANCELED);
+    EXPECT_EQ(node.outcome(other).err, FI_ECONNABORTED);
+}
+
+TEST(SuccessorBetweenProcesses, OfASenderThatSaidNoGoodbyeGetsALine) {
+    Node node;
+    Partner partner(node, {}, echo);
+    round_trip(node, partner.address, kSmall);
+    const Operation directed = node.receive({}, 1, 0, partner.address);
+    partner.kill();
+    EXPECT_NE(node.outcome(directed).err, 0);
+    const LogCapture log;
+    std::optional<Node> successor;
+    wait_until("the address is free", [&] {
+        try {
+            successor.emplace(Options{.source = partner.name});
+        } catch (const std::runtime_error&) {
+            return false;
+        }
+        return true;
+    });
+    exchange(*successor, successor->insert(node.name()), node, kSmall);
+    EXPECT_EQ(log.lines_with("no goodbye").size(), 1U) << log.text();
 }
 
 } // namespace

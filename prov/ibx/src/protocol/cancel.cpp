@@ -9,6 +9,10 @@
 namespace ibx {
 namespace {
 
+bool is_cancellable_kind(const Operation& request) {
+    return request.context && !(request.flags & kPartOfCollective);
+}
+
 void withdraw(Operation& send) {
     Peer& peer = *send.peer;
     Engine& engine = peer.endpoint.engine;
@@ -27,8 +31,7 @@ void withdraw(Operation& send) {
 } // namespace
 
 void make_cancellable(Operation& request) noexcept {
-    if (request.context && !(request.flags & kPartOfCollective))
-        request.peer->endpoint.cancellable.add(request);
+    if (is_cancellable_kind(request)) request.peer->endpoint.cancellable.add(request);
 }
 
 void cancel_queued(Operation& request) noexcept {
@@ -54,7 +57,14 @@ void cancel(Endpoint& endpoint, void* context) {
 void watch_withdrawals(Peer& peer) noexcept {
     if (!peer.session.withdrawing) return;
     if (!peer.patience.expired()) return peer.endpoint.engine.set_timer(peer, peer.patience.next_look());
-    lose(peer, FI_ECANCELED, "a send to it was cancelled, and it did not answer within FI_IBX_CLOSE_TIMEOUT");
+    // Only what was cancelled ends as cancelled, since programs pass over that code.
+    for (Operation& send : peer.waiting) {
+        const bool withdrawn = send.role == Role::send && send.step == Step::await_sink &&
+                               is_cancellable_kind(send) && !ContextIndex::holds(send);
+        if (withdrawn) finish(send, FI_ECANCELED, "the send was cancelled");
+    }
+    lose(peer, FI_ECONNABORTED,
+         "a send to it was cancelled, and it did not answer within FI_IBX_CLOSE_TIMEOUT");
 }
 
 bool send_withdrawal(Operation& withdrawal) noexcept {

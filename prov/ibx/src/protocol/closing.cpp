@@ -17,6 +17,7 @@ using namespace std::chrono_literals;
 // Not everything that is waited for here rings a bell, so it sleeps in short spells.
 constexpr Duration kNap = 1ms;
 constexpr Duration kWaitBeforeLingering = 500ms;
+constexpr Duration kLastWords = 50ms; // for the goodbye, once the time is up
 // A thread that exits from a signal handler may hold the lock itself.
 constexpr std::chrono::milliseconds kLockPatienceAtExit = 1s;
 
@@ -62,6 +63,16 @@ void log_what_is_given_up(Peer& peer, const char* occasion) {
     } else if (unmatched > 0) {
         log::error(occasion, " with ", unmatched, " large sends that ", peer.name,
                    " has not received; wait for their completions first");
+    }
+}
+
+// Drops the requests that have not begun. The peer hears how many were messages, if the link has room.
+void give_up_queued(Peer& peer) {
+    for (Operation& request : peer.requests) {
+        if (request.step != Step::begin) continue;
+        peer.tally.unsent += request.role == Role::send && !peer.endpoint.connected_type;
+        peer.tally.last_loss = now();
+        cancel_queued(request);
     }
 }
 
@@ -130,6 +141,14 @@ void keep_only_injects(Endpoint& endpoint) {
     endpoint.stop_reporting();
     endpoint.lingers = true;
     for (Peer& peer : endpoint.peers) {
+        size_t unfinished = 0;
+        for (const List<Operation>* list : {&peer.requests, &peer.waiting}) {
+            for (const Operation& operation : *list)
+                unfinished += operation.role == Role::send && !is_inject(operation);
+        }
+        if (unfinished > 0)
+            log::error("exiting with ", unfinished, " unfinished sends to ", peer.name,
+                       "; wait for their completions first");
         while (!peer.requests.empty() && !is_inject(peer.requests.back()))
             cancel_queued(peer.requests.back());
         if (!peer.requests.empty() && peer.requests.front().step == Step::send_tail) {
@@ -154,7 +173,10 @@ bool has_delivered_injects(Engine& engine, bool out_of_time) {
         for (Peer& peer : endpoint.peers) {
             if (peer.requests.empty() && !link_holds_frames(peer)) continue;
             delivered = false;
-            if (out_of_time) log_what_is_given_up(peer, "exiting");
+            if (!out_of_time) continue;
+            log_what_is_given_up(peer, "exiting");
+            give_up_queued(peer);
+            engine.flush_peers();
         }
     }
     return delivered;
@@ -191,15 +213,16 @@ bool Drain::advance() noexcept {
         if (any_peer(busy) && !out_of_time) return false;
         for (Peer& peer : endpoint_.peers) {
             log_what_is_given_up(peer, "closing");
+            give_up_queued(peer);
             if (!peer.is_up()) continue;
             peer.session.parting_to_tell = wire::Parting::closing;
             endpoint_.engine.flush_soon(peer);
         }
         endpoint_.engine.flush_peers();
         said_goodbye_ = true;
-        silence_ = Countdown(patience_);
+        silence_ = Countdown(out_of_time ? std::min(patience_, kLastWords) : patience_);
     }
-    return out_of_time || silence_.expired() || !any_peer([](Peer& peer) {
+    return silence_.expired() || !any_peer([](Peer& peer) {
                return peer.is_up() && (peer.session.parting_to_tell || link_holds_frames(peer));
            });
 }
@@ -243,12 +266,17 @@ void drain_at_exit() noexcept try {
     const std::unique_lock lock(open.mutex, kLockPatienceAtExit);
     if (!lock || open.entries.empty()) return;
     Countdown limit(open.entries.front().engine.settings.close_timeout);
-    for (bool done = false; !done;) {
+    for (bool done = false, warned = false; !done;) {
         const bool out_of_time = limit.expired();
         bool delivered = true;
         for (const OpenEngine& entry : open.entries) {
-            const BiasedLock::Visitor held(entry.engine.lock, kLockPatienceAtExit);
-            if (held) delivered &= has_delivered_injects(entry.engine, out_of_time);
+            if (const BiasedLock::Visitor held(entry.engine.lock, kLockPatienceAtExit); held) {
+                delivered &= has_delivered_injects(entry.engine, out_of_time);
+            } else if (!std::exchange(warned, true)) {
+                log::error(
+                    "exiting from inside a libfabric call, so queued injects are given up; close the "
+                    "endpoint first, and do not call exit in a signal handler");
+            }
         }
         done = delivered || out_of_time;
         if (!done) wait_readable(-1, now() + kNap);

@@ -47,7 +47,14 @@ void attach(Peer& peer, ConnectionHandle connection, PeerState state, uint64_t r
 }
 
 void remember(Peer& peer, const Hello& hello) {
-    if (std::exchange(peer.incarnation, hello.incarnation) != hello.incarnation) forget_tally(peer);
+    if (std::exchange(peer.incarnation, hello.incarnation) != hello.incarnation) {
+        if (peer.tally.broke && peer.tally.received > 0) {
+            log::error(peer.name,
+                       " is a new endpoint; the last one there ended with no goodbye, so messages that it "
+                       "had not delivered are lost; see its output");
+        }
+        forget_tally(peer);
+    }
     peer.serial = hello.serial;
     peer.session.one_sided = hello.one_sided;
 }

@@ -52,6 +52,7 @@ void settle_after_break(Peer& peer, int error, bool carried_messages) {
     Tally& tally = peer.tally;
     tally.was_reset = error == FI_ECONNRESET;
     if (peer.left || peer.endpoint.connected_type) return forget_tally(peer);
+    tally.broke = true;
     if (error == EPROTO) return report_doubt(peer, error);
     if (carried_messages) tally.dials_left = tally.owes_notice() ? kDialsToGiveNotice : 1;
     dial_to_compare_tallies(peer);

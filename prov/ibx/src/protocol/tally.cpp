@@ -56,7 +56,7 @@ bool send_gap(Peer& peer) {
 void resume_tally(Peer& peer) noexcept {
     Tally& tally = peer.tally;
     count_as_sent_and_lost(tally, std::exchange(tally.unsent, 0));
-    tally.presumed_dead = false;
+    tally.presumed_dead = tally.broke = false;
     peer.session.owes_tally = peer.session.awaits_tally = tally.epoch != 0 || tally.in_doubt > 0;
     if (tally.epoch == 0 && tally.in_doubt == 0) tally.epoch = peer.session.id;
 }

@@ -22,6 +22,7 @@ struct Tally {
     uint8_t dials_left = 0;   // for comparing the counts with no call from the application
     bool comparing = false;   // such a dial has begun
     bool doubt_reported = false;
+    bool broke = false;     // the last connection ended with no goodbye
     bool was_reset = false; // the last connection ended as it does when the peer's process dies
     // Its address refused a dial. What a process had not received when it died is no gap in anybody's
     // messages, so nothing is reported. The counts stay, in case it lives and connects again.

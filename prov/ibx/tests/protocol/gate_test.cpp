@@ -49,7 +49,8 @@ TEST(Gate, AHelloHoldsNoSecret) {
     for (const Bytes secret :
          {Bytes(std::as_bytes(std::span(kKeyText))), Bytes(std::as_bytes(std::span(kKey.digest()))),
           Bytes(std::as_bytes(std::span(&kToken, 1)))}) {
-        EXPECT_TRUE(std::ranges::search(greeting, secret.first(4)).empty());
+        EXPECT_EQ(std::search(greeting.begin(), greeting.end(), secret.begin(), secret.begin() + 4),
+                  greeting.end());
     }
 }
 
