@@ -10,6 +10,8 @@ namespace {
 
 void fill_both_ways_then_drain(const Options& options) {
     const Setting limit("FI_IBX_EAGER_LIMIT", "1k");
+    const Setting interval("FI_IBX_PROGRESS_INTERVAL",
+                           "600s"); // or the service thread may keep up with the sender
     Pair pair(options);
     pair.warm_up();
     const auto size_of = [](size_t number) { return number % 3 == 0 ? 5 * kKiB : kSmall; };

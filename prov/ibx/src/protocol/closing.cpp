@@ -263,7 +263,7 @@ void advance_lingering(Engine& engine) noexcept {
 void drain_at_exit() noexcept try {
     const Uncancellable uncancellable;
     OpenEngines& open = per_process<OpenEngines>();
-    const std::unique_lock lock(open.mutex, kLockPatienceAtExit);
+    const std::unique_lock lock(open.mutex, lock_deadline(kLockPatienceAtExit));
     if (!lock || open.entries.empty()) return;
     Countdown limit(open.entries.front().engine.settings.close_timeout);
     for (bool done = false, warned = false; !done;) {

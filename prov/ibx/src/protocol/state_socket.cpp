@@ -35,7 +35,7 @@ private:
     static std::string describe_process() {
         constexpr std::chrono::milliseconds kPatience{20};
         OpenEngines& open = per_process<OpenEngines>();
-        const std::unique_lock lock(open.mutex, kPatience);
+        const std::unique_lock lock(open.mutex, lock_deadline(kPatience));
         if (!lock) return "the process is exiting\n";
         std::string text;
         for (const OpenEngine& entry : open.entries) {

@@ -5,6 +5,8 @@
 #include <sys/syscall.h>
 #include <unistd.h>
 
+#include "support/runtime.h"
+
 namespace ibx {
 namespace {
 
@@ -40,7 +42,7 @@ BiasedLock::Visitor::Visitor(BiasedLock& lock) : lock_(lock) {
 
 BiasedLock::Visitor::Visitor(BiasedLock& lock, std::chrono::milliseconds patience) : lock_(lock) {
     const auto deadline = std::chrono::steady_clock::now() + patience;
-    held_ = lock.mutex_.try_lock_until(deadline);
+    held_ = lock.mutex_.try_lock_until(lock_deadline(patience));
     if (!held_ || wait_for_owner(deadline)) return;
     leave();
     held_ = false;

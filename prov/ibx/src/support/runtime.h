@@ -10,6 +10,9 @@ using Duration = std::chrono::nanoseconds;
 using TimePoint = std::chrono::time_point<std::chrono::steady_clock, Duration>;
 constexpr TimePoint kNever = TimePoint::max();
 
+// For a timed lock. GCC 12's ThreadSanitizer does not see one that is taken by the steady clock.
+inline auto lock_deadline(Duration patience) { return std::chrono::system_clock::now() + patience; }
+
 class Service;
 
 TimePoint now() noexcept;

@@ -6,6 +6,7 @@
 #include <new>
 
 #include "support/failure.h"
+#include "support/runtime.h"
 
 namespace ibx::verbs {
 namespace {
@@ -19,9 +20,7 @@ bool forked_during_call = false;
 std::shared_timed_mutex& library_calls();
 
 void before_fork() {
-    // ThreadSanitizer does not know the wait by the steady clock.
-    if (library_calls().try_lock_until(std::chrono::system_clock::now() + kLongestForkDelay))
-        lock_holder = pthread_self();
+    if (library_calls().try_lock_until(lock_deadline(kLongestForkDelay))) lock_holder = pthread_self();
 }
 
 void after_fork_in_parent() {
