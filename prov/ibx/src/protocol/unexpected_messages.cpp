@@ -25,8 +25,9 @@ Unexpected* UnexpectedMessages::find(uint64_t tag, uint64_t ignore, const Peer* 
         if (matches(*entry.message)) return entry.message;
     }
     Unexpected* message = index.newest ? arrivals_.after(*index.newest) : arrivals_.first();
-    for (bool has_memory = true; message && !matches(*message); message = arrivals_.after(*message)) {
-        has_memory = has_memory && enter(index, *message);
+    for (bool hashes = std::exchange(index.searched, true); message && !matches(*message);
+         message = arrivals_.after(*message)) {
+        hashes = hashes && enter(index, *message);
     }
     return message;
 }
@@ -41,6 +42,7 @@ UnexpectedMessages::Index& UnexpectedMessages::index_for(Pattern pattern) noexce
     }
     if (indexes_used_ < kMostPatterns) {
         indexes_[indexes_used_].pattern = pattern;
+        indexes_[indexes_used_].searched = false;
         return indexes_[indexes_used_++];
     }
     Index& last = indexes_.back();

@@ -61,6 +61,7 @@ private:
             newest = nullptr;
         }
         Pattern pattern;
+        bool searched = false;        // a pattern that comes only once is not worth hashing for
         Unexpected* newest = nullptr; // it holds all messages up to this one
         Buckets<Unexpected::Entry> buckets;
     };

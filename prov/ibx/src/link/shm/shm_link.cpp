@@ -14,6 +14,7 @@ namespace ibx::shm {
 namespace {
 
 constexpr unsigned kIdleRoundsToPark = 64;
+constexpr size_t kFewConnections = 16;
 constexpr auto kLookInterval = std::chrono::seconds(1);
 constexpr auto kRetryInterval = std::chrono::milliseconds(20);
 constexpr size_t kProcessesPerLook = 32;
@@ -197,18 +198,21 @@ void ShmLink::attend(ShmConnection& connection) noexcept {
 void ShmLink::end_round() noexcept {
     polls_left_in_round_ = kPollsPerRound;
     free_retired();
-    for (ShmConnection& connection : polled_) review(connection);
+    // A round takes longer with more connections to poll, so fewer rounds make the same idle time.
+    const size_t rounds_to_park = std::max<size_t>(
+        kIdleRoundsToPark * kFewConnections / std::max(length_of(polled_), kFewConnections), 1);
+    for (ShmConnection& connection : polled_) review(connection, rounds_to_park);
     armed_this_round_ = false;
 
     // Any peer can clear the doorbell, so one parked connection is looked at even without it.
     if (!table_.empty()) include_if_working(table_[++rounds_ % table_.size()]);
 }
 
-void ShmLink::review(ShmConnection& connection) noexcept {
+void ShmLink::review(ShmConnection& connection, size_t rounds_to_park) noexcept {
     const unsigned idle_rounds = connection.count_idle_round();
     if (!connection.parked()) {
         const bool alone = &polled_.front() == &polled_.back();
-        if (idle_rounds >= kIdleRoundsToPark && !alone) park(connection);
+        if (idle_rounds >= rounds_to_park && !alone) park(connection);
     } else if (idle_rounds > 0) {
         PolledList::remove(connection);
     } else if (!armed_this_round_) {
