@@ -76,6 +76,7 @@ public:
 
     // How many calls in a row have found that nothing happened since the one before.
     unsigned count_idle_round() noexcept;
+    bool was_busy() const { return idle_rounds_ == 0; } // at the last call
 
     size_t number() const { return number_; }
 
@@ -163,7 +164,7 @@ private:
     Side side_;
     size_t number_;
     uint32_t slots_at_last_round_ = 0;
-    unsigned idle_rounds_ = 0;
+    unsigned idle_rounds_ = 1;
     Address local_;
     std::vector<std::byte> greeting_;
     std::optional<Countdown> retrying_; // since the kernel first refused to pass its descriptors

@@ -198,24 +198,26 @@ void ShmLink::attend(ShmConnection& connection) noexcept {
 void ShmLink::end_round() noexcept {
     polls_left_in_round_ = kPollsPerRound;
     free_retired();
-    // A round takes longer with more connections to poll, so fewer rounds make the same idle time.
-    const size_t rounds_to_park = std::max<size_t>(
-        kIdleRoundsToPark * kFewConnections / std::max(length_of(polled_), kFewConnections), 1);
-    for (ShmConnection& connection : polled_) review(connection, rounds_to_park);
+    const size_t crowd = std::max(length_of(polled_), kFewConnections);
+    for (ShmConnection& connection : polled_) review(connection, crowd);
     armed_this_round_ = false;
 
     // Any peer can clear the doorbell, so one parked connection is looked at even without it.
     if (!table_.empty()) include_if_working(table_[++rounds_ % table_.size()]);
 }
 
-void ShmLink::review(ShmConnection& connection, size_t rounds_to_park) noexcept {
+// Each poll looks at the whole crowd. So in a large one, a connection is parked after fewer idle rounds, and
+// a single frame does not unpark it.
+void ShmLink::review(ShmConnection& connection, size_t crowd) noexcept {
+    const size_t rounds_to_park = std::max<size_t>(kIdleRoundsToPark * kFewConnections / crowd, 1);
+    const bool was_busy = connection.was_busy();
     const unsigned idle_rounds = connection.count_idle_round();
     if (!connection.parked()) {
         const bool alone = &polled_.front() == &polled_.back();
         if (idle_rounds >= rounds_to_park && !alone) park(connection);
     } else if (idle_rounds > 0) {
         PolledList::remove(connection);
-    } else if (!armed_this_round_) {
+    } else if (!armed_this_round_ && (was_busy || crowd == kFewConnections)) {
         wake(); // from now on this peer wakes nobody
         connection.set_parked(false);
     }

@@ -66,7 +66,7 @@ private:
     void include_if_working(ShmConnection* connection) noexcept;
     void include_rung(uint32_t groups) noexcept;
     void end_round() noexcept;
-    void review(ShmConnection& connection, size_t rounds_to_park) noexcept;
+    void review(ShmConnection& connection, size_t crowd) noexcept;
     void park(ShmConnection& connection) noexcept;
     void sweep_parked() noexcept;
     void wake_if_working() noexcept;
