@@ -123,13 +123,17 @@ TEST(CutCable, LosesNoMessageInSilence) {
         const Impairment cut("loss 100%");
         meet();
         side.inject(side.peer, {}, 2);
-        EXPECT_EQ(side.next().flags, FI_SEND);
+        // It fails by itself if it was still queued, and is otherwise reported as in doubt.
+        const Completion loss = side.next();
+        EXPECT_NE(loss.err, 0);
+        EXPECT_EQ(loss.flags & ~FI_TAGGED, FI_SEND);
         meet();
     }
     meet();
     const Operation later = side.receive({}, 2);
     side.inject(side.peer, {}, 2);
-    const Completion gap = side.next();
+    Completion gap = side.next();
+    while (gap.flags == FI_SEND) gap = side.next();
     EXPECT_EQ(gap.flags, FI_RECV);
     EXPECT_EQ(gap.err, FI_ECONNRESET);
     side.finish(later);
