@@ -205,7 +205,10 @@ TEST(PatienceNatively, MemoryComesBackAfterABurstOfReceives) {
     for (uint64_t tag = 0; tag < kCount; ++tag)
         check(fi_trecv(node.ep(), nullptr, 0, nullptr, self, tag, 0, nullptr));
     const size_t taken = footprint().resident_bytes - before;
-    for (uint64_t tag = kCount; tag-- > 0;) node.inject(self, {}, tag);
+    // Any thread may be the one that grows the tables, and each has an arena of its own.
+    std::jthread([&] {
+        for (uint64_t tag = kCount; tag-- > 0;) node.inject(self, {}, tag);
+    }).join();
     fi_cq_tagged_entry entries[64];
     for (uint64_t ended = 0; ended < kCount;)
         ended += check(retry([&] { return fi_cq_read(node.cq.get(), entries, 64); }));

@@ -9,19 +9,19 @@ constexpr size_t kMostSlotsKept = 16384;
 
 } // namespace
 
-bool CompletionQueue::resize(size_t slots) noexcept try {
-    std::vector<Slot> other(slots);
+bool CompletionQueue::resize(size_t count) noexcept try {
+    auto other = std::make_unique<Slot[]>(count);
     for (size_t position = head_; position != head_ + size_; ++position)
-        other[position & (slots - 1)] = slot(position);
+        other[position & (count - 1)] = slot(position);
     ring_ = std::move(other);
-    mask_ = slots - 1;
+    mask_ = count - 1;
     return true;
 } catch (const std::bad_alloc&) {
     return false;
 }
 
 bool CompletionQueue::trim() noexcept {
-    return ring_.size() > kMostSlotsKept && size_ < kRoomKept && resize(kFirstSize);
+    return slots() > kMostSlotsKept && size_ < kRoomKept && resize(kFirstSize);
 }
 
 void CompletionQueue::set_short(bool is_short) noexcept {
@@ -29,7 +29,7 @@ void CompletionQueue::set_short(bool is_short) noexcept {
 }
 
 [[gnu::noinline]] bool CompletionQueue::make_room() noexcept {
-    set_short(size_ + kRoomKept > ring_.size() && !resize(2 * ring_.size()));
+    set_short(size_ + kRoomKept > slots() && !resize(2 * slots()));
     return !is_short_;
 }
 

@@ -96,6 +96,9 @@ private:
 
     // Only a slot must never be missing. What stands in the two deques may be, for want of memory.
     struct Slot {
+        static void* operator new[](size_t size) { return ::operator new[](size); }
+        static void operator delete[](void* block, size_t size) { free_array(block, size); }
+
         Entry entry;
         union {
             fi_addr_t source;
@@ -108,10 +111,11 @@ private:
     void write(std::byte*& array, const Entry& entry) const;
     const Slot& slot(size_t position) const { return ring_[position & mask_]; }
     Slot& slot(size_t position) { return ring_[position & mask_]; }
+    size_t slots() const { return mask_ + 1; }
     Slot* next_slot() noexcept;
     bool identify_stranger(Slot& first);
     void set_short(bool is_short) noexcept;
-    bool resize(size_t slots) noexcept;
+    bool resize(size_t count) noexcept;
 
     const size_t entry_size_;
     size_t direct_room_ = 0;
@@ -123,7 +127,7 @@ private:
     size_t errors_ = 0;
     bool is_short_ = false;
     size_t mask_ = kFirstSize - 1;
-    std::vector<Slot> ring_{kFirstSize};
+    std::unique_ptr<Slot[]> ring_ = std::make_unique<Slot[]>(kFirstSize);
     std::deque<std::string> reasons_;
     std::deque<std::shared_ptr<const Stranger>> strangers_;
 };

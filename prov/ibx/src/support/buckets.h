@@ -6,6 +6,7 @@
 #include <span>
 #include <utility>
 
+#include "support/handles.h"
 #include "support/list.h"
 
 namespace ibx {
@@ -15,7 +16,12 @@ namespace ibx {
 template <typename T, typename Tag = void>
 class Buckets {
 public:
-    using Bucket = List<T, Tag>;
+    struct Bucket : List<T, Tag> {
+        static void* operator new[](size_t size, const std::nothrow_t& tag) noexcept {
+            return ::operator new[](size, tag);
+        }
+        static void operator delete[](void* block, size_t size) { free_array(block, size); }
+    };
 
     // It may hold items with other keys too.
     const Bucket& operator[](uint64_t key) const { return bucket(key); }

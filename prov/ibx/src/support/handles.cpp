@@ -33,6 +33,14 @@ Mapping::~Mapping() {
     if (data_) munmap(data_, size_);
 }
 
+void free_array(void* block, size_t size) noexcept {
+    constexpr size_t kLargestPage = 64 << 10;
+    void* pages = block;
+    if (std::align(kLargestPage, 4 * kLargestPage, pages, size))
+        madvise(pages, size / kLargestPage * kLargestPage, MADV_DONTNEED);
+    operator delete[](block);
+}
+
 Bell::Bell() : fd_(checked(eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK), "creating an eventfd")) {}
 
 void Bell::ring() const noexcept {

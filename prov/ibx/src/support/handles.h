@@ -58,6 +58,10 @@ private:
     size_t size_ = 0;
 };
 
+// Frees what new[] gave, and first returns a large block's pages to the kernel. Even malloc_trim leaves those
+// at the end of another thread's arena resident, and the service thread grows tables too.
+void free_array(void* block, size_t size) noexcept;
+
 // An eventfd: readable from ring() until clear().
 class Bell {
 public:
