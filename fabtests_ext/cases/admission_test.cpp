@@ -51,6 +51,16 @@ TEST(TokenOverTheNetwork, WhoeverTakesADeadPeersPortGetsNothing) {
     EXPECT_EQ(squatter.statistic("connections"), 0U);
 }
 
+// The squatter does not listen on shared memory, just as if it were another user's.
+TEST(TokenOnVerbs, NorIfThatPeerWasNeverReached) {
+    const Address name = vacated_address();
+    Node squatter({.source = name.without_token()});
+    const Setting usual("FI_IBX_LINK", nullptr);
+    Node caller;
+    EXPECT_EQ(outcome_of_a_send(caller, name), FI_EACCES);
+    EXPECT_EQ(squatter.statistic("connections"), 0U);
+}
+
 TEST(Token, AChosenPortIsPublic) {
     const Address name = vacated_address();
     Node server({.source = name});

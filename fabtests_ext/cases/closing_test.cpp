@@ -67,6 +67,18 @@ TEST(Close, TellsThePeerOfMessagesThatAFenceHeldBack) {
     EXPECT_EQ(log.lines_with("2 messages from").size(), 1U) << log.text();
 }
 
+TEST(ExitBetweenProcesses, LogsTheSendsThatItGivesUp) {
+    const LogCapture log;
+    Node node;
+    Partner(node, {}, [](Node& own, fi_addr_t parent, Pipe&) {
+        const Bytes large(kLarge);
+        own.finish(own.send(parent, {}, 1, FI_DELIVERY_COMPLETE));
+        own.send(parent, large, 2);
+        exit(0);
+    }).join();
+    EXPECT_EQ(log.lines_with("exiting with 1 unfinished sends").size(), 1U) << log.text();
+}
+
 // The client is stopped throughout the call, so the call can return only by not waiting for it.
 void outlast_a_stopped_client(bool by_shutdown, size_t size) {
     const Setting timeout("FI_IBX_CLOSE_TIMEOUT", "1h");

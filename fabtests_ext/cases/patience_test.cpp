@@ -1,5 +1,6 @@
 // A healthy job that is late, stopped, held up or short of memory must not fail.
 
+#include <rdma/fi_cm.h>
 #include <sys/mman.h>
 #include <sys/resource.h>
 
@@ -45,6 +46,34 @@ TEST(PatienceBetweenProcesses, APeerThatIsStoppedBeforeFirstContactIsWaitedFor) 
     progress_for(short_timeout() * 5 / 2);
     partner.resume();
     node.finish(sent);
+}
+
+TEST(PatienceBetweenProcesses, SoIsAServerWithAPassiveEndpoint) {
+    Child server([](Pipe& pipe) {
+        Listener listener;
+        pipe.send(listener.name());
+        const auto accepted = listener.accept();
+        echo(*accepted, 0, pipe);
+    });
+    const auto name = server.receive<Address>();
+    server.stop();
+    const Setting timeout("FI_IBX_CONNECT_TIMEOUT", as_setting(short_timeout()).c_str());
+    Node client({.type = FI_EP_MSG});
+    check(fi_connect(client.ep(), &name.storage, nullptr, 0));
+    progress_for(short_timeout() * 5 / 2);
+    server.resume();
+    expect_event(client.eq.get(), FI_CONNECTED);
+    round_trip(client, 0, kSmall);
+}
+
+// The kernel may hold up the destruction of a connection's id for over a minute.
+TEST(Patience, EndpointsThatConnectSendAndCloseInTurnNeverStall) {
+    Node server;
+    for (size_t count = 0; count < 30; ++count) {
+        Node client;
+        exchange(client, client.insert(server.name()), server, kSmall);
+    }
+    EXPECT_EQ(server.statistic("connections"), 30U);
 }
 
 TEST(PatienceBetweenProcesses, TimeSpentStoppedCountsAgainstNoDeadline) {

@@ -12,6 +12,7 @@ endfunction()
 set(program $<TARGET_FILE:ibx_from_c>)
 set(provider FI_PROVIDER_PATH=${PROJECT_BINARY_DIR})
 add_run_from_c(shm native "${provider};FI_IBX_LINK=shm" ${program} exit exit-unfinished cancel-asleep cancel-pending)
+add_run_from_c(shm.handler native "${provider};FI_IBX_LINK=shm" ${program} exit-in-handler)
 add_run_from_c(shm.no_memory native "${provider};FI_IBX_LINK=shm" ${program} no-memory)
 add_run_from_c(infiniband native "${provider}/sim;FI_IBX_LINK=verbs" ${program} cancel-asleep cancel-pending)
 add_run_from_c(proxy native "${provider}" ${PROJECT_SOURCE_DIR}/prov/ibx/tests/proxy/with-daemon

@@ -130,6 +130,29 @@ static void first_inject_then_exit(void) { exit_after(0); }
 
 static void send_and_inject_then_exit(void) { exit_after(1); }
 
+static void exit_at_once(int signal) { exit(signal == SIGSEGV ? 0 : 1); } /* NOLINT: the mistake under test */
+
+/* The thread faults on its payload while it holds the domain's lock. */
+static void exit_from_a_handler(void) {
+    int output[2], status = -1;
+    char said[512] = "";
+    check(pipe(output), "pipe");
+    const pid_t child = fork();
+    if (child == 0) {
+        struct node node;
+        open_node(&node);
+        insert(&node, node.name);
+        check(dup2(output[1], STDERR_FILENO), "dup2");
+        signal(SIGSEGV, exit_at_once);
+        fi_inject(node.ep, mmap(NULL, 8, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0), 8, 0);
+        _exit(1);
+    }
+    close(output[1]);
+    expect(waitpid(child, &status, 0) == child && status == 0, "the process exits");
+    check(read(output[0], said, sizeof said - 1), "read");
+    expect(strstr(said, "exiting from inside a libfabric call") != NULL, "a line says what was given up");
+}
+
 static void* sleep_on_cq(void* cq) {
     struct fi_cq_msg_entry entry;
     return (void*)fi_cq_sread(cq, &entry, 1, NULL, -1);
@@ -257,11 +280,9 @@ int main(int argc, char** argv) {
     const struct {
         const char* name;
         void (*run)(void);
-    } cases[] = {{"exit", first_inject_then_exit},
-                 {"exit-unfinished", send_and_inject_then_exit},
-                 {"cancel-asleep", cancel_asleep},
-                 {"cancel-pending", cancel_pending},
-                 {"no-memory", no_memory}};
+    } cases[] = {{"exit", first_inject_then_exit},         {"exit-unfinished", send_and_inject_then_exit},
+                 {"exit-in-handler", exit_from_a_handler}, {"cancel-asleep", cancel_asleep},
+                 {"cancel-pending", cancel_pending},       {"no-memory", no_memory}};
     const size_t count = sizeof cases / sizeof cases[0];
     expect(argc > 1 && getenv("FI_IBX_LINK"), "there are cases to run and a link to run them on");
     for (char** name = argv + 1; *name; ++name) {

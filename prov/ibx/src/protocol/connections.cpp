@@ -101,7 +101,7 @@ void run_out_of_time(Peer& peer, int error, std::string_view cause) noexcept {
 
 void back_off(Peer& peer) {
     peer.connection.reset();
-    peer.probe.reset();
+    peer.close_probes();
     peer.session = {};
     peer.state = PeerState::backing_off;
     // Jitter keeps a crowd from coming back all at once.
@@ -167,16 +167,16 @@ void attempt(Peer& peer, uint64_t challenge = 0) noexcept try {
     attempt_failed(peer, code_of(caught), caught.what());
 }
 
-// A kernel refuses at once what nobody listens for. So if the peer's host refuses port 0 while the request
-// stays open, the peer is there, and only stopped.
-void start_probe(Peer& peer) noexcept try {
+ConnectionHandle send_ping(Peer& peer, uint16_t port) noexcept try {
     const Endpoint& endpoint = peer.endpoint;
-    const auto greeting = [](LinkKind) { return Hello().encode(); };
-    peer.probe = endpoint.engine.connect(
-        endpoint.name.with_port(0), peer.name.with_scope_of(endpoint.name).with_port(0), false, greeting);
-    if (peer.probe) peer.probe->owner = &peer;
+    const auto greeting = [](LinkKind) { return std::vector(std::begin(kPing), std::end(kPing)); };
+    ConnectionHandle connection = endpoint.engine.connect(
+        endpoint.name.with_port(0), peer.name.with_scope_of(endpoint.name).with_port(port), false, greeting);
+    if (connection) connection->owner = &peer;
+    return connection;
 } catch (const std::exception& caught) {
-    log::info("cannot probe the host of ", peer.name, ": ", caught.what());
+    log::info("cannot probe ", peer.name, ": ", caught.what());
+    return nullptr;
 }
 
 bool is_half_out_of_time(const Peer& peer) { return peer.patience.left() <= connect_timeout(peer) / 2; }
@@ -187,27 +187,41 @@ void on_sign_of_life(Peer& peer) {
     peer.patience = Countdown(connect_timeout(peer));
 }
 
-void on_probe_ended(Peer& peer) {
-    const bool refused = peer.probe->fault.code == FI_ECONNREFUSED;
+// Says whether the connection was one of the peer's probes, whose first event is all that is wanted of them.
+bool end_probe(Peer& peer, const Connection& connection) {
+    if (&connection == peer.ping.get()) {
+        peer.ping.reset();
+        return true;
+    }
+    if (&connection != peer.probe.get()) return false;
+    const bool refused = connection.fault.code == FI_ECONNREFUSED;
     peer.probe.reset();
     if (refused) on_sign_of_life(peer);
+    return true;
+}
+
+// A kernel refuses at once what nobody listens for. So if the peer's host refuses port 0 while the request
+// stays open, the peer is there. On this host, the open request alone proves it.
+void look_for_life(Peer& peer) {
+    if (vouches_for_user(peer.connection->traits.kind)) return on_sign_of_life(peer);
+    if (!peer.probe) peer.probe = send_ping(peer, 0);
 }
 
 // A handshake is under way.
 void keep_waiting(Peer& peer, TimePoint now) {
-    const bool expired = peer.patience.expired();
+    // A server's application may leave a request unanswered, and that must time out. A ping that has been out
+    // since the last look tells a stopped server from such a one.
     const bool rdm = !peer.endpoint.connected_type;
-    // On this host, a request that is still open proves that the peer lives.
-    const bool local = vouches_for_user(peer.connection->traits.kind);
-    if (expired && rdm && local) return say_who_is_awaited(peer, "it is alive, and may be stopped");
-    if (expired) {
+    const bool silent = now >= peer.next_step;
+    if (silent && (rdm || peer.ping) && is_half_out_of_time(peer)) look_for_life(peer);
+    if (peer.patience.expired()) {
         return run_out_of_time(
             peer, FI_ETIMEDOUT,
             "no answer within FI_IBX_CONNECT_TIMEOUT; check the address, the peer and the network");
     }
-    const bool silent = now >= peer.next_step;
     if (silent) report_doubt_about_path(peer, FI_ETIMEDOUT);
-    if (silent && is_half_out_of_time(peer) && rdm && !local && !peer.probe) start_probe(peer);
+    if (silent && peer.state == PeerState::dialling && !rdm && !peer.ping)
+        peer.ping = send_ping(peer, peer.name.port());
     look_again(peer);
 }
 
@@ -220,14 +234,18 @@ void check_proof(const Peer& peer, const Hello& answer) {
 
 void attempt_again(Peer& peer, uint64_t challenge) {
     peer.connection.reset();
-    peer.probe.reset();
+    peer.close_probes();
     attempt(peer, challenge);
 }
 
 // A public endpoint has the port of the one that the name came from. Anybody can open one when a peer dies,
-// so it takes the peer's place only if that was never reached, and only for the application's own request.
+// so it does not take the peer's place. The exception is a first contact on this host that FI_IBX_LINK keeps
+// off shared memory, where no token would have been asked for.
 void on_other_endpoint(Peer& peer) {
-    if (peer.ever_connected || peer.name.token() == Token::none)
+    const Endpoint& endpoint = peer.endpoint;
+    const bool kept_off_shm =
+        endpoint.engine.settings.link != LinkChoice::automatic && peer.name.same_host(endpoint.name);
+    if (!kept_off_shm || peer.ever_connected || peer.name.token() == Token::none)
         return attempt_failed(peer, FI_EACCES, kUnauthorized);
     if (peer.requests.empty()) return attempt_failed(peer, FI_ECONNREFUSED, kUnauthorized);
     set_token(peer, Token::none);
@@ -241,6 +259,7 @@ void on_rejected(Peer& peer, const Hello& answer) {
         return lose(peer, FI_ECONNREFUSED, kOtherEndpointType);
     if (answer.kind == challenge && answer.challenge && !peer.credentials.challenge)
         return attempt_again(peer, answer.challenge);
+
     if (answer.kind == no_token) return on_other_endpoint(peer);
     if (answer.kind == unauthorized || answer.kind == challenge)
         return attempt_failed(peer, FI_EACCES, kUnauthorized);
@@ -260,8 +279,7 @@ void on_attempt_down(Peer& peer, const Fault& fault) {
     const Bytes answer = peer.connection->greeting();
     if (fault.code == FI_ECONNREFUSED && !answer.empty()) return on_rejected(peer, Hello::decode(answer));
     // A full backlog is that of a listener which is there.
-    if (fault.code == FI_EAGAIN && !peer.endpoint.connected_type && is_half_out_of_time(peer))
-        on_sign_of_life(peer);
+    if (fault.code == FI_EAGAIN && is_half_out_of_time(peer)) on_sign_of_life(peer);
     attempt_failed(peer, fault.code, fault.reason);
 }
 
@@ -335,7 +353,7 @@ void accept_caller(Peer& peer, Caller caller) try {
 }
 
 void on_up(Peer& peer, const Connection& connection) {
-    if (&connection == peer.probe.get()) return on_probe_ended(peer);
+    if (end_probe(peer, connection)) return;
     Endpoint& endpoint = peer.endpoint;
     const Settings& settings = endpoint.engine.settings;
     const ConnectionTraits& link = connection.traits;
@@ -360,7 +378,7 @@ void on_up(Peer& peer, const Connection& connection) {
     session.direct_limit = settings.rendezvous == RendezvousMode::copy
                                ? SIZE_MAX
                                : std::max<size_t>(settings.direct_limit.value_or(link.direct_limit), 1);
-    peer.probe.reset();
+    peer.close_probes();
     peer.state = PeerState::connected;
     peer.ever_connected = true;
     peer.left = peer.showed_life = peer.said_to_be_late = false;
@@ -371,7 +389,7 @@ void on_up(Peer& peer, const Connection& connection) {
 }
 
 void on_down(Peer& peer, const Connection& connection) {
-    if (&connection == peer.probe.get()) return on_probe_ended(peer);
+    if (end_probe(peer, connection)) return;
     const Fault fault = connection.fault;
     const Session& session = peer.session;
     const bool rdm = !peer.endpoint.connected_type;

@@ -95,7 +95,7 @@ void learn_own_name(Peer& peer, const Address& name) {
 void merge(Peer& from, Peer& to) {
     Endpoint& endpoint = from.endpoint;
     from.connection.reset();
-    from.probe.reset();
+    from.close_probes();
     from.state = PeerState::idle;
     endpoint.engine.set_timer(from, kNever);
     add_alias(to, from.name);

@@ -5,6 +5,10 @@
 namespace ibx {
 
 std::optional<Caller> Gate::screen(std::unique_ptr<Request> request) try {
+    if (request->greeting().size() == sizeof kPing) {
+        turn_away(*request, Hello::Kind::refused);
+        return std::nullopt;
+    }
     Hello hello = Hello::decode(request->greeting());
     if (hello.kind != Hello::Kind::request) fail(EPROTO, "its hello is no request");
     if (hello.connected_endpoint != connected_endpoint_) fail(EPROTO, kOtherEndpointType);

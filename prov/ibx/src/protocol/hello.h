@@ -4,6 +4,7 @@
 
 #include "protocol/auth_key.h"
 #include "protocol/limits.h"
+#include "protocol/wire.h"
 
 // What rides on a connect, an accept or a reject.
 namespace ibx {
@@ -57,6 +58,9 @@ struct Hello {
 private:
     bool is_proven() const { return kind != Kind::refused && kind < Kind::unauthorized; }
 };
+
+// A greeting that asks only whether the process runs, and is refused at once if it does.
+constexpr std::byte kPing[] = {std::byte{wire::kVersion}};
 
 // The proof of an authorization key takes some of the room.
 size_t connection_data_limit(const AuthKey& key);

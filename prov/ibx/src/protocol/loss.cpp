@@ -32,7 +32,7 @@ void announce_end(Peer& peer, bool was_connected, int error, std::string_view re
 
 void close_connection(Peer& peer) {
     const Uncancellable uncancellable;
-    peer.probe.reset();
+    peer.close_probes();
     if (!peer.connection) return;
     peer.endpoint.counts.frames[size_t(peer.connection->traits.kind)] += peer.session.frames();
     peer.connection.reset();

@@ -129,12 +129,18 @@ struct Peer : Hook<>, Hook<FlushTag> {
     Duration backoff;
     Credentials credentials; // of this side's request
     ConnectionHandle probe;  // finds out whether the host of a silent peer is alive
+    ConnectionHandle ping;   // FI_EP_MSG: finds out whether its process is stopped
     bool showed_life = false;
     bool said_to_be_late = false;
 
     // All that hold operations, with the oldest requests first.
     std::array<List<Operation>*, 5> lists() {
         return {&unconfirmed, &unacknowledged, &waiting, &replies, &requests};
+    }
+
+    void close_probes() {
+        probe.reset();
+        ping.reset();
     }
 
     bool is_up() const { return state == PeerState::connected || state == PeerState::leaving; }

@@ -1,4 +1,4 @@
-add_executable(protocol_test gate_test.cpp merge_test.cpp)
+add_executable(protocol_test cancel_test.cpp gate_test.cpp merge_test.cpp)
 target_include_directories(protocol_test PRIVATE ..)
 target_link_libraries(protocol_test PRIVATE ibx_protocol ibx_link ibx_memory ibx_support ibx_runtime GTest::gtest_main)
 add_test(NAME protocol COMMAND protocol_test --gtest_brief=1)

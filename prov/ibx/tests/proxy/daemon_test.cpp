@@ -1,5 +1,6 @@
 // ibx_proxyd as its users and its administrator see it.
 
+#include <netinet/in.h>
 #include <rdma/fi_cm.h>
 #include <sys/syscall.h>
 #include <sys/vfs.h>
@@ -45,6 +46,22 @@ void expect_echo(Node& node, fi_addr_t partner) {
     node.finish(node.send(partner, message, 1));
     node.finish(node.receive(echo, 2, 0, partner));
     EXPECT_EQ(echo, message);
+}
+
+// Injects patterned messages of 1 KiB, with their numbers as tags, until no more are taken. Says how many
+// were.
+size_t fill_the_way_to(Node& node, fi_addr_t stopped_peer) {
+    constexpr size_t kTooMany = 20'000;
+    size_t sent = 0;
+    for (int refusals = 0; refusals < 20;) {
+        const bool accepted =
+            fi_tinject(node.ep(), pattern(kKiB, sent).data(), kKiB, stopped_peer, sent) == 0;
+        sent += accepted;
+        refusals = accepted ? 0 : refusals + 1;
+        if (!accepted) progress_for(10ms);
+        require(sent < kTooMany, "the sender is held back");
+    }
+    return sent;
 }
 
 TEST(Daemon, AMissingOneIsNamedByItsSocket) {
@@ -152,6 +169,62 @@ TEST(Daemon, OpensAFailedAdapterAgain) {
     EXPECT_EQ(pair.b.outcome(at_b).err, FI_ENODEV);
     pair.warm_up();
     EXPECT_EQ(log.lines_with("will open it again").size(), 1U);
+}
+
+// The reader is stopped, so most messages are in the daemon's hands when its adapter fails.
+TEST(Daemon, MessagesLostWithItsAdapterAreReportedOnBothSides) {
+    if (daemon_is_on_soft_roce()) GTEST_SKIP() << "Soft-RoCE cannot be made to fail";
+    constexpr uint64_t kLast = ~uint64_t{0};
+    const LogCapture log;
+    const DaemonProcess daemon;
+    Node node({.tx_size = 16});
+    Partner reader(node, {}, [](Node& own, fi_addr_t parent, Pipe& pipe) {
+        own.finish(own.send(parent, {}, 0, FI_DELIVERY_COMPLETE));
+        pipe.notify();
+        pipe.await();
+        Bytes message(kKiB);
+        bool heard_of_gap = false;
+        for (uint64_t next = 0;; ++next) {
+            own.receive(message, 0, kLast);
+            Completion entry = own.next();
+            for (; entry.err != 0 && !entry.op_context; entry = own.next()) heard_of_gap = true;
+            if (entry.tag == kLast) break;
+            require(entry.tag == next || heard_of_gap, "no message passes a gap unannounced");
+        }
+        require(heard_of_gap, "the gap is reported before the last message");
+    });
+    reader.await();
+    reader.stop();
+    fill_the_way_to(node, reader.address);
+
+    daemon.break_adapter();
+    wait_until("the sender hears of it", [&] { return node.pending() > 0; });
+    reader.resume();
+    reader.notify();
+    node.inject(reader.address, {}, kLast);
+    reader.join();
+    while (node.next().flags != FI_SEND) continue; // the injects that were still queued come first
+    EXPECT_FALSE(log.lines_with("went missing, so later ones").empty());
+}
+
+TEST(Daemon, AClientsPassiveEndpointRefusesAPortThatItsSettingsExclude) {
+    if (daemon_is_on_soft_roce()) GTEST_SKIP() << "the guest has one adapter";
+    const Setting two("IBX_TEST_TWO_ADAPTERS", "1");
+    const DaemonProcess daemon;
+    const Options msg{.type = FI_EP_MSG};
+    Node outsider(msg);
+    Address excluded = outsider.name();
+    reinterpret_cast<sockaddr_in&>(excluded.storage).sin_port = htons(7000);
+
+    const Setting devices("FI_IBX_DEVICES",
+                          ("^" + std::string(outsider.info().nic->device_attr->name)).c_str());
+    Listener listener(msg, first_info(hints_for(msg).get(), nullptr, "7000", FI_SOURCE));
+    const LogCapture log;
+    check(fi_connect(outsider.ep(), &excluded.storage, nullptr, 0));
+    EXPECT_EQ(next_event(outsider.eq.get()).error, FI_ECONNREFUSED);
+    wait_until("the reason is logged", [&] { return !log.lines_with("FI_IBX_DEVICES excludes").empty(); });
+    Node client(msg);
+    connect(client, listener, listener.name());
 }
 
 TEST(Daemon, KillingItFailsItsClientsOperations) {
@@ -274,29 +347,20 @@ TEST(Daemon, TellsApartProcessesWhosePidsItCannotSee) {
 }
 
 TEST(Daemon, AStoppedClientHoldsItsSenderBackAndLosesNothing) {
-    constexpr size_t kSize = 1024, kTooMany = 20'000;
     const DaemonProcess daemon;
     Node node({.tx_size = 16});
     Partner reader(node, {}, [](Node& own, fi_addr_t parent, Pipe& pipe) {
         own.finish(own.send(parent, Bytes(1), 0, FI_DELIVERY_COMPLETE));
         pipe.notify();
-        Bytes message(kSize);
+        Bytes message(kKiB);
         for (size_t i = 0, count = pipe.receive<size_t>(); i < count; ++i) {
-            own.finish(own.receive(message, 1));
+            own.finish(own.receive(message, 0, ~uint64_t{0}));
             check_pattern(message, i);
         }
     });
     reader.await();
     reader.stop();
-    size_t sent = 0;
-    for (int refusals = 0; refusals < 20 && sent < kTooMany;) {
-        const bool accepted =
-            fi_tinject(node.ep(), pattern(kSize, sent).data(), kSize, reader.address, 1) == 0;
-        sent += accepted;
-        refusals = accepted ? 0 : refusals + 1;
-        if (!accepted) progress_for(10ms);
-    }
-    EXPECT_LT(sent, kTooMany);
+    const size_t sent = fill_the_way_to(node, reader.address);
     reader.resume();
     reader.send(sent);
     reader.join();

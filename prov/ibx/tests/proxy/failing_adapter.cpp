@@ -1,6 +1,8 @@
 // Linked into the daemon on the simulated adapter: SIGUSR1 fails that adapter's completion queues.
+// With IBX_TEST_TWO_ADAPTERS set, there is a second adapter.
 
 #include <csignal>
+#include <cstdlib>
 #include <thread>
 
 #include "sim/control.h"
@@ -8,6 +10,7 @@
 namespace {
 
 [[gnu::constructor]] void fail_adapter_on_request() {
+    if (std::getenv("IBX_TEST_TWO_ADAPTERS")) ibx::sim::reset({.adapters = 2});
     sigset_t taken;
     sigemptyset(&taken);
     sigaddset(&taken, SIGUSR1);
