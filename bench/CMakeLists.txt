@@ -41,9 +41,14 @@ set_tests_properties(bench.driver bench.shm PROPERTIES LABELS native TIMEOUT 300
 # The recorded counts belong to one compiler and one set of flags.
 if(CMAKE_BUILD_TYPE STREQUAL Release AND NOT IBX_SANITIZE AND CMAKE_SYSTEM_PROCESSOR STREQUAL x86_64
    AND "${CMAKE_CXX_COMPILER_ID} ${CMAKE_CXX_COMPILER_VERSION}" MATCHES "^GNU 12\\.")
-    add_test(NAME bench.instructions COMMAND ${CMAKE_CURRENT_SOURCE_DIR}/count --build ${PROJECT_BINARY_DIR}
-        --link shm --only ibx --baseline ${CMAKE_CURRENT_SOURCE_DIR}/baseline.json)
-    set_tests_properties(bench.instructions PROPERTIES LABELS native TIMEOUT 300)
+    set(count ${CMAKE_CURRENT_SOURCE_DIR}/count --build ${PROJECT_BINARY_DIR} --only ibx
+        --baseline ${CMAKE_CURRENT_SOURCE_DIR}/baseline.json)
+    foreach(link shm simulated)
+        add_test(NAME bench.instructions.${link} COMMAND ${count} --link ${link})
+        add_test(NAME bench.instructions.${link}.thread_safe COMMAND ${count} --link ${link} --thread-safe)
+        set_tests_properties(bench.instructions.${link} bench.instructions.${link}.thread_safe
+            PROPERTIES LABELS native TIMEOUT 300)
+    endforeach()
 else()
     message(STATUS "bench.instructions is left out: its baseline is for GCC 12, Release, x86-64")
 endif()

@@ -31,6 +31,8 @@ void apply(Options& options, std::string_view name, std::string_view value) {
         options.transport.provider = value;
     } else if (name == "--device") {
         options.transport.device = value;
+    } else if (name == "--thread-safe") {
+        options.transport.thread_safe = true;
     } else if (name == "--cpus") {
         options.cpus = parse_cpus(value);
     } else if (name == "--max-size") {
@@ -56,6 +58,7 @@ void print_usage() {
 
   --provider=NAME    the libfabric provider (ibx)
   --device=NAME      the adapter or libfabric domain (the first)
+  --thread-safe      ask libfabric for FI_THREAD_SAFE (FI_THREAD_DOMAIN)
   --cpus=A,B         where the two processes run (the first two CPUs allowed)
   --max-size=BYTES   leave out larger messages (67108864)
   --serve            read one filter per line, and answer each with one line of JSON

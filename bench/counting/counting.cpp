@@ -90,6 +90,7 @@ public:
         measure("nothing", [] { counted([] {}); });
         measure("empty_poll", [&] { poll(receiver_); });
         measure_transfer("message", [&] { pass(SendMode::Fastest); });
+        measure_transfer("reported_message", [&] { pass_reported(); });
         measure_transfer("delivered_message", [&] { pass(SendMode::Delivered); });
         measure_transfer("write", [&] { write<&Endpoint::try_write>(); });
         measure_transfer("transmitted_write", [&] { write<&Endpoint::try_transmit_write>(); });
@@ -118,6 +119,12 @@ private:
     void pass(SendMode mode) {
         start([&] { return receiver_.try_receive(sink_, Tag{}); });
         start([&] { return sender_.try_send(source_, Tag{}, mode); });
+        complete();
+    }
+
+    void pass_reported() {
+        start([&] { return receiver_.try_receive(sink_, Tag{}); });
+        start([&] { return sender_.try_reported_send(source_, Tag{}); });
         complete();
     }
 

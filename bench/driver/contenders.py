@@ -10,6 +10,7 @@ from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[2]
 LINKS = ("shm", "verbs")
+SIMULATED = "simulated"  # The verbs link on the tests' simulated adapter, which only ibx can use.
 
 
 class BenchError(Exception):
@@ -113,6 +114,8 @@ def variant(description: str, known: list[Contender]) -> Contender:
 
 
 def choose(link: str, options: argparse.Namespace) -> list[Contender]:
+    if link == SIMULATED:
+        return [ibx("verbs", options.build / "sim")]
     known = [ibx(link, options.build), *(shm_peers if link == "shm" else verbs_peers)(options.libfabric2)]
     chosen = [contender for contender in known if is_built(contender, options.build)]
     if options.only is None and not any(contender.library == "ucx" for contender in chosen):

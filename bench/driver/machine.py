@@ -28,7 +28,7 @@ def collect_on(link: str, options: argparse.Namespace, collect: Callable[[], Any
     if options.collect:
         print(MARKER + json.dumps(collect()))
         sys.exit(0)
-    if link == "shm" or adapters():
+    if link != "verbs" or adapters():
         return collect()
 
     command = [sys.executable, "-B", *sys.argv, "--collect", f"--link={link}"]

@@ -56,7 +56,7 @@ Info query(const TransportOptions& options, uint64_t caps, int extra_mr_mode) {
     hints->mode = FI_CONTEXT | FI_CONTEXT2;
     hints->ep_attr->type = FI_EP_RDM;
     hints->tx_attr->msg_order = hints->rx_attr->msg_order = FI_ORDER_SAS;
-    hints->domain_attr->threading = FI_THREAD_DOMAIN;
+    hints->domain_attr->threading = options.thread_safe ? FI_THREAD_SAFE : FI_THREAD_DOMAIN;
     hints->domain_attr->mr_mode = FI_MR_VIRT_ADDR | FI_MR_ALLOCATED | FI_MR_PROV_KEY | extra_mr_mode;
     hints->fabric_attr->prov_name = strdup(options.provider.c_str());
     if (!options.device.empty()) hints->domain_attr->name = strdup(options.device.c_str());
@@ -175,6 +175,8 @@ public:
         return accepted("fi_tinject",
                         fi_tinject(ep_.get(), message.data(), message.size(), peer_, bits(tag)));
     }
+
+    bool try_reported_send(Bytes message, Tag tag) override { return try_send_in_place(message, tag); }
 
     bool try_receive(Bytes buffer, Tag tag) override {
         return started("fi_trecv", pending_receives_,

@@ -44,6 +44,11 @@ public:
     virtual void attach(const std::string& window) = 0;
 
     virtual bool try_send(Bytes message, Tag tag, SendMode mode) = 0;
+    // The same with a completion, even where the library could do without. Only libfabric tells the two
+    // apart.
+    virtual bool try_reported_send(Bytes message, Tag tag) {
+        return try_send(message, tag, SendMode::Fastest);
+    }
     virtual bool try_receive(Bytes buffer, Tag tag) = 0;
     virtual bool try_gather(Fragments message, Tag tag) = 0;
     virtual bool try_scatter(Fragments buffer, Tag tag) = 0;
@@ -106,7 +111,8 @@ public:
 
 struct TransportOptions {
     std::string provider = "ibx";
-    std::string device; // empty: the library's first choice
+    std::string device;       // empty: the library's first choice
+    bool thread_safe = false; // FI_THREAD_SAFE, in place of FI_THREAD_DOMAIN
 };
 
 std::string library_version();
