@@ -8,7 +8,7 @@
 #include <future>
 #include <thread>
 
-#include "link/link.h"
+#include "link/device.h"
 #include "memory/registration_cache.h"
 #include "support/failure.h"
 #include "support/handles.h"
@@ -16,7 +16,7 @@
 namespace ibx {
 namespace {
 
-std::unique_ptr<Link> open_link() {
+std::unique_ptr<Device> open_device() {
     const Settings settings = Settings::from_environment();
     for (const Port& port : verbs_driver().ports(settings)) {
         if (port.up && !port.addresses.empty()) return verbs_driver().open(port, settings);
@@ -27,18 +27,18 @@ std::unique_ptr<Link> open_link() {
 // Takes turns between two buffers, with room in the cache for `entries`.
 void lease_in_turns(benchmark::State& state, const char* entries) {
     setenv("FI_MR_CACHE_MAX_COUNT", entries, 1);
-    const auto link = open_link();
+    const auto device = open_device();
     const size_t size = state.range(0);
     const Mapping buffers(2 * size, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_POPULATE);
     size_t offset = 0;
     for ([[maybe_unused]] auto iteration : state) {
         offset = size - offset;
-        if (!link->cache()->acquire(buffers.data() + offset, size, Access::remote_read)) {
+        if (!device->cache()->acquire(buffers.data() + offset, size, Access::remote_read)) {
             fail(FI_ENOMEM, "registering failed");
         }
     }
     Statistics statistics;
-    link->report(statistics);
+    device->cache()->report(statistics);
     state.counters["registrations"] = {double(statistics.find("registrations").value()),
                                        benchmark::Counter::kAvgIterations};
 }

@@ -9,10 +9,10 @@ set(IBX_LAYERS ibx_ofi ibx_protocol ibx_link ibx_proxy ibx_shm ibx_verbs ibx_mem
 
 # The service thread and the fork handlers outlive libfabric's dlclose, hence nodelete.
 function(ibx_provider name folder exports)
-    add_library(${name} SHARED src/support/thread_storage.cpp)
+    add_library(${name} SHARED src/support/threads/thread_storage.cpp)
     target_link_libraries(${name} PRIVATE ${IBX_LAYERS} ibx_runtime ${ARGN})
     target_link_options(${name} PRIVATE LINKER:-z,nodelete LINKER:--version-script=${exports})
-    # With its own copy of the C++ library, support/thread_storage.cpp covers that library's storage too.
+    # With its own copy of the C++ library, thread_storage.cpp covers that library's storage too.
     if(NOT IBX_SANITIZE)
         target_link_options(${name} PRIVATE -static-libstdc++)
     endif()

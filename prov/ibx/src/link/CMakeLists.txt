@@ -1,4 +1,4 @@
-ibx_layer(ibx_link drivers.cpp self_link.cpp)
+ibx_layer(ibx_link drivers.cpp link_set.cpp self/self_link.cpp)
 add_subdirectory(shm)
 add_subdirectory(verbs)
 add_subdirectory(proxy)

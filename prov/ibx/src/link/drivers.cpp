@@ -1,21 +1,27 @@
 #include "link/drivers.h"
 
+#include "link/self/self_link.h"
 #include "support/failure.h"
 
 namespace ibx {
 namespace {
 
-LinkDriver network_driver(const Settings& settings) {
-    if (settings.link == LinkChoice::proxy) return {LinkKind::proxy, &proxy_driver()};
-    return {LinkKind::verbs, &verbs_driver()};
+const Driver* network_driver(const Settings& settings) {
+    return settings.link == LinkChoice::proxy ? &proxy_driver() : &verbs_driver();
+}
+
+std::vector<const Driver*> drivers_for(const Port& port, const Settings& settings) {
+    if (is_shm_port(port) || settings.link == LinkChoice::shm) return {&shm_driver()};
+    if (settings.link == LinkChoice::automatic) return {&shm_driver(), network_driver(settings)};
+    return {network_driver(settings)};
 }
 
 // The adapter's link goes first, and picks the port number if there is none.
-std::vector<std::unique_ptr<Listener>> listen_on_all(std::vector<LinkDriver> drivers, Address address,
+std::vector<std::unique_ptr<Listener>> listen_on_all(std::vector<const Driver*> drivers, Address address,
                                                      const Settings& settings) {
     std::vector<std::unique_ptr<Listener>> listeners;
     for (; !drivers.empty(); drivers.pop_back()) {
-        listeners.push_back(drivers.back().driver->listen(address, settings));
+        listeners.push_back(drivers.back()->listen(address, settings));
         address = listeners.back()->address();
     }
     return listeners;
@@ -27,14 +33,20 @@ bool is_shm_port(const Port& port) { return port.device == "shm"; }
 
 std::vector<Port> adapter_ports(const Settings& settings) {
     if (settings.link == LinkChoice::shm) return {};
-    return network_driver(settings).driver->ports(settings);
+    return network_driver(settings)->ports(settings);
 }
 
-std::vector<LinkDriver> drivers_for(const Port& port, const Settings& settings) {
-    const LinkDriver shm{LinkKind::shm, &shm_driver()};
-    if (is_shm_port(port) || settings.link == LinkChoice::shm) return {shm};
-    if (settings.link == LinkChoice::automatic) return {shm, network_driver(settings)};
-    return {network_driver(settings)};
+std::vector<std::unique_ptr<Device>> open_devices(std::span<const Port> ports, const Settings& settings) {
+    std::vector<std::unique_ptr<Device>> devices;
+    devices.push_back(open_self_device());
+    for (const Port& port : ports) {
+        for (const Driver* driver : drivers_for(port, settings)) {
+            // Shared memory is the same for every port.
+            if (driver != &shm_driver() || &port == ports.data())
+                devices.push_back(driver->open(port, settings));
+        }
+    }
+    return devices;
 }
 
 Listeners::Listeners(const Port& port, const Address& address, const Settings& settings, const FdSet& watcher)

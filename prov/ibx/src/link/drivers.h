@@ -1,6 +1,6 @@
 #pragma once
 
-#include "link/link.h"
+#include "link/device.h"
 #include "support/handles.h"
 
 // Which links serve a port, and listening on all of them at once.
@@ -14,13 +14,8 @@ inline bool is_usable(const Port& port) { return port.up && !port.addresses.empt
 // The adapter ports that FI_IBX_LINK lets this process use, whatever their state.
 std::vector<Port> adapter_ports(const Settings& settings);
 
-struct LinkDriver {
-    LinkKind kind;
-    const Driver* driver;
-};
-
-// In the order in which they are tried for a new peer.
-std::vector<LinkDriver> drivers_for(const Port& port, const Settings& settings);
+// The devices that a domain on these ports needs, in the order in which they are tried for a new peer.
+std::vector<std::unique_ptr<Device>> open_devices(std::span<const Port> ports, const Settings& settings);
 
 // One address and port, listened to on every link.
 class Listeners {

@@ -8,35 +8,34 @@
 #include <string>
 #include <vector>
 
-#include "memory/registrar.h"
-#include "support/address.h"
 #include "support/handles.h"
 #include "support/list.h"
+#include "support/net/address.h"
 #include "support/runtime.h"
 #include "support/settings.h"
 #include "support/statistics.h"
 #include "support/text.h"
 
 // What the protocol asks of a link: reliable, ordered frames, and direct transfers where it has them.
-// A link never calls upward. It and its connections are used under their domain's lock.
+// A link never calls upward. It and its connections are used under their worker's lock.
 namespace ibx {
 
-class RegistrationCache;
+class Device;
 
 using Bytes = std::span<const std::byte>;
 
-constexpr size_t kMaxGreeting = 50;         // bytes that ride on a connect, an accept or a reject
-constexpr size_t kMinFrame = 4096 + 512;    // every link carries frames this long
-constexpr size_t kMaxFragments = 8;         // on each side of one transfer
-constexpr size_t kMaxStagedTransfer = 4096; // see Transfer::staged
-constexpr size_t kLongFill = 2048;          // see Connection::fill
+constexpr size_t kMaxGreeting = 50;          // bytes that ride on a connect, an accept or a reject
+constexpr size_t kMinFrame = 4096 + 512;     // every link carries frames this long
+constexpr size_t kMaxFragments = 8;          // on each side of one transfer
+constexpr size_t kMaxBouncedTransfer = 4096; // see Transfer::bounced
+constexpr size_t kLongFill = 2048;           // see Connection::fill
 
 enum class LinkKind { self, shm, verbs, proxy };
 
 struct Fragment {
     uint64_t address;
     uint64_t length; // never 0
-    uint32_t key;    // local or remote adapter key; unused by a link with no cache()
+    uint32_t key;    // a local or a remote key, which only the device that made it can interpret
 };
 
 // Puts in `to`, which may be `from`, the fragments of at most `length` bytes from `offset` on.
@@ -59,7 +58,7 @@ struct Transfer : Hook<Transfer> {
     enum class Direction : uint8_t { read, write };
 
     Direction direction;
-    bool staged;  // the local side has no keys, so the link copies it; at most kMaxStagedTransfer bytes
+    bool bounced; // the local side has no keys, so a bounce buffer stands in; up to kMaxBouncedTransfer bytes
     bool visible; // a write is finished only when the target's CPU can see it
     bool quiet;   // nobody is waiting, so the event may come late (at the latest through service())
     bool more;    // as FrameFlags::more
@@ -95,12 +94,13 @@ struct ConnectionTraits {
     Confirmation confirmation;
     bool has_descriptors; // a peer may be able to use the fragments that this side names
     bool can_read;
-    bool can_write;      // only where the target can revoke it, so never by pid
-    bool checks_keys;    // transfers are checked against remote keys with no help from the peer's process
-    size_t max_frame;    // at least kMinFrame; the same both ways
-    size_t stream_frame; // the best frame size for a long stream; from kMinFrame to max_frame
-    size_t eager_limit;  // the default of FI_IBX_EAGER_LIMIT
-    size_t direct_limit; // the default of FI_IBX_DIRECT_LIMIT
+    bool can_write;          // only where the target can revoke it, so never by pid
+    bool checks_keys;        // transfers are checked against remote keys with no help from the peer's process
+    bool copies_when_polled; // poll() moves the data of a transfer, as there is no adapter to do it
+    size_t max_frame;        // at least kMinFrame; the same both ways
+    size_t stream_frame;     // the best frame size for a long stream; from kMinFrame to max_frame
+    size_t eager_limit;      // the default of FI_IBX_EAGER_LIMIT
+    size_t direct_limit;     // the default of FI_IBX_DIRECT_LIMIT
 };
 
 // Why a connection went down. The link does not log it.
@@ -158,6 +158,7 @@ public:
     virtual std::string describe() const = 0; // state, credits and queues, as "name=value ..."
 
     void* owner = nullptr;
+    const Device* device = nullptr; // set by LinkSet
     ConnectionTraits traits{};
     Fault fault;
 
@@ -189,6 +190,7 @@ class Request {
 public:
     virtual ~Request() = default;
     virtual LinkKind kind() const = 0;
+    virtual bool is_local() const { return false; } // as DeviceTraits::is_local
     virtual Bytes greeting() const = 0;
     virtual Address local_address() const = 0; // what the peer dialled
     virtual Address remote_address() const = 0;
@@ -208,7 +210,7 @@ public:
     virtual std::unique_ptr<Request> next() noexcept = 0;
 };
 
-// One domain's use of one kind of link.
+// One worker's queues on one device.
 class Link {
 public:
     virtual ~Link() = default;
@@ -233,49 +235,7 @@ public:
     virtual TimePoint service(TimePoint now) noexcept = 0;
     virtual int service_fd() const = 0;
 
-    // Whether each post is a system call inside the adapter's library, where pthread_cancel can strike.
-    virtual bool posts_by_system_call() const { return false; }
-
-    // Null if transfers need no registration.
-    virtual RegistrationCache* cache() noexcept { return nullptr; }
-
     virtual void report(Statistics& statistics) const = 0;
 };
-
-// One adapter port, which is one domain.
-struct Port {
-    std::string device; // "mlx5_0"
-    unsigned number = 1;
-    std::string transport;          // "InfiniBand", "RoCE" or "iWARP"
-    std::string interface;          // its network device, if it has an address
-    std::vector<Address> addresses; // with port 0
-    unsigned prefix_length = 0;     // of the first address's subnet
-    bool up = false;
-    size_t mtu = 0;
-    uint64_t bits_per_second = 0;
-    uint32_t vendor_id = 0;
-    uint32_t device_id = 0;
-    std::string firmware;
-};
-
-// The way into one kind of link. All of it throws Failure.
-class Driver {
-public:
-    // Every port, also one that is down or has no address. The shm driver has exactly one.
-    virtual std::vector<Port> ports(const Settings& settings) const = 0;
-
-    // `port` is the domain's, which for the shm link may be an adapter's.
-    virtual std::unique_ptr<Link> open(const Port& port, const Settings& settings) const = 0;
-
-    // The address may be the wildcard, and port 0 picks a free one. FI_EADDRINUSE if it is taken.
-    virtual std::unique_ptr<Listener> listen(const Address& address, const Settings& settings) const = 0;
-
-protected:
-    ~Driver() = default;
-};
-
-const Driver& shm_driver();
-const Driver& verbs_driver();
-const Driver& proxy_driver();
 
 } // namespace ibx

@@ -4,7 +4,7 @@
 
 #include "link/drivers.h"
 #include "support/failure.h"
-#include "support/interfaces.h"
+#include "support/net/interfaces.h"
 
 namespace ibx {
 namespace {

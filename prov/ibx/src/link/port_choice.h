@@ -2,7 +2,7 @@
 
 #include <tuple>
 
-#include "link/link.h"
+#include "link/device.h"
 
 // Which of a host's adapter ports a job uses. Nothing here depends on the calling thread, so all ranks on
 // hosts that are alike agree.

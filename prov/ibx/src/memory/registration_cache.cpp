@@ -4,10 +4,10 @@
 
 #include "memory/memlock.h"
 #include "memory/unmap_monitor.h"
-#include "support/cancellation.h"
 #include "support/failure.h"
 #include "support/log.h"
 #include "support/parse.h"
+#include "support/threads/cancellation.h"
 
 namespace ibx {
 namespace {
@@ -49,6 +49,7 @@ RegistrationCache::Lease RegistrationCache::acquire(const void* start, size_t si
     try {
     const PageRange pages = PageRange::around(start, size);
     if (pages.end <= pages.start) return {};
+    const std::lock_guard lock(mutex_);
     const bool trusted = index_.empty() || monitor_->settled();
     service();
     Entry* entry = find(pages, access);
@@ -62,10 +63,12 @@ RegistrationCache::Lease RegistrationCache::acquire(const void* start, size_t si
 
 Registration RegistrationCache::register_exactly(void* start, size_t size, Access access) noexcept {
     if (move_pages_) placement_.move(start, size);
+    const std::lock_guard lock(mutex_);
     return pin_for_application(start, size, access);
 }
 
 Registration RegistrationCache::pin(void* start, size_t size, Access access) noexcept {
+    const std::lock_guard lock(mutex_);
     service();
     for (;;) {
         Registration registration(registrar_, start, size, access);
@@ -74,7 +77,8 @@ Registration RegistrationCache::pin(void* start, size_t size, Access access) noe
 }
 
 void RegistrationCache::service() noexcept {
-    if (!monitor_) return;
+    const std::unique_lock lock(mutex_, std::try_to_lock);
+    if (!lock || !monitor_) return;
     while (const auto lost = monitor_->next(unmaps_seen_)) {
         for (unsigned access = 0; access <= unsigned(kFullAccess); ++access)
             invalidate(*lost, Access(access));
@@ -82,6 +86,7 @@ void RegistrationCache::service() noexcept {
 }
 
 bool RegistrationCache::evict(size_t bytes) noexcept {
+    const std::lock_guard lock(mutex_);
     if (idle_.empty()) return false;
     const size_t before = cached_bytes_;
     do {
@@ -92,6 +97,7 @@ bool RegistrationCache::evict(size_t bytes) noexcept {
 }
 
 void RegistrationCache::report(Statistics& statistics) const {
+    const std::lock_guard lock(mutex_);
     statistics.add("registrations", counts_.registrations);
     statistics.add("failed_registrations", counts_.failures);
     statistics.add("cache_hits", counts_.hits);
@@ -169,6 +175,7 @@ void RegistrationCache::forget(Entry& entry) noexcept {
 }
 
 void RegistrationCache::release(Entry& entry) noexcept {
+    const std::lock_guard lock(mutex_);
     if (--entry.users > 0) return;
     if (entry.cached) {
         idle_.push_back(entry);

@@ -2,6 +2,7 @@
 
 #include <map>
 #include <memory>
+#include <mutex>
 
 #include "memory/pages.h"
 #include "memory/placement.h"
@@ -22,8 +23,8 @@ struct CacheLimits {
     static CacheLimits from_environment();
 };
 
-// Makes all of one domain's registrations, and keeps those of the application's buffers for as long as
-// their pages stay mapped. It is used under the domain's lock, and outlives its leases and pools.
+// Makes all of one device's registrations, and keeps those of the application's buffers for as long as
+// their pages stay mapped. Any thread may call it, and it outlives its leases and pools.
 class RegistrationCache {
     struct Entry;
 
@@ -60,7 +61,7 @@ public:
     // For ibx's own memory. Like the two above, it evicts idle entries until the range fits.
     Registration pin(void* start, size_t size, Access access) noexcept;
 
-    // Lets go of memory that the application has unmapped. Call it now and then.
+    // Lets go of memory that the application has unmapped. Call it now and then; it never waits.
     void service() noexcept;
 
     // Unpins idle entries, the least recently used first, until `bytes` are freed. False if none was idle.
@@ -96,6 +97,7 @@ private:
     void release(Entry& entry) noexcept;
     Registration pin_for_application(void* start, size_t size, Access access) noexcept;
 
+    mutable std::recursive_mutex mutex_;
     Registrar& registrar_;
     Placement placement_;
     bool move_pages_;

@@ -6,9 +6,9 @@
 #include <cstdio>
 #include <mutex>
 
-#include "support/fork.h"
 #include "support/handles.h"
 #include "support/log.h"
+#include "support/threads/fork.h"
 
 namespace ibx {
 namespace {

@@ -10,9 +10,9 @@
 #include <cstring>
 
 #include "support/failure.h"
-#include "support/fork.h"
 #include "support/log.h"
-#include "support/thread.h"
+#include "support/threads/fork.h"
+#include "support/threads/thread.h"
 
 namespace ibx {
 namespace {

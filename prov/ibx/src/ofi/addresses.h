@@ -4,7 +4,7 @@
 
 #include <vector>
 
-#include "link/link.h"
+#include "link/device.h"
 
 // libfabric's ways of naming an address.
 namespace ibx::ofi {

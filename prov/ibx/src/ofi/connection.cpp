@@ -95,12 +95,12 @@ int shut_down(fid_ep* handle, uint64_t flags) {
     return guarded([&] {
         require_flags(flags, 0);
         {
-            const BiasedLock::Visitor held(ep.engine.lock);
+            const BiasedLock::AnyThread held(ep.engine.lock);
             if (connected_peer(ep).state == PeerState::ended || ep.core->ended) return 0;
             ep.core->closing = true;
         }
         drain(ep.core);
-        const BiasedLock::Visitor held(ep.engine.lock);
+        const BiasedLock::AnyThread held(ep.engine.lock);
         constexpr char kReason[] = "this side shut the connection down";
         if (!ep.core->lingers) fail_operations(connected_peer(ep), FI_ECANCELED, kReason);
         ep.core->ended = true;

@@ -153,7 +153,7 @@ int signal(fid_cq* handle) {
         require(cq.queue.wakeup.has_value(), "the completion queue has no wait object");
         cq.signalled = true;
         ++cq.signals;
-        cq.queue.wakeup->ring();
+        cq.queue.wakeup->signal();
         return 0;
     });
 }
@@ -212,7 +212,7 @@ bool Cq::prepare_to_sleep() {
     const BiasedLock::Owner held(engine.lock);
     require(queue.wakeup.has_value(), "the completion queue has no wait object");
     if (!engine.settle() || !queue.empty() || std::exchange(signalled, false)) return false;
-    if (queue.wakeup->take_word()) return false;
+    if (queue.wakeup->take_remembered_signal()) return false;
     queue.wakeup->arm();
     return true;
 }

@@ -164,7 +164,7 @@ Ep::Ep(Domain& owner, const fi_info& info, void* context)
     atomic = &atomic_ops;
     collective = &collective_ops;
 
-    const BiasedLock::Visitor held(engine.lock);
+    const BiasedLock::AnyThread held(engine.lock);
     core = std::make_shared<Endpoint>(engine, info.ep_attr->type == FI_EP_MSG, auth_key);
     core->reports_requests_in_order = core->connected_type && info.tx_attr && info.tx_attr->comp_order;
     core->reports_strangers = caps & FI_SOURCE_ERR;
@@ -254,7 +254,7 @@ void Ep::refuse(uint64_t direction) const {
 
 void Ep::before_closing() {
     {
-        const BiasedLock::Visitor held(engine.lock);
+        const BiasedLock::AnyThread held(engine.lock);
         if (shared) shared->receives.leave(*core);
         core->stop_reporting();
         feeds_.clear();
@@ -262,7 +262,7 @@ void Ep::before_closing() {
     drain(core);
     take_request(request);
 
-    const BiasedLock::Visitor held(engine.lock);
+    const BiasedLock::AnyThread held(engine.lock);
     if (engine.settings.stats) print_statistics(*core);
     core.reset();
     engine.progress(); // lets the links free the connections

@@ -8,7 +8,7 @@
 #include "ofi/nic.h"
 #include "ofi/passive_endpoint.h"
 #include "ofi/ports.h"
-#include "support/interfaces.h"
+#include "support/net/interfaces.h"
 
 namespace ibx::ofi {
 namespace {

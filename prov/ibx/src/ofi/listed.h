@@ -3,7 +3,7 @@
 #include <mutex>
 #include <unordered_set>
 
-#include "support/fork.h"
+#include "support/threads/fork.h"
 
 namespace ibx::ofi {
 

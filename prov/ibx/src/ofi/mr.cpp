@@ -20,7 +20,7 @@ struct Mr : Object<Mr, fid_mr> {
     void before_closing() {
         Engine& engine = domain->engine;
         {
-            const BiasedLock::Visitor held(engine.lock);
+            const BiasedLock::AnyThread held(engine.lock);
             if (engine.serving.empty()) return engine.regions.remove(*region);
         }
         Countdown patience(engine.settings.close_timeout);
@@ -112,7 +112,7 @@ Mr::Mr(Domain& owner, const fi_mr_attr& attributes, uint64_t flags, const fid_mr
     const AuthKey auth_key =
         read_auth_key(owner.fabric->api_version, attributes.auth_key, attributes.auth_key_size);
 
-    const BiasedLock::Visitor held(owner.engine.lock);
+    const BiasedLock::AnyThread held(owner.engine.lock);
     region = &owner.engine.regions.add(memory.iov_base, memory.iov_len, attributes.access & kRights,
                                        attributes.requested_key, auth_key);
     mem_desc = region->descriptor();

@@ -2,7 +2,7 @@
 
 #include <rdma/fabric.h>
 
-#include "link/link.h"
+#include "link/device.h"
 #include "memory/topology.h"
 
 namespace ibx::ofi {

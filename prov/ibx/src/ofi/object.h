@@ -6,11 +6,11 @@
 #include <memory>
 #include <utility>
 
-#include "support/biased_lock.h"
-#include "support/cancellation.h"
 #include "support/failure.h"
 #include "support/log.h"
 #include "support/runtime.h"
+#include "support/threads/biased_lock.h"
+#include "support/threads/cancellation.h"
 
 // What all of libfabric's objects share: the C boundary, and lifetimes.
 namespace ibx::ofi {
@@ -73,7 +73,7 @@ template <typename Held = BiasedLock::Owner, log::Level level = log::Level::warn
 template <log::Level level = log::Level::warning>
 auto controlled(BiasedLock& lock, auto body) noexcept {
     const Uncancellable uncancellable;
-    return locked<BiasedLock::Visitor, level>(lock, body);
+    return locked<BiasedLock::AnyThread, level>(lock, body);
 }
 
 inline void require(bool condition, const char* complaint, int code = FI_EINVAL) {

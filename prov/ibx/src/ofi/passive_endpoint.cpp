@@ -10,7 +10,7 @@
 #include "ofi/ports.h"
 #include "ofi/requests.h"
 #include "protocol/hello.h"
-#include "support/service.h"
+#include "support/threads/service.h"
 
 namespace ibx::ofi {
 namespace {

@@ -2,7 +2,7 @@
 
 #include <rdma/fi_endpoint.h>
 
-#include "support/address.h"
+#include "support/net/address.h"
 
 namespace ibx::ofi {
 

@@ -74,7 +74,7 @@ SharedContext::SharedContext(Domain& owner, const fi_rx_attr* attributes, void* 
 }
 
 void SharedContext::before_closing() {
-    const BiasedLock::Visitor held(domain->engine.lock);
+    const BiasedLock::AnyThread held(domain->engine.lock);
     receives.drop_all();
 }
 

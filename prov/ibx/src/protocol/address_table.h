@@ -7,7 +7,7 @@
 #include <unordered_map>
 #include <vector>
 
-#include "support/address.h"
+#include "support/net/address.h"
 
 namespace ibx {
 

@@ -9,7 +9,7 @@
 #include <cstring>
 #include <mutex>
 
-#include "support/fork.h"
+#include "support/threads/fork.h"
 
 namespace ibx {
 namespace {

@@ -6,19 +6,19 @@ namespace ibx {
 
 TimePoint Upkeep::serve(TimePoint now, bool) noexcept {
     if (adapter_) run_near(*std::exchange(adapter_, std::nullopt));
-    const BiasedLock::Visitor held(engine_.lock, kServicePatience);
+    const BiasedLock::AnyThread held(engine_.lock, kServicePatience);
     return held ? engine_.keep_up(now) : kBusy;
 }
 
 void Standby::park() {
-    watched_.add(engine_.standby_bell.fd());
+    watched_.add(engine_.standby_event.fd());
     for (const int fd : engine_.wake_fds()) watched_.add(fd);
     parked_ = true;
 }
 
 void Standby::unpark() noexcept {
     engine_.standby_parked = parked_ = false;
-    watched_.remove(engine_.standby_bell.fd());
+    watched_.remove(engine_.standby_event.fd());
     for (const int fd : engine_.wake_fds()) watched_.remove(fd);
 }
 
@@ -29,11 +29,11 @@ TimePoint Standby::serve(TimePoint now, bool signalled) noexcept {
     }
     if (now < last_active_ + tick_) return last_active_ + tick_;
 
-    const BiasedLock::Visitor held(engine_.lock, kServicePatience);
+    const BiasedLock::AnyThread held(engine_.lock, kServicePatience);
     if (!held) return kBusy;
     engine_.standby_parked = false;
     if (engine_.progress()) return now;
-    engine_.standby_bell.clear();
+    engine_.standby_event.clear();
     if (!engine_.prepare_to_sleep()) return now;
 
     const bool just_armed = signalled || !parked_;

@@ -122,7 +122,7 @@ bool expose(Operation& operation, size_t length, std::optional<Access> access) n
     engine.operations.drop_direct(operation);
     Direct& direct = engine.operations.attach_direct(operation);
     direct.local_count = 0;
-    direct.staged = !access;
+    direct.bounced = !access;
     direct.visible = direct.quiet = direct.more = false;
 
     const bool needs_keys = access && operation.peer->connection->traits.kind == LinkKind::verbs;

@@ -6,8 +6,8 @@
 #include "protocol/loss.h"
 #include "protocol/open_engines.h"
 #include "protocol/report.h"
-#include "support/cancellation.h"
 #include "support/log.h"
+#include "support/threads/cancellation.h"
 
 namespace ibx {
 namespace {
@@ -270,7 +270,7 @@ void drain_at_exit() noexcept try {
         const bool out_of_time = limit.expired();
         bool delivered = true;
         for (const OpenEngine& entry : open.entries) {
-            if (const BiasedLock::Visitor held(entry.engine.lock, kLockPatienceAtExit); held) {
+            if (const BiasedLock::AnyThread held(entry.engine.lock, kLockPatienceAtExit); held) {
                 delivered &= has_delivered_injects(entry.engine, out_of_time);
             } else if (!std::exchange(warned, true)) {
                 log::error(

@@ -34,7 +34,7 @@ void CompletionQueue::set_short(bool is_short) noexcept {
 }
 
 inline CompletionQueue::Slot* CompletionQueue::next_slot() noexcept {
-    if (wakeup) wakeup->ring();
+    if (wakeup) wakeup->signal();
     if (size_ > mask_) [[unlikely]] {
         ++lost_;
         return nullptr;

@@ -7,10 +7,10 @@
 #include "protocol/loss.h"
 #include "protocol/outbox.h"
 #include "protocol/parting.h"
-#include "support/cancellation.h"
 #include "support/failure.h"
-#include "support/interfaces.h"
 #include "support/log.h"
+#include "support/net/interfaces.h"
+#include "support/threads/cancellation.h"
 
 namespace ibx {
 namespace {

@@ -19,7 +19,7 @@ struct Counter {
         changed();
     }
     void changed() {
-        if (wakeup) wakeup->ring();
+        if (wakeup) wakeup->signal();
     }
 };
 

@@ -9,8 +9,8 @@
 #include "protocol/receive.h"
 #include "protocol/send.h"
 #include "protocol/unexpected.h"
-#include "support/cancellation.h"
 #include "support/failure.h"
+#include "support/threads/cancellation.h"
 
 namespace ibx {
 namespace {

@@ -4,14 +4,14 @@
 
 #include <algorithm>
 
-#include "link/self_link.h"
+#include "link/self/self_link.h"
 #include "protocol/answering.h"
 #include "protocol/atomic_ops.h"
 #include "protocol/connections.h"
 #include "protocol/outbox.h"
 #include "protocol/unexpected.h"
-#include "support/cancellation.h"
 #include "support/failure.h"
+#include "support/threads/cancellation.h"
 
 namespace ibx {
 namespace {
@@ -27,21 +27,21 @@ constexpr int kBatchesPerVisit = 64; // bounds how long the service thread keeps
 
 std::vector<Engine::OpenLink> Engine::open_links(const Options& options) {
     std::vector<OpenLink> links;
-    links.push_back({LinkKind::self, open_self_link()});
-    for (const auto [kind, driver] : drivers_for(options.port, options.settings)) {
-        links.push_back({kind, driver->open(options.port, options.settings)});
+    for (auto& device : open_devices({&options.port, 1}, options.settings)) {
+        auto link = device->open_link();
+        links.push_back({device->traits.kind, std::move(device), std::move(link)});
     }
     return links;
 }
 
 Engine::Engine(const Options& options)
     : links_(open_links(options)),
-      lock(options.serialised, links_.back().link->posts_by_system_call()),
+      lock(options.serialised, links_.back().device->traits.posts_by_system_call),
       regions(options.key_mode, cache()),
       port(options.port),
       settings(options.settings) {
     prepare_for_atomics();
-    upkeep_fds.add(timer_bell_.fd());
+    upkeep_fds.add(timer_event_.fd());
     for (const OpenLink& open : links_) {
         wake_fds_.push_back(open.link->wake_fd());
         if (open.link->service_fd() >= 0) upkeep_fds.add(open.link->service_fd());
@@ -90,7 +90,7 @@ ConnectionHandle Engine::connect(const Address& local, const Address& remote, bo
         if ((open.kind == LinkKind::self) != to_self) continue;
         if (ConnectionHandle connection = open.link->connect(local, remote, greeting_on(open.kind))) {
             activate(open);
-            if (standby_parked) standby_bell.ring();
+            if (standby_parked) standby_event.signal();
             return connection;
         }
     }
@@ -100,7 +100,7 @@ ConnectionHandle Engine::connect(const Address& local, const Address& remote, bo
 ConnectionHandle Engine::accept(std::unique_ptr<Request> request, Bytes greeting) {
     for (const OpenLink& open : links_) {
         if (open.kind != request->kind()) continue;
-        timer_bell_.ring(); // once the lock is free, the service thread collects what the link has to say
+        timer_event_.signal(); // once the lock is free, the service thread collects what the link has to say
         return activate(open).accept(std::move(request), greeting);
     }
     fail(FI_EINVAL,
@@ -136,7 +136,7 @@ Engine::WaitEnd Engine::wait(Wakeup& wakeup, TimePoint deadline, const Uncancell
         // Only a thread that was cancelled in its sleep leaves that way.
         ~Sleeper() {
             if (!asleep) return;
-            const BiasedLock::Visitor held(lock);
+            const BiasedLock::AnyThread held(lock);
             wakeup.wake(ticket);
         }
         BiasedLock& lock;
@@ -167,7 +167,7 @@ Engine::WaitEnd Engine::wait(Wakeup& wakeup, TimePoint deadline, const Uncancell
 
 void Engine::nap(TimePoint until, const std::function<bool()>& ready) {
     {
-        const BiasedLock::Visitor held(lock);
+        const BiasedLock::AnyThread held(lock);
         int batches = 0;
         while (batches < kBatchesPerVisit && progress()) ++batches;
         if (ready() || batches > 0) return;
@@ -188,7 +188,7 @@ void Engine::linger(std::list<Lingering> endpoints) noexcept {
 void Engine::wake_upkeep_by(TimePoint due) noexcept {
     if (due >= next_upkeep_) return;
     next_upkeep_ = due;
-    timer_bell_.ring();
+    timer_event_.signal();
 }
 
 void Engine::sweep(TimePoint now) noexcept {
@@ -206,7 +206,7 @@ void Engine::sweep(TimePoint now) noexcept {
 
 TimePoint Engine::keep_up(TimePoint now) noexcept {
     next_upkeep_ = now; // no bell for the timers set below
-    timer_bell_.clear();
+    timer_event_.clear();
     const bool has_memory = retry_held_back();
     TimePoint next = kNever;
     for (const OpenLink& open : links_) {
@@ -231,7 +231,7 @@ TimePoint Engine::keep_up(TimePoint now) noexcept {
     }
     if (now >= next_sweep_) sweep(now);
     progress();
-    if (standby_parked) standby_bell.ring();
+    if (standby_parked) standby_event.signal();
 
     if (has_memory) next = std::min(next, timers.next_due());
     if (!lingering.empty()) next = std::min(next, next_lingering_);

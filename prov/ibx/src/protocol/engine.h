@@ -5,8 +5,8 @@
 #include "memory/topology.h"
 #include "protocol/closing.h"
 #include "protocol/regions.h"
-#include "support/biased_lock.h"
-#include "support/service.h"
+#include "support/threads/biased_lock.h"
+#include "support/threads/service.h"
 
 namespace ibx {
 
@@ -85,7 +85,7 @@ public:
     // Leaves the rest of these endpoints' draining to the service thread.
     void linger(std::list<Lingering> endpoints) noexcept;
 
-    RegistrationCache* cache() const { return links_.back().link->cache(); }
+    RegistrationCache* cache() const { return links_.back().device->cache(); }
     std::span<const int> wake_fds() const { return wake_fds_; }
     void report(Statistics& statistics) const;
 
@@ -99,6 +99,7 @@ public:
 private:
     struct OpenLink {
         LinkKind kind;
+        std::unique_ptr<Device> device;
         std::unique_ptr<Link> link;
         // The rest of a batch that there was no memory for. The link rests until it has been handled, so its
         // peers run out of room and wait.
@@ -145,14 +146,14 @@ public:
     const Port port;
     const Settings settings;
 
-    FdSet upkeep_fds;  // the links' events, the listeners, and the bell for new timers
-    Bell standby_bell; // work has turned up that no armed link will announce
+    FdSet upkeep_fds;      // the links' events, the listeners, and the bell for new timers
+    EventFd standby_event; // work has turned up that no armed link will announce
     std::atomic<bool> standby_parked = false;
     std::list<Lingering> lingering;
 
 private:
     std::vector<int> wake_fds_;
-    Bell timer_bell_;
+    EventFd timer_event_;
     RationedLog shortages_;
     TimePoint next_lingering_{};
     TimePoint next_upkeep_{};

@@ -9,14 +9,14 @@ void EventQueue::push(Event event) {
     node.front().event = std::move(event);
     order_.push_back(node.front());
     own.splice(own.end(), node);
-    bell_.ring();
+    event_.signal();
 }
 
 void EventQueue::drop_first() {
     const auto own = by_subject_.find(order_.front().event.subject);
     own->second.pop_front();
     if (own->second.empty()) by_subject_.erase(own);
-    if (order_.empty()) bell_.clear();
+    if (order_.empty()) event_.clear();
 }
 
 void EventQueue::forget(const fid* subject, void (*last_look)(const Event&)) {
@@ -27,7 +27,7 @@ void EventQueue::forget(const fid* subject, void (*last_look)(const Event&)) {
         if (last_look) last_look(queued.event);
     }
     by_subject_.erase(own);
-    if (order_.empty()) bell_.clear();
+    if (order_.empty()) event_.clear();
 }
 
 } // namespace ibx

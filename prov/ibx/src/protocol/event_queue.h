@@ -41,7 +41,7 @@ public:
     // Drops the events of an object that is closing, showing each to `last_look` first.
     void forget(const fid* subject, void (*last_look)(const Event&) = nullptr);
 
-    int fd() const { return bell_.fd(); } // readable while there is an event
+    int fd() const { return event_.fd(); } // readable while there is an event
 
 private:
     struct Queued : Hook<> {
@@ -53,7 +53,7 @@ private:
     std::mutex mutex_;
     List<Queued> order_;
     std::unordered_map<const fid*, std::list<Queued>> by_subject_; // owns them, so forget() walks no others
-    Bell bell_;
+    EventFd event_;
 };
 
 } // namespace ibx

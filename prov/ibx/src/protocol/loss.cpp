@@ -3,8 +3,8 @@
 #include "protocol/connections.h"
 #include "protocol/receive.h"
 #include "protocol/unexpected.h"
-#include "support/cancellation.h"
 #include "support/log.h"
+#include "support/threads/cancellation.h"
 
 namespace ibx {
 namespace {

@@ -174,7 +174,7 @@ public:
 
     void drop_direct(Operation& operation) {
         if (!operation.direct) return;
-        if (!operation.direct->staged) operation.direct->release_leases();
+        if (!operation.direct->bounced) operation.direct->release_leases();
         directs_.give_back(*std::exchange(operation.direct, nullptr));
     }
 

@@ -175,7 +175,7 @@ void announce_room(Peer& peer) {
     if (!has_room(peer, peer.refused == Peer::Refused::message)) return;
     peer.refused = Peer::Refused::nothing;
     CompletionQueue* queue = peer.endpoint.transmit_queue;
-    if (queue && queue->wakeup) queue->wakeup->leave_word();
+    if (queue && queue->wakeup) queue->wakeup->signal_and_remember();
 }
 
 [[gnu::noinline]] Peer* admit_after_poll(Peer& addressed, bool is_message) {
@@ -204,7 +204,7 @@ void announce_room(Peer& peer) {
     const bool clear = send_flush(peer) && send_ack(peer) && send_parting(peer) && caught_up;
     List<Peer, FlushTag>::remove(peer); // what ended above may have asked for this very flush
     peer.express_limit = clear ? express_limit(peer) : 0;
-    if (!clear && engine.standby_parked.exchange(false)) engine.standby_bell.ring();
+    if (!clear && engine.standby_parked.exchange(false)) engine.standby_event.signal();
 }
 
 } // namespace

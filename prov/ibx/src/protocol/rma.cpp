@@ -31,7 +31,7 @@ bool may_go_one_sided(const Operation& request) {
     direct.visible =
         writes && (flags & (FI_DELIVERY_COMPLETE | (completes_early ? FI_TRANSMIT_COMPLETE : 0)));
     direct.quiet =
-        writes && direct.staged && !awaited && peer.session.rma_launched < peer.endpoint.queue_size / 2;
+        writes && direct.bounced && !awaited && peer.session.rma_launched < peer.endpoint.queue_size / 2;
     direct.more = flags & FI_MORE;
 }
 
@@ -39,7 +39,7 @@ bool start_one_sided(Operation& request) {
     Peer& peer = *request.peer;
     const bool writes = request.role == Role::write;
     std::optional<Access> access;
-    if (request.length > kMaxStagedTransfer) access = writes ? Access::none : Access::local_write;
+    if (request.length > kMaxBouncedTransfer) access = writes ? Access::none : Access::local_write;
     if (!expose(request, request.length, access)) return false;
 
     set_manner(*request.direct, peer, request.flags);
@@ -107,7 +107,7 @@ bool start_rma_express(Peer& peer, const void* memory, const wire::Target& targe
                        void* context) {
     Endpoint& endpoint = peer.endpoint;
     const size_t length = target.length;
-    if (!may_go_one_sided(peer, length, flags) || !has_adapter_key(target) || length > kMaxStagedTransfer ||
+    if (!may_go_one_sided(peer, length, flags) || !has_adapter_key(target) || length > kMaxBouncedTransfer ||
         (flags & FI_FENCE) || peer.express_limit == 0 || peer.session.rma_launched >= endpoint.queue_size) {
         return false;
     }
@@ -127,7 +127,7 @@ bool start_rma_express(Peer& peer, const void* memory, const wire::Target& targe
 
     Direct& direct = operations.attach_direct(request);
     direct.direction = writes ? Transfer::Direction::write : Transfer::Direction::read;
-    direct.staged = true;
+    direct.bounced = true;
     direct.local_count = direct.remote_count = 1;
     direct.local[0] = {reinterpret_cast<uintptr_t>(request.buffer.front().start), length, 0};
     direct.remote[0] = fragment_of(target);

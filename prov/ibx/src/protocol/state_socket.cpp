@@ -6,7 +6,7 @@
 #include "protocol/open_engines.h"
 #include "support/failure.h"
 #include "support/log.h"
-#include "support/unix_socket.h"
+#include "support/net/unix_socket.h"
 
 namespace ibx {
 namespace {
@@ -39,7 +39,7 @@ private:
         if (!lock) return "the process is exiting\n";
         std::string text;
         for (const OpenEngine& entry : open.entries) {
-            if (const BiasedLock::Visitor held(entry.engine.lock, kPatience); held) {
+            if (const BiasedLock::AnyThread held(entry.engine.lock, kPatience); held) {
                 for (const Endpoint& endpoint : entry.engine.endpoints) text += dump(endpoint);
             } else {
                 text += concat("a thread is held up inside a call on a domain of ", entry.engine.port.device,

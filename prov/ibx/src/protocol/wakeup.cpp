@@ -3,20 +3,20 @@
 namespace ibx {
 
 Wakeup::Wakeup(std::span<const int> link_fds) {
-    set_.add(bell_.fd());
+    set_.add(event_.fd());
     for (const int fd : link_fds) set_.add(fd);
 }
 
 void Wakeup::arm() {
     if (rung_ && yet_to_wake_ == 0) {
-        bell_.clear();
+        event_.clear();
         rung_ = false;
     }
     armed_ = true;
 }
 
-void Wakeup::ring_bell() {
-    bell_.ring();
+void Wakeup::signal_sleepers() {
+    event_.signal();
     armed_ = false;
     rung_ = true;
     ++rings_;

@@ -23,32 +23,32 @@ public:
         return fd();
     }
 
-    // From here on, ring() makes fd() readable.
+    // From here on, signal() makes fd() readable.
     void arm();
-    void ring() {
-        if (armed_) ring_bell();
+    void signal() {
+        if (armed_) signal_sleepers();
     }
 
     // Rings now, and keeps the application from its next sleep, in case it was not yet asleep.
-    void leave_word() {
-        word_left_ = true;
-        ring();
+    void signal_and_remember() {
+        remembered_ = true;
+        signal();
     }
-    bool take_word() { return std::exchange(word_left_, false); }
+    bool take_remembered_signal() { return std::exchange(remembered_, false); }
 
     // A bell stays rung until all who slept through it have woken.
     Ticket fall_asleep();
     void wake(Ticket ticket);
 
 private:
-    void ring_bell();
+    void signal_sleepers();
 
-    Bell bell_;
+    EventFd event_;
     FdSet set_;
     bool armed_ = false;
     bool rung_ = false;
     bool exported_ = false;
-    bool word_left_ = false;
+    bool remembered_ = false;
     Ticket rings_ = 0;
     unsigned sleepers_ = 0;
     unsigned yet_to_wake_ = 0;

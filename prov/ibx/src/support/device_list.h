@@ -2,7 +2,7 @@
 
 #include <vector>
 
-#include "support/subnet.h"
+#include "support/net/subnet.h"
 
 // The value of FI_IBX_DEVICES.
 namespace ibx {

@@ -5,9 +5,9 @@
 #include <sys/mman.h>
 #include <unistd.h>
 
-#include "support/cancellation.h"
 #include "support/failure.h"
-#include "support/fork.h"
+#include "support/threads/cancellation.h"
+#include "support/threads/fork.h"
 
 namespace ibx {
 
@@ -41,14 +41,14 @@ void free_array(void* block, size_t size) noexcept {
     operator delete[](block);
 }
 
-Bell::Bell() : fd_(checked(eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK), "creating an eventfd")) {}
+EventFd::EventFd() : fd_(checked(eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK), "creating an eventfd")) {}
 
-void Bell::ring() const noexcept {
+void EventFd::signal() const noexcept {
     const Uncancellable uncancellable;
     eventfd_write(fd(), 1);
 }
 
-void Bell::clear() const noexcept {
+void EventFd::clear() const noexcept {
     eventfd_t rings;
     eventfd_read(fd(), &rings);
 }

@@ -62,11 +62,11 @@ private:
 // at the end of another thread's arena resident, and the service thread grows tables too.
 void free_array(void* block, size_t size) noexcept;
 
-// An eventfd: readable from ring() until clear().
-class Bell {
+// An eventfd: readable from signal() until clear().
+class EventFd {
 public:
-    Bell();
-    void ring() const noexcept;
+    EventFd();
+    void signal() const noexcept;
     void clear() const noexcept;
     int fd() const { return fd_.get(); }
 

@@ -5,7 +5,7 @@
 
 #include <cstdio>
 
-#include "support/cancellation.h"
+#include "support/threads/cancellation.h"
 
 namespace ibx::log {
 namespace {

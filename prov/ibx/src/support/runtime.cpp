@@ -5,9 +5,9 @@
 
 #include <algorithm>
 
-#include "support/cancellation.h"
-#include "support/service.h"
-#include "support/thread.h"
+#include "support/threads/cancellation.h"
+#include "support/threads/service.h"
+#include "support/threads/thread.h"
 
 namespace ibx {
 

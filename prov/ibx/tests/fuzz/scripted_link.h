@@ -1,6 +1,7 @@
 #pragma once
 
 #include "input.h"
+#include "link/device.h"
 #include "protocol/hello.h"
 
 namespace ibx::fuzz {
@@ -17,6 +18,7 @@ public:
                   .has_descriptors = true,
                   .can_read = true,
                   .can_write = true,
+                  .copies_when_polled = true,
                   .max_frame = kMinFrame,
                   .stream_frame = kMinFrame,
                   .eager_limit = 2 * kMinFrame,
@@ -98,8 +100,9 @@ private:
 
 class ScriptedDriver final : public Driver {
     std::vector<Port> ports(const Settings&) const override { return {}; }
-    std::unique_ptr<Link> open(const Port&, const Settings&) const override {
-        return std::make_unique<ScriptedLink>();
+    std::unique_ptr<Device> open(const Port&, const Settings&) const override {
+        return std::make_unique<PlainDevice>(DeviceTraits{.kind = LinkKind::shm, .is_local = true},
+                                             [] { return std::make_unique<ScriptedLink>(); });
     }
     std::unique_ptr<Listener> listen(const Address&, const Settings&) const override { return nullptr; }
 };

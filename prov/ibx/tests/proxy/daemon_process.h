@@ -3,7 +3,7 @@
 #include <gtest/gtest.h>
 
 #include "harness/environment.h"
-#include "link/link.h"
+#include "link/device.h"
 
 namespace ibx::test {
 

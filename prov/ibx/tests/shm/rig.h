@@ -8,7 +8,7 @@
 #include "harness/child.h"
 #include "harness/pattern.h"
 #include "harness/wait.h"
-#include "link/link.h"
+#include "link/device.h"
 
 namespace ibx::test {
 

@@ -8,7 +8,7 @@
 
 #include "sim/control.h"
 #include "support/runtime.h"
-#include "support/service.h"
+#include "support/threads/service.h"
 
 namespace ibx {
 namespace {

@@ -1,4 +1,4 @@
-#include "support/biased_lock.h"
+#include "support/threads/biased_lock.h"
 
 #include <gtest/gtest.h>
 
@@ -16,7 +16,7 @@ TEST(BiasedLock, TheOwnerAndAVisitorAreNeverInsideTogether) {
         std::atomic<bool> visiting = true;
         std::thread visitor([&] {
             for (long visit = 0; visit < kVisits; ++visit) {
-                const BiasedLock::Visitor held(lock);
+                const BiasedLock::AnyThread held(lock);
                 const long before = total;
                 std::this_thread::yield();
                 total = before + 1;

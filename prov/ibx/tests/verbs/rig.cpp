@@ -25,12 +25,12 @@ std::vector<size_t> random_split(size_t size, std::mt19937_64& random) {
 }
 
 void start_random_job(Pair& pair, std::deque<Job>& jobs, std::mt19937_64& random) {
-    const bool staged = random() % 2;
-    const size_t size = 1 + random() % (random() % 2 ? 64 : staged ? kMaxStagedTransfer : 20000);
+    const bool bounced = random() % 2;
+    const size_t size = 1 + random() % (random() % 2 ? 64 : bounced ? kMaxBouncedTransfer : 20000);
     const Transfer::Direction direction = random() % 2 ? kRead : kWrite;
     const std::vector<size_t> local = random_split(size, random);
     Transfer& transfer =
-        jobs.emplace_back(pair, direction, local, random_split(size, random), staged).transfer;
+        jobs.emplace_back(pair, direction, local, random_split(size, random), bounced).transfer;
     transfer.visible = random() % 3 == 0;
     transfer.quiet = random() % 3 == 0;
     transfer.more = random() % 3 == 0;
@@ -122,7 +122,10 @@ void End::note(const LinkEvent& event) {
 }
 
 Host::Host(const Settings& host_settings, Port host_port)
-    : settings(host_settings), port(std::move(host_port)), link(verbs_driver().open(port, settings)) {}
+    : settings(host_settings),
+      port(std::move(host_port)),
+      device(verbs_driver().open(port, settings)),
+      link(device->open_link()) {}
 
 void Host::poll() const {
     for (auto events = link->poll(); !events.empty(); events = link->poll()) {
@@ -193,7 +196,7 @@ void Pair::run(Transfer& transfer) {
 Pieces::Pieces(const Host* host, const std::vector<size_t>& sizes, Access access, uint64_t seed) {
     for (const size_t size : sizes) {
         Data& piece = pieces_.emplace_back(pattern(size, seed + pieces_.size()));
-        registrations_.push_back(host ? host->link->cache()->register_exactly(piece.data(), size, access)
+        registrations_.push_back(host ? host->device->cache()->register_exactly(piece.data(), size, access)
                                       : Registration());
         if (host && !registrations_.back()) fail(FI_ENOMEM, "registering test memory");
     }
@@ -215,13 +218,13 @@ uint8_t Pieces::describe(Fragment* fragments, bool remote) const {
 }
 
 Job::Job(const Network& network, Transfer::Direction direction, const std::vector<size_t>& local_sizes,
-         const std::vector<size_t>& remote_sizes, bool staged)
-    : local(staged ? nullptr : &network.a, local_sizes,
+         const std::vector<size_t>& remote_sizes, bool bounced)
+    : local(bounced ? nullptr : &network.a, local_sizes,
             direction == kRead ? Access::local_write : Access::none, 100),
       remote(&network.b, remote_sizes, direction == kRead ? Access::remote_read : Access::remote_write, 200),
       source(direction == kRead ? remote.joined() : local.joined()) {
     transfer.direction = direction;
-    transfer.staged = staged;
+    transfer.bounced = bounced;
     transfer.local_count = local.describe(transfer.local, false);
     transfer.remote_count = remote.describe(transfer.remote, true);
 }

@@ -5,7 +5,7 @@
 
 #include <functional>
 
-#include "link/link.h"
+#include "link/device.h"
 #include "memory/registration_cache.h"
 
 namespace ibx::verbs_test {
@@ -48,6 +48,7 @@ struct Host {
 
     Settings settings;
     Port port;
+    std::shared_ptr<Device> device;
     std::unique_ptr<Link> link;
     Duration clock_ahead{};
 };
@@ -97,7 +98,7 @@ private:
 // A transfer from host a, with its memory on both sides.
 struct Job {
     Job(const Network& network, Transfer::Direction direction, const std::vector<size_t>& local_sizes,
-        const std::vector<size_t>& remote_sizes, bool staged = false);
+        const std::vector<size_t>& remote_sizes, bool bounced = false);
 
     bool arrived() const { return local.joined() == source && remote.joined() == source; }
 

@@ -9,7 +9,7 @@
 #include "protocol/state_socket.h"
 #include "support/failure.h"
 #include "support/handles.h"
-#include "support/unix_socket.h"
+#include "support/net/unix_socket.h"
 
 namespace ibx::info {
 namespace {

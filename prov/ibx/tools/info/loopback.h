@@ -6,7 +6,7 @@
 #include <string>
 #include <vector>
 
-#include "link/link.h"
+#include "link/device.h"
 
 namespace ibx::info {
 

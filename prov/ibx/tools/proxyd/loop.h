@@ -2,7 +2,7 @@
 
 #include <functional>
 
-#include "link/link.h"
+#include "link/device.h"
 #include "support/handles.h"
 
 namespace ibx::proxyd {

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "link/link.h"
+#include "link/device.h"
 
 namespace ibx::proxy {
 

@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <cstring>
 
-#include "link/link.h"
+#include "link/device.h"
 #include "link/shm/socket.h"
 #include "link/shm/wire_address.h"
 

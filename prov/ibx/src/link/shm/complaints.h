@@ -2,8 +2,8 @@
 
 #include <utility>
 
-#include "support/address.h"
 #include "support/failure.h"
+#include "support/net/address.h"
 #include "support/rationed_log.h"
 
 namespace ibx::shm {

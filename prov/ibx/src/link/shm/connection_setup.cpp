@@ -29,6 +29,7 @@ ShmConnection::ShmConnection(ShmLink& link, Side side, const Address& local, siz
     traits = {.kind = link.kind(),
               .confirmation = Confirmation::at_commit,
               .has_descriptors = link.kind() == LinkKind::shm,
+              .copies_when_polled = true,
               .max_frame = kMaxFrame,
               .stream_frame = kStreamFrame,
               .eager_limit = kEagerLimit,

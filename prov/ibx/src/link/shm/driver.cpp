@@ -1,5 +1,6 @@
 #include <unistd.h>
 
+#include "link/device.h"
 #include "link/shm/listener.h"
 #include "link/shm/names.h"
 #include "link/shm/shm_link.h"
@@ -44,8 +45,9 @@ public:
                  .mtu = kMaxFrame}};
     }
 
-    std::unique_ptr<Link> open(const Port&, const Settings& settings) const override {
-        return std::make_unique<ShmLink>(settings);
+    std::unique_ptr<Device> open(const Port&, const Settings& settings) const override {
+        return std::make_unique<PlainDevice>(DeviceTraits{.kind = LinkKind::shm, .is_local = true},
+                                             [settings] { return std::make_unique<ShmLink>(settings); });
     }
 
     std::unique_ptr<Listener> listen(const Address& address, const Settings&) const override {

@@ -12,8 +12,8 @@
 #include <set>
 
 #include "link/shm/sealed_memory.h"
-#include "support/fork.h"
-#include "support/thread.h"
+#include "support/threads/fork.h"
+#include "support/threads/thread.h"
 
 namespace ibx::shm {
 namespace {

@@ -10,6 +10,7 @@ struct ShmRequest final : Request {
         : socket(std::move(socket)), handshake(std::move(handshake)) {}
 
     LinkKind kind() const override { return LinkKind::shm; }
+    bool is_local() const override { return true; }
     Bytes greeting() const override { return handshake.greeting; }
     Address local_address() const override { return handshake.destination; }
     Address remote_address() const override { return handshake.source; }

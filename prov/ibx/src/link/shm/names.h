@@ -3,7 +3,7 @@
 #include <string>
 #include <vector>
 
-#include "support/interfaces.h"
+#include "support/net/interfaces.h"
 
 // From IP addresses to the names of abstract Unix sockets.
 namespace ibx::shm {

@@ -7,8 +7,8 @@
 #include "link/shm/names.h"
 #include "link/shm/sealed_memory.h"
 #include "support/failure.h"
-#include "support/fork.h"
 #include "support/log.h"
+#include "support/threads/fork.h"
 
 namespace ibx::shm {
 namespace {
@@ -70,7 +70,7 @@ ShmLink::ShmLink(const Settings& settings, LinkKind kind)
       sweep_timer_(checked(timerfd_create(CLOCK_MONOTONIC, TFD_CLOEXEC | TFD_NONBLOCK), "creating a timer")),
       window_(std::min<size_t>(settings.credits.value_or(kSlots), kSlots)),
       kind_(kind) {
-    wake_set_.add(own_bell_.fd());
+    wake_set_.add(own_event_.fd());
     service_set_.add(sweep_timer_.get());
 }
 
@@ -230,7 +230,7 @@ void ShmLink::park(ShmConnection& connection) noexcept {
 
 void ShmLink::arm() noexcept {
     wake_set_.for_each_ready([&](void* connection) {
-        if (!connection) return own_bell_.clear();
+        if (!connection) return own_event_.clear();
         static_cast<ShmConnection*>(connection)->discard_nudges();
     });
     for (ShmConnection& connection : polled_) {
@@ -250,7 +250,7 @@ void ShmLink::arm() noexcept {
 
 void ShmLink::wake() noexcept {
     if (!std::exchange(armed_, false)) return;
-    own_bell_.ring();
+    own_event_.signal();
     doorbell_.end_sleep();
 }
 

@@ -99,7 +99,7 @@ private:
 
     FdSet wake_set_;
     FdSet service_set_;
-    Bell own_bell_;
+    EventFd own_event_;
     UniqueFd sweep_timer_;
     uint32_t sleeps_ = 0;
     bool armed_ = false;

@@ -9,10 +9,10 @@
 #include <cstring>
 #include <mutex>
 
-#include "support/cancellation.h"
 #include "support/failure.h"
-#include "support/fork.h"
-#include "support/unix_socket.h"
+#include "support/net/unix_socket.h"
+#include "support/threads/cancellation.h"
+#include "support/threads/fork.h"
 
 namespace ibx::shm {
 namespace {

@@ -1,6 +1,6 @@
 # The verbs libraries are not linked here, because test builds put the simulated adapter in their place.
 ibx_layer(ibx_verbs
-    adapter.cpp cm.cpp completion_queue.cpp connection.cpp connection_setup.cpp devices.cpp fork_guard.cpp
+    adapter.cpp cm.cpp connection.cpp connection_setup.cpp contexts.cpp cq.cpp fork_guard.cpp
     listener.cpp ports.cpp reaper.cpp receive_queue.cpp resources.cpp send_queue.cpp
     timeouts.cpp transfer_queue.cpp verbs_link.cpp wire.cpp)
 # The verbs driver applies FI_IBX_DEVICES itself, so that it holds in ibx_proxyd too.

@@ -3,8 +3,9 @@
 #include <algorithm>
 
 #include "memory/memlock.h"
-#include "support/cancellation.h"
+#include "memory/topology.h"
 #include "support/failure.h"
+#include "support/threads/cancellation.h"
 
 namespace ibx::verbs {
 namespace {
@@ -19,6 +20,13 @@ constexpr unsigned kFewestSendSlots = 31;
 
 // Every iWARP adapter holds this much, and some grant more than they can do.
 constexpr uint32_t kIwarpInlineBytes = 48;
+
+void pass_on(const AdapterEvent& event, EventInbox& inbox) noexcept try {
+    inbox.copies.push_back(event);
+    inbox.arrival->signal();
+} catch (const std::bad_alloc&) {
+    // A queue that has failed also fails its work requests, and the keepalive finds the rest.
+}
 
 } // namespace
 
@@ -49,10 +57,11 @@ ibv_port_attr query_port(ibv_context* context, unsigned number) {
     return attributes;
 }
 
-Adapter::Adapter(const Port& port)
+Adapter::Adapter(const Port& port, const Settings& settings)
     : port_(port),
-      context_(open_context(Devices().named(port.device))),
-      attributes_(query_device(context())) {
+      context_(open_context(AdapterList().named(port.device))),
+      attributes_(query_device(context())),
+      cache_(*this, {locate_adapter(port.device, port.interface), settings}, settings) {
     if (attributes_.max_qp_wr < int(kFewestSendSlots) || attributes_.max_cqe < kFewestCompletions ||
         attributes_.max_qp_rd_atom < 1 || attributes_.max_qp_init_rd_atom < 1) {
         fail(FI_EOPNOTSUPP, port.device, " is too small: ibx needs RDMA READ, send queues of ",
@@ -68,16 +77,36 @@ bool Adapter::is_soft_roce() const { return attributes_.vendor_id == kSoftRoceVe
 
 bool Adapter::is_software() const { return is_soft_roce() || attributes_.vendor_id == kSoftIwarpVendor; }
 
-std::optional<AdapterEvent> Adapter::next_event() const noexcept {
+void Adapter::subscribe(EventInbox& inbox) {
+    const std::lock_guard lock(events_mutex_);
+    inboxes_.push_back(inbox);
+}
+
+void Adapter::unsubscribe(EventInbox& inbox) noexcept {
+    const std::lock_guard lock(events_mutex_);
+    inbox.unlink();
+}
+
+std::optional<AdapterEvent> Adapter::next_event(EventInbox& inbox) noexcept {
     const Uncancellable uncancellable;
+    const std::lock_guard lock(events_mutex_);
+    if (!inbox.copies.empty()) {
+        const AdapterEvent copy = inbox.copies.front();
+        inbox.copies.pop_front();
+        return copy;
+    }
     for (ibv_async_event event; ibv_get_async_event(context(), &event) == 0;) {
         const ibv_event_type type = event.event_type;
         const bool of_port = type == IBV_EVENT_PORT_ACTIVE || type == IBV_EVENT_PORT_ERR;
         const bool of_queue_pair =
             type == IBV_EVENT_QP_FATAL || type == IBV_EVENT_QP_REQ_ERR || type == IBV_EVENT_QP_ACCESS_ERR;
-        const AdapterEvent copy{type, of_queue_pair ? event.element.qp->qp_num : 0};
+        const AdapterEvent copy{type, of_queue_pair ? event.element.qp->qp_num : 0, event.element.cq};
         ibv_ack_async_event(&event);
-        if (!of_port || unsigned(event.element.port_num) == port_.number) return copy;
+        if (of_port && unsigned(event.element.port_num) != port_.number) continue;
+        for (EventInbox& other : inboxes_) {
+            if (&other != &inbox) pass_on(copy, other);
+        }
+        return copy;
     }
     return std::nullopt;
 }

@@ -1,8 +1,11 @@
 #pragma once
 
-#include "link/link.h"
-#include "link/verbs/devices.h"
-#include "memory/registrar.h"
+#include <deque>
+#include <mutex>
+
+#include "link/device.h"
+#include "link/verbs/contexts.h"
+#include "memory/registration_cache.h"
 
 namespace ibx::verbs {
 
@@ -31,12 +34,20 @@ struct RequestLimits {
 struct AdapterEvent {
     ibv_event_type type;
     uint32_t queue_pair; // its number, if the event is a queue pair's failure
+    const void* queue;   // the CQ or the SRQ, if the event is about one
 };
 
-// One port of an adapter, with a context and a protection domain of its own.
+// One link's share of an adapter's events. Whichever link reads an event passes a copy to the others.
+struct EventInbox : Hook<> {
+    std::deque<AdapterEvent> copies;
+    EventFd* arrival; // is signalled with each
+};
+
+// One port of an adapter, with a context, a protection domain and a registration cache of its own. The links
+// of several workers may share it.
 class Adapter final : public Registrar {
 public:
-    explicit Adapter(const Port& port);
+    Adapter(const Port& port, const Settings& settings);
 
     Pin pin(void* start, size_t size, Access access) noexcept override;
     void unpin(void* handle) noexcept override;
@@ -45,10 +56,13 @@ public:
     RequestLimits probe_limits(ibv_cq* queue) const;
     static ibv_qp_init_attr queue_pair_shape(const RequestLimits& limits, ibv_cq* queue);
 
+    void subscribe(EventInbox& inbox);
+    void unsubscribe(EventInbox& inbox) noexcept;
     // Leaves out the events of other ports.
-    std::optional<AdapterEvent> next_event() const noexcept;
+    std::optional<AdapterEvent> next_event(EventInbox& inbox) noexcept;
     int event_fd() const { return context_->async_fd; }
 
+    RegistrationCache& cache() { return cache_; }
     const Port& port() const { return port_; }
     ibv_context* context() const { return context_.get(); }
     ibv_pd* domain() const { return domain_.get(); }
@@ -63,6 +77,9 @@ private:
     std::shared_ptr<ibv_context> context_;
     ibv_device_attr attributes_;
     std::shared_ptr<ibv_pd> domain_;
+    RegistrationCache cache_;
+    std::mutex events_mutex_;
+    List<EventInbox> inboxes_;
 };
 
 } // namespace ibx::verbs

@@ -1,9 +1,9 @@
 #include "link/verbs/cm.h"
 
-#include "link/verbs/devices.h"
+#include "link/verbs/contexts.h"
 #include "link/verbs/fork_guard.h"
 #include "support/failure.h"
-#include "support/fork.h"
+#include "support/threads/fork.h"
 
 namespace ibx::verbs {
 

@@ -96,7 +96,7 @@ private:
     }
 
     void give_back_shared(ReceiveBuffer& buffer) {
-        if (link_.shared_receives->give_back(buffer)) link_.agenda.before_poll = true;
+        if (link_.srq->give_back(buffer)) link_.agenda.before_poll = true;
     }
 
     void on_other_frame(ReceiveBuffer& buffer, uint32_t size) noexcept;

@@ -1,8 +1,8 @@
 #include <algorithm>
 
 #include "link/verbs/connection.h"
-#include "support/cancellation.h"
 #include "support/failure.h"
+#include "support/threads/cancellation.h"
 
 namespace ibx::verbs {
 namespace {
@@ -33,7 +33,7 @@ VerbsConnection::VerbsConnection(Resources& link, const Address& local, const Ad
       remote_(remote),
       private_receives_(link.completions, link.receive_buffers) {
     traits = {.kind = LinkKind::verbs,
-              .confirmation = link.adapter.is_iwarp() ? Confirmation::never : Confirmation::on_request,
+              .confirmation = link.adapter->is_iwarp() ? Confirmation::never : Confirmation::on_request,
               .has_descriptors = true,
               .can_read = true,
               .can_write = true,
@@ -84,7 +84,7 @@ void VerbsConnection::free_dial_slot() noexcept {
     if (state_ != State::dialling || !Hook<Waiting>::linked()) return;
     Hook<Waiting>::unlink();
     --link_.agenda.dialling_count;
-    if (!link_.agenda.undialled.empty()) link_.service_bell.ring();
+    if (!link_.agenda.undialled.empty()) link_.service_event.signal();
 }
 
 void VerbsConnection::on_cm_event(const CmEvent& event) noexcept {
@@ -100,9 +100,9 @@ void VerbsConnection::on_cm_event(const CmEvent& event) noexcept {
 void VerbsConnection::advance(const CmEvent& event) {
     switch (event.type) {
         case RDMA_CM_EVENT_ADDR_RESOLVED:
-            if (adapter_name_of(id_) != link_.adapter.port().device) {
+            if (adapter_name_of(id_) != link_.adapter->port().device) {
                 return go_down(FI_EHOSTUNREACH, "the route does not lead through ",
-                               link_.adapter.port().device);
+                               link_.adapter->port().device);
             }
             local_ = local_address_of(id_.get());
             checked(rdma_resolve_route(id_.get(), kResolveMilliseconds), "resolving a route");
@@ -134,7 +134,7 @@ void VerbsConnection::advance(const CmEvent& event) {
         case RDMA_CM_EVENT_DISCONNECTED:
             return go_down(FI_ECONNRESET, kPeerGone);
         case RDMA_CM_EVENT_DEVICE_REMOVAL:
-            return go_down(FI_ENODEV, "the adapter ", link_.adapter.port().device, " was removed");
+            return go_down(FI_ENODEV, "the adapter ", link_.adapter->port().device, " was removed");
         default:
             return;
     }
@@ -144,13 +144,13 @@ void VerbsConnection::advance(const CmEvent& event) {
 // context.
 void VerbsConnection::create_queue_pair() {
     ibv_qp_init_attr shape = Adapter::queue_pair_shape(link_.send_path.limits, link_.completions.get());
-    shape.srq = link_.strict ? nullptr : link_.shared_receives->get();
+    shape.srq = link_.strict ? nullptr : link_.srq->get();
     shape.cap.max_recv_wr = link_.strict ? link_.window + Credits::kNoopReserve : 0;
     link_.settle_orphans();
     ibv_qp* created = nullptr;
-    while (!(created = ibv_create_qp(link_.adapter.domain(), &shape))) {
+    while (!(created = ibv_create_qp(link_.adapter->domain(), &shape))) {
         const int error = errno;
-        if (error == ENOMEM && link_.cache.evict()) continue;
+        if (error == ENOMEM && link_.adapter->cache().evict()) continue;
         errno = error;
         fail_to_create("a queue pair");
     }
@@ -188,7 +188,7 @@ bool VerbsConnection::move_queue_pair(ibv_qp_state state) {
 // The first move sets the peer's rights, which are known only now. On iWARP the kernel makes the others.
 bool VerbsConnection::ready_queue_pair() {
     if (!move_queue_pair(IBV_QPS_INIT)) return false;
-    return link_.adapter.is_iwarp() || (move_queue_pair(IBV_QPS_RTR) && move_queue_pair(IBV_QPS_RTS));
+    return link_.adapter->is_iwarp() || (move_queue_pair(IBV_QPS_RTR) && move_queue_pair(IBV_QPS_RTS));
 }
 
 void VerbsConnection::stock_receives() {
@@ -197,7 +197,7 @@ void VerbsConnection::stock_receives() {
 
 // The RNR count governs the peer's sends, so each side asks for what its own buffers need.
 rdma_conn_param VerbsConnection::offer(const Handshake& handshake) const {
-    const ibv_device_attr& limits = link_.adapter.attributes();
+    const ibv_device_attr& limits = link_.adapter->attributes();
     return {.private_data = handshake.data(),
             .private_data_len = handshake.size(),
             .responder_resources = uint8_t(std::min(limits.max_qp_rd_atom, kMostReadsInFlight)),
@@ -216,12 +216,12 @@ void VerbsConnection::adopt_terms(const CmEvent& event) {
 
 // Between two ends with one address, Soft-RoCE hands packets over directly and loses none.
 bool VerbsConnection::is_soft_roce_on_cable() const {
-    return link_.adapter.is_soft_roce() && !local_.same_host(remote_);
+    return link_.adapter->is_soft_roce() && !local_.same_host(remote_);
 }
 
 // The peer may have given up meanwhile, which is no failure of this side.
 void VerbsConnection::accept(VerbsRequest& request, Bytes greeting) {
-    id_ = request.move_to(link_.channel, link_.adapter.port().device);
+    id_ = request.move_to(link_.channel, link_.adapter->port().device);
     id_->context = this;
     enter(State::accepting);
     awaits_hello_ = true;
@@ -295,7 +295,7 @@ void VerbsConnection::on_rejected(const CmEvent& event) {
 // Ending
 
 void VerbsConnection::on_queue_pair_event(ibv_event_type type) noexcept {
-    terminated_ = link_.adapter.is_iwarp();
+    terminated_ = link_.adapter->is_iwarp();
     if (type == IBV_EVENT_QP_ACCESS_ERR) {
         go_down(FI_ECONNRESET, "the peer used a wrong key or range, which ends the connection");
     } else {
@@ -359,7 +359,7 @@ void VerbsConnection::close() noexcept {
 // On iWARP rdma_disconnect waits for the handshake to end. Until then, destroying the id tells the peer.
 void VerbsConnection::stop_queue_pair() noexcept {
     const Uncancellable uncancellable;
-    if (!established_ || !link_.adapter.is_iwarp()) {
+    if (!established_ || !link_.adapter->is_iwarp()) {
         ibv_qp_attr attributes{.qp_state = IBV_QPS_ERR};
         ibv_modify_qp(queue_pair_, &attributes, IBV_QP_STATE);
     }
@@ -373,7 +373,7 @@ void VerbsConnection::destroy_queue_pair() noexcept {
     stop_queue_pair();
     const uint32_t number = std::exchange(queue_pair_, nullptr)->qp_num;
     // An iWARP driver holds on to the queue pair until the connect ends.
-    if (request_open_ && link_.adapter.is_iwarp()) id_.take_along(owned_queue_pair_);
+    if (request_open_ && link_.adapter->is_iwarp()) id_.take_along(owned_queue_pair_);
     owned_queue_pair_.reset();
     link_.fetch_completions();
     link_.queue_pairs.remove(number);

@@ -7,8 +7,8 @@
 #include "link/verbs/adapter.h"
 #include "link/verbs/cm.h"
 #include "support/failure.h"
-#include "support/fork.h"
-#include "support/interfaces.h"
+#include "support/net/interfaces.h"
+#include "support/threads/fork.h"
 
 namespace ibx::verbs {
 namespace {
@@ -57,7 +57,7 @@ void add_ports_of(ibv_context* context, std::vector<Port>& ports) {
 class PortFinder {
 public:
     PortFinder() {
-        const Devices devices;
+        const AdapterList devices;
         for (ibv_device* device : devices.all()) add_device(device);
         if (ports.empty()) return;
         const SharedChannel channel = std::make_shared<EventChannel>();

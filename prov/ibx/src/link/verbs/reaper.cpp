@@ -4,8 +4,8 @@
 #include <condition_variable>
 
 #include "link/verbs/fork_guard.h"
-#include "support/fork.h"
-#include "support/thread.h"
+#include "support/threads/fork.h"
+#include "support/threads/thread.h"
 
 namespace ibx::verbs {
 namespace {

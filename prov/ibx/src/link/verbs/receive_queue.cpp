@@ -13,16 +13,16 @@ constexpr unsigned kMostSharedBuffers = 4095;
 constexpr unsigned kLowLevel = 8;
 
 // Half of the memlock limit is left for the application's buffers.
-unsigned most_shared_buffers(const Adapter& adapter, const CompletionQueue& completions) {
-    const size_t affordable = std::max<size_t>(memlock_limit().value_or(SIZE_MAX) / 2 / kBufferSize,
-                                               SharedReceives::kFewestBuffers);
+unsigned most_shared_buffers(const Adapter& adapter, const Cq& completions) {
+    const size_t affordable =
+        std::max<size_t>(memlock_limit().value_or(SIZE_MAX) / 2 / kBufferSize, Srq::kFewestBuffers);
     return std::min<size_t>({kMostSharedBuffers, affordable, completions.receive_room(),
                              size_t(adapter.attributes().max_srq_wr)});
 }
 
 } // namespace
 
-SharedReceives::SharedReceives(const Adapter& adapter, CompletionQueue& completions, BufferPool& pool)
+Srq::Srq(const Adapter& adapter, Cq& completions, BufferPool& pool)
     : pool_(pool), most_(most_shared_buffers(adapter, completions)), buffers_(new ReceiveBuffer[most_]) {
     ibv_srq_init_attr shape{.attr = {.max_wr = most_, .max_sge = 1}};
     queue_.reset(ibv_create_srq(adapter.domain(), &shape));
@@ -34,7 +34,7 @@ SharedReceives::SharedReceives(const Adapter& adapter, CompletionQueue& completi
     watch_level();
 }
 
-void SharedReceives::add_buffers(size_t wanted) noexcept {
+void Srq::add_buffers(size_t wanted) noexcept {
     for (; size_ < std::min<size_t>(wanted, most_); ++size_) {
         PoolBuffer* buffer = pool_.take();
         if (!buffer) return;
@@ -43,18 +43,18 @@ void SharedReceives::add_buffers(size_t wanted) noexcept {
     }
 }
 
-void SharedReceives::grow(size_t credits) noexcept {
-    add_buffers(std::min<size_t>(size_ + size_ / 2, credits + kRepostBatch + CompletionQueue::kBatch));
+void Srq::grow(size_t credits) noexcept {
+    add_buffers(std::min<size_t>(size_ + size_ / 2, credits + kRepostBatch + Cq::kBatch));
     watching_ = false;
 }
 
-void SharedReceives::watch_level() noexcept {
+void Srq::watch_level() noexcept {
     if (watching_ || size_ == most_) return;
     ibv_srq_attr level{.srq_limit = kLowLevel};
     watching_ = ibv_modify_srq(get(), &level, IBV_SRQ_LIMIT) == 0;
 }
 
-PrivateReceives::PrivateReceives(CompletionQueue& completions, BufferPool& pool)
+PrivateReceives::PrivateReceives(Cq& completions, BufferPool& pool)
     : completions_(completions), pool_(pool) {}
 
 PrivateReceives::~PrivateReceives() {

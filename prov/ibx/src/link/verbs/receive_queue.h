@@ -1,6 +1,6 @@
 #pragma once
 
-#include "link/verbs/completion_queue.h"
+#include "link/verbs/cq.h"
 #include "link/verbs/wire.h"
 #include "memory/buffer_pool.h"
 
@@ -54,11 +54,11 @@ private:
 
 // One queue for all peers. It holds fewer buffers than they have credits: a sender that finds it empty
 // retries, and the adapter's limit event makes it grow.
-class SharedReceives {
+class Srq {
 public:
     static constexpr unsigned kFewestBuffers = 32;
 
-    SharedReceives(const Adapter& adapter, CompletionQueue& completions, BufferPool& pool);
+    Srq(const Adapter& adapter, Cq& completions, BufferPool& pool);
 
     // True when enough buffers have come back to call repost().
     bool give_back(ReceiveBuffer& buffer) {
@@ -92,7 +92,7 @@ private:
 // One peer's own buffers: one for each credit, and the reserve for NOOPs. It outlives its queue pair.
 class PrivateReceives {
 public:
-    PrivateReceives(CompletionQueue& completions, BufferPool& pool);
+    PrivateReceives(Cq& completions, BufferPool& pool);
     PrivateReceives(const PrivateReceives&) = delete;
     ~PrivateReceives();
 
@@ -104,7 +104,7 @@ public:
     static bool repost_one(ibv_qp* queue, ReceiveBuffer& buffer) noexcept;
 
 private:
-    CompletionQueue& completions_;
+    Cq& completions_;
     BufferPool& pool_;
     ReceiveChain spent_;
     std::unique_ptr<ReceiveBuffer[]> buffers_;

@@ -4,7 +4,7 @@
 
 #include "link/verbs/credits.h"
 #include "memory/memlock.h"
-#include "memory/topology.h"
+
 #include "support/failure.h"
 
 namespace ibx::verbs {
@@ -17,7 +17,7 @@ constexpr unsigned kStrictWindow = 16;
 bool choose_strict(const Adapter& adapter, const Settings& settings) {
     const ibv_device_attr& limits = adapter.attributes();
     const bool can_share =
-        !adapter.is_iwarp() && limits.max_srq > 0 && limits.max_srq_wr >= int(SharedReceives::kFewestBuffers);
+        !adapter.is_iwarp() && limits.max_srq > 0 && limits.max_srq_wr >= int(Srq::kFewestBuffers);
     if (settings.receive_buffers == ReceiveBuffers::shared && !can_share) {
         fail(FI_EINVAL,
              "FI_IBX_RECEIVE_BUFFERS=shared needs a shared receive queue on InfiniBand or RoCE, which ",
@@ -33,11 +33,11 @@ unsigned choose_window(const Adapter& adapter, const Settings& settings, bool st
 }
 
 size_t first_receive_buffers(bool strict, unsigned window) {
-    return strict ? window + Credits::kNoopReserve : SharedReceives::kFewestBuffers;
+    return strict ? window + Credits::kNoopReserve : Srq::kFewestBuffers;
 }
 
 // Says all that is needed at once, where a failed registration would name only its own part.
-Placement check_memlock_and_place(const Port& port, const Settings& settings, size_t receive_buffers) {
+const Adapter& checked_for_memlock(const Adapter& adapter, size_t receive_buffers) {
     constexpr size_t kRounding = 16 << 10;
     const size_t needed = (SendPath::kFewestBuffers + receive_buffers) * kBufferSize + kRounding;
     if (const std::optional<size_t> limit = memlock_limit(); limit && *limit < needed) {
@@ -45,28 +45,28 @@ Placement check_memlock_and_place(const Port& port, const Settings& settings, si
              " KiB of locked memory to start, and the memlock limit is ", *limit / 1024, " KiB; ",
              kMemlockRemedy);
     }
-    return {locate_adapter(port.device, port.interface), settings};
+    return adapter;
 }
 
 } // namespace
 
-Resources::Resources(const Port& port, const Settings& link_settings)
+Resources::Resources(std::shared_ptr<Adapter> shared_adapter, const Settings& link_settings)
     : settings(link_settings),
-      adapter(port),
-      timeouts(adapter, settings.peer_timeout),
-      strict(choose_strict(adapter, settings)),
-      window(choose_window(adapter, settings, strict)),
-      cache(adapter, check_memlock_and_place(port, settings, first_receive_buffers(strict, window)),
-            settings),
-      completions(adapter, strict),
-      send_path(adapter, cache, adapter.probe_limits(completions.get()), completions.send_budget()),
-      scratch_registration(cache.pin(send_path.sink.data, 1, Access::remote_read)),
+      adapter(std::move(shared_adapter)),
+      timeouts(*adapter, settings.peer_timeout),
+      strict(choose_strict(*adapter, settings)),
+      window(choose_window(*adapter, settings, strict)),
+      completions(checked_for_memlock(*adapter, first_receive_buffers(strict, window)), strict),
+      send_path(*adapter, adapter->cache(), adapter->probe_limits(completions.get()),
+                completions.send_budget()),
+      scratch_registration(adapter->cache().pin(send_path.sink.data, 1, Access::remote_read)),
       scratch{reinterpret_cast<uintptr_t>(send_path.sink.data), scratch_registration.keys().remote},
-      receive_buffers(cache, {"receive buffers", kBufferSize, first_receive_buffers(strict, window)}) {
+      receive_buffers(adapter->cache(),
+                      {"receive buffers", kBufferSize, first_receive_buffers(strict, window)}) {
     if (!scratch_registration) {
         fail(scratch_registration.error(), explain_pin_failure(scratch_registration.error(), 1));
     }
-    if (!strict) shared_receives.emplace(adapter, completions, receive_buffers);
+    if (!strict) srq.emplace(*adapter, completions, receive_buffers);
 }
 
 void Resources::fetch_completions() noexcept {
@@ -78,7 +78,7 @@ void Resources::fetch_completions() noexcept {
 
 void Resources::settle_orphan(const ibv_wc& completion) noexcept {
     if (strict || is_send(completion)) return;
-    if (shared_receives->give_back(buffer_of(completion))) agenda.before_poll = true;
+    if (srq->give_back(buffer_of(completion))) agenda.before_poll = true;
 }
 
 void Resources::settle_orphans() noexcept {

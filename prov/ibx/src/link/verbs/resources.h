@@ -10,11 +10,11 @@ namespace ibx::verbs {
 
 // All that the connections of one link share. The order of the members is the order of their lifetimes.
 struct Resources {
-    Resources(const Port& port, const Settings& link_settings);
+    Resources(std::shared_ptr<Adapter> shared_adapter, const Settings& link_settings);
 
     // Wakes a sleeper for something that no completion announces.
     void wake() noexcept {
-        if (std::exchange(armed, false)) wake_bell.ring();
+        if (std::exchange(armed, false)) wake_event.signal();
     }
 
     // Moves all that the adapter has reported into the completion queue's backlog.
@@ -25,22 +25,21 @@ struct Resources {
     void settle_orphans() noexcept;
 
     const Settings settings;
-    Adapter adapter;
+    const std::shared_ptr<Adapter> adapter;
     const Timeouts timeouts;
     const bool strict; // each credit is backed by a buffer of the connection's own
     const unsigned window;
 
-    RegistrationCache cache;
-    CompletionQueue completions;
+    Cq completions;
     SendPath send_path;
     Registration scratch_registration;
     Scratch scratch;
     BufferPool receive_buffers;
-    std::optional<SharedReceives> shared_receives;
+    std::optional<Srq> srq;
 
     const SharedChannel channel = std::make_shared<EventChannel>();
-    Bell wake_bell;
-    Bell service_bell;
+    EventFd wake_event;
+    EventFd service_event;
 
     QueuePairTable queue_pairs;
     Agenda agenda;

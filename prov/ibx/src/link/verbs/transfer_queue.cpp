@@ -16,7 +16,7 @@ struct Progress {
     uint64_t added;         // bytes
     uint64_t sequence : 56; // of the last work request so far
     bool needs_read : 8;
-    PoolBuffer* staging;
+    PoolBuffer* bounce_buffer;
 };
 static_assert(sizeof(Progress) <= sizeof(Transfer::link_state));
 
@@ -64,12 +64,12 @@ uint32_t fill_entries(ibv_send_wr& request, int most_entries, Cursor& local, uin
     return size;
 }
 
-void copy_staged(const Transfer& transfer, std::byte* staging) {
+void copy_bounced(const Transfer& transfer, std::byte* bounce_buffer) {
     for (const Fragment& fragment : std::span(transfer.local, transfer.local_count)) {
         auto* memory = reinterpret_cast<std::byte*>(fragment.address);
-        std::memcpy(is_write(transfer) ? staging : memory, is_write(transfer) ? memory : staging,
+        std::memcpy(is_write(transfer) ? bounce_buffer : memory, is_write(transfer) ? memory : bounce_buffer,
                     fragment.length);
-        staging += fragment.length;
+        bounce_buffer += fragment.length;
     }
 }
 
@@ -116,12 +116,12 @@ TransferQueue::Outcome TransferQueue::add_next() {
     Transfer& transfer = waiting_.front();
     const Progress& progress = progress_of(transfer);
     const Fragment* local = transfer.local;
-    Fragment staged;
-    if (transfer.staged && !is_inline(transfer)) {
+    Fragment bounced;
+    if (transfer.bounced && !is_inline(transfer)) {
         if (!stage(transfer)) return Outcome::no_buffer;
-        staged = {reinterpret_cast<uintptr_t>(progress.staging->data), progress.size,
-                  progress.staging->keys.local};
-        local = &staged;
+        bounced = {reinterpret_cast<uintptr_t>(progress.bounce_buffer->data), progress.size,
+                   progress.bounce_buffer->keys.local};
+        local = &bounced;
     }
     if (!add_requests(transfer, local)) {
         sends_.signal_doorbell();
@@ -132,11 +132,11 @@ TransferQueue::Outcome TransferQueue::add_next() {
 }
 
 bool TransferQueue::stage(Transfer& transfer) {
-    PoolBuffer*& staging = progress_of(transfer).staging;
-    if (staging) return true;
-    staging = path_.buffers.take();
-    if (staging && is_write(transfer)) copy_staged(transfer, staging->data);
-    return staging;
+    PoolBuffer*& bounce_buffer = progress_of(transfer).bounce_buffer;
+    if (bounce_buffer) return true;
+    bounce_buffer = path_.buffers.take();
+    if (bounce_buffer && is_write(transfer)) copy_bounced(transfer, bounce_buffer->data);
+    return bounce_buffer;
 }
 
 // One work request has one remote range and key, and any local ones.
@@ -180,7 +180,8 @@ Transfer* TransferQueue::take_finished() {
         Transfer& transfer = in_flight_.front();
         const Progress& progress = progress_of(transfer);
         if (progress.sequence <= (progress.needs_read ? sends_.answered() : sends_.retired())) {
-            if (progress.staging && !is_write(transfer)) copy_staged(transfer, progress.staging->data);
+            if (progress.bounce_buffer && !is_write(transfer))
+                copy_bounced(transfer, progress.bounce_buffer->data);
             let_go(transfer);
             return &transfer;
         }
@@ -218,8 +219,8 @@ void TransferQueue::abandon() {
 
 void TransferQueue::let_go(Transfer& transfer) {
     transfer.unlink();
-    if (PoolBuffer* staging = progress_of(transfer).staging) {
-        path_.buffers.give(staging);
+    if (PoolBuffer* bounce_buffer = progress_of(transfer).bounce_buffer) {
+        path_.buffers.give(bounce_buffer);
         path_.replenished = true;
     }
 }

@@ -4,8 +4,8 @@
 #include "link/verbs/connection.h"
 #include "link/verbs/ports.h"
 #include "support/failure.h"
-#include "support/interfaces.h"
 #include "support/log.h"
+#include "support/net/interfaces.h"
 
 namespace ibx::verbs {
 namespace {
@@ -15,15 +15,19 @@ constexpr Duration kLongestWaitToDial = std::chrono::milliseconds(50); // for th
 
 class VerbsLink final : public Link {
 public:
-    VerbsLink(const Port& port, const Settings& settings) : shared_(port, settings) {
+    VerbsLink(std::shared_ptr<Adapter> adapter, const Settings& settings)
+        : shared_(std::move(adapter), settings) {
         wake_set_.add(shared_.completions.fd());
-        wake_set_.add(shared_.wake_bell.fd());
+        wake_set_.add(shared_.wake_event.fd());
         service_set_.add(shared_.channel->fd());
-        service_set_.add(shared_.adapter.event_fd());
-        service_set_.add(shared_.service_bell.fd());
+        service_set_.add(shared_.adapter->event_fd());
+        service_set_.add(shared_.service_event.fd());
+        inbox_.arrival = &shared_.service_event;
+        shared_.adapter->subscribe(inbox_);
     }
 
     ~VerbsLink() override {
+        shared_.adapter->unsubscribe(inbox_);
         for (VerbsConnection& connection : agenda().alive) connection.close();
         free_closed();
     }
@@ -42,7 +46,7 @@ public:
             create(source, own_host ? source.with_port(remote.port()) : remote.with_scope_of(source));
         connection->wait_to_dial(greeting);
         dial_waiting();
-        if (!agenda().undialled.empty() && next_dial_round_ == kNever) shared_.service_bell.ring();
+        if (!agenda().undialled.empty() && next_dial_round_ == kNever) shared_.service_event.signal();
         return ConnectionHandle(connection);
     }
 
@@ -73,15 +77,15 @@ public:
     }
 
     void arm() noexcept override {
-        if (!std::exchange(shared_.armed, true)) shared_.wake_bell.clear();
+        if (!std::exchange(shared_.armed, true)) shared_.wake_event.clear();
         if (!shared_.breakdown && !shared_.completions.arm()) shared_.wake();
     }
 
     int wake_fd() const override { return wake_set_.fd(); }
 
     TimePoint service(TimePoint now) noexcept override {
-        shared_.service_bell.clear();
-        shared_.cache.service();
+        shared_.service_event.clear();
+        shared_.adapter->cache().service();
         handle_adapter_events();
         if (shared_.completions.unreadable()) break_down("its completion queue cannot be read");
         while (const std::optional<CmEvent> event = shared_.channel->next()) {
@@ -93,14 +97,11 @@ public:
         if (now >= next_sweep_) sweep(now);
         // Spent buffers may be in the batch in hand, so the next poll posts them.
         agenda().before_poll = true;
-        if (shared_.shared_receives) shared_.shared_receives->watch_level();
+        if (shared_.srq) shared_.srq->watch_level();
         return std::min(next_sweep_, next_dial_round_);
     }
 
     int service_fd() const override { return service_set_.fd(); }
-
-    bool posts_by_system_call() const override { return shared_.adapter.is_software(); }
-    RegistrationCache* cache() noexcept override { return &shared_.cache; }
 
     void report(Statistics& statistics) const override {
         const SendPath& path = shared_.send_path;
@@ -115,16 +116,15 @@ public:
         statistics.add("verbs_slot_waits", shared_.counts.slot_waits);
         statistics.add("verbs_budget_waits", shared_.counts.budget_waits);
         statistics.add("verbs_buffer_waits", shared_.counts.buffer_waits);
-        statistics.add("verbs_shared_receives",
-                       shared_.shared_receives ? shared_.shared_receives->size() : 0);
+        statistics.add("verbs_shared_receives", shared_.srq ? shared_.srq->size() : 0);
         path.buffers.report(statistics);
         shared_.receive_buffers.report(statistics);
-        shared_.cache.report(statistics);
+        shared_.adapter->cache().report(statistics);
     }
 
 private:
     Agenda& agenda() { return shared_.agenda; }
-    const Port& port() const { return shared_.adapter.port(); }
+    const Port& port() const { return shared_.adapter->port(); }
 
     // The link owns it, and frees it after close().
     VerbsConnection* create(const Address& local, const Address& remote) {
@@ -202,7 +202,7 @@ private:
     [[gnu::noinline]] void do_chores() noexcept {
         agenda().before_poll = shared_.completions.has_backlog();
         if (agenda().doorbell_holder) agenda().doorbell_holder->ring();
-        if (shared_.shared_receives) shared_.shared_receives->repost();
+        if (shared_.srq) shared_.srq->repost();
         while (!agenda().restocking.empty()) agenda().restocking.pop_front().restock();
         while (!agenda().announced.empty()) agenda().announced.pop_front().get_ready();
         free_closed();
@@ -231,20 +231,21 @@ private:
     }
 
     [[gnu::noinline]] void handle_adapter_events() noexcept {
-        while (const std::optional<AdapterEvent> event = shared_.adapter.next_event()) {
+        while (const std::optional<AdapterEvent> event = shared_.adapter->next_event(inbox_)) {
+            const bool of_own_srq = shared_.srq && event->queue == shared_.srq->get();
             switch (event->type) {
                 case IBV_EVENT_SRQ_LIMIT_REACHED:
-                    shared_.shared_receives->grow(shared_.queue_pairs.size() * shared_.window);
+                    if (of_own_srq) shared_.srq->grow(shared_.queue_pairs.size() * shared_.window);
                     break;
                 case IBV_EVENT_PORT_ERR:
                 case IBV_EVENT_PORT_ACTIVE:
                     on_port_change(event->type == IBV_EVENT_PORT_ERR);
                     break;
                 case IBV_EVENT_CQ_ERR:
-                    break_down("its completion queue failed");
+                    if (event->queue == shared_.completions.get()) break_down("its completion queue failed");
                     break;
                 case IBV_EVENT_SRQ_ERR:
-                    break_down("its shared receive queue failed");
+                    if (of_own_srq) break_down("its shared receive queue failed");
                     break;
                 case IBV_EVENT_DEVICE_FATAL:
                     break_down("it failed or was removed");
@@ -270,7 +271,7 @@ private:
         if (shared_.breakdown) return;
         shared_.breakdown = why;
         wake_set_.remove(shared_.completions.fd());
-        service_set_.remove(shared_.adapter.event_fd());
+        service_set_.remove(shared_.adapter->event_fd());
         for (VerbsConnection& connection : agenda().alive) {
             connection.go_down(FI_ENODEV, port().device, " has stopped working because ", why);
         }
@@ -284,10 +285,26 @@ private:
     }
 
     Resources shared_;
+    EventInbox inbox_;
     FdSet wake_set_;
     FdSet service_set_;
     TimePoint next_sweep_{};
     TimePoint next_dial_round_ = kNever;
+};
+
+class VerbsDevice final : public Device {
+public:
+    VerbsDevice(std::shared_ptr<Adapter> adapter, Settings settings)
+        : Device({.kind = LinkKind::verbs, .posts_by_system_call = adapter->is_software()}),
+          adapter_(std::move(adapter)),
+          settings_(std::move(settings)) {}
+
+    std::unique_ptr<Link> open_link() override { return std::make_unique<VerbsLink>(adapter_, settings_); }
+    RegistrationCache* cache() const override { return &adapter_->cache(); }
+
+private:
+    const std::shared_ptr<Adapter> adapter_;
+    const Settings settings_;
 };
 
 class VerbsDriver final : public Driver {
@@ -296,8 +313,8 @@ public:
         return select_ports(find_ports(), settings.devices);
     }
 
-    std::unique_ptr<Link> open(const Port& port, const Settings& settings) const override {
-        return std::make_unique<VerbsLink>(port, settings);
+    std::unique_ptr<Device> open(const Port& port, const Settings& settings) const override {
+        return std::make_unique<VerbsDevice>(std::make_shared<Adapter>(port, settings), settings);
     }
 
     std::unique_ptr<Listener> listen(const Address& address, const Settings& settings) const override {

@@ -1,4 +1,4 @@
-#include "link/verbs/devices.h"
+#include "link/verbs/contexts.h"
 
 #include <fcntl.h>
 #include <rdma/rdma_cma.h>
@@ -8,7 +8,7 @@
 
 #include "link/verbs/fork_guard.h"
 #include "support/failure.h"
-#include "support/fork.h"
+#include "support/threads/fork.h"
 
 namespace ibx::verbs {
 namespace {
@@ -21,7 +21,7 @@ bool is_same_device_file(int left, int right) {
 
 } // namespace
 
-Devices::Devices() {
+AdapterList::AdapterList() {
     ForkGuard::require_clean_fork();
     const ForkGuard guard;
     errno = 0;
@@ -30,12 +30,12 @@ Devices::Devices() {
     if (!list_ && (errno == ENOMEM || errno == EMFILE)) fail_from_errno("listing RDMA adapters");
 }
 
-void Devices::free_list(ibv_device** list) noexcept {
+void AdapterList::free_list(ibv_device** list) noexcept {
     const ForkGuard guard;
     ibv_free_device_list(list);
 }
 
-ibv_device* Devices::named(const std::string& name) const {
+ibv_device* AdapterList::named(const std::string& name) const {
     for (ibv_device* device : all()) {
         if (name == ibv_get_device_name(device)) return device;
     }

@@ -10,9 +10,9 @@
 // a forked child inherits but may not use. All of it throws Failure unless it is noexcept.
 namespace ibx::verbs {
 
-class Devices {
+class AdapterList {
 public:
-    Devices();
+    AdapterList();
 
     std::span<ibv_device* const> all() const { return {list_.get(), size_t(count_)}; }
     ibv_device* named(const std::string& name) const;

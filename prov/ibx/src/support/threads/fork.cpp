@@ -1,4 +1,4 @@
-#include "support/fork.h"
+#include "support/threads/fork.h"
 
 #include <pthread.h>
 #include <unistd.h>

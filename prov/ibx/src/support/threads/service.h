@@ -59,7 +59,7 @@ private:
     void serve(Membership& member, TimePoint now) noexcept;
 
     FdSet watched_;
-    Bell newcomer_;
+    EventFd newcomer_;
     std::mutex mutex_;
     Timers<Membership> timers_;
     bool running_ = false;

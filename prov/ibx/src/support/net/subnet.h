@@ -1,6 +1,6 @@
 #pragma once
 
-#include "support/address.h"
+#include "support/net/address.h"
 #include "support/text.h"
 
 namespace ibx {

@@ -1,4 +1,4 @@
-#include "support/unix_socket.h"
+#include "support/net/unix_socket.h"
 
 #include <cstddef>
 

@@ -8,12 +8,12 @@ namespace ibx::verbs {
 
 // A link's one completion queue. Unsignalled work completes too when it fails, so each unretired work
 // request and each posted receive holds an entry, and the queue cannot overrun.
-class CompletionQueue {
+class Cq {
 public:
     static constexpr int kBatch = 32;
 
-    CompletionQueue(const Adapter& adapter, bool private_receives);
-    ~CompletionQueue();
+    Cq(const Adapter& adapter, bool private_receives);
+    ~Cq();
 
     // The next batch, oldest first. It is valid until the next call of any function here that polls.
     std::span<const ibv_wc> take() noexcept { return has_backlog() ? take_from_backlog() : polled(poll()); }

@@ -1,4 +1,4 @@
-#include "support/biased_lock.h"
+#include "support/threads/biased_lock.h"
 
 #include <linux/membarrier.h>
 #include <pthread.h>
@@ -34,13 +34,13 @@ void BiasedLock::give_up_mutex() noexcept {
     mutex_.unlock();
 }
 
-BiasedLock::Visitor::Visitor(BiasedLock& lock) : lock_(lock) {
+BiasedLock::AnyThread::AnyThread(BiasedLock& lock) : lock_(lock) {
     lock.fork_mark_.refuse_if_inherited();
     lock.mutex_.lock();
     wait_for_owner(std::chrono::steady_clock::time_point::max());
 }
 
-BiasedLock::Visitor::Visitor(BiasedLock& lock, std::chrono::milliseconds patience) : lock_(lock) {
+BiasedLock::AnyThread::AnyThread(BiasedLock& lock, std::chrono::milliseconds patience) : lock_(lock) {
     const auto deadline = std::chrono::steady_clock::now() + patience;
     held_ = lock.mutex_.try_lock_until(lock_deadline(patience));
     if (!held_ || wait_for_owner(deadline)) return;
@@ -48,11 +48,11 @@ BiasedLock::Visitor::Visitor(BiasedLock& lock, std::chrono::milliseconds patienc
     held_ = false;
 }
 
-BiasedLock::Visitor::~Visitor() {
+BiasedLock::AnyThread::~AnyThread() {
     if (held_) leave();
 }
 
-bool BiasedLock::Visitor::wait_for_owner(std::chrono::steady_clock::time_point deadline) {
+bool BiasedLock::AnyThread::wait_for_owner(std::chrono::steady_clock::time_point deadline) {
     if (!lock_.biased_) return true;
     lock_.mutex_needed_.store(true);
     membarrier(MEMBARRIER_CMD_PRIVATE_EXPEDITED);
@@ -67,7 +67,7 @@ bool BiasedLock::Visitor::wait_for_owner(std::chrono::steady_clock::time_point d
     return true;
 }
 
-void BiasedLock::Visitor::leave() {
+void BiasedLock::AnyThread::leave() {
     if (lock_.biased_) lock_.mutex_needed_.store(false, std::memory_order_release);
     lock_.mutex_.unlock();
 }

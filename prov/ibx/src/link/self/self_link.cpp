@@ -1,4 +1,4 @@
-#include "link/self_link.h"
+#include "link/self/self_link.h"
 
 #include <array>
 #include <cstring>
@@ -31,16 +31,16 @@ void copy_fragments(const Fragment* to, const Fragment* from, size_t from_count)
 class Alarm {
 public:
     void arm() {
-        if (!armed_) bell_.clear();
+        if (!armed_) event_.clear();
         armed_ = true;
     }
     void raise() {
-        if (std::exchange(armed_, false)) bell_.ring();
+        if (std::exchange(armed_, false)) event_.signal();
     }
-    int fd() const { return bell_.fd(); }
+    int fd() const { return event_.fd(); }
 
 private:
-    Bell bell_;
+    EventFd event_;
     bool armed_ = false;
 };
 
@@ -65,6 +65,7 @@ public:
                   .confirmation = Confirmation::at_commit,
                   .has_descriptors = true,
                   .can_read = true,
+                  .copies_when_polled = true,
                   .max_frame = kFrameSize,
                   .stream_frame = kFrameSize,
                   .eager_limit = 2 * kFrameSize};
@@ -188,6 +189,9 @@ private:
 
 } // namespace
 
-std::unique_ptr<Link> open_self_link() { return std::make_unique<SelfLink>(); }
+std::unique_ptr<Device> open_self_device() {
+    return std::make_unique<PlainDevice>(DeviceTraits{.kind = LinkKind::self, .is_local = true},
+                                         [] { return std::make_unique<SelfLink>(); });
+}
 
 } // namespace ibx

@@ -1,4 +1,4 @@
-#include "support/address.h"
+#include "support/net/address.h"
 
 #include <arpa/inet.h>
 

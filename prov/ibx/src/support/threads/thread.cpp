@@ -1,4 +1,4 @@
-#include "support/thread.h"
+#include "support/threads/thread.h"
 
 #include <pthread.h>
 
@@ -7,7 +7,7 @@
 #include <thread>
 
 #include "support/failure.h"
-#include "support/fork.h"
+#include "support/threads/fork.h"
 
 namespace ibx {
 namespace {

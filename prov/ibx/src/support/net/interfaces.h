@@ -3,7 +3,7 @@
 #include <string>
 #include <vector>
 
-#include "support/address.h"
+#include "support/net/address.h"
 
 // The IP addresses of this network namespace.
 namespace ibx {

@@ -1,8 +1,8 @@
-#include "support/service.h"
+#include "support/threads/service.h"
 
 #include <algorithm>
 
-#include "support/fork.h"
+#include "support/threads/fork.h"
 
 namespace ibx {
 namespace {
@@ -32,7 +32,7 @@ void Service::add(Membership& member) {
         member.timer_.reset();
         throw;
     }
-    newcomer_.ring();
+    newcomer_.signal();
 }
 
 void Service::remove(Membership& member) noexcept {

@@ -1,9 +1,9 @@
-#include "link/verbs/completion_queue.h"
+#include "link/verbs/cq.h"
 
 #include <algorithm>
 
 #include "support/failure.h"
-#include "support/fork.h"
+#include "support/threads/fork.h"
 
 namespace ibx::verbs {
 namespace {
@@ -17,7 +17,7 @@ constexpr unsigned kCapacityForPrivateReceives = 32767;
 
 } // namespace
 
-CompletionQueue::CompletionQueue(const Adapter& adapter, bool private_receives)
+Cq::Cq(const Adapter& adapter, bool private_receives)
     : channel_(share<ibv_destroy_comp_channel>(
           checked(ibv_create_comp_channel(adapter.context()), "creating a completion channel"),
           adapter.shared_domain())),
@@ -31,22 +31,22 @@ CompletionQueue::CompletionQueue(const Adapter& adapter, bool private_receives)
     adopt_descriptor(fd());
 }
 
-CompletionQueue::~CompletionQueue() { close_in_children(fd(), false); }
+Cq::~Cq() { close_in_children(fd(), false); }
 
-std::span<const ibv_wc> CompletionQueue::take_from_backlog() noexcept {
+std::span<const ibv_wc> Cq::take_from_backlog() noexcept {
     const std::span batch(backlog_begin_, std::min<size_t>(kBatch, backlog_end_ - backlog_begin_));
     backlog_begin_ += batch.size();
     return batch;
 }
 
-void CompletionQueue::move_backlog_to(ibv_wc* start) noexcept {
+void Cq::move_backlog_to(ibv_wc* start) noexcept {
     const size_t count = backlog_end_ - backlog_begin_;
     if (count > 0) std::memmove(start, backlog_begin_, count * sizeof *start);
     backlog_begin_ = start;
     backlog_end_ = start + count;
 }
 
-bool CompletionQueue::fetch_all() noexcept {
+bool Cq::fetch_all() noexcept {
     ibv_wc* const end = entries_.get() + capacity_;
     for (;;) {
         if (!has_backlog() || backlog_end_ == end) move_backlog_to(entries_.get());
@@ -58,14 +58,14 @@ bool CompletionQueue::fetch_all() noexcept {
     }
 }
 
-bool CompletionQueue::arm() noexcept {
+bool Cq::arm() noexcept {
     ibv_cq* queue = nullptr;
     void* context = nullptr;
     while (ibv_get_cq_event(channel_.get(), &queue, &context) == 0) ibv_ack_cq_events(queue, 1);
     return ibv_req_notify_cq(get(), 0) == 0;
 }
 
-void CompletionQueue::hold_for_receives(unsigned count) {
+void Cq::hold_for_receives(unsigned count) {
     if (count > receive_room()) {
         const unsigned needed = capacity_ + count - receive_room();
         const unsigned wanted = std::min(most_, std::max(needed, 2 * capacity_ + 1));

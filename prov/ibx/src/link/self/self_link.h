@@ -1,10 +1,10 @@
 #pragma once
 
-#include "link/link.h"
+#include "link/device.h"
 
 namespace ibx {
 
 // Carries an endpoint's traffic to itself. Each connection is its own far end.
-std::unique_ptr<Link> open_self_link();
+std::unique_ptr<Device> open_self_device();
 
 } // namespace ibx

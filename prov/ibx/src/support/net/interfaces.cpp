@@ -1,4 +1,4 @@
-#include "support/interfaces.h"
+#include "support/net/interfaces.h"
 
 #include <ifaddrs.h>
 #include <sys/stat.h>

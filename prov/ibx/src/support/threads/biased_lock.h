@@ -4,7 +4,7 @@
 #include <chrono>
 #include <mutex>
 
-#include "support/fork.h"
+#include "support/threads/fork.h"
 
 namespace ibx {
 
@@ -51,13 +51,13 @@ public:
     };
 
     // For any thread at any time. Throws Failure in a forked child.
-    class Visitor {
+    class AnyThread {
     public:
-        explicit Visitor(BiasedLock& lock);
+        explicit AnyThread(BiasedLock& lock);
         // For a thread that has others to serve. It is false if the lock did not come free in time.
-        Visitor(BiasedLock& lock, std::chrono::milliseconds patience);
-        Visitor(const Visitor&) = delete;
-        ~Visitor();
+        AnyThread(BiasedLock& lock, std::chrono::milliseconds patience);
+        AnyThread(const AnyThread&) = delete;
+        ~AnyThread();
 
         explicit operator bool() const { return held_; }
 

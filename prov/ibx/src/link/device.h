@@ -1,0 +1,87 @@
+#pragma once
+
+#include <functional>
+
+#include "link/link.h"
+#include "support/settings.h"
+
+// What a domain shares between its workers, and how a kind of link is found. A new kind of link implements
+// Driver, Device and the classes of link.h, and is named in drivers.cpp.
+namespace ibx {
+
+class RegistrationCache;
+
+// One adapter port as discovery sees it. Each is offered as a libfabric domain.
+struct Port {
+    std::string device; // "mlx5_0"
+    unsigned number = 1;
+    std::string transport;          // "InfiniBand", "RoCE" or "iWARP"
+    std::string interface;          // its network device, if it has an address
+    std::vector<Address> addresses; // with port 0
+    unsigned prefix_length = 0;     // of the first address's subnet
+    bool up = false;
+    size_t mtu = 0;
+    uint64_t bits_per_second = 0;
+    uint32_t vendor_id = 0;
+    uint32_t device_id = 0;
+    std::string firmware;
+};
+
+// What a device declares, so that the layers above need never ask which kind it is.
+struct DeviceTraits {
+    LinkKind kind; // for statistics and the state dump
+    // Its peers are on this host. The kernel admits only the same user, so no token is needed, and it ends a
+    // connection when the peer dies, so an open request proves that the peer lives.
+    bool is_local = false;
+    bool posts_by_system_call = false; // inside the adapter's library, where pthread_cancel can strike
+};
+
+// What all links to one port share: a protection domain, its registration cache and its events. Any thread
+// may use it, as each of those has a lock of its own.
+class Device {
+public:
+    explicit Device(DeviceTraits declared) : traits(declared) {}
+    virtual ~Device() = default;
+
+    // A link for one worker. It keeps alive what it needs of the device. Throws Failure.
+    virtual std::unique_ptr<Link> open_link() = 0;
+
+    // Null if transfers need no registration. The keys that it gives mean nothing outside this device.
+    virtual RegistrationCache* cache() const { return nullptr; }
+
+    const DeviceTraits traits;
+};
+
+// A device whose links share nothing.
+class PlainDevice final : public Device {
+public:
+    using Opener = std::function<std::unique_ptr<Link>()>;
+
+    PlainDevice(DeviceTraits declared, Opener opener) : Device(declared), opener_(std::move(opener)) {}
+    std::unique_ptr<Link> open_link() override { return opener_(); }
+
+private:
+    Opener opener_;
+};
+
+// The way into one kind of link. All of it throws Failure.
+class Driver {
+public:
+    // Every port, also one that is down or has no address. The shm driver has exactly one.
+    virtual std::vector<Port> ports(const Settings& settings) const = 0;
+
+    // `port` is the domain's, which for the shm link may be an adapter's.
+    virtual std::unique_ptr<Device> open(const Port& port, const Settings& settings) const = 0;
+
+    // The address may be the wildcard, and port 0 picks a free one. FI_EADDRINUSE if it is taken.
+    virtual std::unique_ptr<Listener> listen(const Address& address, const Settings& settings) const = 0;
+
+protected:
+    ~Driver() = default;
+};
+
+const Driver& shm_driver();
+const Driver& verbs_driver();
+const Driver& proxy_driver();
+
+} // namespace ibx
