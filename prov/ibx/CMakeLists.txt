@@ -5,7 +5,7 @@ target_link_libraries(ibx_public_header INTERFACE PkgConfig::FABRIC)
 add_subdirectory(src)
 
 # All of the provider but its clock (ibx_runtime) and the verbs libraries.
-set(IBX_LAYERS ibx_ofi ibx_protocol ibx_link ibx_proxy ibx_shm ibx_verbs ibx_memory ibx_support)
+set(IBX_LAYERS ibx_ofi ibx_core ibx_link ibx_proxy ibx_shm ibx_verbs ibx_memory ibx_support)
 
 # The service thread and the fork handlers outlive libfabric's dlclose, hence nodelete.
 function(ibx_provider name folder exports)

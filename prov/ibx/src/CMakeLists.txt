@@ -10,5 +10,9 @@ endfunction()
 add_subdirectory(support)
 add_subdirectory(memory)
 add_subdirectory(link)
-add_subdirectory(protocol)
+
+# The folders between link/ and ofi/ are one unit, as a small message passes through all of them.
+file(GLOB core CONFIGURE_DEPENDS wire/*.cpp completion/*.cpp session/*.cpp match/*.cpp protocol/*.cpp worker/*.cpp)
+ibx_layer(ibx_core ${core} memory/regions.cpp)
+
 add_subdirectory(ofi)

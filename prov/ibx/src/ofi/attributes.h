@@ -1,7 +1,7 @@
 #pragma once
 
-#include "protocol/endpoint.h"
-#include "protocol/regions.h"
+#include "memory/regions.h"
+#include "worker/endpoint.h"
 
 // What ibx offers, narrowed by the application's hints.
 namespace ibx::ofi {

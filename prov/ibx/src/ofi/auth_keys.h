@@ -2,7 +2,7 @@
 
 #include <rdma/fabric.h>
 
-#include "protocol/auth_key.h"
+#include "support/auth_key.h"
 #include "support/settings.h"
 
 // The authorization keys that the application gives. Before libfabric 1.5 its structs lack those fields,

@@ -6,7 +6,7 @@
 #include "ofi/addresses.h"
 #include "ofi/av_set.h"
 #include "ofi/later_fields.h"
-#include "protocol/directory.h"
+#include "session/peer_table.h"
 
 namespace ibx::ofi {
 namespace {

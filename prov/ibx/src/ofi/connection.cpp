@@ -5,9 +5,9 @@
 #include "ofi/endpoint.h"
 #include "ofi/ports.h"
 #include "ofi/requests.h"
-#include "protocol/connections.h"
-#include "protocol/loss.h"
 #include "protocol/receive.h"
+#include "session/dialling.h"
+#include "session/loss.h"
 
 namespace ibx::ofi {
 namespace {

@@ -13,7 +13,7 @@
 #include "ofi/poll_set.h"
 #include "ofi/ports.h"
 #include "ofi/shared_context.h"
-#include "protocol/state_socket.h"
+#include "worker/state_socket.h"
 
 namespace ibx::ofi {
 namespace {

@@ -3,8 +3,8 @@
 #include <rdma/fi_domain.h>
 
 #include "ofi/eq.h"
-#include "protocol/background.h"
-#include "protocol/open_engines.h"
+#include "worker/background.h"
+#include "worker/open_workers.h"
 
 namespace ibx::ofi {
 

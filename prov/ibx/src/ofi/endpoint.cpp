@@ -9,9 +9,9 @@
 #include "ofi/passive_endpoint.h"
 #include "ofi/ports.h"
 #include "ofi/requests.h"
-#include "protocol/inspect.h"
 #include "protocol/receive.h"
 #include "protocol/send.h"
+#include "worker/inspect.h"
 
 namespace ibx::ofi {
 namespace {

@@ -12,7 +12,7 @@
 #include "ofi/cq.h"
 #include "ofi/requests.h"
 #include "ofi/shared_context.h"
-#include "protocol/directory.h"
+#include "session/peer_table.h"
 
 namespace ibx::ofi {
 

@@ -1,10 +1,10 @@
 #pragma once
 
+#include "completion/event_queue.h"
 #include "ofi/error_data.h"
 #include "ofi/fabric.h"
 #include "ofi/wait_set.h"
 #include "ofi/waiting.h"
-#include "protocol/event_queue.h"
 
 namespace ibx::ofi {
 

@@ -5,7 +5,7 @@
 #include <cstdio>
 
 #include "ofi/endpoint.h"
-#include "protocol/inspect.h"
+#include "worker/inspect.h"
 
 namespace ibx::ofi {
 namespace {

@@ -9,8 +9,8 @@
 #include "ofi/info.h"
 #include "ofi/ports.h"
 #include "ofi/requests.h"
-#include "protocol/hello.h"
 #include "support/threads/service.h"
+#include "wire/hello.h"
 
 namespace ibx::ofi {
 namespace {

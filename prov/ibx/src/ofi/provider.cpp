@@ -3,8 +3,8 @@
 
 #include "ofi/fabric.h"
 #include "ofi/info.h"
-#include "protocol/closing.h"
 #include "support/settings.h"
+#include "worker/closing.h"
 
 namespace {
 

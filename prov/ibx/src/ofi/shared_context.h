@@ -2,8 +2,8 @@
 
 #include <rdma/fi_endpoint.h>
 
+#include "match/shared_receives.h"
 #include "ofi/domain.h"
-#include "protocol/shared_receives.h"
 
 namespace ibx::ofi {
 

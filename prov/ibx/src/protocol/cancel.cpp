@@ -1,10 +1,10 @@
 #include "protocol/cancel.h"
 
+#include "match/matcher.h"
 #include "protocol/collective.h"
-#include "protocol/loss.h"
-#include "protocol/outbox.h"
 #include "protocol/receive.h"
-#include "protocol/unexpected.h"
+#include "session/loss.h"
+#include "session/outbox.h"
 
 namespace ibx {
 namespace {

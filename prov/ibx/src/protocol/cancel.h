@@ -1,6 +1,6 @@
 #pragma once
 
-#include "protocol/engine.h"
+#include "worker/worker.h"
 
 // fi_cancel. A posted receive and a request that has not begun end at once. A send that waits for its
 // receive is withdrawn, and ends when the peer says whether a receive came first.

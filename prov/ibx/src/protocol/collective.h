@@ -1,6 +1,6 @@
 #pragma once
 
-#include "protocol/engine.h"
+#include "worker/worker.h"
 
 // Collectives in one round: each member sends straight to all who need its data. That is simple and
 // right, not fast. The messages are untagged ones with a tag, which no receive of the application takes.

@@ -1,9 +1,9 @@
 #include "protocol/receive.h"
 
-#include "protocol/bulk.h"
+#include "match/matcher.h"
+#include "match/shared_receives.h"
 #include "protocol/collective.h"
-#include "protocol/shared_receives.h"
-#include "protocol/unexpected.h"
+#include "protocol/rendezvous.h"
 #include "support/failure.h"
 
 namespace ibx {

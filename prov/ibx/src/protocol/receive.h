@@ -1,6 +1,6 @@
 #pragma once
 
-#include "protocol/outbox.h"
+#include "session/outbox.h"
 
 // Posting receives, and matching arriving messages against them.
 namespace ibx {

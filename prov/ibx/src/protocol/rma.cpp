@@ -2,8 +2,8 @@
 
 #include <algorithm>
 
-#include "protocol/bulk.h"
-#include "protocol/loss.h"
+#include "protocol/rendezvous.h"
+#include "session/loss.h"
 
 namespace ibx {
 namespace {

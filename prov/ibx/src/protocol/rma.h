@@ -1,6 +1,6 @@
 #pragma once
 
-#include "protocol/outbox.h"
+#include "session/outbox.h"
 
 // Reads and writes. With a provider key on an adapter they are one-sided. Otherwise the target checks
 // the key in software, and the data goes in a frame or by rendezvous.

@@ -1,7 +1,7 @@
 #include "protocol/send.h"
 
-#include "protocol/bulk.h"
 #include "protocol/cancel.h"
+#include "protocol/rendezvous.h"
 
 namespace ibx {
 namespace {

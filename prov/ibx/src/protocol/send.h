@@ -1,6 +1,6 @@
 #pragma once
 
-#include "protocol/outbox.h"
+#include "session/outbox.h"
 
 // Sending messages.
 namespace ibx {

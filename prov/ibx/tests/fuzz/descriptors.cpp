@@ -1,7 +1,7 @@
 // The tagged RDMA descriptor, and the targets of RMA.
 
 #include "input.h"
-#include "protocol/frame.h"
+#include "wire/frame.h"
 
 using namespace ibx;
 

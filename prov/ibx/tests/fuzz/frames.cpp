@@ -7,12 +7,12 @@
 
 #include "protocol/atomics.h"
 #include "protocol/cancel.h"
-#include "protocol/connections.h"
-#include "protocol/directory.h"
-#include "protocol/loss.h"
 #include "protocol/receive.h"
 #include "protocol/send.h"
 #include "scripted_link.h"
+#include "session/dialling.h"
+#include "session/loss.h"
+#include "session/peer_table.h"
 
 namespace ibx {
 namespace {

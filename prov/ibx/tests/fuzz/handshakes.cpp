@@ -5,7 +5,7 @@
 #include "link/shm/layout.h"
 #include "link/shm/sealed_memory.h"
 #include "link/verbs/wire.h"
-#include "protocol/hello.h"
+#include "wire/hello.h"
 
 using namespace ibx;
 

@@ -2,7 +2,7 @@
 
 #include "input.h"
 #include "link/device.h"
-#include "protocol/hello.h"
+#include "wire/hello.h"
 
 namespace ibx::fuzz {
 

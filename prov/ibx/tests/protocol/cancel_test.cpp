@@ -2,8 +2,8 @@
 
 #include "protocol/cancel.h"
 
-#include "protocol/connections.h"
 #include "rig.h"
+#include "session/dialling.h"
 
 namespace ibx {
 namespace {

@@ -1,7 +1,7 @@
 // One peer under two addresses, and a peer that seems to have died.
 
-#include "protocol/connections.h"
 #include "rig.h"
+#include "session/dialling.h"
 
 namespace ibx {
 namespace {

@@ -3,8 +3,8 @@
 #include <gtest/gtest.h>
 
 #include "fuzz/scripted_link.h"
-#include "protocol/directory.h"
 #include "protocol/send.h"
+#include "session/peer_table.h"
 
 namespace ibx {
 

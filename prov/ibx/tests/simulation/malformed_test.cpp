@@ -1,8 +1,8 @@
 // A malformed frame closes the connection that it came on, alone, with one log line.
 #include <cstring>
 
-#include "protocol/wire.h"
 #include "simulation/stage.h"
+#include "wire/format.h"
 
 namespace ibx::simulation {
 namespace {

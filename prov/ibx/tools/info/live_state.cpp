@@ -6,10 +6,10 @@
 #include <fstream>
 #include <sstream>
 
-#include "protocol/state_socket.h"
 #include "support/failure.h"
 #include "support/handles.h"
 #include "support/net/unix_socket.h"
+#include "worker/state_socket.h"
 
 namespace ibx::info {
 namespace {

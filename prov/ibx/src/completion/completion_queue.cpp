@@ -1,0 +1,145 @@
+#include "completion/completion_queue.h"
+
+#include <rdma/fi_errno.h>
+
+namespace ibx {
+namespace {
+
+constexpr size_t kMostSlotsKept = 16384;
+
+} // namespace
+
+bool CompletionQueue::resize(size_t count) noexcept try {
+    auto other = std::make_unique<Slot[]>(count);
+    for (size_t position = head_; position != head_ + size_; ++position)
+        other[position & (count - 1)] = slot(position);
+    ring_ = std::move(other);
+    mask_ = count - 1;
+    return true;
+} catch (const std::bad_alloc&) {
+    return false;
+}
+
+bool CompletionQueue::trim() noexcept {
+    return slots() > kMostSlotsKept && size_ < kRoomKept && resize(kFirstSize);
+}
+
+void CompletionQueue::set_short(bool is_short) noexcept {
+    if (std::exchange(is_short_, is_short) != is_short) short_queues_ += is_short ? 1 : -1;
+}
+
+[[gnu::noinline]] bool CompletionQueue::make_room() noexcept {
+    set_short(size_ + kRoomKept > slots() && !resize(2 * slots()));
+    return !is_short_;
+}
+
+inline CompletionQueue::Slot* CompletionQueue::next_slot() noexcept {
+    if (wakeup) wakeup->signal();
+    if (size_ > mask_) [[unlikely]] {
+        ++lost_;
+        return nullptr;
+    }
+    if (++size_ + kRoomKept > mask_) [[unlikely]]
+        make_room();
+    return &slot(head_ + size_ - 1);
+}
+
+inline void CompletionQueue::write(std::byte*& array, const Entry& entry) const {
+    std::byte* out = std::exchange(array, array + entry_size_);
+    // With a constant size, the usual format needs no call.
+    if (entry_size_ == sizeof entry) {
+        std::memcpy(out, &entry, sizeof entry);
+    } else {
+        std::memcpy(out, &entry, entry_size_);
+    }
+}
+
+void CompletionQueue::push_from(const Entry& entry, fi_addr_t source,
+                                const std::shared_ptr<const Stranger>* stranger) noexcept {
+    if (direct_count_ < direct_room_) {
+        std::byte* place = static_cast<std::byte*>(direct_array_) + entry_size_ * direct_count_++;
+        return write(place, entry);
+    }
+    Slot* place = next_slot();
+    if (!place) return;
+    *place = {entry, {source}, 0, Slot::More::nothing};
+    if (!stranger) return;
+    try {
+        strangers_.push_back(*stranger);
+        place->more = Slot::More::stranger;
+    } catch (const std::bad_alloc&) {
+        // Its source stays unknown.
+    }
+}
+
+void CompletionQueue::push_error(const Entry& entry, int code, size_t dropped,
+                                 std::string_view reason) noexcept {
+    direct_room_ = 0; // later entries must not pass this one
+    Slot* place = next_slot();
+    if (!place) return;
+    *place = {entry, {.dropped = dropped}, code, Slot::More::nothing};
+    ++errors_;
+    try {
+        reasons_.emplace_back(reason);
+        place->more = Slot::More::reason;
+    } catch (const std::bad_alloc&) {
+        // The error code still tells.
+    }
+}
+
+// False if that has made the entry an error.
+[[gnu::noinline]] bool CompletionQueue::identify_stranger(Slot& first) {
+    const Stranger& stranger = *strangers_.front();
+    fi_addr_t index = FI_ADDR_NOTAVAIL;
+    if (const std::shared_ptr<const AddressTable> table = stranger.table.lock()) {
+        for (const Address& name : stranger.names) index = std::min(index, table->find(name));
+        first.source = table->source_id(index);
+    }
+    if (index != FI_ADDR_NOTAVAIL || !stranger.is_error) {
+        strangers_.pop_front();
+        return true;
+    }
+    first.error = FI_EADDRNOTAVAIL;
+    first.dropped = 0;
+    ++errors_;
+    return false;
+}
+
+size_t CompletionQueue::take(std::byte*& array, size_t count, fi_addr_t* sources) {
+    size_t taken = 0;
+    for (; taken < count && size_ > 0; ++taken, ++head_, --size_) {
+        Slot& first = slot(head_);
+        if (first.error || (first.more == Slot::More::stranger && !identify_stranger(first))) break;
+        write(array, first.entry);
+        if (sources) sources[taken] = first.source;
+    }
+    return taken;
+}
+
+CompletionQueue::Error CompletionQueue::take_error() {
+    if (errors_ == 0) {
+        Error lost{.code = FI_EOVERRUN,
+                   .reason = "the process ran out of memory for the entries of operations that ended"};
+        lost_ = 0;
+        return lost;
+    }
+    size_t position = head_;
+    while (slot(position).error == 0) ++position;
+    const Slot& failed = slot(position);
+    Error error{failed.entry, failed.error, failed.dropped};
+    if (failed.more == Slot::More::reason) {
+        error.reason = std::move(reasons_.front());
+        reasons_.pop_front();
+    } else if (failed.more == Slot::More::stranger) {
+        error.source = strangers_.front()->names.front();
+        strangers_.pop_front();
+    }
+    // Successes that are still ahead of it close up over its place.
+    for (; position != head_; --position) slot(position) = slot(position - 1);
+    ++head_;
+    --size_;
+    --errors_;
+    return error;
+}
+
+} // namespace ibx

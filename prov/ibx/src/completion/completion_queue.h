@@ -1,0 +1,135 @@
+#pragma once
+
+#include <rdma/fi_eq.h>
+
+#include <atomic>
+#include <cstring>
+#include <deque>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "completion/address_table.h"
+#include "completion/wakeup.h"
+
+namespace ibx {
+
+// A sender that is not in the address vector, or has no user ID there yet. It is looked up when its
+// completion is read, since the application may have inserted it by then.
+struct Stranger {
+    std::weak_ptr<const AddressTable> table;
+    std::vector<Address> names; // its own comes first
+    bool is_error;              // FI_SOURCE_ERR
+};
+
+// Holds completions in order, and grows rather than lose one. While the application is reading, they
+// go straight into its array.
+class CompletionQueue {
+public:
+    using Entry = fi_cq_tagged_entry; // every other format is a prefix of this one
+
+    struct Error {
+        Entry entry;
+        int code;
+        size_t dropped; // bytes that a truncation cut off
+        std::string reason;
+        std::optional<Address> source; // with FI_EADDRNOTAVAIL
+    };
+
+    explicit CompletionQueue(size_t entry_size) : entry_size_(entry_size) {}
+
+    CompletionQueue(const CompletionQueue&) = delete;
+    ~CompletionQueue() { set_short(false); }
+
+    // A queue grows ahead of need, so as to keep room for this many entries. Whoever can still turn back asks
+    // before it ends operations. The first question costs one load, and is nearly always the last.
+    static constexpr size_t kRoomKept = 64;
+    static bool all_have_room() { return short_queues_.load(std::memory_order_relaxed) == 0; }
+    bool make_room() noexcept;
+    // Now and then. Gives back a ring that a burst has made large, and says whether there was one.
+    bool trim() noexcept;
+
+    bool takes_directly() const { return direct_count_ < direct_room_ && entry_size_ == sizeof(Entry); }
+    [[gnu::always_inline]] void push_directly(const Entry& entry) {
+        static_cast<Entry*>(direct_array_)[direct_count_++] = entry;
+    }
+
+    [[gnu::always_inline]] void push(const Entry& entry) noexcept {
+        if (takes_directly()) [[likely]] {
+            push_directly(entry);
+        } else {
+            // A copy, so that the other branch can keep the entry in registers.
+            push_from({entry.op_context, entry.flags, entry.len, entry.buf, entry.data, entry.tag},
+                      FI_ADDR_NOTAVAIL);
+        }
+    }
+    void push_from(const Entry& entry, fi_addr_t source,
+                   const std::shared_ptr<const Stranger>* stranger = nullptr) noexcept;
+    void push_error(const Entry& entry, int code, size_t dropped, std::string_view reason) noexcept;
+
+    bool empty() const { return (size_ | lost_) == 0; }
+    bool has_entries() const { return size_ > 0; }
+    size_t size() const { return size_; }
+    bool error_is_next() const { return has_entries() ? slot(head_).error != 0 : lost_ > 0; }
+    bool has_error() const { return (lost_ | errors_) != 0; }
+
+    // For an empty queue: what `progress` completes goes straight into the array, up to `count` entries
+    // or the first error. Returns how many.
+    [[gnu::always_inline]] size_t collect(void* array, size_t count, auto progress) {
+        direct_array_ = array;
+        direct_room_ = count;
+        progress();
+        direct_room_ = 0;
+        if (direct_count_ == 0) return 0; // an empty poll saves the store
+        return std::exchange(direct_count_, 0);
+    }
+
+    // Hands out up to `count` entries, stopping at an error. Returns how many, and moves `array` on.
+    size_t take(std::byte*& array, size_t count, fi_addr_t* sources);
+    Error take_error(); // the oldest, when has_error()
+
+    std::optional<Wakeup> wakeup;
+
+private:
+    static constexpr size_t kFirstSize = 2 * kRoomKept;
+    static inline std::atomic<size_t> short_queues_ = 0; // in this process, for want of memory
+
+    // Only a slot must never be missing. What stands in the two deques may be, for want of memory.
+    struct Slot {
+        static void* operator new[](size_t size) { return ::operator new[](size); }
+        static void operator delete[](void* block, size_t size) { free_array(block, size); }
+
+        Entry entry;
+        union {
+            fi_addr_t source;
+            size_t dropped; // of an error
+        };
+        int error;
+        enum class More : uint8_t { nothing, reason, stranger } more;
+    };
+
+    void write(std::byte*& array, const Entry& entry) const;
+    const Slot& slot(size_t position) const { return ring_[position & mask_]; }
+    Slot& slot(size_t position) { return ring_[position & mask_]; }
+    size_t slots() const { return mask_ + 1; }
+    Slot* next_slot() noexcept;
+    bool identify_stranger(Slot& first);
+    void set_short(bool is_short) noexcept;
+    bool resize(size_t count) noexcept;
+
+    const size_t entry_size_;
+    size_t direct_room_ = 0;
+    size_t direct_count_ = 0;
+    void* direct_array_ = nullptr;
+    size_t head_ = 0;
+    size_t size_ = 0;
+    size_t lost_ = 0; // entries that found no memory
+    size_t errors_ = 0;
+    bool is_short_ = false;
+    size_t mask_ = kFirstSize - 1;
+    std::unique_ptr<Slot[]> ring_ = std::make_unique<Slot[]>(kFirstSize);
+    std::deque<std::string> reasons_;
+    std::deque<std::shared_ptr<const Stranger>> strangers_;
+};
+
+} // namespace ibx

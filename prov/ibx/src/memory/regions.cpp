@@ -1,0 +1,119 @@
+#include "memory/regions.h"
+
+#include <algorithm>
+
+#include "support/failure.h"
+
+namespace ibx {
+namespace {
+
+constexpr uint64_t kRemoteRights = FI_REMOTE_READ | FI_REMOTE_WRITE;
+
+Access access_if(bool wanted, Access access) { return wanted ? access : Access::none; }
+
+bool covers(uint64_t start, uint64_t size, uint64_t part_start, uint64_t part_size) {
+    return part_start >= start && part_size <= size && part_start - start <= size - part_size;
+}
+
+} // namespace
+
+// A key that peers hand to the adapter allows exactly what the application asked for. Any other
+// registration is named only in descriptors, and gets what rendezvous needs.
+void Regions::pin(Region& region) const {
+    const uint64_t rights = region.rights;
+    const bool exact = mode_.one_sided && (rights & kRemoteRights);
+    const uint64_t as_source = exact ? FI_REMOTE_READ : FI_REMOTE_READ | FI_SEND | FI_WRITE;
+    const uint64_t as_sink = FI_REMOTE_WRITE | FI_RECV | FI_READ;
+    region.registered_access = access_if(rights & as_sink, Access::local_write) |
+                               access_if(rights & as_source, Access::remote_read) |
+                               access_if(rights & (exact ? FI_REMOTE_WRITE : as_sink), Access::remote_write);
+    region.registration = cache_->register_exactly(region.start, region.size, region.registered_access);
+    if (exact && region.registration) {
+        region.key =
+            kHasAdapterKey | (region.key & ~uint64_t{UINT32_MAX}) | region.registration.keys().remote;
+    }
+}
+
+Region& Regions::add(void* start, size_t size, uint64_t rights, uint64_t requested_key,
+                     const AuthKey& auth_key) {
+    const bool keyed = mode_.provider_keys || (rights & kRemoteRights);
+    if (keyed && !mode_.provider_keys) {
+        if (requested_key == FI_KEY_NOTAVAIL)
+            fail(FI_EKEYREJECTED, "FI_KEY_NOTAVAIL cannot be a region's key");
+        if (by_key_.contains(requested_key))
+            fail(FI_ENOKEY, "key ", requested_key, " is in use; choose another");
+    }
+    Region& region = pool_.take();
+    try {
+        if (region.index >= kMostRegions)
+            fail(FI_ENOSPC, "a domain holds at most ", kMostRegions, " regions");
+        region.start = static_cast<std::byte*>(start);
+        region.size = size;
+        region.base = mode_.virtual_addresses ? reinterpret_cast<uintptr_t>(start) : 0;
+        region.rights = rights;
+        region.auth_key = auth_key ? auth_key : mode_.domain_key;
+        region.key = mode_.provider_keys ? uint64_t{region.generation & 0x7ff} << 52 |
+                                               uint64_t{region.index} << 32 | region.generation
+                                         : requested_key;
+        // The adapter would honour its key on every connection of the domain, whatever that had proved.
+        const bool for_all_endpoints = region.auth_key == mode_.domain_key;
+        if (cache_ && mode_.pinned && size > 0 && for_all_endpoints) pin(region);
+        if (keyed) by_key_.emplace(region.key, &region);
+    } catch (...) {
+        remove(region);
+        throw;
+    }
+    return region;
+}
+
+void Regions::remove(Region& region) {
+    if (find(region.key) == &region) by_key_.erase(region.key);
+    region.registration = {};
+    region.write_counters.clear();
+    pool_.give_back(region);
+}
+
+Region* Regions::find(uint64_t key) const {
+    const auto found = by_key_.find(key);
+    return found == by_key_.end() ? nullptr : found->second;
+}
+
+wire::Status Regions::resolve(std::span<const wire::Target> targets, uint64_t rights, const AuthKey& auth_key,
+                              Buffer& memory) const {
+    for (const wire::Target& target : targets) {
+        const Region* region = find(target.key);
+        if (!region || !region->auth_key.admits(auth_key)) return wire::Status::bad_key;
+        if ((region->rights & rights) != rights) return wire::Status::no_right;
+        if (target.length == 0) continue;
+        if (!covers(region->base, region->size, target.address, target.length))
+            return wire::Status::out_of_bounds;
+        const uintptr_t start = reinterpret_cast<uintptr_t>(region->start) + (target.address - region->base);
+        memory.append(reinterpret_cast<void*>(start), target.length, region->descriptor());
+    }
+    return wire::Status::ok;
+}
+
+void Regions::count_write(std::span<const wire::Target> targets) const {
+    for (auto target = targets.begin(); target != targets.end(); ++target) {
+        const auto same_region = [&](const wire::Target& other) { return other.key == target->key; };
+        if (std::any_of(targets.begin(), target, same_region)) continue;
+        if (const Region* region = find(target->key)) {
+            for (Counter* counter : region->write_counters) counter->count(true);
+        }
+    }
+}
+
+std::optional<AdapterKeys> Regions::keys_for(const Buffer::Part& part, Access access) const {
+    const auto word = reinterpret_cast<uint64_t>(part.descriptor);
+    const Region* region = pool_.find(static_cast<uint32_t>(word), word >> 32);
+    if (!region || !region->registration || !allows(region->registered_access, access)) return std::nullopt;
+    // On iWARP a READ's sink needs remote write, which the link adds only where no peer has the key.
+    const Access registered = region->registered_access;
+    if (access == Access::local_write && registered != access && !allows(registered, Access::remote_write))
+        return std::nullopt;
+    const auto address = [](const std::byte* pointer) { return reinterpret_cast<uintptr_t>(pointer); };
+    if (!covers(address(region->start), region->size, address(part.start), part.size)) return std::nullopt;
+    return region->registration.keys();
+}
+
+} // namespace ibx

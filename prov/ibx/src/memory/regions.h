@@ -1,0 +1,70 @@
+#pragma once
+
+#include <unordered_map>
+
+#include "completion/counter.h"
+#include "completion/operation.h"
+#include "support/auth_key.h"
+
+namespace ibx {
+
+struct KeyMode {
+    bool provider_keys = false;
+    bool virtual_addresses = false;
+    bool pinned = false;    // the application keeps a region's pages in place, so they can be registered once
+    bool one_sided = false; // the adapter alone may serve RMA: nothing here counts it or translates it
+    AuthKey domain_key;     // of every region that has none of its own
+};
+
+struct Region : Pooled {
+    std::byte* start;
+    size_t size;
+    uint64_t base;   // the address by which peers name `start`
+    uint64_t rights; // libfabric's access flags
+    uint64_t key;
+    AuthKey auth_key;          // if there is one, only endpoints that have it serve the region
+    Registration registration; // may be missing; then transfers use the cache, or frames
+    Access registered_access;
+    std::vector<Counter*> write_counters;
+
+    void* descriptor() const { return reinterpret_cast<void*>(uint64_t{generation} << 32 | index); }
+};
+
+// A domain's memory regions: the one authority on what a key allows.
+class Regions {
+public:
+    // A provider key is this bit, 11 bits of generation, 20 bits of slot, and the adapter's remote key.
+    static constexpr uint64_t kHasAdapterKey = uint64_t{1} << 63;
+    static constexpr size_t kMostRegions = (1 << 20) - 1;
+
+    Regions(KeyMode mode, RegistrationCache* cache) : mode_(mode), cache_(cache) {}
+
+    const KeyMode& mode() const { return mode_; }
+
+    // Throws Failure.
+    Region& add(void* start, size_t size, uint64_t rights, uint64_t requested_key,
+                const AuthKey& auth_key = {});
+    void remove(Region& region);
+
+    Region* find(uint64_t key) const;
+
+    // Checks a request that came to an endpoint with `auth_key`, and gives the memory that it names.
+    wire::Status resolve(std::span<const wire::Target> targets, uint64_t rights, const AuthKey& auth_key,
+                         Buffer& memory) const;
+
+    // Counts one operation on each region that it changed.
+    void count_write(std::span<const wire::Target> targets) const;
+
+    // The adapter's keys for a part, if its descriptor names a registration that covers it.
+    std::optional<AdapterKeys> keys_for(const Buffer::Part& part, Access access) const;
+
+private:
+    void pin(Region& region) const;
+
+    KeyMode mode_;
+    RegistrationCache* cache_;
+    Pool<Region> pool_;
+    std::unordered_map<uint64_t, Region*> by_key_;
+};
+
+} // namespace ibx

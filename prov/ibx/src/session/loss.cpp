@@ -1,0 +1,155 @@
+#include "session/loss.h"
+
+#include "match/matcher.h"
+#include "protocol/receive.h"
+#include "session/dialling.h"
+#include "support/log.h"
+#include "support/threads/cancellation.h"
+
+namespace ibx {
+namespace {
+
+// For a peer that is not in the address vector. After these, the next connection that either side makes
+// tells.
+constexpr uint8_t kDialsToGiveNotice = 4;
+
+// FI_EP_MSG hears of it on its event queue: as a shutdown, or as the failure of its connect or accept.
+void announce_end(Peer& peer, bool was_connected, int error, std::string_view reason, Bytes reject_data) {
+    Endpoint& endpoint = peer.endpoint;
+    if (endpoint.closing) return;
+    try {
+        EventQueue::Event event{.type = FI_SHUTDOWN, .subject = endpoint.handle};
+        if (!was_connected) {
+            event.error = error;
+            event.reason = reason;
+            event.data.assign(reject_data.begin(), reject_data.end());
+        }
+        endpoint.events->push(std::move(event));
+    } catch (const std::bad_alloc&) {
+        log::error("out of memory: the end of the connection to ", peer.name, " is not on the event queue");
+    }
+}
+
+void close_connection(Peer& peer) {
+    const Uncancellable uncancellable;
+    peer.close_probes();
+    if (!peer.connection) return;
+    peer.endpoint.counts.frames[size_t(peer.connection->traits.kind)] += peer.session.frames();
+    peer.connection.reset();
+}
+
+// `cause` may lie in the connection, which is about to close.
+std::string describe_loss(const Peer& peer, int error, std::string_view cause) noexcept try {
+    const bool vanished = peer.is_up() && !peer.left && (error == FI_ECONNRESET || error == FI_ETIMEDOUT);
+    return concat(peer.is_up() ? "lost " : "cannot reach ", peer.name, ": ", cause,
+                  vanished ? "; see the output of that process, and run ibx_info --check on its host" : "");
+} catch (const std::bad_alloc&) {
+    return {}; // the error code still tells
+}
+
+// A new connection tells exactly what the last one lost, and a refusal that the peer has died.
+void settle_after_break(Peer& peer, int error, bool carried_messages) {
+    Tally& tally = peer.tally;
+    tally.was_reset = error == FI_ECONNRESET;
+    if (peer.left || peer.endpoint.connected_type) return forget_tally(peer);
+    tally.broke = true;
+    if (error == EPROTO) return report_doubt(peer, error);
+    if (carried_messages) tally.dials_left = tally.owes_notice() ? kDialsToGiveNotice : 1;
+    dial_to_compare_tallies(peer);
+}
+
+void settle_after_failed_dial(Peer& peer, int error, bool failed_requests) {
+    Tally& tally = peer.tally;
+    report_doubt(peer, error);
+    if (error == FI_ECONNREFUSED || error == FI_EACCES) {
+        presume_dead(peer);
+    } else if (failed_requests && tally.owes_notice()) {
+        tally.dials_left = kDialsToGiveNotice;
+    }
+}
+
+void lose(Peer& peer, int error, std::string_view cause, Bytes reject_data, bool fails_receives) noexcept {
+    Endpoint& endpoint = peer.endpoint;
+    const bool was_connected = peer.is_up();
+    const bool had_requests = !peer.requests.empty();
+    const bool carried_messages =
+        had_requests || peer.session.messages_sent > 0 || peer.session.messages_received > 0;
+    const bool counted_before = !was_connected && !had_requests && peer.tally.comparing;
+    peer.left = peer.session.peer_is_closing;
+    const std::string text = describe_loss(peer, error, cause);
+
+    try_to_confirm_tally(peer);
+    size_t failed = fail_operations(peer, error, text);
+    if (endpoint.connected_type) {
+        endpoint.ended = true;
+        fail_receives(endpoint, nullptr, FI_ECANCELED, text);
+        announce_end(peer, was_connected, error, text, reject_data);
+    } else if (fails_receives && !peer.left) {
+        failed += fail_receives(endpoint, &peer, error, text);
+    }
+    endpoint.counts.peers_lost += !peer.left && !counted_before;
+
+    // What a closing endpoint had queued is given up with no error entry, so the line is all that tells.
+    const bool matters = error == EPROTO || (endpoint.closing ? had_requests : failed > 0);
+    const bool routine = peer.left || endpoint.closing || counted_before;
+    log::print(matters   ? log::Level::error
+               : routine ? log::Level::info
+                         : log::Level::warning,
+               text,
+               matters && endpoint.closing ? "; the operations that were queued for it are given up" : "");
+
+    if (was_connected) {
+        settle_after_break(peer, error, carried_messages);
+    } else {
+        settle_after_failed_dial(peer, error, had_requests);
+    }
+}
+
+} // namespace
+
+void hang_up(Peer& peer) noexcept {
+    Endpoint& endpoint = peer.endpoint;
+    close_connection(peer);
+    close_tally(peer);
+    peer.express_limit = 0;
+    peer.state = endpoint.connected_type ? PeerState::ended : PeerState::idle;
+    endpoint.engine.set_timer(peer, kNever);
+    mark_incomplete_as_lost(peer);
+    peer.session = {};
+    if (peer.refused != Peer::Refused::nothing) endpoint.engine.flush_soon(peer);
+}
+
+size_t fail_operations(Peer& peer, int error, std::string_view reason) noexcept {
+    close_connection(peer); // first, so that the link lets go of their memory
+    size_t count = 0;
+    size_t unsent = 0;
+    for (List<Operation>* list : peer.lists()) {
+        while (!list->empty()) {
+            Operation& operation = list->front();
+            count += operation.role <= Role::receive;
+            unsent += operation.role == Role::send && operation.step == Step::begin;
+            finish(operation, error, reason);
+        }
+    }
+    peer.queued = 0;
+    count_unsent(peer, unsent);
+    hang_up(peer);
+    return count;
+}
+
+void lose(Peer& peer, int error, std::string_view cause, Bytes reject_data) noexcept {
+    lose(peer, error, cause, reject_data, true);
+}
+
+void lose_requests(Peer& peer, int error, std::string_view cause) noexcept {
+    lose(peer, error, cause, {}, false);
+}
+
+void dial_to_compare_tallies(Peer& peer) noexcept {
+    if (peer.state != PeerState::idle || peer.tally.dials_left == 0) return;
+    if (!peer.tally.owes_notice() || peer.address == FI_ADDR_NOTAVAIL) --peer.tally.dials_left;
+    peer.tally.comparing = true;
+    dial_soon(peer);
+}
+
+} // namespace ibx

@@ -1,0 +1,24 @@
+#pragma once
+
+#include "worker/worker.h"
+
+// The end of a connection. Unfinished operations fail and nothing is replayed; tally.h finds what was lost.
+namespace ibx {
+
+// Closes the connection, and forgets all that belonged to it. The peer must be at rest, but for requests
+// that have not begun.
+void hang_up(Peer& peer) noexcept;
+
+// Closes the connection and fails the peer's operations, though not receives that are still posted.
+// Says how many of the application's there were.
+size_t fail_operations(Peer& peer, int error, std::string_view reason) noexcept;
+
+// The peer is gone or has misbehaved: fails all that depends on it, and logs the cause once.
+void lose(Peer& peer, int error, std::string_view cause, Bytes reject_data = {}) noexcept;
+// The same for a peer that may only be late: the receives that are directed at it stay posted.
+void lose_requests(Peer& peer, int error, std::string_view cause) noexcept;
+
+// Connects again with no request waiting, if the peer's tally calls for that.
+void dial_to_compare_tallies(Peer& peer) noexcept;
+
+} // namespace ibx

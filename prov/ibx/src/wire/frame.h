@@ -1,0 +1,94 @@
+#pragma once
+
+#include <cstring>
+
+#include "wire/format.h"
+#include "wire/limits.h"
+
+// Reading and writing the parts of a frame. Nothing that is read is trusted.
+namespace ibx {
+
+constexpr size_t kMaxShortInject = sizeof ShortFrame::bytes - sizeof(wire::Envelope);
+
+// Throws the Failure that closes the peer's connection.
+[[noreturn, gnu::cold]] void violation(const char* what);
+
+// Copies each part out before it is checked, since a peer can change a frame in shared memory.
+class FrameReader {
+public:
+    explicit FrameReader(Bytes frame) : rest_(frame) {}
+
+    template <typename Part>
+    [[gnu::always_inline]] Part take() {
+        Part part;
+        std::memcpy(&part, take_bytes(sizeof part).data(), sizeof part);
+        return part;
+    }
+
+    [[gnu::always_inline]] Bytes take_bytes(size_t size) {
+        if (size > rest_.size()) [[unlikely]]
+            violation("a frame is too short");
+        const Bytes taken = rest_.first(size);
+        rest_ = rest_.subspan(size);
+        return taken;
+    }
+
+    Bytes rest() const { return rest_; }
+
+private:
+    Bytes rest_;
+};
+
+class FrameWriter {
+public:
+    explicit FrameWriter(std::byte* frame) : next_(frame) {}
+
+    void put(const auto& part) { std::memcpy(skip(sizeof part), &part, sizeof part); }
+    void put_bytes(Bytes bytes) {
+        if (!bytes.empty()) std::memcpy(skip(bytes.size()), bytes.data(), bytes.size());
+    }
+    std::byte* skip(size_t size) { return std::exchange(next_, next_ + size); }
+
+private:
+    std::byte* next_;
+};
+
+// One side's memory in a transfer: the tagged RDMA descriptor, decoded.
+struct Exposure {
+    wire::Cookie cookie;
+    uint64_t length;
+    size_t fragment_count; // 0 when the data must go by frames
+    Fragment fragments[kMaxFragments];
+
+    static Exposure read(FrameReader frame);
+};
+
+// The same, encoded. Neighbouring fragments with one key share a descriptor.
+class EncodedExposure {
+public:
+    static constexpr size_t kMaxSize =
+        sizeof(wire::Exposure) + kMaxFragments * (sizeof(wire::Descriptor) + sizeof(wire::Extent));
+
+    EncodedExposure(wire::Cookie cookie, uint64_t length, std::span<const Fragment> fragments);
+    Bytes bytes() const { return {storage_, end_}; }
+
+private:
+    std::byte storage_[kMaxSize];
+    const std::byte* end_;
+};
+
+struct Targets {
+    size_t count;
+    uint64_t length;
+    wire::Target items[kMaxIov];
+
+    static Targets read(FrameReader& frame, size_t count);
+    std::span<const wire::Target> span() const { return {items, count}; }
+};
+
+// The FI_E… code and the words for a status that is not ok.
+int error_of(wire::Status status);
+const char* describe(wire::Status status);
+wire::Status read_status(const wire::Header& header);
+
+} // namespace ibx

@@ -1,0 +1,74 @@
+#pragma once
+
+#include <vector>
+
+#include "support/auth_key.h"
+#include "wire/format.h"
+#include "wire/limits.h"
+
+// What rides on a connect, an accept or a reject.
+namespace ibx {
+
+// What the two sides of one handshake prove to each other. The secrets themselves are never sent.
+struct Credentials {
+    AuthKey key;
+    Token token = Token::none; // of the endpoint that is called
+    uint64_t request = 0;      // Hello::id() of the request
+    uint64_t challenge = 0;    // the called endpoint's, if it has given one
+
+    bool has_secret() const { return key || token != Token::none; }
+};
+
+struct Hello {
+    enum class Kind : uint8_t {
+        request,
+        welcome,
+        refused, // by the application, or because the request cannot be read
+        crossing,
+        duplicate,
+        unauthorized,
+        challenge,
+        no_token, // the request proves a token, and the port is public and has another or none
+    };
+
+    Kind kind = Kind::request;
+    bool connected_endpoint = false; // FI_EP_MSG
+    bool one_sided = false;          // this side needs no word of RMA that a provider key allows
+
+    uint64_t incarnation = 0;    // tells a restarted endpoint from its predecessor
+    uint32_t serial = 0;         // tells a late request from a new one
+    Address name;                // FI_EP_RDM only, and without its token
+    std::vector<std::byte> data; // FI_EP_MSG only; at most connection_data_limit()
+    uint64_t challenge = 0;      // of Kind::challenge
+
+    // What decode() found that its sender claims to prove.
+    bool proves_key = false;
+    bool proves_token = false;
+    bool meets_challenge = false;
+
+    // Of a request: a number that no other has.
+    uint64_t id() const { return incarnation + serial; }
+
+    std::vector<std::byte> encode(const Credentials& credentials = {}) const;
+    // Throws Failure. Nothing in it is proven yet.
+    static Hello decode(Bytes greeting);
+    // Whether the greeting that this was decoded from proves the credentials.
+    bool verify(Bytes greeting, const Credentials& credentials) const;
+
+private:
+    bool is_proven() const { return kind != Kind::refused && kind < Kind::unauthorized; }
+};
+
+// A greeting that asks only whether the process runs, and is refused at once if it does.
+constexpr std::byte kPing[] = {std::byte{wire::kVersion}};
+
+// The proof of an authorization key takes some of the room.
+size_t connection_data_limit(const AuthKey& key);
+
+// The kernel tells who is at the other end of these links, and only the same user gets through.
+inline bool vouches_for_user(LinkKind kind) { return kind == LinkKind::self || kind == LinkKind::shm; }
+
+constexpr char kOtherEndpointType[] =
+    "one side is FI_EP_MSG and the other FI_EP_RDM; use the same type on both";
+
+} // namespace ibx

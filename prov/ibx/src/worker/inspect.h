@@ -1,0 +1,13 @@
+#pragma once
+
+#include "worker/worker.h"
+
+// What an endpoint is doing, as text for people.
+namespace ibx {
+
+Statistics gather_statistics(const Endpoint& endpoint);
+
+// Its connections, queues, posted receives and unexpected messages.
+std::string dump(const Endpoint& endpoint);
+
+} // namespace ibx

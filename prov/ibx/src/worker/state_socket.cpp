@@ -1,0 +1,86 @@
+#include "worker/state_socket.h"
+
+#include <unistd.h>
+
+#include "support/failure.h"
+#include "support/log.h"
+#include "support/net/unix_socket.h"
+#include "worker/inspect.h"
+#include "worker/open_workers.h"
+
+namespace ibx {
+namespace {
+
+class StateServer final : Service::Task {
+public:
+    void start_once() {
+        if (!started_.exchange(true)) start();
+    }
+
+private:
+    // A job runs on without it: a process in another pid namespace may have the name.
+    void start() try {
+        socket_ = UniqueFd(
+            checked(socket(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC | SOCK_NONBLOCK, 0), "opening a socket"));
+        const UnixAddress address('\0' + state_socket_name(geteuid(), getpid()));
+        checked(bind(socket_.get(), address.get(), address.size()), "naming its socket");
+        checked(listen(socket_.get(), 4), "listening");
+        watched_.add(socket_.get());
+        membership_.emplace(static_cast<Task&>(*this), watched_);
+    } catch (const std::exception& caught) {
+        socket_ = {};
+        log::info("ibx_info --pid cannot see this process: ", caught.what());
+    }
+
+    static std::string describe_process() {
+        constexpr std::chrono::milliseconds kPatience{20};
+        OpenEngines& open = per_process<OpenEngines>();
+        const std::unique_lock lock(open.mutex, lock_deadline(kPatience));
+        if (!lock) return "the process is exiting\n";
+        std::string text;
+        for (const OpenEngine& entry : open.entries) {
+            if (const BiasedLock::AnyThread held(entry.engine.lock, kPatience); held) {
+                for (const Endpoint& endpoint : entry.engine.endpoints) text += dump(endpoint);
+            } else {
+                text += concat("a thread is held up inside a call on a domain of ", entry.engine.port.device,
+                               "\n");
+            }
+        }
+        return text.empty() ? "no endpoint is open\n" : text;
+    }
+
+    void answer(const UniqueFd& client) {
+        if (peer_of(client.get()).uid != geteuid()) return;
+        const timeval patience{.tv_usec = 200'000}; // a reader that stalls must not stall the job
+        setsockopt(client.get(), SOL_SOCKET, SO_SNDTIMEO, &patience, sizeof patience);
+        const std::string text = describe_process();
+        send(client.get(), text.data(), text.size(), MSG_NOSIGNAL);
+    }
+
+    TimePoint serve(TimePoint now, bool) noexcept override {
+        try {
+            const UniqueFd client(accept4(socket_.get(), nullptr, nullptr, SOCK_CLOEXEC));
+            if (!client && errno != EAGAIN) fail_from_errno("accepting");
+            if (client) answer(client);
+            if (std::exchange(resting_, false)) watched_.add(socket_.get());
+            return kNever;
+        } catch (const std::exception& caught) {
+            log::warning("cannot give the state dump: ", caught.what());
+            watched_.remove(socket_.get()); // or the waiting caller would keep the thread spinning
+            resting_ = true;
+            return now + std::chrono::seconds(1);
+        }
+    }
+
+    std::atomic<bool> started_ = false;
+    bool resting_ = false;
+    UniqueFd socket_;
+    FdSet watched_;
+    std::optional<Service::Membership> membership_;
+};
+
+} // namespace
+
+void serve_state_dumps() { per_process<StateServer>().start_once(); }
+
+} // namespace ibx
