@@ -13,6 +13,12 @@ add_subdirectory(link)
 
 # The folders between link/ and ofi/ are one unit, as a small message passes through all of them.
 file(GLOB core CONFIGURE_DEPENDS wire/*.cpp completion/*.cpp session/*.cpp match/*.cpp protocol/*.cpp worker/*.cpp)
+list(FILTER core EXCLUDE REGEX invariants)
 ibx_layer(ibx_core ${core} memory/regions.cpp)
+
+if(BUILD_TESTING)
+    ibx_layer(ibx_invariants worker/invariants.cpp)
+    target_compile_options(ibx_invariants PRIVATE -UNDEBUG)
+endif()
 
 add_subdirectory(ofi)

@@ -30,7 +30,14 @@ constexpr size_t kMaxFragments = 8;          // on each side of one transfer
 constexpr size_t kMaxBouncedTransfer = 4096; // see Transfer::bounced
 constexpr size_t kLongFill = 2048;           // see Connection::fill
 
-enum class LinkKind { self, shm, verbs, proxy };
+// Above link/, a kind is only a label for statistics and the state dump.
+enum class LinkKind { verbs, shm, proxy, self };
+constexpr struct {
+    const char* kind;
+    const char* frames; // the statistic that counts them
+} kLinkNames[] = {
+    {"verbs", "verbs_frames"}, {"shm", "shm_frames"}, {"proxy", "proxy_frames"}, {"self", "self_frames"}};
+constexpr size_t kLinkKinds = std::size(kLinkNames);
 
 struct Fragment {
     uint64_t address;

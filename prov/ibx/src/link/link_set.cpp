@@ -56,6 +56,9 @@ void LinkSet::hold_back(std::span<const LinkEvent> events) noexcept {
     member.held_back = events;
     std::fill(std::remove(active_.begin(), active_.end(), member.link.get()), active_.end(), nullptr);
     service_fds_.mute(member.link->service_fd(), true);
+    shortages_.error(
+        "out of memory, so arriving messages wait with their senders; post receives and read completions, or "
+        "raise the limit (ulimit -v)");
 }
 
 bool LinkSet::holds_back() const {

@@ -1,6 +1,7 @@
 #pragma once
 
 #include "link/device.h"
+#include "support/rationed_log.h"
 
 namespace ibx {
 
@@ -8,6 +9,7 @@ namespace ibx {
 class LinkSet {
 public:
     static constexpr size_t kMostLinks = 15;
+    static constexpr Duration kRetryInterval = std::chrono::milliseconds(1); // for events that are held back
 
     // `service_fds` gets the descriptors that call for service().
     LinkSet(std::span<const std::unique_ptr<Device>> devices, const FdSet& service_fds);
@@ -59,6 +61,7 @@ private:
     std::vector<Member> members_;
     std::vector<int> wake_fds_;
     const FdSet& service_fds_;
+    RationedLog shortages_;
 };
 
 } // namespace ibx

@@ -1,30 +1,70 @@
 #pragma once
 
-#include "worker/worker.h"
+#include <map>
 
-// Keeping messages that no receive has matched, within a budget. Near it senders are asked to keep their
-// payloads, and at it to stop. Credits are never withheld, so everything else still flows.
+#include "match/budget.h"
+#include "match/posted_receives.h"
+
 namespace ibx {
 
-// `contents` is the payload so far, or the encoded offer.
-Unexpected& keep_unexpected(Peer& peer, const wire::Envelope& envelope, size_t length, Unexpected::Form form,
-                            Bytes contents);
+class SharedReceives;
 
-// Takes a message out of matching, for the receive that comes with the same context.
-void claim(Unexpected& message, void* context);
+struct Inbox {
+    PostedReceives posted;
+    UnexpectedMessages unexpected;
+};
 
-void drop(Unexpected& message) noexcept;
-void drop_all_unexpected(Endpoint& endpoint) noexcept;
+// Owns an endpoint's posted receives and unexpected messages. It finds pairs; moving their data is the
+// business of protocol/receive.h. No receive in it matches a message in it.
+struct Matcher : Hook<> {
+    explicit Matcher(PeerTable& endpoint_peers) : peers(endpoint_peers), budget(endpoint_peers) {}
 
-// The peer's offer with that cookie, if no receive has taken it.
-Unexpected* find_offer(const Peer& peer, wire::Cookie cookie);
+    Inbox& inbox(bool tagged) { return inboxes[tagged]; }
+    Unexpected* find_unexpected(const Operation& receive) {
+        return inbox(receive.flags & FI_TAGGED)
+            .unexpected.find(receive.tag(), receive.as_receive().ignore, receive.peer);
+    }
 
-// A connection has ended: messages that depended on it can no longer arrive.
-void mark_incomplete_as_lost(Peer& peer) noexcept;
+    // Keeps a message that no receive has matched. `contents` is its payload so far, or its packed RTS.
+    Unexpected& keep(Peer& peer, const wire::Envelope& envelope, size_t length, Unexpected::Form form,
+                     Bytes contents);
+    // Takes a message out of matching, for the receive that comes with the same context.
+    void claim(Unexpected& message, void* context);
+    void drop(Unexpected& message) noexcept;
+    void drop_all() noexcept;
 
-// Now and then. Says whether a large pile of messages has gone since the last time.
-bool review_unexpected(Endpoint& endpoint) noexcept;
+    // Ends a receive that is in no list and has no message.
+    void end_unmatched(Operation& receive, int error, std::string_view reason) const noexcept;
+    // Cancels the oldest posted receive with that context, and says whether there was one.
+    bool cancel(void* context) noexcept;
+    // Fails the receives that are directed at `source`, and says how many there were. Null stands for every
+    // source
+    // there will ever be, so it fails all and sets `ended`.
+    size_t fail_receives(const Peer* source, int error, std::string_view reason) noexcept;
 
-void on_pressure(Peer& peer, const wire::Header& header);
+    // A connection has ended, so the messages whose data had still to come through it are lost.
+    void mark_incomplete_as_lost(const Peer& peer) noexcept;
+    // The messages and receives of one peer become another's. Some of them may then match.
+    void redirect(Peer& from, Peer& to) noexcept;
+
+    Inbox inboxes[2];   // untagged, and tagged
+    bool ended = false; // the one connection of FI_EP_MSG is over, so no receive may wait
+    PeerTable& peers;
+    Budget budget;
+    std::multimap<void*, Unexpected*> claimed; // by the context of FI_CLAIM
+    size_t min_multi_receive = 64;
+    SharedReceives* shared = nullptr;
+    uint64_t shared_flags = 0; // are added to the receives that come from there
+
+private:
+    Unexpected& allocate(size_t room);
+    Unexpected& allocate_rts(Peer& peer, Bytes packed);
+
+    List<Unexpected> spares_; // small records, kept for reuse
+    size_t spare_count_ = 0;
+};
+
+// The peer's RTS with that cookie, if no receive has taken it.
+Unexpected* find_unexpected_rts(const Peer& peer, wire::Cookie cookie);
 
 } // namespace ibx

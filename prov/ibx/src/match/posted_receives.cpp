@@ -19,7 +19,7 @@ Operation* PostedReceives::find_hashed(uint64_t tag, const Peer& source) const {
         if (group.count == 0) continue;
         for (Operation& receive : group.buckets[group.pattern.key(tag, &source)]) {
             if (!accepts(receive, tag, source)) continue;
-            if (!best || receive.sequence < best->sequence) best = &receive;
+            if (!best || receive.as_receive().sequence < best->as_receive().sequence) best = &receive;
             break;
         }
     }
@@ -29,15 +29,15 @@ Operation* PostedReceives::find_hashed(uint64_t tag, const Peer& source) const {
 void PostedReceives::Group::add(Operation& receive) noexcept {
     // Sparse, since most look-ups are for a receive that is not here.
     buckets.add(receive, 4 * count,
-                [this](const Operation& item) { return pattern.key(item.tag, item.peer); });
+                [this](const Operation& item) { return pattern.key(item.tag(), item.peer); });
 }
 
 [[gnu::noinline]] void PostedReceives::hash(Operation& receive) noexcept {
-    Group& group = group_for({receive.ignore, receive.peer});
+    Group& group = group_for({receive.as_receive().ignore, receive.peer});
     ++group.count;
     ++hashed_count_;
-    receive.sequence = next_sequence_++;
-    receive.group = &group - groups_.data();
+    receive.as_receive().sequence = next_sequence_++;
+    receive.as_receive().group = &group - groups_.data();
     queue_.remove(receive);
     hashed_.push_back(receive);
     group.add(receive);
@@ -47,7 +47,7 @@ void PostedReceives::forget_hashed(Operation& receive) noexcept {
     hashed_.remove(receive);
     by_source_.remove(receive);
     by_context_.remove(receive);
-    if (Group& group = groups_[receive.group]; --group.count == 0) group.buckets.shrink();
+    if (Group& group = groups_[receive.as_receive().group]; --group.count == 0) group.buckets.shrink();
     if (--hashed_count_ == 0) by_source_.shrink();
 }
 
@@ -67,7 +67,7 @@ PostedReceives::Group& PostedReceives::group_for(Pattern pattern) noexcept {
 
     const auto for_each_in_last = [this](auto visit) {
         for (Operation& receive : hashed_) {
-            if (receive.group == kMostPatterns - 1) visit(receive);
+            if (receive.as_receive().group == kMostPatterns - 1) visit(receive);
         }
     };
     for_each_in_last([&](Operation& receive) { last.buckets.remove(receive); });

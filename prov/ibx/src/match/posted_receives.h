@@ -14,7 +14,7 @@ class PostedReceives {
 public:
     void add(Operation& receive) {
         receive.step = Step::posted;
-        receive.sequence = kNotHashed;
+        receive.as_receive().sequence = kNotHashed;
         queue_.push_back(receive);
     }
 
@@ -30,9 +30,10 @@ public:
 
     bool has_hashed() const { return hashed_count_ > 0; }
 
-    void remove(Operation& receive) {
+    // What find_at_once() gave is known not to be hashed.
+    void remove(Operation& receive, bool may_be_hashed = true) {
         List<Operation>::remove(receive);
-        if (receive.sequence != kNotHashed) [[unlikely]]
+        if (may_be_hashed && receive.as_receive().sequence != kNotHashed) [[unlikely]]
             forget_hashed(receive);
     }
 
@@ -62,7 +63,8 @@ private:
     };
 
     static bool accepts(const Operation& receive, uint64_t tag, const Peer& source) {
-        return ((receive.tag ^ tag) & ~receive.ignore) == 0 && (!receive.peer || receive.peer == &source);
+        return ((receive.tag() ^ tag) & ~receive.as_receive().ignore) == 0 &&
+               (!receive.peer || receive.peer == &source);
     }
 
     Operation* find_hashed(uint64_t tag, const Peer& source) const;

@@ -1,23 +1,25 @@
 #pragma once
 
-#include "worker/worker.h"
+#include "match/matcher.h"
 
 namespace ibx {
 
-// Untagged receives that several endpoints draw on. A receive moves to an endpoint once it has a
-// message there, and is an ordinary one from then on. So while any wait here, no member holds an
-// untagged message.
+// The untagged receives of a shared context (fi_srx_context), which several endpoints draw on. A receive
+// moves to a member once that has a message for it, and is an ordinary one from then on. So while any wait
+// here, no member holds an untagged message.
 class SharedReceives {
 public:
-    explicit SharedReceives(Engine& engine) : engine_(engine) {}
+    explicit SharedReceives(Operations& operations) : operations_(operations) {}
 
-    // `flags` are added to the receives that go to this endpoint.
-    void join(Endpoint& endpoint, uint64_t flags);
-    void leave(Endpoint& endpoint) noexcept;
+    // `flags` are added to the receives that go to this member.
+    void join(Matcher& member, uint64_t flags);
+    static void leave(Matcher& member) noexcept;
 
-    void post(Operation& receive);
-    // Posts the oldest receive on a member at which a message is arriving. With none, the member waits.
-    void hand_to(Endpoint& endpoint);
+    // Gives the member whose turn it is to take a receive, if any holds a message.
+    Matcher* add(Operation& receive);
+    // The oldest receive, for a member that has a message. If there is none, the member waits for its turn.
+    Operation* take_for(Matcher& member);
+
     // Reports to a member's completion queue, since the context has none.
     void cancel(void* context);
     void drop_all() noexcept;
@@ -25,9 +27,9 @@ public:
 private:
     Operation& take(Operation& receive) noexcept;
 
-    Engine& engine_;
-    List<Endpoint, Sharing> waiting_; // members that may hold a message, in the order of their turns
-    List<Endpoint, Sharing> others_;
+    Operations& operations_;
+    List<Matcher> waiting_; // members that may hold a message, in the order of their turns
+    List<Matcher> others_;
     List<Operation> posted_;
     ContextIndex by_context_;
 };

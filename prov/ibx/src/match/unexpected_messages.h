@@ -9,10 +9,10 @@
 
 namespace ibx {
 
-// A message that came before its receive. Its payload, or its sender's offer, follows it in memory.
+// A message that came before its receive. Its payload, or its sender's RTS, follows it in memory.
 struct Unexpected : Hook<> {
     // A lost message keeps its place in the order, and fails the receive that matches it.
-    enum class Form : uint8_t { payload, offer, lost };
+    enum class Form : uint8_t { payload, rts, lost };
 
     // Its place in one index of UnexpectedMessages.
     struct Entry : Hook<> {
@@ -26,7 +26,7 @@ struct Unexpected : Hook<> {
     uint64_t length;
     uint32_t stored; // bytes that have arrived, of `room`
     uint32_t room;
-    uint32_t arrival; // the domain's age in seconds
+    uint32_t arrival; // the worker's age in seconds
     uint8_t flags;    // of the frame
     Form form;
     Entry entry;

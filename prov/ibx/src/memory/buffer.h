@@ -1,14 +1,17 @@
 #pragma once
 
-#include <sys/uio.h>
-
+#include <algorithm>
+#include <cassert>
+#include <cstddef>
 #include <cstring>
+#include <span>
 
-#include "wire/limits.h"
-
+// The application's memory as an operation sees it. Payload is copied only by what is here.
 namespace ibx {
 
-// The one place where payload is copied. Small sizes avoid the call to memcpy.
+constexpr size_t kMaxIov = 8;
+
+// Small sizes avoid the call to memcpy.
 [[gnu::always_inline]] inline void copy_payload(void* to, const void* from, size_t size) {
     auto* out = static_cast<std::byte*>(to);
     const auto* in = static_cast<const std::byte*>(from);
@@ -33,14 +36,6 @@ namespace ibx {
     }
 }
 
-// The same into a reserved frame, where a long copy is the link's to make.
-[[gnu::always_inline]] inline void fill_frame(Connection& connection, std::byte* to, const void* from,
-                                              size_t size) {
-    if (size < kLongFill) [[likely]]
-        return copy_payload(to, from, size);
-    connection.fill(to, static_cast<const std::byte*>(from), size);
-}
-
 // Local memory in up to kMaxIov parts, seen as one run of bytes.
 class Buffer {
 public:
@@ -53,7 +48,14 @@ public:
     Buffer() { clear(); }
     Buffer(const void* start, size_t size, void* descriptor) { assign(start, size, descriptor); }
     Buffer(const Buffer& other) { *this = other; }
-    Buffer& operator=(const Buffer& other);
+    // Copies only the parts in use.
+    Buffer& operator=(const Buffer& other) { // NOLINT(bugprone-unhandled-self-assignment): it is harmless
+        size_ = other.size_;
+        count_ = other.count_;
+        parts_[0] = other.parts_[0];
+        for (size_t i = 1; i < count_; ++i) parts_[i] = other.parts_[i];
+        return *this;
+    }
 
     void clear() { assign(nullptr, 0); }
     void assign(const void* start, size_t size, void* descriptor = nullptr) {
@@ -61,16 +63,44 @@ public:
         count_ = 1;
         parts_[0] = {static_cast<std::byte*>(const_cast<void*>(start)), size, descriptor};
     }
-    void append(const void* start, size_t size, void* descriptor);
+    void append(const void* start, size_t size, void* descriptor) {
+        if (size_ == 0) return assign(start, size, descriptor);
+        if (size == 0) return;
+        assert(count_ < kMaxIov);
+        parts_[count_++] = {static_cast<std::byte*>(const_cast<void*>(start)), size, descriptor};
+        size_ += size;
+    }
 
     size_t size() const { return size_; }
     const Part& front() const { return parts_[0]; }
     std::span<const Part> parts() const { return {parts_, count_}; } // only an empty buffer has an empty part
 
-    // Bytes that fall past the end are dropped.
-    void store(size_t offset, Bytes bytes) const;
-    void load(size_t offset, std::byte* to, size_t size) const;
-    void load_into_frame(size_t offset, Connection& connection, std::byte* to, size_t size) const;
+    // Calls visit(memory, bytes of the range before it, size) for each piece of a range, up to the buffer's
+    // end.
+    void for_each_piece(size_t offset, size_t size, auto visit) const {
+        size_t done = 0;
+        for (const Part& part : parts()) {
+            if (offset >= part.size) {
+                offset -= part.size;
+                continue;
+            }
+            const size_t piece = std::min(part.size - offset, size - done);
+            visit(part.start + offset, done, piece);
+            done += piece;
+            if (done == size) return;
+            offset = 0;
+        }
+    }
+    void store(size_t offset, std::span<const std::byte> bytes) const {
+        for_each_piece(offset, bytes.size(), [&](std::byte* memory, size_t done, size_t piece) {
+            copy_payload(memory, bytes.data() + done, piece);
+        });
+    }
+    void load_all(std::byte* to) const {
+        for_each_piece(0, size_, [&](const std::byte* memory, size_t done, size_t piece) {
+            copy_payload(to + done, memory, piece);
+        });
+    }
 
 private:
     size_t size_;

@@ -1,5 +1,7 @@
 #include "memory/regions.h"
 
+#include <rdma/fabric.h>
+
 #include <algorithm>
 
 #include "support/failure.h"
@@ -27,11 +29,12 @@ void Regions::pin(Region& region) const {
     region.registered_access = access_if(rights & as_sink, Access::local_write) |
                                access_if(rights & as_source, Access::remote_read) |
                                access_if(rights & (exact ? FI_REMOTE_WRITE : as_sink), Access::remote_write);
-    region.registration = cache_->register_exactly(region.start, region.size, region.registered_access);
-    if (exact && region.registration) {
-        region.key =
-            kHasAdapterKey | (region.key & ~uint64_t{UINT32_MAX}) | region.registration.keys().remote;
-    }
+    region.registrations.reserve(caches_.size());
+    for (RegistrationCache* cache : caches_)
+        region.registrations.push_back(
+            cache->register_exactly(region.start, region.size, region.registered_access));
+    if (const Registration& first = region.registrations.front(); exact && first)
+        region.key = kHasAdapterKey | (region.key & ~uint64_t{UINT32_MAX}) | first.keys().remote;
 }
 
 Region& Regions::add(void* start, size_t size, uint64_t rights, uint64_t requested_key,
@@ -57,7 +60,7 @@ Region& Regions::add(void* start, size_t size, uint64_t rights, uint64_t request
                                          : requested_key;
         // The adapter would honour its key on every connection of the domain, whatever that had proved.
         const bool for_all_endpoints = region.auth_key == mode_.domain_key;
-        if (cache_ && mode_.pinned && size > 0 && for_all_endpoints) pin(region);
+        if (!caches_.empty() && mode_.pinned && size > 0 && for_all_endpoints) pin(region);
         if (keyed) by_key_.emplace(region.key, &region);
     } catch (...) {
         remove(region);
@@ -68,7 +71,7 @@ Region& Regions::add(void* start, size_t size, uint64_t rights, uint64_t request
 
 void Regions::remove(Region& region) {
     if (find(region.key) == &region) by_key_.erase(region.key);
-    region.registration = {};
+    region.registrations.clear();
     region.write_counters.clear();
     pool_.give_back(region);
 }
@@ -78,42 +81,36 @@ Region* Regions::find(uint64_t key) const {
     return found == by_key_.end() ? nullptr : found->second;
 }
 
-wire::Status Regions::resolve(std::span<const wire::Target> targets, uint64_t rights, const AuthKey& auth_key,
-                              Buffer& memory) const {
-    for (const wire::Target& target : targets) {
+Verdict Regions::resolve(std::span<const Target> targets, uint64_t rights, const AuthKey& auth_key,
+                         Buffer& memory) const {
+    for (const Target& target : targets) {
         const Region* region = find(target.key);
-        if (!region || !region->auth_key.admits(auth_key)) return wire::Status::bad_key;
-        if ((region->rights & rights) != rights) return wire::Status::no_right;
+        if (!region || !region->auth_key.admits(auth_key)) return Verdict::bad_key;
+        if ((region->rights & rights) != rights) return Verdict::no_right;
         if (target.length == 0) continue;
-        if (!covers(region->base, region->size, target.address, target.length))
-            return wire::Status::out_of_bounds;
+        if (!covers(region->base, region->size, target.address, target.length)) return Verdict::out_of_bounds;
         const uintptr_t start = reinterpret_cast<uintptr_t>(region->start) + (target.address - region->base);
         memory.append(reinterpret_cast<void*>(start), target.length, region->descriptor());
     }
-    return wire::Status::ok;
+    return Verdict::allowed;
 }
 
-void Regions::count_write(std::span<const wire::Target> targets) const {
-    for (auto target = targets.begin(); target != targets.end(); ++target) {
-        const auto same_region = [&](const wire::Target& other) { return other.key == target->key; };
-        if (std::any_of(targets.begin(), target, same_region)) continue;
-        if (const Region* region = find(target->key)) {
-            for (Counter* counter : region->write_counters) counter->count(true);
-        }
-    }
-}
-
-std::optional<AdapterKeys> Regions::keys_for(const Buffer::Part& part, Access access) const {
+std::optional<AdapterKeys> Regions::keys_for(const Buffer::Part& part, Access access,
+                                             const RegistrationCache& device) const {
     const auto word = reinterpret_cast<uint64_t>(part.descriptor);
     const Region* region = pool_.find(static_cast<uint32_t>(word), word >> 32);
-    if (!region || !region->registration || !allows(region->registered_access, access)) return std::nullopt;
+    if (!region || region->registrations.empty() || !allows(region->registered_access, access))
+        return std::nullopt;
+    const Registration& registration =
+        region->registrations[std::ranges::find(caches_, &device) - caches_.begin()];
+    if (!registration) return std::nullopt;
     // On iWARP a READ's sink needs remote write, which the link adds only where no peer has the key.
     const Access registered = region->registered_access;
     if (access == Access::local_write && registered != access && !allows(registered, Access::remote_write))
         return std::nullopt;
     const auto address = [](const std::byte* pointer) { return reinterpret_cast<uintptr_t>(pointer); };
     if (!covers(address(region->start), region->size, address(part.start), part.size)) return std::nullopt;
-    return region->registration.keys();
+    return registration.keys();
 }
 
 } // namespace ibx

@@ -2,11 +2,16 @@
 
 #include <unordered_map>
 
-#include "completion/counter.h"
-#include "completion/operation.h"
+#include "memory/buffer.h"
+#include "memory/registration_cache.h"
+#include "memory/target.h"
 #include "support/auth_key.h"
+#include "support/pool.h"
 
+// What fi_mr_reg makes, and the checks of a peer's keys and ranges against it.
 namespace ibx {
+
+struct Counter;
 
 struct KeyMode {
     bool provider_keys = false;
@@ -22,22 +27,25 @@ struct Region : Pooled {
     uint64_t base;   // the address by which peers name `start`
     uint64_t rights; // libfabric's access flags
     uint64_t key;
-    AuthKey auth_key;          // if there is one, only endpoints that have it serve the region
-    Registration registration; // may be missing; then transfers use the cache, or frames
+    AuthKey auth_key; // if there is one, only endpoints that have it serve the region
+    // One for each device that needs them, or none. Without a good one, transfers use the cache, or frames.
+    std::vector<Registration> registrations;
     Access registered_access;
     std::vector<Counter*> write_counters;
 
     void* descriptor() const { return reinterpret_cast<void*>(uint64_t{generation} << 32 | index); }
 };
 
-// A domain's memory regions: the one authority on what a key allows.
+// A domain's memory regions: the one authority on what a key allows. Workers read them with no lock, so they
+// may be changed only while all workers are stopped.
 class Regions {
 public:
-    // A provider key is this bit, 11 bits of generation, 20 bits of slot, and the adapter's remote key.
+    // A provider key is this bit, 11 bits of generation, 20 bits of slot, and the first device's remote key.
     static constexpr uint64_t kHasAdapterKey = uint64_t{1} << 63;
     static constexpr size_t kMostRegions = (1 << 20) - 1;
 
-    Regions(KeyMode mode, RegistrationCache* cache) : mode_(mode), cache_(cache) {}
+    // `caches` are those of the devices that need registration.
+    Regions(KeyMode mode, std::vector<RegistrationCache*> caches) : mode_(mode), caches_(std::move(caches)) {}
 
     const KeyMode& mode() const { return mode_; }
 
@@ -49,20 +57,18 @@ public:
     Region* find(uint64_t key) const;
 
     // Checks a request that came to an endpoint with `auth_key`, and gives the memory that it names.
-    wire::Status resolve(std::span<const wire::Target> targets, uint64_t rights, const AuthKey& auth_key,
-                         Buffer& memory) const;
+    Verdict resolve(std::span<const Target> targets, uint64_t rights, const AuthKey& auth_key,
+                    Buffer& memory) const;
 
-    // Counts one operation on each region that it changed.
-    void count_write(std::span<const wire::Target> targets) const;
-
-    // The adapter's keys for a part, if its descriptor names a registration that covers it.
-    std::optional<AdapterKeys> keys_for(const Buffer::Part& part, Access access) const;
+    // The keys of one device for a part, if the part's descriptor names a registration that covers it.
+    std::optional<AdapterKeys> keys_for(const Buffer::Part& part, Access access,
+                                        const RegistrationCache& device) const;
 
 private:
     void pin(Region& region) const;
 
     KeyMode mode_;
-    RegistrationCache* cache_;
+    std::vector<RegistrationCache*> caches_;
     Pool<Region> pool_;
     std::unordered_map<uint64_t, Region*> by_key_;
 };

@@ -2,7 +2,8 @@
 
 #include "ofi/attributes.h"
 #include "ofi/endpoint.h"
-#include "protocol/send.h"
+#include "wire/descriptor.h"
+#include "worker/admission.h"
 
 // Checking the arguments of data transfer calls.
 namespace ibx::ofi {
@@ -74,6 +75,8 @@ Targets gather_targets(const Piece* pieces, size_t count, size_t unit = 1) {
     return targets;
 }
 
-inline ssize_t accepted_or_busy(bool accepted) { return accepted ? 0 : -FI_EAGAIN; }
+ssize_t post_or_try_again(Peer& peer, bool is_message, size_t length, auto post) {
+    return post_if_admitted(peer, is_message, length, post) ? 0 : -FI_EAGAIN;
+}
 
 } // namespace ibx::ofi

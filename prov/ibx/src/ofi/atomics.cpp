@@ -56,7 +56,7 @@ AtomicRequest read_arrays(const AtomicCall& call) {
 }
 
 ssize_t post(Ep& ep, const AtomicCall& call, const Where& where) {
-    return locked(ep.engine.lock, [&] {
+    return locked(ep.worker.lock, [&] {
         const uint64_t direction = call.form == AtomicForm::plain ? FI_WRITE : FI_READ;
         ep.permit(direction);
         AtomicRequest request = read_arrays(call);
@@ -69,7 +69,8 @@ ssize_t post(Ep& ep, const AtomicCall& call, const Where& where) {
                                     : gather_targets(&whole, 1);
         require(targets.length == request.length, "the local and the remote arrays differ in total count");
         request.access = {FI_ATOMIC | direction | call.flags, call.data, call.context, targets.span()};
-        return accepted_or_busy(post_atomic(ep.peer_at(call.peer), request));
+        return post_or_try_again(ep.peer_at(call.peer), false, 0,
+                                 [&](Peer& peer) { post_atomic(peer, request); });
     });
 }
 

@@ -14,19 +14,19 @@ namespace {
 using MaybeAddress = std::optional<Address>;
 
 void tell_endpoints(const Av& av, auto tell, const Address& name, fi_addr_t index) {
-    for (Endpoint& endpoint : av.endpoints) tell(endpoint, name, index);
+    for (Endpoint& endpoint : av.endpoints) (endpoint.peers.*tell)(name, index);
 }
 
 fi_addr_t insert_one(Av& av, const MaybeAddress& address, std::optional<fi_addr_t> user_id) {
     if (!address || address->family() != av.domain->family) return FI_ADDR_NOTAVAIL;
     const fi_addr_t index = av.table.insert(*address, user_id);
-    tell_endpoints(av, on_address_inserted, *address, index);
+    tell_endpoints(av, &PeerTable::on_address_inserted, *address, index);
     return index;
 }
 
 // Inserts candidate(0), candidate(1) and so on, and reports in the way that the application chose.
 int insert_all(Av& av, size_t count, auto candidate, fi_addr_t* indices, uint64_t flags, void* context) {
-    return controlled(av.domain->engine.lock, [&] {
+    return controlled(av.domain->worker.lock, [&] {
         require_flags(flags, FI_MORE | FI_SYNC_ERR | (av.has_user_ids ? 0 : FI_AV_USER_ID));
         require(indices || count == 0 || !(flags & FI_AV_USER_ID), "FI_AV_USER_ID needs the IDs in fi_addr");
         require(count <= INT_MAX, "one call inserts at most 2147483647 addresses");
@@ -117,7 +117,7 @@ int insert_named(fid_av* handle, const char* node, const char* service, fi_addr_
 
 int remove(fid_av* handle, fi_addr_t* indices, size_t count, uint64_t flags) {
     Av& av = Av::from(handle);
-    return controlled(av.domain->engine.lock, [&] {
+    return controlled(av.domain->worker.lock, [&] {
         require_flags(flags, 0);
         require(indices || count == 0, "fi_av_remove got no addresses");
         int result = 0;
@@ -128,16 +128,16 @@ int remove(fid_av* handle, fi_addr_t* indices, size_t count, uint64_t flags) {
             }
             const Address name = *av.table.at(index);
             av.table.remove(index);
-            tell_endpoints(av, on_address_removed, name, index);
+            tell_endpoints(av, &PeerTable::on_address_removed, name, index);
         }
-        av.domain->engine.flush_peers();
+        flush_peers(av.domain->worker.scheduler);
         return result;
     });
 }
 
 int look_up(fid_av* handle, fi_addr_t index, void* address, size_t* size) {
     Av& av = Av::from(handle);
-    return controlled(av.domain->engine.lock, [&] {
+    return controlled(av.domain->worker.lock, [&] {
         const Address* found = av.table.at(index);
         require(found, "that address is not in the address vector");
         copy_name_out(*found, address, size); // a short buffer is no error here
@@ -147,13 +147,13 @@ int look_up(fid_av* handle, fi_addr_t index, void* address, size_t* size) {
 
 int set_user_id(fid_av* handle, fi_addr_t index, fi_addr_t user_id, uint64_t flags) {
     Av& av = Av::from(handle);
-    return controlled(av.domain->engine.lock, [&] {
+    return controlled(av.domain->worker.lock, [&] {
         require_flags(flags, 0);
         require(av.has_user_ids, "open the address vector with FI_AV_USER_ID");
         const Address* name = av.table.at(index);
         require(name, "that address is not in the address vector");
         av.table.set_user_id(index, user_id);
-        tell_endpoints(av, on_address_inserted, *name, index);
+        tell_endpoints(av, &PeerTable::on_address_inserted, *name, index);
         return 0;
     });
 }
@@ -171,7 +171,7 @@ const char* print(fid_av*, const void* address, char* buffer, size_t* size) {
 
 int bind_to_av(fid* handle, fid* other, uint64_t flags) {
     Av& av = Av::from(handle);
-    return controlled(av.domain->engine.lock, [&] {
+    return controlled(av.domain->worker.lock, [&] {
         require(other && other->fclass == FI_CLASS_EQ && !av.eq, "an address vector takes one event queue");
         require_flags(flags, 0);
         av.eq = Use(Eq::from(other));

@@ -11,7 +11,7 @@ constexpr uint64_t kCollectiveSets =
 
 int combine(fid_av_set* handle, const fid_av_set* other_handle, auto change) {
     AvSet& set = AvSet::from(handle);
-    return controlled(set.av->domain->engine.lock, [&] {
+    return controlled(set.av->domain->worker.lock, [&] {
         const auto* other = static_cast<const AvSet*>(other_handle);
         require(other && &*other->av == &*set.av, "that takes two sets of one address vector");
         change(set, *other);
@@ -41,7 +41,7 @@ int subtract(fid_av_set* handle, const fid_av_set* other_handle) {
 
 int insert(fid_av_set* handle, fi_addr_t address) {
     AvSet& set = AvSet::from(handle);
-    return controlled(set.av->domain->engine.lock, [&] {
+    return controlled(set.av->domain->worker.lock, [&] {
         require(set.av->table.at(address) && set.append(address),
                 "the address is in the set already, or not in its vector");
         return 0;
@@ -50,7 +50,7 @@ int insert(fid_av_set* handle, fi_addr_t address) {
 
 int remove(fid_av_set* handle, fi_addr_t address) {
     AvSet& set = AvSet::from(handle);
-    return controlled(set.av->domain->engine.lock, [&] { return set.remove(address) ? 0 : -FI_EINVAL; });
+    return controlled(set.av->domain->worker.lock, [&] { return set.remove(address) ? 0 : -FI_EINVAL; });
 }
 
 // A join needs only the set, so this address is never looked at again.
@@ -71,7 +71,7 @@ AvSet::AvSet(Av& owner, const fi_av_set_attr& attributes, void* context)
     require_flags(attributes.flags, FI_UNIVERSE | kCollectiveSets);
     ops = &set_ops;
 
-    const BiasedLock::AnyThread held(owner.domain->engine.lock);
+    const BiasedLock::AnyThread held(owner.domain->worker.lock);
     const auto append_range = [&](fi_addr_t first, fi_addr_t last, uint64_t stride) {
         const fi_addr_t end = owner.table.end();
         for (fi_addr_t address = first; address <= last && address < end; address += std::min(stride, end)) {

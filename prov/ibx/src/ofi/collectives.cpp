@@ -13,7 +13,7 @@ struct Group : Object<Group, fid_mc> {
     Group(Ep& owner, const AvSet* set, void* context);
 
     void before_closing() {
-        const BiasedLock::AnyThread held(ep->engine.lock);
+        const BiasedLock::AnyThread held(ep->worker.lock);
         ep->groups.erase(this);
         events_.reset();
         ep->eq->events.forget(&fid);
@@ -71,25 +71,25 @@ using LastStep = std::function<void()>;
 ssize_t start(fid_ep* handle, fi_addr_t address, uint64_t flags, void* context,
               const std::function<LastStep(Collective&, const Group&)>& plan) {
     Ep& ep = Ep::from(handle);
-    return locked(ep.engine.lock, [&] {
+    return locked(ep.worker.lock, [&] {
         const auto group = ep.groups.find(reinterpret_cast<Group*>(address));
         require(group != ep.groups.end(),
                 "that is not a group of this endpoint; use fi_mc_addr after fi_join_collective");
         const bool reports = transmit_flags(ep, flags, kCollectiveFlags) & FI_COMPLETION;
 
         const auto last_step = std::make_shared<LastStep>();
-        const auto report = [&endpoint = *ep.core, last_step, reports, context](int error,
-                                                                                std::string_view reason) {
+        const auto report = [&reporter = ep.core->reporter, last_step, reports, context](
+                                int error, std::string_view reason) {
             if (!error && *last_step) (*last_step)();
             const CompletionQueue::Entry entry{.op_context = context, .flags = FI_COLLECTIVE};
-            CompletionQueue* queue = endpoint.transmit_queue;
+            CompletionQueue* queue = reporter.transmit_queue;
             if (queue && error) queue->push_error(entry, error, 0, reason);
             if (queue && !error && reports) queue->push(entry);
-            if (endpoint.counters.send) endpoint.counters.send->count(!error);
+            if (reporter.counters.send) reporter.counters.send->count(!error);
         };
         Collective::run(
-            *ep.core, (*group)->tag, [&](Collective& collective) { *last_step = plan(collective, **group); },
-            report);
+            ep.core->matcher, (*group)->tag,
+            [&](Collective& collective) { *last_step = plan(collective, **group); }, report);
         return 0;
     });
 }
@@ -164,7 +164,7 @@ ssize_t reduce_to_all(fid_ep* ep, const void* share, size_t count, void*, void* 
 // Members agree on the tag with no traffic: it comes from their names, and from how often they have joined.
 Group::Group(Ep& owner, const AvSet* set, void* context)
     : Object(FI_CLASS_MC, group_fid_ops, context), ep(owner) {
-    const BiasedLock::AnyThread held(owner.engine.lock);
+    const BiasedLock::AnyThread held(owner.worker.lock);
     require(owner.enabled, "call fi_enable first", FI_EOPBADSTATE);
     require(owner.caps & FI_COLLECTIVE, "the endpoint lacks FI_COLLECTIVE; ask for it in fi_getinfo",
             FI_EOPNOTSUPP);
@@ -173,7 +173,7 @@ Group::Group(Ep& owner, const AvSet* set, void* context)
     if (set->members().size() > kMostMembers)
         fail(FI_EINVAL, "a group has at most ", kMostMembers, " members");
     members.assign(set->members().begin(), set->members().end());
-    own_rank = rank_of(owner.av->table.find(owner.core->name));
+    own_rank = rank_of(owner.av->table.find(owner.core->peers.name));
     for (size_t rank = 0; rank < members.size(); ++rank) {
         const Address& name = peer(rank).name;
         constexpr uint64_t kFnvPrime = 0x100000001b3;
@@ -201,7 +201,7 @@ Group::Group(Ep& owner, const AvSet* set, void* context)
     owner.groups.insert(this);
     try {
         Collective::run(
-            *owner.core, tag,
+            owner.core->matcher, tag,
             [&](Collective& collective) { exchange_with_all(collective, *this, nullptr, nullptr, 0); },
             announce);
     } catch (...) {

@@ -5,7 +5,7 @@
 #include "ofi/endpoint.h"
 #include "ofi/ports.h"
 #include "ofi/requests.h"
-#include "protocol/receive.h"
+#include "session/answering.h"
 #include "session/dialling.h"
 #include "session/loss.h"
 
@@ -18,28 +18,29 @@ Bytes connection_data(const void* data, size_t size) {
 }
 
 void prepare_to_connect(Ep& ep) {
-    require(ep.core->connected_type, "only FI_EP_MSG connects", FI_ENOSYS);
-    require(ep.core->peers.empty(), "an endpoint connects once; open a new one", FI_EOPBADSTATE);
+    require(ep.core->peers.connected_type, "only FI_EP_MSG connects", FI_ENOSYS);
+    require(ep.core->peers.all.empty(), "an endpoint connects once; open a new one", FI_EOPBADSTATE);
     ep.enable();
 }
 
 Peer& connected_peer(Ep& ep) {
-    require(ep.core->connected_type, "only FI_EP_MSG has a peer", FI_ENOSYS);
-    require(!ep.core->peers.empty(), "the endpoint is not connected", FI_ENOTCONN);
-    return ep.core->peers.front();
+    require(ep.core->peers.connected_type, "only FI_EP_MSG has a peer", FI_ENOSYS);
+    require(!ep.core->peers.all.empty(), "the endpoint is not connected", FI_ENOTCONN);
+    return ep.core->peers.all.front();
 }
 
 int set_name(fid* handle, void* address, size_t size) {
     Ep& ep = Ep::from(handle);
-    return controlled(ep.engine.lock, [&] {
+    return controlled(ep.worker.lock, [&] {
         const auto parsed = Address::from(address, size);
         require(parsed && parsed->family() == ep.domain->family,
                 "the name is not a socket address of the domain's format");
-        require(ep.core->connected_type ? ep.core->peers.empty() : !ep.enabled,
+        require(ep.core->peers.connected_type ? ep.core->peers.all.empty() : !ep.enabled,
                 "the endpoint's name is in use already", FI_EOPBADSTATE);
         Address wanted = parsed->port() == 0 ? parsed->with_port(ep.source.port()) : *parsed;
-        if (ep.core->connected_type) wanted = check_source(ep.engine.port, wanted, ep.engine.settings);
-        ep.core->listeners.reset();
+        if (ep.core->peers.connected_type)
+            wanted = check_source(ep.domain->core.port(), wanted, ep.domain->core.settings);
+        ep.core->peers.listeners.reset();
         const Address before = std::exchange(ep.source, wanted);
         try {
             ep.claim_address();
@@ -47,45 +48,46 @@ int set_name(fid* handle, void* address, size_t size) {
             ep.source = before;
             throw;
         }
-        if (ep.core->connected_type) ep.core->name = public_name(ep.engine.port, wanted);
+        if (ep.core->peers.connected_type) ep.core->peers.name = public_name(ep.domain->core.port(), wanted);
         return 0;
     });
 }
 
 int get_name(fid* handle, void* address, size_t* size) {
     Ep& ep = Ep::from(handle);
-    return controlled(ep.engine.lock, [&] {
+    return controlled(ep.worker.lock, [&] {
         ep.claim_address();
-        return copy_name_out(ep.core->name, address, size);
+        return copy_name_out(ep.core->peers.name, address, size);
     });
 }
 
 int get_peer(fid_ep* handle, void* address, size_t* size) {
     Ep& ep = Ep::from(handle);
-    return controlled(ep.engine.lock, [&] { return copy_name_out(connected_peer(ep).name, address, size); });
+    return controlled(ep.worker.lock, [&] { return copy_name_out(connected_peer(ep).name, address, size); });
 }
 
 int connect(fid_ep* handle, const void* address, const void* data, size_t size) {
     Ep& ep = Ep::from(handle);
-    return controlled(ep.engine.lock, [&] {
+    return controlled(ep.worker.lock, [&] {
         prepare_to_connect(ep);
         const auto remote = address ? Address::from(address) : ep.destination;
         require(remote && remote->family() == ep.source.family(),
                 "fi_connect needs a socket address of the endpoint's format");
-        connect_endpoint(*ep.core, public_name(ep.engine.port, *remote), connection_data(data, size));
+        connect_endpoint(ep.core->peers, public_name(ep.domain->core.port(), *remote),
+                         connection_data(data, size));
         return 0;
     });
 }
 
 int accept(fid_ep* handle, const void* data, size_t size) {
     Ep& ep = Ep::from(handle);
-    return controlled(ep.engine.lock, [&] {
+    return controlled(ep.worker.lock, [&] {
         prepare_to_connect(ep);
         const Bytes answer = connection_data(data, size);
         std::optional<Caller> caller = take_request(ep.request);
         require(caller.has_value(),
                 "the endpoint has no open request; open it from the fi_info of FI_CONNREQ", FI_EOPBADSTATE);
-        accept_request(*ep.core, std::move(*caller), answer);
+        accept_request(ep.core->peers, std::move(*caller), answer);
         return 0;
     });
 }
@@ -95,19 +97,19 @@ int shut_down(fid_ep* handle, uint64_t flags) {
     return guarded([&] {
         require_flags(flags, 0);
         {
-            const BiasedLock::AnyThread held(ep.engine.lock);
-            if (connected_peer(ep).state == PeerState::ended || ep.core->ended) return 0;
-            ep.core->closing = true;
+            const BiasedLock::AnyThread held(ep.worker.lock);
+            if (connected_peer(ep).state() == PeerState::ended || ep.core->matcher.ended) return 0;
+            ep.core->peers.closing = true;
         }
         drain(ep.core);
-        const BiasedLock::AnyThread held(ep.engine.lock);
+        const BiasedLock::AnyThread held(ep.worker.lock);
         constexpr char kReason[] = "this side shut the connection down";
-        if (!ep.core->lingers) fail_operations(connected_peer(ep), FI_ECANCELED, kReason);
-        ep.core->ended = true;
-        ep.core->routes.clear();
-        fail_receives(*ep.core, nullptr, FI_ECANCELED, kReason);
+        if (!ep.core->peers.lingers) fail_operations(connected_peer(ep), FI_ECANCELED, kReason);
+
+        ep.core->peers.routes.clear();
+        ep.core->matcher.fail_receives(nullptr, FI_ECANCELED, kReason);
         // As with the verbs provider, both sides hear of it; programs wait for that before they close.
-        ep.core->events->push({.type = FI_SHUTDOWN, .subject = &ep.fid});
+        ep.core->reporter.events->push({.type = FI_SHUTDOWN, .subject = &ep.fid});
         return 0;
     });
 }

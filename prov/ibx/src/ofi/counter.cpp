@@ -9,8 +9,8 @@ template <uint64_t Counter::*value>
 uint64_t read_counter(fid_cntr* handle) {
     Cntr& cntr = Cntr::from(handle);
     uint64_t result = 0; // these calls have no way to fail
-    locked(cntr.engine.lock, [&] {
-        cntr.engine.poll();
+    locked(cntr.worker.lock, [&] {
+        cntr.worker.poll();
         result = cntr.counter.*value;
         if (value == &Counter::errors) cntr.errors_seen = result;
         return 0;
@@ -22,7 +22,7 @@ uint64_t read_counter(fid_cntr* handle) {
 template <uint64_t Counter::*value, bool adds>
 int change(fid_cntr* handle, uint64_t amount) {
     Cntr& cntr = Cntr::from(handle);
-    return controlled(cntr.engine.lock, [&] {
+    return controlled(cntr.worker.lock, [&] {
         cntr.counter.*value = (adds ? cntr.counter.*value : 0) + amount;
         if (value == &Counter::errors) cntr.errors_seen = (adds ? cntr.errors_seen : 0) + amount;
         if (!adds) ++cntr.times_set;
@@ -40,9 +40,9 @@ int wait(fid_cntr* handle, uint64_t threshold, int timeout) {
     return sleeping([&](const Uncancellable& uncancellable) {
         uint64_t errors_before;
         {
-            const BiasedLock::Owner held(cntr.engine.lock);
+            const BiasedLock::Owner held(cntr.worker.lock);
             if (counter.successes >= threshold) return 0;
-            if (!counter.wakeup) counter.wakeup.emplace(cntr.engine.wake_fds());
+            if (!counter.wakeup) counter.wakeup.emplace(cntr.worker.links.wake_fds());
             cntr.note_errors_read();
             errors_before = cntr.errors_seen;
         }
@@ -57,7 +57,7 @@ int wait(fid_cntr* handle, uint64_t threshold, int timeout) {
             }
             return result != -FI_ETIMEDOUT;
         };
-        while (cntr.engine.wait(*counter.wakeup, deadline, uncancellable, ready) == Engine::WaitEnd::signal)
+        while (cntr.worker.wait(*counter.wakeup, deadline, uncancellable, ready) == Worker::WaitEnd::signal)
             continue;
         return result;
     });
@@ -65,7 +65,7 @@ int wait(fid_cntr* handle, uint64_t threshold, int timeout) {
 
 int control_counter(fid* handle, int command, void* argument) {
     Cntr& cntr = Cntr::from(handle);
-    return controlled(cntr.engine.lock, [&] {
+    return controlled(cntr.worker.lock, [&] {
         const int fd = cntr.wait_object == FI_WAIT_NONE ? -1 : cntr.counter.wakeup->export_fd();
         return control_wait(command, argument, cntr.wait_object, fd);
     });
@@ -89,12 +89,12 @@ fi_ops_cntr counter_ops{
 Cntr::Cntr(Domain& owner, const fi_cntr_attr& attributes, void* context)
     : Object(FI_CLASS_CNTR, counter_fid_ops, context),
       domain(owner),
-      engine(owner.engine),
+      worker(owner.worker),
       wait_object(choose_wait_object(attributes.wait_obj)) {
     owner.refuse_if_inherited();
     require(attributes.events == FI_CNTR_EVENTS_COMP, "counters count completions only", FI_ENOSYS);
     require_flags(attributes.flags, 0);
-    if (wait_object != FI_WAIT_NONE) counter.wakeup.emplace(engine.wake_fds());
+    if (wait_object != FI_WAIT_NONE) counter.wakeup.emplace(worker.links.wake_fds());
     ops = &counter_ops;
     if (attributes.wait_obj != FI_WAIT_SET) return;
     counter.wakeup->arm(); // a thread may be asleep on the set already
@@ -115,9 +115,9 @@ void Cntr::note_errors_read() {
 }
 
 bool Cntr::prepare_to_sleep() {
-    const BiasedLock::Owner held(engine.lock);
+    const BiasedLock::Owner held(worker.lock);
     require(wait_object != FI_WAIT_NONE, "the counter has no wait object");
-    if (!engine.settle() || std::exchange(values_at_trywait_, values()) != values()) return false;
+    if (!worker.settle() || std::exchange(values_at_trywait_, values()) != values()) return false;
     counter.wakeup->arm();
     return true;
 }

@@ -29,20 +29,20 @@ ssize_t outcome(const CompletionQueue& queue, size_t entries, size_t count) {
     return queue.error_is_next() ? -FI_EAVAIL : count == 0 ? 0 : -FI_EAGAIN;
 }
 
-[[gnu::always_inline]] inline size_t collect(Engine& engine, CompletionQueue& queue, void* array,
+[[gnu::always_inline]] inline size_t collect(Worker& worker, CompletionQueue& queue, void* array,
                                              size_t count) {
     return queue.collect(
-        array, count, [&]() __attribute__((always_inline)) { engine.poll(); });
+        array, count, [&]() __attribute__((always_inline)) { worker.poll(); });
 }
 
 // What is queued comes first, and polling is skipped if that is enough.
 [[gnu::noinline]] ssize_t read_with_care(Cq& cq, void* array, size_t count) {
-    return locked(cq.engine.lock, [&] {
+    return locked(cq.worker.lock, [&] {
         require(array || count == 0, "fi_cq_read got no array");
         auto* next = static_cast<std::byte*>(array);
         size_t entries = cq.queue.has_entries() ? cq.queue.take(next, count, nullptr) : 0;
         if (!cq.queue.has_entries() || count == 0)
-            entries += collect(cq.engine, cq.queue, next, count - entries);
+            entries += collect(cq.worker, cq.queue, next, count - entries);
         return outcome(cq.queue, entries, count);
     });
 }
@@ -54,9 +54,9 @@ ssize_t outcome(const CompletionQueue& queue, size_t entries, size_t count) {
 
 ssize_t read(fid_cq* handle, void* array, size_t count) {
     Cq& cq = Cq::from(handle);
-    Engine& engine = cq.engine;
-    if (const BiasedLock::Bias held(engine.lock); held && cq.queue.empty() && array) [[likely]] {
-        if (const size_t entries = collect(engine, cq.queue, array, count))
+    Worker& worker = cq.worker;
+    if (const BiasedLock::Bias held(worker.lock); held && cq.queue.empty() && array) [[likely]] {
+        if (const size_t entries = collect(worker, cq.queue, array, count))
             return static_cast<ssize_t>(entries);
         if (!cq.queue.has_entries()) [[likely]]
             return -FI_EAGAIN;
@@ -67,9 +67,9 @@ ssize_t read(fid_cq* handle, void* array, size_t count) {
 
 ssize_t read_from(fid_cq* handle, void* array, size_t count, fi_addr_t* sources) {
     Cq& cq = Cq::from(handle);
-    return locked(cq.engine.lock, [&] {
+    return locked(cq.worker.lock, [&] {
         require(array || count == 0, "fi_cq_readfrom got no array");
-        if (cq.queue.size() < count || count == 0) cq.engine.poll();
+        if (cq.queue.size() < count || count == 0) cq.worker.poll();
         auto* next = static_cast<std::byte*>(array);
         return outcome(cq.queue, cq.queue.take(next, count, sources), count);
     });
@@ -98,7 +98,7 @@ void give_source(Cq& cq, const Address& source, fi_cq_err_entry& entry) {
 
 ssize_t read_error(fid_cq* handle, fi_cq_err_entry* entry, uint64_t flags) {
     Cq& cq = Cq::from(handle);
-    return locked(cq.engine.lock, [&]() -> ssize_t {
+    return locked(cq.worker.lock, [&]() -> ssize_t {
         require(entry, "fi_cq_readerr got no entry");
         require_flags(flags, 0);
         if (!cq.queue.has_error()) return -FI_EAGAIN;
@@ -130,7 +130,7 @@ ssize_t wait_and_read_from(fid_cq* handle, void* array, size_t count, fi_addr_t*
         const TimePoint deadline = deadline_after(timeout);
         ssize_t result = -FI_EAGAIN;
         std::optional<uint64_t> signals_before;
-        const Engine::WaitEnd end = cq.engine.wait(*cq.queue.wakeup, deadline, uncancellable, [&] {
+        const Worker::WaitEnd end = cq.worker.wait(*cq.queue.wakeup, deadline, uncancellable, [&] {
             const bool enough = cq.queue.size() >= std::max<size_t>(threshold, 1) || cq.queue.has_error();
             if (!signals_before) signals_before = cq.signals;
             if (!enough && !std::exchange(cq.signalled, false) && cq.signals == signals_before) return false;
@@ -138,7 +138,7 @@ ssize_t wait_and_read_from(fid_cq* handle, void* array, size_t count, fi_addr_t*
             result = outcome(cq.queue, cq.queue.take(next, count, sources), count);
             return true;
         });
-        return end == Engine::WaitEnd::ready ? result : read_from(handle, array, count, sources);
+        return end == Worker::WaitEnd::ready ? result : read_from(handle, array, count, sources);
     });
 }
 
@@ -149,7 +149,7 @@ ssize_t wait_and_read(fid_cq* handle, void* array, size_t count, const void* con
 // It comes from a second thread by its nature, whatever the threading model.
 int signal(fid_cq* handle) {
     Cq& cq = Cq::from(handle);
-    return controlled(cq.engine.lock, [&] {
+    return controlled(cq.worker.lock, [&] {
         require(cq.queue.wakeup.has_value(), "the completion queue has no wait object");
         cq.signalled = true;
         ++cq.signals;
@@ -166,7 +166,7 @@ const char* describe_error(fid_cq*, int error, const void* data, char* buffer, s
 
 int control_cq(fid* handle, int command, void* argument) {
     Cq& cq = Cq::from(handle);
-    return controlled(cq.engine.lock, [&] {
+    return controlled(cq.worker.lock, [&] {
         return control_wait(command, argument, cq.wait_object,
                             cq.queue.wakeup ? cq.queue.wakeup->export_fd() : -1);
     });
@@ -191,7 +191,7 @@ fi_ops_cq indirect_cq_ops{
 Cq::Cq(Domain& owner, fi_cq_attr& attributes, void* context)
     : Object(FI_CLASS_CQ, cq_fid_ops, context),
       domain(owner),
-      engine(owner.engine),
+      worker(owner.worker),
       queue(entry_size(attributes.format)),
       wait_object(choose_wait_object(attributes.wait_obj)),
       has_threshold(attributes.wait_cond == FI_CQ_COND_THRESHOLD) {
@@ -199,7 +199,7 @@ Cq::Cq(Domain& owner, fi_cq_attr& attributes, void* context)
     require_flags(attributes.flags, FI_AFFINITY);
     require(wait_object == FI_WAIT_NONE || has_threshold || attributes.wait_cond == FI_CQ_COND_NONE,
             "the wait condition is unknown");
-    if (wait_object != FI_WAIT_NONE) queue.wakeup.emplace(engine.wake_fds());
+    if (wait_object != FI_WAIT_NONE) queue.wakeup.emplace(worker.links.wake_fds());
     ops = &cq_ops;
     if (attributes.wait_obj != FI_WAIT_SET) return;
     queue.wakeup->arm(); // a thread may be asleep on the set already
@@ -209,9 +209,9 @@ Cq::Cq(Domain& owner, fi_cq_attr& attributes, void* context)
 void Cq::expect_source_errors() { ops = &indirect_cq_ops; }
 
 bool Cq::prepare_to_sleep() {
-    const BiasedLock::Owner held(engine.lock);
+    const BiasedLock::Owner held(worker.lock);
     require(queue.wakeup.has_value(), "the completion queue has no wait object");
-    if (!engine.settle() || !queue.empty() || std::exchange(signalled, false)) return false;
+    if (!worker.settle() || !queue.empty() || std::exchange(signalled, false)) return false;
     if (queue.wakeup->take_remembered_signal()) return false;
     queue.wakeup->arm();
     return true;

@@ -20,7 +20,7 @@ namespace {
 
 using namespace std::chrono_literals;
 
-Engine::Options engine_options(const Fabric& fabric, const fi_info* info) {
+ibx::Domain open_core(const Fabric& fabric, const fi_info* info) {
     fabric.refuse_if_inherited();
     require(info && info->domain_attr, "fi_domain needs an fi_info from fi_getinfo");
     const Settings settings = Settings::from_environment();
@@ -28,8 +28,7 @@ Engine::Options engine_options(const Fabric& fabric, const fi_info* info) {
     KeyMode keys = key_mode(*info);
     keys.domain_key =
         read_auth_key(fabric.api_version, info->domain_attr->auth_key, info->domain_attr->auth_key_size);
-    return {find_port(info->domain_attr->name, settings), settings, keys,
-            info->domain_attr->threading == FI_THREAD_DOMAIN};
+    return {{find_port(info->domain_attr->name, settings)}, settings, keys};
 }
 
 Duration tick(const Settings& settings, const fi_info& info) {
@@ -39,7 +38,7 @@ Duration tick(const Settings& settings, const fi_info& info) {
 
 int bind_to_domain(fid* handle, fid* other, uint64_t flags) {
     Domain& domain = Domain::from(handle);
-    return controlled(domain.engine.lock, [&] {
+    return controlled(domain.worker.lock, [&] {
         require(other && other->fclass == FI_CLASS_EQ && !domain.eq, "a domain takes one event queue");
         require_flags(flags, 0);
         domain.eq = Use(Eq::from(other));
@@ -72,11 +71,12 @@ fi_ops_domain domain_ops{
 Domain::Domain(Fabric& owner, const fi_info* info, void* context)
     : Object(FI_CLASS_DOMAIN, domain_fid_ops, context),
       fabric(owner),
-      engine(engine_options(owner, info)),
-      family(source_address(*info, engine.port).family()),
+      core(open_core(owner, info)),
+      worker(core, info->domain_attr->threading == FI_THREAD_DOMAIN),
+      family(source_address(*info, core.port()).family()),
       serialised(info->domain_attr->threading == FI_THREAD_DOMAIN),
-      upkeep_(engine, locate(engine.port)),
-      standby_(engine, tick(engine.settings, *info)) {
+      upkeep_(worker, locate(core.port())),
+      standby_(worker, tick(core.settings, *info)) {
     serve_state_dumps();
     ops = &domain_ops;
     mr = &mr_ops;

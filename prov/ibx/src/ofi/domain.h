@@ -4,22 +4,24 @@
 
 #include "ofi/eq.h"
 #include "worker/background.h"
+#include "worker/closing.h"
 #include "worker/open_workers.h"
 
 namespace ibx::ofi {
 
 struct Domain : Object<Domain, fid_domain> {
     Domain(Fabric& owner, const fi_info* info, void* context);
-    void before_closing() { wait_for_lingering(engine); }
+    void before_closing() { wait_for_lingering(worker); }
 
     const Use<Fabric> fabric;
     Use<Eq> eq; // for endpoints that have none of their own
-    Engine engine;
+    ibx::Domain core;
+    Worker worker;
     const sa_family_t family;
     const bool serialised; // FI_THREAD_DOMAIN
 
 private:
-    OpenEngine open_engine_{engine};
+    OpenWorker open_worker_{worker};
     Upkeep upkeep_;
     Standby standby_;
     Listed<Domain> listed_{*this};

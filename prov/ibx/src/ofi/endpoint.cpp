@@ -38,27 +38,27 @@ void bind_cq(Ep& ep, Cq& cq, uint64_t flags) {
         side.forced = flags & FI_SELECTIVE_COMPLETION ? 0 : FI_COMPLETION;
         queue = &cq.queue;
     };
-    if (flags & FI_TRANSMIT) attach(ep.transmit, ep.core->transmit_queue);
-    if (flags & FI_RECV) attach(ep.receive, ep.core->receive_queue);
-    if ((flags & FI_RECV) && ep.core->reports_strangers) cq.expect_source_errors();
+    if (flags & FI_TRANSMIT) attach(ep.transmit, ep.core->reporter.transmit_queue);
+    if (flags & FI_RECV) attach(ep.receive, ep.core->reporter.receive_queue);
+    if ((flags & FI_RECV) && ep.core->reporter.reports_strangers) cq.expect_source_errors();
 }
 
 void bind_counter(Ep& ep, Cntr& cntr, uint64_t flags) {
     require_flags(flags, kTransmitting | FI_RECV | FI_REMOTE_READ | FI_REMOTE_WRITE);
     require(flags, "bind a counter with the kinds of operation that it counts", FI_EBADFLAGS);
     for (const auto& [flag, slot] : kCounterSlots) {
-        require(!(flags & flag) || !(ep.core->counters.*slot),
+        require(!(flags & flag) || !(ep.core->reporter.counters.*slot),
                 "that kind of operation has a counter already");
     }
     ep.counters.emplace_back(cntr);
     for (const auto& [flag, slot] : kCounterSlots) {
-        if (flags & flag) ep.core->counters.*slot = &cntr.counter;
+        if (flags & flag) ep.core->reporter.counters.*slot = &cntr.counter;
     }
 }
 
 int bind_to_ep(fid* handle, fid* other, uint64_t flags) {
     Ep& ep = Ep::from(handle);
-    return controlled(ep.engine.lock, [&] {
+    return controlled(ep.worker.lock, [&] {
         require(other, "fi_ep_bind got no object");
         require(!ep.enabled, "bind before fi_enable", FI_EOPBADSTATE);
         if (other->fclass == FI_CLASS_CQ) {
@@ -101,17 +101,17 @@ int control_op_flags(Ep& ep, int command, uint64_t* flags) {
 int control_ep(fid* handle, int command, void* argument) {
     Ep& ep = Ep::from(handle);
     if (command == FI_ENABLE) {
-        return controlled<log::Level::error>(ep.engine.lock, [&] { return ep.enable(), 0; });
+        return controlled<log::Level::error>(ep.worker.lock, [&] { return ep.enable(), 0; });
     }
     if (command != FI_GETOPSFLAG && command != FI_SETOPSFLAG) return -FI_ENOSYS;
-    return controlled(ep.engine.lock,
+    return controlled(ep.worker.lock,
                       [&] { return control_op_flags(ep, command, static_cast<uint64_t*>(argument)); });
 }
 
 AuthKey auth_key_for(const Domain& domain, const fi_ep_attr& attributes) {
-    const KeyMode& keys = domain.engine.regions.mode();
+    const KeyMode& keys = domain.core.regions.mode();
     const AuthKey key =
-        endpoint_auth_key(domain.fabric->api_version, attributes, keys.domain_key, domain.engine.settings);
+        endpoint_auth_key(domain.fabric->api_version, attributes, keys.domain_key, domain.core.settings);
     // The adapter honours a region's key on every connection of the domain.
     require(!keys.one_sided || !keys.domain_key || key == keys.domain_key,
             "with provider keys, an endpoint cannot have another authorization key than its domain; open a "
@@ -123,12 +123,12 @@ AuthKey auth_key_for(const Domain& domain, const fi_ep_attr& attributes) {
 Address checked_source(const Domain& domain, const fi_info& info) {
     require(info.ep_attr && (info.ep_attr->type == FI_EP_RDM || info.ep_attr->type == FI_EP_MSG),
             "an endpoint is FI_EP_RDM or FI_EP_MSG; use an fi_info from fi_getinfo");
-    require_granted(domain.fabric->api_version, info, domain.engine.settings);
+    require_granted(domain.fabric->api_version, info, domain.core.settings);
     // A request names the port that it came in on, which the application could not choose.
     const char* name = info.domain_attr ? info.domain_attr->name : nullptr;
-    require(!name || name == domain_name(domain.engine.port) || find_request(info.handle) != RequestId::none,
+    require(!name || name == domain_name(domain.core.port()) || find_request(info.handle) != RequestId::none,
             "the fi_info names another domain; open the endpoint on that one");
-    const Address source = source_address(info, domain.engine.port);
+    const Address source = source_address(info, domain.core.port());
     require(info.ep_attr->type == FI_EP_MSG || source.family() == domain.family,
             "the source address is not of the domain's format");
     return source;
@@ -144,7 +144,7 @@ fi_ops ep_fid_ops = fid_ops(Ep::close, bind_to_ep, control_ep, open_extension);
 
 Ep::Ep(Domain& owner, const fi_info& info, void* context)
     : Object(FI_CLASS_EP, ep_fid_ops, context),
-      engine(owner.engine),
+      worker(owner.worker),
       caps(with_implied_directions(info.caps ? info.caps : FI_MSG | FI_RMA)),
       domain(owner),
       source(checked_source(owner, info)),
@@ -153,7 +153,7 @@ Ep::Ep(Domain& owner, const fi_info& info, void* context)
       wants_shared_context_(info.ep_attr->rx_ctx_cnt == FI_SHARED_CONTEXT) {
     const AuthKey auth_key = auth_key_for(owner, *info.ep_attr);
     if (const std::optional<Address> reserved = take_over_address(info.handle))
-        source = check_source(engine.port, *reserved, engine.settings);
+        source = check_source(domain->core.port(), *reserved, domain->core.settings);
     if (info.tx_attr) transmit.op_flags = info.tx_attr->op_flags;
     if (info.rx_attr) receive.op_flags = info.rx_attr->op_flags;
     ops = &option_ops;
@@ -164,25 +164,26 @@ Ep::Ep(Domain& owner, const fi_info& info, void* context)
     atomic = &atomic_ops;
     collective = &collective_ops;
 
-    const BiasedLock::AnyThread held(engine.lock);
-    core = std::make_shared<Endpoint>(engine, info.ep_attr->type == FI_EP_MSG, auth_key);
-    core->reports_requests_in_order = core->connected_type && info.tx_attr && info.tx_attr->comp_order;
-    core->reports_strangers = caps & FI_SOURCE_ERR;
-    core->ordering = ordering(info);
-    if (info.tx_attr && info.tx_attr->size) core->queue_size = info.tx_attr->size;
-    core->name = public_name(engine.port, source);
-    core->handle = &fid;
+    const BiasedLock::AnyThread held(worker.lock);
+    core = worker.open_endpoint(info.ep_attr->type == FI_EP_MSG, auth_key);
+    core->reporter.orders_requests = core->peers.connected_type && info.tx_attr && info.tx_attr->comp_order;
+    core->reporter.reports_strangers = caps & FI_SOURCE_ERR;
+    core->peers.ordering = ordering(info);
+    if (info.tx_attr && info.tx_attr->size) core->peers.queue_size = info.tx_attr->size;
+    core->peers.name = public_name(domain->core.port(), source);
+    core->reporter.subject = &fid;
 }
 
 void Ep::claim_address() {
-    if (core->connected_type || core->listeners) return;
+    if (core->peers.connected_type || core->peers.listeners) return;
     const Address bound =
-        core->listeners.emplace(engine.port, source, engine.settings, engine.upkeep_fds).address();
+        core->peers.listeners.emplace(domain->core.port(), source, domain->core.settings, worker.upkeep_fds)
+            .address();
     // A port that the application chose is public. It still answers to the token of a name that it took over.
     const bool chosen = source.port() != 0;
-    core->name =
-        public_name(engine.port, bound).with_token(chosen ? source.token() : Token(random_bits() | 1));
-    core->gate.set_token(core->name.token(), !chosen);
+    core->peers.name = public_name(domain->core.port(), bound)
+                           .with_token(chosen ? source.token() : Token(random_bits() | 1));
+    core->peers.gate.set_token(core->peers.name.token(), !chosen);
 }
 
 void Ep::refresh_flags() {
@@ -191,7 +192,7 @@ void Ep::refresh_flags() {
     transmit.defaults = transmit.op_flags | transmit.forced | implied;
     receive.defaults = (receive.op_flags & ~kAllLevels) | receive.forced;
     // Nothing reports an injected message but a counter, so without one no level of completion matters.
-    inject_level = core->counters.send ? transmit.op_flags & kCompletionLevels : 0;
+    inject_level = core->reporter.counters.send ? transmit.op_flags & kCompletionLevels : 0;
 }
 
 EventQueue& Ep::event_queue() {
@@ -201,7 +202,7 @@ EventQueue& Ep::event_queue() {
 }
 
 void Ep::feed_counters() {
-    const Counters& bound = core->counters;
+    const Counters& bound = core->reporter.counters;
     feeds_.clear();
     for (const Use<Cntr>& cntr : counters) {
         const Counter* counter = &cntr->counter;
@@ -213,7 +214,7 @@ void Ep::feed_counters() {
 
 void Ep::enable() {
     if (enabled) return;
-    const Counters& bound = core->counters;
+    const Counters& bound = core->reporter.counters;
     require(
         !(caps & (kTransmitting | FI_COLLECTIVE)) || transmit.cq || bound.send || bound.write || bound.read,
         "bind a completion queue with FI_TRANSMIT before fi_enable", FI_ENOCQ);
@@ -223,19 +224,19 @@ void Ep::enable() {
             "rx_ctx_cnt is FI_SHARED_CONTEXT, so bind a shared receive context before fi_enable",
             FI_EOPBADSTATE);
     feed_counters();
-    if (core->connected_type) {
-        core->events = &event_queue();
+    if (core->peers.connected_type) {
+        core->reporter.events = &event_queue();
     } else {
         require(bool(av), "bind an address vector before fi_enable", FI_ENOAV);
         claim_address();
-        core->listeners->start_watching(core.get());
-        core->addresses = &av->table;
+        core->peers.listeners->start_watching(&core->peers);
+        core->peers.addresses = &av->table;
         av->endpoints.push_back(*core);
     }
     refresh_flags();
-    permitted = caps & (kTransmitting | FI_RECV | (core->connected_type ? 0 : FI_DIRECTED_RECV));
+    permitted = caps & (kTransmitting | FI_RECV | (core->peers.connected_type ? 0 : FI_DIRECTED_RECV));
     if (shared) {
-        shared->receives.join(*core, receive.forced);
+        shared->receives.join(core->matcher, receive.forced);
         permitted &= ~FI_RECV;
     }
     enabled = true;
@@ -254,18 +255,18 @@ void Ep::refuse(uint64_t direction) const {
 
 void Ep::before_closing() {
     {
-        const BiasedLock::AnyThread held(engine.lock);
-        if (shared) shared->receives.leave(*core);
+        const BiasedLock::AnyThread held(worker.lock);
+        if (shared) shared->receives.leave(core->matcher);
         core->stop_reporting();
         feeds_.clear();
     }
     drain(core);
     take_request(request);
 
-    const BiasedLock::AnyThread held(engine.lock);
-    if (engine.settings.stats) print_statistics(*core);
+    const BiasedLock::AnyThread held(worker.lock);
+    if (domain->core.settings.stats) print_statistics(*core);
     core.reset();
-    engine.progress(); // lets the links free the connections
+    worker.progress(); // lets the links free the connections
     if (eq) eq->events.forget(&fid);
 }
 

@@ -12,7 +12,6 @@
 #include "ofi/cq.h"
 #include "ofi/requests.h"
 #include "ofi/shared_context.h"
-#include "session/peer_table.h"
 
 namespace ibx::ofi {
 
@@ -24,7 +23,7 @@ struct Ep : Object<Ep, fid_ep> {
 
     void before_closing();
 
-    // These need the domain's lock.
+    // These need the worker's lock.
     void enable();
     void claim_address();
     void refresh_flags();
@@ -37,8 +36,8 @@ struct Ep : Object<Ep, fid_ep> {
     }
 
     Peer& peer_at(fi_addr_t address) {
-        Peer* known = core->known_route(address);
-        return known ? *known : route(*core, address);
+        Peer* known = core->peers.known_route(address);
+        return known ? *known : core->peers.route(address);
     }
 
     // One side of the endpoint.
@@ -49,7 +48,7 @@ struct Ep : Object<Ep, fid_ep> {
         Use<Cq> cq;
     };
 
-    Engine& engine;
+    Worker& worker;
     uint64_t permitted = 0;
     uint64_t inject_level = 0; // of completion, for injected messages
     Side transmit;

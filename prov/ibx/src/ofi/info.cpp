@@ -63,7 +63,7 @@ void narrow(std::optional<std::string>& name, const std::string& of_object) {
 
 void read_names(Query& query, const fi_info& hints) {
     if (hints.domain_attr && hints.domain_attr->name) query.domain = hints.domain_attr->name;
-    if (const Domain* domain = hinted_domain(&hints)) narrow(query.domain, domain_name(domain->engine.port));
+    if (const Domain* domain = hinted_domain(&hints)) narrow(query.domain, domain_name(domain->core.port()));
     if (!hints.fabric_attr) return;
     if (hints.fabric_attr->name) query.fabric = hints.fabric_attr->name;
     if (const auto* fabric = hinted_object<Fabric>(hints.fabric_attr->fabric))
@@ -203,7 +203,7 @@ bool could_serve(const Domain& domain, const fi_info& offer) {
     const auto manner = [](const KeyMode& keys) {
         return std::tuple(keys.provider_keys, keys.virtual_addresses, keys.pinned, keys.one_sided);
     };
-    return manner(domain.engine.regions.mode()) == manner(key_mode(offer)) &&
+    return manner(domain.core.regions.mode()) == manner(key_mode(offer)) &&
            (!domain.serialised || offer.domain_attr->threading == FI_THREAD_DOMAIN);
 }
 

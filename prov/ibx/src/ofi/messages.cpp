@@ -15,10 +15,15 @@ constexpr uint64_t kSendTagged = FI_SEND | FI_TAGGED;
     return {message.flags, message.tag, message.data, message.context};
 }
 
+ssize_t send_through_outbox(Peer& to, const Buffer& payload, const Message& message) {
+    return post_or_try_again(to, true, payload.size(),
+                             [&](Peer& peer) { post_send(peer, payload, message); });
+}
+
 ssize_t send_buffer(Ep& ep, const Buffer& payload, fi_addr_t to, const Message& message) {
     ep.permit(FI_SEND);
     check_inject_size(message.flags, payload.size());
-    return accepted_or_busy(post_send(ep.peer_at(to), payload, message));
+    return send_through_outbox(ep.peer_at(to), payload, message);
 }
 
 [[gnu::noinline]] ssize_t send_with_care(Ep& ep, const void* payload, size_t length, void* descriptor,
@@ -30,11 +35,12 @@ ssize_t send_buffer(Ep& ep, const Buffer& payload, fi_addr_t to, const Message& 
 [[gnu::always_inline]] inline ssize_t send_one(Ep& ep, const void* payload, size_t length, void* descriptor,
                                                fi_addr_t to, const Message& message) {
     return locked(
-        ep.engine.lock, [&]() __attribute__((always_inline))->ssize_t {
-            Peer* peer = ep.core->known_route(to);
+        ep.worker.lock, [&]() __attribute__((always_inline))->ssize_t {
+            Peer* peer = ep.core->peers.known_route(to);
             const bool plain = peer && (ep.permitted & FI_SEND) && (payload || length == 0) &&
                                (!(message.flags & FI_INJECT) || length <= kInjectSize);
-            if (plain && send_express(*peer, payload, length, message)) [[likely]]
+            if (plain && may_skip_outbox<Tier::immediate>(*peer, length, message.flags) &&
+                send_eager<Tier::immediate>(*peer, message, Contiguous{payload, length})) [[likely]]
                 return 0;
             return send_with_care(ep, payload, length, descriptor, to, spilled(message));
         });
@@ -42,7 +48,7 @@ ssize_t send_buffer(Ep& ep, const Buffer& payload, fi_addr_t to, const Message& 
 
 [[gnu::noinline]] ssize_t send_gathered(Ep& ep, const iovec* iov, void** descriptors, size_t count,
                                         fi_addr_t to, const Message& message) {
-    return locked(ep.engine.lock,
+    return locked(ep.worker.lock,
                   [&] { return send_buffer(ep, gather(iov, descriptors, count), to, message); });
 }
 
@@ -59,12 +65,13 @@ template <uint64_t flags>
     return send_one(ep, payload, length, nullptr, to, {flags | FI_INJECT | ep.inject_level, tag, data});
 }
 
+// The message is read back from its frame, so that the caller need keep no argument across the link's call.
 [[gnu::noinline]] ssize_t queue_inject(Peer& peer, const ShortFrame& frame, uint64_t flags) {
     return caught([&] {
         FrameReader reader({frame.bytes, frame.size});
         const auto envelope = reader.take<wire::Envelope>();
         const Buffer payload(reader.rest().data(), reader.rest().size(), nullptr);
-        return accepted_or_busy(post_send(peer, payload, {flags | FI_INJECT, envelope.tag, envelope.data}));
+        return send_through_outbox(peer, payload, {flags | FI_INJECT, envelope.tag, envelope.data});
     });
 }
 
@@ -72,12 +79,13 @@ template <uint64_t flags>
 [[gnu::always_inline]] inline ssize_t inject(fid_ep* handle, const void* payload, size_t length, fi_addr_t to,
                                              uint64_t tag, uint64_t data) {
     Ep& ep = Ep::from(handle);
-    if (const BiasedLock::Bias held(ep.engine.lock); held) [[likely]] {
-        Peer* peer = ep.core->known_route(to);
-        if (peer && (ep.permitted & FI_SEND) && (payload || length == 0) && admit_short_inject(*peer, length))
-            [[likely]] {
+    if (const BiasedLock::Bias held(ep.worker.lock); held) [[likely]] {
+        Peer* peer = ep.core->peers.known_route(to);
+        if (peer && (ep.permitted & FI_SEND) && (payload || length == 0) &&
+            may_skip_outbox<Tier::inject>(*peer, length, flags)) [[likely]] {
             ShortFrame frame;
-            const bool sent = send_short_inject(*peer, frame, payload, length, {flags, tag, data});
+            const bool sent =
+                send_eager<Tier::inject>(*peer, {flags, tag, data}, Contiguous{payload, length}, &frame);
             return sent ? 0 : queue_inject(*peer, frame, flags);
         }
     }
@@ -111,17 +119,17 @@ uint64_t receive_flags(const Ep& ep, uint64_t kind) {
 }
 
 // All of a receive but its buffer.
-[[gnu::always_inline]] inline Operation& take_receive(Engine& engine, const Wanted& wanted, Peer* source) {
+[[gnu::always_inline]] inline Operation& take_receive(Worker& worker, const Wanted& wanted, Peer* source) {
     Operation& receive =
-        engine.operations.take(Role::receive, FI_RECV | wanted.flags, wanted.context, source);
-    receive.tag = wanted.tag;
-    receive.ignore = wanted.ignore;
+        worker.operations.take(Role::receive, FI_RECV | wanted.flags, wanted.context, source);
+    receive.as_receive().tag = wanted.tag;
+    receive.as_receive().ignore = wanted.ignore;
     return receive;
 }
 
 [[gnu::always_inline]] inline Operation& take_receive(Ep& ep, const Wanted& wanted) {
     ep.permit(FI_RECV);
-    return take_receive(ep.engine, wanted,
+    return take_receive(ep.worker, wanted,
                         is_directed(ep, wanted.source) ? &ep.peer_at(wanted.source) : nullptr);
 }
 
@@ -130,11 +138,11 @@ template <uint64_t kind>
                                             fi_addr_t from, uint64_t tag, uint64_t ignore, void* context) {
     Ep& ep = Ep::from(handle);
     return locked(
-        ep.engine.lock, [&]() __attribute__((always_inline))->ssize_t {
+        ep.worker.lock, [&]() __attribute__((always_inline))->ssize_t {
             require(buffer || length == 0, "the buffer is null");
             Operation& receive = take_receive(ep, {receive_flags(ep, kind), from, tag, ignore, context});
             receive.buffer.assign(buffer, length, descriptor);
-            post_receive(*ep.core, receive);
+            post_receive(ep.core->matcher, receive);
             return 0;
         });
 }
@@ -143,17 +151,17 @@ template <uint64_t kind>
 ssize_t receive_one(fid_ep* handle, void* buffer, size_t length, void* descriptor, fi_addr_t from,
                     uint64_t tag, uint64_t ignore, void* context) {
     Ep& ep = Ep::from(handle);
-    Engine& engine = ep.engine;
-    if (const BiasedLock::Bias held(engine.lock); held && buffer && (ep.permitted & FI_RECV)) [[likely]] {
+    Worker& worker = ep.worker;
+    if (const BiasedLock::Bias held(worker.lock); held && buffer && (ep.permitted & FI_RECV)) [[likely]] {
         const bool directed = is_directed(ep, from);
-        Peer* source = directed ? ep.core->known_route(from) : nullptr;
+        Peer* source = directed ? ep.core->peers.known_route(from) : nullptr;
         const Wanted wanted{receive_flags(ep, kind), from, tag, ignore, context};
-        if ((source || !directed) && engine.operations.has_spare() && only_waits(*ep.core, wanted.flags))
-            [[likely]] {
-            Operation& receive = take_receive(engine, wanted, source);
+        if ((source || !directed) && worker.operations.has_spare() &&
+            only_waits(ep.core->matcher, wanted.flags)) [[likely]] {
+            Operation& receive = take_receive(worker, wanted, source);
             receive.buffer.assign(buffer, length, descriptor);
-            receive.posted_at = engine.age_in_seconds();
-            ep.core->inbox(kind == FI_TAGGED).posted.add(receive);
+            receive.as_receive().posted_at = worker.scheduler.age_in_seconds;
+            ep.core->matcher.inbox(kind == FI_TAGGED).posted.add(receive);
             return 0;
         }
     }
@@ -161,7 +169,7 @@ ssize_t receive_one(fid_ep* handle, void* buffer, size_t length, void* descripto
 }
 
 ssize_t receive_vector(Ep& ep, const iovec* iov, void** descriptors, size_t count, Wanted wanted) {
-    return locked(ep.engine.lock, [&] {
+    return locked(ep.worker.lock, [&] {
         const uint64_t flags = wanted.flags;
         require(!(flags & FI_MULTI_RECV) || count == 1, "a multi-receive buffer is one iovec");
         require(!(flags & FI_DISCARD) || bool(flags & FI_PEEK) != bool(flags & FI_CLAIM),
@@ -171,15 +179,15 @@ ssize_t receive_vector(Ep& ep, const iovec* iov, void** descriptors, size_t coun
         if ((flags & (FI_PEEK | FI_CLAIM)) == FI_CLAIM)
             wanted.source = FI_ADDR_UNSPEC; // the context says it all
 
-        if (flags & FI_PEEK) ep.engine.poll(); // before the source is looked up, as it can merge two peers
+        if (flags & FI_PEEK) ep.worker.poll(); // before the source is looked up, as it can merge two peers
         Operation& receive = take_receive(ep, wanted);
         receive.buffer = buffer;
         if (flags & FI_PEEK) {
-            peek(*ep.core, receive);
+            peek(ep.core->matcher, receive);
         } else if (flags & FI_CLAIM) {
-            receive_claimed(*ep.core, receive);
+            receive_claimed(ep.core->matcher, receive);
         } else {
-            post_receive(*ep.core, receive);
+            post_receive(ep.core->matcher, receive);
         }
         return 0;
     });

@@ -6,7 +6,6 @@
 #include "ofi/auth_keys.h"
 #include "ofi/endpoint.h"
 #include "ofi/later_fields.h"
-#include "protocol/rma.h"
 
 namespace ibx::ofi {
 namespace {
@@ -16,22 +15,7 @@ constexpr uint64_t kRights = FI_SEND | FI_RECV | FI_READ | FI_WRITE | FI_REMOTE_
 struct Mr : Object<Mr, fid_mr> {
     Mr(Domain& owner, const fi_mr_attr& attributes, uint64_t flags, const fid_mr* base_mr = nullptr);
 
-    // Once this returns, no peer can reach the memory.
-    void before_closing() {
-        Engine& engine = domain->engine;
-        {
-            const BiasedLock::AnyThread held(engine.lock);
-            if (engine.serving.empty()) return engine.regions.remove(*region);
-        }
-        Countdown patience(engine.settings.close_timeout);
-        while (region) {
-            engine.nap(now() + std::chrono::microseconds(100), [&] {
-                if (revoke(engine, *region, patience.expired()))
-                    engine.regions.remove(*std::exchange(region, nullptr));
-                return !region;
-            });
-        }
-    }
+    void before_closing() { close_region(domain->core, *region); }
 
     const Use<Domain> domain;
     Use<Mr> base; // of a sub-region
@@ -41,7 +25,8 @@ struct Mr : Object<Mr, fid_mr> {
 
 int bind_to_mr(fid* handle, fid* other, uint64_t flags) {
     Mr& mr = Mr::from(handle);
-    return controlled(mr.domain->engine.lock, [&] {
+    return guarded([&] {
+        mr.refuse_if_inherited();
         require(other, "fi_mr_bind got no object");
         if (other->fclass == FI_CLASS_EP) {
             require_flags(flags, 0);
@@ -50,14 +35,16 @@ int bind_to_mr(fid* handle, fid* other, uint64_t flags) {
         }
         require(other->fclass == FI_CLASS_CNTR, "a region takes counters and endpoints");
         require(flags == FI_REMOTE_WRITE, "a region's counter counts FI_REMOTE_WRITE", FI_EBADFLAGS);
-        require(!mr.domain->engine.regions.mode().provider_keys || !(mr.key & Regions::kHasAdapterKey),
+        require(!mr.domain->core.regions.mode().provider_keys || !(mr.key & Regions::kHasAdapterKey),
                 "the adapter serves this region unseen; ask fi_getinfo for FI_RMA_EVENT to count writes",
                 FI_EOPNOTSUPP);
         Cntr& cntr = of_domain<Cntr>(*mr.domain, other);
-        require(std::ranges::count(mr.region->write_counters, &cntr.counter) == 0,
-                "the region has that counter already");
-        mr.counters.emplace_back(cntr);
-        mr.region->write_counters.push_back(&cntr.counter);
+        with_workers_stopped(mr.domain->core, [&] {
+            require(std::ranges::count(mr.region->write_counters, &cntr.counter) == 0,
+                    "the region has that counter already");
+            mr.counters.emplace_back(cntr);
+            mr.region->write_counters.push_back(&cntr.counter);
+        });
         return 0;
     });
 }
@@ -112,9 +99,11 @@ Mr::Mr(Domain& owner, const fi_mr_attr& attributes, uint64_t flags, const fid_mr
     const AuthKey auth_key =
         read_auth_key(owner.fabric->api_version, attributes.auth_key, attributes.auth_key_size);
 
-    const BiasedLock::AnyThread held(owner.engine.lock);
-    region = &owner.engine.regions.add(memory.iov_base, memory.iov_len, attributes.access & kRights,
-                                       attributes.requested_key, auth_key);
+    owner.refuse_if_inherited();
+    with_workers_stopped(owner.core, [&] {
+        region = &owner.core.regions.add(memory.iov_base, memory.iov_len, attributes.access & kRights,
+                                         attributes.requested_key, auth_key);
+    });
     mem_desc = region->descriptor();
     key = region->key;
 }

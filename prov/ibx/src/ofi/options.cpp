@@ -26,15 +26,15 @@ std::optional<size_t> fixed_limit(int name) {
 }
 
 std::optional<size_t> option_value(const Ep& ep, int name) {
-    if (name == FI_OPT_MIN_MULTI_RECV) return ep.core->min_multi_receive;
-    if (name == FI_OPT_CM_DATA_SIZE) return connection_data_limit(ep.core->gate.key());
+    if (name == FI_OPT_MIN_MULTI_RECV) return ep.core->matcher.min_multi_receive;
+    if (name == FI_OPT_CM_DATA_SIZE) return connection_data_limit(ep.core->peers.gate.key());
     const auto promised = ep.promised_limits.find(name);
     return promised == ep.promised_limits.end() ? fixed_limit(name) : promised->second;
 }
 
 int get_option(fid* handle, int level, int name, void* value, size_t* size) {
     Ep& ep = Ep::from(handle);
-    return controlled(ep.engine.lock, [&] {
+    return controlled(ep.worker.lock, [&] {
         const std::optional<size_t> current = option_value(ep, name);
         if (level != FI_OPT_ENDPOINT || !current) return -FI_ENOPROTOOPT;
         return copy_out(&*current, sizeof *current, value, size);
@@ -44,13 +44,13 @@ int get_option(fid* handle, int level, int name, void* value, size_t* size) {
 // A promise to stay below one of the fixed limits is kept for get_option(), and not enforced.
 int set_option(fid* handle, int level, int name, const void* value, size_t size) {
     Ep& ep = Ep::from(handle);
-    return controlled(ep.engine.lock, [&] {
+    return controlled(ep.worker.lock, [&] {
         const std::optional<size_t> limit = fixed_limit(name);
         if (level != FI_OPT_ENDPOINT || (name != FI_OPT_MIN_MULTI_RECV && !limit)) return -FI_ENOPROTOOPT;
         require(value && size == sizeof(size_t), "that option is a size_t");
         const size_t wanted = *static_cast<const size_t*>(value);
         if (!limit) {
-            ep.core->min_multi_receive = wanted;
+            ep.core->matcher.min_multi_receive = wanted;
             return 0;
         }
         if (wanted > *limit) fail(FI_EINVAL, "that option is at most ", *limit);
@@ -61,8 +61,8 @@ int set_option(fid* handle, int level, int name, const void* value, size_t size)
 
 ssize_t cancel(fid* handle, void* context) {
     Ep& ep = Ep::from(handle);
-    return locked(ep.engine.lock, [&] {
-        if (context) ibx::cancel(*ep.core, context);
+    return locked(ep.worker.lock, [&] {
+        if (context) ibx::cancel(ep.core->matcher, context);
         return 0;
     });
 }

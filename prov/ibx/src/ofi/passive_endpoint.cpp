@@ -94,7 +94,7 @@ private:
 
     // A wildcard listener hears requests on every adapter.
     Port port_of(const Request& request) const {
-        if (request.kind() == LinkKind::shm || has_address(port_, request.local_address())) return port_;
+        if (request.is_local() || has_address(port_, request.local_address())) return port_;
         for (Port& port : allowed_ports(settings_)) {
             if (has_address(port, request.local_address())) return std::move(port);
         }

@@ -28,9 +28,9 @@ struct PollSet : Object<PollSet, fid_poll> {
 
 int poll(fid_poll* handle, void** contexts, int count) {
     PollSet& set = PollSet::from(handle);
-    return locked(set.domain->engine.lock, [&] {
+    return locked(set.domain->worker.lock, [&] {
         require(contexts || count <= 0, "fi_poll got no array");
-        set.domain->engine.poll();
+        set.domain->worker.poll();
         int found = 0;
         for (size_t left = set.members.size(); left > 0 && found < count; --left) {
             PollMember& member = set.turns.pop_front();
@@ -43,7 +43,7 @@ int poll(fid_poll* handle, void** contexts, int count) {
 
 int add(fid_poll* handle, fid* object, uint64_t flags) {
     PollSet& set = PollSet::from(handle);
-    return locked(set.domain->engine.lock, [&] {
+    return locked(set.domain->worker.lock, [&] {
         require_flags(flags, 0);
         require(object && (object->fclass == FI_CLASS_CQ || object->fclass == FI_CLASS_CNTR),
                 "a poll set takes completion queues and counters");
@@ -61,7 +61,7 @@ int add(fid_poll* handle, fid* object, uint64_t flags) {
 
 int remove(fid_poll* handle, fid* object, uint64_t flags) {
     PollSet& set = PollSet::from(handle);
-    return locked(set.domain->engine.lock, [&] {
+    return locked(set.domain->worker.lock, [&] {
         require_flags(flags, 0);
         require(set.members.erase(object) > 0, "the object is not in the poll set");
         return 0;

@@ -18,29 +18,30 @@ constexpr uint64_t request_flags(uint64_t flags) {
     return FI_RMA | (flags & FI_READ ? flags & ~FI_INJECT : flags);
 }
 
-ssize_t post(Ep& ep, const Buffer& memory, std::span<const wire::Target> targets, const Call& call) {
+ssize_t post(Ep& ep, const Buffer& memory, std::span<const Target> targets, const Call& call) {
     ep.permit(call.flags & (FI_READ | FI_WRITE));
     const uint64_t flags = request_flags(call.flags);
     check_inject_size(flags, memory.size());
-    return accepted_or_busy(
-        post_rma(ep.peer_at(call.peer), memory, {flags, call.data, call.context, targets}));
+    return post_or_try_again(ep.peer_at(call.peer), false, 0, [&](Peer& peer) {
+        post_rma(peer, memory, {flags, call.data, call.context, targets});
+    });
 }
 
 // With the lock held.
 [[gnu::always_inline]] inline ssize_t post_piece(Ep& ep, const void* start, void* descriptor,
-                                                 const wire::Target& target, const Call& call) {
+                                                 const Target& target, const Call& call) {
     const uint64_t flags = request_flags(call.flags);
-    Peer* peer = ep.core->known_route(call.peer);
+    Peer* peer = ep.core->peers.known_route(call.peer);
     const bool plain = peer && start && (ep.permitted & flags & (FI_READ | FI_WRITE)) &&
                        (!(flags & FI_INJECT) || target.length <= kInjectSize);
-    if (plain && start_rma_express(*peer, start, target, flags, call.context)) return 0;
+    if (plain && start_small_rma(*peer, start, target, flags, call.context)) return 0;
     check_memory(start, target.length);
     return post(ep, {start, target.length, descriptor}, {&target, 1}, call);
 }
 
 ssize_t post_one(Ep& ep, const void* start, size_t length, void* descriptor, uint64_t address, uint64_t key,
                  const Call& call) {
-    return locked(ep.engine.lock, [&] {
+    return locked(ep.worker.lock, [&] {
         return post_piece(ep, start, descriptor, {address, length, key}, call);
     });
 }
@@ -64,9 +65,9 @@ template <uint64_t direction>
 ssize_t transfer_vector(fid_ep* handle, const iovec* iov, void** descriptors, size_t count, fi_addr_t peer,
                         uint64_t address, uint64_t key, void* context) {
     Ep& ep = Ep::from(handle);
-    return locked(ep.engine.lock, [&] {
+    return locked(ep.worker.lock, [&] {
         const Buffer memory = gather(iov, descriptors, count);
-        const wire::Target target{address, memory.size(), key};
+        const Target target{address, memory.size(), key};
         return post(ep, memory, {&target, 1}, {direction | ep.transmit.defaults, peer, context});
     });
 }
@@ -75,7 +76,7 @@ template <uint64_t direction>
 ssize_t transfer_described(fid_ep* handle, const fi_msg_rma* pieces, uint64_t flags) {
     Ep& ep = Ep::from(handle);
     return locked(
-        ep.engine.lock, [&]() __attribute__((always_inline)) {
+        ep.worker.lock, [&]() __attribute__((always_inline)) {
             require(pieces, "the call's description is null");
             constexpr uint64_t kAllowed = FI_RMA | (direction == FI_READ ? kReadFlags : kWriteFlags);
             const Call call{direction | memory_flags(ep, flags, kAllowed), pieces->addr, pieces->context,

@@ -1,20 +1,21 @@
 #include "ofi/shared_context.h"
 
 #include "ofi/arguments.h"
+#include "protocol/receive.h"
 
 namespace ibx::ofi {
 namespace {
 
 ssize_t receive(SharedContext& shared, const fi_msg& call, uint64_t flags) {
-    Engine& engine = shared.domain->engine;
-    return locked(engine.lock, [&] {
+    Worker& worker = shared.domain->worker;
+    return locked(worker.lock, [&] {
         require_flags(flags, kReceiveFlags | FI_MSG);
         const Buffer buffer = gather(call.msg_iov, call.desc, call.iov_count);
-        Operation& operation = engine.operations.take(
+        Operation& operation = worker.operations.take(
             Role::receive, FI_RECV | FI_MSG | (flags & FI_COMPLETION), call.context, nullptr);
-        operation.tag = operation.ignore = 0;
+        operation.as_receive() = {};
         operation.buffer = buffer;
-        shared.receives.post(operation);
+        post_shared_receive(shared.receives, operation);
         return 0;
     });
 }
@@ -38,7 +39,7 @@ ssize_t share_described(fid_ep* handle, const fi_msg* call, uint64_t flags) {
 
 ssize_t cancel_shared(fid* handle, void* context) {
     SharedContext& shared = SharedContext::from(handle);
-    return locked(shared.domain->engine.lock, [&] {
+    return locked(shared.domain->worker.lock, [&] {
         if (context) shared.receives.cancel(context);
         return 0;
     });
@@ -60,7 +61,7 @@ SharedContext::SharedContext(Domain& owner, const fi_rx_attr* attributes, void* 
     : Object(FI_CLASS_SRX_CTX, context_fid_ops, context),
       domain(owner),
       op_flags(attributes ? attributes->op_flags : 0),
-      receives(owner.engine) {
+      receives(owner.worker.operations) {
     if (attributes) {
         require(
             !(attributes->caps & kUnsharedCaps) && !(op_flags & FI_MULTI_RECV),
@@ -74,7 +75,7 @@ SharedContext::SharedContext(Domain& owner, const fi_rx_attr* attributes, void* 
 }
 
 void SharedContext::before_closing() {
-    const BiasedLock::AnyThread held(domain->engine.lock);
+    const BiasedLock::AnyThread held(domain->worker.lock);
     receives.drop_all();
 }
 

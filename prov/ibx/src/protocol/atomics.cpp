@@ -3,6 +3,7 @@
 #include <rdma/fi_domain.h>
 
 #include "protocol/atomic_ops.h"
+#include "protocol/rendezvous.h"
 
 namespace ibx {
 namespace {
@@ -50,41 +51,35 @@ wire::Status execute(const Peer& peer, const ArrivedAtomic& atomic, std::byte* o
                      rest_of(atomic.comparands), rest_of(old_values));
         done += part.size;
     }
-    if (modifies) peer.endpoint.engine.regions.count_write(atomic.targets.span());
+    if (modifies) count_write(peer.table.regions, atomic.targets.span());
     return wire::Status::ok;
+}
+
+bool send_atomic(Operation& request) {
+    Session& session = request.peer->session;
+    const bool fetches = request.flags & FI_READ;
+    const uint8_t flags = frame_data_flag(request.flags) | (fetches ? 0 : wire::kWantsAck);
+    const wire::Atomic opening{{{wire::Type::atomic, flags, uint16_t(request.targets.size())}, request.data},
+                               fetches ? request.cookie() : wire::Cookie::none,
+                               request.as_atomic().datatype,
+                               request.as_atomic().operation};
+    if (!session.send(opening, {.more = (request.flags & FI_MORE) != 0},
+                      std::as_bytes(std::span(request.targets)), Bytes(request.copy)))
+        return false;
+    session.await(request, fetches ? Step::await_source : Step::await_ack);
+    return true;
 }
 
 } // namespace
 
-bool post_atomic(Peer& addressed, const AtomicRequest& request) {
-    Peer* peer = admit(addressed, false, 0);
-    if (!peer) return false;
-    NewOperation atomic = take_remote_access(*peer, Role::atomic, request.access, request.length);
-    atomic->datatype = request.datatype;
-    atomic->atomic_operation = request.operation;
+void post_atomic(Peer& peer, const AtomicRequest& request) {
+    NewOperation atomic = new_remote_access(peer, Role::atomic, request.access, request.length);
+    atomic->as_atomic() = {request.datatype, request.operation};
     atomic->buffer = request.results;
     atomic->copy.resize(request.operands.size() + request.comparands.size());
-    request.operands.load(0, atomic->copy.data(), request.operands.size());
-    request.comparands.load(0, atomic->copy.data() + request.operands.size(), request.comparands.size());
-    submit(atomic.release());
-    return true;
-}
-
-bool send_atomic(Operation& request) noexcept {
-    const Bytes targets = std::as_bytes(std::span(request.targets));
-    OutgoingFrame frame(*request.peer, sizeof(wire::Atomic) + targets.size() + request.copy.size());
-    if (!frame) return false;
-    const bool fetches = request.flags & FI_READ;
-    const uint8_t flags = frame_data_flag(request.flags) | (fetches ? 0 : wire::kWantsAck);
-    frame.put(wire::Atomic{{frame.header(wire::Type::atomic, flags, request.targets.size()), request.data},
-                           fetches ? request.cookie() : wire::Cookie::none,
-                           request.datatype,
-                           request.atomic_operation});
-    frame.put_bytes(targets);
-    frame.put_bytes(request.copy);
-    frame.commit({.more = (request.flags & FI_MORE) != 0});
-    await(request, fetches ? Step::await_source : Step::await_ack);
-    return true;
+    request.operands.load_all(atomic->copy.data());
+    request.comparands.load_all(atomic->copy.data() + request.operands.size());
+    submit(*atomic.release(), send_atomic);
 }
 
 void on_atomic(Peer& peer, const wire::Header& header, FrameReader frame) {
@@ -100,9 +95,9 @@ void on_atomic(Peer& peer, const wire::Header& header, FrameReader frame) {
         Operation& answer = take_for_peer(peer, Role::answer, length, {}, length);
         answer.remote_cookie = result;
         answer.status = status = execute(peer, atomic, answer.copy.data());
-        reply(answer, Step::send_data);
+        reply(answer, send_data);
     } else {
-        peer.endpoint.engine.operations.reserve(); // for report_served()
+        peer.table.operations.reserve(); // for report_served()
         status = execute(peer, atomic, nullptr);
         if (status != wire::Status::ok) return refuse(peer, status);
         acknowledge(peer);

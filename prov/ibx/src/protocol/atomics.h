@@ -16,11 +16,8 @@ struct AtomicRequest {
     Buffer results;
 };
 
-// False means -FI_EAGAIN.
-bool post_atomic(Peer& peer, const AtomicRequest& request);
-
-// For the outbox.
-bool send_atomic(Operation& request) noexcept;
+// The caller has been admitted.
+void post_atomic(Peer& peer, const AtomicRequest& request);
 
 void on_atomic(Peer& peer, const wire::Header& header, FrameReader frame);
 

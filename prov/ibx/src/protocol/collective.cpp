@@ -1,34 +1,33 @@
 #include "protocol/collective.h"
 
 #include "protocol/receive.h"
+#include "protocol/send.h"
 
 namespace ibx {
 
-void Collective::run(Endpoint& endpoint, uint64_t group_tag, const std::function<void(Collective&)>& plan,
+void Collective::run(Matcher& matcher, uint64_t group_tag, const std::function<void(Collective&)>& plan,
                      Ending ending) {
     const auto let_go = [](Collective* collective) { collective->release(); };
-    const std::unique_ptr<Collective, decltype(let_go)> collective(new Collective(endpoint, group_tag));
+    const std::unique_ptr<Collective, decltype(let_go)> collective(new Collective(matcher, group_tag));
     plan(*collective);
     collective->ending_ = std::move(ending);
 }
 
-Operation& Collective::add_part(Role role, uint64_t flags, Peer& peer, const void* memory, size_t size) {
-    Operation& part = endpoint_.engine.operations.take(role, kPartOfCollective | FI_MSG | flags, this, &peer);
-    Operations::start(part, size);
-    part.tag = tag_;
-    part.ignore = part.data = 0;
-    part.buffer.assign(memory, size);
-    ++open_parts_;
-    return part;
-}
-
 // Always by rendezvous, which keeps both ends off the small-message path.
 void Collective::send(Peer& to, const void* payload, size_t size) {
-    submit(add_part(Role::send, FI_SEND | FI_MATCH_COMPLETE, to, payload, size));
+    to.table.operations.reserve(); // so that a part which is counted is also posted
+    ++open_parts_;
+    post_send(to, {payload, size, nullptr},
+              {kIsPart | FI_MSG | FI_SEND | FI_MATCH_COMPLETE, tag_, 0, static_cast<Compound*>(this)});
 }
 
 void Collective::receive(Peer& from, void* buffer, size_t size) {
-    post_receive(endpoint_, add_part(Role::receive, FI_RECV, from, buffer, size));
+    Operation& part = from.table.operations.take(Role::receive, kIsPart | FI_MSG | FI_RECV,
+                                                 static_cast<Compound*>(this), &from);
+    part.as_receive() = {.tag = tag_};
+    part.buffer.assign(buffer, size);
+    ++open_parts_;
+    post_receive(matcher_, part);
 }
 
 std::byte* Collective::scratch(size_t size) {
@@ -37,15 +36,14 @@ std::byte* Collective::scratch(size_t size) {
 }
 
 void Collective::end_part(const Operation& part, int error) noexcept {
-    auto& collective = *static_cast<Collective*>(part.context);
     if (!error && part.role == Role::receive && part.length != part.buffer.size()) error = FI_ETRUNC;
-    if (!collective.error_) collective.error_ = error;
-    collective.release();
+    if (!error_) error_ = error;
+    release();
 }
 
 void Collective::release() noexcept {
     if (--open_parts_ > 0) return;
-    if (ending_ && !endpoint_.closing)
+    if (ending_ && !matcher_.peers.closing)
         ending_(error_, error_ == FI_ETRUNC ? "the members disagree about the size of a collective"
                                             : "a member of the collective cannot be reached");
     delete this;

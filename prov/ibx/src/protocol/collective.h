@@ -1,6 +1,6 @@
 #pragma once
 
-#include "worker/worker.h"
+#include "match/matcher.h"
 
 // Collectives in one round: each member sends straight to all who need its data. That is simple and
 // right, not fast. The messages are untagged ones with a tag, which no receive of the application takes.
@@ -8,16 +8,13 @@ namespace ibx {
 
 constexpr size_t kMostMembers = 1024;
 
-// In an Operation's flags: its context is a Collective.
-constexpr uint64_t kPartOfCollective = uint64_t{1} << 60;
-
-class Collective {
+class Collective final : Compound {
 public:
     using Ending = std::function<void(int error, std::string_view reason)>;
 
     // Calls `plan` to post the messages, and `ending` once they have all ended. If `plan` throws, so does
     // this, and `ending` is never called.
-    static void run(Endpoint& endpoint, uint64_t group_tag, const std::function<void(Collective&)>& plan,
+    static void run(Matcher& matcher, uint64_t group_tag, const std::function<void(Collective&)>& plan,
                     Ending ending);
 
     void send(Peer& to, const void* payload, size_t size);
@@ -26,14 +23,13 @@ public:
     // Memory that lives as long as the collective.
     std::byte* scratch(size_t size);
 
-    static void end_part(const Operation& part, int error) noexcept;
-
 private:
-    Collective(Endpoint& endpoint, uint64_t tag) : endpoint_(endpoint), tag_(tag) {}
-    Operation& add_part(Role role, uint64_t flags, Peer& peer, const void* memory, size_t size);
+    Collective(Matcher& matcher, uint64_t tag) : matcher_(matcher), tag_(tag) {}
+
+    void end_part(const Operation& part, int error) noexcept override;
     void release() noexcept;
 
-    Endpoint& endpoint_;
+    Matcher& matcher_;
     const uint64_t tag_;
     size_t open_parts_ = 1; // the plan counts as one
     int error_ = 0;

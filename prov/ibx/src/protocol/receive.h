@@ -1,117 +1,93 @@
 #pragma once
 
-#include "session/outbox.h"
+#include "match/matcher.h"
+#include "protocol/tier.h"
+#include "session/replies.h"
 
-// Posting receives, and matching arriving messages against them.
+// Receiving messages: posting receives, and giving each message to its receive, whichever of them came first.
 namespace ibx {
 
-// Takes what is already here, or else posts the receive.
-void match_or_post(Endpoint& endpoint, Operation& receive);
-
-// Lets the receives that are directed at `source` take what is here, now that either has changed its peer.
-void rematch_receives(Inbox& inbox, const Peer& source);
+// A receive for these calls has its flags, context, source, tag, ignore mask and buffer, and is not started.
 
 // Whether there is nothing to do for a new receive with these flags but to add it to the posted ones.
-inline bool only_waits(Endpoint& endpoint, uint64_t flags) {
-    return endpoint.inbox(flags & FI_TAGGED).unexpected.empty() && !endpoint.ended &&
-           !(flags & FI_MULTI_RECV);
+inline bool only_waits(Matcher& matcher, uint64_t flags) {
+    return matcher.inbox(flags & FI_TAGGED).unexpected.empty() && !matcher.ended && !(flags & FI_MULTI_RECV);
 }
 
-// `receive` has its role, flags, context, source, tag, ignore mask and buffer.
-[[gnu::always_inline]] inline void post_receive(Endpoint& endpoint, Operation& receive) {
-    receive.posted_at = endpoint.engine.age_in_seconds();
-    if (only_waits(endpoint, receive.flags)) [[likely]] {
-        endpoint.inbox(receive.flags & FI_TAGGED).posted.add(receive);
-    } else {
-        match_or_post(endpoint, receive);
-    }
-}
+void match_or_post(Matcher& matcher, Operation& receive);
 
+// Takes what is already here, or else posts the receive.
+[[gnu::always_inline]] inline void post_receive(Matcher& matcher, Operation& receive) {
+    receive.as_receive().posted_at = matcher.peers.scheduler.age_in_seconds;
+    if (!only_waits(matcher, receive.flags)) [[unlikely]]
+        return match_or_post(matcher, receive);
+    matcher.inbox(receive.flags & FI_TAGGED).posted.add(receive);
+}
+void post_shared_receive(SharedReceives& shared, Operation& receive);
 // FI_PEEK, alone or with FI_CLAIM or FI_DISCARD. The caller polls first.
-void peek(Endpoint& endpoint, Operation& probe);
-
+void peek(Matcher& matcher, Operation& probe);
 // FI_CLAIM, alone or with FI_DISCARD. Throws Failure if the context has claimed nothing.
-void receive_claimed(Endpoint& endpoint, Operation& receive);
+void receive_claimed(Matcher& matcher, Operation& receive);
 
-// Cancels the oldest posted receive with that context, and says whether there was one.
-bool cancel_receive(Endpoint& endpoint, void* context);
+// Lets the receives that are directed at `source` take what is here, after Matcher::redirect().
+void rematch_receives(Matcher& matcher, const Peer& source);
 
-// Fails the receives that are directed at `source`, or all if it is null. Says how many there were.
-size_t fail_receives(Endpoint& endpoint, const Peer* source, int error, std::string_view reason) noexcept;
-
-// Whether the receive can take a message of that length and be reported, in one step.
-inline bool takes_whole(const Endpoint& endpoint, const Operation& receive, size_t length) {
-    return length <= receive.buffer.front().size && !(receive.flags & FI_MULTI_RECV) &&
-           endpoint.receive_order.empty();
-}
-
-inline CompletionQueue::Entry entry_of(const Operation& receive, const wire::Envelope& envelope,
-                                       size_t length) {
-    const uint64_t flags = (receive.flags & kReceiveReportFlags) | data_flag(envelope.header.flags);
-    return {receive.context, flags, length, nullptr, envelope.data, envelope.tag};
+// Whether the receive can take a message of that length and be reported, in one step. For the inject tier
+// that means straight into the array of a caller who is reading the queue now. No tagged receive has
+// FI_MULTI_RECV.
+template <Tier tier>
+[[gnu::always_inline]] inline bool takes_whole(const Reporter& reporter, const Operation& receive,
+                                               size_t length) {
+    if (length > receive.buffer.front().size || !reporter.receive_order.empty()) return false;
+    if constexpr (tier != Tier::inject) return !(receive.flags & FI_MULTI_RECV);
+    return (receive.flags & FI_COMPLETION) && !reporter.counters.receive && reporter.receive_queue &&
+           reporter.receive_queue->takes_directly();
 }
 
 // Ends a receive that is in no list and takes_whole() the payload.
-[[gnu::always_inline]] inline void deliver_whole(Operation& receive, Peer& peer,
+template <Tier tier>
+[[gnu::always_inline]] inline void deliver_whole(const Reporter& reporter, Operation& receive, Peer& peer,
                                                  const wire::Envelope& envelope, Bytes payload) {
-    report_received(peer, receive.flags & FI_COMPLETION, entry_of(receive, envelope, payload.size()));
-    peer.endpoint.engine.operations.give_back(receive);
+    const uint64_t flags = (receive.flags & kReceiveReportFlags) | data_flag(envelope.header.flags);
+    const CompletionQueue::Entry entry{receive.context, flags,         payload.size(),
+                                       nullptr,         envelope.data, envelope.tag};
+    if constexpr (tier == Tier::inject) {
+        reporter.receive_queue->push_directly(entry);
+    } else {
+        report_received(reporter, peer, receive.flags & FI_COMPLETION, entry);
+    }
+    peer.table.operations.give_back(receive);
     // Last, so that nothing is kept across a call. Nobody sees the report before the lock is released.
     copy_payload(receive.buffer.front().start, payload.data(), payload.size());
 }
 
-// The small-message path. It returns false, having done nothing, for any frame that needs more care.
-[[gnu::always_inline]] inline bool receive_express(Peer& peer, Bytes frame) {
-    if (frame.size() < sizeof(wire::Envelope)) return false;
-    FrameReader reader(frame);
-    const wire::Envelope envelope{reader.take<wire::Header>(), reader.take<uint64_t>(),
-                                  reader.take<uint64_t>()};
-    const wire::Header header = envelope.header;
-    if (header.type != wire::Type::message || header.ack != peer.session.acks_received) return false;
+// For on_eager(): the search that misses nothing, and an eager message that `receive`, which may be null,
+// cannot take in one step.
+Operation* find_posted(Matcher& matcher, const Peer& peer, const wire::Envelope& envelope);
+void keep_or_absorb(Matcher& matcher, Peer& peer, Operation* receive, const wire::Envelope& envelope,
+                    Bytes payload);
 
-    Operation* receive =
-        peer.endpoint.inbox(header.flags & wire::kTagged).posted.find_at_once(envelope.tag, peer);
-    if (!receive || !takes_whole(peer.endpoint, *receive, reader.rest().size())) return false;
-    if (!CompletionQueue::all_have_room()) return false;
-
-    List<Operation>::remove(*receive);
-    ++peer.session.messages_received;
-    if (header.flags & wire::kWantsAck) acknowledge(peer);
-    deliver_whole(*receive, peer, envelope, reader.rest());
+// A message in one frame. The fast tiers take it only for the oldest receive, and the inject tier only if
+// tagged.
+template <Tier tier>
+[[gnu::always_inline]] inline bool on_eager(Matcher& matcher, const Reporter& reporter, Peer& peer,
+                                            const wire::Header& header, FrameReader frame) {
+    const wire::Envelope envelope{header, frame.take<uint64_t>(), frame.take<uint64_t>()};
+    PostedReceives& posted = matcher.inbox(tier == Tier::inject || (header.flags & wire::kTagged)).posted;
+    Operation* receive = tier == Tier::general ? find_posted(matcher, peer, envelope)
+                                               : posted.find_at_once(envelope.tag, peer);
+    const bool is_whole = receive && takes_whole<tier>(reporter, *receive, frame.rest().size());
+    if (!is_whole && tier != Tier::general) return false;
+    if (!is_whole) keep_or_absorb(matcher, peer, receive, envelope, frame.rest());
+    if (tier != Tier::inject && (header.flags & wire::kWantsAck)) acknowledge(peer);
+    if (!is_whole) return true;
+    posted.remove(*receive, tier == Tier::general);
+    deliver_whole<tier>(reporter, *receive, peer, envelope, frame.rest());
     return true;
 }
 
-// The same for the case that latency depends on: a short tagged inject, whose receive is reported only to
-// a caller who is reading the queue now. That takes no call unless receives are hashed. No tagged receive has
-// FI_MULTI_RECV.
-[[gnu::always_inline]] inline bool receive_short_inject(Peer& peer, Bytes frame) {
-    Endpoint& endpoint = peer.endpoint;
-    const size_t length = frame.size() - sizeof(wire::Envelope);
-    if (length > kMaxShortInject || endpoint.counters.receive || !endpoint.receive_order.empty())
-        return false;
-    FrameReader reader(frame);
-    const auto header = reader.take<wire::Header>();
-    const wire::Header usual{wire::Type::message, wire::kTagged, 0, peer.session.acks_received};
-    if (!wire::same_but_for(wire::kHasData, header, usual)) return false;
-
-    const auto tag = reader.take<uint64_t>();
-    Operation* receive = endpoint.inbox(true).posted.find_at_once(tag, peer);
-    CompletionQueue* queue = endpoint.receive_queue;
-    if (!receive || length > receive->buffer.front().size || !(receive->flags & FI_COMPLETION) || !queue ||
-        !queue->takes_directly()) {
-        return false;
-    }
-    ++peer.session.messages_received;
-    queue->push_directly(entry_of(*receive, {header, tag, reader.take<uint64_t>()}, length));
-    List<Operation>::remove(*receive);
-    endpoint.engine.operations.give_back(*receive);
-    copy_payload(receive->buffer.front().start, reader.rest().data(), length);
-    return true;
-}
-
-void on_message(Peer& peer, const wire::Header& header, FrameReader frame);
-void on_message_head(Peer& peer, const wire::Header& header, FrameReader frame);
-void on_message_tail(Peer& peer, const wire::Header& header, FrameReader frame);
-void on_message_offer(Peer& peer, const wire::Header& header, FrameReader frame);
+void on_eager_head(Matcher& matcher, Peer& peer, const wire::Header& header, FrameReader frame);
+void on_eager_tail(Peer& peer, const wire::Header& header, FrameReader frame);
+void on_message_rts(Matcher& matcher, Peer& peer, const wire::Header& header, FrameReader frame);
 
 } // namespace ibx

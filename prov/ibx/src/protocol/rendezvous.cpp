@@ -5,140 +5,107 @@ namespace {
 
 using Direction = Transfer::Direction;
 
-std::span<const Fragment> exposed(const Operation& operation) {
-    if (!operation.direct) return {};
-    return {operation.direct->local, operation.direct->local_count};
+std::span<const Fragment> local_fragments(const Operation& operation) {
+    if (!operation.zero_copy) return {};
+    return {operation.zero_copy->local, operation.zero_copy->local_count};
 }
 
+// The operation that a frame's cookie names, which must be waiting for such a frame.
 Operation& waiting_operation(Peer& peer, FrameReader& frame, Step step) {
-    Operation* operation = peer.endpoint.engine.operations.find(frame.take<wire::Cookie>());
+    Operation* operation = peer.table.operations.find(frame.take<wire::Cookie>());
     if (!operation || operation->step != step || operation->peer != &peer) violation("a cookie is stale");
     return *operation;
 }
 
-// Reports the sink at once, and tells the source when there is room.
+bool send_to_other_side(Operation& operation, wire::Type type, wire::Status status, const auto&... body) {
+    return operation.peer->session.send(wire::Reference{{type, 0, uint16_t(status)}, operation.remote_cookie},
+                                        {}, body...);
+}
+
+// Reports the sink at once, and sends its FIN when there is room. A read that was answered with data alone
+// has no source to tell.
 void end_sink(Operation& sink, int error = 0, std::string_view reason = {}) {
     if (sink.remote_cookie == wire::Cookie::none) return finish(sink, error, reason);
     List<Operation>::remove(sink);
     conclude(sink, error, reason);
-    reply(sink, Step::send_sink_done);
+    reply(sink, send_fin);
 }
 
-void ask_for_frames(Operation& sink) {
-    sink.peer->endpoint.engine.operations.drop_direct(sink);
-    reply(sink, Step::send_grant);
+// After its data, a source waits for the FIN, unless it sent no RTS.
+void end_source(Operation& source) {
+    if (source.rts == Rts::none) return finish(source);
+    source.peer->session.await(source, Step::await_sink);
 }
 
-// After its data, a source waits for the sink's word, unless it was asked for the data outright.
-void end_source(Operation& source) { source.offered ? await(source, Step::await_sink) : finish(source); }
-
-bool send_reference(Operation& operation, wire::Type type, Bytes body = {}) {
-    OutgoingFrame frame(*operation.peer, sizeof(wire::Reference) + body.size());
-    if (!frame) return false;
-    const bool has_status = type == wire::Type::source_done || type == wire::Type::sink_done;
-    frame.put(wire::Reference{frame.header(type, 0, has_status ? uint16_t(operation.status) : 0),
-                              operation.remote_cookie});
-    frame.put_bytes(body);
-    frame.commit();
-    return true;
-}
-
-bool send_source_done(Operation& source) {
-    if (!send_reference(source, wire::Type::source_done)) return false;
+// Says that the source's WRITE is done, or that it has failed.
+bool send_source_fin(Operation& source) {
+    if (!send_to_other_side(source, wire::Type::source_fin, source.status)) return false;
     end_source(source);
     return true;
 }
 
-bool send_data(Operation& source) {
-    if (source.status != wire::Status::ok) return send_source_done(source);
-    Peer& peer = *source.peer;
-    const size_t most = peer.connection->traits.stream_frame - sizeof(wire::Reference);
-    do {
-        const size_t size = std::min(source.length - source.moved, most);
-        OutgoingFrame frame(peer, sizeof(wire::Reference) + size);
-        if (!frame) return false;
-        frame.put(wire::Reference{frame.header(wire::Type::data), source.remote_cookie});
-        frame.put_payload(source.buffer, std::exchange(source.moved, source.moved + size), size);
-        frame.commit();
-        peer.endpoint.counts.copied_bytes += size;
-    } while (source.moved < source.length);
-    end_source(source);
+bool send_cts(Operation& sink) {
+    const PackedRemoteBuffer memory(sink.cookie(), sink.wanted(), local_fragments(sink));
+    if (!send_to_other_side(sink, wire::Type::cts, wire::Status::ok, memory.bytes())) return false;
+    sink.peer->session.await(sink, Step::await_source);
     return true;
 }
 
-bool send_read_offer(Operation& source) {
-    if (source.status != wire::Status::ok) {
-        source.offered = false; // its region closed before the offer could go
-        return send_source_done(source);
-    }
-    if (!send_reference(source, wire::Type::read_offer, prepare_offer(source).bytes())) return false;
-    await(source, Step::await_sink);
-    return true;
-}
-
-bool send_grant(Operation& sink) {
-    const EncodedExposure exposure(sink.cookie(), sink.wanted(), exposed(sink));
-    if (!send_reference(sink, wire::Type::grant, exposure.bytes())) return false;
-    await(sink, Step::await_source);
-    return true;
-}
-
-bool send_sink_done(Operation& answer) {
-    if (!send_reference(answer, wire::Type::sink_done)) return false;
-    finish(answer);
-    return true;
-}
-
-std::optional<uint32_t> key_for(Engine& engine, const Buffer::Part& part, Access access, bool for_peer,
-                                RegistrationCache::Lease& lease) {
-    std::optional<AdapterKeys> keys = engine.regions.keys_for(part, access);
+// Prefers the region that the application named, and else takes a lease from the cache.
+std::optional<uint32_t> key_for(const Regions& regions, RegistrationCache& cache, const Buffer::Part& part,
+                                Access access, RegistrationCache::Lease& lease) {
+    std::optional<AdapterKeys> keys = regions.keys_for(part, access, cache);
     if (!keys) {
-        lease = engine.cache()->acquire(part.start, part.size, access);
+        lease = cache.acquire(part.start, part.size, access);
         if (!lease) return std::nullopt;
         keys = lease.keys();
     }
+    const bool for_peer = allows(access, Access::remote_read) || allows(access, Access::remote_write);
     return for_peer ? keys->remote : keys->local;
 }
 
 // After a transfer that failed, or that is part of a rendezvous.
-[[gnu::noinline]] void carry_on(Operation& operation, int error) {
-    if (!error) operation.peer->endpoint.counts.direct_bytes += operation.wanted();
+[[gnu::noinline]] void continue_after_transfer(Operation& operation, int error) {
+    if (!error) operation.peer->table.counts.direct_bytes += operation.wanted();
     const char* const reason = error == FI_EACCES
                                    ? "the peer's adapter refused the key, the range or the access"
                                    : "the link could not move the data";
     if (operation.remote_cookie == wire::Cookie::none) return finish(operation, error, reason); // one-sided
 
-    if (error == FI_EOPNOTSUPP) {
-        return operation.is_source() ? reply(operation, Step::send_data) : ask_for_frames(operation);
+    // FI_EOPNOTSUPP: the link cannot reach that memory after all, so the data goes by frames.
+    const bool by_frames = error == FI_EOPNOTSUPP;
+    if (error && !by_frames) operation.status = wire::Status::failed;
+    if (operation.is_source()) {
+        if (by_frames) return reply(operation, send_data);
+        return reply(operation, send_source_fin);
     }
-    if (error) operation.status = wire::Status::failed;
-    operation.is_source() ? reply(operation, Step::send_source_done) : end_sink(operation, error, reason);
+    if (!by_frames) return end_sink(operation, error, reason);
+    operation.peer->table.operations.drop_zero_copy(operation);
+    reply(operation, send_cts);
 }
 
 } // namespace
 
-bool expose(Operation& operation, size_t length, std::optional<Access> access) noexcept try {
-    Engine& engine = operation.peer->endpoint.engine;
-    engine.operations.drop_direct(operation);
-    Direct& direct = engine.operations.attach_direct(operation);
-    direct.local_count = 0;
-    direct.bounced = !access;
-    direct.visible = direct.quiet = direct.more = false;
+bool prepare_zero_copy(Operation& operation, size_t length, std::optional<Access> access) noexcept try {
+    const PeerTable& table = operation.peer->table;
+    table.operations.drop_zero_copy(operation);
+    ZeroCopy& copy = table.operations.attach_zero_copy(operation);
+    copy.local_count = 0;
+    copy.bounced = !access;
+    copy.visible = copy.quiet = copy.more = false;
 
-    const bool needs_keys = access && operation.peer->connection->traits.kind == LinkKind::verbs;
-    const bool for_peer =
-        access && (allows(*access, Access::remote_read) || allows(*access, Access::remote_write));
+    RegistrationCache* cache = access ? operation.peer->session.connection->device->cache() : nullptr;
     for (Buffer::Part part : operation.buffer.parts()) {
         if (length == 0) break;
         part.size = std::min(part.size, length);
         length -= part.size;
         const auto key =
-            needs_keys ? key_for(engine, part, *access, for_peer, direct.leases[direct.local_count]) : 0;
+            cache ? key_for(table.regions, *cache, part, *access, copy.leases[copy.local_count]) : 0;
         if (!key) {
-            engine.operations.drop_direct(operation);
+            table.operations.drop_zero_copy(operation);
             return false;
         }
-        direct.local[direct.local_count++] = {reinterpret_cast<uintptr_t>(part.start), part.size, *key};
+        copy.local[copy.local_count++] = {reinterpret_cast<uintptr_t>(part.start), part.size, *key};
     }
     return true;
 } catch (const std::bad_alloc&) {
@@ -147,85 +114,100 @@ bool expose(Operation& operation, size_t length, std::optional<Access> access) n
 
 void start_transfer(Operation& operation, Direction direction, std::span<const Fragment> remote) noexcept {
     Peer& peer = *operation.peer;
-    Direct& direct = *operation.direct;
-    direct.direction = direction;
-    direct.remote_count = select_range(remote, 0, operation.wanted(), direct.remote).size();
-    await(operation, Step::await_transfer);
-    peer.connection->start(direct);
-    if (!peer.connection->traits.checks_keys) peer.endpoint.engine.copy_soon(peer);
+    ZeroCopy& copy = *operation.zero_copy;
+    copy.direction = direction;
+    copy.remote_count = select_range(remote, 0, operation.wanted(), copy.remote).size();
+    List<Operation>::remove(operation);
+    peer.session.await(operation, Step::await_transfer);
+    peer.session.connection->start(copy);
+    if (!peer.session.connection->traits.copies_when_polled) return;
+    // The copy should not wait for the application's next call, so the worker polls again after its flush.
+    peer.table.scheduler.copy_is_waiting = true;
+    acknowledge_soon(peer);
 }
 
-bool goes_directly(const Peer& peer, size_t length) {
-    return peer.connection->traits.has_descriptors && length >= peer.session.direct_limit;
+PackedRemoteBuffer prepare_rts(Operation& source) noexcept {
+    const bool is_first_try = std::exchange(source.rts, Rts::open) == Rts::none;
+    if (is_first_try && source.status == wire::Status::ok && is_zero_copy(*source.peer, source.length))
+        prepare_zero_copy(source, source.length, Access::remote_read);
+    return {source.cookie(), source.length, local_fragments(source)};
 }
 
-EncodedExposure prepare_offer(Operation& source) noexcept {
-    if (!source.offered && goes_directly(*source.peer, source.length)) {
-        expose(source, source.length, Access::remote_read);
-    }
-    source.offered = source.awaits_grant = true;
-    return {source.cookie(), source.length, exposed(source)};
-}
-
-void accept_offer(Operation& sink, const Exposure& offer) noexcept {
-    sink.remote_cookie = offer.cookie;
+void answer_rts(Operation& sink, const RemoteBuffer& source) noexcept {
+    sink.remote_cookie = source.cookie;
     const size_t wanted = sink.wanted();
     if (wanted == 0 || sink.status != wire::Status::ok) return end_sink(sink);
 
     const Peer& peer = *sink.peer;
-    const ConnectionTraits& link = peer.connection->traits;
-    if (goes_directly(peer, wanted)) {
-        // A region is never granted, because closing it could not take the grant back.
-        const bool lets_source_write = peer.endpoint.engine.settings.rendezvous == RendezvousMode::write &&
-                                       link.can_write && sink.role != Role::serve_write;
-        if (lets_source_write) {
-            expose(sink, wanted, Access::local_write | Access::remote_write);
-        } else if (link.can_read && offer.fragment_count > 0 && expose(sink, wanted, Access::local_write)) {
-            return start_transfer(sink, Direction::read, {offer.fragments, offer.fragment_count});
+    const ConnectionTraits& link = peer.session.connection->traits;
+    if (is_zero_copy(peer, wanted)) {
+        // A CTS never names a region, because closing the region could not take it back.
+        const bool source_writes = peer.table.settings.rendezvous == RendezvousMode::write &&
+                                   link.can_write && sink.role != Role::serve_write;
+        if (source_writes) {
+            prepare_zero_copy(sink, wanted, Access::local_write | Access::remote_write);
+        } else if (link.can_read && source.fragment_count > 0 &&
+                   prepare_zero_copy(sink, wanted, Access::local_write)) {
+            return start_transfer(sink, Direction::read, source.span());
         }
     }
-    reply(sink, Step::send_grant);
+    reply(sink, send_cts);
 }
 
-bool send_bulk_reply(Operation& operation) noexcept {
-    switch (operation.step) {
-        case Step::send_read_offer:
-            return send_read_offer(operation);
-        case Step::send_grant:
-            return send_grant(operation);
-        case Step::send_data:
-            return send_data(operation);
-        case Step::send_source_done:
-            return send_source_done(operation);
-        default:
-            return send_sink_done(operation);
+bool send_read_rts(Operation& source) {
+    if (source.status != wire::Status::ok) {
+        source.rts = Rts::none; // its region closed before the RTS could go
+        return send_source_fin(source);
     }
+    if (!send_to_other_side(source, wire::Type::read_rts, wire::Status::ok, prepare_rts(source).bytes()))
+        return false;
+    source.peer->session.await(source, Step::await_sink);
+    return true;
 }
 
-void on_read_offer(Peer& peer, FrameReader frame) {
+bool send_data(Operation& source) {
+    if (source.status != wire::Status::ok) return send_source_fin(source);
+    const size_t most = source.peer->session.connection->traits.stream_frame - sizeof(wire::Reference);
+    do {
+        const BufferRange piece{source.buffer, source.moved, std::min(source.length - source.moved, most)};
+        if (!send_to_other_side(source, wire::Type::data, wire::Status::ok, piece)) return false;
+        source.moved += piece.size;
+        source.peer->table.counts.copied_bytes += piece.size;
+    } while (source.moved < source.length);
+    end_source(source);
+    return true;
+}
+
+bool send_fin(Operation& answer) {
+    if (!send_to_other_side(answer, wire::Type::fin, answer.status)) return false;
+    finish(answer);
+    return true;
+}
+
+void on_read_rts(Peer& peer, FrameReader frame) {
     Operation& read = waiting_operation(peer, frame, Step::await_source);
-    const Exposure offer = Exposure::read(frame);
+    const RemoteBuffer source = RemoteBuffer::read(frame);
     if (read.role != Role::read || read.remote_cookie != wire::Cookie::none || read.moved > 0 ||
-        offer.length != read.length) {
+        source.length != read.length) {
         violation("an offer does not answer its read");
     }
-    accept_offer(read, offer);
+    answer_rts(read, source);
 }
 
-void on_grant(Peer& peer, FrameReader frame) {
+void on_cts(Peer& peer, FrameReader frame) {
     Operation& source = waiting_operation(peer, frame, Step::await_sink);
-    const Exposure sink = Exposure::read(frame);
+    const RemoteBuffer sink = RemoteBuffer::read(frame);
     if (sink.length == 0 || sink.length > source.buffer.size())
         violation("a grant does not answer its offer");
-    if (!std::exchange(source.awaits_grant, false)) violation("an offer was granted twice");
+    if (std::exchange(source.rts, Rts::answered) != Rts::open) violation("an offer was granted twice");
     source.remote_cookie = sink.cookie;
     source.length = sink.length;
     source.moved = 0;
-    if (sink.fragment_count > 0 && peer.connection->traits.can_write && source.status == wire::Status::ok &&
-        expose(source, sink.length, Access::none)) {
-        return start_transfer(source, Direction::write, {sink.fragments, sink.fragment_count});
-    }
-    reply(source, Step::send_data);
+    const bool may_write = sink.fragment_count > 0 && peer.session.connection->traits.can_write &&
+                           source.status == wire::Status::ok;
+    if (may_write && prepare_zero_copy(source, sink.length, Access::none))
+        return start_transfer(source, Direction::write, sink.span());
+    reply(source, send_data);
 }
 
 void on_data(Peer& peer, FrameReader frame) {
@@ -234,36 +216,36 @@ void on_data(Peer& peer, FrameReader frame) {
     if (payload.size() > sink.wanted() - sink.moved) violation("more data came than was granted");
     if (sink.status == wire::Status::ok) sink.buffer.store(sink.moved, payload);
     sink.moved += payload.size();
-    peer.endpoint.counts.copied_bytes += payload.size();
+    peer.table.counts.copied_bytes += payload.size();
     if (sink.moved == sink.wanted()) end_sink(sink);
 }
 
-void on_source_done(Peer& peer, const wire::Header& header, FrameReader frame) {
+void on_source_fin(Peer& peer, const wire::Header& header, FrameReader frame) {
     Operation& sink = waiting_operation(peer, frame, Step::await_source);
-    const wire::Status status = read_status(header);
-    if (status != wire::Status::ok) {
+    if (const wire::Status status = read_status(header); status != wire::Status::ok) {
         sink.status = status;
-    } else if (sink.direct) {
-        peer.endpoint.counts.direct_bytes += sink.wanted();
+    } else if (sink.zero_copy) {
+        peer.table.counts.direct_bytes += sink.wanted();
     } else {
         violation("a source claims a write that was not granted");
     }
     end_sink(sink);
 }
 
-void on_sink_done(Peer& peer, const wire::Header& header, FrameReader frame) {
+void on_fin(Peer& peer, const wire::Header& header, FrameReader frame) {
     Operation& source = waiting_operation(peer, frame, Step::await_sink);
     if (const wire::Status status = read_status(header); status != wire::Status::ok) source.status = status;
-    if (source.awaits_grant && source.direct && source.status == wire::Status::ok)
-        peer.endpoint.counts.direct_bytes += source.length;
+    const bool was_read = source.rts == Rts::open && source.zero_copy && source.status == wire::Status::ok;
+    if (was_read) peer.table.counts.direct_bytes += source.length;
     finish(source);
 }
 
 void on_transferred(Transfer& transfer) noexcept {
-    Operation& operation = *static_cast<Direct&>(transfer).operation;
+    Operation& operation = *static_cast<ZeroCopy&>(transfer).operation;
+    assert(operation.step == Step::await_transfer);
     const bool one_sided = operation.remote_cookie == wire::Cookie::none;
-    if (!one_sided || transfer.error != 0) return carry_on(operation, transfer.error);
-    operation.peer->endpoint.counts.direct_bytes += operation.length;
+    if (!one_sided || transfer.error != 0) return continue_after_transfer(operation, transfer.error);
+    operation.peer->table.counts.direct_bytes += operation.length;
     finish_request(operation);
 }
 

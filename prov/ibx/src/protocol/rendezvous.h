@@ -1,37 +1,45 @@
 #pragma once
 
 #include "session/outbox.h"
+#include "wire/descriptor.h"
 
-// Rendezvous: moving data between a source and a sink that both know where it lies. Large messages and
-// software RMA share it. The source offers; the sink reads, or grants and lets the source write or
-// stream; the sink has the last word.
+// Moving data between a source and a sink once both know where it lies. Large messages and software RMA share
+// it.
+//
+// The source sends an RTS. The sink READs the data, or sends a CTS, after which the source WRITEs it or
+// streams it in data frames. The sink's FIN ends it. A side whose memory cannot be registered names none, and
+// the data then goes by frames, so a failed registration costs only speed.
 namespace ibx {
 
-// Fills the local side of the operation's Direct with its first `length` bytes. With no `access`, the
-// link will stage them. False if the memory cannot be registered.
-bool expose(Operation& operation, size_t length, std::optional<Access> access) noexcept;
+// Whether that much data is worth moving without frames.
+inline bool is_zero_copy(const Peer& peer, size_t length) {
+    return peer.session.connection->traits.has_descriptors && length >= peer.session.flow.zero_copy_limit;
+}
 
-// Starts a transfer between exposed memory and `remote`, of which as much is used as was exposed.
+// Gives the operation a ZeroCopy whose local side is its first `length` bytes. With no `access`, the link
+// will use a bounce buffer. False if the memory cannot be registered.
+bool prepare_zero_copy(Operation& operation, size_t length, std::optional<Access> access) noexcept;
+
+// Starts a READ or a WRITE between that memory and as much of `remote`.
 void start_transfer(Operation& operation, Transfer::Direction direction,
                     std::span<const Fragment> remote) noexcept;
 
-// Whether that much data is worth moving without frames.
-bool goes_directly(const Peer& peer, size_t length);
+// The source's part of an RTS. It may be asked for again if the frame finds no room.
+PackedRemoteBuffer prepare_rts(Operation& source) noexcept;
 
-// The source's offer. It may be asked for again if the frame finds no room.
-EncodedExposure prepare_offer(Operation& source) noexcept;
+// The sink, which has been started, takes up an RTS.
+void answer_rts(Operation& sink, const RemoteBuffer& source) noexcept;
 
-// The sink, which has been started, takes up an offer.
-void accept_offer(Operation& sink, const Exposure& offer) noexcept;
+// Replies, for reply(). The first two answer a peer's read.
+bool send_read_rts(Operation& source);
+bool send_data(Operation& source);
+bool send_fin(Operation& answer);
 
-// For the outbox.
-bool send_bulk_reply(Operation& operation) noexcept;
-
-void on_read_offer(Peer& peer, FrameReader frame);
-void on_grant(Peer& peer, FrameReader frame);
+void on_read_rts(Peer& peer, FrameReader frame);
+void on_cts(Peer& peer, FrameReader frame);
 void on_data(Peer& peer, FrameReader frame);
-void on_source_done(Peer& peer, const wire::Header& header, FrameReader frame);
-void on_sink_done(Peer& peer, const wire::Header& header, FrameReader frame);
+void on_source_fin(Peer& peer, const wire::Header& header, FrameReader frame);
+void on_fin(Peer& peer, const wire::Header& header, FrameReader frame);
 void on_transferred(Transfer& transfer) noexcept;
 
 } // namespace ibx

@@ -10,33 +10,28 @@ struct RemoteAccess {
     uint64_t flags; // has FI_READ or FI_WRITE
     uint64_t data;
     void* context;
-    std::span<const wire::Target> targets;
+    std::span<const Target> targets;
 };
 
-// A started request that admit() allowed, with its targets.
-NewOperation take_remote_access(Peer& peer, Role role, const RemoteAccess& access, size_t length);
+// A small one-sided transfer in one piece, which skips the outbox. It gives false, having done nothing, for
+// any other request. It is written out by hand because the instruction count of a small write demands it.
+bool start_small_rma(Peer& peer, const void* memory, const Target& target, uint64_t flags, void* context);
 
-// Checks a peer's request, and gives the memory that it names.
-wire::Status resolve_for(const Peer& peer, std::span<const wire::Target> targets, uint64_t rights,
-                         Buffer& memory);
-
-// The small-transfer path: one piece that the adapter moves by itself. It returns false, having done
-// nothing, for any request that needs more care.
-bool start_rma_express(Peer& peer, const void* memory, const wire::Target& target, uint64_t flags,
-                       void* context);
-
-// `memory` is as long as the targets together. False means -FI_EAGAIN.
-bool post_rma(Peer& peer, const Buffer& memory, const RemoteAccess& access);
-
-// For the outbox.
-bool send_rma(Operation& request) noexcept;
+// Any read or write, through the outbox. The caller has been admitted, and `memory` is as long as the
+// targets.
+void post_rma(Peer& peer, const Buffer& memory, const RemoteAccess& access);
 
 void on_write(Peer& peer, const wire::Header& header, FrameReader frame);
-void on_write_offer(Peer& peer, const wire::Header& header, FrameReader frame);
+void on_write_rts(Peer& peer, const wire::Header& header, FrameReader frame);
 void on_read(Peer& peer, const wire::Header& header, FrameReader frame);
 
-// Fails the peers' operations that use a region. It returns false while a link is still copying for one
+// Fails the peers' operations that use a region. It gives false while a link is still copying for one
 // of them; with `by_force`, their connections are closed instead.
-bool revoke(Engine& engine, const Region& region, bool by_force) noexcept;
+bool revoke(Operations& operations, const Region& region, bool by_force) noexcept;
+
+// Atomics share these: a started request with its targets, and the check of a peer's, which gives the memory
+// that it names.
+NewOperation new_remote_access(Peer& peer, Role role, const RemoteAccess& access, size_t length);
+wire::Status resolve_for(const Peer& peer, std::span<const Target> targets, uint64_t rights, Buffer& memory);
 
 } // namespace ibx

@@ -1,105 +1,87 @@
 #include "protocol/send.h"
 
-#include "protocol/cancel.h"
 #include "protocol/rendezvous.h"
 
 namespace ibx {
 namespace {
 
-// What a send waits for once the link has its last frame.
-Step step_after_last_frame(const Operation& send) {
-    if (send.flags & FI_DELIVERY_COMPLETE) return Step::await_ack;
-    if (!(send.flags & FI_TRANSMIT_COMPLETE)) return Step::idle;
-    switch (send.peer->connection->traits.confirmation) {
-        case Confirmation::at_commit:
-            return Step::idle;
-        case Confirmation::on_request:
-            return Step::await_confirmation;
-        default:
-            return Step::await_ack;
-    }
+wire::Envelope envelope_of(const Operation& send, wire::Type type) {
+    return {{type, envelope_flags(send.flags)}, send.tag(), send.data};
 }
 
-wire::Envelope envelope(const OutgoingFrame& frame, wire::Type type, const Operation& send,
-                        uint8_t flags = 0) {
-    return {frame.header(type, envelope_flags(send.flags) | flags), send.tag, send.data};
-}
-
-// One frame, or a head and its tails, which no other request may come between.
-bool send_eagerly(Operation& send) {
-    using wire::Type;
-    const size_t frame_size = send.peer->connection->traits.stream_frame;
-    const Step next_step = step_after_last_frame(send);
-    for (bool last = false; !last; send.step = Step::send_tail) {
-        const Type type = send.step == Step::send_tail                        ? Type::message_tail
-                          : sizeof(wire::Envelope) + send.length > frame_size ? Type::message_head
-                                                                              : Type::message;
-        const size_t header_size = type == Type::message_tail   ? sizeof(wire::Header)
-                                   : type == Type::message_head ? sizeof(wire::MessageHead)
-                                                                : sizeof(wire::Envelope);
-        const size_t size = std::min(send.length - send.moved, frame_size - header_size);
-        OutgoingFrame frame(*send.peer, header_size + size);
-        if (!frame) return false;
-
-        last = send.moved + size == send.length;
-        const uint8_t flags = last && next_step == Step::await_ack ? wire::kWantsAck : 0;
-        if (type == Type::message_tail) {
-            frame.put(frame.header(type, flags));
-        } else {
-            frame.put(envelope(frame, type, send, flags));
-            if (type == Type::message_head) frame.put(uint64_t{send.length});
-        }
-        frame.put_payload(send.buffer, std::exchange(send.moved, send.moved + size), size);
-        frame.commit({.more = more_follows(send), .confirm = last && next_step == Step::await_confirmation},
-                     type != Type::message_tail);
+bool send_tails(Operation& send) {
+    Peer& peer = *send.peer;
+    const size_t most = peer.session.connection->traits.stream_frame - sizeof(wire::Header);
+    const Step next = step_after_eager(peer, send.flags);
+    while (send.moved < send.length) {
+        const BufferRange piece{send.buffer, send.moved, std::min(send.length - send.moved, most)};
+        const Step awaits = send.moved + piece.size == send.length ? next : Step::idle;
+        const wire::Header header{wire::Type::eager_tail,
+                                  awaits == Step::await_ack ? wire::kWantsAck : uint8_t{0}};
+        if (!peer.session.send(header, {more_follows(send), awaits == Step::await_confirmation}, piece))
+            return false;
+        send.moved += piece.size;
     }
-    ++send.peer->endpoint.counts.eager_sends;
-    if (next_step == Step::idle) {
-        finish(send);
-    } else {
-        await(send, next_step);
-    }
+    end_eager<Tier::general>(peer, {}, next, &send);
     return true;
 }
 
-bool send_offer(Operation& send) {
-    const EncodedExposure offer = prepare_offer(send);
-    OutgoingFrame frame(*send.peer, sizeof(wire::Envelope) + offer.bytes().size());
-    if (!frame) return false;
-    frame.put(envelope(frame, wire::Type::message_offer, send));
-    frame.put_bytes(offer.bytes());
-    frame.commit({.more = more_follows(send)}, true);
+bool send_segmented(Operation& send) {
+    Session& session = send.peer->session;
+    const BufferRange piece{send.buffer, 0,
+                            session.connection->traits.stream_frame - sizeof(wire::EagerHead)};
+    if (!session.send(wire::EagerHead{envelope_of(send, wire::Type::eager_head), send.length},
+                      {more_follows(send)}, piece))
+        return false;
+    send.moved = piece.size;
+    send.step = Step::send_tail;
+    send.resume = send_tails;
+    return send_tails(send);
+}
+
+bool send_message_rts(Operation& send) {
+    Peer& peer = *send.peer;
+    send.resume = send_message_rts; // its memory may be registered from here on
+    if (!peer.session.send(envelope_of(send, wire::Type::message_rts), {more_follows(send)},
+                           prepare_rts(send).bytes()))
+        return false;
     make_cancellable(send);
-    ++send.peer->endpoint.counts.rendezvous_sends;
-    await(send, Step::await_sink);
+    ++peer.table.counts.rendezvous_sends;
+    peer.session.await(send, Step::await_sink);
     return true;
+}
+
+// The protocol is chosen only when the message's turn comes, as the link and its backpressure are known by
+// then.
+bool send_message(Operation& send) {
+    const Protocol protocol = choose_protocol(*send.peer, send.length, send.flags);
+    if (protocol == Protocol::rendezvous) return send_message_rts(send);
+    if (protocol == Protocol::segmented) return send_segmented(send);
+    return send_eager<Tier::general>(*send.peer, {send.flags, send.tag(), send.data},
+                                     BufferRange{send.buffer, 0, send.length}, nullptr, &send);
 }
 
 } // namespace
 
-bool post_send(Peer& addressed, const Buffer& payload, const Message& message) {
-    Peer* peer = admit(addressed, true, payload.size());
-    if (!peer) return false;
-    NewOperation send(peer->endpoint.engine.operations, Role::send, message.flags, message.context, peer,
-                      payload.size());
-    send->tag = message.tag;
+void post_send(Peer& peer, const Buffer& payload, const Message& message) {
+    NewOperation send = new_operation(peer, Role::send, message.flags, message.context, payload.size());
+    send->as_send().tag = message.tag;
     send->data = message.data;
     send->buffer = payload;
     if (message.flags & FI_INJECT) send->keep_own_copy();
-    submit(send.release());
-    return true;
+    submit(*send.release(), send_message);
 }
 
-bool send_message(Operation& send) noexcept {
-    // A lingering endpoint has reported its sends as done, so they cannot wait for their receives.
-    const Peer& peer = *send.peer;
-    const size_t limit = peer.endpoint.lingers ? peer.session.eager_limit : eager_limit(peer);
-    const bool eager = send.length <= limit && !(send.flags & FI_MATCH_COMPLETE);
-    return send.step == Step::send_tail || (eager && !send.offered) ? send_eagerly(send) : send_offer(send);
+void abandon_send(Operation& send) noexcept {
+    assert(send.step == Step::begin);
+    send.peer->table.operations.drop_zero_copy(send);
+    send.status = wire::Status::failed;
+    send.resume = send_message_rts;
 }
 
 void on_confirmed(Peer& peer, size_t frames) noexcept {
-    for (; frames > 0 && !peer.unconfirmed.empty(); --frames) finish(peer.unconfirmed.front());
+    List<Operation>& unconfirmed = peer.session.unconfirmed;
+    for (; frames > 0 && !unconfirmed.empty(); --frames) finish(unconfirmed.front());
 }
 
 } // namespace ibx

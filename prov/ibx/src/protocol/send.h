@@ -1,14 +1,10 @@
 #pragma once
 
+#include "protocol/tier.h"
 #include "session/outbox.h"
 
-// Sending messages.
+// Sending messages: the choice of protocol, and the eager one.
 namespace ibx {
-
-constexpr uint64_t kCompletionLevels = FI_TRANSMIT_COMPLETE | FI_DELIVERY_COMPLETE | FI_MATCH_COMPLETE;
-
-// What a message may cost a receiver that did not expect it.
-constexpr ptrdiff_t message_cost(size_t length) { return static_cast<ptrdiff_t>(length) + 128; }
 
 struct Message {
     uint64_t flags;
@@ -17,88 +13,99 @@ struct Message {
     void* context;
 };
 
+enum class Protocol {
+    eager,      // one frame
+    segmented,  // a head and its tails, which no other request may come between
+    rendezvous, // an RTS, and the data once a receive has matched it
+};
+
+// The one place where a message's protocol is chosen. Session::express_limit caches its answer for short
+// ones.
+inline Protocol choose_protocol(const Peer& peer, size_t length, uint64_t flags) {
+    if (length > eager_limit(peer) || (flags & FI_MATCH_COMPLETE)) return Protocol::rendezvous;
+    const bool fits = sizeof(wire::Envelope) + length <= peer.session.connection->traits.stream_frame;
+    return fits ? Protocol::eager : Protocol::segmented;
+}
+
+// What a message may cost a receiver that did not expect it. It is charged to Session::allowance.
+constexpr ptrdiff_t message_cost(size_t length) { return static_cast<ptrdiff_t>(length) + 128; }
+
 constexpr uint8_t envelope_flags(uint64_t flags) {
     return (flags & FI_TAGGED ? wire::kTagged : 0) | frame_data_flag(flags);
 }
 
-// Opens a whole message's frame, and gives the place of its payload.
-[[gnu::always_inline]] inline std::byte* put_envelope(std::byte* frame, const Peer& peer,
-                                                      const Message& message, uint8_t frame_flags) {
-    FrameWriter writer(frame);
-    writer.put(wire::Header{wire::Type::message, frame_flags, 0, peer.session.ack_to_send});
-    writer.put(message.tag);
-    writer.put(message.data);
-    return writer.skip(0);
+// What an eager send waits for once the link has its last frame. Step::idle means nothing.
+[[gnu::always_inline]] inline Step step_after_eager(const Peer& peer, uint64_t flags) {
+    if (flags & FI_DELIVERY_COMPLETE) return Step::await_ack;
+    if (!(flags & FI_TRANSMIT_COMPLETE)) return Step::idle;
+    const Confirmation confirmation = peer.session.connection->traits.confirmation;
+    if (confirmation == Confirmation::at_commit) return Step::idle;
+    return confirmation == Confirmation::on_request ? Step::await_confirmation : Step::await_ack;
 }
 
-// The small-message path: one frame, and no record unless an ack is wanted. It returns false, having
-// done nothing, for any message that needs more care.
-[[gnu::always_inline]] inline bool send_express(Peer& peer, const void* payload, size_t length,
-                                                const Message& message) {
-    const uint64_t flags = message.flags;
-    if (length >= peer.express_limit || (flags & (FI_FENCE | FI_MATCH_COMPLETE))) return false;
-    if ((flags & (FI_TRANSMIT_COMPLETE | FI_DELIVERY_COMPLETE)) == FI_TRANSMIT_COMPLETE) return false;
-    if ((peer.allowance -= message_cost(length)) < 0) return false;
+// Whether a message may skip the outbox, by the fast tier given. If so, its cost has been charged.
+template <Tier tier>
+[[gnu::always_inline]] inline bool may_skip_outbox(Peer& peer, size_t length, uint64_t flags) {
+    Session& session = peer.session;
+    const bool fits =
+        tier == Tier::inject
+            ? length <= kMaxShortInject && session.express_limit > 0 && !peer.table.reporter.counters.send
+            : length < session.express_limit && !(flags & (FI_FENCE | FI_MATCH_COMPLETE));
+    assert(!fits || choose_protocol(peer, length, flags) == Protocol::eager);
+    return fits && (session.allowance -= message_cost(length)) >= 0;
+}
 
-    Endpoint& endpoint = peer.endpoint;
-    const bool wants_ack = flags & FI_DELIVERY_COMPLETE;
-    if (wants_ack) {
-        endpoint.engine.operations.reserve();
-    } else if (!CompletionQueue::all_have_room()) {
+// Ends an eager send whose last frame has gone, or leaves it to wait. Only the general tier has a record by
+// now.
+template <Tier tier>
+[[gnu::always_inline]] inline void end_eager(Peer& peer, const Message& message, Step next, Operation* send) {
+    PeerTable& table = peer.table;
+    ++table.counts.eager_sends;
+    if (next == Step::idle) {
+        if constexpr (tier == Tier::immediate) table.reporter.sent(message.flags, message.context);
+        if constexpr (tier == Tier::general) finish(*send);
+        return;
+    }
+    if constexpr (tier != Tier::general) {
+        send = &table.operations.take(Role::send, message.flags, message.context, &peer).start(0);
+        send->as_send().tag = message.tag;
+        peer.session.track(*send);
+    }
+    peer.session.await(*send, next);
+}
+
+// Sends a message in one frame, or gives false if there is no room. The inject tier needs a `frame` on the
+// stack, in which it then leaves the message, and the general tier needs the record `send`.
+template <Tier tier>
+[[gnu::always_inline]] inline bool send_eager(Peer& peer, const Message& message, const auto& payload,
+                                              ShortFrame* frame = nullptr, Operation* send = nullptr) {
+    const Step next = tier == Tier::inject ? Step::idle : step_after_eager(peer, message.flags);
+    if constexpr (tier == Tier::immediate) {
+        // Nothing may fail once the frame has gone.
+        if (next != Step::idle) {
+            peer.table.operations.reserve();
+        } else if (!CompletionQueue::all_have_room()) {
+            return false;
+        }
+    }
+    const uint8_t flags = envelope_flags(message.flags) | (next == Step::await_ack ? wire::kWantsAck : 0);
+    const bool more = tier == Tier::general ? more_follows(*send) : message.flags & FI_MORE;
+    if (!peer.session.send_in(frame, wire::Header{wire::Type::eager, flags},
+                              {more, next == Step::await_confirmation}, message.tag, message.data, payload))
+        [[unlikely]]
         return false;
-    }
-    Connection& connection = *peer.connection;
-    std::byte* frame = connection.reserve(sizeof(wire::Envelope) + length);
-    if (!frame) return false;
-
-    const uint8_t frame_flags = envelope_flags(flags) | (wants_ack ? wire::kWantsAck : 0);
-    fill_frame(connection, put_envelope(frame, peer, message, frame_flags), payload, length);
-    connection.commit({.more = (flags & FI_MORE) != 0});
-    ++peer.session.messages_sent;
-    ++endpoint.counts.eager_sends;
-
-    if (!wants_ack) {
-        report_sent(endpoint, flags, message.context);
-        return true;
-    }
-    Operation& send =
-        Operations::start(endpoint.engine.operations.take(Role::send, flags, message.context, &peer), 0);
-    send.tag = message.tag;
-    send.step = Step::await_ack;
-    peer.unacknowledged.push_back(send);
-    ++peer.unfinished;
+    end_eager<tier>(peer, message, next, send);
     return true;
 }
 
-// The shortest path, for an inject that is never reported. As admit() does, this charges the allowance.
-inline bool admit_short_inject(Peer& peer, size_t length) {
-    return length <= kMaxShortInject && peer.express_limit > 0 && !peer.endpoint.counters.send &&
-           (peer.allowance -= message_cost(length)) >= 0;
-}
+// Any message, through the outbox. The caller has been admitted.
+void post_send(Peer& peer, const Buffer& payload, const Message& message);
 
-// When the link has no room it gives false, and the message is left in `frame`.
-[[gnu::always_inline]] inline bool send_short_inject(Peer& peer, ShortFrame& frame, const void* payload,
-                                                     size_t length, const Message& message) {
-    copy_payload(put_envelope(frame.bytes, peer, message, envelope_flags(message.flags)), payload, length);
-    frame.size = sizeof(wire::Envelope) + length;
-    if (!peer.connection->send(frame)) [[unlikely]]
-        return false;
-    ++peer.session.messages_sent;
-    ++peer.endpoint.counts.eager_sends;
-    return true;
-}
+// Gives up a queued send's memory. The message keeps its place in the order, as an RTS that names no memory,
+// and fails the receive which matches it.
+void abandon_send(Operation& send) noexcept;
 
-// Any message. False means -FI_EAGAIN.
-bool post_send(Peer& peer, const Buffer& payload, const Message& message);
-
-// The largest message that may go to the peer without waiting for its receive.
-inline size_t eager_limit(const Peer& peer) {
-    return peer.session.pressure_heard == wire::Pressure::none ? peer.session.eager_limit : kInjectSize;
-}
-
-// For the outbox.
-bool send_message(Operation& send) noexcept;
-
+// The link says that this many more frames which asked for it have reached the peer.
 void on_confirmed(Peer& peer, size_t frames) noexcept;
 
 } // namespace ibx

@@ -1,66 +1,125 @@
 #include "session/answering.h"
 
+#include "session/backoff.h"
 #include "session/dialling.h"
 #include "session/disconnect.h"
 #include "session/loss.h"
-#include "session/peer_table.h"
+#include "session/tally.h"
+#include "support/failure.h"
 
 namespace ibx {
 namespace {
 
 constexpr size_t kRequestsPerVisit = 64;
 
-// One connection per pair. Of two crossing requests, that of the higher incarnation wins.
-Hello::Kind judge(const Endpoint& endpoint, const Peer* peer, const Caller& caller) {
+// Of two requests that cross, that of the higher incarnation wins.
+Hello::Kind judge(const PeerTable& table, const Peer* peer, const Caller& caller) {
     using enum Hello::Kind;
     const Hello& hello = caller.hello;
-    if (hello.incarnation == endpoint.incarnation) return duplicate; // itself, under another address
-    if (!peer || peer->state == PeerState::idle || peer->state == PeerState::backing_off) return welcome;
-    if (peer->state == PeerState::dialling)
-        return hello.incarnation > endpoint.incarnation ? welcome : crossing;
+    if (hello.incarnation == table.incarnation) return duplicate; // itself, under another address
+    if (!peer || peer->state() == PeerState::idle || peer->state() == PeerState::backing_off) return welcome;
+    if (peer->state() == PeerState::dialling)
+        return hello.incarnation > table.incarnation ? welcome : crossing;
     if (hello.incarnation != peer->incarnation) return welcome;
+
     // A request that is newer than the connection means that the peer has lost it, unless it takes this
     // endpoint, under another address, for a stranger.
     const bool newer = static_cast<int32_t>(hello.serial - peer->serial) > 0;
-    const bool same_address = caller.request->local_address().same_host(peer->connection->local_address());
+    const bool same_address =
+        caller.request->local_address().same_host(peer->session.connection->local_address());
     return newer && same_address ? welcome : duplicate;
 }
 
 void end_old_connection(Peer& peer, const Hello& hello) {
     if (hello.incarnation != peer.incarnation) {
         lose(peer, FI_ECONNRESET, "it has restarted");
-        peer.tally.was_reset = false; // its end went unnoticed, so the path may have failed before it did
-    } else if (peer.state == PeerState::leaving || peer.session.agreed_to_part) {
-        part(peer);
+        peer.session.tally.was_reset =
+            false; // its end went unnoticed, so the path may have failed before it did
+    } else if (has_agreed_to_disconnect(peer)) {
+        disconnect(peer);
     } else {
         fail_operations(peer, FI_ECONNRESET, "the peer lost the connection and made a new one");
     }
 }
 
-void answer(Endpoint& endpoint, Caller caller) {
-    Peer* known = find_peer(endpoint, caller.hello.name);
-    if (const Hello::Kind verdict = judge(endpoint, known, caller); verdict != Hello::Kind::welcome) {
-        return caller.request->reject(own_hello(endpoint, verdict).encode(caller.credentials));
-    }
-    Peer& peer = known ? *known : add_peer(endpoint, caller.hello.name);
+// The caller's connection takes the place of any attempt of this side's.
+void accept_caller(Peer& peer, Caller caller) try {
+    PeerTable& table = peer.table;
+    Dialling& dialling = peer.dialling;
+    const bool clock_runs = peer.state() == PeerState::dialling || peer.state() == PeerState::backing_off;
+    if (!table.connected_type) hang_up(peer);
+    // The caller sends as soon as it is accepted, so its handshake gets the whole timeout.
+    dialling.patience_before_accepting =
+        clock_runs ? dialling.patience.left() : table.settings.connect_timeout;
+    dialling.patience = Countdown(table.settings.connect_timeout);
+    if (!clock_runs) dialling.backoff = kFirstBackoff;
+
+    const std::vector<std::byte> greeting = own_hello(table, Hello::Kind::welcome).encode(caller.credentials);
+    table.scheduler.upkeep_event
+        .signal(); // once the lock is free, the service thread collects the link's events
+    await_handshake(peer, table.links.accept(std::move(caller.request), greeting), PeerEvent::accept,
+                    caller.hello.id());
+    remember_hello(peer, caller.hello);
+} catch (...) {
+    if (peer.table.connected_type) hang_up(peer);
+    if (!peer.session.requests.empty()) accepting_failed(peer, "its request could not be accepted");
+    throw;
+}
+
+void answer(PeerTable& table, Caller caller) {
+    Peer* known = table.find(caller.hello.name);
+    if (const Hello::Kind verdict = judge(table, known, caller); verdict != Hello::Kind::welcome)
+        return caller.request->reject(own_hello(table, verdict).encode(caller.credentials));
+    Peer& peer = known ? *known : table.add(caller.hello.name);
     if (peer.is_up()) end_old_connection(peer, caller.hello);
     accept_caller(peer, std::move(caller));
 }
 
 } // namespace
 
-void answer_requests(Endpoint& endpoint) noexcept {
+void answer_requests(PeerTable& table) noexcept {
     for (size_t i = 0; i < kRequestsPerVisit; ++i) {
-        std::unique_ptr<Request> request = endpoint.listeners->next();
+        std::unique_ptr<Request> request = table.listeners->next();
         if (!request) return;
         const Address from = request->remote_address();
         try {
-            if (std::optional<Caller> caller = endpoint.gate.screen(std::move(request)))
-                answer(endpoint, std::move(*caller));
+            if (std::optional<Caller> caller = table.gate.screen(std::move(request)))
+                answer(table, std::move(*caller));
         } catch (const std::exception& caught) {
-            endpoint.gate.log.error("cannot accept a connection from ", from, ": ", caught.what());
+            table.gate.log.error("cannot accept a connection from ", from, ": ", caught.what());
         }
     }
+}
+
+void accept_request(PeerTable& table, Caller caller, Bytes data) {
+    if (caller.credentials.key != table.gate.key()) {
+        fail(FI_EACCES,
+             "the endpoint's authorization key is not that of the passive endpoint; give both the same");
+    }
+    Peer& peer = add_only_peer(table, caller.request->remote_address(), data);
+    accept_caller(peer, std::move(caller));
+}
+
+// The time spent accepting counts, so that two sides which keep failing to accept each other still run out of
+// it.
+void accepting_failed(Peer& peer, std::string_view cause) noexcept {
+    Dialling& dialling = peer.dialling;
+    const Duration spent = peer.table.settings.connect_timeout - dialling.patience.left();
+    dialling.patience = Countdown(dialling.patience_before_accepting - spent);
+    attempt_failed(peer, FI_EAGAIN, cause);
+}
+
+void remember_hello(Peer& peer, const Hello& hello) {
+    if (std::exchange(peer.incarnation, hello.incarnation) != hello.incarnation) {
+        if (peer.session.tally.broke && peer.session.tally.received > 0) {
+            log::error(peer.name,
+                       " is a new endpoint; the last one there ended with no goodbye, so messages that it "
+                       "had not delivered are lost; see its output");
+        }
+        forget_tally(peer);
+    }
+    peer.serial = hello.serial;
+    peer.session.flow.one_sided = hello.one_sided;
 }
 
 } // namespace ibx

@@ -2,74 +2,84 @@
 
 #include "session/dialling.h"
 #include "session/loss.h"
-#include "wire/frame.h"
+#include "session/tally.h"
 
 namespace ibx {
 namespace {
 
-using namespace std::chrono_literals;
-using wire::Parting;
+using wire::Disconnect;
 
-constexpr Duration kDrainInterval = 1ms;
+constexpr Duration kDrainInterval = std::chrono::milliseconds(1);
 
-} // namespace
-
-void consider_parting(Peer& peer) noexcept {
-    Session& session = peer.session;
-    if (!(session.peer_asks_to_part || peer.removed) || session.parting_to_tell) return;
-    if (peer.endpoint.closing || !peer.at_rest()) return;
-    if (session.peer_asks_to_part && !std::exchange(session.agreed_to_part, true)) {
-        session.parting_to_tell = Parting::agree;
-    } else if (peer.removed && !std::exchange(session.asked_to_part, true)) {
-        session.parting_to_tell = Parting::ask;
-        session.messages_before_asking = session.messages_sent;
+void choose_what_to_tell(Peer& peer) {
+    Flow& flow = peer.session.flow;
+    if (!(flow.peer_asks_to_disconnect || peer.removed) || flow.disconnect_to_tell) return;
+    if (peer.table.closing || !peer.session.at_rest()) return;
+    if (flow.peer_asks_to_disconnect && !std::exchange(flow.agreed_to_disconnect, true)) {
+        flow.disconnect_to_tell = Disconnect::agree;
+    } else if (peer.removed && !std::exchange(flow.asked_to_disconnect, true)) {
+        flow.disconnect_to_tell = Disconnect::ask;
+        flow.messages_before_asking = flow.messages_sent;
     }
 }
 
-void on_parting(Peer& peer, const wire::Header& header) {
-    Session& session = peer.session;
-    Engine& engine = peer.endpoint.engine;
-    switch (Parting(header.detail)) {
-        case Parting::ask:
-            session.peer_asks_to_part = true;
+void on_agreement(Peer& peer) {
+    Flow& flow = peer.session.flow;
+    if (!flow.asked_to_disconnect) violation("a peer agrees to part unasked");
+    // The agreement shows that the peer has all that came before the question, but nothing later.
+    if (peer.removed && peer.session.at_rest() && flow.messages_sent == flow.messages_before_asking) {
+        peer.transition(PeerEvent::agree_to_disconnect);
+        return set_timer(peer, now());
+    }
+    flow.asked_to_disconnect = false;
+    if (peer.table.closing) return;
+    if (flow.disconnect_to_tell == Disconnect::agree) flow.agreed_to_disconnect = false; // not said yet
+    flow.disconnect_to_tell = Disconnect::stay;
+}
+
+} // namespace
+
+bool send_disconnect(Peer& peer) noexcept {
+    choose_what_to_tell(peer);
+    std::optional<Disconnect>& word = peer.session.flow.disconnect_to_tell;
+    if (word && peer.session.send(wire::Header{wire::Type::disconnect, 0, uint16_t(*word)})) word.reset();
+    return !word;
+}
+
+void on_disconnect(Peer& peer, const wire::Header& header) {
+    Flow& flow = peer.session.flow;
+    switch (Disconnect(header.detail)) {
+        case Disconnect::ask:
+            flow.peer_asks_to_disconnect = true;
             break;
-        case Parting::agree:
-            if (!std::exchange(session.asked_to_part, false)) violation("a peer agrees to part unasked");
-            // The agreement shows that the peer has all that came before the question, but nothing later.
-            if (peer.removed && peer.at_rest() && session.messages_sent == session.messages_before_asking) {
-                session.asked_to_part = true;
-                peer.state = PeerState::leaving;
-                engine.set_timer(peer, now());
-            } else if (!peer.endpoint.closing) {
-                if (session.parting_to_tell == Parting::agree) session.agreed_to_part = false; // not said yet
-                session.parting_to_tell = Parting::stay;
-            }
+        case Disconnect::agree:
+            on_agreement(peer);
             break;
-        case Parting::stay:
-            session.peer_asks_to_part = session.agreed_to_part = false;
+        case Disconnect::stay:
+            flow.peer_asks_to_disconnect = flow.agreed_to_disconnect = false;
             break;
-        case Parting::closing:
-            session.peer_is_closing = true;
+        case Disconnect::closing:
+            flow.peer_is_closing = true;
             break;
         default:
             violation("a word of parting is unknown");
     }
-    engine.flush_soon(peer);
+    flush_soon(peer);
 }
 
 void continue_leaving(Peer& peer, TimePoint now) noexcept {
-    if (peer.connection->drained()) return part(peer);
-    peer.endpoint.engine.set_timer(peer, now + kDrainInterval);
+    if (peer.session.connection->drained()) return disconnect(peer);
+    set_timer(peer, now + kDrainInterval);
 }
 
-void part(Peer& peer) noexcept {
-    if (peer.unfinished > peer.queued || !peer.waiting.empty() || !peer.replies.empty()) {
+void disconnect(Peer& peer) noexcept {
+    const Session& session = peer.session;
+    if (session.unfinished > session.queued || !session.waiting.empty() || !session.replies.empty())
         return lose(peer, FI_ECONNRESET, "it closed the connection while operations were open");
-    }
-    peer.left = peer.session.peer_is_closing;
+    peer.left = session.flow.peer_is_closing;
     confirm_tally(peer);
     hang_up(peer);
-    if (!peer.requests.empty()) return dial(peer);
+    if (!session.requests.empty()) return dial(peer);
     // The removal is done. A peer that dials again to watch this side would otherwise be sent away for ever.
     peer.removed = false;
 }

@@ -1,20 +1,23 @@
 #pragma once
 
-#include "worker/worker.h"
+#include "session/peer_table.h"
 
 // Ending a connection in good order: when an endpoint closes, and when a peer leaves the address vector.
 // In the second case the other side may still be sending, so it is asked, and agrees once it is at rest.
 namespace ibx {
 
-// For the outbox: chooses Session::parting_to_tell.
-void consider_parting(Peer& peer) noexcept;
+inline bool has_agreed_to_disconnect(const Peer& peer) {
+    return peer.state() == PeerState::leaving || peer.session.flow.agreed_to_disconnect;
+}
 
-void on_parting(Peer& peer, const wire::Header& header);
+// For the outbox: sends what this side has to say about it. False if the link has no room.
+bool send_disconnect(Peer& peer) noexcept;
+void on_disconnect(Peer& peer, const wire::Header& header);
 
-// A leaving peer's timer: hangs up once the link has drained.
+// A leaving peer's timer: disconnects once the link has drained.
 void continue_leaving(Peer& peer, TimePoint now) noexcept;
 
 // Closes a connection that both sides have finished with, and dials again if new requests are waiting.
-void part(Peer& peer) noexcept;
+void disconnect(Peer& peer) noexcept;
 
 } // namespace ibx

@@ -13,7 +13,7 @@ std::optional<Caller> Gate::screen(std::unique_ptr<Request> request) try {
     if (hello.kind != Hello::Kind::request) fail(EPROTO, "its hello is no request");
     if (hello.connected_endpoint != connected_endpoint_) fail(EPROTO, kOtherEndpointType);
 
-    const bool vouched = vouches_for_user(request->kind());
+    const bool vouched = request->is_local();
     if (demands_token_ && !vouched && !hello.proves_token) {
         fail(FI_EACCES,
              "it lacks the token in this endpoint's name; give it the name as fi_getname wrote it, or choose "

@@ -1,30 +1,30 @@
 #include "session/loss.h"
 
-#include "match/matcher.h"
-#include "protocol/receive.h"
-#include "session/dialling.h"
+#include "session/backoff.h"
+#include "session/finish.h"
+#include "session/tally.h"
 #include "support/log.h"
 #include "support/threads/cancellation.h"
 
 namespace ibx {
 namespace {
 
-// For a peer that is not in the address vector. After these, the next connection that either side makes
-// tells.
+// How often a peer that is not in the address vector is dialled to tell it of lost messages. After that, the
+// next connection that either side makes tells it.
 constexpr uint8_t kDialsToGiveNotice = 4;
 
 // FI_EP_MSG hears of it on its event queue: as a shutdown, or as the failure of its connect or accept.
 void announce_end(Peer& peer, bool was_connected, int error, std::string_view reason, Bytes reject_data) {
-    Endpoint& endpoint = peer.endpoint;
-    if (endpoint.closing) return;
+    PeerTable& table = peer.table;
+    if (table.closing) return;
     try {
-        EventQueue::Event event{.type = FI_SHUTDOWN, .subject = endpoint.handle};
+        EventQueue::Event event{.type = FI_SHUTDOWN, .subject = table.reporter.subject};
         if (!was_connected) {
             event.error = error;
             event.reason = reason;
             event.data.assign(reject_data.begin(), reject_data.end());
         }
-        endpoint.events->push(std::move(event));
+        table.reporter.events->push(std::move(event));
     } catch (const std::bad_alloc&) {
         log::error("out of memory: the end of the connection to ", peer.name, " is not on the event queue");
     }
@@ -32,10 +32,9 @@ void announce_end(Peer& peer, bool was_connected, int error, std::string_view re
 
 void close_connection(Peer& peer) {
     const Uncancellable uncancellable;
-    peer.close_probes();
-    if (!peer.connection) return;
-    peer.endpoint.counts.frames[size_t(peer.connection->traits.kind)] += peer.session.frames();
-    peer.connection.reset();
+    if (const Connection* connection = peer.session.connection.get())
+        peer.table.counts.frames[size_t(connection->traits.kind)] += peer.session.flow.frames();
+    peer.close_connections();
 }
 
 // `cause` may lie in the connection, which is about to close.
@@ -49,9 +48,9 @@ std::string describe_loss(const Peer& peer, int error, std::string_view cause) n
 
 // A new connection tells exactly what the last one lost, and a refusal that the peer has died.
 void settle_after_break(Peer& peer, int error, bool carried_messages) {
-    Tally& tally = peer.tally;
+    Tally& tally = peer.session.tally;
     tally.was_reset = error == FI_ECONNRESET;
-    if (peer.left || peer.endpoint.connected_type) return forget_tally(peer);
+    if (peer.left || peer.table.connected_type) return forget_tally(peer);
     tally.broke = true;
     if (error == EPROTO) return report_doubt(peer, error);
     if (carried_messages) tally.dials_left = tally.owes_notice() ? kDialsToGiveNotice : 1;
@@ -59,7 +58,7 @@ void settle_after_break(Peer& peer, int error, bool carried_messages) {
 }
 
 void settle_after_failed_dial(Peer& peer, int error, bool failed_requests) {
-    Tally& tally = peer.tally;
+    Tally& tally = peer.session.tally;
     report_doubt(peer, error);
     if (error == FI_ECONNREFUSED || error == FI_EACCES) {
         presume_dead(peer);
@@ -69,34 +68,32 @@ void settle_after_failed_dial(Peer& peer, int error, bool failed_requests) {
 }
 
 void lose(Peer& peer, int error, std::string_view cause, Bytes reject_data, bool fails_receives) noexcept {
-    Endpoint& endpoint = peer.endpoint;
+    PeerTable& table = peer.table;
     const bool was_connected = peer.is_up();
-    const bool had_requests = !peer.requests.empty();
+    const bool had_requests = !peer.session.requests.empty();
     const bool carried_messages =
-        had_requests || peer.session.messages_sent > 0 || peer.session.messages_received > 0;
-    const bool counted_before = !was_connected && !had_requests && peer.tally.comparing;
-    peer.left = peer.session.peer_is_closing;
+        had_requests || peer.session.flow.messages_sent > 0 || peer.session.flow.messages_received > 0;
+    const bool counted_before = !was_connected && !had_requests && peer.session.tally.comparing;
+    peer.left = peer.session.flow.peer_is_closing;
     const std::string text = describe_loss(peer, error, cause);
 
     try_to_confirm_tally(peer);
     size_t failed = fail_operations(peer, error, text);
-    if (endpoint.connected_type) {
-        endpoint.ended = true;
-        fail_receives(endpoint, nullptr, FI_ECANCELED, text);
+    if (table.connected_type) {
+        table.observer.on_source_lost(nullptr, FI_ECANCELED, text);
         announce_end(peer, was_connected, error, text, reject_data);
     } else if (fails_receives && !peer.left) {
-        failed += fail_receives(endpoint, &peer, error, text);
+        failed += table.observer.on_source_lost(&peer, error, text);
     }
-    endpoint.counts.peers_lost += !peer.left && !counted_before;
+    table.counts.peers_lost += !peer.left && !counted_before;
 
     // What a closing endpoint had queued is given up with no error entry, so the line is all that tells.
-    const bool matters = error == EPROTO || (endpoint.closing ? had_requests : failed > 0);
-    const bool routine = peer.left || endpoint.closing || counted_before;
+    const bool matters = error == EPROTO || (table.closing ? had_requests : failed > 0);
+    const bool routine = peer.left || table.closing || counted_before;
     log::print(matters   ? log::Level::error
                : routine ? log::Level::info
                          : log::Level::warning,
-               text,
-               matters && endpoint.closing ? "; the operations that were queued for it are given up" : "");
+               text, matters && table.closing ? "; the operations that were queued for it are given up" : "");
 
     if (was_connected) {
         settle_after_break(peer, error, carried_messages);
@@ -108,22 +105,22 @@ void lose(Peer& peer, int error, std::string_view cause, Bytes reject_data, bool
 } // namespace
 
 void hang_up(Peer& peer) noexcept {
-    Endpoint& endpoint = peer.endpoint;
+    PeerTable& table = peer.table;
     close_connection(peer);
     close_tally(peer);
-    peer.express_limit = 0;
-    peer.state = endpoint.connected_type ? PeerState::ended : PeerState::idle;
-    endpoint.engine.set_timer(peer, kNever);
-    mark_incomplete_as_lost(peer);
-    peer.session = {};
-    if (peer.refused != Peer::Refused::nothing) endpoint.engine.flush_soon(peer);
+    peer.session.express_limit = 0;
+    peer.transition(table.connected_type ? PeerEvent::hang_up_for_good : PeerEvent::hang_up);
+    set_timer(peer, kNever);
+    table.observer.on_connection_ended(peer);
+    peer.session.flow = {};
+    if (peer.refused != Peer::Refused::nothing) flush_soon(peer);
 }
 
 size_t fail_operations(Peer& peer, int error, std::string_view reason) noexcept {
     close_connection(peer); // first, so that the link lets go of their memory
     size_t count = 0;
     size_t unsent = 0;
-    for (List<Operation>* list : peer.lists()) {
+    for (List<Operation>* list : peer.session.lists()) {
         while (!list->empty()) {
             Operation& operation = list->front();
             count += operation.role <= Role::receive;
@@ -131,8 +128,8 @@ size_t fail_operations(Peer& peer, int error, std::string_view reason) noexcept 
             finish(operation, error, reason);
         }
     }
-    peer.queued = 0;
-    count_unsent(peer, unsent);
+    peer.session.queued = 0;
+    count_unsent(peer, unsent, false);
     hang_up(peer);
     return count;
 }
@@ -146,9 +143,10 @@ void lose_requests(Peer& peer, int error, std::string_view cause) noexcept {
 }
 
 void dial_to_compare_tallies(Peer& peer) noexcept {
-    if (peer.state != PeerState::idle || peer.tally.dials_left == 0) return;
-    if (!peer.tally.owes_notice() || peer.address == FI_ADDR_NOTAVAIL) --peer.tally.dials_left;
-    peer.tally.comparing = true;
+    if (peer.state() != PeerState::idle || peer.session.tally.dials_left == 0) return;
+    if (!peer.session.tally.owes_notice() || peer.address == FI_ADDR_NOTAVAIL)
+        --peer.session.tally.dials_left;
+    peer.session.tally.comparing = true;
     dial_soon(peer);
 }
 

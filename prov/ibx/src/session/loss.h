@@ -1,6 +1,6 @@
 #pragma once
 
-#include "worker/worker.h"
+#include "session/peer_table.h"
 
 // The end of a connection. Unfinished operations fail and nothing is replayed; tally.h finds what was lost.
 namespace ibx {

@@ -1,33 +1,128 @@
 #pragma once
 
-#include "worker/worker.h"
+#include "completion/context_index.h"
+#include "completion/reporter.h"
+#include "link/drivers.h"
+#include "link/link_set.h"
+#include "session/gate.h"
+#include "session/scheduler.h"
 
-// An endpoint's peers, by name and by fi_addr_t. A peer is made when it is first needed, so an address
-// that is never used costs only its place in the address table.
+// An endpoint's peers, and this side of the session with each. A peer is made when it is first needed, so an
+// address that is never used costs only its place in the address table.
 namespace ibx {
 
-Peer& add_peer(Endpoint& endpoint, const Address& name);
-Peer* find_peer(const Endpoint& endpoint, const Address& name);
+// What sessions borrow from their worker and its domain.
+struct WorkerParts {
+    Operations& operations;
+    Scheduler& scheduler;
+    LinkSet& links;
+    const Regions& regions;
+    const Port& port;
+    const Settings& settings;
+};
 
-// The peer at an address of the address vector. Throws Failure if there is none.
-Peer& route(Endpoint& endpoint, fi_addr_t address);
+// How sessions hand events up. They know nothing of matching, which is what these concern.
+class PeerObserver {
+public:
+    // The connection has closed, and its Flow is about to be forgotten.
+    virtual void on_connection_ended(Peer& peer) noexcept = 0;
+    // Nothing more can come from that peer, or from any if it is null. Says how many receives have failed for
+    // it.
+    virtual size_t on_source_lost(const Peer* source, int error, std::string_view reason) noexcept = 0;
+    // The two have turned out to be one endpoint, and only `to` stays.
+    virtual void on_merged(Peer& from, Peer& to) = 0;
+    // Whether a receive is directed at it.
+    virtual bool is_awaited(const Peer& peer) noexcept = 0;
+
+protected:
+    ~PeerObserver() = default;
+};
+
+// The order that an endpoint promises beyond send-after-send and the atomic orders.
+enum class Ordering : uint8_t {
+    basic,
+    after_rma,   // anything waits for earlier RMA
+    after_sends, // and RMA goes by frames, behind earlier messages
+};
+
+struct EndpointCounts {
+    uint64_t frames[kLinkKinds]; // of connections that have closed
+    uint64_t eager_sends, rendezvous_sends, copied_bytes, direct_bytes;
+    uint64_t one_sided_ops, served_rma_ops, served_atomics;
+    uint64_t queued_ops, refused_ops, connections, connect_retries, peers_lost;
+};
+
+struct PeerTable : WorkerParts {
+    PeerTable(const WorkerParts& parts, Reporter& bindings, PeerObserver& endpoint, bool is_connected_type,
+              const AuthKey& key);
+
+    Peer& add(const Address& peer_name);
+    Peer* find(const Address& peer_name) const;
+
+    // The peer at an address of the address vector. The first gives null before its first use, and the second
+    // throws Failure if there is no such address.
+    Peer* known_route(fi_addr_t address) const {
+        address &= route_mask;
+        return address < routes.size() ? routes[address] : nullptr;
+    }
+    Peer& route(fi_addr_t address);
+
+    // The address vector has changed.
+    void on_address_inserted(const Address& peer_name, fi_addr_t address) const noexcept;
+    void on_address_removed(const Address& peer_name, fi_addr_t address) noexcept;
+
+    Reporter& reporter;
+    PeerObserver& observer;
+
+    std::vector<Peer*> routes;  // by fi_addr_t
+    const fi_addr_t route_mask; // 0 for FI_EP_MSG, which ignores addresses
+    List<Peer> all;             // owned
+    std::unordered_map<Address, Peer*> by_name;
+    const AddressTable* addresses = nullptr;
+    EndpointCounts counts{};
+    ContextIndex cancellable; // requests that have not begun, and sends whose RTS is out
+
+    // What the endpoint promises, and how near its end it is.
+    const bool connected_type; // FI_EP_MSG, which has one explicit peer
+    Ordering ordering = Ordering::basic;
+    size_t queue_size = kDefaultQueueSize;
+
+    bool closing = false;
+    bool lingers = false; // the application has let go of it, so it only delivers what it has accepted
+
+    // Who this side is, to its peers.
+    Address name;
+    const uint64_t incarnation = random_bits();
+    const TimePoint opened = now();
+    uint32_t hellos_sent = 0;
+    Gate gate;
+    std::optional<Listeners> listeners;
+    std::vector<std::byte> connection_data; // FI_EP_MSG: what its connect or accept carries
+};
 
 // The token to present when the peer is dialled.
 void set_token(Peer& peer, Token token) noexcept;
-
-// The address vector has changed.
-void on_address_inserted(Endpoint& endpoint, const Address& name, fi_addr_t address) noexcept;
-void on_address_removed(Endpoint& endpoint, const Address& name, fi_addr_t address) noexcept;
-
-// The endpoint that was dialled as `peer` calls itself `name`, as one listening on the wildcard address
-// does. If a second record goes by that name, its work moves to `peer`.
-void learn_own_name(Peer& peer, const Address& name);
-
-// Hands the unconnected `from`'s queued requests, receives and addresses to `to`.
-void merge(Peer& from, Peer& to);
-
+// Finds the peer's place in the address vector again, after its names have changed.
+void look_up_address(Peer& peer);
 // Frees a peer that nothing refers to any more.
 void destroy_if_unused(Peer& peer) noexcept;
 void destroy(Peer& peer) noexcept;
+
+// The peer is owed an ack, which holds nothing else up. It goes at the end of the call or the batch in hand.
+inline void acknowledge_soon(Peer& peer) {
+    List<Peer, FlushTag>& to_flush = peer.table.scheduler.to_flush;
+    if (!to_flush.holds(peer)) to_flush.push_back(peer);
+}
+
+// The same for anything else that its outbox may have to send. Until then no message skips the outbox.
+inline void flush_soon(Peer& peer) {
+    peer.session.express_limit = 0;
+    acknowledge_soon(peer);
+}
+
+inline void set_timer(Peer& peer, TimePoint due) noexcept {
+    peer.timer.set(due);
+    peer.table.scheduler.wake_upkeep_by(due);
+}
 
 } // namespace ibx

@@ -1,7 +1,5 @@
 #include "session/tally.h"
 
-#include "session/finish.h"
-#include "session/outbox.h"
 #include "support/log.h"
 
 namespace ibx {
@@ -18,14 +16,13 @@ void report_gap(Peer& peer, uint64_t direction, int error, const auto&... words)
         // The error code still tells.
     }
     log::error(words...);
-    report_loss(peer.endpoint, direction, error, text);
+    peer.table.reporter.failed({.flags = direction}, error, text);
 }
 
 const char* messages(uint32_t count) { return count == 1 ? " message " : " messages "; }
 
 void report_missing(Peer& peer, uint32_t count, uint64_t nanoseconds_since_loss) {
-    const bool were_for_predecessor =
-        nanoseconds_since_loss > uint64_t((now() - peer.endpoint.opened).count());
+    const bool were_for_predecessor = nanoseconds_since_loss > uint64_t((now() - peer.table.opened).count());
     if (count == 0 || were_for_predecessor) return;
     report_gap(peer, FI_RECV, FI_ECONNRESET, count, messages(count), "from ", peer.name,
                " went missing, so later ones may match the wrong receives; check the network");
@@ -39,14 +36,13 @@ void count_as_sent_and_lost(Tally& tally, uint32_t messages) {
     tally.in_doubt += messages;
 }
 
-// For messages that failed on their way to another address of a peer that is connected.
+// For messages that were given up while the connection stayed: at a close, or on their way to another
+// address.
 bool send_gap(Peer& peer) {
-    Tally& tally = peer.tally;
-    if (tally.unsent == 0 || peer.session.awaits_tally) return true;
-    OutgoingFrame frame(peer, sizeof(wire::Gap));
-    if (!frame) return false;
-    frame.put(wire::Gap{frame.header(wire::Type::gap), nanoseconds_since_loss(tally), tally.unsent});
-    frame.commit();
+    Tally& tally = peer.session.tally;
+    if (tally.unsent == 0 || peer.session.flow.awaits_tally) return true;
+    if (!peer.session.send(wire::Gap{{wire::Type::gap}, nanoseconds_since_loss(tally), tally.unsent}))
+        return false;
     count_as_sent_and_lost(tally, std::exchange(tally.unsent, 0));
     return true;
 }
@@ -54,110 +50,108 @@ bool send_gap(Peer& peer) {
 } // namespace
 
 void resume_tally(Peer& peer) noexcept {
-    Tally& tally = peer.tally;
+    Tally& tally = peer.session.tally;
     count_as_sent_and_lost(tally, std::exchange(tally.unsent, 0));
     tally.presumed_dead = tally.broke = false;
-    peer.session.owes_tally = peer.session.awaits_tally = tally.epoch != 0 || tally.in_doubt > 0;
-    if (tally.epoch == 0 && tally.in_doubt == 0) tally.epoch = peer.session.id;
+    peer.session.flow.owes_tally = peer.session.flow.awaits_tally = tally.epoch != 0 || tally.in_doubt > 0;
+    if (tally.epoch == 0 && tally.in_doubt == 0) tally.epoch = peer.session.flow.id;
 }
 
 void close_tally(Peer& peer) noexcept {
     if (!peer.is_up()) return;
-    Tally& tally = peer.tally;
-    const Session& session = peer.session;
-    const uint32_t unconfirmed = session.messages_sent - session.messages_confirmed;
-    tally.sent += session.messages_sent;
-    tally.received += session.messages_received;
-    tally.received_lost += session.is_inside_message(); // the receive that matches it tells
+    Tally& tally = peer.session.tally;
+    const Flow& flow = peer.session.flow;
+    const uint32_t unconfirmed = flow.messages_sent - flow.messages_confirmed;
+    tally.sent += flow.messages_sent;
+    tally.received += flow.messages_received;
+    tally.received_lost += flow.is_inside_message(); // the receive that matches it tells
     tally.in_doubt += unconfirmed;
     tally.unconfirmed += unconfirmed;
-    if (session.messages_sent > 0) tally.last_loss = now();
+    if (flow.messages_sent > 0) tally.last_loss = now();
 }
 
-void count_unsent(Peer& peer, size_t messages) noexcept {
+void count_unsent(Peer& peer, size_t messages, bool connection_stays) noexcept {
     if (messages == 0) return;
-    Tally& tally = peer.tally;
+    Tally& tally = peer.session.tally;
     tally.last_loss = now();
-    if (!peer.is_up()) {
-        tally.unsent += messages;
-        return;
-    }
-    count_as_sent_and_lost(tally, messages);
+    if (peer.is_up() && !connection_stays) return count_as_sent_and_lost(tally, messages);
+    tally.unsent += messages;
 }
 
 void confirm_tally(Peer& peer) noexcept {
-    Session& session = peer.session;
-    if (session.owes_tally || session.awaits_tally) return;
-    session.messages_confirmed = session.messages_sent;
-    peer.tally.in_doubt = 0;
+    Flow& flow = peer.session.flow;
+    if (flow.owes_tally || flow.awaits_tally) return;
+    flow.messages_confirmed = flow.messages_sent;
+    peer.session.tally.in_doubt = 0;
 }
 
 void try_to_confirm_tally(Peer& peer) noexcept {
-    const bool has_doubt =
-        peer.session.messages_confirmed != peer.session.messages_sent || peer.tally.in_doubt > 0;
+    const bool has_doubt = peer.session.flow.messages_confirmed != peer.session.flow.messages_sent ||
+                           peer.session.tally.in_doubt > 0;
     // A link that has failed has nothing left to drain either.
-    if (has_doubt && peer.is_up() && peer.connection->drained() && peer.connection->fault.code == 0)
+    if (has_doubt && peer.is_up() && peer.session.connection->drained() &&
+        peer.session.connection->fault.code == 0)
         confirm_tally(peer);
 }
 
 void report_doubt(Peer& peer, int error) noexcept {
-    if (peer.tally.presumed_dead) return;
-    const uint32_t count = std::exchange(peer.tally.unconfirmed, 0);
+    const uint32_t count = peer.session.tally.to_report();
     if (count == 0) return;
-    peer.tally.doubt_reported = true;
+    peer.session.tally.unconfirmed = 0;
+    peer.session.tally.doubt_reported = true;
     report_gap(peer, FI_SEND, error, "up to ", count, messages(count), "to ", peer.name,
                " may have been lost with the connection; check the network, and the output of that process");
 }
 
 void presume_dead(Peer& peer) noexcept {
-    peer.tally.presumed_dead = true;
-    peer.tally.comparing = false;
-    peer.tally.dials_left = 0;
+    peer.session.tally.presumed_dead = true;
+    peer.session.tally.comparing = false;
+    peer.session.tally.dials_left = 0;
 }
 
 void merge_tallies(Peer& from, Peer& to) noexcept {
     report_doubt(from, FI_ECONNRESET);
-    const Tally old = std::exchange(from.tally, {});
+    const Tally old = std::exchange(from.session.tally, {});
     if (!old.owes_notice()) return;
-    to.tally.unsent += old.unsent + old.in_doubt;
-    to.tally.last_loss = std::max(to.tally.last_loss, old.last_loss);
+    to.session.tally.unsent += old.unsent + old.in_doubt;
+    to.session.tally.last_loss = std::max(to.session.tally.last_loss, old.last_loss);
 }
 
 void forget_tally(Peer& peer) noexcept {
-    Tally& tally = peer.tally;
+    Tally& tally = peer.session.tally;
     // What a process had not received when it died is no gap in anybody's messages.
     if (!tally.was_reset) report_doubt(peer, FI_ECONNRESET);
-    tally = {.unsent = tally.unsent, .last_loss = tally.last_loss};
+    tally = {.last_loss = tally.last_loss, .unsent = tally.unsent};
 }
 
 bool send_tally(Peer& peer) noexcept {
-    Session& session = peer.session;
-    if (!session.owes_tally) return send_gap(peer);
-    OutgoingFrame frame(peer, sizeof(wire::Tally));
-    if (!frame) return false;
-    const Tally& tally = peer.tally;
-    frame.put(wire::Tally{frame.header(wire::Type::tally), tally.epoch, nanoseconds_since_loss(tally),
-                          tally.sent, tally.received, tally.in_doubt});
-    frame.commit();
-    session.owes_tally = false;
-    return true;
+    Flow& flow = peer.session.flow;
+    if (!flow.owes_tally) return send_gap(peer);
+    const Tally& tally = peer.session.tally;
+    flow.owes_tally = !peer.session.send(wire::Tally{{wire::Type::tally},
+                                                     tally.epoch,
+                                                     nanoseconds_since_loss(tally),
+                                                     tally.sent,
+                                                     tally.received,
+                                                     tally.in_doubt});
+    return !flow.owes_tally;
 }
 
 void on_tally(Peer& peer, FrameReader frame) {
-    Session& session = peer.session;
-    Tally& own = peer.tally;
+    Flow& flow = peer.session.flow;
+    Tally& own = peer.session.tally;
     const auto epoch = frame.take<uint64_t>();
     const auto age_of_loss = frame.take<uint64_t>();
     auto sent = frame.take<uint32_t>();
     auto received = frame.take<uint32_t>();
     const auto in_doubt = frame.take<uint32_t>();
-    if (peer.endpoint.connected_type || std::exchange(session.heard_tally, true))
+    if (peer.table.connected_type || std::exchange(flow.heard_tally, true))
         violation("a tally is out of place");
-    if (!std::exchange(session.awaits_tally, false)) session.owes_tally = true;
+    if (!std::exchange(flow.awaits_tally, false)) flow.owes_tally = true;
 
     // One side has no counts. What the other doubts must then be taken for lost.
     if (epoch != own.epoch || epoch == 0) {
-        own.epoch = session.id;
+        own.epoch = flow.id;
         own.sent = own.in_doubt;
         own.sent_lost = own.in_doubt - own.unconfirmed;
         own.received = own.received_lost = received = 0;
@@ -177,13 +171,13 @@ void on_tally(Peer& peer, FrameReader frame) {
     own.in_doubt = std::min(own.in_doubt, sent_lost); // until the peer is known to have heard
     own.unconfirmed = own.dials_left = 0;
     own.doubt_reported = own.comparing = false;
-    peer.endpoint.engine.flush_soon(peer);
+    flush_soon(peer);
 }
 
 void on_gap(Peer& peer, FrameReader frame) {
     const auto age_of_loss = frame.take<uint64_t>();
     const auto count = frame.take<uint32_t>();
-    peer.tally.received_lost += count;
+    peer.session.tally.received_lost += count;
     report_missing(peer, count, age_of_loss);
 }
 

@@ -3,6 +3,8 @@
 #include <bit>
 #include <cstdint>
 
+#include "memory/target.h"
+
 // The frames, as docs/protocol.md specifies them. Every field is little-endian and naturally aligned.
 namespace ibx::wire {
 
@@ -13,30 +15,31 @@ constexpr uint8_t kVersion = 2;
 // Names an operation to the side that made it: a generation above an index.
 enum class Cookie : uint64_t { none = 0 };
 
+// RTS, CTS and FIN are the steps of a rendezvous: ready to send, clear to send, and finished.
 enum class Type : uint8_t {
-    message = 1,   // Envelope, payload
-    message_head,  // MessageHead, payload
-    message_tail,  // Header, payload
-    message_offer, // Envelope, Exposure, descriptors
-    write,         // Write, targets, payload
-    write_offer,   // Write, targets, Exposure, descriptors
-    read,          // Reference, targets
-    read_offer,    // Reference, Exposure, descriptors
-    atomic,        // Atomic, targets, operands, comparands
-    grant,         // Reference, Exposure, descriptors
-    data,          // Reference, payload
-    source_done,   // Reference; detail is a Status
-    sink_done,     // Reference; detail is a Status
-    ack,           // Header
-    refusal,       // Header; detail is a Status
-    pressure,      // Header; detail is a Pressure
-    parting,       // Header; detail is a Parting
-    withdrawal,    // Reference
-    flush,         // Header; detail is a FlushLevel
-    flushed,       // Header; detail is a FlushLevel
-    tally,         // Tally
-    introduction,  // Introduction
-    gap,           // Gap
+    eager = 1,    // Envelope, payload
+    eager_head,   // EagerHead, payload
+    eager_tail,   // Header, payload
+    message_rts,  // Envelope, RemoteBuffer, descriptors
+    write,        // Write, targets, payload
+    write_rts,    // Write, targets, RemoteBuffer, descriptors
+    read,         // Reference, targets
+    read_rts,     // Reference, RemoteBuffer, descriptors
+    atomic,       // Atomic, targets, operands, comparands
+    cts,          // Reference, RemoteBuffer, descriptors
+    data,         // Reference, payload
+    source_fin,   // Reference; detail is a Status
+    fin,          // Reference; detail is a Status
+    ack,          // Header
+    nack,         // Header; detail is a Status
+    backpressure, // Header; detail is a Backpressure
+    disconnect,   // Header; detail is a Disconnect
+    cancel_rts,   // Reference
+    flush,        // Header; detail is a FlushLevel
+    flushed,      // Header; detail is a FlushLevel
+    tally,        // Tally
+    introduction, // Introduction
+    gap,          // Gap
 };
 
 constexpr uint8_t kTagged = 1;
@@ -44,8 +47,10 @@ constexpr uint8_t kHasData = 2;
 constexpr uint8_t kWantsAck = 4;
 
 enum class Status : uint16_t { ok, bad_key, out_of_bounds, no_right, cancelled, failed };
-enum class Pressure : uint16_t { none, envelopes_only, refuse_sends };
-enum class Parting : uint16_t { ask, agree, stay, closing };
+// A Verdict converts to the Status of the same number.
+static_assert(uint16_t(Status::no_right) == uint16_t(Verdict::no_right));
+enum class Backpressure : uint16_t { none, envelopes_only, refuse_sends };
+enum class Disconnect : uint16_t { ask, agree, stay, closing };
 
 enum class FlushLevel : uint16_t { delivered, matched };
 
@@ -67,7 +72,7 @@ struct Envelope {
     uint64_t data;
 };
 
-struct MessageHead {
+struct EagerHead {
     Envelope envelope;
     uint64_t length;
 };
@@ -111,16 +116,11 @@ struct Gap {
     uint32_t reserved;
 };
 
-// A range of a memory region.
-struct Target {
-    uint64_t address;
-    uint64_t length;
-    uint64_t key;
-};
+using Target = ibx::Target;
 
 // Opens the tagged RDMA descriptor. Its descriptors run to the end of the frame, one for each
 // registration; with none, the data goes by frames.
-struct Exposure {
+struct RemoteBuffer {
     Cookie cookie;
     uint64_t length;
 };
@@ -137,9 +137,9 @@ struct Extent {
     uint64_t length;
 };
 
-static_assert(sizeof(Header) == 8 && sizeof(Envelope) == 24 && sizeof(MessageHead) == 32);
+static_assert(sizeof(Header) == 8 && sizeof(Envelope) == 24 && sizeof(EagerHead) == 32);
 static_assert(sizeof(Reference) == 16 && sizeof(Write) == 16 && sizeof(Atomic) == 32 && sizeof(Tally) == 40);
-static_assert(sizeof(Target) == 24 && sizeof(Exposure) == 16 && sizeof(Descriptor) == 8 &&
+static_assert(sizeof(Target) == 24 && sizeof(RemoteBuffer) == 16 && sizeof(Descriptor) == 8 &&
               sizeof(Extent) == 16);
 
 } // namespace ibx::wire

@@ -1,5 +1,7 @@
 #pragma once
 
+#include <rdma/fabric.h>
+
 #include <cstring>
 
 #include "wire/format.h"
@@ -9,6 +11,12 @@
 namespace ibx {
 
 constexpr size_t kMaxShortInject = sizeof ShortFrame::bytes - sizeof(wire::Envelope);
+
+// Between the flags of libfabric and those of a frame.
+constexpr uint64_t data_flag(uint8_t frame_flags) {
+    return frame_flags & wire::kHasData ? FI_REMOTE_CQ_DATA : 0;
+}
+constexpr uint8_t frame_data_flag(uint64_t flags) { return flags & FI_REMOTE_CQ_DATA ? wire::kHasData : 0; }
 
 // Throws the Failure that closes the peer's connection.
 [[noreturn, gnu::cold]] void violation(const char* what);
@@ -51,39 +59,6 @@ public:
 
 private:
     std::byte* next_;
-};
-
-// One side's memory in a transfer: the tagged RDMA descriptor, decoded.
-struct Exposure {
-    wire::Cookie cookie;
-    uint64_t length;
-    size_t fragment_count; // 0 when the data must go by frames
-    Fragment fragments[kMaxFragments];
-
-    static Exposure read(FrameReader frame);
-};
-
-// The same, encoded. Neighbouring fragments with one key share a descriptor.
-class EncodedExposure {
-public:
-    static constexpr size_t kMaxSize =
-        sizeof(wire::Exposure) + kMaxFragments * (sizeof(wire::Descriptor) + sizeof(wire::Extent));
-
-    EncodedExposure(wire::Cookie cookie, uint64_t length, std::span<const Fragment> fragments);
-    Bytes bytes() const { return {storage_, end_}; }
-
-private:
-    std::byte storage_[kMaxSize];
-    const std::byte* end_;
-};
-
-struct Targets {
-    size_t count;
-    uint64_t length;
-    wire::Target items[kMaxIov];
-
-    static Targets read(FrameReader& frame, size_t count);
-    std::span<const wire::Target> span() const { return {items, count}; }
 };
 
 // The FI_E… code and the words for a status that is not ok.

@@ -65,9 +65,6 @@ constexpr std::byte kPing[] = {std::byte{wire::kVersion}};
 // The proof of an authorization key takes some of the room.
 size_t connection_data_limit(const AuthKey& key);
 
-// The kernel tells who is at the other end of these links, and only the same user gets through.
-inline bool vouches_for_user(LinkKind kind) { return kind == LinkKind::self || kind == LinkKind::shm; }
-
 constexpr char kOtherEndpointType[] =
     "one side is FI_EP_MSG and the other FI_EP_RDM; use the same type on both";
 

@@ -3,10 +3,11 @@
 #include <cstddef>
 
 #include "link/link.h"
+#include "memory/buffer.h"
 
 namespace ibx {
 
-constexpr size_t kMaxIov = kMaxFragments;
+static_assert(kMaxIov == kMaxFragments, "each part of a buffer is one fragment of a transfer");
 constexpr size_t kInjectSize = 1024;
 constexpr size_t kMaxAtomicBytes = 2048;
 constexpr size_t kMaxEagerSize = size_t{1} << 30;

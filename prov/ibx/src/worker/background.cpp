@@ -1,40 +1,128 @@
 #include "worker/background.h"
 
-#include "support/failure.h"
+#include <malloc.h>
+
+#include "protocol/cancel.h"
+#include "session/answering.h"
+#include "session/backoff.h"
+#include "session/dialling.h"
+#include "session/disconnect.h"
+#include "session/loss.h"
+#include "session/tally.h"
+#include "worker/closing.h"
 
 namespace ibx {
+namespace {
+
+using namespace std::chrono_literals;
+
+// How long the service thread waits for a worker's lock before it turns to the others.
+constexpr std::chrono::milliseconds kServicePatience = 2ms;
+
+void on_timer(Peer& peer, TimePoint now) noexcept {
+    if (peer.state() == PeerState::leaving) return continue_leaving(peer, now);
+    if (peer.state() == PeerState::connected) return watch_cancelled_sends(peer);
+    continue_connecting(peer, now);
+}
+
+bool is_unwatched(const Peer& peer) { return peer.state() == PeerState::idle && !peer.left; }
+
+// Frees the peers that are no longer needed. It also dials those that a receive is directed at, since only a
+// connection can tell that they have died.
+void look_after_peers(Endpoint& endpoint) noexcept {
+    bool any_unwatched = false;
+    for (Peer& peer : endpoint.peers.all) {
+        try_to_confirm_tally(peer);
+        if (peer.removed || peer.session.flow.peer_asks_to_disconnect || !peer.session.requests.empty())
+            flush_soon(peer);
+        dial_to_compare_tallies(peer);
+        any_unwatched |= is_unwatched(peer);
+        destroy_if_unused(peer);
+    }
+    if (!any_unwatched || endpoint.peers.closing) return;
+    for (const Inbox& inbox : endpoint.matcher.inboxes) {
+        inbox.posted.for_each([](const Operation& receive) {
+            if (receive.peer && is_unwatched(*receive.peer)) dial_soon(*receive.peer);
+        });
+    }
+}
+
+} // namespace
+
+void Upkeep::sweep(TimePoint now) noexcept {
+    next_sweep_ = now + std::clamp<Duration>(worker_.domain.settings.peer_timeout / 4, 10ms, 1s);
+    worker_.scheduler.age_in_seconds = (now - opened_) / 1s;
+    bool freed_much = worker_.operations.trim();
+    for (Endpoint& endpoint : worker_.endpoints) {
+        look_after_peers(endpoint);
+        freed_much |= endpoint.matcher.budget.review();
+        for (CompletionQueue* queue : {endpoint.reporter.transmit_queue, endpoint.reporter.receive_queue})
+            freed_much |= queue && queue->trim();
+    }
+    if (freed_much) malloc_trim(0); // the allocator keeps small blocks otherwise
+}
 
 TimePoint Upkeep::serve(TimePoint now, bool) noexcept {
     if (adapter_) run_near(*std::exchange(adapter_, std::nullopt));
-    const BiasedLock::AnyThread held(engine_.lock, kServicePatience);
-    return held ? engine_.keep_up(now) : kBusy;
+    const BiasedLock::AnyThread held(worker_.lock, kServicePatience);
+    if (!held) return kBusy;
+    Scheduler& scheduler = worker_.scheduler;
+    LinkSet& links = worker_.links;
+    scheduler.next_upkeep = now; // so that the timers which are set below signal nothing
+    scheduler.upkeep_event.clear();
+
+    links.retry_held_back(dispatch_while_possible);
+    // While a link rests, its peers' answers are not seen, so no deadline runs.
+    const bool deadlines_run = !links.holds_back();
+    TimePoint next = links.service(now);
+    // What the links already know comes first: a request may be the successor of a connection that broke.
+    worker_.catch_up();
+    worker_.upkeep_fds.for_each_ready([](void* listening) {
+        if (listening) answer_requests(*static_cast<PeerTable*>(listening));
+    });
+    while (Peer* peer = deadlines_run ? scheduler.timers.due(now) : nullptr) {
+        peer->timer.set(kNever);
+        on_timer(*peer, now);
+    }
+    if (now >= next_lingering_) {
+        advance_lingering(worker_);
+        next_lingering_ = now + kLingeringInterval;
+    }
+    if (now >= next_sweep_) sweep(now);
+    worker_.progress();
+    scheduler.wake_standby();
+
+    if (deadlines_run) next = std::min(next, scheduler.timers.next_due());
+    if (!worker_.lingering.empty()) next = std::min(next, next_lingering_);
+    if (links.holds_back()) next = std::min(next, now + LinkSet::kRetryInterval);
+    return scheduler.next_upkeep = std::min(next, next_sweep_);
 }
 
 void Standby::park() {
-    watched_.add(engine_.standby_event.fd());
-    for (const int fd : engine_.wake_fds()) watched_.add(fd);
+    watched_.add(worker_.scheduler.standby_event.fd());
+    for (const int fd : worker_.links.wake_fds()) watched_.add(fd);
     parked_ = true;
 }
 
 void Standby::unpark() noexcept {
-    engine_.standby_parked = parked_ = false;
-    watched_.remove(engine_.standby_event.fd());
-    for (const int fd : engine_.wake_fds()) watched_.remove(fd);
+    worker_.scheduler.standby_parked = parked_ = false;
+    watched_.remove(worker_.scheduler.standby_event.fd());
+    for (const int fd : worker_.links.wake_fds()) watched_.remove(fd);
 }
 
 TimePoint Standby::serve(TimePoint now, bool signalled) noexcept {
-    if (engine_.was_polled()) {
+    if (worker_.was_polled()) {
         last_active_ = now;
         if (parked_) unpark();
     }
     if (now < last_active_ + tick_) return last_active_ + tick_;
 
-    const BiasedLock::AnyThread held(engine_.lock, kServicePatience);
+    const BiasedLock::AnyThread held(worker_.lock, kServicePatience);
     if (!held) return kBusy;
-    engine_.standby_parked = false;
-    if (engine_.progress()) return now;
-    engine_.standby_event.clear();
-    if (!engine_.prepare_to_sleep()) return now;
+    worker_.scheduler.standby_parked = false;
+    if (worker_.progress()) return now;
+    worker_.scheduler.standby_event.clear();
+    if (!worker_.prepare_to_sleep()) return now;
 
     const bool just_armed = signalled || !parked_;
     try {
@@ -42,8 +130,8 @@ TimePoint Standby::serve(TimePoint now, bool signalled) noexcept {
     } catch (const std::exception&) {
         unpark(); // ticking does the same job, only later
     }
-    engine_.standby_parked = parked_;
-    // A sender that had not yet seen the links armed rings no bell, so look once more.
+    worker_.scheduler.standby_parked = parked_;
+    // A sender that had not yet seen the links armed wakes nobody, so look once more.
     return just_armed ? now + tick_ : kNever;
 }
 

@@ -1,36 +1,42 @@
 #pragma once
 
+#include "memory/topology.h"
+#include "support/threads/service.h"
 #include "worker/worker.h"
 
-// What the service thread does for a domain.
+// The two things that the process's service thread does for each worker.
 namespace ibx {
 
-// Connection events, timers and keepalive, whatever the application is doing.
+// Connection requests, the links' events, timers and sweeps, whatever the application is doing.
 class Upkeep final : Service::Task {
 public:
-    Upkeep(Engine& engine, const Locality& adapter) : engine_(engine), adapter_(adapter) {}
+    Upkeep(Worker& worker, const Locality& adapter) : worker_(worker), adapter_(adapter) {}
 
 private:
     TimePoint serve(TimePoint now, bool signalled) noexcept override;
+    void sweep(TimePoint now) noexcept;
 
-    Engine& engine_;
+    Worker& worker_;
     std::optional<Locality> adapter_; // until the thread has moved there
-    Service::Membership membership_{*this, engine_.upkeep_fds};
+    const TimePoint opened_ = now();
+    TimePoint next_sweep_{};
+    TimePoint next_lingering_{};
+    Service::Membership membership_{*this, worker_.upkeep_fds};
 };
 
-// Progresses a domain that the application has left alone for a tick. That one rule serves automatic
+// Progresses a worker that the application has left alone for a tick. That one rule serves automatic
 // progress, passive RMA targets, and sends that were still queued when their call returned. While the
-// application polls, this only reads a counter; while it stays away, this sleeps on the links.
+// application polls, this only reads a flag; while it stays away, this sleeps on the links.
 class Standby final : Service::Task {
 public:
-    Standby(Engine& engine, Duration tick) : engine_(engine), tick_(tick) {}
+    Standby(Worker& worker, Duration tick) : worker_(worker), tick_(tick) {}
 
 private:
     TimePoint serve(TimePoint now, bool signalled) noexcept override;
     void park();
     void unpark() noexcept;
 
-    Engine& engine_;
+    Worker& worker_;
     const Duration tick_;
     TimePoint last_active_{};
     bool parked_ = false;

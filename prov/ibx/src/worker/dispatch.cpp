@@ -1,66 +1,68 @@
-// From the links' events to the code that handles each.
+#include "worker/dispatch.h"
 
-#include "match/matcher.h"
 #include "protocol/atomics.h"
 #include "protocol/cancel.h"
 #include "protocol/receive.h"
 #include "protocol/rendezvous.h"
 #include "protocol/send.h"
-#include "session/dialling.h"
 #include "session/disconnect.h"
+#include "session/flush.h"
+#include "session/link_events.h"
 #include "session/loss.h"
+#include "session/tally.h"
 #include "support/failure.h"
 #include "support/threads/cancellation.h"
+#include "worker/endpoint.h"
 
 namespace ibx {
 namespace {
 
 // A handler that runs out of memory has changed nothing, so its frame can be handled again.
-void handle(Peer& peer, const wire::Header& header, FrameReader frame) {
+void handle(Endpoint& endpoint, Peer& peer, const wire::Header& header, FrameReader frame) {
     switch (header.type) {
         using enum wire::Type;
-        case message:
-            return on_message(peer, header, frame);
-        case message_head:
-            return on_message_head(peer, header, frame);
-        case message_tail:
-            return on_message_tail(peer, header, frame);
-        case message_offer:
-            return on_message_offer(peer, header, frame);
+        case eager:
+            return void(on_eager<Tier::general>(endpoint.matcher, endpoint.reporter, peer, header, frame));
+        case eager_head:
+            return on_eager_head(endpoint.matcher, peer, header, frame);
+        case eager_tail:
+            return on_eager_tail(peer, header, frame);
+        case message_rts:
+            return on_message_rts(endpoint.matcher, peer, header, frame);
         case write:
             return on_write(peer, header, frame);
-        case write_offer:
-            return on_write_offer(peer, header, frame);
+        case write_rts:
+            return on_write_rts(peer, header, frame);
         case read:
             return on_read(peer, header, frame);
-        case read_offer:
-            return on_read_offer(peer, frame);
+        case read_rts:
+            return on_read_rts(peer, frame);
         case atomic:
             return on_atomic(peer, header, frame);
-        case grant:
-            return on_grant(peer, frame);
+        case cts:
+            return on_cts(peer, frame);
         case data:
             return on_data(peer, frame);
-        case source_done:
-            return on_source_done(peer, header, frame);
-        case sink_done:
-            return on_sink_done(peer, header, frame);
+        case source_fin:
+            return on_source_fin(peer, header, frame);
+        case fin:
+            return on_fin(peer, header, frame);
         case ack:
-            return;
-        case refusal:
-            return on_refusal(peer, header);
-        case pressure:
-            return on_pressure(peer, header);
-        case parting:
-            return on_parting(peer, header);
-        case withdrawal:
-            return on_withdrawal(peer, frame);
+            return; // every header carries one
+        case nack:
+            return on_nack(peer, header);
+        case backpressure:
+            return on_backpressure(peer, header);
+        case disconnect:
+            return on_disconnect(peer, header);
+        case cancel_rts:
+            return on_cancel_rts(endpoint.matcher, peer, frame);
         case flush:
             return on_flush(peer, header);
         case flushed:
             return on_flushed(peer, header);
         case introduction:
-            return on_introduction(peer, frame);
+            return set_token(peer, frame.take<Token>());
         case tally:
             return on_tally(peer, frame);
         case gap:
@@ -71,21 +73,39 @@ void handle(Peer& peer, const wire::Header& header, FrameReader frame) {
 }
 
 [[gnu::always_inline]] inline void need_room_for_reports(const Peer& peer) {
-    if (!CompletionQueue::all_have_room() && !peer.endpoint.make_room_for_reports()) throw std::bad_alloc();
+    if (!peer.table.reporter.has_room()) throw std::bad_alloc();
 }
 
-void on_frame(Peer& peer, FrameReader frame) {
+// The fast tiers take an eager message that acknowledges nothing new. Only the general one throws.
+template <Tier tier>
+[[gnu::always_inline]] inline bool on_frame(Peer& peer, Bytes bytes) {
     using enum wire::Type;
-    Session& session = peer.session;
+    if (tier == Tier::inject && bytes.size() - sizeof(wire::Envelope) > kMaxShortInject) return false;
+    if (tier == Tier::immediate &&
+        (bytes.size() < sizeof(wire::Envelope) || !CompletionQueue::all_have_room()))
+        return false;
+    Endpoint& endpoint = Endpoint::of(peer);
+    Flow& flow = peer.session.flow;
+    FrameReader frame(bytes);
     const auto header = frame.take<wire::Header>();
-    if (header.ack != session.acks_received) on_ack(peer, header.ack);
-    need_room_for_reports(peer);
-    handle(peer, header, frame);
-    const bool ends_message = header.type == message || header.type == message_offer ||
-                              (header.type == message_tail && !session.is_inside_message());
-    ++(ends_message ? session.messages_received : session.other_frames);
+    bool ends_message = true;
+    if constexpr (tier == Tier::general) {
+        if (header.ack != flow.acks_received) on_ack(peer, header.ack);
+        need_room_for_reports(peer);
+        handle(endpoint, peer, header, frame);
+        ends_message = header.type == eager || header.type == message_rts ||
+                       (header.type == eager_tail && !flow.is_inside_message());
+    } else {
+        constexpr uint8_t kOptionalFlags = tier == Tier::inject ? wire::kHasData : UINT8_MAX;
+        if (!wire::same_but_for(kOptionalFlags, header, {eager, wire::kTagged, 0, flow.acks_received}))
+            return false;
+        if (!on_eager<tier>(endpoint.matcher, endpoint.reporter, peer, header, frame)) return false;
+    }
+    ++(ends_message ? flow.messages_received : flow.other_frames);
+    return true;
 }
 
+// Running out of memory here costs the connection, since such an event cannot be handled twice.
 void on_up_or_down(Peer& peer, const LinkEvent& event) noexcept try {
     const Uncancellable uncancellable;
     if (event.kind == LinkEvent::Kind::up) return on_up(peer, *event.connection);
@@ -94,28 +114,30 @@ void on_up_or_down(Peer& peer, const LinkEvent& event) noexcept try {
     lose(peer, code_of(caught), caught.what());
 }
 
-// False if there was no memory for it.
-[[gnu::noinline]] bool on_event(Peer& peer, const LinkEvent& event) noexcept try {
-    switch (event.kind) {
-        using enum LinkEvent::Kind;
-        case frame:
-            on_frame(peer, FrameReader({event.frame, event.size}));
-            break;
-        case transferred:
-            need_room_for_reports(peer);
-            on_transferred(*event.transfer);
-            break;
-        case confirmed:
-            need_room_for_reports(peer); // a link confirms fewer frames at once than there is room kept for
-            on_confirmed(peer, event.size);
-            break;
-        case writable:
-            peer.endpoint.engine.flush_soon(peer);
-            break;
-        default:
-            on_up_or_down(peer, event);
+template <Tier tier>
+[[gnu::always_inline]] inline bool on_event(Peer& peer, const LinkEvent& event) {
+    using enum LinkEvent::Kind;
+    if (event.kind == frame) [[likely]]
+        return on_frame<tier>(peer, {event.frame, event.size});
+    if (tier != Tier::general && (event.kind != transferred || !CompletionQueue::all_have_room()))
+        return false;
+    if (tier == Tier::general && (event.kind == transferred || event.kind == confirmed))
+        need_room_for_reports(peer); // a link confirms fewer frames at once than there is room kept for
+    if (event.kind == transferred) {
+        on_transferred(*event.transfer);
+    } else if (event.kind == confirmed) {
+        on_confirmed(peer, event.size);
+    } else if (event.kind == writable) {
+        flush_soon(peer);
+    } else {
+        on_up_or_down(peer, event);
     }
     return true;
+}
+
+// False if there was no memory for it.
+[[gnu::noinline]] bool on_any_event(Peer& peer, const LinkEvent& event) noexcept try {
+    return on_event<Tier::general>(peer, event);
 } catch (const std::bad_alloc&) {
     return false;
 } catch (const std::exception& caught) {
@@ -123,47 +145,46 @@ void on_up_or_down(Peer& peer, const LinkEvent& event) noexcept try {
     return true;
 }
 
-} // namespace
+// Null if the connection was closed earlier in this batch.
+Peer* owner_of(const LinkEvent& event) { return static_cast<Peer*>(event.connection->owner); }
 
 [[gnu::always_inline]] inline std::span<const LinkEvent> dispatch_events(
     std::span<const LinkEvent> events) noexcept {
     for (const LinkEvent& event : events) {
-        auto* peer = static_cast<Peer*>(event.connection->owner);
-        if (!peer) continue; // closed earlier in this batch
-        if (event.kind == LinkEvent::Kind::frame) [[likely]] {
-            const Bytes frame(event.frame, event.size);
-            if (receive_short_inject(*peer, frame) || receive_express(*peer, frame)) continue;
-        }
-        if (!on_event(*peer, event)) [[unlikely]]
+        Peer* peer = owner_of(event);
+        if (!peer || on_event<Tier::inject>(*peer, event) || on_event<Tier::immediate>(*peer, event))
+            continue;
+        if (!on_any_event(*peer, event)) [[unlikely]]
             return {&event, events.data() + events.size()};
     }
     return {};
 }
 
-std::span<const LinkEvent> Engine::dispatch_while_possible(std::span<const LinkEvent> events) noexcept {
-    return dispatch_events(events);
+// A look-up among hashed receives is a call. Apart from it, dispatch_one() need save no register.
+[[gnu::noinline]] void dispatch_among_hashed(Peer& peer, const LinkEvent& event) noexcept {
+    if (!on_event<Tier::inject>(peer, event)) dispatch({&event, 1});
 }
 
-[[gnu::noinline]] void Engine::dispatch(std::span<const LinkEvent> events) noexcept {
+} // namespace
+
+[[gnu::noinline]] void dispatch(std::span<const LinkEvent> events) noexcept {
     const std::span<const LinkEvent> rest = dispatch_events(events);
-    if (!rest.empty()) static_cast<Peer*>(rest.front().connection->owner)->endpoint.engine.hold_back(rest);
+    if (rest.empty()) return;
+    const PeerTable& table = owner_of(rest.front())->table;
+    table.links.hold_back(rest);
+    table.scheduler.wake_upkeep_by(now() + LinkSet::kRetryInterval);
 }
 
-// Apart, so that dispatch_one() need save no register for the look-up.
-[[gnu::noinline]] void Engine::dispatch_among_hashed(const LinkEvent& event, Peer& peer) noexcept {
-    if (!receive_short_inject(peer, {event.frame, event.size})) dispatch({&event, 1});
-}
-
-void Engine::dispatch_one(const LinkEvent& event) noexcept {
-    auto* peer = static_cast<Peer*>(event.connection->owner);
+void dispatch_one(const LinkEvent& event) noexcept {
+    Peer* peer = owner_of(event);
     if (!peer) return;
-    if (event.kind == LinkEvent::Kind::frame) [[likely]] {
-        if (peer->endpoint.inbox(true).posted.has_hashed()) return dispatch_among_hashed(event, *peer);
-        if (receive_short_inject(*peer, {event.frame, event.size})) return;
-    } else if (event.kind == LinkEvent::Kind::transferred && CompletionQueue::all_have_room()) {
-        return on_transferred(*event.transfer);
-    }
-    dispatch({&event, 1});
+    if (event.kind == LinkEvent::Kind::frame && Endpoint::of(*peer).matcher.inbox(true).posted.has_hashed())
+        return dispatch_among_hashed(*peer, event);
+    if (!on_event<Tier::inject>(*peer, event)) dispatch({&event, 1});
+}
+
+std::span<const LinkEvent> dispatch_while_possible(std::span<const LinkEvent> events) noexcept {
+    return dispatch_events(events);
 }
 
 } // namespace ibx

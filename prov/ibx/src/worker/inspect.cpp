@@ -7,7 +7,6 @@ namespace {
 
 constexpr size_t kMostLines = 50; // for each list
 
-constexpr const char* kLinkNames[] = {"self", "shm", "verbs", "proxy"};
 constexpr const char* kStateNames[] = {"idle",      "dialling", "backing_off", "accepting",
                                        "connected", "leaving",  "ended"};
 constexpr const char* kPressureNames[] = {"none", "envelopes_only", "refuse_sends"};
@@ -26,7 +25,7 @@ const char* what_it_awaits(const Operation& operation) {
         case Step::await_source:
             return "the peer's data";
         case Step::await_sink:
-            return operation.awaits_grant && operation.role == Role::send
+            return operation.rts == Rts::open && operation.role == Role::send
                        ? "the peer to post a matching receive"
                        : "the peer to take the data";
         case Step::await_transfer:
@@ -37,7 +36,7 @@ const char* what_it_awaits(const Operation& operation) {
 }
 
 std::string age(const Endpoint& endpoint, uint32_t since) {
-    return concat(" waited=", endpoint.engine.age_in_seconds() - since, "s");
+    return concat(" waited=", endpoint.peers.scheduler.age_in_seconds - since, "s");
 }
 
 void list(std::string& text, const auto& items, auto line_for) {
@@ -51,18 +50,19 @@ void list(std::string& text, const auto& items, auto line_for) {
 std::string source_name(const Peer* peer) { return peer ? peer->name.text() : "any"; }
 
 void dump_peer(std::string& text, const Peer& peer) {
-    text += concat("  peer ", peer.name, " state=", kStateNames[size_t(peer.state)]);
+    text += concat("  peer ", peer.name, " state=", kStateNames[size_t(peer.state())]);
     if (peer.address != FI_ADDR_NOTAVAIL) text += concat(" fi_addr=", peer.address);
-    if (peer.connection) {
-        text += concat(" link=", kLinkNames[size_t(peer.connection->traits.kind)], " ",
-                       peer.connection->describe());
+    if (peer.session.connection) {
+        text += concat(" link=", kLinkNames[size_t(peer.session.connection->traits.kind)].kind, " ",
+                       peer.session.connection->describe());
     }
-    text += concat(" queued=", peer.queued, " unfinished=", peer.unfinished,
-                   " pushback=", kPressureNames[size_t(peer.session.pressure_heard)], "\n");
-    for (const auto* queue :
-         {&peer.requests, &peer.replies, &peer.unacknowledged, &peer.unconfirmed, &peer.waiting}) {
+    text += concat(" queued=", peer.session.queued, " unfinished=", peer.session.unfinished,
+                   " pushback=", kPressureNames[size_t(peer.session.flow.backpressure_heard)], "\n");
+    const Session& session = peer.session;
+    for (const auto* queue : {&session.requests, &session.replies, &session.unacknowledged,
+                              &session.unconfirmed, &session.waiting}) {
         list(text, *queue, [](const Operation& operation) {
-            const std::string tag = operation.flags & FI_TAGGED ? " tag=" + hex(operation.tag) : "";
+            const std::string tag = operation.flags & FI_TAGGED ? " tag=" + hex(operation.tag()) : "";
             return concat(kRoleNames[size_t(operation.role)], tag, " length=", operation.length,
                           " waits for ", what_it_awaits(operation));
         });
@@ -78,17 +78,16 @@ std::string describe_unexpected(const Endpoint& endpoint, const Unexpected& mess
 } // namespace
 
 Statistics gather_statistics(const Endpoint& endpoint) {
-    constexpr const char* kFrameNames[] = {"self_frames", "shm_frames", "verbs_frames", "proxy_frames"};
-    const EndpointCounts& counts = endpoint.counts;
+    const EndpointCounts& counts = endpoint.peers.counts;
     Statistics statistics;
-    for (const LinkKind kind : {LinkKind::verbs, LinkKind::shm, LinkKind::proxy, LinkKind::self}) {
-        statistics.add(kFrameNames[size_t(kind)], counts.frames[size_t(kind)]);
-    }
+    for (size_t kind = 0; kind < kLinkKinds; ++kind)
+        statistics.add(kLinkNames[kind].frames, counts.frames[kind]);
     statistics.add("peers", 0);
-    for (const Peer& peer : endpoint.peers) {
+    for (const Peer& peer : endpoint.peers.all) {
         statistics.add("peers", 1);
-        if (peer.connection)
-            statistics.add(kFrameNames[size_t(peer.connection->traits.kind)], peer.session.frames());
+        if (peer.session.connection)
+            statistics.add(kLinkNames[size_t(peer.session.connection->traits.kind)].frames,
+                           peer.session.flow.frames());
     }
     const std::pair<const char*, uint64_t> others[] = {
         {"eager_sends", counts.eager_sends},
@@ -103,37 +102,38 @@ Statistics gather_statistics(const Endpoint& endpoint) {
         {"connections", counts.connections},
         {"connect_retries", counts.connect_retries},
         {"peers_lost", counts.peers_lost},
-        {"unexpected_messages", endpoint.unexpected_count},
-        {"unexpected_bytes", endpoint.unexpected_bytes},
+        {"unexpected_messages", endpoint.matcher.budget.messages()},
+        {"unexpected_bytes", endpoint.matcher.budget.bytes()},
     };
     for (const auto& [name, value] : others) statistics.add(name, value);
-    endpoint.engine.report(statistics);
+    endpoint.peers.links.report(statistics);
     return statistics;
 }
 
 std::string dump(const Endpoint& endpoint) {
-    std::string text =
-        concat("endpoint ", endpoint.name, " type=", endpoint.connected_type ? "FI_EP_MSG" : "FI_EP_RDM",
-               " device=", endpoint.engine.port.device, "\n");
-    for (const Peer& peer : endpoint.peers) dump_peer(text, peer);
-    text += concat("  matching unexpected_messages=", endpoint.unexpected_count,
-                   " unexpected_bytes=", endpoint.unexpected_bytes, "\n");
-    for (const Inbox& inbox : endpoint.inboxes) {
+    std::string text = concat("endpoint ", endpoint.peers.name,
+                              " type=", endpoint.peers.connected_type ? "FI_EP_MSG" : "FI_EP_RDM",
+                              " device=", endpoint.peers.port.device, "\n");
+    for (const Peer& peer : endpoint.peers.all) dump_peer(text, peer);
+    text += concat("  matching unexpected_messages=", endpoint.matcher.budget.messages(),
+                   " unexpected_bytes=", endpoint.matcher.budget.bytes(), "\n");
+    for (const Inbox& inbox : endpoint.matcher.inboxes) {
         std::vector<const Operation*> posted;
         inbox.posted.for_each([&](const Operation& receive) { posted.push_back(&receive); });
         list(text, posted, [&](const Operation* receive) {
-            const std::string tag = receive->flags & FI_TAGGED
-                                        ? concat(" tag=", hex(receive->tag), " ignore=", hex(receive->ignore))
-                                        : "";
+            const std::string tag =
+                receive->flags & FI_TAGGED
+                    ? concat(" tag=", hex(receive->tag()), " ignore=", hex(receive->as_receive().ignore))
+                    : "";
             return concat("posted receive from=", source_name(receive->peer), tag,
-                          " length=", receive->buffer.size(), age(endpoint, receive->posted_at));
+                          " length=", receive->buffer.size(), age(endpoint, receive->as_receive().posted_at));
         });
         list(text, inbox.unexpected.arrivals(), [&](const Unexpected& message) {
             return describe_unexpected(endpoint, message,
                                        message.form == Unexpected::Form::lost ? "lost" : "unexpected");
         });
     }
-    list(text, endpoint.claimed,
+    list(text, endpoint.matcher.claimed,
          [&](const auto& claim) { return describe_unexpected(endpoint, *claim.second, "claimed"); });
     return text;
 }

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "worker/worker.h"
+#include "worker/endpoint.h"
 
 // What an endpoint is doing, as text for people.
 namespace ibx {

@@ -6,28 +6,28 @@
 
 namespace ibx {
 
-// Keeps a domain in its process's list, for the state dump and for the process's exit.
-struct OpenEngine : Hook<> {
-    explicit OpenEngine(Engine& domain_engine);
-    ~OpenEngine();
+// Keeps a worker in its process's list, for the state dump and for the process's exit.
+struct OpenWorker : Hook<> {
+    explicit OpenWorker(Worker& its_worker);
+    ~OpenWorker();
 
-    Engine& engine;
+    Worker& worker;
 };
 
 // One for each process.
-struct OpenEngines {
+struct OpenWorkers {
     std::timed_mutex mutex;
-    List<OpenEngine> entries;
+    List<OpenWorker> entries;
 };
 
-inline OpenEngine::OpenEngine(Engine& domain_engine) : engine(domain_engine) {
-    OpenEngines& open = per_process<OpenEngines>();
+inline OpenWorker::OpenWorker(Worker& its_worker) : worker(its_worker) {
+    OpenWorkers& open = per_process<OpenWorkers>();
     const std::lock_guard lock(open.mutex);
     open.entries.push_back(*this);
 }
 
-inline OpenEngine::~OpenEngine() {
-    const std::lock_guard lock(per_process<OpenEngines>().mutex);
+inline OpenWorker::~OpenWorker() {
+    const std::lock_guard lock(per_process<OpenWorkers>().mutex);
     unlink();
 }
 

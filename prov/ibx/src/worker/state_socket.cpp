@@ -5,6 +5,7 @@
 #include "support/failure.h"
 #include "support/log.h"
 #include "support/net/unix_socket.h"
+#include "support/threads/service.h"
 #include "worker/inspect.h"
 #include "worker/open_workers.h"
 
@@ -34,16 +35,16 @@ private:
 
     static std::string describe_process() {
         constexpr std::chrono::milliseconds kPatience{20};
-        OpenEngines& open = per_process<OpenEngines>();
+        OpenWorkers& open = per_process<OpenWorkers>();
         const std::unique_lock lock(open.mutex, lock_deadline(kPatience));
         if (!lock) return "the process is exiting\n";
         std::string text;
-        for (const OpenEngine& entry : open.entries) {
-            if (const BiasedLock::AnyThread held(entry.engine.lock, kPatience); held) {
-                for (const Endpoint& endpoint : entry.engine.endpoints) text += dump(endpoint);
+        for (const OpenWorker& entry : open.entries) {
+            if (const BiasedLock::AnyThread held(entry.worker.lock, kPatience); held) {
+                for (const Endpoint& endpoint : entry.worker.endpoints) text += dump(endpoint);
             } else {
-                text += concat("a thread is held up inside a call on a domain of ", entry.engine.port.device,
-                               "\n");
+                text += concat("a thread is held up inside a call on a domain of ",
+                               entry.worker.domain.port().device, "\n");
             }
         }
         return text.empty() ? "no endpoint is open\n" : text;

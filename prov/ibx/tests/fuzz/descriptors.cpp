@@ -1,14 +1,14 @@
 // The tagged RDMA descriptor, and the targets of RMA.
 
 #include "input.h"
-#include "wire/frame.h"
+#include "wire/descriptor.h"
 
 using namespace ibx;
 
 namespace {
 
-void check_exposure(Bytes bytes) {
-    const Exposure read = Exposure::read(FrameReader(bytes));
+void check_remote_buffer(Bytes bytes) {
+    const RemoteBuffer read = RemoteBuffer::read(FrameReader(bytes));
     fuzz::expect(read.fragment_count <= kMaxFragments && read.length <= kMaxMessageSize, "the limits hold");
     uint64_t total = 0;
     for (const Fragment& fragment : std::span(read.fragments, read.fragment_count)) {
@@ -18,14 +18,14 @@ void check_exposure(Bytes bytes) {
     }
     fuzz::expect(read.fragment_count == 0 || total == read.length, "the fragments add up");
 
-    const EncodedExposure encoded(read.cookie, read.length, {read.fragments, read.fragment_count});
-    const Exposure again = Exposure::read(FrameReader(encoded.bytes()));
+    const PackedRemoteBuffer encoded(read.cookie, read.length, {read.fragments, read.fragment_count});
+    const RemoteBuffer again = RemoteBuffer::read(FrameReader(encoded.bytes()));
     const auto same = [](const Fragment& left, const Fragment& right) {
         return left.address == right.address && left.length == right.length && left.key == right.key;
     };
     fuzz::expect(std::equal(read.fragments, read.fragments + read.fragment_count, again.fragments,
                             again.fragments + again.fragment_count, same),
-                 "an exposure survives being encoded");
+                 "an buffer survives being encoded");
 }
 
 void check_targets(fuzz::Input input) {
@@ -39,7 +39,7 @@ void check_targets(fuzz::Input input) {
 
 extern "C" int LLVMFuzzerTestOneInput(const uint8_t* data, size_t size) {
     const fuzz::Input input(data, size);
-    fuzz::parse_or_refuse([&] { check_exposure(input.rest()); });
+    fuzz::parse_or_refuse([&] { check_remote_buffer(input.rest()); });
     fuzz::parse_or_refuse([&] { check_targets(input); });
     return 0;
 }

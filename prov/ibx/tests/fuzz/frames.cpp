@@ -12,7 +12,8 @@
 #include "scripted_link.h"
 #include "session/dialling.h"
 #include "session/loss.h"
-#include "session/peer_table.h"
+#include "worker/admission.h"
+#include "worker/invariants.h"
 
 namespace ibx {
 namespace {
@@ -35,24 +36,24 @@ Settings small_settings(Input& input) {
 
 class Trial {
 public:
-    explicit Trial(Input& input)
-        : input_(input), engine_({{.device = "shm"}, small_settings(input), {}, false}) {
-        endpoint_.transmit_queue = endpoint_.receive_queue = &queue_;
-        region_ = &engine_.regions.add(exposed_.data(), exposed_.size(), FI_REMOTE_READ | FI_REMOTE_WRITE, 1);
+    explicit Trial(Input& input) : input_(input), domain_({{.device = "shm"}}, small_settings(input), {}) {
+        endpoint_->reporter.transmit_queue = endpoint_->reporter.receive_queue = &queue_;
+        region_ = &domain_.regions.add(exposed_.data(), exposed_.size(), FI_REMOTE_READ | FI_REMOTE_WRITE, 1);
         peer_.address = 0;
-        endpoint_.routes.assign(1, &peer_);
+        endpoint_->peers.routes.assign(1, &peer_);
         dial(peer_);
         link_.deliver(LinkEvent::Kind::up);
-        engine_.progress();
+        worker_.progress();
     }
 
     void run() {
-        while (!input_.empty() && peer_.state == PeerState::connected) {
+        while (!input_.empty() && peer_.state() == PeerState::connected) {
             step();
-            engine_.progress();
+            worker_.progress();
+            check_invariants(worker_);
         }
         fail_operations(peer_, FI_ECONNRESET, "the input is over");
-        fail_receives(endpoint_, nullptr, FI_ECANCELED, "the input is over");
+        matcher_.fail_receives(nullptr, FI_ECANCELED, "the input is over");
         count_endings();
         for (const Call& call : calls_) fuzz::expect(call.endings == 1, "an operation ends exactly once");
     }
@@ -77,7 +78,7 @@ private:
             case 6:
                 return close_region();
             case 7:
-                return cancel(endpoint_,
+                return cancel(matcher_,
                               calls_.empty() ? nullptr : &calls_[input_.take<uint8_t>() % calls_.size()]);
             default:
                 return send_frame();
@@ -89,7 +90,7 @@ private:
         std::vector<uint64_t> words{input_.take<uint64_t>()};
         const auto shape = input_.take<uint8_t>();
         if (shape & 0x80)
-            words.front() = (words.front() & 0x0f'07'1f) | uint64_t{peer_.session.acks_received} << 32;
+            words.front() = (words.front() & 0x0f'07'1f) | uint64_t{peer_.session.flow.acks_received} << 32;
         for (unsigned i = 0; i < shape % 16; ++i) {
             const auto code = input_.take<uint8_t>();
             const uint64_t cookie = uint64_t{1U + (code >> 3 & 1)} << 32 | (1 + code % 8);
@@ -116,12 +117,12 @@ private:
                                     FI_TAGGED | FI_PEEK | FI_DISCARD}[kind];
         Call& call = new_call(any_size(), flags & FI_MULTI_RECV);
         Operation& receive =
-            engine_.operations.take(Role::receive, FI_RECV | FI_COMPLETION | flags, &call, nullptr);
-        receive.tag = 0;
-        receive.ignore = flags & FI_TAGGED ? input_.take<uint8_t>() : 0;
+            worker_.operations.take(Role::receive, FI_RECV | FI_COMPLETION | flags, &call, nullptr);
+        receive.as_receive().tag = 0;
+        receive.as_receive().ignore = flags & FI_TAGGED ? input_.take<uint8_t>() : 0;
         receive.buffer = memory_of(call);
-        if (flags & FI_PEEK) return peek(endpoint_, receive);
-        post_receive(endpoint_, receive);
+        if (flags & FI_PEEK) return peek(matcher_, receive);
+        post_receive(matcher_, receive);
     }
 
     uint64_t transmit_flags() {
@@ -129,32 +130,37 @@ private:
                                                        FI_FENCE}[input_.take<uint8_t>() % 4];
     }
 
+    void post(bool is_message, auto call) {
+        if (!post_if_admitted(peer_, is_message, is_message ? calls_.back().memory.size() : 0, call))
+            calls_.pop_back();
+    }
+
     void send() {
         Call& call = new_call(any_size());
-        if (!post_send(peer_, memory_of(call), {FI_SEND | FI_TAGGED | transmit_flags(), 0, 0, &call}))
-            calls_.pop_back();
+        const Message message{FI_SEND | FI_TAGGED | transmit_flags(), 0, 0, &call};
+        post(true, [&](Peer& peer) { post_send(peer, memory_of(call), message); });
     }
 
     void access_memory() {
         Call& call = new_call(any_size());
         const wire::Target target{0, call.memory.size(), 1};
         const uint64_t direction = input_.take<uint8_t>() % 2 ? FI_READ : FI_WRITE;
-        if (!post_rma(peer_, memory_of(call),
-                      {FI_RMA | direction | transmit_flags(), 0, &call, {&target, 1}}))
-            calls_.pop_back();
+        const RemoteAccess access{FI_RMA | direction | transmit_flags(), 0, &call, {&target, 1}};
+        post(false, [&](Peer& peer) { post_rma(peer, memory_of(call), access); });
     }
 
     void fetch_and_add() {
         Call& call = new_call(8);
         const wire::Target target{0, 8, 1};
         const RemoteAccess access{FI_ATOMIC | FI_READ | FI_COMPLETION, 0, &call, {&target, 1}};
-        if (!post_atomic(peer_, {access, FI_UINT64, FI_SUM, 8, memory_of(call), {}, memory_of(call)}))
-            calls_.pop_back();
+        post(false, [&](Peer& peer) {
+            post_atomic(peer, {access, FI_UINT64, FI_SUM, 8, memory_of(call), {}, memory_of(call)});
+        });
     }
 
     void close_region() {
-        if (!region_ || !revoke(engine_, *region_, true)) return;
-        engine_.regions.remove(*std::exchange(region_, nullptr));
+        if (!region_ || !revoke(worker_.operations, *region_, true)) return;
+        domain_.regions.remove(*std::exchange(region_, nullptr));
         exposed_ = std::vector<std::byte>();
     }
 
@@ -173,10 +179,12 @@ private:
     std::vector<std::byte> exposed_{160};
     std::vector<std::byte> frame_;
     CompletionQueue queue_{sizeof(CompletionQueue::Entry)};
-    Engine engine_;
+    Domain domain_;
+    Worker worker_{domain_, false};
     ScriptedLink& link_ = *ScriptedLink::current;
-    Endpoint endpoint_{engine_, false};
-    Peer& peer_ = add_peer(endpoint_, Address(AF_INET, {127, 0, 0, 1}, 7));
+    const std::shared_ptr<Endpoint> endpoint_ = worker_.open_endpoint(false);
+    Matcher& matcher_ = endpoint_->matcher;
+    Peer& peer_ = endpoint_->peers.add(Address(AF_INET, {127, 0, 0, 1}, 7));
     Region* region_;
 };
 

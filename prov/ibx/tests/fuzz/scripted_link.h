@@ -2,6 +2,7 @@
 
 #include "input.h"
 #include "link/device.h"
+#include "memory/registration_cache.h"
 #include "wire/hello.h"
 
 namespace ibx::fuzz {
@@ -48,6 +49,7 @@ public:
         deliver(LinkEvent::Kind::down);
     }
 
+    const Transfer* open_transfer() const { return transfers_.first(); }
     Bytes last_frame() const { return outgoing_; }
 
     size_t room = SIZE_MAX; // in frames
@@ -98,11 +100,35 @@ private:
     List<Transfer, Transfer> transfers_;
 };
 
+class ScriptedDevice final : public Device, Registrar {
+public:
+    // A test sets these before it opens a domain.
+    static inline bool needs_registration = false;
+    static inline bool refuses_registration = false;
+    static constexpr AdapterKeys kKeys{.local = 11, .remote = 22};
+
+    explicit ScriptedDevice(const Settings& settings) : Device({.kind = LinkKind::shm, .is_local = true}) {
+        if (needs_registration)
+            cache_ = std::make_unique<RegistrationCache>(static_cast<Registrar&>(*this), Placement(),
+                                                         settings, CacheLimits{});
+    }
+
+    std::unique_ptr<Link> open_link() override { return std::make_unique<ScriptedLink>(); }
+    RegistrationCache* cache() const override { return cache_.get(); }
+
+private:
+    Pin pin(void* start, size_t, Access) noexcept override {
+        return refuses_registration ? Pin{.error = EFAULT} : Pin{start, kKeys};
+    }
+    void unpin(void*) noexcept override {}
+
+    std::unique_ptr<RegistrationCache> cache_;
+};
+
 class ScriptedDriver final : public Driver {
     std::vector<Port> ports(const Settings&) const override { return {}; }
-    std::unique_ptr<Device> open(const Port&, const Settings&) const override {
-        return std::make_unique<PlainDevice>(DeviceTraits{.kind = LinkKind::shm, .is_local = true},
-                                             [] { return std::make_unique<ScriptedLink>(); });
+    std::unique_ptr<Device> open(const Port&, const Settings& settings) const override {
+        return std::make_unique<ScriptedDevice>(settings);
     }
     std::unique_ptr<Listener> listen(const Address&, const Settings&) const override { return nullptr; }
 };

@@ -3,7 +3,6 @@
 #include "protocol/cancel.h"
 
 #include "rig.h"
-#include "session/dialling.h"
 
 namespace ibx {
 namespace {
@@ -11,18 +10,17 @@ namespace {
 using Cancel = Scripted;
 
 TEST_F(Cancel, KeepsItsDeadlineUntilAFlushThatFollowedItIsAnswered) {
-    dial(peer);
-    come_up();
+    connect();
     int context = 0;
-    ASSERT_TRUE(post_send(peer, {}, {FI_SEND | FI_TAGGED | FI_MATCH_COMPLETE, 1, 0, &context}));
-    ASSERT_TRUE(post_send(peer, {}, {FI_SEND | FI_TAGGED | FI_FENCE, 2}));
+    post_send(peer, {}, {FI_SEND | FI_TAGGED | FI_MATCH_COMPLETE, 1, 0, &context});
+    post_send(peer, {}, {FI_SEND | FI_TAGGED | FI_FENCE, 2});
     ASSERT_EQ(last_said<wire::Header>().type, wire::Type::flush);
 
-    cancel(endpoint, &context);
+    cancel(endpoint->matcher, &context);
     hear(wire::Header{wire::Type::flushed});
-    EXPECT_TRUE(peer.session.withdrawing);
+    EXPECT_TRUE(peer.session.flow.cancel_deadline);
     hear(wire::Header{wire::Type::flushed});
-    EXPECT_FALSE(peer.session.withdrawing);
+    EXPECT_FALSE(peer.session.flow.cancel_deadline);
 }
 
 } // namespace

@@ -1,7 +1,7 @@
 // One peer under two addresses, and a peer that seems to have died.
 
+#include "session/merge.h"
 #include "rig.h"
-#include "session/dialling.h"
 
 namespace ibx {
 namespace {
@@ -19,7 +19,7 @@ TEST_F(Merge, InAPostsOwnPollLeavesThatPostInOrder) {
     inject(alias, 2);
 
     std::vector<uint64_t> tags;
-    for (const Operation& request : peer.requests) tags.push_back(request.tag);
+    for (const Operation& request : peer.session.requests) tags.push_back(request.tag());
     EXPECT_EQ(tags, (std::vector<uint64_t>{0, 1, 2}));
 }
 
@@ -29,8 +29,8 @@ TEST_F(Merge, TellsAConnectedPeerWhatFailedOnItsWayToTheOtherAddress) {
     EXPECT_EQ(queue.take_error().code, FI_ENODEV);
     dial(peer);
     come_up();
-    merge(route(endpoint, alias), peer);
-    engine.progress();
+    merge(peers.route(alias), peer);
+    progress();
     const auto gap = last_said<wire::Gap>();
     EXPECT_EQ(gap.header.type, wire::Type::gap);
     EXPECT_EQ(gap.messages, 1U);

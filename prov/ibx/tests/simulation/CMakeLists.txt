@@ -6,8 +6,8 @@ set(allocators
     malloc calloc strdup mmap munmap eventfd epoll_create1 epoll_ctl)
 list(TRANSFORM allocators PREPEND LINKER:--wrap=)
 
-add_library(ibx_in_simulation SHARED allocations.cpp virtual_time.cpp)
-target_link_libraries(ibx_in_simulation PRIVATE ${IBX_LAYERS} ibx_sim)
+add_library(ibx_in_simulation SHARED allocations.cpp invariants.cpp virtual_time.cpp)
+target_link_libraries(ibx_in_simulation PRIVATE ${IBX_LAYERS} ibx_invariants ibx_sim)
 target_link_options(ibx_in_simulation PRIVATE
     ${allocators} LINKER:-z,nodelete LINKER:--version-script=${CMAKE_CURRENT_SOURCE_DIR}/exports.map)
 set_target_properties(ibx_in_simulation PROPERTIES OUTPUT_NAME ibx-fi LIBRARY_OUTPUT_DIRECTORY ${folder})

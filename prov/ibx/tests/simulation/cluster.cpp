@@ -2,6 +2,8 @@
 
 #include <algorithm>
 
+#include "simulation/invariants.h"
+
 namespace ibx::simulation {
 namespace {
 
@@ -65,7 +67,12 @@ private:
     void play_round(bool with_faults) {
         if (dice_.one_in(3)) any_member().reinsert(any_index());
         for (size_t action = 0; action < kActionsPerRound; ++action) {
-            with_faults&& dice_.one_in(kActionsPerRound / 3) ? strike() : act();
+            if (with_faults && dice_.one_in(kActionsPerRound / 3)) {
+                strike();
+            } else {
+                act();
+            }
+            check_all_invariants();
             if (!ledger_.any_excuse()) check_tails();
         }
         mend();
@@ -185,6 +192,7 @@ private:
                 }
                 busy |= members_[index].collect();
             }
+            check_all_invariants();
             if (busy) quiet_passes = -1;
         }
     }

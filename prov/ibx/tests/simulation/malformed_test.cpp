@@ -31,8 +31,8 @@ Frame join(const Parts&... parts) {
 
 template <class... Parts>
 Frame offer(uint64_t length, const Parts&... descriptors) {
-    return join(LinkHeader{}, wire::Envelope{{Type::message_offer, wire::kTagged}, kTag},
-                wire::Exposure{kAnyCookie, length}, descriptors...);
+    return join(LinkHeader{}, wire::Envelope{{Type::message_rts, wire::kTagged}, kTag},
+                wire::RemoteBuffer{kAnyCookie, length}, descriptors...);
 }
 
 Frame bare(Type type, uint16_t detail = 0, uint32_t ack = 0) {
@@ -100,8 +100,8 @@ TEST_F(Malformed, ShortFrames) {
     expect_refusal(Frame(7, std::byte{1}), "shorter than its header");
     expect_refusal(join(LinkHeader{}), "too short");
     for (const Type type :
-         {Type::message, Type::message_head, Type::message_offer, Type::write, Type::write_offer, Type::read,
-          Type::read_offer, Type::atomic, Type::grant, Type::data, Type::source_done, Type::sink_done}) {
+         {Type::eager, Type::eager_head, Type::message_rts, Type::write, Type::write_rts, Type::read,
+          Type::read_rts, Type::atomic, Type::cts, Type::data, Type::source_fin, Type::fin}) {
         expect_refusal(bare(type), "too short");
     }
     expect_refusal(offer(16, wire::Descriptor{1, 2}, wire::Extent{4096, 8}), "too short");
@@ -113,7 +113,7 @@ TEST_F(Malformed, UnknownTypes) {
     expect_refusal(join(LinkHeader{.type = 99}), "unknown type");
     expect_refusal(bare(Type{0}), "unknown type");
     expect_refusal(bare(Type{200}), "unknown type");
-    expect_refusal(bare(Type::parting, 99), "unknown");
+    expect_refusal(bare(Type::disconnect, 99), "unknown");
 }
 
 TEST_F(Malformed, FragmentCounts) {
@@ -131,7 +131,7 @@ TEST_F(Malformed, LengthsThatOverflow) {
                    "add up");
     expect_refusal(offer(8, wire::Descriptor{1, 1}, wire::Extent{~uint64_t{3}, 8}), "wraps around");
     expect_refusal(offer(8, wire::Descriptor{1, 1}, wire::Extent{4096, 9}), "do not add up");
-    expect_refusal(join(LinkHeader{}, wire::MessageHead{{{Type::message_head}}, kHuge}), "wrong length");
+    expect_refusal(join(LinkHeader{}, wire::EagerHead{{{Type::eager_head}}, kHuge}), "wrong length");
     expect_refusal(
         join(LinkHeader{}, wire::Write{{Type::write, 0, 2}}, wire::Target{0, kHuge}, wire::Target{0, kHuge}),
         "add up");
@@ -144,8 +144,8 @@ TEST_F(Malformed, TooManyCredits) {
 
 TEST_F(Malformed, AnswersToNothing) {
     expect_refusal(bare(Type::ack, 0, 5), "were not sent");
-    expect_refusal(bare(Type::refusal, 1), "refuses nothing");
-    expect_refusal(join(LinkHeader{}, wire::Header{Type::message_tail}, kTag), "does not fit");
+    expect_refusal(bare(Type::nack, 1), "refuses nothing");
+    expect_refusal(join(LinkHeader{}, wire::Header{Type::eager_tail}, kTag), "does not fit");
 }
 
 TEST_F(Malformed, WordsOutOfTurn) {
@@ -162,11 +162,11 @@ TEST_F(Malformed, ASecondGrantForOneOffer) {
     sim::on_frame([&](sim::Frame& frame) {
         Frame& bytes = frame.bytes;
         const Type type = bytes.size() > sizeof(LinkHeader) ? Type(bytes[sizeof(LinkHeader)]) : Type{};
-        if (type == Type::message_offer)
+        if (type == Type::message_rts)
             std::memcpy(&cookie, &bytes[sizeof(LinkHeader) + sizeof(wire::Envelope)], sizeof cookie);
         if (type == Type::data) bytes[sizeof(LinkHeader)] = std::byte(Type::ack);
-        if (type != Type::message) return;
-        const Frame grant = join(wire::Reference{{Type::grant}, cookie}, wire::Exposure{kAnyCookie, 8});
+        if (type != Type::eager) return;
+        const Frame grant = join(wire::Reference{{Type::cts}, cookie}, wire::RemoteBuffer{kAnyCookie, 8});
         bytes.resize(sizeof(LinkHeader));
         bytes.insert(bytes.end(), grant.begin(), grant.end());
     });
@@ -189,8 +189,8 @@ TEST_F(Malformed, ASecondGrantForOneOffer) {
 TEST_F(Malformed, AStaleCookie) {
     Frame done;
     sim::on_frame([&](sim::Frame& frame) {
-        const bool is_done = frame.bytes.size() > sizeof(LinkHeader) &&
-                             Type(frame.bytes[sizeof(LinkHeader)]) == Type::sink_done;
+        const bool is_done =
+            frame.bytes.size() > sizeof(LinkHeader) && Type(frame.bytes[sizeof(LinkHeader)]) == Type::fin;
         if (is_done) done = frame.bytes;
     });
     exchange(victim, to_offender, offender, kMiB);

@@ -1,0 +1,69 @@
+#include "session/link_events.h"
+
+#include "session/answering.h"
+#include "session/dialling.h"
+#include "session/disconnect.h"
+#include "session/loss.h"
+#include "session/merge.h"
+#include "session/tally.h"
+
+namespace ibx {
+
+void on_up(Peer& peer, const Connection& connection) {
+    if (end_probe(peer, connection)) return;
+    PeerTable& table = peer.table;
+    const ConnectionTraits& link = connection.traits;
+    Flow& flow = peer.session.flow;
+
+    Hello answer;
+    if (peer.state() == PeerState::dialling) {
+        answer = read_welcome(peer);
+        remember_hello(peer, answer);
+        if (!table.connected_type) learn_own_name(peer, answer.name);
+        flow.owes_introduction = !table.connected_type && peer.name != table.name;
+    }
+    if (table.connected_type) {
+        table.name = connection.local_address();
+        table.reporter.events->push(
+            {.type = FI_CONNECTED, .subject = table.reporter.subject, .data = std::move(answer.data)});
+        table.routes.assign(1, &peer);
+    }
+
+    const Settings& settings = table.settings;
+    flow.one_sided &= link.checks_keys && table.ordering != Ordering::after_sends;
+    flow.eager_limit = std::max(settings.eager_limit.value_or(link.eager_limit), kInjectSize);
+    flow.zero_copy_limit = settings.rendezvous == RendezvousMode::copy
+                               ? SIZE_MAX
+                               : std::max<size_t>(settings.direct_limit.value_or(link.direct_limit), 1);
+
+    peer.dialling.probe.reset();
+    peer.dialling.ping.reset();
+    peer.transition(PeerEvent::link_up);
+    peer.ever_connected = true;
+    peer.left = peer.showed_life = peer.said_to_be_late = false;
+    resume_tally(peer);
+    ++table.counts.connections;
+    set_timer(peer, kNever);
+    flush_soon(peer);
+}
+
+void on_down(Peer& peer, const Connection& connection) {
+    if (end_probe(peer, connection)) return;
+    const Fault fault = connection.fault;
+    const bool rdm = !peer.table.connected_type;
+    if (peer.state() == PeerState::dialling) return on_attempt_down(peer, fault);
+
+    if (peer.state() == PeerState::accepting && rdm && fault.code != EPROTO) {
+        if (!peer.session.requests.empty()) return accepting_failed(peer, fault.reason);
+        hang_up(peer);
+    } else if (peer.session.flow.peer_is_closing) {
+        lose(peer, FI_ECONNRESET, "it has closed its endpoint");
+    } else if (has_agreed_to_disconnect(peer) && fault.code == FI_ECONNRESET && rdm) {
+        disconnect(peer);
+    } else {
+        lose(peer, fault.code, fault.reason);
+    }
+    destroy_if_unused(peer);
+}
+
+} // namespace ibx

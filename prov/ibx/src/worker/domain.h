@@ -1,0 +1,29 @@
+#pragma once
+
+#include <mutex>
+
+#include "link/drivers.h"
+#include "memory/regions.h"
+
+namespace ibx {
+
+class Worker;
+
+// What all workers of one libfabric domain share: its settings, its devices and its memory regions. A domain
+// makes no progress and holds no operation.
+struct Domain {
+    // Throws Failure. The first port is the one that the domain's endpoints are named after.
+    Domain(std::vector<Port> its_ports, Settings its_settings, const KeyMode& keys);
+
+    const Port& port() const { return ports.front(); }
+
+    const std::vector<Port> ports;
+    const Settings settings;
+    const std::vector<std::unique_ptr<Device>> devices;
+    Regions regions; // change them only inside with_workers_stopped()
+
+    std::mutex control; // guards `workers`, and is taken before any of their locks
+    List<Worker> workers;
+};
+
+} // namespace ibx
