@@ -54,11 +54,18 @@ public:
         for (uint64_t seed = 0; seed < 61; ++seed) messages_.push_back(pattern(size, seed));
     }
 
-    // Returns once all are accepted or the sender has been refused for a while.
-    void offer() {
-        for (auto last = Clock::now(); offered_ < count_ && Clock::now() - last < 100ms; progress())
-            if (offer_one()) last = Clock::now();
+    // Offers until the sender has been told to hold back, and returns when all that it accepted have arrived.
+    void offer_until_pushback(const char* level) {
+        offer_until("the sender is pushed back", [&] { return pair.a.has_pushback(level); });
     }
+
+    // Returns when every message has arrived, whole or as an envelope.
+    void offer_all() {
+        offer_until("every send is accepted", [&] { return offered_ == count_; });
+    }
+
+    // With nothing left on its way, only the push-back can be what refuses the sender.
+    [[nodiscard]] bool is_refused() { return !offer_one(); }
 
     void drain() {
         for (size_t number = 0; number < count_; ++number) {
@@ -74,10 +81,21 @@ public:
     }
 
     [[nodiscard]] size_t offered() const { return offered_; }
+    [[nodiscard]] uint64_t held_bytes() const { return pair.b.statistic("unexpected_bytes"); }
 
     Pair pair;
 
 private:
+    // The receiver is driven only while the sender is refused, so as much as possible is on its way.
+    void offer_until(const char* what, const std::function<bool()>& done) {
+        while (!done()) wait_until(what, [&] { return (offered_ < count_ && offer_one()) || done(); });
+        for (size_t arrived = 0; arrived < offered_;) {
+            const size_t before = arrived;
+            wait_until("more of the flood arrives",
+                       [&] { return (arrived = pair.b.statistic("unexpected_messages")) > before; });
+        }
+    }
+
     bool offer_one() {
         reap();
         const Bytes& message = messages_[offered_ % messages_.size()];
@@ -107,18 +125,22 @@ TEST(Field, AFloodStaysWithinTheBudgetAndArrivesInOrder) {
     const Setting setting("FI_IBX_UNEXPECTED_BYTES", std::to_string(budget).c_str());
     Flood flood(4 * kKiB, 10 * budget / (4 * kKiB));
     flood.pair.warm_up();
-    flood.offer();
-    // What was on its way when the budget ran out still has to be taken.
-    const uint64_t held = flood.pair.b.statistic("unexpected_bytes");
-    EXPECT_LE(held, budget + kMiB);
+    flood.offer_until_pushback("envelopes_only");
+    const uint64_t held = flood.held_bytes();
+    EXPECT_GE(held, budget / 4 * 3); // The last quarter is kept for inject-sized payloads.
+    EXPECT_LE(held, budget + kMiB);  // What was on its way by then still has to be taken.
+    flood.offer_all();
+    EXPECT_EQ(flood.held_bytes(), held);
     flood.drain();
-    EXPECT_EQ(flood.pair.b.statistic("unexpected_bytes"), 0U);
+    EXPECT_EQ(flood.held_bytes(), 0U);
 }
 
 TEST(Flood, PastTheBudgetALaterMessageCanStillMatch) {
     const Setting setting("FI_IBX_UNEXPECTED_BYTES", "64k");
     Flood flood(4 * kKiB, 100);
-    flood.offer();
+    flood.offer_until_pushback("envelopes_only");
+    flood.offer_all();
+    EXPECT_GE(flood.held_bytes(), 48 * kKiB);
     flood.pair.a.inject(flood.pair.to_b, {}, 1000);
     flood.pair.b.finish(flood.pair.b.receive({}, 1000));
     flood.drain();
@@ -135,13 +157,22 @@ TEST(Flood, FromManySendersAtOnceStillLetsALaterMessageMatch) {
         exchange(sender, sender.insert(receiver.name()), receiver, kSmall);
     }
     const Bytes message(4 * kKiB);
-    for (Node& sender : senders)
-        for (int count = 0; count < 8; ++count) sender.send(0, message, 1);
-    wait_until("all have arrived", [&] { return receiver.statistic("unexpected_messages") == 32; });
-    progress_for(5ms);
-    for (Node& sender : senders) exchange(sender, 0, receiver, kSmall);
+    const auto all_have = [&](const char* level) {
+        return std::ranges::all_of(senders, [&](const Node& sender) { return sender.has_pushback(level); });
+    };
     Bytes buffer(message.size());
-    for (int count = 0; count < 32; ++count) receiver.finish(receiver.receive(buffer, 1));
+    // A round counts only if the service thread did not stop the senders short of the budget.
+    wait_until("the payloads overrun the budget", [&] {
+        wait_until("the senders are free", [&] { return all_have("none"); });
+        for (Node& sender : senders)
+            for (int count = 0; count < 8; ++count) sender.send(0, message, 1);
+        wait_until("all have arrived", [&] { return receiver.statistic("unexpected_messages") == 32; });
+        const bool overrun = receiver.statistic("unexpected_bytes") > 32 * kKiB;
+        wait_until("the senders are asked for envelopes", [&] { return all_have("envelopes_only"); });
+        for (Node& sender : senders) exchange(sender, 0, receiver, kSmall);
+        for (int count = 0; count < 32; ++count) receiver.finish(receiver.receive(buffer, 1));
+        return overrun;
+    });
 }
 
 // Sends that were accepted still go, so the sender's queue is kept far below the bound.
@@ -149,22 +180,22 @@ TEST(Flood, OfInjectsIsHeldToTheBudgetToo) {
     const Setting setting("FI_IBX_UNEXPECTED_BYTES", "64k");
     Flood flood(kKiB, scaled(1200, 5000, 500'000), {.tx_size = 64});
     flood.pair.warm_up();
-    flood.offer();
-    EXPECT_LT(flood.pair.b.statistic("unexpected_bytes"), kMiB);
+    flood.offer_until_pushback("refuse_sends");
+    EXPECT_GE(flood.held_bytes(), 64 * kKiB);
+    EXPECT_LT(flood.held_bytes(), kMiB);
+    EXPECT_TRUE(flood.is_refused());
     flood.drain();
 }
 
 TEST(Flood, PastTheCapOnEnvelopesTheSenderIsRefusedAndOneLineSaysWhy) {
     const Setting setting("FI_IBX_UNEXPECTED_MESSAGES", "200");
     const LogCapture log;
-    Flood flood(8, scaled(2000, 10000, 1'000'000));
+    Flood flood(8, scaled(2000, 10000, 1'000'000), {.tx_size = 64});
     flood.pair.warm_up();
-    flood.offer();
-    wait_until("the cap is reached", [&] {
-        flood.offer();
-        return flood.pair.b.statistic("unexpected_messages") >= 200;
-    });
+    flood.offer_until_pushback("refuse_sends");
+    EXPECT_GE(flood.offered(), 200U);
     EXPECT_LT(flood.offered(), 2000U);
+    EXPECT_TRUE(flood.is_refused());
     flood.drain();
     EXPECT_EQ(log.lines_with("FI_IBX_UNEXPECTED_MESSAGES").size(), 1U);
 }

@@ -2,10 +2,14 @@
 #include "cases/common.h"
 
 #include <sys/epoll.h>
+#include <unistd.h>
 
 #include <atomic>
 #include <csignal>
+#include <filesystem>
+#include <fstream>
 #include <random>
+#include <thread>
 
 namespace ibx::test {
 namespace {
@@ -51,6 +55,73 @@ void dawdle(std::minstd_rand& random) {
     const auto end = Clock::now() + (random() % 4 == 0 ? random() % 100 : 0) * 1us;
     while (Clock::now() < end) {
     }
+}
+
+// What the kernel says of a thread, in this process or another.
+struct ThreadStatus {
+    explicit ThreadStatus(pid_t thread) {
+        std::ifstream file("/proc/" + std::to_string(thread) + "/status");
+        for (std::string field, value; file >> field >> std::ws && std::getline(file, value);) {
+            if (field == "State:") asleep = value.starts_with('S');
+            if (field == "voluntary_ctxt_switches:") sleeps = std::stoul(value);
+        }
+    }
+    bool operator==(const ThreadStatus&) const = default;
+
+    bool asleep = true; // or gone. A thread that only waits for a processor is neither.
+    size_t sleeps = 0;
+};
+
+// Adds the threads that ibx has started. Their names tell them from a sanitizer's, which wake by themselves.
+std::vector<pid_t> with_background_threads(std::vector<pid_t> threads) {
+    const size_t given = threads.size();
+    for (const auto& task : std::filesystem::directory_iterator("/proc/self/task")) {
+        std::string name;
+        std::getline(std::ifstream(task.path() / "comm"), name);
+        if (name.starts_with("ibx ")) threads.push_back(std::stoi(task.path().filename()));
+    }
+    require(threads.size() > given, "the service thread is found by its name");
+    return threads;
+}
+
+// Waits until the threads all sleep at one moment, so that none of them merely waits for another's lock.
+// Returns how often they have fallen asleep since they started.
+size_t await_sleep(const std::vector<pid_t>& threads, Where where = {}) {
+    const auto look = [&] { return std::vector<ThreadStatus>(threads.begin(), threads.end()); };
+    std::vector<ThreadStatus> seen;
+    wait_until(
+        "the threads sleep",
+        [&] {
+            seen = look();
+            std::this_thread::sleep_for(2ms);
+            return std::ranges::all_of(seen, &ThreadStatus::asleep) && seen == look();
+        },
+        where);
+    size_t sleeps = 0;
+    for (const ThreadStatus& status : seen) sleeps += status.sleeps;
+    return sleeps;
+}
+
+// Runs sleep(0) to sleep(count - 1) on a thread each. Once they and ibx's own threads all sleep, it gives
+// their ids to wake().
+void wake_sleepers(size_t count, const std::function<void(size_t)>& sleep,
+                   const std::function<void(const std::vector<pid_t>&)>& wake) {
+    std::vector<pid_t> sleepers(count);
+    std::atomic<size_t> started = 0, ended = 0;
+    in_threads(count + 1, [&](size_t role) {
+        if (role < count) {
+            sleepers[role] = gettid();
+            ++started;
+            sleep(role);
+            ++ended;
+            return;
+        }
+        wait_until("the sleepers start", [&] { return started == count; });
+        const std::vector<pid_t> threads = with_background_threads(sleepers);
+        await_sleep(threads);
+        EXPECT_EQ(ended, 0U) << "a wait ended before its thread was seen to sleep";
+        wake(threads);
+    });
 }
 
 enum class Way { kQueue, kCounter, kEventLoop };
@@ -138,16 +209,18 @@ TEST(Sleeping, RoomThatCameInTheBackgroundKeepsARefusedSenderAwake) {
     const auto inject = [&] { return fi_tinject(pair.a.ep(), message.data(), message.size(), pair.to_b, 1); };
     size_t sent = 0;
     wait_until("the sender is pushed back", [&] {
+        const bool told = pair.a.has_pushback("refuse_sends"); // A full queue would refuse it too.
         const bool accepted = inject() == 0;
         sent += accepted;
-        return !accepted;
+        return told && !accepted;
     });
+    // A latecomer could bring the push-back on again.
+    wait_until("all have arrived", [&] { return pair.b.statistic("unexpected_messages") == sent; });
 
     pair.a.pause();
     Bytes buffer(8);
     for (size_t i = 0; i < sent; ++i) pair.b.finish(pair.b.receive(buffer, 1));
-    wait_until("the sender's domain has heard",
-               [&] { return pair.a.dump().find("pushback=none") != std::string::npos; });
+    wait_until("the sender's domain has heard", [&] { return pair.a.has_pushback("none"); });
     EXPECT_FALSE(EventLoop(*pair.a.domain, &pair.a.cq->fid).may_sleep());
     EXPECT_EQ(inject(), 0);
 }
@@ -224,42 +297,25 @@ TEST(Sleeping, ConnectionEventsWakeAnEventQueue) {
 
 TEST(SleepingThreads, AreWokenBySignalsAndByCountsFromOtherThreads) {
     Node node({.threading = FI_THREAD_SAFE, .wait = FI_WAIT_UNSPEC, .counted = FI_SEND});
-    in_threads(3, [&](size_t role) {
+    const auto sleep = [&](size_t role) {
+        if (role == 0) return void(check(fi_cntr_wait(node.counter(FI_SEND), 3, -1)));
         fi_cq_tagged_entry entry;
-        if (role == 0) {
-            const ssize_t result = fi_cq_sread(node.cq.get(), &entry, 1, nullptr, -1);
-            EXPECT_TRUE(result == -FI_EAGAIN || result == -FI_ECANCELED) << result;
-        } else if (role == 1) {
-            check(fi_cntr_wait(node.counter(FI_SEND), 3, -1));
-        } else {
-            progress_for(10ms);
-            check(fi_cq_signal(node.cq.get()));
-            check(fi_cntr_add(node.counter(FI_SEND), 3));
-        }
+        const ssize_t result = fi_cq_sread(node.cq.get(), &entry, 1, nullptr, -1);
+        EXPECT_TRUE(result == -FI_EAGAIN || result == -FI_ECANCELED) << result;
+    };
+    wake_sleepers(2, sleep, [&](const auto&) {
+        check(fi_cq_signal(node.cq.get()));
+        check(fi_cntr_add(node.counter(FI_SEND), 3));
     });
 }
 
 TEST(SleepingThreads, AreAllWokenByOneSignal) {
-    constexpr int kSleepers = 4;
     Node node({.threading = FI_THREAD_SAFE, .wait = FI_WAIT_UNSPEC});
-    std::atomic<int> started = 0, woken = 0;
-    int signals = 0;
-    in_threads(kSleepers + 1, [&](size_t role) {
+    const auto sleep = [&](size_t) {
         fi_cq_tagged_entry entry;
-        if (role > 0) {
-            ++started;
-            EXPECT_EQ(fi_cq_sread(node.cq.get(), &entry, 1, nullptr, -1), -FI_EAGAIN);
-            ++woken;
-            return;
-        }
-        wait_until("the sleepers start", [&] { return started == kSleepers; });
-        for (; woken < kSleepers; ++signals) { // one that was late for a signal needs another
-            progress_for(100ms);
-            check(fi_cq_signal(node.cq.get()));
-            progress_for(200ms);
-        }
-    });
-    EXPECT_LT(signals, kSleepers);
+        EXPECT_EQ(fi_cq_sread(node.cq.get(), &entry, 1, nullptr, -1), -FI_EAGAIN);
+    };
+    wake_sleepers(4, sleep, [&](const auto&) { check(fi_cq_signal(node.cq.get())); });
 }
 
 TEST(SleepingThreads, ShareAQueueWithoutLosingAWakeUp) {
@@ -279,14 +335,10 @@ TEST(SleepingThreads, ShareAQueueWithoutLosingAWakeUp) {
     });
 }
 
-Clock::duration processor_time() {
-    timespec time{};
-    clock_gettime(CLOCK_PROCESS_CPUTIME_ID, &time);
-    return time.tv_sec * 1s + time.tv_nsec * 1ns;
-}
-
-// The figure is for the whole process, so it includes what the peers cost.
-TEST(SleepingNatively, SixtyFourIdlePeersCostUnderOnePercentOfACore) {
+// A thread that spins never sleeps, and one that polls on a timer wakes too often. Load causes neither. The
+// count includes the service thread, which looks after the peers' domain too.
+TEST(SleepingThreadsNatively, StayAsleepBesideSixtyFourIdlePeers) {
+    constexpr size_t kMostWakeUpsPerSecond = 30; // Upkeep takes a few, and a 10 ms tick would take 100.
     Node sleeper({.wait = FI_WAIT_UNSPEC});
     const Node first;
     std::deque<Node> peers;
@@ -295,13 +347,23 @@ TEST(SleepingNatively, SixtyFourIdlePeersCostUnderOnePercentOfACore) {
         peer.pause();
         exchange(peer, peer.insert(sleeper.name()), sleeper, kSmall);
     }
-    fi_cq_tagged_entry entry;
-    fi_cq_sread(sleeper.cq.get(), &entry, 1, nullptr, 100);
-    const auto before = processor_time();
-    EXPECT_EQ(fi_cq_sread(sleeper.cq.get(), &entry, 1, nullptr, 1000), -FI_EAGAIN);
-    const auto used = processor_time() - before;
-    std::printf("one second of sleep took %ld us of processor time\n", long(used / 1us));
-    EXPECT_LT(used, 10ms);
+    sleeper.receive({}, 1);
+    const auto watch = [&](const std::vector<pid_t>& threads) {
+        // Tidying up after the traffic may take the first of these seconds.
+        for (const auto deadline = Clock::now() + kPatience / 2;;) {
+            const auto start = Clock::now();
+            const size_t before = await_sleep(threads);
+            std::this_thread::sleep_for(1s);
+            const size_t wake_ups = await_sleep(threads) - before;
+            const size_t allowed = kMostWakeUpsPerSecond * (Clock::now() - start) / 1s;
+            std::printf("the threads woke %zu times, and %zu are allowed\n", wake_ups, allowed);
+            if (wake_ups <= allowed) break;
+            require(Clock::now() < deadline, "the threads come to rest");
+        }
+        peers.back().inject(0, {}, 1);
+    };
+    wake_sleepers(
+        1, [&](size_t) { sleep_for_entry(sleeper); }, watch);
 }
 
 TEST(SleepingProcesses, AreWokenByAPeersDeath) {
@@ -330,7 +392,7 @@ TEST(SleepingOnShmProcesses, RideOutSignalsAndMayExitWithEverythingOpen) {
     });
     sleeper.await();
     for (int count = 0; count < 5; ++count) {
-        progress_for(2ms);
+        await_sleep({sleeper.pid()});
         check_system(kill(sleeper.pid(), SIGUSR1));
     }
     node.inject(sleeper.address, {}, 1);

@@ -69,6 +69,10 @@ public:
 
     [[nodiscard]] uint64_t statistic(const char* name) const;
     [[nodiscard]] std::string dump() const;
+    // Whether the dump shows that a peer asks this of the node: "none", "envelopes_only" or "refuse_sends".
+    [[nodiscard]] bool has_pushback(const std::string& level) const {
+        return dump().find(" pushback=" + level) != std::string::npos;
+    }
     [[nodiscard]] fid_cntr* counter(uint64_t kind) const { return counters.at(kind).get(); }
 
     std::shared_ptr<Domain> domain;
