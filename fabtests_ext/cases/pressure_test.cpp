@@ -5,6 +5,8 @@
 #include <sys/socket.h>
 #include <unistd.h>
 
+#include <algorithm>
+
 namespace ibx::test {
 namespace {
 
@@ -123,12 +125,13 @@ private:
 TEST(Field, AFloodStaysWithinTheBudgetAndArrivesInOrder) {
     const size_t budget = scaled(kMiB / 2, 2 * kMiB, 256 * kMiB);
     const Setting setting("FI_IBX_UNEXPECTED_BYTES", std::to_string(budget).c_str());
-    Flood flood(4 * kKiB, 10 * budget / (4 * kKiB));
+    Flood flood(4 * kKiB, 10 * budget / (4 * kKiB), {.tx_size = 64});
     flood.pair.warm_up();
     flood.offer_until_pushback("envelopes_only");
     const uint64_t held = flood.held_bytes();
     EXPECT_GE(held, budget / 4 * 3); // The last quarter is kept for inject-sized payloads.
-    EXPECT_LE(held, budget + kMiB);  // What was on its way by then still has to be taken.
+    // What was on its way by then still has to be taken: the link's windows, and the sender's short queue.
+    EXPECT_LE(held, budget + 2 * kMiB);
     flood.offer_all();
     EXPECT_EQ(flood.held_bytes(), held);
     flood.drain();
