@@ -23,7 +23,7 @@ endforeach()
 set(large "Rendezvous.*:Messages.*:Model.*:Matching.*:MultiReceive.*:Rma*:Levels.*:Peer*")
 add_blackbox_run(shm.frames FILTER ${large} LABELS native SETTINGS ${shm} FI_IBX_EAGER_LIMIT=256k FI_IBX_DIRECT_LIMIT=1024g)
 add_blackbox_run(shm.direct FILTER ${large} LABELS native SETTINGS ${shm} FI_IBX_EAGER_LIMIT=1k FI_IBX_DIRECT_LIMIT=0)
-# An emulated guest is slow, so it leaves out what no link has a part in, and what measures processor time.
+# An emulated guest is slow, so it leaves out what no link has a part in, and the cases that need a fast machine.
 set(native_only "Misuse*:WrongState*:Settings.*Value*:Settings.*Spellings*:Settings.Sizes*:Sources*:Self*")
 string(APPEND native_only ":CompletionQueue*:Atomics.EveryType*:Matching*:MultiReceive*:*Natively*")
 add_blackbox_run(verbs THROUGH ${PROJECT_SOURCE_DIR}/scripts/on-verbs FILTER "-${native_only}"
