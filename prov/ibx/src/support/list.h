@@ -1,5 +1,7 @@
 #pragma once
 
+#include <cstddef>
+
 namespace ibx {
 
 // A base class that lets an object stand in one List at a time. Tags tell several hooks apart.
@@ -54,6 +56,12 @@ public:
     Iterator end() const { return Iterator(const_cast<Hook<Tag>*>(&head_)); }
 
     bool empty() const { return !head_.linked(); }
+    // Walks the whole list.
+    size_t size() const {
+        size_t count = 0;
+        for (const Hook<Tag>* at = head_.next_; at != &head_; at = at->next_) ++count;
+        return count;
+    }
     T& front() const { return static_cast<T&>(*head_.next_); }
     T& back() const { return static_cast<T&>(*head_.previous_); }
 
@@ -65,6 +73,12 @@ public:
 
     void push_back(T& item) { hook(item).link_before(head_); }
     void push_front(T& item) { hook(item).link_before(*head_.next_); }
+
+    // Takes the item out of whichever list of this tag holds it.
+    void move_to_back(T& item) {
+        remove(item);
+        push_back(item);
+    }
 
     T& pop_front() {
         T& item = front();

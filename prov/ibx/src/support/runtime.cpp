@@ -6,7 +6,6 @@
 #include <algorithm>
 
 #include "support/threads/cancellation.h"
-#include "support/threads/service.h"
 #include "support/threads/thread.h"
 
 namespace ibx {
@@ -20,9 +19,9 @@ uint64_t random_bits() noexcept {
     return bits;
 }
 
-void run_in_background(Service& service) {
-    start_thread("ibx service", [&service] {
-        for (;;) wait_readable(service.fd(), service.step());
+void run_in_background(int fd, std::function<TimePoint()> step) {
+    start_thread("ibx service", [fd, step = std::move(step)] {
+        for (;;) wait_readable(fd, step());
     });
 }
 

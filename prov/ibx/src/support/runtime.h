@@ -2,6 +2,7 @@
 
 #include <chrono>
 #include <cstdint>
+#include <functional>
 
 // All that makes one run differ from the next. The simulation links its own definitions.
 namespace ibx {
@@ -13,13 +14,11 @@ constexpr TimePoint kNever = TimePoint::max();
 // For a timed lock. GCC 12's ThreadSanitizer does not see one that is taken by the steady clock.
 inline auto lock_deadline(Duration patience) { return std::chrono::system_clock::now() + patience; }
 
-class Service;
-
 TimePoint now() noexcept;
 uint64_t random_bits() noexcept;
 
-// Has Service::step() called until the process ends.
-void run_in_background(Service& service);
+// Calls `step` until the process ends: whenever `fd` is readable, and at the time that it last returned.
+void run_in_background(int fd, std::function<TimePoint()> step);
 
 // Sleeps until `fd` is readable or `deadline` has come. It may return sooner, and gives false if a
 // signal's handler has run. pthread_cancel can end the thread here.

@@ -8,7 +8,6 @@
 
 #include "sim/control.h"
 #include "support/runtime.h"
-#include "support/threads/service.h"
 
 namespace ibx {
 namespace {
@@ -18,7 +17,8 @@ constexpr Duration kLongestSleep = std::chrono::minutes(10);
 
 TimePoint virtual_now = kStart;
 TimePoint service_due = kNever;
-Service* background = nullptr;
+std::function<TimePoint()> background; // one step of the service thread
+int background_fd = -1;
 std::mt19937_64 generator;
 
 bool is_readable(int fd) {
@@ -32,7 +32,10 @@ TimePoint now() noexcept { return virtual_now; }
 
 uint64_t random_bits() noexcept { return generator(); }
 
-void run_in_background(Service& service) { background = &service; }
+void run_in_background(int fd, std::function<TimePoint()> step) {
+    background_fd = fd;
+    background = std::move(step);
+}
 
 bool wait_readable(int fd, TimePoint deadline) {
     if (simulation::sleep_on(fd, std::min(deadline - now(), kLongestSleep)) || deadline != kNever)
@@ -51,8 +54,8 @@ void restart_time(uint64_t seed) {
 Span elapsed() { return virtual_now - kStart; }
 
 bool serve() {
-    if (!background || (service_due > virtual_now && !is_readable(background->fd()))) return false;
-    service_due = background->step();
+    if (!background || (service_due > virtual_now && !is_readable(background_fd))) return false;
+    service_due = background();
     return true;
 }
 

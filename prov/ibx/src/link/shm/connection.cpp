@@ -4,12 +4,9 @@
 #include <sys/syscall.h>
 #include <unistd.h>
 
-#include "link/shm/shm_link.h"
 #include "support/failure.h"
 
 namespace ibx::shm {
-
-ShmConnection::~ShmConnection() { disconnect(); }
 
 std::byte* ShmConnection::reserve(size_t size) noexcept {
     std::byte* frame =
@@ -25,7 +22,7 @@ std::byte* ShmConnection::reserve(size_t size) noexcept {
     if (frame || writer_.wants_room()) return frame;
     writer_.want_room();
     has_chores_ = true;
-    if (writer_.room_came()) link_.attend(*this); // the reader may have missed the wish
+    if (writer_.room_came()) schedule(); // the reader may have missed the wish
     return nullptr;
 }
 
@@ -170,24 +167,43 @@ void ShmConnection::close() noexcept {
     direct_.abandon();
     state_ = State::down;
     owner = nullptr;
-    link_.retire(*this);
+    Hook<Polled>::unlink();
+    Hook<Parked>::unlink();
+    link_.table[number_] = nullptr;
+    link_.free_numbers.push_back(number_);
+    // The batch in hand may point into this connection, so the next poll frees it, by ending its round early.
+    link_.closed.move_to_back(*this);
+    link_.polls_left_in_round = 1;
 }
 
 void ShmConnection::disconnect() noexcept {
     if (!socket_) return;
     if (state_ == State::open) reader_.announce(Attention::closed);
     writer_.set_window(0);
-    link_.service_set().remove(socket_.fd());
-    link_.wake_set().remove(socket_.fd());
-    if (side_ == Side::connector && state_ <= State::accepted) link_.invitations().finish(*this);
-    ConnectionQueue::remove(*this);
-    if (in_daemon() && state_ == State::mapped) link_.keep_while_unread(std::move(socket_));
+    link_.service_set.remove(socket_.fd());
+    link_.wake_set.remove(socket_.fd());
+    if (side_ == Side::connector && state_ <= State::accepted) link_.invitations.finish(*this);
+    Hook<Queued>::unlink();
+    if (in_daemon() && state_ == State::mapped) {
+        socket_.hang_up();
+        try {
+            if (socket_.has_unread_output()) link_.unread_offers.push_back(std::move(socket_));
+        } catch (const std::bad_alloc&) {
+            // This segment is not counted against the client's limit.
+        }
+    }
     socket_ = {};
 }
 
 void ShmConnection::add_chore() noexcept {
     has_chores_ = true;
-    link_.attend(*this);
+    schedule();
+}
+
+// Has the link poll this connection, for work that no peer will ring the doorbell for.
+void ShmConnection::schedule() noexcept {
+    if (!Hook<Polled>::linked()) link_.polled.push_back(*this);
+    link_.wake();
 }
 
 std::string ShmConnection::describe() const {

@@ -1,41 +1,22 @@
 #pragma once
 
 #include "link/shm/copier.h"
-#include "link/shm/direct_copier.h"
-#include "link/shm/handshake.h"
-#include "link/shm/ring.h"
+#include "link/shm/resources.h"
 #include "support/countdown.h"
 
 namespace ibx::shm {
 
-class ShmLink;
-struct Polled;
-struct Parked;
-struct Queued;
-
-constexpr size_t kFramesPerPoll = 32;
-constexpr size_t kEventsPerPoll = kFramesPerPoll + DirectCopier::kMostPerPiece + 3; // of one connection
-
-// What one poll of the link gives.
-struct Batch {
-    static constexpr size_t kMostEvents = 2 * kEventsPerPoll;
-
-    JoinedFrame& spare_for(const LinkEvent* event) { return spares[event - events.data()]; }
-
-    std::array<LinkEvent, kMostEvents> events;
-    std::array<JoinedFrame, kMostEvents> spares;
-};
-
 // One pair of lanes, with the socket that set it up, wakes it and shows the peer's end.
-class ShmConnection final : public Connection, public Hook<Polled>, public Hook<Parked>, public Hook<Queued> {
+class ShmConnection final : public Connection,
+                            public Hook<Polled>,
+                            public Hook<Parked>,
+                            public ControlChannel {
 public:
     // `number` is its place in the link's table, and so its button on the doorbell.
-    ShmConnection(ShmLink& link, Side side, const Address& local, size_t number);
-    ~ShmConnection();
+    ShmConnection(Resources& link, Side side, const Address& local, size_t number);
 
     // Sends the connect or the accept. Throws Failure.
     void begin(Socket socket, const Handshake& first);
-    void tell(Handshake::Kind kind) noexcept;
     void break_off(int code, std::string_view reason) noexcept;
 
     std::byte* reserve(size_t size) noexcept override;
@@ -77,8 +58,6 @@ public:
     // How many calls in a row have found that nothing happened since the one before.
     unsigned count_idle_round() noexcept;
     bool was_busy() const { return idle_rounds_ == 0; } // at the last call
-
-    size_t number() const { return number_; }
 
 private:
     enum class State : uint8_t {
@@ -129,6 +108,7 @@ private:
     void end(State state, int code, std::string_view reason) noexcept;
     void disconnect() noexcept;
     void add_chore() noexcept;
+    void schedule() noexcept;
 
     // Setting up. All but the last throw Failure.
     bool hear_peer();
@@ -151,10 +131,9 @@ private:
     State state_;
     RingWriter writer_;
 
-    ShmLink& link_;
+    Resources& link_;
     Batch& batch_;
     Copier copier_{empty_ring.beacon};
-    Socket socket_;
     DirectCopier direct_;
     pid_t peer_pid_ = 0; // stays 0 if the peer lies in another pid namespace
     Doorbell peer_doorbell_;
@@ -169,15 +148,5 @@ private:
     std::vector<std::byte> greeting_;
     std::optional<Countdown> retrying_; // since the kernel first refused to pass its descriptors
 };
-
-// A connection waits in at most one of these, for the next step of its life.
-using ConnectionQueue = List<ShmConnection, Queued>;
-
-template <typename Tag>
-size_t length_of(const List<ShmConnection, Tag>& connections) {
-    size_t length = 0;
-    for ([[maybe_unused]] const ShmConnection& connection : connections) ++length;
-    return length;
-}
 
 } // namespace ibx::shm

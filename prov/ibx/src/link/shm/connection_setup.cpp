@@ -2,8 +2,7 @@
 
 #include <sys/epoll.h>
 
-#include "link/shm/sealed_memory.h"
-#include "link/shm/shm_link.h"
+#include "link/shm/connection.h"
 #include "support/failure.h"
 
 namespace ibx::shm {
@@ -14,21 +13,22 @@ constexpr size_t kStreamFrame = 16 << 10;
 constexpr size_t kEagerLimit = 256 << 10;
 constexpr size_t kEagerLimitBelowDirect = 12 << 10;
 
-constexpr int kPacketsAtOnce = 8; // an honest peer has sent at most four
+constexpr size_t kMostUnreadOffers = 16; // an honest client has two for each link
+constexpr int kPacketsAtOnce = 8;        // an honest peer has sent at most four
 
 } // namespace
 
-ShmConnection::ShmConnection(ShmLink& link, Side side, const Address& local, size_t number)
+ShmConnection::ShmConnection(Resources& link, Side side, const Address& local, size_t number)
     : state_(side == Side::connector ? State::dialled : State::accepted),
-      writer_(link.bulk_budget()),
+      writer_(link.bulk_budget),
       link_(link),
-      batch_(link.batch()),
+      batch_(link.batch),
       side_(side),
       number_(number),
       local_(local) {
-    traits = {.kind = link.kind(),
+    traits = {.kind = link.kind,
               .confirmation = Confirmation::at_commit,
-              .has_descriptors = link.kind() == LinkKind::shm,
+              .has_descriptors = link.kind == LinkKind::shm,
               .copies_when_polled = true,
               .max_frame = kMaxFrame,
               .stream_frame = kStreamFrame,
@@ -40,14 +40,8 @@ ShmConnection::ShmConnection(ShmLink& link, Side side, const Address& local, siz
 void ShmConnection::begin(Socket socket, const Handshake& first) {
     socket_ = std::move(socket);
     peer_pid_ = socket_.peer().pid;
-    link_.service_set().add(socket_.fd(), this);
+    link_.service_set.add(socket_.fd(), this);
     send_handshake(socket_, first);
-}
-
-void ShmConnection::tell(Handshake::Kind kind) noexcept try {
-    send_handshake(socket_, {.kind = kind});
-} catch (const std::exception&) {
-    socket_.hang_up(); // which service() then finds
 }
 
 void ShmConnection::on_socket_event() noexcept {
@@ -76,11 +70,11 @@ bool ShmConnection::hear_acceptor(ReceivedHandshake& packet) {
         greeting_ = std::move(packet.greeting);
         if (packet.kind == reject) fail(FI_ECONNREFUSED, "the peer rejected the connection");
         state_ = State::accepted;
-        link_.invitations().note_accept(*this);
+        link_.invitations.note_accept(*this);
     } else if (state_ == State::accepted && packet.kind == ready) {
-        link_.invitations().invite_in_turn(*this);
+        link_.invitations.invite_in_turn(*this);
     } else if (state_ == State::accepted && packet.kind == memory) {
-        link_.invitations().finish(*this);
+        link_.invitations.finish(*this);
         use_segment(std::move(packet.segment), packet.bulk_bytes);
         meet(packet);
         state_ = State::mapped;
@@ -114,26 +108,29 @@ void ShmConnection::answer_peer() {
     } catch (const Failure& failure) {
         // Other programs have filled the user's allowance of descriptors in flight, perhaps only for now.
         if (failure.code() != ETOOMANYREFS) throw;
-        if (!retrying_) retrying_.emplace(link_.connect_timeout());
+        if (!retrying_) retrying_.emplace(link_.connect_timeout);
         if (retrying_->expired()) fail(FI_ETIMEDOUT, failure.what());
-        link_.retry_soon(*this);
+        link_.retrying.move_to_back(*this);
     }
 }
 
 void ShmConnection::send_memory() {
-    if (in_daemon()) link_.check_room_for_offer();
+    // Descriptors that a client leaves unread count against the daemon's user, and so against every client.
+    if (in_daemon() && link_.segment_sent.size() + link_.unread_offers.size() >= kMostUnreadOffers)
+        fail(ETOOMANYREFS, "the process does not take the memory that it asks for");
     Handshake packet = description(Handshake::Kind::memory);
     packet.bulk_bytes = largest_bulk_area();
     const size_t size = segment_bytes(packet.bulk_bytes);
     const UniqueFd segment = create_sealed("ibx-rings", size);
     use_segment(map_sealed(segment, size), packet.bulk_bytes);
-    send_handshake(socket_, packet, std::array{link_.doorbell_fd(), segment.get()});
+    send_handshake(socket_, packet, std::array{link_.doorbell_memory.get(), segment.get()});
     state_ = State::mapped;
-    link_.note_offer(*this);
+    link_.segment_sent.move_to_back(*this);
 }
 
 void ShmConnection::send_doorbell() {
-    if (!send_handshake(socket_, description(Handshake::Kind::doorbell), std::array{link_.doorbell_fd()}))
+    if (!send_handshake(socket_, description(Handshake::Kind::doorbell),
+                        std::array{link_.doorbell_memory.get()}))
         fail(FI_ECONNRESET, "the peer closed the connection during the handshake");
     come_up();
 }
@@ -143,15 +140,15 @@ Handshake ShmConnection::description(Handshake::Kind kind) const {
     return {.kind = kind,
             .group = button.group,
             .member = button.member,
-            .window = link_.window(),
-            .canary = traits.has_descriptors ? link_.canary() : Canary{}};
+            .window = link_.window,
+            .canary = traits.has_descriptors ? link_.canary_page.canary() : Canary{}};
 }
 
 void ShmConnection::use_segment(Mapping segment, uint32_t bulk_bytes) {
     segment_ = std::move(segment);
     const Lane inbound = Lane::in(segment_.data(), side_, bulk_bytes);
     const Lane outbound = Lane::in(segment_.data(), other(side_), bulk_bytes);
-    link_.placement().bind(inbound.ring, lane_bytes(bulk_bytes));
+    link_.placement.bind(inbound.ring, lane_bytes(bulk_bytes));
     reader_.attach(inbound);
     writer_.attach(outbound);
     copier_ = Copier(outbound.ring->beacon);
@@ -167,11 +164,11 @@ void ShmConnection::meet(ReceivedHandshake& peer) {
 void ShmConnection::come_up() {
     // From here on a packet is a nudge, which is for the sleeper and not for service().
     epoll_event hang_up{.events = EPOLLRDHUP, .data = {.ptr = this}};
-    checked(epoll_ctl(link_.service_fd(), EPOLL_CTL_MOD, socket_.fd(), &hang_up), "watching a socket");
-    link_.wake_set().add(socket_.fd(), this);
-    link_.watch_process(*this);
+    checked(epoll_ctl(link_.service_set.fd(), EPOLL_CTL_MOD, socket_.fd(), &hang_up), "watching a socket");
+    link_.wake_set.add(socket_.fd(), this);
+    link_.open.move_to_back(*this);
 
-    writer_.set_window(std::min(peer_window_, link_.window()));
+    writer_.set_window(std::min(peer_window_, link_.window));
     if (direct_copies_pay() && direct_.try_permission()) {
         traits.eager_limit = kEagerLimitBelowDirect;
         traits.direct_limit = 0;
@@ -184,7 +181,7 @@ void ShmConnection::come_up() {
 
 // Nobody waits on an acceptor's connection yet, so its fault would otherwise go unsaid.
 void ShmConnection::give_up(const std::exception& cause) noexcept {
-    if (side_ == Side::acceptor) link_.complaints().about(local_, cause);
+    if (side_ == Side::acceptor) link_.complaints.about(local_, cause);
     const bool left_after_accept = code_of(cause) == FI_ECONNREFUSED && state_ != State::dialled;
     break_off(left_after_accept ? FI_ECONNRESET : code_of(cause), cause.what());
 }

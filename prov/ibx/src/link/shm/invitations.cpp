@@ -2,17 +2,17 @@
 
 namespace ibx::shm {
 
-void Invitations::invite_if_idle(ShmConnection& connection) noexcept {
+void Invitations::invite_if_idle(ControlChannel& connection) noexcept {
     if (invited_.empty()) invite_in_turn(connection);
 }
 
-void Invitations::note_accept(ShmConnection& connection) noexcept {
+void Invitations::note_accept(ControlChannel& connection) noexcept {
     ++burst_;
     invite_in_turn(connection);
 }
 
-void Invitations::invite_in_turn(ShmConnection& connection) noexcept {
-    if (ConnectionQueue::holds(connection)) return;
+void Invitations::invite_in_turn(ControlChannel& connection) noexcept {
+    if (Queue::holds(connection)) return;
     if (now() > last_invitation_ + patience_ + kRest) {
         patience_ = kFirstPatience;
         burst_ = 0;
@@ -21,8 +21,8 @@ void Invitations::invite_in_turn(ShmConnection& connection) noexcept {
     invite_waiting();
 }
 
-void Invitations::finish(ShmConnection& connection) noexcept {
-    ConnectionQueue::remove(connection);
+void Invitations::finish(ControlChannel& connection) noexcept {
+    Queue::remove(connection);
     invite_waiting();
 }
 
@@ -36,7 +36,7 @@ size_t Invitations::most_at_once() const noexcept {
 }
 
 void Invitations::invite_waiting() noexcept {
-    while (!waiting_.empty() && length_of(invited_) < most_at_once()) {
+    while (!waiting_.empty() && invited_.size() < most_at_once()) {
         invited_.push_back(waiting_.pop_front());
         invited_.back().tell(Handshake::Kind::invite);
         last_invitation_ = now();
@@ -48,7 +48,7 @@ void Invitations::invite_waiting() noexcept {
 TimePoint Invitations::expire(TimePoint now) noexcept {
     if (waiting_.empty()) return kNever;
     if (now < last_invitation_ + patience_) return last_invitation_ + patience_;
-    for (ConnectionQueue* queue : {&invited_, &waiting_}) {
+    for (Queue* queue : {&invited_, &waiting_}) {
         while (!queue->empty()) queue->pop_front().tell(Handshake::Kind::withdraw);
     }
     patience_ *= 2;

@@ -1,8 +1,25 @@
 #pragma once
 
-#include "link/shm/connection.h"
+#include "link/shm/handshake.h"
 
 namespace ibx::shm {
+
+class ShmConnection;
+struct Queued;
+
+// The part of a connection that the handshake's queues need: its socket, and its place in one of them.
+class ControlChannel : public Hook<Queued> {
+public:
+    // Sends a packet that has no fields. If that fails it hangs up, which the link's service() then finds.
+    void tell(Handshake::Kind kind) noexcept try {
+        send_handshake(socket_, {.kind = kind});
+    } catch (const std::exception&) {
+        socket_.hang_up();
+    }
+
+protected:
+    Socket socket_;
+};
 
 // Decides which of a link's dialled peers may send it their memory now.
 //
@@ -14,19 +31,21 @@ public:
     explicit Invitations(const std::vector<ShmConnection*>& table) : table_(table) {}
 
     // For a peer that has only just been dialled. With nothing else going on, that saves a round trip.
-    void invite_if_idle(ShmConnection& connection) noexcept;
+    void invite_if_idle(ControlChannel& connection) noexcept;
 
     // Its peer has accepted, or has answered a withdrawal.
-    void note_accept(ShmConnection& connection) noexcept;
-    void invite_in_turn(ShmConnection& connection) noexcept;
+    void note_accept(ControlChannel& connection) noexcept;
+    void invite_in_turn(ControlChannel& connection) noexcept;
 
     // Its memory has come, or it has ended.
-    void finish(ShmConnection& connection) noexcept;
+    void finish(ControlChannel& connection) noexcept;
 
     // Takes their turns from peers that hold others up. Says when it next must run.
     TimePoint expire(TimePoint now) noexcept;
 
 private:
+    using Queue = List<ControlChannel, Queued>;
+
     static constexpr Duration kFirstPatience = std::chrono::milliseconds(250);
     static constexpr Duration kRest = std::chrono::seconds(10); // after which a burst is forgotten
 
@@ -34,8 +53,8 @@ private:
     void invite_waiting() noexcept;
 
     const std::vector<ShmConnection*>& table_; // the link's
-    ConnectionQueue invited_;
-    ConnectionQueue waiting_;
+    Queue invited_;
+    Queue waiting_;
     size_t burst_ = 0; // how many it has dialled and seen accepted, since it was last at rest
     TimePoint last_invitation_{};
     Duration patience_ = kFirstPatience;

@@ -1,10 +1,6 @@
 #pragma once
 
-#include <list>
-
-#include "link/shm/complaints.h"
-#include "link/shm/invitations.h"
-#include "memory/placement.h"
+#include "link/shm/connection.h"
 
 namespace ibx::shm {
 
@@ -19,50 +15,25 @@ public:
     ConnectionHandle accept(std::unique_ptr<Request> request, Bytes greeting) override;
     std::span<const LinkEvent> poll() noexcept override;
     void arm() noexcept override;
-    int wake_fd() const override { return wake_set_.fd(); }
+    int wake_fd() const override { return shared_.wake_set.fd(); }
     TimePoint service(TimePoint now) noexcept override;
-    int service_fd() const override { return service_set_.fd(); }
+    int service_fd() const override { return shared_.service_set.fd(); }
     void report(Statistics& statistics) const override;
 
     // As connect(), over a socket that the caller has dialled and whose owner it has checked.
     ConnectionHandle connect_over(Socket socket, const Address& local, const Address& remote, Bytes greeting);
 
     // Whether ibx_proxyd still has descriptors in flight to a client whose connection has ended.
-    bool has_unread_offers() const { return !unread_offers_.empty(); }
+    bool has_unread_offers() const { return !shared_.unread_offers.empty(); }
 
-    // For connections.
-    void attend(ShmConnection& connection) noexcept; // it has work that no peer will ring for
-    void wake() noexcept;
-    void retire(ShmConnection& connection) noexcept;
-    void retry_soon(ShmConnection& connection) noexcept;
-    void note_offer(ShmConnection& connection) noexcept; // it has sent its memory
-    void check_room_for_offer() const;                   // throws ETOOMANYREFS
-    void keep_while_unread(Socket socket) noexcept;
-    void watch_process(ShmConnection& connection) noexcept;
-    Invitations& invitations() { return invitations_; }
-    Complaints& complaints() { return complaints_; }
-    int doorbell_fd() const { return doorbell_memory_.get(); }
-    const Canary& canary() const { return canary_page_.canary(); }
-    Duration connect_timeout() const { return connect_timeout_; }
-    const FdSet& wake_set() const { return wake_set_; }
-    const FdSet& service_set() const { return service_set_; }
-    Batch& batch() { return batch_; }
-    size_t& bulk_budget() { return bulk_budget_; }
-    uint16_t window() const { return window_; }
-    LinkKind kind() const { return kind_; }
-    const Placement& placement() const { return placement_; }
+    void wake() noexcept { shared_.wake(); }
 
 private:
-    using ParkedList = List<ShmConnection, Parked>;
-    using PolledList = List<ShmConnection, Polled>;
     using Owned = std::unique_ptr<ShmConnection, ConnectionCloser>;
-
-    static constexpr unsigned kPollsPerRound = 256;
 
     Owned create(Side side, const Address& local);
     std::span<const LinkEvent> keep_house_and_collect() noexcept;
     std::span<const LinkEvent> collect() noexcept;
-    void include(ShmConnection& connection) noexcept;
     void include_if_working(ShmConnection* connection) noexcept;
     void include_rung(uint32_t groups) noexcept;
     void end_round() noexcept;
@@ -74,43 +45,15 @@ private:
     void look_after_all() noexcept;
     void free_retired() noexcept;
 
-    PolledList polled_;
-    unsigned polls_left_in_round_ = kPollsPerRound;
-    UniqueFd doorbell_memory_;
-    Doorbell doorbell_;
-    Batch batch_;
-    CanaryPage canary_page_;
-
-    std::vector<ShmConnection*> table_; // by number, with gaps; this and retired_ own the connections
-    std::vector<size_t> free_numbers_;
-    ConnectionQueue retired_;
-    ParkedList newly_parked_; // since the last arm()
-    ParkedList to_sweep_;
-    unsigned rounds_ = 0;
-
-    Invitations invitations_{table_};
-    ConnectionQueue refused_; // the kernel would not pass their descriptors
-    ConnectionQueue offered_;
-    ConnectionQueue open_; // the one whose peer was looked for longest ago comes first
-    std::list<Socket> unread_offers_;
-    Complaints complaints_;
-    TimePoint next_retry_{};
-    Duration connect_timeout_;
-
-    FdSet wake_set_;
-    FdSet service_set_;
-    EventFd own_event_;
+    Resources shared_;
+    List<ShmConnection, Parked> newly_parked_; // since the last arm()
+    List<ShmConnection, Parked> to_sweep_;     // when sweep_timer_ fires
     UniqueFd sweep_timer_;
+    unsigned rounds_ = 0;
     uint32_t sleeps_ = 0;
-    bool armed_ = false;
     bool armed_this_round_ = false;
+    TimePoint next_retry_{};
     TimePoint next_look_{};
-
-    size_t bulk_budget_ = 8 * kBulkBytes;
-    uint16_t window_;
-    LinkKind kind_;
-    // Of the thread that opens the domain, since the service thread, which accepts, may run elsewhere.
-    Placement placement_ = Placement::on_callers_node();
 };
 
 } // namespace ibx::shm

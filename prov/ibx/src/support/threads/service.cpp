@@ -23,7 +23,7 @@ Service::Service() { watched_.add(newcomer_.fd()); }
 
 void Service::add(Membership& member) {
     const std::lock_guard lock(mutex_);
-    if (!running_) run_in_background(*this);
+    if (!running_) run_in_background(watched_.fd(), [this] { return step(); });
     running_ = true;
     member.timer_.emplace(timers_, member).set(TimePoint());
     try {

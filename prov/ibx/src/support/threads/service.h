@@ -49,11 +49,9 @@ public:
 
     Service();
 
-    // Serves each task that is signalled or due, and says when to call again if fd() stays silent.
-    TimePoint step() noexcept;
-    int fd() const { return watched_.fd(); }
-
 private:
+    // Serves each task that is signalled or due, and says when to run again if no descriptor is ready.
+    TimePoint step() noexcept;
     void add(Membership& member);
     void remove(Membership& member) noexcept;
     void serve(Membership& member, TimePoint now) noexcept;
