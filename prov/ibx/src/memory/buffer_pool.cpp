@@ -7,6 +7,7 @@
 #include "memory/memlock.h"
 #include "support/failure.h"
 #include "support/log.h"
+#include "support/threads/cancellation.h"
 
 namespace ibx {
 namespace {
@@ -15,7 +16,7 @@ constexpr size_t kCacheLine = 64;
 constexpr size_t kHugePage = 2 << 20;
 
 // After a step has failed, this many takes fail at once before the next attempt.
-constexpr unsigned kRefusalsBetweenAttempts = 1024;
+constexpr unsigned kFailedTakesBetweenAttempts = 1024;
 
 } // namespace
 
@@ -34,10 +35,11 @@ size_t BufferPool::next_step() const {
 }
 
 bool BufferPool::grow() noexcept {
-    if (refusals_due_ > 0) {
-        --refusals_due_;
+    if (takes_to_fail_ > 0) {
+        --takes_to_fail_;
         return false;
     }
+    const Uncancellable uncancellable;
     for (size_t count = next_step(); count > 0; count /= 2) {
         try {
             add_step(count);
@@ -45,7 +47,7 @@ bool BufferPool::grow() noexcept {
         } catch (const std::exception& caught) {
             if (count > 1) continue;
             if (!std::exchange(warned_, true)) log::error("making do with ", capacity(), " ", caught.what());
-            refusals_due_ = kRefusalsBetweenAttempts;
+            takes_to_fail_ = kFailedTakesBetweenAttempts;
         }
     }
     return false;

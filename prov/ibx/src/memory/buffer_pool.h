@@ -1,11 +1,14 @@
 #pragma once
 
+#include <cassert>
 #include <deque>
 #include <vector>
 
 #include "memory/registration_cache.h"
 #include "support/handles.h"
 
+// Owns registered buffers of one size, for frames and bounce buffers, on the device's NUMA node. A pool has
+// no lock, and belongs to one link.
 namespace ibx {
 
 struct PoolBuffer {
@@ -14,7 +17,7 @@ struct PoolBuffer {
     PoolBuffer* next; // the holder's own while the buffer is taken
 };
 
-// Registered buffers of one size, on the domain's node. It grows in steps and never shrinks.
+// It grows in steps, each with one registration, and never shrinks.
 class BufferPool {
 public:
     struct Shape {
@@ -35,7 +38,10 @@ public:
         return std::exchange(free_, free_->next);
     }
 
-    void give(PoolBuffer* buffer) noexcept { buffer->next = std::exchange(free_, buffer); }
+    void give(PoolBuffer* buffer) noexcept {
+        assert(buffer != free_ && "given back twice");
+        buffer->next = std::exchange(free_, buffer);
+    }
 
     size_t capacity() const { return buffers_.size(); }
     void report(Statistics& statistics) const;
@@ -55,7 +61,7 @@ private:
     Shape shape_;
     size_t stride_;
     size_t registered_bytes_ = 0;
-    unsigned refusals_due_ = 0;
+    unsigned takes_to_fail_ = 0;
     bool warned_ = false;
     std::deque<PoolBuffer> buffers_;
     std::vector<Step> steps_;

@@ -6,6 +6,8 @@
 #include "memory/pages.h"
 #include "support/handles.h"
 
+// Looks up this process's mappings in /proc/self/maps, so that the cache keeps only memory whose loss the
+// kernel reports.
 namespace ibx {
 
 // One entry in the kernel's list of a process's mappings.

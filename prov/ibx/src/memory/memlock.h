@@ -3,6 +3,7 @@
 #include <optional>
 #include <string>
 
+// The limit on pinned memory (RLIMIT_MEMLOCK), and the messages that explain a failed registration.
 namespace ibx {
 
 constexpr char kMemlockRemedy[] =

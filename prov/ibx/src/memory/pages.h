@@ -5,6 +5,7 @@
 #include <cstddef>
 #include <cstdint>
 
+// Page sizes, alignment and ranges of whole pages.
 namespace ibx {
 
 inline size_t page_size() {

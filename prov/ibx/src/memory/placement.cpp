@@ -67,10 +67,9 @@ void Placement::move(const void* start, size_t size) const noexcept {
     for (PageRange rest = PageRange::around(start, size); rest.size() > 0;) {
         size_t count = 0;
         for (; count < kBatch && rest.size() > 0; rest.start += page_size()) pages[count++] = rest.start;
-        if (syscall(SYS_move_pages, 0, count, pages.data(), targets.data(), results.data(), MPOL_MF_MOVE) <
-            0) {
-            return;
-        }
+        const long result =
+            syscall(SYS_move_pages, 0, count, pages.data(), targets.data(), results.data(), MPOL_MF_MOVE);
+        if (result < 0) return;
     }
 }
 

@@ -11,7 +11,7 @@ namespace ibx {
 
 struct Locality;
 
-// Where one domain wants its registered memory.
+// Where one device or link wants its buffers.
 class Placement {
 public:
     Placement() = default; // no preference

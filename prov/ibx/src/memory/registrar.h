@@ -4,6 +4,7 @@
 #include <cstdint>
 #include <utility>
 
+// Memory registration (ibv_reg_mr) as the layers that include no verbs header see it.
 namespace ibx {
 
 // What a registration allows beyond local reads.
@@ -26,6 +27,7 @@ public:
         int error = 0; // errno
     };
 
+    // pin() makes a system call, so its caller holds off pthread_cancel. unpin() does that itself.
     virtual Pin pin(void* start, size_t size, Access access) noexcept = 0;
     virtual void unpin(void* handle) noexcept = 0;
 

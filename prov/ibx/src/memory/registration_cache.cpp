@@ -1,5 +1,6 @@
 #include "memory/registration_cache.h"
 
+#include <cassert>
 #include <cstdlib>
 
 #include "memory/memlock.h"
@@ -43,7 +44,10 @@ RegistrationCache::RegistrationCache(Registrar& registrar, const Placement& plac
                                      const Settings& settings, CacheLimits limits)
     : registrar_(registrar), placement_(placement), move_pages_(settings.move_pages), limits_(limits) {}
 
-RegistrationCache::~RegistrationCache() { evict(); }
+RegistrationCache::~RegistrationCache() {
+    evict();
+    assert(index_.empty() && cached_bytes_ == 0 && "a lease outlives its cache");
+}
 
 RegistrationCache::Lease RegistrationCache::acquire(const void* start, size_t size, Access access) noexcept
     try {
@@ -53,8 +57,9 @@ RegistrationCache::Lease RegistrationCache::acquire(const void* start, size_t si
     const bool trusted = index_.empty() || monitor_->settled();
     service();
     Entry* entry = find(pages, access);
-    if (!entry || !trusted) return register_anew(pages, access, !entry);
+    if (!entry || !trusted) return register_on_miss(pages, access, !entry);
     ++counts_.hits;
+    assert(entry->cached && entry->linked() == (entry->users == 0));
     entry->unlink();
     return Lease(*entry);
 } catch (const std::bad_alloc&) {
@@ -115,9 +120,10 @@ RegistrationCache::Entry* RegistrationCache::find(PageRange pages, Access access
     return entry->access == access && entry->pages.contains(pages) ? entry : nullptr;
 }
 
-// Only the pages asked for are pinned, never a merger with their neighbours: a discard is reported
-// before it happens, so pages that the caller does not vouch for could be lost unnoticed.
-RegistrationCache::Lease RegistrationCache::register_anew(PageRange pages, Access access, bool may_cache) {
+// Only the pages asked for are pinned, and never merged with a neighbouring entry. The kernel reports a
+// discard before it happens, so pages that the caller is not using could be pinned after the report and then
+// lost unnoticed.
+RegistrationCache::Lease RegistrationCache::register_on_miss(PageRange pages, Access access, bool may_cache) {
     const Uncancellable uncancellable;
     // Watching comes first, or an unmap just after the pin would go unreported.
     const bool watched = may_cache && watch(pages);
@@ -153,6 +159,7 @@ void RegistrationCache::insert(Entry& entry) {
         forget(other);
     }
     if (!make_room(entry.pages.size())) return;
+    assert(!index_.contains(key));
     index_.emplace(key, &entry);
     entry.cached = true;
     cached_bytes_ += entry.pages.size();
@@ -168,6 +175,7 @@ void RegistrationCache::invalidate(PageRange lost, Access access) noexcept {
 }
 
 void RegistrationCache::forget(Entry& entry) noexcept {
+    assert(entry.cached && cached_bytes_ >= entry.pages.size());
     index_.erase({entry.access, entry.pages.start});
     entry.cached = false;
     cached_bytes_ -= entry.pages.size();
@@ -176,6 +184,7 @@ void RegistrationCache::forget(Entry& entry) noexcept {
 
 void RegistrationCache::release(Entry& entry) noexcept {
     const std::lock_guard lock(mutex_);
+    assert(entry.users > 0 && !entry.linked());
     if (--entry.users > 0) return;
     if (entry.cached) {
         idle_.push_back(entry);

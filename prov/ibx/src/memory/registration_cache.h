@@ -10,6 +10,8 @@
 #include "support/list.h"
 #include "support/statistics.h"
 
+// A device's memory registration (MR) cache. It never gives out a registration whose pages the application
+// has unmapped.
 namespace ibx {
 
 class UnmapMonitor;
@@ -88,7 +90,7 @@ private:
     using Index = std::map<std::pair<Access, uintptr_t>, Entry*>;
 
     Entry* find(PageRange pages, Access access) const noexcept;
-    Lease register_anew(PageRange pages, Access access, bool may_cache);
+    Lease register_on_miss(PageRange pages, Access access, bool may_cache);
     bool watch(PageRange pages);
     bool make_room(size_t bytes) noexcept;
     void insert(Entry& entry);

@@ -82,9 +82,10 @@ bool UnmapMonitor::watch(PageRange pages) const {
     return ioctl(events_.get(), UFFDIO_REGISTER, &request) == 0;
 }
 
-// The kernel frees an address before it queues the event, so one thread can map and fill new memory
-// there while another's munmap is still on its way. Only the kernel knows of such an unmap: it refuses
-// any request with EAGAIN meanwhile, before it finds this one empty. A lone thread need not ask.
+// The kernel frees an address before it queues the event, so one thread can map and fill new memory there
+// while another's munmap is still unreported. During that time the kernel fails every userfaultfd request
+// with EAGAIN. Otherwise this empty request fails with EINVAL. An application with one thread cannot have the
+// race, and skips the call.
 bool UnmapMonitor::settled() const noexcept {
     if (thread_count_ && __atomic_load_n(thread_count_, __ATOMIC_ACQUIRE) == own_threads() + 1) return true;
     uffdio_writeprotect nothing{};

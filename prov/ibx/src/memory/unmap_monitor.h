@@ -6,6 +6,7 @@
 
 #include "memory/mappings.h"
 
+// The process's one userfaultfd and its thread, which tell the registration caches what has been unmapped.
 namespace ibx {
 
 // A userfaultfd that reports unmapped, moved and discarded pages, and no faults. Throws a Failure with
@@ -27,7 +28,8 @@ public:
     // False if the pages are not private anonymous memory, or another userfaultfd has them.
     bool watch(PageRange pages) const;
 
-    // Whether every address that the caller may have been given anew is in the journal by now.
+    // True if no unmap is under way, so that the journal has every range that the caller may have been given
+    // anew.
     bool settled() const noexcept;
 
     Position position() const noexcept { return written_; }

@@ -9,6 +9,7 @@
 #include "support/handles.h"
 #include "support/list.h"
 
+// A hash table whose links lie in its items, for matching on paths that must not fail.
 namespace ibx {
 
 // An intrusive hash table. Items with one key keep the order of insertion. It never fails: without memory

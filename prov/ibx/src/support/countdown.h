@@ -5,6 +5,7 @@
 
 #include "support/runtime.h"
 
+// Timeouts that do not count the time for which this process was stopped.
 namespace ibx {
 
 // A time limit that stands still while the process is stopped, as under a debugger or a scheduler's

@@ -7,6 +7,7 @@
 
 #include "support/text.h"
 
+// The one exception type of ibx, and the helpers that throw it.
 namespace ibx {
 
 // What set-up code throws: a positive FI_E… code, and a message with the cause and the remedy.

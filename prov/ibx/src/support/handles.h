@@ -6,6 +6,7 @@
 #include <span>
 #include <utility>
 
+// Owners of descriptors, mappings and C library objects, and thin wrappers of eventfd and epoll.
 namespace ibx {
 
 template <auto release>
@@ -72,6 +73,22 @@ public:
 
 private:
     UniqueFd fd_;
+};
+
+// An eventfd that costs a system call only while a thread may be asleep on it.
+class WakeEvent {
+public:
+    void arm() noexcept {
+        if (!std::exchange(armed_, true)) event_.clear();
+    }
+    void signal() noexcept {
+        if (std::exchange(armed_, false)) event_.signal();
+    }
+    int fd() const { return event_.fd(); }
+
+private:
+    EventFd event_;
+    bool armed_ = false;
 };
 
 // An epoll set: readable while any descriptor in it is.

@@ -1,7 +1,9 @@
 #pragma once
 
+#include <cassert>
 #include <cstddef>
 
+// An intrusive doubly linked list. An object leaves its lists when it is destroyed.
 namespace ibx {
 
 // A base class that lets an object stand in one List at a time. Tags tell several hooks apart.
@@ -26,6 +28,7 @@ private:
     friend class List;
 
     void link_before(Hook& other) {
+        assert(!linked() && "an object stands in one list of each tag at a time");
         next_ = &other;
         previous_ = other.previous_;
         previous_->next_ = other.previous_ = this;
@@ -81,6 +84,7 @@ public:
     }
 
     T& pop_front() {
+        assert(!empty());
         T& item = front();
         remove(item);
         return item;
@@ -95,5 +99,11 @@ private:
 
     Hook<Tag> head_;
 };
+
+// For a list of objects that were made with new. Each unlinks itself as it goes.
+template <typename T, typename Tag>
+void delete_all(const List<T, Tag>& list) {
+    for (const T& item : list) delete &item;
+}
 
 } // namespace ibx

@@ -6,6 +6,7 @@
 
 struct fi_provider;
 
+// Log lines, through libfabric's log in the provider and on stderr in the tools. Logging never throws.
 namespace ibx::log {
 
 // An error is printed whatever FI_LOG_LEVEL says, since a job that fails must say why.

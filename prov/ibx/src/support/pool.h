@@ -1,11 +1,13 @@
 #pragma once
 
 #include <algorithm>
+#include <cassert>
 #include <cstdint>
 #include <memory>
 #include <utility>
 #include <vector>
 
+// A free list of objects, which an index and a generation can name safely after reuse.
 namespace ibx {
 
 // The part of an object that its Pool uses.
@@ -30,11 +32,13 @@ public:
     T& take() {
         reserve();
         Pooled* item = free_;
+        assert(find(item->index, item->generation) == item);
         free_ = item->next_free;
         return static_cast<T&>(*item);
     }
 
     void give_back(T& item) {
+        assert(free_ != &item && "given back twice");
         ++item.generation;
         item.next_free = free_;
         free_ = &item;

@@ -3,6 +3,7 @@
 #include "support/log.h"
 #include "support/runtime.h"
 
+// A rate limit on error lines.
 namespace ibx {
 
 // For errors that a caller can provoke at will, and so could fill the disk with.

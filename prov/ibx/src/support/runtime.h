@@ -4,7 +4,8 @@
 #include <cstdint>
 #include <functional>
 
-// All that makes one run differ from the next. The simulation links its own definitions.
+// The clock, randomness, sleeping and the background thread: all that makes one run differ from the next. The
+// simulation links its own definitions, so that its runs repeat exactly.
 namespace ibx {
 
 using Duration = std::chrono::nanoseconds;

@@ -47,10 +47,8 @@ constexpr SettingSpec kSpecs[] = {
      }},
     {"DEVICES", "all",
      "The adapter ports that may be used, as a list of devices, ports, interfaces, subnets or addresses, "
-     "such "
-     "as mlx5_0:1,ib1. All that follows a ^ is excluded, as in ^10.0.0.0/8. Of those that are left, a job "
-     "uses "
-     "the best network.",
+     "such as mlx5_0:1,ib1. All that follows a ^ is excluded, as in ^10.0.0.0/8. Of those that are left, a "
+     "job uses the best network.",
      [](Text text, Settings& to) { to.devices = parse_device_list(text); }},
     {"STATS", "0", "Print a line of counts on stderr when an endpoint closes.",
      [](Text text, Settings& to) { to.stats = parse_switch(text); }},

@@ -8,6 +8,7 @@
 #include "support/device_list.h"
 #include "support/runtime.h"
 
+// The settings of the provider, read from the environment.
 namespace ibx {
 
 enum class LinkChoice { automatic, verbs, shm, proxy };

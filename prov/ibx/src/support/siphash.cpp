@@ -1,6 +1,5 @@
 #include "support/siphash.h"
 
-#include <algorithm>
 #include <bit>
 
 namespace ibx {

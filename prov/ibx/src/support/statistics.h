@@ -6,6 +6,7 @@
 #include <string_view>
 #include <vector>
 
+// The counts that FI_IBX_STATS prints.
 namespace ibx {
 
 // Named counts, gathered on request. Each part keeps plain integers and adds them here.

@@ -4,6 +4,7 @@
 #include <string>
 #include <string_view>
 
+// Building the text of messages, with no format strings.
 namespace ibx {
 
 inline void append(std::string& text, std::string_view part) { text += part; }

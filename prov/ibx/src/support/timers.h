@@ -4,6 +4,7 @@
 
 #include "support/runtime.h"
 
+// A queue of deadlines. It has no thread: its owner asks what is due.
 namespace ibx {
 
 // Timers in the order in which they fall due. Only making one allocates.

@@ -2,6 +2,7 @@
 
 #include <unistd.h>
 
+#include "../shm/hung_up.h"
 #include "../shm/lingering.h"
 #include "daemon_process.h"
 #include "harness/harness.h"
@@ -35,7 +36,7 @@ TEST_F(Stall, LingeringSocketsFromAnyUserHoldUpNoClient) {
             check_system(seteuid(own));
             daemon.resume();
             for (const shm::Socket& caller : callers)
-                wait_until("it hangs up", [&] { return caller.hung_up(); });
+                wait_until("it hangs up", [&] { return hung_up(caller); });
             bystanders.warm_up();
         }
     }
@@ -52,7 +53,7 @@ TEST_F(Stall, LingeringSocketsAfterAGrantedOrderHoldUpNoClient) {
         daemon.stop();
         lingering.pass(grant.socket.fd(), proxy::bytes_of(kPortsOrder));
         daemon.resume();
-        wait_until("it hangs up", [&] { return grant.socket.hung_up(); });
+        wait_until("it hangs up", [&] { return hung_up(grant.socket); });
         Pair().warm_up();
     }
 }

@@ -3,6 +3,7 @@
 #include <unistd.h>
 
 #include "harness/environment.h"
+#include "hung_up.h"
 #include "puppet.h"
 
 namespace ibx::test {
@@ -26,7 +27,7 @@ void expect_turned_away(const char* reason, const std::function<void(Puppet&)>& 
         misbehave(puppet);
         EXPECT_EQ(server.listener->next(), nullptr);
         server.step();
-        EXPECT_TRUE(puppet.socket.hung_up());
+        EXPECT_TRUE(hung_up(puppet.socket));
     }
     wait_until("its descriptors are closed", [&] { return footprint().fds == fds; });
     EXPECT_EQ(log.lines_with(reason).size(), 1U);
@@ -121,7 +122,7 @@ TEST(BadPeer, AMalformedSlotEndsThatConnectionAlone) {
         server.run_until("down", [&] { return end.down; });
         EXPECT_EQ(end.frames.size(), 1U);
         EXPECT_EQ(end.connection->fault.code, EPROTO);
-        EXPECT_TRUE(puppet.socket.hung_up());
+        EXPECT_TRUE(hung_up(puppet.socket));
     }
     bystander.near.try_send(8, 0);
     server.run_until("a frame", [&] { return !bystander.far.frames.empty(); });

@@ -4,6 +4,7 @@
 
 #include "harness/child.h"
 #include "harness/environment.h"
+#include "hung_up.h"
 #include "link/shm/names.h"
 #include "link/shm/socket.h"
 #include "rig.h"
@@ -206,7 +207,7 @@ TEST(Users, AnotherUserGetsNothingAtEitherEnd) {
         parent.await();
 
         std::byte buffer[256];
-        EXPECT_TRUE(caller.hung_up());
+        EXPECT_TRUE(hung_up(caller));
         EXPECT_EQ(squatter.accept().receive(buffer).value().size, 0U);
     });
     stranger.await();

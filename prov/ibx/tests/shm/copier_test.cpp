@@ -12,8 +12,8 @@ void note(shm::Copier& copier, std::initializer_list<int> nanoseconds, int round
 }
 
 TEST(Copier, FollowsTheReaderAndIgnoresStrayTimings) {
-    const std::atomic<uint32_t> beacon = 0;
-    shm::Copier copier(beacon);
+    const std::atomic<uint32_t> latency_probe = 0;
+    shm::Copier copier(latency_probe);
     EXPECT_FALSE(copier.reader_is_far());
     note(copier, {130, 0, 0, 0});
     EXPECT_TRUE(copier.reader_is_far());
@@ -22,8 +22,8 @@ TEST(Copier, FollowsTheReaderAndIgnoresStrayTimings) {
 }
 
 TEST(Copier, CopiesExactlyForAFarReaderAtAnyAlignment) {
-    const std::atomic<uint32_t> beacon = 0;
-    shm::Copier copier(beacon);
+    const std::atomic<uint32_t> latency_probe = 0;
+    shm::Copier copier(latency_probe);
     note(copier, {130});
     const Bytes source = pattern(3 * kLongFill, 1);
     for (size_t offset = 0; offset < 130; ++offset) {

@@ -6,6 +6,7 @@
 
 #include "harness/environment.h"
 #include "harness/system_calls.h"
+#include "hung_up.h"
 #include "lingering.h"
 #include "link/shm/shm_link.h"
 #include "puppet.h"
@@ -102,7 +103,7 @@ protected:
 TEST_F(LingeringSockets, DoNotStallAListener) {
     const auto callers = lingering.pass_every_way(name, bytes_of("nonsense"));
     join(client, server);
-    for (const shm::Socket& caller : callers) EXPECT_TRUE(caller.hung_up());
+    for (const shm::Socket& caller : callers) EXPECT_TRUE(hung_up(caller));
 }
 
 TEST_F(LingeringSockets, FromAnotherUserDoNotStallAListener) {

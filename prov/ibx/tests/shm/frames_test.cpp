@@ -186,13 +186,13 @@ TEST(ManyPeers, IdleOnesAreNotPolledAndAllAreHeard) {
 TEST(ManyPeers, ARingCostsTheSameWithAnyNumberOfThem) {
     using shm::Doorbell;
     const Doorbell doorbell(Mapping(Doorbell::kBytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS));
-    for (size_t number = 0; number < 2 * Doorbell::kButtons; number += 37) {
-        doorbell.ring(Doorbell::Button::number(number));
+    for (size_t number = 0; number < 2 * Doorbell::kBits; number += 37) {
+        doorbell.ring(Doorbell::Bit::number(number));
         std::vector<size_t> looked_at;
-        doorbell.take_buttons(doorbell.take_groups(), number + 1,
-                              [&](size_t each) { looked_at.push_back(each); });
+        doorbell.take_bits(doorbell.take_groups(), number + 1,
+                           [&](size_t each) { looked_at.push_back(each); });
         ASSERT_LE(looked_at.size(), 2U);
-        ASSERT_EQ(looked_at.back(), number % Doorbell::kButtons);
+        ASSERT_EQ(looked_at.back(), number % Doorbell::kBits);
     }
 }
 

@@ -167,6 +167,13 @@ void fail_queue_pair(uint32_t number) {
     pair->break_down(IBV_EVENT_QP_FATAL);
 }
 
+void fail_completion_queue_of(uint32_t queue_pair) {
+    const Call call;
+    const QueuePair* pair = find_queue_pair(queue_pair);
+    if (!pair) misuse("fail_completion_queue_of() needs a live queue pair");
+    queue_of(pair->send_cq).fail();
+}
+
 void fail_completion_queues(int adapter) {
     const Call call;
     fail_completion_queues_of(adapter_at(adapter));

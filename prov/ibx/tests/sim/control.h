@@ -186,6 +186,7 @@ size_t held_teardowns();
 // As set_cable(), with the port's state and events.
 void set_port(int adapter, bool up);
 void fail_queue_pair(uint32_t number);
+void fail_completion_queue_of(uint32_t queue_pair); // its send CQ only
 void fail_completion_queues(int adapter);
 void remove_adapter(int adapter);
 

@@ -5,6 +5,7 @@
 
 #include "loop.h"
 
+// The verbs links that the daemon opens for one client.
 namespace ibx::proxyd {
 
 // One adapter port's verbs link. It must not be destroyed while a batch of events is in hand.

@@ -45,13 +45,14 @@ std::optional<Order> receive_order(const shm::Socket& socket) {
 void send_refusal(const shm::Socket& socket, int error, const char* reason) noexcept try {
     socket.send(bytes_of(proxy::Reply{.error = uint16_t(error), .reason = proxy::Reason(reason)}));
 } catch (const std::exception&) {
-    // The client is not reading, so the hang-up must do.
+    // The client is not reading, so it learns only of the hang-up.
 }
 
-// A process that leaves descriptors unread keeps its place, so that it cannot leave ever more.
+// A process that leaves descriptors unread still counts as a client. Otherwise it could start afresh and
+// leave ever more.
 bool Client::holds_nothing() const {
     return silent_.empty() && ordered_.empty() && listening_.empty() && relays_.empty() &&
-           !(rings_ && static_cast<shm::ShmLink&>(**rings_).has_unread_offers());
+           !(rings_ && static_cast<shm::ShmLink&>(**rings_).has_unread_segments());
 }
 
 void Client::check_room_for_one_more() const {

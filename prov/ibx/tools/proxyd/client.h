@@ -9,6 +9,7 @@
 #include "support/countdown.h"
 #include "support/rationed_log.h"
 
+// One client process: its sockets, orders, listeners and relays, and the limits on them.
 namespace ibx::proxyd {
 
 struct Surroundings {

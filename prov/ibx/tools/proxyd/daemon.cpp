@@ -26,7 +26,7 @@ Daemon::Daemon(const Options& options, const Settings& settings)
     : loop_(options.spin),
       signals_(catch_termination()),
       signal_watch_(loop_, signals_.get(), [this] { loop_.stop(); }),
-      door_(options),
+      server_socket_(options),
       surroundings_{options, settings, loop_, client_refusals_} {}
 
 Client& Daemon::client_for(const Process& process) {
@@ -54,12 +54,12 @@ Client& Daemon::client_for(const Process& process) {
 void Daemon::admit() noexcept {
     shm::Socket caller;
     try {
-        caller = door_.socket().accept();
+        caller = server_socket_.socket().accept();
         if (caller) client_for(Process::calling(caller)).add(caller);
     } catch (const std::exception& caught) {
-        door_refusals_.error("refused a caller: ", caught.what());
+        caller_refusals_.error("refused a caller: ", caught.what());
         if (caller) return send_refusal(caller, code_of(caught), caught.what());
-        door_watch_.reset(); // out of descriptors; the caller waits in the backlog
+        server_watch_.reset(); // out of descriptors; the caller waits in the backlog
         door_opens_ = now() + 1s;
     }
 }
@@ -79,12 +79,12 @@ TimePoint Daemon::tidy(TimePoint now) noexcept {
     clients_.remove_if([](const Client& client) { return client.holds_nothing(); });
 
     try {
-        if (!door_watch_ && now >= door_opens_)
-            door_watch_.emplace(loop_, door_.socket().fd(), [this] { admit(); });
+        if (!server_watch_ && now >= door_opens_)
+            server_watch_.emplace(loop_, server_socket_.socket().fd(), [this] { admit(); });
     } catch (const std::exception&) {
         door_opens_ = now + 1s;
     }
-    return std::min(next, !unsettled_.empty() ? now + 1ms : door_watch_ ? kNever : door_opens_);
+    return std::min(next, !unsettled_.empty() ? now + 1ms : server_watch_ ? kNever : door_opens_);
 }
 
 } // namespace ibx::proxyd

@@ -1,8 +1,9 @@
 #pragma once
 
 #include "client.h"
-#include "door.h"
+#include "server_socket.h"
 
+// The top of ibx_proxyd, which owns the socket, the loop and the clients.
 namespace ibx::proxyd {
 
 // Lets clients in, and keeps their relays moving.
@@ -22,10 +23,10 @@ private:
     Loop loop_;
     UniqueFd signals_;
     Loop::Watch signal_watch_;
-    Door door_;
-    std::optional<Loop::Watch> door_watch_;
+    ServerSocket server_socket_;
+    std::optional<Loop::Watch> server_watch_;
     TimePoint door_opens_{};
-    RationedLog door_refusals_; // apart, so that strangers cannot crowd out the lines about clients
+    RationedLog caller_refusals_; // apart, so that strangers cannot crowd out the lines about clients
     RationedLog client_refusals_;
     Surroundings surroundings_;
     List<Relay> unsettled_;

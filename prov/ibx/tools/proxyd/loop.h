@@ -5,6 +5,7 @@
 #include "link/device.h"
 #include "support/handles.h"
 
+// The daemon's event loop, over links and descriptors.
 namespace ibx::proxyd {
 
 // The daemon's one thread. It polls the links while frames flow, and otherwise sleeps.

@@ -2,6 +2,7 @@
 
 #include "link/shm/socket.h"
 
+// The identity of a client, which its limits are counted against.
 namespace ibx::proxyd {
 
 // Who is at the other end of a socket, as the kernel tells it.

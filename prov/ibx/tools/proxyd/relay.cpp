@@ -15,7 +15,8 @@ constexpr auto kLinger = std::chrono::seconds(2);
 
 constexpr unsigned kCompletionBatch = proxy::kWindow / 4;
 
-// A chain completes as one. If it filled the send queue, the wire would stand idle while the next is copied.
+// Only a chain's last WR is signalled. If one chain filled the send queue, the wire would stand idle while
+// the next is copied.
 constexpr size_t kBytesPerDoorbell = 60 << 10;
 
 // The largest frame spills a few bytes into one more packet, which a stream is faster without.

@@ -8,6 +8,7 @@
 #include "support/countdown.h"
 #include "support/rationed_log.h"
 
+// The data path of one proxied connection.
 namespace ibx::proxyd {
 
 // Joins a client's rings to a verbs connection. A frame is copied once, from the one to the other; only

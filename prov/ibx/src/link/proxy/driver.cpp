@@ -1,8 +1,10 @@
 #include "link/proxy/daemon_socket.h"
 #include "link/proxy/proxy_link.h"
-#include "link/shm/complaints.h"
+#include "link/shm/dropped_caller_log.h"
 #include "support/log.h"
 
+// The proxy's Driver and Listener. ibx_proxyd has the ports and does the listening, so each call here is an
+// order to it.
 namespace ibx::proxy {
 namespace {
 
@@ -41,7 +43,7 @@ private:
         return std::make_unique<ProxyRequest>(socket_, call);
     } catch (const std::bad_alloc& caught) {
         ProxyRequest(socket_, call).reject({});
-        complaints_.about(address_, caught);
+        dropped_callers_.note(address_, caught);
         return nullptr;
     }
 
@@ -59,7 +61,7 @@ private:
     const FdSet* watcher_ = nullptr;
     uint64_t last_call_ = 0;
     bool daemon_has_gone_ = false;
-    shm::Complaints complaints_;
+    shm::DroppedCallerLog dropped_callers_;
 };
 
 class ProxyDriver final : public Driver {

@@ -9,13 +9,14 @@ namespace {
 
 using Kind = LinkEvent::Kind;
 
-// An eager stream is as fast as a granted one, so this only bounds what an unexpected message costs.
+// Eager is as fast as rendezvous here, since both stream frames. So this only bounds what an unexpected
+// message costs.
 constexpr size_t kEagerLimit = 64 << 10;
 
 // So that the daemon's backlog of 4,096 holds the orders of all the 256 processes that it serves by default.
 constexpr size_t kMostOrdersOut = 16;
 
-// One of the rings' events makes at most two.
+// The batch of one poll. Each event of the shm link becomes at most two.
 class Events {
 public:
     void clear() { count_ = 0; }
@@ -34,8 +35,8 @@ class ProxyConnection;
 struct Owned;
 
 // What the connections of one link share.
-struct Commons {
-    explicit Commons(const Settings& link_settings)
+struct Resources {
+    explicit Resources(const Settings& link_settings)
         : settings(link_settings), rings(settings, LinkKind::proxy) {
         service_set.add(rings.service_fd());
     }
@@ -45,14 +46,14 @@ struct Commons {
     FdSet service_set; // with the sockets that await a reply
     List<ProxyConnection, Owned> open;
     List<ProxyConnection, Owned> closed; // the next poll frees them
-    List<ProxyConnection> unordered;     // they wait for a turn, or for room in the daemon's backlog
-    List<ProxyConnection> failed;        // before they had rings, so no event of those will say it
+    List<ProxyConnection> to_order;      // they wait for a turn, or for room in the daemon's backlog
+    List<ProxyConnection> failed;        // failed before they had rings, so poll() reports them
     size_t orders_out = 0;
 };
 
 class ProxyConnection final : public Connection, public Hook<>, public Hook<Owned> {
 public:
-    ProxyConnection(Commons& link, const Order& order, std::unique_ptr<Request> request)
+    ProxyConnection(Resources& link, const Order& order, std::unique_ptr<Request> request)
         : link_(link), order_(order), request_(std::move(request)), local_(decode(order.local)) {
         traits = {.kind = LinkKind::proxy, .confirmation = Confirmation::never, .eager_limit = kEagerLimit};
         link.open.push_back(*this);
@@ -60,7 +61,7 @@ public:
 
     std::byte* reserve(size_t size) noexcept override {
         std::byte* frame = reserve_request(Record::Type::frame, size);
-        refused_ |= !frame;
+        writable_owed_ |= !frame;
         return frame;
     }
 
@@ -69,7 +70,7 @@ public:
         unflushed_ = true;
     }
 
-    void start(Transfer&) noexcept override {} // its traits offer none
+    void start(Transfer&) noexcept override {} // never called: the traits declare no transfers
 
     bool drained() noexcept override {
         if (unflushed_ && reserve_request(Record::Type::flush, 0)) {
@@ -86,8 +87,7 @@ public:
         owner = nullptr;
         request_.reset();
         Hook<>::unlink();
-        link_.open.remove(*this);
-        link_.closed.push_back(*this);
+        link_.closed.move_to_back(*this);
     }
 
     Bytes greeting() const override { return greeting_.bytes(); }
@@ -100,7 +100,7 @@ public:
     bool order() noexcept try {
         awaiting_reply_ = place_order(order_, link_.settings);
         if (!awaiting_reply_) {
-            link_.unordered.push_front(*this);
+            link_.to_order.push_front(*this);
             return false;
         }
         ++link_.orders_out;
@@ -111,11 +111,11 @@ public:
         return true;
     }
 
-    void hear_reply() noexcept try {
+    void receive_reply() noexcept try {
         Reply reply;
         if (!take_packet(awaiting_reply_, writable_bytes_of(reply), link_.settings)) return;
         shm::Socket socket = stop_awaiting_reply();
-        if (!is_granted(reply, link_.settings)) return link_.unordered.push_back(*this);
+        if (!is_granted(reply, link_.settings)) return link_.to_order.push_back(*this);
         if (request_) static_cast<ProxyRequest&>(*request_).listening.reset();
         rings_ = link_.rings.connect_over(std::move(socket), local_, decode(order_.remote), {});
         rings_->owner = this;
@@ -131,8 +131,8 @@ public:
         if (down_) return;
         if (event.kind == Kind::frame) on_record({event.frame, event.size}, events);
         if (event.kind == Kind::down) on_rings_down();
-        if (refused_ && room_ > 0) {
-            refused_ = false;
+        if (writable_owed_ && room_ > 0) {
+            writable_owed_ = false;
             events.add(*this, Kind::writable);
         }
     } catch (const std::exception& caught) {
@@ -165,7 +165,7 @@ private:
     }
 
     void on_record(Bytes entry, Events& events) {
-        const auto record = read_exactly<Record>(entry.first(std::min(entry.size(), sizeof(Record))));
+        const auto record = read_prefix<Record>(entry);
         const Bytes body = entry.subspan(sizeof record);
         room_ += record.completed;
         switch (record.type) {
@@ -177,7 +177,7 @@ private:
             case Record::Type::completion:
                 return;
             case Record::Type::up:
-                return come_up(read_exactly<Up>(body), events);
+                return on_up(read_exactly<Up>(body), events);
             case Record::Type::down: {
                 const auto end = read_exactly<Down>(body);
                 greeting_ = end.greeting;
@@ -188,7 +188,7 @@ private:
         }
     }
 
-    void come_up(const Up& up, Events& events) {
+    void on_up(const Up& up, Events& events) {
         if (up.stream_frame < kMinFrame || up.stream_frame > up.max_frame ||
             up.max_frame > rings_->traits.max_frame - sizeof(Record)) {
             malformed("the largest frame is impossible");
@@ -201,8 +201,8 @@ private:
         events.add(*this, Kind::up);
     }
 
-    // The daemon says why a peer's connection ended before it closes the rings, so a hang-up is its own
-    // doing.
+    // When a peer's connection ends, the daemon sends a `down` record before it closes the rings. So rings
+    // that close without one mean that the daemon has gone or has dropped this client.
     [[noreturn]] void on_rings_down() const {
         const Fault& cause = rings_->fault;
         if (cause.code != FI_ECONNRESET && cause.code != FI_ECONNREFUSED) fail(cause.code, cause.reason);
@@ -215,14 +215,14 @@ private:
         fault.set(code, reason);
     }
 
-    Commons& link_;
+    Resources& link_;
     const Order order_;
     std::unique_ptr<Request> request_; // which the order accepts
     shm::Socket awaiting_reply_;
     ConnectionHandle rings_; // once the daemon has granted the order
-    unsigned room_ = 0;      // in the daemon, for requests
+    unsigned room_ = 0;      // how many more requests the daemon takes
     unsigned flushes_out_ = 0;
-    bool refused_ = false;
+    bool writable_owed_ = false;
     bool unflushed_ = false;
     bool down_ = false;
     Greeting greeting_;
@@ -232,11 +232,11 @@ private:
 class ProxyLink final : public Link {
 public:
     ProxyLink(const Port& port, const Settings& settings)
-        : device_(port.device), port_number_(port.number), commons_(settings) {}
+        : device_(port.device), port_number_(port.number), shared_(settings) {}
 
     ~ProxyLink() override {
-        for (ProxyConnection& connection : commons_.open) connection.close();
-        free_closed();
+        for (ProxyConnection& connection : shared_.open) connection.close();
+        delete_all(shared_.closed);
     }
 
     ConnectionHandle connect(const Address& local, const Address& remote, Bytes greeting) override {
@@ -252,11 +252,11 @@ public:
 
     std::span<const LinkEvent> poll() noexcept override {
         events_.clear();
-        if (!commons_.closed.empty() || !commons_.failed.empty()) [[unlikely]]
-            do_chores();
+        if (!shared_.closed.empty() || !shared_.failed.empty()) [[unlikely]]
+            run_deferred_work();
         // An empty batch must mean that nothing is waiting, also after one that held only completions.
         while (events_.all().empty()) {
-            const std::span<const LinkEvent> batch = commons_.rings.poll();
+            const std::span<const LinkEvent> batch = shared_.rings.poll();
             if (batch.empty()) break;
             for (const LinkEvent& event : batch)
                 static_cast<ProxyConnection*>(event.connection->owner)->translate(event, events_);
@@ -264,18 +264,18 @@ public:
         return events_.all();
     }
 
-    void arm() noexcept override { commons_.rings.arm(); }
-    int wake_fd() const override { return commons_.rings.wake_fd(); }
+    void arm() noexcept override { shared_.rings.arm(); }
+    int wake_fd() const override { return shared_.rings.wake_fd(); }
 
     TimePoint service(TimePoint now) noexcept override {
-        commons_.service_set.for_each_ready([](void* connection) {
-            if (connection) static_cast<ProxyConnection*>(connection)->hear_reply();
+        shared_.service_set.for_each_ready([](void* connection) {
+            if (connection) static_cast<ProxyConnection*>(connection)->receive_reply();
         });
         const TimePoint redial = place_orders() ? kNever : now + kRedialInterval;
-        return std::min(commons_.rings.service(now), redial);
+        return std::min(shared_.rings.service(now), redial);
     }
 
-    int service_fd() const override { return commons_.service_set.fd(); }
+    int service_fd() const override { return shared_.service_set.fd(); }
     void report(Statistics&) const override {}
 
 private:
@@ -289,11 +289,11 @@ private:
     }
 
     ConnectionHandle relay(const Order& order, std::unique_ptr<Request> request) {
-        auto* connection = new ProxyConnection(commons_, order, std::move(request));
+        auto* connection = new ProxyConnection(shared_, order, std::move(request));
         if (order.kind == Order::Kind::accept) {
-            commons_.unordered.push_front(*connection); // its peer is waiting already
+            shared_.to_order.push_front(*connection); // its peer is waiting already
         } else {
-            commons_.unordered.push_back(*connection);
+            shared_.to_order.push_back(*connection);
         }
         place_orders();
         return ConnectionHandle(connection);
@@ -301,25 +301,21 @@ private:
 
     // False if the daemon's backlog is full.
     bool place_orders() noexcept {
-        while (!commons_.unordered.empty() && commons_.orders_out < kMostOrdersOut) {
-            if (!commons_.unordered.pop_front().order()) return false;
+        while (!shared_.to_order.empty() && shared_.orders_out < kMostOrdersOut) {
+            if (!shared_.to_order.pop_front().order()) return false;
         }
         return true;
     }
 
-    [[gnu::noinline]] void do_chores() noexcept {
-        free_closed();
-        place_orders(); // one that closed may have had a turn
-        while (!commons_.failed.empty() && !events_.full()) commons_.failed.pop_front().report_fault(events_);
-    }
-
-    void free_closed() noexcept {
-        for (const ProxyConnection& connection : commons_.closed) delete &connection;
+    [[gnu::noinline]] void run_deferred_work() noexcept {
+        delete_all(shared_.closed);
+        place_orders(); // a closed connection may have freed a turn
+        while (!shared_.failed.empty() && !events_.full()) shared_.failed.pop_front().report_fault(events_);
     }
 
     const DeviceName device_;
     const uint8_t port_number_;
-    Commons commons_;
+    Resources shared_;
     Events events_;
 };
 

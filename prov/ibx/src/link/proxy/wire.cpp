@@ -11,7 +11,7 @@ Order Order::parse(Bytes packet) {
         std::array<char, 4> magic;
         uint16_t version;
     };
-    const auto opening = read_exactly<Opening>(packet.first(std::min(packet.size(), sizeof(Opening))));
+    const auto opening = read_prefix<Opening>(packet);
     if (opening.magic != kMagic) malformed("this is not an order for ibx_proxyd");
     if (opening.version != kVersion) {
         fail(EPROTO, "the client has version ", opening.version,
@@ -33,7 +33,7 @@ Order Order::parse(Bytes packet) {
 }
 
 Record Record::parse_request(Bytes entry, size_t max_frame) {
-    const auto record = read_exactly<Record>(entry.first(std::min(entry.size(), sizeof(Record))));
+    const auto record = read_prefix<Record>(entry);
     if (record.length != entry.size() - sizeof record)
         malformed("a request's length is not that of its entry");
     if (record.type != Type::frame && record.type != Type::flush) malformed("a request is unknown");

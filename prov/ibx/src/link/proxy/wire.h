@@ -145,4 +145,10 @@ Value read_exactly(Bytes bytes) {
     return value;
 }
 
+// The same from the start of `bytes`, which may be longer.
+template <typename Value>
+Value read_prefix(Bytes bytes) {
+    return read_exactly<Value>(bytes.first(std::min(bytes.size(), sizeof(Value))));
+}
+
 } // namespace ibx::proxy

@@ -3,7 +3,6 @@
 #include <array>
 #include <cstring>
 
-#include "support/failure.h"
 #include "support/handles.h"
 
 namespace ibx {
@@ -22,44 +21,29 @@ void copy_fragments(const Fragment* to, const Fragment* from, size_t from_count)
                          reinterpret_cast<void*>(source.address + taken), size);
             taken += size;
             filled += size;
-            if (filled == to->length) ++to, filled = 0;
+            if (filled < to->length) continue;
+            ++to;
+            filled = 0;
         }
     }
 }
 
-// An eventfd that costs a system call only while somebody sleeps on it.
-class Alarm {
-public:
-    void arm() {
-        if (!armed_) event_.clear();
-        armed_ = true;
-    }
-    void raise() {
-        if (std::exchange(armed_, false)) event_.signal();
-    }
-    int fd() const { return event_.fd(); }
-
-private:
-    EventFd event_;
-    bool armed_ = false;
-};
-
-class Loop;
+class SelfConnection;
 struct Owned;
 
-// What the loops of one link share. Only loops with news are polled, so idle ones cost nothing.
-struct Loops {
-    Alarm alarm;
-    List<Loop, Owned> open;
-    List<Loop, Owned> closed; // the next poll frees them
-    List<Loop> with_news;
+// What the connections of one link share. Only those in `ready` are polled, so idle ones cost nothing.
+struct SelfResources {
+    WakeEvent wake_event;
+    List<SelfConnection, Owned> open;
+    List<SelfConnection, Owned> closed; // the next poll frees them
+    List<SelfConnection> ready;
 };
 
-class Loop final : public Connection, public Hook<>, public Hook<Owned> {
+class SelfConnection final : public Connection, public Hook<>, public Hook<Owned> {
 public:
     static constexpr size_t kMostEvents = 2 * kBatchFrames + 2;
 
-    Loop(Loops& link, const Address& address, Bytes greeting)
+    SelfConnection(SelfResources& link, const Address& address, Bytes greeting)
         : link_(link), address_(address), greeting_(greeting.begin(), greeting.end()) {
         traits = {.kind = LinkKind::self,
                   .confirmation = Confirmation::at_commit,
@@ -71,12 +55,12 @@ public:
                   .eager_limit = 2 * kFrameSize};
         frames_.reserve(kBatchFrames);
         link_.open.push_back(*this);
-        note_news();
+        mark_ready();
     }
 
     std::byte* reserve(size_t size) noexcept override {
         if (frames_.size() == kBatchFrames || used_ + size > kBatchBytes) {
-            refused_ = true;
+            writable_owed_ = true;
             return nullptr;
         }
         reserved_ = {&arenas_[filling_][used_], size};
@@ -86,12 +70,12 @@ public:
     void commit(FrameFlags) noexcept override {
         frames_.push_back(reserved_);
         used_ += (reserved_.size() + 7) / 8 * 8;
-        note_news();
+        mark_ready();
     }
 
     void start(Transfer& transfer) noexcept override {
         transfers_.push_back(transfer);
-        note_news();
+        mark_ready();
     }
 
     bool drained() noexcept override { return frames_.empty(); }
@@ -99,8 +83,7 @@ public:
     void close() noexcept override {
         owner = nullptr;
         Hook<>::unlink();
-        link_.open.remove(*this);
-        link_.closed.push_back(*this);
+        link_.closed.move_to_back(*this);
         while (!transfers_.empty()) transfers_.pop_front();
     }
 
@@ -110,7 +93,7 @@ public:
 
     void collect(std::vector<LinkEvent>& events) {
         using enum LinkEvent::Kind;
-        if (!std::exchange(announced_, true)) events.push_back({this, {}, 0, up});
+        if (!std::exchange(up_reported_, true)) events.push_back({this, {}, 0, up});
         for (const Bytes bytes : frames_)
             events.push_back({this, {bytes.data()}, uint32_t(bytes.size()), frame});
         for (size_t i = 0; i < kBatchFrames && !transfers_.empty(); ++i) {
@@ -119,20 +102,20 @@ public:
             read.error = 0;
             events.push_back({this, {.transfer = &read}, 0, transferred});
         }
-        if (std::exchange(refused_, false)) events.push_back({this, {}, 0, writable});
+        if (std::exchange(writable_owed_, false)) events.push_back({this, {}, 0, writable});
         frames_.clear();
         filling_ ^= 1;
         used_ = 0;
-        if (!transfers_.empty()) note_news();
+        if (!transfers_.empty()) mark_ready();
     }
 
 private:
-    void note_news() {
-        if (!Hook<>::linked()) link_.with_news.push_back(*this);
-        link_.alarm.raise();
+    void mark_ready() {
+        if (!Hook<>::linked()) link_.ready.push_back(*this);
+        link_.wake_event.signal();
     }
 
-    Loops& link_;
+    SelfResources& link_;
     Address address_;
     std::vector<std::byte> greeting_;
     alignas(8) std::array<std::byte, kBatchBytes> arenas_[2]; // one fills while the other is being read
@@ -141,49 +124,47 @@ private:
     Bytes reserved_;
     std::vector<Bytes> frames_;
     List<Transfer, Transfer> transfers_;
-    bool announced_ = false;
-    bool refused_ = false;
+    bool up_reported_ = false;
+    bool writable_owed_ = false;
 };
 
 class SelfLink final : public Link {
 public:
     ~SelfLink() override {
-        for (Loop& loop : loops_.open) loop.close();
-        free_closed();
+        for (SelfConnection& connection : shared_.open) connection.close();
+        delete_all(shared_.closed);
     }
 
     ConnectionHandle connect(const Address& local, const Address&, Bytes greeting) override {
-        events_.reserve(2 * Loop::kMostEvents); // only the first call moves it, when no batch is in hand
-        return ConnectionHandle(new Loop(loops_, local, greeting));
+        events_.reserve(
+            2 * SelfConnection::kMostEvents); // only the first call moves it, when no batch is in hand
+        return ConnectionHandle(new SelfConnection(shared_, local, greeting));
     }
 
     ConnectionHandle accept(std::unique_ptr<Request>, Bytes) override { return nullptr; }
 
     std::span<const LinkEvent> poll() noexcept override {
-        free_closed();
+        delete_all(shared_.closed);
         events_.clear();
-        // A loop is collected once at most, since a second time would hand its first arena out again.
-        const Loop* const last = loops_.with_news.empty() ? nullptr : &loops_.with_news.back();
-        while (last && events_.size() <= Loop::kMostEvents) {
-            Loop& loop = loops_.with_news.pop_front();
-            loop.collect(events_);
-            if (&loop == last) break;
+        // A connection is collected at most once, since a second time would reuse the arena whose frames this
+        // batch holds.
+        const SelfConnection* const last = shared_.ready.last();
+        while (last && events_.size() <= SelfConnection::kMostEvents) {
+            SelfConnection& connection = shared_.ready.pop_front();
+            connection.collect(events_);
+            if (&connection == last) break;
         }
         return events_;
     }
 
-    void arm() noexcept override { loops_.alarm.arm(); }
-    int wake_fd() const override { return loops_.alarm.fd(); }
+    void arm() noexcept override { shared_.wake_event.arm(); }
+    int wake_fd() const override { return shared_.wake_event.fd(); }
     TimePoint service(TimePoint) noexcept override { return kNever; }
     int service_fd() const override { return -1; }
     void report(Statistics&) const override {}
 
 private:
-    void free_closed() noexcept {
-        for (const Loop& loop : loops_.closed) delete &loop;
-    }
-
-    Loops loops_;
+    SelfResources shared_;
     std::vector<LinkEvent> events_;
 };
 

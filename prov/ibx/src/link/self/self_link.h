@@ -2,9 +2,10 @@
 
 #include "link/device.h"
 
+// The link that carries an endpoint's traffic to itself, by memcpy. Each connection is its own far end: what
+// it commits comes back from the next poll.
 namespace ibx {
 
-// Carries an endpoint's traffic to itself. Each connection is its own far end.
 std::unique_ptr<Device> open_self_device();
 
 } // namespace ibx

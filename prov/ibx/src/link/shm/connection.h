@@ -4,24 +4,27 @@
 #include "link/shm/resources.h"
 #include "support/countdown.h"
 
+// One connection of the shm link: a shared segment with a lane each way, and the Unix socket that sets it up,
+// wakes the peer and shows its death. Nothing that the peer writes to the segment is trusted. connection.cpp
+// has its traffic and its end, and connection_setup.cpp its handshake.
 namespace ibx::shm {
 
-// One pair of lanes, with the socket that set it up, wakes it and shows the peer's end.
 class ShmConnection final : public Connection,
                             public Hook<Polled>,
                             public Hook<Parked>,
                             public ControlChannel {
 public:
-    // `number` is its place in the link's table, and so its button on the doorbell.
+    // `number` is its index in the link's table, which also picks its bit in the doorbell.
     ShmConnection(Resources& link, Side side, const Address& local, size_t number);
 
     // Sends the connect or the accept. Throws Failure.
     void begin(Socket socket, const Handshake& first);
-    void break_off(int code, std::string_view reason) noexcept;
+    void go_down(int code, std::string_view reason) noexcept;
 
     std::byte* reserve(size_t size) noexcept override;
     void fill(std::byte* to, const std::byte* from, size_t size) noexcept override {
-        // Where the long messages go directly, the rest are too short to gain by bypassing the cache.
+        // Where large messages are zero-copy, the remaining frames are too short to gain from non-temporal
+        // stores.
         if (traits.direct_limit == 0) return Connection::fill(to, from, size);
         copier_.copy(to, from, size);
     }
@@ -34,20 +37,20 @@ public:
     Address local_address() const override { return local_; }
     std::string describe() const override;
 
-    // Takes back the last frames and adds at most kEventsPerPoll events.
+    // Releases the frames of the last poll to the writer, and adds at most kEventsPerPoll events.
     [[gnu::always_inline]] LinkEvent* poll(LinkEvent* events) noexcept {
         const bool has_waited = !reader_.holds_frames();
         if (!has_waited) release_frames();
-        if (has_chores_) [[unlikely]]
-            return poll_with_chores(events);
+        if (needs_slow_poll_) [[unlikely]]
+            return poll_slow(events);
         return take_frames(events, has_waited);
     }
 
     // Whether poll() would do nothing. Cheaper and less exact than has_work().
-    bool quiet() const noexcept { return reader_.empty() && !reader_.holds_frames() && !has_chores_; }
+    bool quiet() const noexcept { return reader_.empty() && !reader_.holds_frames() && !needs_slow_poll_; }
     bool has_work() const noexcept;
     void on_socket_event() noexcept;
-    void discard_nudges() noexcept;
+    void discard_wakeups() noexcept;
     void check_peer_process() noexcept;
     void trim() noexcept;
 
@@ -55,7 +58,7 @@ public:
     bool parked() const { return parked_; }
     void set_parked(bool parked) noexcept;
 
-    // How many calls in a row have found that nothing happened since the one before.
+    // Called once a round. Gives the number of rounds in a row in which the connection has been idle.
     unsigned count_idle_round() noexcept;
     bool was_busy() const { return idle_rounds_ == 0; } // at the last call
 
@@ -68,7 +71,7 @@ private:
         mapped,    // the connector owes its doorbell, or the acceptor awaits it
         open,
         draining, // still delivers the frames that have arrived
-        failing,  // does not
+        failing,  // delivers no more frames
         down,
     };
 
@@ -77,14 +80,14 @@ private:
 
     [[gnu::always_inline]] LinkEvent* take_frames(LinkEvent* events, bool has_waited) noexcept {
         if (reader_.empty()) return events;
-        // After a wait in a dialogue, a look at the next slot only delays the answer.
+        // In ping-pong, take one frame only: checking the next slot would miss the cache and delay the reply.
         const size_t most = writer_.note_arrival() && has_waited ? 1 : kFramesPerPoll;
         constexpr size_t kBytesPerPoll = 64 << 10; // the writer refills these while the next are read
         const LinkEvent* const end = events + most;
         size_t bytes = 0;
         do {
             if (!reader_.take(events->frame, events->size, batch_.spare_for(events))) [[unlikely]]
-                return on_odd_slot(events);
+                return on_non_frame_slot(events);
             events->connection = this;
             events->kind = LinkEvent::Kind::frame;
             bytes += events++->size;
@@ -94,38 +97,38 @@ private:
 
     void release_frames() noexcept {
         reader_.release();
-        if (writer_.reader_attention() == Attention::parked && reader_.writer_wants_room()) ring_peer();
+        if (writer_.reader_state() == ReaderState::parked && reader_.writer_wants_room()) ring_peer();
     }
 
-    LinkEvent* poll_with_chores(LinkEvent* events) noexcept;
-    LinkEvent* on_odd_slot(LinkEvent* events) noexcept;
+    LinkEvent* poll_slow(LinkEvent* events) noexcept;
+    LinkEvent* on_non_frame_slot(LinkEvent* events) noexcept;
     LinkEvent* advance_transfers(LinkEvent* events) noexcept;
     LinkEvent* add(LinkEvent* events, LinkEvent::Kind kind) noexcept;
-    std::byte* reserve_slowly(size_t size) noexcept;
+    std::byte* reserve_slow(size_t size) noexcept;
     bool refresh_writer() noexcept;
     void ring_peer() noexcept;
     void peer_left() noexcept;
     void end(State state, int code, std::string_view reason) noexcept;
     void disconnect() noexcept;
-    void add_chore() noexcept;
+    void request_slow_poll() noexcept;
     void schedule() noexcept;
 
-    // Setting up. All but the last throw Failure.
-    bool hear_peer();
-    bool hear_acceptor(ReceivedHandshake& packet);
-    bool hear_connector(ReceivedHandshake& packet);
+    // The handshake. All but the last of these throw Failure.
+    bool receive_packets();
+    bool handle_packet(ReceivedHandshake& packet);
+    bool handle_connectors_packet(ReceivedHandshake& packet);
     void answer_peer();
     void send_memory();
     void send_doorbell();
     Handshake description(Handshake::Kind kind) const;
     void use_segment(Mapping segment, uint32_t bulk_bytes);
-    void meet(ReceivedHandshake& peer);
-    void come_up();
-    void give_up(const std::exception& cause) noexcept;
+    void adopt_peer(ReceivedHandshake& peer);
+    void enter_open();
+    void fail_handshake(const std::exception& cause) noexcept;
 
     Mapping segment_;
     RingReader reader_;
-    bool has_chores_ = true; // poll() has more to do than take frames
+    bool needs_slow_poll_ = true; // poll() has more to do than take frames
     bool parked_ = true;
     bool up_is_owed_ = false;
     State state_;
@@ -133,12 +136,12 @@ private:
 
     Resources& link_;
     Batch& batch_;
-    Copier copier_{empty_ring.beacon};
-    DirectCopier direct_;
+    Copier copier_{empty_ring.latency_probe};
+    CmaCopier cma_;
     pid_t peer_pid_ = 0; // stays 0 if the peer lies in another pid namespace
     Doorbell peer_doorbell_;
     uint32_t peer_last_sleep_ = 0;
-    Doorbell::Button peer_button_{};
+    Doorbell::Bit peer_bit_{};
     uint16_t peer_window_ = 0;
     Side side_;
     size_t number_;

@@ -1,4 +1,4 @@
-// A connection's side of the handshake.
+// A ShmConnection's part in the handshake, from its first packet until it is open.
 
 #include <sys/epoll.h>
 
@@ -13,8 +13,8 @@ constexpr size_t kStreamFrame = 16 << 10;
 constexpr size_t kEagerLimit = 256 << 10;
 constexpr size_t kEagerLimitBelowDirect = 12 << 10;
 
-constexpr size_t kMostUnreadOffers = 16; // an honest client has two for each link
-constexpr int kPacketsAtOnce = 8;        // an honest peer has sent at most four
+constexpr size_t kMostUnreadSegments = 16; // an honest client has two for each link
+constexpr int kPacketsAtOnce = 8;          // an honest peer has sent at most four
 
 } // namespace
 
@@ -36,7 +36,7 @@ ShmConnection::ShmConnection(Resources& link, Side side, const Address& local, s
               .direct_limit = SIZE_MAX};
 }
 
-// If the peer has gone, the socket says so next.
+// If the peer has already gone, the next service() finds the socket closed.
 void ShmConnection::begin(Socket socket, const Handshake& first) {
     socket_ = std::move(socket);
     peer_pid_ = socket_.peer().pid;
@@ -47,25 +47,27 @@ void ShmConnection::begin(Socket socket, const Handshake& first) {
 void ShmConnection::on_socket_event() noexcept {
     if (state_ >= State::open) return peer_left();
     try {
-        if (hear_peer()) answer_peer();
+        if (receive_packets()) answer_peer();
     } catch (const std::exception& caught) {
-        give_up(caught);
+        fail_handshake(caught);
     }
 }
 
-// Only the peer's last word counts, so this says whether it has heard all.
-bool ShmConnection::hear_peer() {
+// A later packet can withdraw an earlier one, so the peer is answered only once its queue is empty. True if
+// it is.
+bool ShmConnection::receive_packets() {
     for (int packets = 0; packets < kPacketsAtOnce && state_ < State::open; ++packets) {
         std::optional<ReceivedHandshake> packet = receive_handshake(socket_);
         if (!packet) return true;
-        const bool expected = side_ == Side::connector ? hear_acceptor(*packet) : hear_connector(*packet);
-        if (!expected) fail(EPROTO, "the peer's handshake is out of order");
+        if (!handle_packet(*packet)) fail(EPROTO, "the peer's handshake is out of order");
     }
     return false;
 }
 
-bool ShmConnection::hear_acceptor(ReceivedHandshake& packet) {
+// False if the packet is out of order.
+bool ShmConnection::handle_packet(ReceivedHandshake& packet) {
     using enum Handshake::Kind;
+    if (side_ == Side::acceptor) return handle_connectors_packet(packet);
     if (state_ == State::dialled && (packet.kind == accept || packet.kind == reject)) {
         greeting_ = std::move(packet.greeting);
         if (packet.kind == reject) fail(FI_ECONNREFUSED, "the peer rejected the connection");
@@ -76,7 +78,7 @@ bool ShmConnection::hear_acceptor(ReceivedHandshake& packet) {
     } else if (state_ == State::accepted && packet.kind == memory) {
         link_.invitations.finish(*this);
         use_segment(std::move(packet.segment), packet.bulk_bytes);
-        meet(packet);
+        adopt_peer(packet);
         state_ = State::mapped;
     } else {
         return false;
@@ -84,7 +86,7 @@ bool ShmConnection::hear_acceptor(ReceivedHandshake& packet) {
     return true;
 }
 
-bool ShmConnection::hear_connector(ReceivedHandshake& packet) {
+bool ShmConnection::handle_connectors_packet(ReceivedHandshake& packet) {
     using enum Handshake::Kind;
     if (packet.kind == invite || packet.kind == withdraw) {
         if (state_ != State::mapped) state_ = packet.kind == invite ? State::invited : State::withdrawn;
@@ -92,15 +94,15 @@ bool ShmConnection::hear_connector(ReceivedHandshake& packet) {
     }
     if (packet.kind != doorbell || state_ != State::mapped) return false;
     if (in_daemon() && socket_.has_unread_output()) return false;
-    meet(packet);
-    come_up();
+    adopt_peer(packet);
+    enter_open();
     return true;
 }
 
 void ShmConnection::answer_peer() {
     if (state_ == State::withdrawn) {
         state_ = State::accepted;
-        tell(Handshake::Kind::ready);
+        send_control(Handshake::Kind::ready);
     }
     try {
         if (state_ == State::invited) send_memory();
@@ -116,7 +118,7 @@ void ShmConnection::answer_peer() {
 
 void ShmConnection::send_memory() {
     // Descriptors that a client leaves unread count against the daemon's user, and so against every client.
-    if (in_daemon() && link_.segment_sent.size() + link_.unread_offers.size() >= kMostUnreadOffers)
+    if (in_daemon() && link_.segment_sent.size() + link_.unread_segments.size() >= kMostUnreadSegments)
         fail(ETOOMANYREFS, "the process does not take the memory that it asks for");
     Handshake packet = description(Handshake::Kind::memory);
     packet.bulk_bytes = largest_bulk_area();
@@ -132,14 +134,14 @@ void ShmConnection::send_doorbell() {
     if (!send_handshake(socket_, description(Handshake::Kind::doorbell),
                         std::array{link_.doorbell_memory.get()}))
         fail(FI_ECONNRESET, "the peer closed the connection during the handshake");
-    come_up();
+    enter_open();
 }
 
 Handshake ShmConnection::description(Handshake::Kind kind) const {
-    const auto button = Doorbell::Button::number(number_);
+    const auto bit = Doorbell::Bit::number(number_);
     return {.kind = kind,
-            .group = button.group,
-            .member = button.member,
+            .group = bit.group,
+            .member = bit.member,
             .window = link_.window,
             .canary = traits.has_descriptors ? link_.canary_page.canary() : Canary{}};
 }
@@ -151,39 +153,39 @@ void ShmConnection::use_segment(Mapping segment, uint32_t bulk_bytes) {
     link_.placement.bind(inbound.ring, lane_bytes(bulk_bytes));
     reader_.attach(inbound);
     writer_.attach(outbound);
-    copier_ = Copier(outbound.ring->beacon);
+    copier_ = Copier(outbound.ring->latency_probe);
 }
 
-void ShmConnection::meet(ReceivedHandshake& peer) {
+void ShmConnection::adopt_peer(ReceivedHandshake& peer) {
     peer_doorbell_ = std::move(peer.doorbell);
-    peer_button_ = {peer.group, peer.member};
+    peer_bit_ = {peer.group, peer.member};
     peer_window_ = peer.window;
-    if (traits.has_descriptors) direct_.set_peer(peer_pid_, peer.canary);
+    if (traits.has_descriptors) cma_.set_peer(peer_pid_, peer.canary);
 }
 
-void ShmConnection::come_up() {
-    // From here on a packet is a nudge, which is for the sleeper and not for service().
+void ShmConnection::enter_open() {
+    // From here on a packet is only a wake-up for a sleeping thread. service() needs to see just the hang-up.
     epoll_event hang_up{.events = EPOLLRDHUP, .data = {.ptr = this}};
     checked(epoll_ctl(link_.service_set.fd(), EPOLL_CTL_MOD, socket_.fd(), &hang_up), "watching a socket");
     link_.wake_set.add(socket_.fd(), this);
     link_.open.move_to_back(*this);
 
     writer_.set_window(std::min(peer_window_, link_.window));
-    if (direct_copies_pay() && direct_.try_permission()) {
+    if (cma_is_faster() && cma_.try_permission()) {
         traits.eager_limit = kEagerLimitBelowDirect;
         traits.direct_limit = 0;
     }
-    traits.can_read = direct_.permitted();
+    traits.can_read = cma_.permitted();
     state_ = State::open;
     up_is_owed_ = true;
-    add_chore();
+    request_slow_poll();
 }
 
-// Nobody waits on an acceptor's connection yet, so its fault would otherwise go unsaid.
-void ShmConnection::give_up(const std::exception& cause) noexcept {
-    if (side_ == Side::acceptor) link_.complaints.about(local_, cause);
+// No operation waits on an acceptor's connection yet, so nobody else would report its fault.
+void ShmConnection::fail_handshake(const std::exception& cause) noexcept {
+    if (side_ == Side::acceptor) link_.dropped_callers.note(local_, cause);
     const bool left_after_accept = code_of(cause) == FI_ECONNREFUSED && state_ != State::dialled;
-    break_off(left_after_accept ? FI_ECONNRESET : code_of(cause), cause.what());
+    go_down(left_after_accept ? FI_ECONNRESET : code_of(cause), cause.what());
 }
 
 } // namespace ibx::shm

@@ -49,14 +49,14 @@ void Copier::copy(std::byte* to, const std::byte* from, size_t size) noexcept {
 void Copier::probe() noexcept {
     const TimePoint start = now();
     const TimePoint before = now();
-    const uint32_t beacon = beacon_->load(std::memory_order_acquire);
+    const uint32_t latency_probe = latency_probe_->load(std::memory_order_acquire);
     const TimePoint after = now();
-    const bool came_from_reader = std::exchange(last_beacon_, beacon) != beacon;
+    const bool came_from_reader = std::exchange(last_probe_value_, latency_probe) != latency_probe;
     if (came_from_reader) note_line_latency((after - before) - (before - start));
 }
 
 void Copier::note_line_latency(Duration latency) noexcept {
-    // A line that was here at once says little, since a prefetcher may have brought it from afar.
+    // A cache hit counts for little, since a prefetcher may have fetched the line from a far core.
     const int vote = latency > kFarLatency ? kVote : latency > kHitLatency ? -kVote : -1;
     votes_for_far_ = std::clamp(votes_for_far_ + vote, -kMostVotes, kMostVotes);
 }

@@ -6,15 +6,16 @@
 
 #include "support/runtime.h"
 
+// Copies payload into long frames, with ordinary or non-temporal stores.
 namespace ibx::shm {
 
-// Fills long frames: through the cache for a reader that shares one with this core, and through memory
-// for one that does not. Threads move and a hypervisor hides where they run, so it keeps measuring how
-// long a line takes to come from the reader.
+// Ordinary stores are faster if the reader shares a cache with this core, and non-temporal ones if it does
+// not. Threads move and a hypervisor hides where they run, so this keeps timing a load of a cache line that
+// the reader has written.
 class Copier {
 public:
-    // The reader changes `beacon` as it goes, and nothing else on this side loads it.
-    explicit Copier(const std::atomic<uint32_t>& beacon) : beacon_(&beacon) {}
+    // The reader keeps writing `latency_probe`, and nothing else on this side loads it.
+    explicit Copier(const std::atomic<uint32_t>& latency_probe) : latency_probe_(&latency_probe) {}
 
     void copy(std::byte* to, const std::byte* from, size_t size) noexcept;
 
@@ -24,8 +25,8 @@ public:
 private:
     void probe() noexcept;
 
-    const std::atomic<uint32_t>* beacon_;
-    uint32_t last_beacon_ = 0;
+    const std::atomic<uint32_t>* latency_probe_;
+    uint32_t last_probe_value_ = 0;
     uint32_t copies_ = 0;
     int votes_for_far_ = 0;
 };

@@ -7,17 +7,19 @@
 
 #include "support/handles.h"
 
+// A link's doorbell: one page, shared with all its peers, in which they mark the parked connections that have
+// new frames or room. Any peer can write anything there, so it is only a hint.
 namespace ibx::shm {
 
-// A page that a link shares with all its peers. In the low half of its first word they mark the groups of
-// parked connections that have news. The high half numbers the link's sleep, and is 0 while it is awake.
-// Each group has a bitmap that says which of its members rang, so a ring costs the same with any number of
-// connections. Member 0 is always looked at and sets no bit, so a link with few peers touches only one line.
+// Connections are split into groups. The low half of the first word has a bit for each group. The high half
+// numbers the link's current sleep, and is 0 while it is awake. Each group has a bitmap of the members that
+// rang, so ringing costs the same with any number of connections. Member 0 sets no bit and is always checked,
+// so a link with few peers touches only one cache line.
 class Doorbell {
 public:
     static constexpr unsigned kGroups = 32;
     static constexpr unsigned kMembers = 15 * 64;
-    static constexpr unsigned kButtons = kGroups * kMembers;
+    static constexpr unsigned kBits = kGroups * kMembers;
 
 private:
     struct Shared {
@@ -28,9 +30,9 @@ private:
 public:
     static constexpr size_t kBytes = sizeof(Shared);
 
-    // What one connection's peer rings.
-    struct Button {
-        static Button number(size_t index) {
+    // The bit that one connection's peer sets.
+    struct Bit {
+        static Bit number(size_t index) {
             return {static_cast<uint8_t>(index % kGroups), static_cast<uint16_t>(index / kGroups % kMembers)};
         }
 
@@ -41,11 +43,11 @@ public:
     Doorbell() = default;
     explicit Doorbell(Mapping page) : page_(std::move(page)) {}
 
-    // For peers. Gives the number of the sleep that the owner must be woken from.
-    uint32_t ring(Button button) const {
-        if (button.member != 0)
-            shared().members[button.group][button.member / 64].fetch_or(uint64_t{1} << button.member % 64);
-        return word().fetch_or(uint64_t{1} << button.group) >> kGroups;
+    // Called by a peer. Gives the number of the owner's current sleep, or 0 if it is awake.
+    uint32_t ring(Bit bit) const {
+        if (bit.member != 0)
+            shared().members[bit.group][bit.member / 64].fetch_or(uint64_t{1} << bit.member % 64);
+        return word().fetch_or(uint64_t{1} << bit.group) >> kGroups;
     }
 
     bool rung() const { return (word().load(std::memory_order_relaxed) & kGroupBits) != 0; }
@@ -55,10 +57,10 @@ public:
     }
     void end_sleep() const { word().fetch_and(kGroupBits); }
 
-    // Calls `visit` with the number of each button of `groups` that may have rung, of the first `in_use`.
-    void take_buttons(uint32_t groups, size_t in_use, auto visit) const {
-        const size_t words =
-            in_use <= kGroups ? 0 : (std::min<size_t>(in_use, kButtons) - 1) / kGroups / 64 + 1;
+    // Clears the bitmaps of `groups`, and calls `visit` with the number of each connection there that may
+    // have rung. Only the first `in_use` numbers are looked for.
+    void take_bits(uint32_t groups, size_t in_use, auto visit) const {
+        const size_t words = in_use <= kGroups ? 0 : (std::min<size_t>(in_use, kBits) - 1) / kGroups / 64 + 1;
         for (; groups != 0; groups &= groups - 1) {
             const size_t group = std::countr_zero(groups);
             visit(group);

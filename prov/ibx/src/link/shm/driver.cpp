@@ -1,11 +1,10 @@
-#include <unistd.h>
-
 #include "link/device.h"
 #include "link/shm/listener.h"
 #include "link/shm/names.h"
 #include "link/shm/shm_link.h"
 #include "support/failure.h"
 
+// The shm Driver: its one port, and the choice of a free port number for a listener.
 namespace ibx::shm {
 namespace {
 

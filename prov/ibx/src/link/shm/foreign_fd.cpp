@@ -29,8 +29,8 @@ bool is_socket(const UniqueFd& fd) {
     return getsockopt(fd.get(), SOL_SOCKET, SO_TYPE, &type, &size) == 0;
 }
 
-// Starts a thread that takes a copy of a socket into a descriptor table of its own, and exits once `released`
-// is ready. Gives what is ready when it has the copy, or when one of the calls has been denied.
+// Starts a holder: a thread that copies a socket into a descriptor table of its own, and exits once
+// `released` is ready. The result is ready when the holder has its copy, or has been denied a system call.
 std::shared_future<void> start_holder(int fd, const std::shared_future<void>& released) {
     const auto copied = std::make_shared<std::promise<void>>();
     std::shared_future<void> result = copied->get_future();
@@ -78,7 +78,8 @@ private:
         }
     }
 
-    // The kernel lets no socket linger for a thread that is exiting, so a holder's copy is made the last.
+    // The kernel ignores SO_LINGER when an exiting thread closes a socket. So a holder gets a copy, and is
+    // made the last to close it.
     void close_without_lingering(UniqueFd& socket) noexcept try {
         std::promise<void> released;
         {
@@ -110,21 +111,19 @@ private:
     std::multiset<uid_t> senders_; // of each ForeignFd that is waiting or closing
 };
 
-void hand_to_closer(UniqueFd fd, std::optional<uid_t> sender) noexcept try {
+} // namespace
+
+void close_in_background(UniqueFd fd, std::optional<uid_t> sender) noexcept try {
     per_process<BackgroundCloser>().add(std::move(fd), sender);
 } catch (const std::exception&) {
     // Either it waits for a later thread, or there was no memory to note it and it is closed.
 }
 
-} // namespace
-
-void close_in_background(UniqueFd fd) noexcept { hand_to_closer(std::move(fd), std::nullopt); }
-
 ForeignFd::~ForeignFd() {
-    if (fd_ && !sealed_size(fd_)) hand_to_closer(std::move(fd_), sender_);
+    if (fd_ && !sealed_size(fd_)) close_in_background(std::move(fd_), sender_);
 }
 
-bool ForeignFd::welcome_from(uid_t sender) {
+bool ForeignFd::accepts_from(uid_t sender) {
     return per_process<BackgroundCloser>().unfinished_of(sender) < kMostStuckPerUser;
 }
 

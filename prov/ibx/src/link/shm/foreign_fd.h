@@ -2,6 +2,8 @@
 
 #include <sys/types.h>
 
+#include <optional>
+
 #include "support/handles.h"
 
 // Closing a descriptor that another process passed can block for as long as that process likes: a TCP
@@ -9,8 +11,8 @@
 // descriptor unread in its queue. Nothing here makes its caller wait for either.
 namespace ibx::shm {
 
-// Closes it on a thread of its own.
-void close_in_background(UniqueFd fd) noexcept;
+// Closes it on a thread of its own. Until then it counts against `sender`.
+void close_in_background(UniqueFd fd, std::optional<uid_t> sender = {}) noexcept;
 
 // Owns a descriptor that came over a socket.
 class ForeignFd {
@@ -28,7 +30,7 @@ public:
     const UniqueFd& get() const { return fd_; }
 
     // False while so many of this user's are stuck in close that taking more would pile threads up.
-    static bool welcome_from(uid_t sender);
+    static bool accepts_from(uid_t sender);
 
 private:
     UniqueFd fd_;

@@ -31,7 +31,7 @@ static_assert(sizeof(Packet) == 128 && sizeof Packet::greeting >= kMaxGreeting);
 
 bool has_doorbell(const Packet& packet) { return packet.kind >= Handshake::Kind::memory; }
 
-bool is_sound(const Packet& packet) {
+bool is_valid(const Packet& packet) {
     using enum Handshake::Kind;
     const uint32_t bulk = packet.bulk_bytes;
     return packet.kind >= connect && packet.kind <= doorbell && packet.greeting_size <= kMaxGreeting &&
@@ -47,7 +47,7 @@ void check(const Packet& packet, size_t size) {
         fail(EPROTO, "the peer has version ", packet.version, " of the shared-memory layout, not ", kVersion,
              "; run the same release of ibx on both sides");
     }
-    if (size != sizeof packet || !is_sound(packet)) fail(EPROTO, "the peer's handshake is malformed");
+    if (size != sizeof packet || !is_valid(packet)) fail(EPROTO, "the peer's handshake is malformed");
 }
 
 } // namespace

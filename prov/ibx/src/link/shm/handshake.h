@@ -3,7 +3,7 @@
 #include <vector>
 
 #include "link/link.h"
-#include "link/shm/direct_copier.h"
+#include "link/shm/cma_copier.h"
 #include "link/shm/doorbell.h"
 #include "link/shm/socket.h"
 

@@ -13,8 +13,8 @@ void Invitations::note_accept(ControlChannel& connection) noexcept {
 
 void Invitations::invite_in_turn(ControlChannel& connection) noexcept {
     if (Queue::holds(connection)) return;
-    if (now() > last_invitation_ + patience_ + kRest) {
-        patience_ = kFirstPatience;
+    if (now() > last_invitation_ + timeout_ + kBurstGap) {
+        timeout_ = kFirstTimeout;
         burst_ = 0;
     }
     waiting_.push_back(connection);
@@ -26,8 +26,9 @@ void Invitations::finish(ControlChannel& connection) noexcept {
     invite_waiting();
 }
 
-// When n processes all meet, n²/2 connections share the user's allowance, of which a turn takes up to two
-// descriptors. Each link takes its part of the turns, so that one that dials many does not finish last.
+// When n processes all connect to each other, n²/2 connections share the user's allowance of descriptors in
+// flight, and an invitation takes up to two. A link's share grows with the connects that it makes, so that
+// one with many does not finish last.
 size_t Invitations::most_at_once() const noexcept {
     constexpr size_t kTurnsOfAll = 384, kLeastTurns = 2;
     constexpr size_t kLeastProcesses = 128; // a smaller job may not be its user's only one
@@ -38,7 +39,7 @@ size_t Invitations::most_at_once() const noexcept {
 void Invitations::invite_waiting() noexcept {
     while (!waiting_.empty() && invited_.size() < most_at_once()) {
         invited_.push_back(waiting_.pop_front());
-        invited_.back().tell(Handshake::Kind::invite);
+        invited_.back().send_control(Handshake::Kind::invite);
         last_invitation_ = now();
     }
 }
@@ -47,11 +48,11 @@ void Invitations::invite_waiting() noexcept {
 // twice as long next time.
 TimePoint Invitations::expire(TimePoint now) noexcept {
     if (waiting_.empty()) return kNever;
-    if (now < last_invitation_ + patience_) return last_invitation_ + patience_;
+    if (now < last_invitation_ + timeout_) return last_invitation_ + timeout_;
     for (Queue* queue : {&invited_, &waiting_}) {
-        while (!queue->empty()) queue->pop_front().tell(Handshake::Kind::withdraw);
+        while (!queue->empty()) queue->pop_front().send_control(Handshake::Kind::withdraw);
     }
-    patience_ *= 2;
+    timeout_ *= 2;
     return kNever;
 }
 

@@ -2,6 +2,8 @@
 
 #include "link/shm/handshake.h"
 
+// Paces the passing of descriptors while a link connects to many peers. An invitation asks one acceptor to
+// send its segment and doorbell now.
 namespace ibx::shm {
 
 class ShmConnection;
@@ -11,7 +13,7 @@ struct Queued;
 class ControlChannel : public Hook<Queued> {
 public:
     // Sends a packet that has no fields. If that fails it hangs up, which the link's service() then finds.
-    void tell(Handshake::Kind kind) noexcept try {
+    void send_control(Handshake::Kind kind) noexcept try {
         send_handshake(socket_, {.kind = kind});
     } catch (const std::exception&) {
         socket_.hang_up();
@@ -21,8 +23,6 @@ protected:
     Socket socket_;
 };
 
-// Decides which of a link's dialled peers may send it their memory now.
-//
 // A descriptor that has been sent and not yet received counts against its sender's `ulimit -n`, summed over
 // all of that user's processes, and cannot be taken back. So descriptors go only to a process that has just
 // asked for them, and it asks few peers at a time, each of which has shown that it is running.
@@ -40,14 +40,16 @@ public:
     // Its memory has come, or it has ended.
     void finish(ControlChannel& connection) noexcept;
 
-    // Takes their turns from peers that hold others up. Says when it next must run.
+    // Withdraws all invitations if none has been answered in time while others wait. Says when it next must
+    // run.
     TimePoint expire(TimePoint now) noexcept;
 
 private:
     using Queue = List<ControlChannel, Queued>;
 
-    static constexpr Duration kFirstPatience = std::chrono::milliseconds(250);
-    static constexpr Duration kRest = std::chrono::seconds(10); // after which a burst is forgotten
+    static constexpr Duration kFirstTimeout = std::chrono::milliseconds(250);
+    static constexpr Duration kBurstGap =
+        std::chrono::seconds(10); // this long with no invitation ends a burst
 
     size_t most_at_once() const noexcept;
     void invite_waiting() noexcept;
@@ -55,9 +57,9 @@ private:
     const std::vector<ShmConnection*>& table_; // the link's
     Queue invited_;
     Queue waiting_;
-    size_t burst_ = 0; // how many it has dialled and seen accepted, since it was last at rest
+    size_t burst_ = 0; // connects accepted in this burst
     TimePoint last_invitation_{};
-    Duration patience_ = kFirstPatience;
+    Duration timeout_ = kFirstTimeout;
 };
 
 } // namespace ibx::shm

@@ -4,7 +4,9 @@
 #include <cstddef>
 #include <cstdint>
 
-// What two processes share. docs/links-shm.md explains it; any change needs a new kVersion.
+// The layout of the memory that two processes share. A ring is an array of slots, each one cache line. A
+// frame that is too long for two slots lies in the ring's bulk area. docs/links-shm.md specifies it all, and
+// any change needs a new kVersion.
 namespace ibx::shm {
 
 constexpr uint16_t kVersion = 3;
@@ -38,17 +40,18 @@ constexpr size_t kMaxPairedFrame = 2 * sizeof Slot::frame;
 // In place of a frame's size: the reader is to free the pages of the bulk area.
 constexpr uint16_t kFreeBulk = UINT16_MAX;
 
-enum class Attention : uint32_t { parked, polling, closed };
+enum class ReaderState : uint32_t { parked, polling, closed };
 
-// All that one side reads. Processors fetch lines in pairs, so the words that change with every
-// frame lie two lines away from the one that every send looks at.
+// Processors fetch cache lines in pairs. So the words that change with every frame lie two lines away from
+// `reader_state`, which every send loads. The comments say who writes each.
 struct Ring {
-    alignas(2 * kCacheLine) std::atomic<Attention> attention; // the reader's
-    alignas(2 * kCacheLine) std::atomic<uint32_t> consumed;   // the reader's count of slots
-    alignas(kCacheLine) std::atomic<uint32_t> wants_room;     // the writer's
+    alignas(2 * kCacheLine) std::atomic<ReaderState> reader_state; // the reader
+    alignas(2 * kCacheLine) std::atomic<uint32_t> consumed;        // the reader: slots finished
+    alignas(kCacheLine) std::atomic<uint32_t> wants_room;          // the writer
     alignas(kCacheLine) Slot slots[kSlots];
-    // A copy of `consumed` for the writer to time, far from the lines that would prefetch it.
-    alignas(kCacheLine) std::atomic<uint32_t> beacon;
+    // The reader's copy of `consumed`, whose load the writer times. It lies far from the lines that would
+    // prefetch it.
+    alignas(kCacheLine) std::atomic<uint32_t> latency_probe;
 };
 
 static_assert(sizeof(Slot) == kCacheLine && sizeof(Ring) == 8192);
@@ -67,7 +70,8 @@ constexpr size_t lane_offset(Side reader, size_t bulk_bytes = kBulkBytes) {
     return reader == Side::connector ? 0 : lane_bytes(bulk_bytes);
 }
 
-// Stands in for a connection's rings until it has them, so that no fast path need ask. It is never written.
+// Stands in for a connection's rings until the handshake has mapped them, so that no fast path tests for
+// null. It is never written.
 inline constinit Ring empty_ring{};
 
 struct Lane {

@@ -47,26 +47,26 @@ void ShmListener::unwatch(const FdSet& watcher) noexcept {
 std::unique_ptr<Request> ShmListener::next() noexcept {
     for (int callers = 0; callers < kCallersAtOnce; ++callers) {
         try {
-            Socket caller = take_caller_that_spoke();
+            Socket caller = take_readable_caller();
             if (!caller) caller = admit_caller();
             if (!caller) break;
-            if (std::unique_ptr<Request> request = hear(std::move(caller))) return request;
+            if (std::unique_ptr<Request> request = read_first_packet(std::move(caller))) return request;
         } catch (const std::exception& caught) {
-            complaints_.about(address_, caught);
+            dropped_callers_.note(address_, caught);
         }
     }
     return nullptr;
 }
 
-Socket ShmListener::take_caller_that_spoke() noexcept {
+Socket ShmListener::take_readable_caller() noexcept {
     std::array<pollfd, kMaxSilentCallers> states;
     const auto end = std::transform(silent_.begin(), silent_.end(), states.begin(), [](const Socket& caller) {
         return pollfd{.fd = caller.fd(), .events = POLLIN};
     });
     if (silent_.empty() || poll(states.data(), silent_.size(), 0) <= 0) return {};
-    const auto spoke =
+    const auto readable =
         std::find_if(states.begin(), end, [](const pollfd& state) { return state.revents != 0; });
-    return take_silent(spoke - states.begin());
+    return take_silent(readable - states.begin());
 }
 
 Socket ShmListener::take_silent(size_t index) noexcept {
@@ -89,7 +89,7 @@ Socket ShmListener::admit_caller() const {
     return caller;
 }
 
-std::unique_ptr<Request> ShmListener::hear(Socket caller) {
+std::unique_ptr<Request> ShmListener::read_first_packet(Socket caller) {
     std::optional<ReceivedHandshake> handshake = receive_handshake(caller);
     if (!handshake) {
         if (silent_.size() == kMaxSilentCallers) take_silent(0);

@@ -1,8 +1,10 @@
 #pragma once
 
-#include "link/shm/complaints.h"
+#include "link/shm/dropped_caller_log.h"
 #include "link/shm/handshake.h"
 
+// Listens on an abstract Unix socket, and makes a Request of each caller that sends a valid connect. It
+// admits only its own user, and never waits for a caller.
 namespace ibx::shm {
 
 struct ShmRequest final : Request {
@@ -22,7 +24,6 @@ struct ShmRequest final : Request {
 
 class ShmListener final : public Listener {
 public:
-    // Only this process's own user gets in.
     ShmListener(Socket bound, const Address& address);
 
     Address address() const override { return address_; }
@@ -32,17 +33,17 @@ public:
     std::unique_ptr<Request> next() noexcept override;
 
 private:
-    Socket take_caller_that_spoke() noexcept;
+    Socket take_readable_caller() noexcept;
     Socket take_silent(size_t index) noexcept;
     Socket admit_caller() const;
-    std::unique_ptr<Request> hear(Socket caller);
+    std::unique_ptr<Request> read_first_packet(Socket caller);
 
     Socket socket_;
     Address address_;
     std::vector<Socket> silent_; // accepted, but their first packet has yet to come; oldest first
     const FdSet* watcher_ = nullptr;
     void* note_ = nullptr;
-    Complaints complaints_;
+    DroppedCallerLog dropped_callers_;
 };
 
 } // namespace ibx::shm

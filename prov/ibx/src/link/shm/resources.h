@@ -2,7 +2,7 @@
 
 #include <list>
 
-#include "link/shm/complaints.h"
+#include "link/shm/dropped_caller_log.h"
 #include "link/shm/invitations.h"
 #include "link/shm/ring.h"
 #include "link/shm/sealed_memory.h"
@@ -14,7 +14,7 @@ namespace ibx::shm {
 
 constexpr unsigned kPollsPerRound = 256; // the link parks and unparks connections once in each round
 constexpr size_t kFramesPerPoll = 32;
-constexpr size_t kEventsPerPoll = kFramesPerPoll + DirectCopier::kMostPerPiece + 3; // of one connection
+constexpr size_t kEventsPerPoll = kFramesPerPoll + CmaCopier::kMostPerPiece + 3; // of one connection
 
 // The events of one poll. Each has a spare buffer, in case its frame lay in two slots and must be joined.
 struct Batch {
@@ -58,8 +58,8 @@ struct Resources {
     List<ShmConnection, Queued> open;         // in the order in which their peers' processes will be checked
     List<ShmConnection, Queued> closed;       // the next poll frees them
     Invitations invitations{table};
-    std::list<Socket> unread_offers; // ibx_proxyd's ended connections that still have descriptors in flight
-    Complaints complaints;
+    std::list<Socket> unread_segments; // ibx_proxyd's ended connections that still have descriptors in flight
+    DroppedCallerLog dropped_callers;
 
     FdSet wake_set;
     FdSet service_set;

@@ -2,9 +2,7 @@
 
 #include <sys/mman.h>
 
-#include <algorithm>
 #include <bit>
-#include <utility>
 
 #include "link/link.h"
 
@@ -48,18 +46,21 @@ bool RingWriter::refresh() {
 }
 
 std::byte* RingWriter::reserve(uint32_t size) {
-    // Rather than go the slower way, a pair waits for its second slot, if the window can ever hold both.
+    // A frame that fits two slots waits for them, if the window can ever hold both, as the bulk area is
+    // slower.
     const bool fits_slots = size <= sizeof Slot::frame || (suits_pair(size) && window_ >= 2);
     if (fits_slots || in_flight() >= window_) return reserve_in_slots(size);
     const std::optional<uint32_t> offset = bulk_.take(size);
     if (!offset) return nullptr;
+    assert(*offset + size <= lane_.bulk_bytes);
     reserved_ = size | *offset / kCacheLine << 16;
     bulk_used_ = true;
     if (size < kLongFill) prefetch_bulk(size);
     return lane_.bulk + *offset;
 }
 
-// For later frames, as much as this one has taken. A long copy sets off the hardware's prefetcher.
+// Prefetches as much for later frames as this one has taken. Long frames need none, as a long copy starts the
+// hardware's prefetcher.
 void RingWriter::prefetch_bulk(uint32_t size) const {
     constexpr uint32_t kBytesAhead = 1024;
     for (uint32_t line = 0; line < size; line += kCacheLine) {

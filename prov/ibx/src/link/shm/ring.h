@@ -2,16 +2,18 @@
 
 #include <algorithm>
 #include <array>
+#include <cassert>
 #include <cstring>
 #include <optional>
 #include <utility>
 
 #include "link/shm/layout.h"
 
-// The two ends of a lane. Each keeps its own position, and checks whatever it reads from the other.
+// The reading and the writing end of a lane. Each keeps its own position in private memory, and checks
+// whatever it reads from the other, so a peer cannot make it leave the lane.
 namespace ibx::shm {
 
-// Takes a line from the other core early, so that several such journeys overlap.
+// Starts to fetch a cache line for writing, so that several transfers between cores overlap.
 inline void prefetch_for_writing(const std::byte& place) {
 #ifdef __x86_64__
     asm volatile("prefetchw %0" : : "m"(place)); // the builtin gives a plain prefetch without -mprfchw
@@ -26,6 +28,7 @@ struct RingCursor {
     uint32_t slots = 0;
 
     void advance() {
+        assert(index < kSlots);
         ++slots;
         if (++index < kSlots) return;
         index = 0;
@@ -55,7 +58,11 @@ public:
         size = header.size;
         frame = slot.frame;
         if (size > sizeof slot.frame) {
-            frame = header.bulk_line == kPaired ? join_pair(size, spare) : find_in_bulk(header);
+            if (header.bulk_line == kPaired) {
+                frame = join_pair(size, spare);
+            } else {
+                frame = find_in_bulk(header);
+            }
             if (!frame) [[unlikely]]
                 return false;
         }
@@ -75,17 +82,17 @@ public:
     void release() {
         released_ = at_.slots;
         lane_.ring->consumed.store(released_, std::memory_order_release);
-        lane_.ring->beacon.store(released_, std::memory_order_relaxed);
+        lane_.ring->latency_probe.store(released_, std::memory_order_relaxed);
     }
 
-    // A read-modify-write, so that either this sees the wish or the writer sees the release.
+    // A read-modify-write, so that either this sees the flag or the writer sees the release.
     bool writer_wants_room() { return lane_.ring->wants_room.fetch_or(0) != 0; }
 
-    void announce(Attention attention) { lane_.ring->attention.store(attention); }
+    void set_state(ReaderState reader_state) { lane_.ring->reader_state.store(reader_state); }
     uint32_t slots_read() const { return at_.slots; }
 
 private:
-    static constexpr size_t kPrefetchedBytes = 1024; // they travel while the protocol matches the frame
+    static constexpr size_t kPrefetchedBytes = 1024; // these load while the protocol matches the frame
 
     // Both give null for a frame that lies out of bounds.
     const std::byte* join_pair(uint32_t size, JoinedFrame& joined) {
@@ -135,7 +142,7 @@ public:
     void widen_for(uint32_t frame_size);
     void widen_if_busy(uint32_t most);
     void reset();
-    // After reset(), refuses every frame until the next free_up_to().
+    // After reset(), makes the window look full until the next free_up_to().
     void block() { tail_ = 1; }
 
     bool widened() const { return width_ > kLeastWidth; }
@@ -156,7 +163,10 @@ public:
     explicit RingWriter(size_t& bulk_budget) : bulk_(bulk_budget) {}
 
     void attach(const Lane& lane) { lane_ = lane; }
-    void set_window(uint32_t slots) { window_ = slots; }
+    void set_window(uint32_t slots) {
+        assert(slots <= kSlots);
+        window_ = slots;
+    }
 
     // These go by what the reader had consumed at the last refresh(), and so read no line of the reader's.
     bool has_slot() const { return in_flight() < window_; }
@@ -167,7 +177,7 @@ public:
         }
         if (!has_pair_for(size)) return nullptr;
         reserved_ = size | uint32_t{kPaired} << 16;
-        return staged_.bytes();
+        return bounce_.bytes();
     }
     std::byte* reserve(uint32_t size);
 
@@ -176,7 +186,7 @@ public:
         const SlotHeader header{at_.lap, static_cast<uint16_t>(reserved_),
                                 static_cast<uint16_t>(reserved_ >> 16)};
         if (header.bulk_line == kPaired) [[unlikely]]
-            fill_pair(slot, staged_.bytes(), sizeof staged_);
+            fill_pair(slot, bounce_.bytes(), sizeof bounce_);
         publish(slot, header);
     }
 
@@ -198,13 +208,14 @@ public:
         return true;
     }
 
-    // Frames have come the other way. In a dialogue an answer follows, so its slot is sent for now, and
-    // travels while the application thinks. A pair gains nothing by that. Says if it is a dialogue.
+    // Called when frames have arrived on the opposite lane. In ping-pong a reply comes next, so this
+    // prefetches the next send slot while the application works. That does not help a frame of two slots.
+    // True if the traffic looks like ping-pong.
     bool note_arrival() {
         const uint32_t sent = at_.slots - std::exchange(slots_at_arrival_, at_.slots);
-        const bool in_dialogue = sent != 0 && sent <= kBurst && reserved_ >> 16 != kPaired;
-        if (in_dialogue) prefetch_for_writing(lane_.ring->slots[at_.index].frame[0]);
-        return in_dialogue;
+        const bool in_ping_pong = sent != 0 && sent <= kBurst && reserved_ >> 16 != kPaired;
+        if (in_ping_pong) prefetch_for_writing(lane_.ring->slots[at_.index].frame[0]);
+        return in_ping_pong;
     }
 
     // Learns how far the reader has come. False if it names a frame that it cannot have reached.
@@ -213,7 +224,7 @@ public:
     // After a refresh(), tries again with as wide a bulk window as it may have.
     std::byte* reserve_widening(uint32_t size);
 
-    // Asks for a doorbell when the reader moves on from where the last refresh() saw it.
+    // Asks the reader to ring the doorbell when it has consumed more than the last refresh() saw.
     void want_room();
     void stop_wanting_room();
     bool wants_room() const { return wants_room_; }
@@ -225,7 +236,7 @@ public:
     void free_bulk();
     void ask_reader_to_free_bulk();
 
-    Attention reader_attention() const { return lane_.ring->attention.load(std::memory_order_acquire); }
+    ReaderState reader_state() const { return lane_.ring->reader_state.load(std::memory_order_acquire); }
     uint32_t in_flight() const { return at_.slots - consumed_; }
     uint32_t window() const { return window_; }
     uint32_t bulk_width() const { return bulk_.width(); }
@@ -239,7 +250,8 @@ private:
 
     bool has_pair_for(uint32_t size) const { return suits_pair(size) && in_flight() + 2 <= window_; }
 
-    // From kStep bytes up to a slot's, with no call. What lies behind them is not the peer's to see.
+    // Copies from kStep bytes up to a slot's worth, without calling memcpy. It copies no byte past the frame,
+    // since the peer must not see those.
     [[gnu::always_inline]] static void copy_exactly(std::byte* to, const std::byte* from, size_t size) {
         std::memcpy(to, from, kStep);
         if (size > 2 * kStep) std::memcpy(to + kStep, from + kStep, kStep);
@@ -247,25 +259,29 @@ private:
         std::memcpy(to + size - kStep, from + size - kStep, kStep);
     }
 
-    // The reader keeps taking the first line back, so all stores to that one come last, and together.
+    // The polling reader keeps pulling the first slot's cache line back. So all stores to that slot come
+    // last, and together.
     [[gnu::always_inline]] void fill_pair(Slot& first, const std::byte* frame, size_t size) {
+        assert(at_.index + 1 < kSlots);
         Slot& second = (&first)[1];
         prefetch_for_writing(first.frame[0]);
         second.header.store({.lap = at_.lap}, std::memory_order_relaxed);
         copy_exactly(second.frame, frame + sizeof first.frame, size - sizeof first.frame);
         std::atomic_signal_fence(std::memory_order_seq_cst);
         std::memcpy(first.frame, frame, sizeof first.frame);
-        pass_slot();
+        advance();
     }
 
     void publish(Slot& slot, SlotHeader header) {
+        assert(in_flight() < kSlots);
         slot.header.store(header, std::memory_order_release);
         bulk_heads_[at_.index] = bulk_.head() / kCacheLine;
-        pass_slot();
+        advance();
     }
 
-    // Slots are fetched ahead only in a burst. In a dialogue, the reader would miss on its look at the next.
-    void pass_slot() {
+    // Slots are prefetched only in a burst. In ping-pong that would take lines from the reader, which would
+    // then miss the cache when it checks the next slot.
+    void advance() {
         at_.advance();
         if (at_.slots - slots_at_arrival_ <= kBurst) return;
         const uint32_t ahead = at_.index + kSlotsAhead;
@@ -283,9 +299,9 @@ private:
     uint32_t reserved_ = 0; // the header's size and bulk line, as one word so that the store forwards
     bool wants_room_ = false;
     bool bulk_used_ = false;
-    JoinedFrame staged_{};
+    JoinedFrame bounce_{}; // a frame for two slots is built here
     BulkWindow bulk_;
-    std::array<uint16_t, kSlots> bulk_heads_{}; // in lines, as each slot's frame left it
+    std::array<uint16_t, kSlots> bulk_heads_{}; // the bulk head after each slot's frame, in cache lines
 };
 
 } // namespace ibx::shm

@@ -3,6 +3,8 @@
 #include <sys/timerfd.h>
 #include <unistd.h>
 
+#include <cassert>
+
 #include "link/shm/listener.h"
 #include "link/shm/names.h"
 #include "support/failure.h"
@@ -14,9 +16,9 @@ namespace {
 
 constexpr unsigned kIdleRoundsToPark = 64;
 constexpr size_t kFewConnections = 16;
-constexpr auto kLookInterval = std::chrono::seconds(1);
+constexpr auto kCheckInterval = std::chrono::seconds(1);
 constexpr auto kRetryInterval = std::chrono::milliseconds(20);
-constexpr size_t kProcessesPerLook = 32;
+constexpr size_t kProcessesPerCheck = 32;
 
 // Below the ports that listeners are given, and above the privileged ones.
 constexpr unsigned kFirstConnectorPort = 1024;
@@ -26,8 +28,8 @@ constexpr unsigned kConnectorPorts = 32768 - kFirstConnectorPort;
 // is still on its way to the cache. One sweep, this much later, finds such a frame.
 constexpr itimerspec kSweepAfterParking{.it_value = {.tv_nsec = 1'000'000}};
 
-// The socket's name holds the port, so the port costs no descriptor. Counting on from a random one keeps
-// those of one process apart, whichever listeners they call.
+// A connector claims its port by putting it in its socket's name, which costs no further descriptor. Counting
+// on from a random port keeps a process's ports distinct, whichever listeners they call.
 Address claim_port(const Socket& socket, const Address& local, const Address& listener) {
     if (local.port() != 0) {
         if (socket.take_name(socket_name(local, listener))) return local;
@@ -68,7 +70,7 @@ ShmLink::~ShmLink() {
     for (ShmConnection* connection : shared_.table) {
         if (connection) connection->close();
     }
-    free_retired();
+    delete_all(shared_.closed);
 }
 
 ConnectionHandle ShmLink::connect(const Address& local, const Address& remote, Bytes greeting) {
@@ -84,7 +86,7 @@ ConnectionHandle ShmLink::connect(const Address& local, const Address& remote, B
     } catch (const Failure& failure) {
         if (failure.code() != FI_EAGAIN) throw;
         Owned refused = create(Side::connector, local);
-        refused->break_off(FI_EAGAIN, failure.what());
+        refused->go_down(FI_EAGAIN, failure.what());
         return refused;
     }
 }
@@ -115,24 +117,26 @@ ShmLink::Owned ShmLink::create(Side side, const Address& local) {
         shared_.free_numbers.push_back(shared_.table.size() - 1);
     }
     const size_t number = shared_.free_numbers.back();
+    assert(!shared_.table[number]);
     shared_.table[number] = new ShmConnection(shared_, side, local, number);
     shared_.free_numbers.pop_back();
     return Owned(shared_.table[number]);
 }
 
-// Most polls find nothing, and those make no call and save no register.
+// Most polls find nothing. The rest of the work is out of line, so that those make no call and save no
+// register.
 std::span<const LinkEvent> ShmLink::poll() noexcept {
     if (--shared_.polls_left_in_round == 0 || shared_.doorbell.rung()) [[unlikely]]
-        return keep_house_and_collect();
+        return poll_slow();
     for (const ShmConnection& connection : shared_.polled) {
         if (!connection.quiet()) return collect();
     }
     return {};
 }
 
-[[gnu::noinline]] std::span<const LinkEvent> ShmLink::keep_house_and_collect() noexcept {
+[[gnu::noinline]] std::span<const LinkEvent> ShmLink::poll_slow() noexcept {
     if (shared_.polls_left_in_round == 0) end_round();
-    if (shared_.doorbell.rung()) include_rung(shared_.doorbell.take_groups());
+    if (shared_.doorbell.rung()) poll_rung(shared_.doorbell.take_groups());
     return collect();
 }
 
@@ -146,37 +150,38 @@ std::span<const LinkEvent> ShmLink::poll() noexcept {
             break;
         }
         next = connection.poll(next);
+        assert(next <= shared_.batch.events.end());
     }
     return {shared_.batch.events.data(), next};
 }
 
-void ShmLink::include_if_working(ShmConnection* connection) noexcept {
+void ShmLink::poll_if_working(ShmConnection* connection) noexcept {
     if (connection && connection->has_work() && !shared_.polled.holds(*connection))
         shared_.polled.push_back(*connection);
 }
 
-void ShmLink::include_rung(uint32_t groups) noexcept {
-    shared_.doorbell.take_buttons(groups, shared_.table.size(), [&](size_t number) {
-        for (; number < shared_.table.size(); number += Doorbell::kButtons)
-            include_if_working(shared_.table[number]);
+void ShmLink::poll_rung(uint32_t groups) noexcept {
+    shared_.doorbell.take_bits(groups, shared_.table.size(), [&](size_t number) {
+        for (; number < shared_.table.size(); number += Doorbell::kBits)
+            poll_if_working(shared_.table[number]);
     });
 }
 
 void ShmLink::end_round() noexcept {
     shared_.polls_left_in_round = kPollsPerRound;
-    free_retired();
-    const size_t crowd = std::max(shared_.polled.size(), kFewConnections);
-    for (ShmConnection& connection : shared_.polled) review(connection, crowd);
+    delete_all(shared_.closed);
+    const size_t polled_count = std::max(shared_.polled.size(), kFewConnections);
+    for (ShmConnection& connection : shared_.polled) park_or_unpark(connection, polled_count);
     armed_this_round_ = false;
 
     // Any peer can clear the doorbell, so one parked connection is looked at even without it.
-    if (!shared_.table.empty()) include_if_working(shared_.table[++rounds_ % shared_.table.size()]);
+    if (!shared_.table.empty()) poll_if_working(shared_.table[++rounds_ % shared_.table.size()]);
 }
 
-// Each poll looks at the whole crowd. So in a large one, a connection is parked after fewer idle rounds, and
-// a single frame does not unpark it.
-void ShmLink::review(ShmConnection& connection, size_t crowd) noexcept {
-    const size_t rounds_to_park = std::max<size_t>(kIdleRoundsToPark * kFewConnections / crowd, 1);
+// Each poll checks every polled connection. So the more there are, the sooner an idle one is parked, and
+// among many a single frame does not unpark one.
+void ShmLink::park_or_unpark(ShmConnection& connection, size_t polled_count) noexcept {
+    const size_t rounds_to_park = std::max<size_t>(kIdleRoundsToPark * kFewConnections / polled_count, 1);
     const bool was_busy = connection.was_busy();
     const unsigned idle_rounds = connection.count_idle_round();
     if (!connection.parked()) {
@@ -184,8 +189,8 @@ void ShmLink::review(ShmConnection& connection, size_t crowd) noexcept {
         if (idle_rounds >= rounds_to_park && !alone) park(connection);
     } else if (idle_rounds > 0) {
         shared_.polled.remove(connection);
-    } else if (!armed_this_round_ && (was_busy || crowd == kFewConnections)) {
-        wake(); // from now on this peer wakes nobody
+    } else if (!armed_this_round_ && (was_busy || polled_count == kFewConnections)) {
+        shared_.wake(); // its peer will stop ringing, so nobody may stay asleep
         connection.set_parked(false);
     }
 }
@@ -198,7 +203,7 @@ void ShmLink::park(ShmConnection& connection) noexcept {
 void ShmLink::arm() noexcept {
     shared_.wake_set.for_each_ready([&](void* connection) {
         if (!connection) return shared_.wake_event.clear();
-        static_cast<ShmConnection*>(connection)->discard_nudges();
+        static_cast<ShmConnection*>(connection)->discard_wakeups();
     });
     for (ShmConnection& connection : shared_.polled) {
         if (!connection.parked()) {
@@ -212,7 +217,7 @@ void ShmLink::arm() noexcept {
 
     shared_.armed = armed_this_round_ = true;
     sleeps_ = std::max(sleeps_ + 1, 1U);
-    include_rung(shared_.doorbell.set_sleep_and_take_groups(sleeps_));
+    poll_rung(shared_.doorbell.set_sleep_and_take_groups(sleeps_));
 }
 
 TimePoint ShmLink::service(TimePoint now) noexcept {
@@ -221,47 +226,43 @@ TimePoint ShmLink::service(TimePoint now) noexcept {
         uint64_t expirations = 0;
         if (read(sweep_timer_.get(), &expirations, sizeof expirations) > 0) sweep_parked();
     });
-    if (now >= next_look_) {
-        next_look_ = now + kLookInterval;
-        look_after_all();
+    if (now >= next_check_) {
+        next_check_ = now + kCheckInterval;
+        check_connections();
     }
-    if (!shared_.retrying.empty() && now >= next_retry_) retry_refused(now);
+    if (!shared_.retrying.empty() && now >= next_retry_) retry_handshakes(now);
     return std::min(
-        {next_look_, shared_.invitations.expire(now), shared_.retrying.empty() ? kNever : next_retry_});
+        {next_check_, shared_.invitations.expire(now), shared_.retrying.empty() ? kNever : next_retry_});
 }
 
-void ShmLink::retry_refused(TimePoint now) noexcept {
+void ShmLink::retry_handshakes(TimePoint now) noexcept {
     next_retry_ = now + kRetryInterval;
     for (size_t left = shared_.retrying.size(); left > 0; --left)
         shared_.retrying.pop_front().on_socket_event();
 }
 
-void ShmLink::look_after_all() noexcept {
+void ShmLink::check_connections() noexcept {
     for (ShmConnection* connection : shared_.table) {
         if (connection) connection->trim();
-        include_if_working(connection);
+        poll_if_working(connection);
     }
-    for (size_t left = std::min(shared_.open.size(), kProcessesPerLook); left > 0; --left) {
+    for (size_t left = std::min(shared_.open.size(), kProcessesPerCheck); left > 0; --left) {
         shared_.open.move_to_back(shared_.open.front());
         shared_.open.back().check_peer_process();
     }
-    shared_.unread_offers.remove_if([](const Socket& socket) { return !socket.has_unread_output(); });
+    shared_.unread_segments.remove_if([](const Socket& socket) { return !socket.has_unread_output(); });
     wake_if_working();
 }
 
 void ShmLink::sweep_parked() noexcept {
-    while (!to_sweep_.empty()) include_if_working(&to_sweep_.pop_front());
+    while (!to_sweep_.empty()) poll_if_working(&to_sweep_.pop_front());
     wake_if_working();
 }
 
 void ShmLink::wake_if_working() noexcept {
     for (const ShmConnection& connection : shared_.polled) {
-        if (connection.has_work()) return wake();
+        if (connection.has_work()) return shared_.wake();
     }
-}
-
-void ShmLink::free_retired() noexcept {
-    for (const ShmConnection& connection : shared_.closed) delete &connection;
 }
 
 void ShmLink::report(Statistics& statistics) const {

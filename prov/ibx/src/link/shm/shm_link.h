@@ -2,12 +2,13 @@
 
 #include "link/shm/connection.h"
 
+// One worker's shm link, which owns its connections. It polls those that are busy. Idle ones are parked:
+// their peers ring the doorbell, so they add nothing to a poll.
 namespace ibx::shm {
 
-// Polls the connections that are in use and leaves the others to the doorbell.
 class ShmLink final : public Link {
 public:
-    // With any other kind than shm, peers' memory is never touched.
+    // With LinkKind::proxy, it never reads a peer's private memory.
     explicit ShmLink(const Settings& settings, LinkKind kind = LinkKind::shm);
     ~ShmLink() override;
 
@@ -24,7 +25,7 @@ public:
     ConnectionHandle connect_over(Socket socket, const Address& local, const Address& remote, Bytes greeting);
 
     // Whether ibx_proxyd still has descriptors in flight to a client whose connection has ended.
-    bool has_unread_offers() const { return !shared_.unread_offers.empty(); }
+    bool has_unread_segments() const { return !shared_.unread_segments.empty(); }
 
     void wake() noexcept { shared_.wake(); }
 
@@ -32,18 +33,17 @@ private:
     using Owned = std::unique_ptr<ShmConnection, ConnectionCloser>;
 
     Owned create(Side side, const Address& local);
-    std::span<const LinkEvent> keep_house_and_collect() noexcept;
+    std::span<const LinkEvent> poll_slow() noexcept;
     std::span<const LinkEvent> collect() noexcept;
-    void include_if_working(ShmConnection* connection) noexcept;
-    void include_rung(uint32_t groups) noexcept;
+    void poll_if_working(ShmConnection* connection) noexcept;
+    void poll_rung(uint32_t groups) noexcept;
     void end_round() noexcept;
-    void review(ShmConnection& connection, size_t crowd) noexcept;
+    void park_or_unpark(ShmConnection& connection, size_t polled_count) noexcept;
     void park(ShmConnection& connection) noexcept;
     void sweep_parked() noexcept;
     void wake_if_working() noexcept;
-    void retry_refused(TimePoint now) noexcept;
-    void look_after_all() noexcept;
-    void free_retired() noexcept;
+    void retry_handshakes(TimePoint now) noexcept;
+    void check_connections() noexcept;
 
     Resources shared_;
     List<ShmConnection, Parked> newly_parked_; // since the last arm()
@@ -53,7 +53,7 @@ private:
     uint32_t sleeps_ = 0;
     bool armed_this_round_ = false;
     TimePoint next_retry_{};
-    TimePoint next_look_{};
+    TimePoint next_check_{};
 };
 
 } // namespace ibx::shm

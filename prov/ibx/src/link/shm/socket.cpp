@@ -1,12 +1,10 @@
 #include "link/shm/socket.h"
 
 #include <linux/sockios.h>
-#include <poll.h>
 #include <sys/eventfd.h>
 #include <sys/ioctl.h>
 #include <unistd.h>
 
-#include <cstring>
 #include <mutex>
 
 #include "support/failure.h"
@@ -19,12 +17,12 @@ namespace {
 
 constexpr int kFlags = SOCK_CLOEXEC | SOCK_NONBLOCK;
 constexpr size_t kStampBytes = CMSG_SPACE(sizeof(timeval));
-constexpr int kNudgesAtOnce = 16;
+constexpr int kWakeupsAtOnce = 16;
 constexpr int kMostUnreadPackets = 1024;
 
 // A packet with room for a timestamp and descriptors.
-struct Envelope {
-    Envelope(const std::byte* data, size_t size, size_t control_size)
+struct Message {
+    Message(const std::byte* data, size_t size, size_t control_size)
         : part{const_cast<std::byte*>(data), size},
           header{.msg_iov = &part, .msg_iovlen = 1, .msg_control = control, .msg_controllen = control_size} {}
 
@@ -73,12 +71,14 @@ Socket::Socket(int fd, Role role) noexcept : fd_(fd), role_(role) {
     if (fd_) setsockopt(fd, SOL_SOCKET, SO_TIMESTAMP, &on, sizeof on);
 }
 
-// Emptying the queue also spares the peer a reset.
+// Unread packets may hold descriptors whose close blocks, so they are taken out first, or else another thread
+// closes the socket. An empty queue also spares the peer an ECONNRESET.
 Socket::~Socket() {
     if (!fd_ || role_ == Role::unconnected) return;
     hang_up(); // so that nothing more can come
-    const bool emptied = role_ == Role::listening ? empty_backlog() : empty_queue();
-    if (!emptied) close_in_background(std::move(fd_));
+    if (role_ == Role::listening && empty_backlog()) return;
+    if (role_ == Role::connected && empty_queue()) return;
+    close_in_background(std::move(fd_));
 }
 
 bool Socket::empty_queue() const noexcept try {
@@ -135,7 +135,7 @@ Socket Socket::accept() const {
     return {accepted, Role::connected};
 }
 
-// It leaves accept's errno.
+// On return errno is still accept4's.
 bool Socket::refuse_caller() const noexcept {
     SpareFd& spare = per_process<SpareFd>();
     const std::lock_guard lock(spare.mutex);
@@ -172,12 +172,12 @@ ucred Socket::peer() const { return peer_of(fd()); }
 
 bool Socket::send(std::span<const std::byte> message, std::span<const int> fds) const {
     const Uncancellable uncancellable;
-    Envelope envelope(message.data(), message.size(), fds.empty() ? 0 : CMSG_SPACE(fds.size_bytes()));
-    if (cmsghdr* rights = CMSG_FIRSTHDR(&envelope.header)) {
+    Message packet(message.data(), message.size(), fds.empty() ? 0 : CMSG_SPACE(fds.size_bytes()));
+    if (cmsghdr* rights = CMSG_FIRSTHDR(&packet.header)) {
         *rights = {.cmsg_len = CMSG_LEN(fds.size_bytes()), .cmsg_level = SOL_SOCKET, .cmsg_type = SCM_RIGHTS};
         std::copy(fds.begin(), fds.end(), reinterpret_cast<int*>(CMSG_DATA(rights)));
     }
-    if (sendmsg(fd(), &envelope.header, MSG_NOSIGNAL) >= 0) return true;
+    if (sendmsg(fd(), &packet.header, MSG_NOSIGNAL) >= 0) return true;
     if (errno == ETOOMANYREFS) {
         fail(ETOOMANYREFS,
              "this user has too many descriptors in flight; raise the limit on open files (ulimit -n)");
@@ -195,15 +195,15 @@ bool Socket::has_unread_output() const noexcept {
 // peeks, which copies descriptors, and takes the packet only once it has a copy of each.
 std::optional<Socket::Received> Socket::receive(std::span<std::byte> buffer, size_t most_fds) const {
     const uid_t sender = most_fds > 0 ? peer().uid : 0;
-    const size_t room = most_fds > 0 && ForeignFd::welcome_from(sender) ? most_fds : 0;
-    Envelope envelope(buffer.data(), buffer.size(), kStampBytes + (room ? CMSG_LEN(room * sizeof(int)) : 0));
-    const ssize_t size = receive_past_reset(fd(), envelope.header, MSG_PEEK | MSG_CMSG_CLOEXEC | MSG_TRUNC);
+    const size_t room = most_fds > 0 && ForeignFd::accepts_from(sender) ? most_fds : 0;
+    Message packet(buffer.data(), buffer.size(), kStampBytes + (room ? CMSG_LEN(room * sizeof(int)) : 0));
+    const ssize_t size = receive_past_reset(fd(), packet.header, MSG_PEEK | MSG_CMSG_CLOEXEC | MSG_TRUNC);
     if (size < 0 && errno == EAGAIN) return std::nullopt;
 
     Received received{.size = static_cast<size_t>(checked(size, "receiving on a Unix socket")),
-                      .ended = size == 0 && envelope.header.msg_controllen == 0};
-    const size_t count = adopt_descriptors(envelope.header, sender, received.fds);
-    if (envelope.header.msg_flags & MSG_CTRUNC) {
+                      .ended = size == 0 && packet.header.msg_controllen == 0};
+    const size_t count = adopt_descriptors(packet.header, sender, received.fds);
+    if (packet.header.msg_flags & MSG_CTRUNC) {
         if (count >= most_fds) fail(EPROTO, "the peer sent too many descriptors");
         if (room == 0) fail(EPROTO, "user ", sender, " has passed too many descriptors that will not close");
         errno = EMFILE;
@@ -213,20 +213,15 @@ std::optional<Socket::Received> Socket::receive(std::span<std::byte> buffer, siz
     return received;
 }
 
-void Socket::nudge() const noexcept {
+void Socket::send_wakeup() const noexcept {
     const Uncancellable uncancellable;
     ::send(fd(), "", 1, MSG_NOSIGNAL);
 }
 
-void Socket::discard_nudges() const {
-    for (int packets = 0; packets < kNudgesAtOnce; ++packets) {
+void Socket::discard_wakeups() const {
+    for (int packets = 0; packets < kWakeupsAtOnce; ++packets) {
         if (const std::optional<Received> packet = receive({}); !packet || packet->ended) return;
     }
-}
-
-bool Socket::hung_up() const noexcept {
-    pollfd state{.fd = fd(), .events = POLLRDHUP};
-    return poll(&state, 1, 0) > 0;
 }
 
 void Socket::hang_up() const noexcept { shutdown(fd(), SHUT_RDWR); }

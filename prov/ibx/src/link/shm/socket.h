@@ -9,6 +9,7 @@
 
 #include "link/shm/foreign_fd.h"
 
+// The Unix socket under the shm link and the proxy, which also passes descriptors.
 namespace ibx::shm {
 
 // A Unix packet socket that never blocks, not even in closing, whatever descriptors its peer has sent. A name
@@ -19,7 +20,7 @@ public:
 
     struct Received {
         size_t size; // as sent, even if the buffer was shorter; 0 once the peer has closed
-        bool ended;  // tells that from an empty packet
+        bool ended;  // the peer has closed, which tells that from an empty packet
         std::array<ForeignFd, kMaxFds> fds;
     };
 
@@ -60,10 +61,9 @@ public:
     std::optional<Received> receive(std::span<std::byte> buffer, size_t most_fds = 0) const;
 
     // After the handshake, packets only wake their receiver.
-    void nudge() const noexcept;
-    void discard_nudges() const;
+    void send_wakeup() const noexcept;
+    void discard_wakeups() const;
 
-    bool hung_up() const noexcept;
     void hang_up() const noexcept; // even if a forked child still has a copy
 
     int fd() const { return fd_.get(); }

@@ -2,6 +2,7 @@
 
 #include "support/net/address.h"
 
+// An IP address and port in the fixed 20 bytes that the shm handshake and the proxy use.
 namespace ibx::shm {
 
 struct WireAddress {

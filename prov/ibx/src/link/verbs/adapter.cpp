@@ -12,20 +12,20 @@ namespace {
 
 constexpr uint32_t kSoftRoceVendor = 0xffffff;
 constexpr uint32_t kSoftIwarpVendor = 0x626d74;
-constexpr uint32_t kLongestRequest = 1U << 30;
+constexpr uint32_t kMaxWrBytes = 1U << 30;
 constexpr int kFewestCompletions = 256;
 
-// Soft-RoCE's slots take 512 bytes each, so it gets this many.
+// Soft-RoCE's send slots take 512 bytes each, so its QPs get only this many.
 constexpr unsigned kFewestSendSlots = 31;
 
-// Every iWARP adapter holds this much, and some grant more than they can do.
+// Every iWARP adapter can send this much inline. Some report a higher limit that they cannot keep.
 constexpr uint32_t kIwarpInlineBytes = 48;
 
-void pass_on(const AdapterEvent& event, EventInbox& inbox) noexcept try {
+void forward_event(const AdapterEvent& event, EventInbox& inbox) noexcept try {
     inbox.copies.push_back(event);
     inbox.arrival->signal();
 } catch (const std::bad_alloc&) {
-    // A queue that has failed also fails its work requests, and the keepalive finds the rest.
+    // The copy is lost. A failed queue still shows in its WRs' completions, and the keepalive finds the rest.
 }
 
 } // namespace
@@ -69,8 +69,7 @@ Adapter::Adapter(const Port& port, const Settings& settings)
     }
     // Before Linux 5.12, a fork could take pinned pages away from the parent.
     if (ibv_is_fork_initialized() == IBV_FORK_DISABLED) ibv_fork_init();
-    domain_ =
-        share<ibv_dealloc_pd>(checked(ibv_alloc_pd(context()), "allocating a protection domain"), context_);
+    pd_ = share<ibv_dealloc_pd>(checked(ibv_alloc_pd(context()), "allocating a protection domain"), context_);
 }
 
 bool Adapter::is_soft_roce() const { return attributes_.vendor_id == kSoftRoceVendor; }
@@ -98,13 +97,13 @@ std::optional<AdapterEvent> Adapter::next_event(EventInbox& inbox) noexcept {
     for (ibv_async_event event; ibv_get_async_event(context(), &event) == 0;) {
         const ibv_event_type type = event.event_type;
         const bool of_port = type == IBV_EVENT_PORT_ACTIVE || type == IBV_EVENT_PORT_ERR;
-        const bool of_queue_pair =
+        const bool of_qp =
             type == IBV_EVENT_QP_FATAL || type == IBV_EVENT_QP_REQ_ERR || type == IBV_EVENT_QP_ACCESS_ERR;
-        const AdapterEvent copy{type, of_queue_pair ? event.element.qp->qp_num : 0, event.element.cq};
+        const AdapterEvent copy{type, of_qp ? event.element.qp->qp_num : 0, event.element.cq};
         ibv_ack_async_event(&event);
         if (of_port && unsigned(event.element.port_num) != port_.number) continue;
         for (EventInbox& other : inboxes_) {
-            if (&other != &inbox) pass_on(copy, other);
+            if (&other != &inbox) forward_event(copy, other);
         }
         return copy;
     }
@@ -112,15 +111,15 @@ std::optional<AdapterEvent> Adapter::next_event(EventInbox& inbox) noexcept {
 }
 
 Registrar::Pin Adapter::pin(void* start, size_t size, Access access) noexcept {
-    const Uncancellable uncancellable;
     unsigned flags = 0;
     if (allows(access, Access::local_write)) flags |= IBV_ACCESS_LOCAL_WRITE;
     if (allows(access, Access::remote_read)) flags |= IBV_ACCESS_REMOTE_READ;
-    // On iWARP a READ's answer arrives as a write. No peer is ever given the key of such a registration.
+    // On iWARP a READ's response arrives as a write, so its buffer needs remote write access. No peer is ever
+    // given the key of such a registration.
     if (allows(access, Access::remote_write) || (is_iwarp() && access == Access::local_write)) {
         flags |= IBV_ACCESS_LOCAL_WRITE | IBV_ACCESS_REMOTE_WRITE;
     }
-    ibv_mr* region = ibv_reg_mr_iova2(domain(), start, size, reinterpret_cast<uintptr_t>(start), flags);
+    ibv_mr* region = ibv_reg_mr_iova2(pd(), start, size, reinterpret_cast<uintptr_t>(start), flags);
     if (!region) return {.error = errno ? errno : ENOMEM};
     return {region, {region->lkey, region->rkey}};
 }
@@ -130,29 +129,29 @@ void Adapter::unpin(void* handle) noexcept {
     ibv_dereg_mr(static_cast<ibv_mr*>(handle));
 }
 
-ibv_qp_init_attr Adapter::queue_pair_shape(const RequestLimits& limits, ibv_cq* queue) {
+ibv_qp_init_attr Adapter::qp_init_attr(const SendLimits& limits, ibv_cq* queue) {
     return {.send_cq = queue,
             .recv_cq = queue,
             .cap = {.max_send_wr = limits.slots,
                     .max_recv_wr = 1,
-                    .max_send_sge = uint32_t(limits.entries),
+                    .max_send_sge = uint32_t(limits.sges),
                     .max_recv_sge = 1,
                     .max_inline_data = limits.inline_bytes},
             .qp_type = IBV_QPT_RC};
 }
 
-RequestLimits Adapter::probe_limits(ibv_cq* queue) const {
-    const bool frugal = is_soft_roce() || attributes_.max_qp_wr < int(kMostSendSlots);
-    const int entries = std::min<int>(attributes_.max_sge, kMaxFragments);
-    RequestLimits limits{.slots = frugal ? kFewestSendSlots : kMostSendSlots,
-                         .inline_bytes = is_iwarp() ? kIwarpInlineBytes : uint32_t(kMostInlineBytes),
-                         .entries = entries,
-                         .read_entries = std::clamp(attributes_.max_sge_rd, 1, entries),
-                         .bytes = std::min(query_port(context(), port_.number).max_msg_sz, kLongestRequest)};
+SendLimits Adapter::probe_limits(ibv_cq* queue) const {
+    const bool small_queue = is_soft_roce() || attributes_.max_qp_wr < int(kMostSendSlots);
+    const int sges = std::min<int>(attributes_.max_sge, kMaxFragments);
+    SendLimits limits{.slots = small_queue ? kFewestSendSlots : kMostSendSlots,
+                      .inline_bytes = is_iwarp() ? kIwarpInlineBytes : uint32_t(kMostInlineBytes),
+                      .sges = sges,
+                      .read_sges = std::clamp(attributes_.max_sge_rd, 1, sges),
+                      .bytes = std::min(query_port(context(), port_.number).max_msg_sz, kMaxWrBytes)};
     for (;; limits.inline_bytes = (limits.inline_bytes - 1) / 16 * 16) {
-        ibv_qp_init_attr shape = queue_pair_shape(limits, queue);
-        if (Handle<ibv_qp, ibv_destroy_qp>(ibv_create_qp(domain(), &shape))) {
-            limits.inline_bytes = std::min(limits.inline_bytes, shape.cap.max_inline_data);
+        ibv_qp_init_attr init_attr = qp_init_attr(limits, queue);
+        if (Handle<ibv_qp, ibv_destroy_qp>(ibv_create_qp(pd(), &init_attr))) {
+            limits.inline_bytes = std::min(limits.inline_bytes, init_attr.cap.max_inline_data);
             return limits;
         }
         if (limits.inline_bytes == 0) fail_to_create("a queue pair");

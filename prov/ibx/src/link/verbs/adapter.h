@@ -7,6 +7,8 @@
 #include "link/verbs/contexts.h"
 #include "memory/registration_cache.h"
 
+// What the links of one verbs Device share: the context, the PD, the registration cache and the asynchronous
+// events. Every link gets every event, whichever of them reads it from the adapter.
 namespace ibx::verbs {
 
 ibv_device_attr query_device(ibv_context* context);
@@ -15,26 +17,27 @@ ibv_port_attr query_port(ibv_context* context, unsigned number);
 // Throws the result of a verb that returns an error number, of either sign.
 void check_verb(int result, const char* action);
 
-// Throws errno for a queue that could not be made. Adapters pin their queues.
+// Throws errno for a QP, CQ or SRQ that could not be created. Adapters pin the memory of their queues, so the
+// message names the memlock limit.
 [[noreturn]] void fail_to_create(const char* queue);
 
 constexpr unsigned kMostSendSlots = 63;
 constexpr size_t kMostInlineBytes = 220; // with its headers, this fills a 256-byte slot on common hardware
 
-// How many work requests a send queue holds, and what each may hold.
-struct RequestLimits {
+// How many work requests (WRs) a send queue holds, and the limits of each.
+struct SendLimits {
     unsigned slots;
     uint32_t inline_bytes;
-    int entries;
-    int read_entries;
+    int sges;
+    int read_sges;
     uint32_t bytes;
 };
 
 // An asynchronous event, which has been acknowledged.
 struct AdapterEvent {
     ibv_event_type type;
-    uint32_t queue_pair; // its number, if the event is a queue pair's failure
-    const void* queue;   // the CQ or the SRQ, if the event is about one
+    uint32_t qp_num;   // its number, if the event is a queue pair's failure
+    const void* queue; // the CQ or the SRQ, if the event is about one
 };
 
 // One link's share of an adapter's events. Whichever link reads an event passes a copy to the others.
@@ -43,8 +46,7 @@ struct EventInbox : Hook<> {
     EventFd* arrival; // is signalled with each
 };
 
-// One port of an adapter, with a context, a protection domain and a registration cache of its own. The links
-// of several workers may share it.
+// One port of an adapter. Any thread may use it.
 class Adapter final : public Registrar {
 public:
     Adapter(const Port& port, const Settings& settings);
@@ -52,9 +54,9 @@ public:
     Pin pin(void* start, size_t size, Access access) noexcept override;
     void unpin(void* handle) noexcept override;
 
-    // No attribute gives the inline limit, so this creates queue pairs until one is granted.
-    RequestLimits probe_limits(ibv_cq* queue) const;
-    static ibv_qp_init_attr queue_pair_shape(const RequestLimits& limits, ibv_cq* queue);
+    // No attribute gives the inline limit, so this asks for QPs with less and less until one is created.
+    SendLimits probe_limits(ibv_cq* queue) const;
+    static ibv_qp_init_attr qp_init_attr(const SendLimits& limits, ibv_cq* queue);
 
     void subscribe(EventInbox& inbox);
     void unsubscribe(EventInbox& inbox) noexcept;
@@ -65,8 +67,8 @@ public:
     RegistrationCache& cache() { return cache_; }
     const Port& port() const { return port_; }
     ibv_context* context() const { return context_.get(); }
-    ibv_pd* domain() const { return domain_.get(); }
-    const std::shared_ptr<ibv_pd>& shared_domain() const { return domain_; }
+    ibv_pd* pd() const { return pd_.get(); }
+    const std::shared_ptr<ibv_pd>& shared_pd() const { return pd_; }
     const ibv_device_attr& attributes() const { return attributes_; }
     bool is_iwarp() const { return context_->device->transport_type == IBV_TRANSPORT_IWARP; }
     bool is_soft_roce() const;
@@ -76,7 +78,7 @@ private:
     Port port_;
     std::shared_ptr<ibv_context> context_;
     ibv_device_attr attributes_;
-    std::shared_ptr<ibv_pd> domain_;
+    std::shared_ptr<ibv_pd> pd_;
     RegistrationCache cache_;
     std::mutex events_mutex_;
     List<EventInbox> inboxes_;

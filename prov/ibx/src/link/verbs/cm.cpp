@@ -11,10 +11,8 @@ EventChannel::EventChannel() {
     ForkGuard::require_clean_fork();
     const ForkGuard guard;
     channel_.reset(rdma_create_event_channel());
-    if (!channel_ && (errno == ENOENT || errno == ENODEV || errno == EACCES)) {
-        const int code = errno;
+    if (const int code = errno; !channel_ && (code == ENOENT || code == ENODEV || code == EACCES))
         fail(code, "opening /dev/infiniband/rdma_cm: ", std::strerror(code), "; run ibx_info --check");
-    }
     checked(channel_.get(), "opening /dev/infiniband/rdma_cm");
     adopt_descriptor(fd());
 }
@@ -25,27 +23,31 @@ std::optional<CmEvent> EventChannel::next() const noexcept {
     const ForkGuard guard;
     rdma_cm_event* event = nullptr;
     if (rdma_get_cm_event(channel_.get(), &event) != 0) return std::nullopt;
-    const rdma_conn_param& offer = event->param.conn;
-    const Bytes data(static_cast<const std::byte*>(offer.private_data),
-                     offer.private_data ? offer.private_data_len : 0);
-    const CmEvent copy{
-        event->event,          event->status,  event->id, event->id->context, offer.responder_resources,
-        offer.initiator_depth, Handshake(data)};
+    const rdma_conn_param& conn_param = event->param.conn;
+    const Bytes data(static_cast<const std::byte*>(conn_param.private_data),
+                     conn_param.private_data ? conn_param.private_data_len : 0);
+    const CmEvent copy{event->event,
+                       event->status,
+                       event->id,
+                       event->id->context,
+                       conn_param.responder_resources,
+                       conn_param.initiator_depth,
+                       Handshake(data)};
     rdma_ack_cm_event(event);
     return copy;
 }
 
-CmId::CmId(const SharedChannel& channel, void* context) : held_(new IdRemains) {
+CmId::CmId(const SharedChannel& channel, void* context) : held_(new IdResources) {
     held_->channel = channel;
     const ForkGuard guard;
     checked(rdma_create_id(channel->get(), &held_->id, context, RDMA_PS_TCP), "creating an rdma_cm id");
 }
 
 CmId CmId::of_request(const SharedChannel& channel, rdma_cm_id* id) {
-    IdRemains unless_memory_runs_out;
+    IdResources unless_memory_runs_out;
     unless_memory_runs_out.id = id;
     CmId owner;
-    owner.held_.reset(new IdRemains);
+    owner.held_.reset(new IdResources);
     owner.held_->channel = channel;
     owner.held_->id = std::exchange(unless_memory_runs_out.id, nullptr);
     return owner;

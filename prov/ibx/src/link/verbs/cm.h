@@ -6,7 +6,8 @@
 #include "link/verbs/wire.h"
 #include "support/handles.h"
 
-// librdmacm behind owning handles. All of it throws Failure unless it is noexcept.
+// librdmacm behind owning handles: event channels and ids. Nothing here blocks, not even letting go of an id.
+// All of it throws Failure unless it is noexcept.
 namespace ibx::verbs {
 
 constexpr char kOtherVersion[] =
@@ -53,15 +54,13 @@ public:
     // False, with errno set, if it fails.
     bool bind(const Address& address) const noexcept;
     void move_to(const SharedChannel& channel);
-    void take_along(std::shared_ptr<ibv_qp> queue_pair) noexcept {
-        held_->queue_pair = std::move(queue_pair);
-    }
+    void destroy_with_id(std::shared_ptr<ibv_qp> qp) noexcept { held_->qp = std::move(qp); }
     void reset() noexcept { held_.reset(); }
-    // For an id that has neither listened nor dialled, and so cannot block.
+    // For an id that has neither listened nor connected, whose destruction cannot block.
     void destroy_now() noexcept { delete held_.release(); }
 
 private:
-    Handle<IdRemains, reap> held_;
+    Handle<IdResources, reap> held_;
 };
 
 // Empty if the id is tied to no adapter.

@@ -5,15 +5,17 @@
 #include "link/verbs/resources.h"
 #include "link/verbs/transfer_queue.h"
 
+// One RC queue pair (QP) to one peer, with its rdma_cm id, credits, send slots and transfers. It delivers
+// frames in order, and checks all that the peer sends. connection.cpp has its traffic, and
+// connection_setup.cpp its start and end.
 namespace ibx::verbs {
 
-// One reliable queue pair. connection.cpp has its traffic, and connection_setup.cpp its start and end.
 class VerbsConnection final : public Connection,
                               public Hook<Alive>,
-                              public Hook<Alerted>,
+                              public Hook<Scheduled>,
                               public Hook<Waiting>,
-                              public Hook<Restocking>,
-                              public Hook<Lagging> {
+                              public Hook<Reposting>,
+                              public Hook<Unsignalled> {
 public:
     VerbsConnection(Resources& link, const Address& local, const Address& remote);
 
@@ -27,18 +29,19 @@ public:
     Address local_address() const override { return local_; }
     std::string describe() const override;
 
-    void wait_to_dial(Bytes greeting);
-    void dial() noexcept;
-    // Stops counting against the cap on connects in flight, if only the peer's side is awaited.
-    void yield_dial_slot() noexcept;
+    void queue_connect(Bytes greeting);
+    void start_connect() noexcept;
+    // Stops counting against the cap on connects in flight, unless it is waiting for a route.
+    void yield_connect_slot() noexcept;
     void accept(VerbsRequest& request, Bytes greeting); // throws Failure
-    // The second half of a connect on InfiniBand and RoCE. Until then the peer can reach no memory here.
-    void get_ready() noexcept;
+    // Moves the QP to RTS, which ends a connect on InfiniBand and RoCE. Until then the peer can reach no
+    // memory here.
+    void finish_connect() noexcept;
     void on_cm_event(const CmEvent& event) noexcept;
-    void on_queue_pair_event(ibv_event_type type) noexcept;
+    void on_qp_event(ibv_event_type type) noexcept;
 
-    // Handles the usual completion, a data frame that keeps the rules. Any other needs the next call.
-    bool take_usual_completion(const ibv_wc& completion) noexcept {
+    // The fast path, for a valid data frame. If it gives false, the completion goes to on_other_completion().
+    bool take_data_frame(const ibv_wc& completion) noexcept {
         if (completion.status != IBV_WC_SUCCESS || is_send(completion)) return false;
         ReceiveBuffer& buffer = buffer_of(completion);
         const FrameHeader header = FrameHeader::load(buffer.data());
@@ -52,105 +55,102 @@ public:
     void on_other_completion(const ibv_wc& completion) noexcept;
 
     // Gives the events that are due and sends what has been waiting. It needs room in the batch.
-    void attend() noexcept;
+    void progress() noexcept;
     void ring() noexcept;
-    void restock() noexcept;
+    void repost_receives() noexcept;
     void probe() noexcept;
-    void hurry_transfers() noexcept;
+    void flush_transfers() noexcept;
     void withhold_credits(bool withhold) noexcept;
     void keep_alive() noexcept; // at each sweep
 
     // The first fault is the one reported. `down` follows from a later poll.
     [[gnu::cold]] void go_down(int code, const auto&... reason) noexcept {
         if (state_ >= State::failed) return;
-        explain(code, reason...);
+        set_fault(code, reason...);
         enter_failed();
     }
     void report_down() noexcept;
 
 private:
-    // A connection that is `replied` has been accepted, and its queue pair is not ready yet.
+    // States only advance. The state dump prints these names.
     enum class State : uint8_t {
-        undialled,
-        dialling,
-        replied,
-        accepting,
+        undialled, // waits for its turn to connect
+        dialling,  // resolves the address and the route, or awaits the peer's answer
+        replied,   // the peer has accepted, and the QP is still in INIT
+        accepting, // this side has accepted, and awaits ESTABLISHED or the hello
         connected,
-        failed,
-        halted,
-        down,
-        closed
+        failed, // has a fault, and its QP may still run
+        halted, // its QP is in ERR, and its last completions are being handled
+        down,   // `down` has been reported
+        closed  // the owner has let go
     };
 
-    void explain(int code, const auto&... reason) noexcept {
+    void set_fault(int code, const auto&... reason) noexcept {
         fault.set(code, reason..., link_.port_down ? "; the adapter's port is down" : "");
     }
 
     [[gnu::always_inline]] void deliver(ReceiveBuffer& buffer, uint32_t size) {
         link_.events.add(this, LinkEvent::Kind::frame, size - kFrameHeaderSize).frame =
             buffer.data() + kFrameHeaderSize;
-        if (link_.strict) return restock_later(buffer);
-        give_back_shared(buffer);
+        if (link_.strict) return repost_later(buffer);
+        link_.give_back_shared(buffer);
         credits_.release(1);
-        if (credits_.noop_due() || blocked_) alert();
-    }
-
-    void give_back_shared(ReceiveBuffer& buffer) {
-        if (link_.srq->give_back(buffer)) link_.agenda.before_poll = true;
+        if (credits_.noop_due() || blocked_) schedule();
     }
 
     void on_other_frame(ReceiveBuffer& buffer, uint32_t size) noexcept;
     void on_hello(const std::byte* body) noexcept;
     void on_error(const ibv_wc& completion) noexcept;
-    void restock_later(ReceiveBuffer& buffer) noexcept;
+    void repost_later(ReceiveBuffer& buffer) noexcept;
     void discard(ReceiveBuffer& buffer) noexcept;
-    void refuse_frame(const char* what) noexcept;
+    void on_protocol_error(const char* what) noexcept;
 
-    std::byte* reserve_otherwise(size_t size) noexcept;
-    void commit_otherwise(FrameFlags flags) noexcept;
+    std::byte* reserve_slow(size_t size) noexcept;
+    void commit_slow(FrameFlags flags) noexcept;
     std::byte* add_frame(size_t size) noexcept;
-    bool send_otherwise(ShortFrame& frame) noexcept;
-    inline void make_lone(ShortFrame& frame) noexcept;
-    bool may_ring_alone() const { return credits_.can_send() && !link_.agenda.doorbell_holder; }
-    bool takes_lone_frame(size_t size) const { return sends_.takes_lone_frame(size) && may_ring_alone(); }
+    bool send_slow(ShortFrame& frame) noexcept;
+    inline void make_single_frame(ShortFrame& frame) noexcept;
+    bool may_post_single() const { return credits_.can_send() && !link_.work.doorbell_holder; }
+    bool takes_single_frame(size_t size) const {
+        return sends_.takes_single_frame(size) && may_post_single();
+    }
     bool takes_frame() const { return sending_ && credits_.can_send() && !transfers_.has_waiting(); }
     inline void take_doorbell() noexcept;
     inline void ring_or_hold(bool more) noexcept;
-    void on_refused_post(int error) noexcept;
+    void on_post_error(int error) noexcept;
     inline bool has_waiting() const;
     void send_waiting() noexcept;
     void send_probe() noexcept;
-    void watch_stream(bool advanced) noexcept;
+    void keep_alive_iwarp(bool advanced) noexcept;
     void add_link_frame() noexcept;
     void add_transfers() noexcept;
-    void watch_for_lag() noexcept;
+    void note_unsignalled_transfer() noexcept;
     void await_room(unsigned count) noexcept;
     bool find_room(unsigned count) noexcept;
-    void starve(uint64_t& count) noexcept;
+    void wait_for_shared(uint64_t& count) noexcept;
     bool report_finished() noexcept;
-    void announce() noexcept;
-    void alert() noexcept;
+    void report_up() noexcept;
+    void schedule() noexcept;
 
-    void advance(const CmEvent& event);
-    void create_queue_pair();
-    rdma_conn_param offer(const Handshake& handshake) const;
-    void adopt_terms(const CmEvent& event);
-    bool move_queue_pair(ibv_qp_state state);
-    bool ready_queue_pair();
-    void stock_receives();
-    bool is_soft_roce_on_cable() const;
+    void create_qp();
+    rdma_conn_param conn_param(const Handshake& handshake) const;
+    void adopt_peer_limits(const CmEvent& event);
+    bool modify_qp(ibv_qp_state state);
+    bool move_qp_to_rts();
+    void post_receives();
+    bool is_soft_roce_between_hosts() const;
     void on_reply(const CmEvent& event);
     void on_established();
     void on_rejected(const CmEvent& event);
-    void free_dial_slot() noexcept;
+    void free_connect_slot() noexcept;
     void enter(State next) noexcept;
     void enter_failed() noexcept;
     void halt() noexcept;
-    void stop_queue_pair() noexcept;
-    void destroy_queue_pair() noexcept;
+    void stop_qp() noexcept;
+    void destroy_qp() noexcept;
 
     Resources& link_;
-    ibv_qp* queue_pair_ = nullptr;
+    ibv_qp* qp_ = nullptr;
     Credits credits_;
     State state_ = State::undialled;
     bool sending_ = false;        // connected, and past the hello
@@ -162,15 +162,15 @@ private:
 
     bool resolving_route_ = false;
     bool established_ = false;
-    bool announced_ = false;
-    bool request_open_ = false; // sent, and the connection manager has not said what became of it
+    bool up_reported_ = false;
+    bool request_open_ = false; // a connect request is sent, and rdma_cm has reported no outcome
     bool answered_ = false;     // the peer accepted or rejected
     bool awaits_hello_ = false;
-    bool hello_due_ : 1 = false; // bits, so that one test covers the three
+    bool hello_due_ : 1 = false; // these three are bits, so that one instruction tests them all
     bool probe_due_ : 1 = false;
-    bool paused_ : 1 = false; // sends nothing until all that is signalled has completed
-    bool distrusted_ = false;
-    bool terminated_ = false; // iWARP's only sign that the peer refused a write
+    bool paused_ : 1 = false;   // sends nothing until all that is signalled has completed
+    bool drops_frames_ = false; // the peer has broken a rule, or `down` has been reported
+    bool terminated_ = false;   // iWARP's only sign that the peer refused a write
     unsigned silent_sweeps_ = 0;
     uint64_t retired_at_sweep_ = 0;
 
@@ -180,7 +180,7 @@ private:
     Handshake peer_handshake_;
     PrivateReceives private_receives_;
     CmId id_;
-    std::shared_ptr<ibv_qp> owned_queue_pair_;
+    std::shared_ptr<ibv_qp> owned_qp_;
 };
 
 } // namespace ibx::verbs

@@ -1,9 +1,11 @@
 #include <algorithm>
+#include <cassert>
 
 #include "link/verbs/connection.h"
 #include "support/failure.h"
 #include "support/threads/cancellation.h"
 
+// How a VerbsConnection starts and ends: the rdma_cm events, the QP's states, and teardown.
 namespace ibx::verbs {
 namespace {
 
@@ -14,7 +16,7 @@ constexpr uint8_t kRnrDelayCode = 14; // 1.28 ms, where the default is 655
 constexpr int kRejectedAsStale = 10;
 constexpr int kRejectedByConsumer = 28;
 
-// Two copies of a frame cost less than a descriptor's round trip, up to a few frames.
+// Up to a few frames, copying twice costs less than a rendezvous's round trip.
 constexpr size_t kEagerLimit = 16 << 10;
 constexpr size_t kDirectLimit = 8 << 10;
 
@@ -31,7 +33,7 @@ VerbsConnection::VerbsConnection(Resources& link, const Address& local, const Ad
       transfers_(link.send_path, sends_),
       local_(local),
       remote_(remote),
-      private_receives_(link.completions, link.receive_buffers) {
+      private_receives_(link.cq, link.receive_buffers) {
     traits = {.kind = LinkKind::verbs,
               .confirmation = link.adapter->is_iwarp() ? Confirmation::never : Confirmation::on_request,
               .has_descriptors = true,
@@ -42,62 +44,55 @@ VerbsConnection::VerbsConnection(Resources& link, const Address& local, const Ad
               .stream_frame = kMaxFrame,
               .eager_limit = kEagerLimit,
               .direct_limit = kDirectLimit};
-    link.agenda.alive.push_back(*this);
+    link.work.alive.push_back(*this);
 }
 
 // Connecting
 
-// Nobody listens at port 0, so a connect to it only asks whether a host is alive. That must not wait.
-void VerbsConnection::wait_to_dial(Bytes greeting) {
+// A connect to port 0, where nobody listens, is how the protocol asks whether a host is alive. It goes to the
+// front of the queue, so that the answer is not late.
+void VerbsConnection::queue_connect(Bytes greeting) {
     own_handshake_ = Handshake(link_.window, greeting);
     if (remote_.port() == 0) {
-        link_.agenda.undialled.push_front(*this);
+        link_.work.undialled.push_front(*this);
     } else {
-        link_.agenda.undialled.push_back(*this);
+        link_.work.undialled.push_back(*this);
     }
 }
 
-void VerbsConnection::dial() noexcept {
+void VerbsConnection::start_connect() noexcept try {
     enter(State::dialling);
-    link_.agenda.dialling.push_back(*this);
-    ++link_.agenda.dialling_count;
-    try {
-        id_ = CmId(link_.channel, this);
-        set_type_of_service(id_.get(), link_.settings);
-    } catch (const std::exception& caught) {
-        return go_down(code_of(caught), caught.what());
-    }
+    link_.work.dialling.push_back(*this);
+    ++link_.work.connects_in_flight;
+    id_ = CmId(link_.channel, this);
+    set_type_of_service(id_.get(), link_.settings);
     if (rdma_resolve_addr(id_.get(), const_cast<sockaddr*>(local_.get()),
                           const_cast<sockaddr*>(remote_.get()), kResolveMilliseconds) != 0) {
         const int error = errno;
         go_down(error == ENOMEM ? FI_ENOMEM : FI_EHOSTUNREACH, "no route from ", local_, ": ",
                 text_of(-error));
     }
+} catch (const std::exception& caught) {
+    go_down(code_of(caught), caught.what());
 }
 
-// A route comes from the subnet administrator, which the cap is there to protect.
-void VerbsConnection::yield_dial_slot() noexcept {
-    if (!resolving_route_) free_dial_slot();
+// On InfiniBand a route comes from the subnet administrator. The cap exists to protect that, so a connect
+// keeps its slot while it resolves a route.
+void VerbsConnection::yield_connect_slot() noexcept {
+    if (!resolving_route_) free_connect_slot();
 }
 
-void VerbsConnection::free_dial_slot() noexcept {
+void VerbsConnection::free_connect_slot() noexcept {
     if (state_ != State::dialling || !Hook<Waiting>::linked()) return;
+    assert(link_.work.connects_in_flight > 0);
     Hook<Waiting>::unlink();
-    --link_.agenda.dialling_count;
-    if (!link_.agenda.undialled.empty()) link_.service_event.signal();
+    --link_.work.connects_in_flight;
+    if (!link_.work.undialled.empty()) link_.service_event.signal();
 }
 
-void VerbsConnection::on_cm_event(const CmEvent& event) noexcept {
+void VerbsConnection::on_cm_event(const CmEvent& event) noexcept try {
     if (event.type != RDMA_CM_EVENT_ADDR_CHANGE) request_open_ = false;
     if (state_ >= State::failed) return;
-    try {
-        advance(event);
-    } catch (const std::exception& caught) {
-        go_down(code_of(caught), caught.what());
-    }
-}
-
-void VerbsConnection::advance(const CmEvent& event) {
     switch (event.type) {
         case RDMA_CM_EVENT_ADDR_RESOLVED:
             if (adapter_name_of(id_) != link_.adapter->port().device) {
@@ -110,9 +105,9 @@ void VerbsConnection::advance(const CmEvent& event) {
             return;
         case RDMA_CM_EVENT_ROUTE_RESOLVED: {
             resolving_route_ = false;
-            create_queue_pair();
-            if (!move_queue_pair(IBV_QPS_INIT)) return;
-            rdma_conn_param parameters = offer(own_handshake_);
+            create_qp();
+            if (!modify_qp(IBV_QPS_INIT)) return;
+            rdma_conn_param parameters = conn_param(own_handshake_);
             checked(rdma_connect(id_.get(), &parameters), "sending a connection request");
             request_open_ = true;
             return;
@@ -138,65 +133,68 @@ void VerbsConnection::advance(const CmEvent& event) {
         default:
             return;
     }
+} catch (const std::exception& caught) {
+    go_down(code_of(caught), caught.what());
 }
 
 // The link moves the queue pair through its states itself, since rdma_create_qp works only on librdmacm's
 // context.
-void VerbsConnection::create_queue_pair() {
-    ibv_qp_init_attr shape = Adapter::queue_pair_shape(link_.send_path.limits, link_.completions.get());
-    shape.srq = link_.strict ? nullptr : link_.srq->get();
-    shape.cap.max_recv_wr = link_.strict ? link_.window + Credits::kNoopReserve : 0;
-    link_.settle_orphans();
+void VerbsConnection::create_qp() {
+    ibv_qp_init_attr init_attr = Adapter::qp_init_attr(link_.send_path.limits, link_.cq.get());
+    init_attr.srq = link_.strict ? nullptr : link_.srq->get();
+    init_attr.cap.max_recv_wr = link_.strict ? link_.window + Credits::kNoopReserve : 0;
+    link_.drop_orphans();
     ibv_qp* created = nullptr;
-    while (!(created = ibv_create_qp(link_.adapter->domain(), &shape))) {
+    while (!(created = ibv_create_qp(link_.adapter->pd(), &init_attr))) {
         const int error = errno;
         if (error == ENOMEM && link_.adapter->cache().evict()) continue;
         errno = error;
         fail_to_create("a queue pair");
     }
-    owned_queue_pair_ = share<ibv_destroy_qp>(created, link_.completions.shared());
-    queue_pair_ = created;
-    link_.queue_pairs.add(queue_pair_->qp_num, *this);
+    owned_qp_ = share<ibv_destroy_qp>(created, link_.cq.shared());
+    qp_ = created;
+    link_.qps.add(qp_->qp_num, *this);
 }
 
 // False, with the connection failed, if the peer has given up. Each move takes only the attributes in its
 // mask.
-bool VerbsConnection::move_queue_pair(ibv_qp_state state) {
+bool VerbsConnection::modify_qp(ibv_qp_state state) {
     ibv_qp_attr attributes{.qp_state = state};
     int mask = 0;
     if (rdma_init_qp_attr(id_.get(), &attributes, &mask) != 0) {
         go_down(FI_ECONNRESET, kBrokenOff, ": ", text_of(-errno));
         return false;
     }
-    const rdma_conn_param own = offer(own_handshake_);
+    const rdma_conn_param own = conn_param(own_handshake_);
     attributes.max_dest_rd_atomic = std::min(attributes.max_dest_rd_atomic, own.responder_resources);
     attributes.max_rd_atomic = std::min(attributes.max_rd_atomic, own.initiator_depth);
     attributes.min_rnr_timer = kRnrDelayCode;
     attributes.retry_cnt = Timeouts::kRetries;
     attributes.timeout = link_.timeouts.ack_timeout;
-    check_verb(ibv_modify_qp(queue_pair_, &attributes, mask), "setting up a queue pair");
+    check_verb(ibv_modify_qp(qp_, &attributes, mask), "setting up a queue pair");
     // When packets are lost or reordered, Soft-RoCE (Linux 6.12) ends a long READ short yet as a success,
     // spends its retries on a long WRITE that is advancing, and refuses a READ that is repeated after an
     // empty WRITE.
-    if (state == IBV_QPS_RTR && is_soft_roce_on_cable()) {
-        sends_.longest_request = 128U << attributes.path_mtu;
+    if (state == IBV_QPS_RTR && is_soft_roce_between_hosts()) {
+        sends_.max_wr_bytes = 128U << attributes.path_mtu;
         sends_.probes_by_read = true;
     }
     return true;
 }
 
-// The first move sets the peer's rights, which are known only now. On iWARP the kernel makes the others.
-bool VerbsConnection::ready_queue_pair() {
-    if (!move_queue_pair(IBV_QPS_INIT)) return false;
-    return link_.adapter->is_iwarp() || (move_queue_pair(IBV_QPS_RTR) && move_queue_pair(IBV_QPS_RTS));
+// INIT is entered again to set the peer's access rights, which are known only now. On iWARP the kernel moves
+// the QP to RTR and RTS.
+bool VerbsConnection::move_qp_to_rts() {
+    if (!modify_qp(IBV_QPS_INIT)) return false;
+    return link_.adapter->is_iwarp() || (modify_qp(IBV_QPS_RTR) && modify_qp(IBV_QPS_RTS));
 }
 
-void VerbsConnection::stock_receives() {
-    if (link_.strict) private_receives_.stock(queue_pair_, link_.window + Credits::kNoopReserve);
+void VerbsConnection::post_receives() {
+    if (link_.strict) private_receives_.post_all(qp_, link_.window + Credits::kNoopReserve);
 }
 
 // The RNR count governs the peer's sends, so each side asks for what its own buffers need.
-rdma_conn_param VerbsConnection::offer(const Handshake& handshake) const {
+rdma_conn_param VerbsConnection::conn_param(const Handshake& handshake) const {
     const ibv_device_attr& limits = link_.adapter->attributes();
     return {.private_data = handshake.data(),
             .private_data_len = handshake.size(),
@@ -205,17 +203,17 @@ rdma_conn_param VerbsConnection::offer(const Handshake& handshake) const {
             .retry_count = Timeouts::kRetries,
             .rnr_retry_count = link_.strict ? uint8_t{0} : kEndlessRnrRetries,
             .srq = !link_.strict,
-            .qp_num = queue_pair_->qp_num};
+            .qp_num = qp_->qp_num};
 }
 
-void VerbsConnection::adopt_terms(const CmEvent& event) {
+void VerbsConnection::adopt_peer_limits(const CmEvent& event) {
     peer_handshake_ = event.handshake;
     credits_ = Credits(link_.window, peer_handshake_.window());
     traits.max_frame = traits.stream_frame = std::min(kMaxFrame, peer_handshake_.max_frame());
 }
 
 // Between two ends with one address, Soft-RoCE hands packets over directly and loses none.
-bool VerbsConnection::is_soft_roce_on_cable() const {
+bool VerbsConnection::is_soft_roce_between_hosts() const {
     return link_.adapter->is_soft_roce() && !local_.same_host(remote_);
 }
 
@@ -226,17 +224,17 @@ void VerbsConnection::accept(VerbsRequest& request, Bytes greeting) {
     enter(State::accepting);
     awaits_hello_ = true;
     const CmEvent& event = request.event();
-    adopt_terms(event);
+    adopt_peer_limits(event);
     own_handshake_ = Handshake(link_.window, greeting, &link_.scratch);
     try {
-        create_queue_pair();
-        if (!ready_queue_pair()) return;
-        stock_receives();
+        create_qp();
+        if (!move_qp_to_rts()) return;
+        post_receives();
     } catch (...) {
         send_reject(id_.get(), {});
         throw;
     }
-    rdma_conn_param parameters = offer(own_handshake_);
+    rdma_conn_param parameters = conn_param(own_handshake_);
     parameters.responder_resources = std::min(parameters.responder_resources, event.responder_resources);
     parameters.initiator_depth = std::min(parameters.initiator_depth, event.initiator_depth);
     if (rdma_accept(id_.get(), &parameters) != 0) {
@@ -244,22 +242,23 @@ void VerbsConnection::accept(VerbsRequest& request, Bytes greeting) {
     }
 }
 
-// The owner sees the peer's greeting, and may close, before the queue pair lets that peer in.
+// The peer has accepted. The QP stays in INIT until the owner has seen the peer's greeting, so the owner can
+// close the connection before a wrong peer reaches any memory.
 void VerbsConnection::on_reply(const CmEvent& event) {
     const std::optional<Scratch> scratch = event.handshake.scratch();
     if (!scratch || !event.handshake.has_usable_limits()) return go_down(EPROTO, kOtherVersion);
-    adopt_terms(event);
+    adopt_peer_limits(event);
     sends_.peer_scratch = *scratch;
-    stock_receives();
+    post_receives();
     answered_ = hello_due_ = true;
     enter(State::replied);
-    alert();
-    link_.wake();
+    schedule();
+    link_.wake_event.signal();
 }
 
-void VerbsConnection::get_ready() noexcept try {
+void VerbsConnection::finish_connect() noexcept try {
     const Uncancellable uncancellable;
-    if (!ready_queue_pair()) return;
+    if (!move_qp_to_rts()) return;
     if (rdma_establish(id_.get()) != 0) return go_down(FI_ECONNRESET, kBrokenOff, ": ", text_of(-errno));
     on_established();
 } catch (const std::exception& caught) {
@@ -271,11 +270,11 @@ void VerbsConnection::on_established() {
     established_ = true;
     enter(State::connected);
     send_waiting();
-    alert();
-    link_.wake();
+    schedule();
+    link_.wake_event.signal();
 }
 
-// The kernel answers for a full backlog, as a consumer that has nothing to say.
+// When a backlog is full, the kernel sends a consumer reject with no private data.
 void VerbsConnection::on_rejected(const CmEvent& event) {
     if (state_ == State::connected) return go_down(FI_ECONNRESET, kPeerGone);
     if (state_ != State::dialling) return go_down(FI_ECONNRESET, "the peer gave up connecting");
@@ -294,7 +293,7 @@ void VerbsConnection::on_rejected(const CmEvent& event) {
 
 // Ending
 
-void VerbsConnection::on_queue_pair_event(ibv_event_type type) noexcept {
+void VerbsConnection::on_qp_event(ibv_event_type type) noexcept {
     terminated_ = link_.adapter->is_iwarp();
     if (type == IBV_EVENT_QP_ACCESS_ERR) {
         go_down(FI_ECONNRESET, "the peer used a wrong key or range, which ends the connection");
@@ -305,27 +304,30 @@ void VerbsConnection::on_queue_pair_event(ibv_event_type type) noexcept {
 
 // States only ever advance.
 void VerbsConnection::enter(State next) noexcept {
-    Agenda& agenda = link_.agenda;
-    free_dial_slot();
+    assert(next >= state_);
+    WorkLists& work = link_.work;
+    free_connect_slot();
     state_ = next;
     Hook<Waiting>::unlink();
     if (next < State::failed) return;
     sending_ = hello_due_ = probe_due_ = paused_ = false;
-    sends_.allow_lone_frames(false);
-    if (next == State::halted) agenda.halted.push_back(*this);
-    if (next == State::closed) agenda.closed.push_back(*this);
+    sends_.allow_single_frames(false);
+    if (next == State::halted) work.halted.push_back(*this);
+    if (next == State::closed) work.closed.push_back(*this);
 }
 
 void VerbsConnection::enter_failed() noexcept {
     enter(State::failed);
-    if (link_.agenda.doorbell_holder == this) ring();
-    alert();
-    link_.wake();
+    if (link_.work.doorbell_holder == this) ring();
+    schedule();
+    link_.wake_event.signal();
 }
 
-// Once the queue pair has stopped, all that will ever arrive is in the backlog.
+// Once the QP is in ERR and the CQ has been drained, every frame that will ever arrive is in the CQ's
+// backlog.
 void VerbsConnection::halt() noexcept {
-    if (queue_pair_) stop_queue_pair();
+    const Uncancellable uncancellable;
+    if (qp_) stop_qp();
     enter(State::halted);
 }
 
@@ -333,57 +335,56 @@ void VerbsConnection::report_down() noexcept {
     if (std::exchange(terminated_, false)) transfers_.refuse_writes();
     if (!report_finished()) return;
     receiving_ = false;
-    distrusted_ = true;
+    drops_frames_ = true;
     enter(State::down);
     link_.events.add(this, LinkEvent::Kind::down);
 }
 
 void VerbsConnection::close() noexcept {
     const Uncancellable uncancellable;
-    if (link_.agenda.doorbell_holder == this) ring();
+    if (link_.work.doorbell_holder == this) ring();
     owner = nullptr;
     enter(State::closed);
     Hook<Alive>::unlink();
-    if (queue_pair_) destroy_queue_pair();
+    if (qp_) destroy_qp();
     if (id_) id_->context = nullptr;
     id_.reset();
     transfers_.abandon();
     sends_.abandon();
-    Agenda& agenda = link_.agenda;
-    agenda.before_poll = true;
-    if (agenda.starved.empty()) return;
-    agenda.after_poll = true;
-    link_.wake();
+    WorkLists& work = link_.work;
+    work.before_poll = true;
+    if (work.starved.empty()) return;
+    work.after_poll = true;
+    link_.wake_event.signal();
 }
 
 // On iWARP rdma_disconnect waits for the handshake to end. Until then, destroying the id tells the peer.
-void VerbsConnection::stop_queue_pair() noexcept {
-    const Uncancellable uncancellable;
+void VerbsConnection::stop_qp() noexcept {
     if (!established_ || !link_.adapter->is_iwarp()) {
         ibv_qp_attr attributes{.qp_state = IBV_QPS_ERR};
-        ibv_modify_qp(queue_pair_, &attributes, IBV_QP_STATE);
+        ibv_modify_qp(qp_, &attributes, IBV_QP_STATE);
     }
     if (established_) rdma_disconnect(id_.get());
     link_.fetch_completions();
 }
 
-// Some drivers drop a destroyed queue pair's completions, and with them shared buffers. Others keep them,
-// and reuse the number. So they are all fetched here.
-void VerbsConnection::destroy_queue_pair() noexcept {
-    stop_queue_pair();
-    const uint32_t number = std::exchange(queue_pair_, nullptr)->qp_num;
+// Some drivers drop a destroyed QP's completions, which would lose the SRQ buffers that they name. Others
+// keep them and reuse the QP number. So the CQ is drained before and after the QP is destroyed.
+void VerbsConnection::destroy_qp() noexcept {
+    stop_qp();
+    const uint32_t number = std::exchange(qp_, nullptr)->qp_num;
     // An iWARP driver holds on to the queue pair until the connect ends.
-    if (request_open_ && link_.adapter->is_iwarp()) id_.take_along(owned_queue_pair_);
-    owned_queue_pair_.reset();
+    if (request_open_ && link_.adapter->is_iwarp()) id_.destroy_with_id(owned_qp_);
+    owned_qp_.reset();
     link_.fetch_completions();
-    link_.queue_pairs.remove(number);
+    link_.qps.remove(number);
     link_.may_have_orphans = true;
 }
 
 std::string VerbsConnection::describe() const {
     constexpr const char* kStates[] = {"undialled", "dialling", "replied", "accepting", "connected",
                                        "failed",    "halted",   "down",    "closed"};
-    return concat("state=", kStates[size_t(state_)], " queue_pair=", queue_pair_ ? queue_pair_->qp_num : 0,
+    return concat("state=", kStates[size_t(state_)], " queue_pair=", qp_ ? qp_->qp_num : 0,
                   " receive_buffers=", link_.strict ? "strict" : "shared", " credits=", credits_.available(),
                   " granted=", credits_.granted(), " owed=", credits_.owed(),
                   " send_slots=", sends_.unretired(), " transfers_waiting=", int(transfers_.has_waiting()),

@@ -4,8 +4,6 @@
 #include <rdma/rdma_cma.h>
 #include <sys/stat.h>
 
-#include <cstring>
-
 #include "link/verbs/fork_guard.h"
 #include "support/failure.h"
 #include "support/threads/fork.h"
@@ -56,8 +54,8 @@ void close_context(ibv_context* context) noexcept {
     ibv_close_device(context);
 }
 
-// It allocates a protection domain there, which ibx never uses. The number of the closed descriptor may by
-// now be that of another file, or of `own`.
+// librdmacm allocates a PD on its own context when an id is bound, though ibx never uses that PD. The number
+// of the closed descriptor may by now belong to another file, or to `own`.
 void repair_cm_context(const ibv_context& own) noexcept {
     const ForkGuard guard;
     const Handle<ibv_context*, rdma_free_devices> list(rdma_get_devices(nullptr));

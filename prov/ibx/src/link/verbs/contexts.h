@@ -28,7 +28,8 @@ void close_context(ibv_context* context) noexcept;
 using Context = Handle<ibv_context, close_context>;
 Context open_context(ibv_device* device);
 
-// librdmacm needs its own context to bind an id. Gives it a descriptor again if a daemon has closed that.
+// librdmacm needs its own context to bind an id. This gives that context a descriptor again in a forked child
+// that has closed all of them, as daemons do.
 void repair_cm_context(const ibv_context& own) noexcept;
 
 // Makes a library's descriptor non-blocking, and keeps it from other programs and from forked children.

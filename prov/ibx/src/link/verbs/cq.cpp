@@ -1,7 +1,5 @@
 #include "link/verbs/cq.h"
 
-#include <algorithm>
-
 #include "support/failure.h"
 #include "support/threads/fork.h"
 
@@ -20,14 +18,14 @@ constexpr unsigned kCapacityForPrivateReceives = 32767;
 Cq::Cq(const Adapter& adapter, bool private_receives)
     : channel_(share<ibv_destroy_comp_channel>(
           checked(ibv_create_comp_channel(adapter.context()), "creating a completion channel"),
-          adapter.shared_domain())),
+          adapter.shared_pd())),
       most_(adapter.attributes().max_cqe),
       capacity_(std::min(most_, private_receives ? kCapacityForPrivateReceives : kUsualCapacity)),
       send_budget_(std::min(kSendBudget, (capacity_ + 1) / 2)),
       entries_(new ibv_wc[capacity_]) {
-    ibv_cq* queue = ibv_create_cq(adapter.context(), capacity_, nullptr, channel_.get(), 0);
-    if (!queue) fail_to_create("a completion queue");
-    queue_ = share<ibv_destroy_cq>(queue, channel_);
+    ibv_cq* cq = ibv_create_cq(adapter.context(), capacity_, nullptr, channel_.get(), 0);
+    if (!cq) fail_to_create("a completion queue");
+    cq_ = share<ibv_destroy_cq>(cq, channel_);
     adopt_descriptor(fd());
 }
 
@@ -59,9 +57,9 @@ bool Cq::fetch_all() noexcept {
 }
 
 bool Cq::arm() noexcept {
-    ibv_cq* queue = nullptr;
+    ibv_cq* cq = nullptr;
     void* context = nullptr;
-    while (ibv_get_cq_event(channel_.get(), &queue, &context) == 0) ibv_ack_cq_events(queue, 1);
+    while (ibv_get_cq_event(channel_.get(), &cq, &context) == 0) ibv_ack_cq_events(cq, 1);
     return ibv_req_notify_cq(get(), 0) == 0;
 }
 
@@ -79,6 +77,7 @@ void Cq::hold_for_receives(unsigned count) {
         capacity_ = wanted;
     }
     receives_ += count;
+    assert(send_budget_ + receives_ <= capacity_);
 }
 
 } // namespace ibx::verbs

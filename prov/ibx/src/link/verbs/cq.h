@@ -1,13 +1,15 @@
 #pragma once
 
 #include <algorithm>
+#include <cassert>
 
 #include "link/verbs/adapter.h"
 
+// A link's one completion queue (CQ), for the sends and receives of all its QPs, with its completion channel.
+// It cannot overrun: an unsignalled WR completes too when it fails, so an entry is set aside for every
+// unretired send WR (the send budget) and every receive buffer.
 namespace ibx::verbs {
 
-// A link's one completion queue. Unsignalled work completes too when it fails, so each unretired work
-// request and each posted receive holds an entry, and the queue cannot overrun.
 class Cq {
 public:
     static constexpr int kBatch = 32;
@@ -16,9 +18,15 @@ public:
     ~Cq();
 
     // The next batch, oldest first. It is valid until the next call of any function here that polls.
-    std::span<const ibv_wc> take() noexcept { return has_backlog() ? take_from_backlog() : polled(poll()); }
+    std::span<const ibv_wc> take() noexcept {
+        if (has_backlog()) return take_from_backlog();
+        return polled(poll());
+    }
     // The same in two steps, when there is known to be no backlog. A negative count is a failure.
-    int poll() noexcept { return ibv_poll_cq(get(), kBatch, entries_.get()); }
+    int poll() noexcept {
+        assert(!has_backlog());
+        return ibv_poll_cq(get(), kBatch, entries_.get());
+    }
     std::span<const ibv_wc> polled(int count) noexcept {
         if (count < 0) unreadable_ = true;
         return {entries_.get(), size_t(std::max(count, 0))};
@@ -31,13 +39,7 @@ public:
     bool unreadable() const { return unreadable_; }
 
     // Takes out of the backlog each entry for which `drop` is true.
-    void drop_from_backlog(auto drop) {
-        ibv_wc* kept = backlog_begin_;
-        for (const ibv_wc& entry : std::span(backlog_begin_, backlog_end_)) {
-            if (!drop(entry)) *kept++ = entry;
-        }
-        backlog_end_ = kept;
-    }
+    void drop_from_backlog(auto drop) { backlog_end_ = std::remove_if(backlog_begin_, backlog_end_, drop); }
 
     // Clears fd(), and has the next new entry make it readable. False if the adapter refuses.
     bool arm() noexcept;
@@ -46,18 +48,21 @@ public:
     unsigned send_budget() const { return send_budget_; }
     unsigned receive_room() const { return capacity_ - send_budget_ - receives_; }
     void hold_for_receives(unsigned count); // grows the queue, or throws Failure
-    void release_from_receives(unsigned count) noexcept { receives_ -= count; }
+    void release_from_receives(unsigned count) noexcept {
+        assert(count <= receives_);
+        receives_ -= count;
+    }
 
-    ibv_cq* get() const { return queue_.get(); }
+    ibv_cq* get() const { return cq_.get(); }
     // Keeps the adapter's protection domain alive too, and so all that a queue pair with no SRQ needs.
-    const std::shared_ptr<ibv_cq>& shared() const { return queue_; }
+    const std::shared_ptr<ibv_cq>& shared() const { return cq_; }
 
 private:
     std::span<const ibv_wc> take_from_backlog() noexcept;
     void move_backlog_to(ibv_wc* start) noexcept;
 
     std::shared_ptr<ibv_comp_channel> channel_;
-    std::shared_ptr<ibv_cq> queue_;
+    std::shared_ptr<ibv_cq> cq_;
     unsigned most_;
     unsigned capacity_;
     unsigned send_budget_;

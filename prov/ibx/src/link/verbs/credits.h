@@ -1,11 +1,13 @@
 #pragma once
 
+#include <cassert>
 #include <cstdint>
 #include <utility>
 
+// One connection's flow control. A data frame spends a credit, and every frame returns the credits that are
+// owed. So the peer never has more than a window of data frames in flight.
 namespace ibx::verbs {
 
-// One connection's flow control. A data frame spends a credit, and every frame returns those owed.
 class Credits {
 public:
     // A NOOP returns at least half a window, so no more than two can be on their way.
@@ -24,6 +26,7 @@ public:
 
     // Each gives the credits that the frame returns.
     uint16_t send_data() {
+        assert(can_send());
         --available_;
         return send_noop();
     }
@@ -41,7 +44,10 @@ public:
     bool receive_noop(unsigned returned) { return returned >= half(peer_window_) && take_back(returned); }
 
     // There is room again for this many of the frames that arrived.
-    void release(unsigned count) { owed_ += count; }
+    void release(unsigned count) {
+        owed_ += count;
+        assert(granted_ + owed_ <= own_window_);
+    }
 
     void allow_noops(bool allow) { noop_threshold_ = allow ? half(own_window_) : own_window_ + 1; }
 
@@ -58,10 +64,10 @@ private:
         return true;
     }
 
-    unsigned available_ = 0;
+    unsigned available_ = 0; // what this side may still send
     unsigned peer_window_ = 0;
     unsigned granted_ = 0; // what the peer may still send
-    unsigned owed_ = 0;
+    unsigned owed_ = 0;    // released here, and not yet returned
     unsigned noop_threshold_ = 1;
     unsigned own_window_ = 0;
 };

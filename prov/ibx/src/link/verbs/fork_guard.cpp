@@ -14,7 +14,7 @@ namespace {
 // Some calls wait in the kernel for a minute, and a fork must not.
 constexpr auto kLongestForkDelay = std::chrono::seconds(1);
 
-std::atomic<pthread_t> lock_holder; // among the threads that are forking
+std::atomic<pthread_t> lock_holder; // the forking thread that has the lock
 bool forked_during_call = false;
 
 std::shared_timed_mutex& library_calls();
@@ -29,7 +29,8 @@ void after_fork_in_parent() {
     library_calls().unlock();
 }
 
-// The lock knows its writer by a thread id, which the child does not keep.
+// The lock records its writer's thread id, which differs in the child. So the child cannot unlock it, and
+// makes a new one.
 void after_fork_in_child() {
     forked_during_call |= lock_holder.exchange({}) != pthread_self();
     new (&library_calls()) std::shared_timed_mutex;

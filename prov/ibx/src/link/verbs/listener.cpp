@@ -14,7 +14,8 @@ constexpr int kEventsPerCall = 64; // so that a flood of refused callers holds u
 constexpr Duration kPortHandover = 100ms;
 constexpr Duration kLongestWaitForPort = 1s;
 
-// A port is free only once its id has been reaped. Both waits for that end at once unless the kernel blocks.
+// A port is free only once the reaper has destroyed its id. So binding, and closing a well-known port, wait a
+// bounded time for the reaper.
 class VerbsListener final : public Listener {
 public:
     VerbsListener(const Address& address, const Settings& settings) : well_known_port_(address.port()) {
@@ -37,7 +38,8 @@ public:
     Address address() const override { return address_; }
     int fd() const override { return channel_->fd(); }
 
-    // Events of requests that are not accepted yet come here too. They make the accept fail.
+    // The channel also gives events of requests that are not yet accepted. They are ignored, as the accept
+    // then fails.
     std::unique_ptr<Request> next() noexcept override {
         for (int count = 0; count < kEventsPerCall; ++count) {
             const std::optional<CmEvent> event = channel_->next();
@@ -66,19 +68,18 @@ private:
 
     std::unique_ptr<Request> admit(const CmEvent& event) noexcept try {
         CmId id = CmId::of_request(channel_, event.id);
+        const Address remote = remote_address_of(id.get());
         if (!event.handshake.has_usable_limits() || event.handshake.greeting().empty() ||
             event.initiator_depth == 0 || event.responder_resources == 0) {
-            refusals_.error("refused a connection from ", remote_address_of(id.get()), ": ", kOtherVersion);
-            send_reject(id.get(), {});
-            return nullptr;
+            refusals_.error("refused a connection from ", remote, ": ", kOtherVersion);
+        } else if (const Address dialled = local_address_of(id.get()); !may_serve(dialled)) {
+            refusals_.error("refused a connection from ", remote, ": FI_IBX_DEVICES leaves out ",
+                            dialled.host());
+        } else {
+            return std::make_unique<VerbsRequest>(std::move(id), event);
         }
-        if (const Address dialled = local_address_of(id.get()); !may_serve(dialled)) {
-            refusals_.error("refused a connection from ", remote_address_of(id.get()),
-                            ": FI_IBX_DEVICES leaves out ", dialled.host());
-            send_reject(id.get(), {});
-            return nullptr;
-        }
-        return std::make_unique<VerbsRequest>(std::move(id), event);
+        send_reject(id.get(), {});
+        return nullptr;
     } catch (const std::bad_alloc&) {
         refusals_.error("refused a connection for want of memory");
         return nullptr;
@@ -87,7 +88,7 @@ private:
     const uint16_t well_known_port_; // 0 if the kernel chose
     SharedChannel channel_ = std::make_shared<EventChannel>();
     CmId id_{channel_};
-    std::optional<std::vector<Port>> allowed_ports_; // if it hears more than those
+    std::optional<std::vector<Port>> allowed_ports_; // set if it listens on the wildcard under FI_IBX_DEVICES
     RationedLog refusals_;
     Address address_;
 };

@@ -2,6 +2,8 @@
 
 #include "link/verbs/cm.h"
 
+// Listening through rdma_cm. A request owns its id until a link accepts it, and is rejected if it is
+// destroyed first.
 namespace ibx::verbs {
 
 class VerbsRequest final : public Request {

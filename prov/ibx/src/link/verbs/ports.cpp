@@ -22,7 +22,7 @@ std::vector<InterfaceAddress> addresses_best_first() {
     return found;
 }
 
-// Both fields are one-bit codes.
+// The width and the speed are each coded as one set bit.
 uint64_t bits_per_second(const ibv_port_attr& port) {
     constexpr unsigned kLanes[] = {1, 4, 8, 12, 2, 0, 0, 0, 0};
     constexpr uint64_t kLaneMegabits[] = {2500, 5000, 10000, 10000, 14000, 25000, 50000, 100000, 0};
@@ -112,7 +112,8 @@ std::atomic<unsigned> finder_generation;
 
 } // namespace
 
-// A child that lost an adapter must not end up on another network, or on shared memory, without a word.
+// A forked child that can no longer use one of its parent's adapters fails with a reason. Otherwise it would
+// silently end up on another network, or on shared memory.
 std::vector<Port> find_ports() {
     PortFinder finder;
     const size_t found = std::count_if(finder.ports.begin(), finder.ports.end(),

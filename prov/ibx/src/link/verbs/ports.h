@@ -2,6 +2,7 @@
 
 #include "link/device.h"
 
+// Finds the adapter ports of this machine. It keeps no adapter open.
 namespace ibx::verbs {
 
 // Every port of every adapter, with the IP addresses through which rdma_cm reaches it. Throws Failure.

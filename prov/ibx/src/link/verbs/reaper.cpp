@@ -10,16 +10,16 @@
 namespace ibx::verbs {
 namespace {
 
-// While ids wait, a thread that is not in a call stands by for them.
+// While ids are queued, one thread is kept free for them, since the others may be stuck in the kernel.
 class Reaper {
 public:
     // False if there is no thread, and none can be started.
-    bool take(IdRemains& remains) noexcept {
+    bool take(IdResources& resources) noexcept {
         const std::lock_guard lock(mutex_);
         keep_one_thread_free();
         if (threads_ == 0) return false;
-        waiting_.push_back(remains);
-        ++holders_of(port_of(remains));
+        waiting_.push_back(resources);
+        ++holders_of(port_of(resources));
         work_.notify_one();
         return true;
     }
@@ -33,7 +33,7 @@ private:
     static constexpr unsigned kMostThreads = 128;
     static constexpr Duration kLinger = std::chrono::milliseconds(100);
 
-    static uint16_t port_of(const IdRemains& remains) { return ntohs(rdma_get_src_port(remains.id)); }
+    static uint16_t port_of(const IdResources& resources) { return ntohs(rdma_get_src_port(resources.id)); }
     // Ports share counts, which at worst makes a bounded wait longer.
     unsigned& holders_of(uint16_t port) { return port_holders_[port % port_holders_.size()]; }
 
@@ -41,18 +41,18 @@ private:
         if (threads_ > busy_ || threads_ == kMostThreads) return;
         start_thread("ibx reaper", [this] { run(); });
         ++threads_;
-    } catch (const std::exception&) { // the threads that there are get to it
+    } catch (const std::exception&) { // the existing threads will get to the queue
     }
 
     void run() {
         std::unique_lock lock(mutex_);
         while (work_.wait_for(lock, kLinger, [&] { return !waiting_.empty(); })) {
-            IdRemains* remains = &waiting_.pop_front();
-            const uint16_t port = port_of(*remains);
+            IdResources* resources = &waiting_.pop_front();
+            const uint16_t port = port_of(*resources);
             ++busy_;
             if (!waiting_.empty()) keep_one_thread_free();
             lock.unlock();
-            delete remains;
+            delete resources;
             lock.lock();
             --busy_;
             if (--holders_of(port) == 0) released_.notify_all();
@@ -63,7 +63,7 @@ private:
     std::mutex mutex_;
     std::condition_variable work_;
     std::condition_variable released_;
-    List<IdRemains> waiting_;
+    List<IdResources> waiting_;
     unsigned threads_ = 0;
     unsigned busy_ = 0;
     std::array<unsigned, 1024> port_holders_{};
@@ -77,15 +77,15 @@ Reaper* reaper() noexcept try {
 
 } // namespace
 
-IdRemains::~IdRemains() {
-    queue_pair.reset();
+IdResources::~IdResources() {
+    qp.reset();
     const ForkGuard guard;
     if (id) rdma_destroy_id(id);
 }
 
-void reap(IdRemains* remains) noexcept {
-    Reaper* const taker = remains->id ? reaper() : nullptr;
-    if (!taker || !taker->take(*remains)) delete remains;
+void reap(IdResources* resources) noexcept {
+    Reaper* const taker = resources->id ? reaper() : nullptr;
+    if (!taker || !taker->take(*resources)) delete resources;
 }
 
 void await_reaping_of(uint16_t port, Duration patience) noexcept {

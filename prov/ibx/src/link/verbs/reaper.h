@@ -12,16 +12,16 @@
 namespace ibx::verbs {
 
 // An id, and what has to be destroyed with it.
-struct IdRemains : Hook<> {
-    ~IdRemains();
+struct IdResources : Hook<> {
+    ~IdResources();
 
     std::shared_ptr<const void> channel;
     rdma_cm_id* id = nullptr;
-    std::shared_ptr<ibv_qp> queue_pair; // only one that has no work request
+    std::shared_ptr<ibv_qp> qp; // only one that has no work request
 };
 
-// Takes them over, and returns at once.
-void reap(IdRemains* remains) noexcept;
+// Takes ownership, and returns at once.
+void reap(IdResources* resources) noexcept;
 
 // Waits, for no longer than `patience`, until no id that was handed to reap() holds this port.
 void await_reaping_of(uint16_t port, Duration patience) noexcept;

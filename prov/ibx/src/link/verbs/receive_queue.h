@@ -4,20 +4,21 @@
 #include "link/verbs/wire.h"
 #include "memory/buffer_pool.h"
 
-// The two ways of having receive buffers.
+// A link's receive buffers, in either of two modes: one shared receive queue (SRQ) for all peers, or a
+// private set for each QP. Both repost in chains, with WRs that are built once.
 namespace ibx::verbs {
 
 // A buffer with its work request, which is built once. The wr_id is the address of this.
 struct ReceiveBuffer {
     void adopt(PoolBuffer& from_pool) {
         memory = &from_pool;
-        entry = {reinterpret_cast<uintptr_t>(memory->data), kBufferSize, memory->keys.local};
-        request = {.wr_id = reinterpret_cast<uintptr_t>(this), .sg_list = &entry, .num_sge = 1};
+        sge = {reinterpret_cast<uintptr_t>(memory->data), kBufferSize, memory->keys.local};
+        wr = {.wr_id = reinterpret_cast<uintptr_t>(this), .sg_list = &sge, .num_sge = 1};
     }
-    const std::byte* data() const { return reinterpret_cast<const std::byte*>(entry.addr); }
+    const std::byte* data() const { return reinterpret_cast<const std::byte*>(sge.addr); }
 
-    ibv_recv_wr request;
-    ibv_sge entry;
+    ibv_recv_wr wr;
+    ibv_sge sge;
     PoolBuffer* memory;
 };
 
@@ -29,7 +30,7 @@ inline ReceiveBuffer& buffer_of(const ibv_wc& completion) {
 class ReceiveChain {
 public:
     void push(ReceiveBuffer& buffer) {
-        buffer.request.next = std::exchange(first_, &buffer.request);
+        buffer.wr.next = std::exchange(first_, &buffer.wr);
         ++size_;
     }
     unsigned size() const { return size_; }
@@ -40,9 +41,9 @@ public:
 
 private:
     bool post_with(auto verb, auto* queue) noexcept {
-        ibv_recv_wr* refused = nullptr;
-        const bool posted = !first_ || verb(queue, first_, &refused) == 0;
-        first_ = posted ? nullptr : refused;
+        ibv_recv_wr* bad_wr = nullptr;
+        const bool posted = !first_ || verb(queue, first_, &bad_wr) == 0;
+        first_ = posted ? nullptr : bad_wr;
         size_ = 0;
         for (const ibv_recv_wr* left = first_; left; left = left->next) ++size_;
         return posted;
@@ -52,13 +53,13 @@ private:
     unsigned size_ = 0;
 };
 
-// One queue for all peers. It holds fewer buffers than they have credits: a sender that finds it empty
-// retries, and the adapter's limit event makes it grow.
+// The SRQ holds fewer buffers than the peers have credits. A sender that finds it empty gets an RNR NAK and
+// retries, and the SRQ limit event makes it grow.
 class Srq {
 public:
     static constexpr unsigned kFewestBuffers = 32;
 
-    Srq(const Adapter& adapter, Cq& completions, BufferPool& pool);
+    Srq(const Adapter& adapter, Cq& cq, BufferPool& pool);
 
     // True when enough buffers have come back to call repost().
     bool give_back(ReceiveBuffer& buffer) {
@@ -67,12 +68,13 @@ public:
     }
     void repost() noexcept { spent_.post(get()); }
 
-    // Answers the limit event. More buffers than the peers have `credits` would be of no use.
+    // Handles the SRQ limit event. It never grows much past `credits`, the most frames that peers can have in
+    // flight.
     void grow(size_t credits) noexcept;
     // Asks for the limit event, which fires only once.
-    void watch_level() noexcept;
+    void arm_limit() noexcept;
 
-    ibv_srq* get() const { return queue_.get(); }
+    ibv_srq* get() const { return srq_.get(); }
     unsigned size() const { return size_; }
 
 private:
@@ -85,31 +87,30 @@ private:
     unsigned most_;
     unsigned size_ = 0;
     std::unique_ptr<ReceiveBuffer[]> buffers_; // room for the most
-    bool watching_ = false;
-    Handle<ibv_srq, ibv_destroy_srq> queue_;
+    bool limit_armed_ = false;
+    Handle<ibv_srq, ibv_destroy_srq> srq_;
 };
 
 // One peer's own buffers: one for each credit, and the reserve for NOOPs. It outlives its queue pair.
 class PrivateReceives {
 public:
-    PrivateReceives(Cq& completions, BufferPool& pool);
+    PrivateReceives(Cq& cq, BufferPool& pool) : cq_(cq), pool_(pool) {}
     PrivateReceives(const PrivateReceives&) = delete;
     ~PrivateReceives();
 
-    void stock(ibv_qp* queue, unsigned count); // throws Failure
+    void post_all(ibv_qp* queue, unsigned count); // throws Failure
 
     void give_back(ReceiveBuffer& buffer) { spent_.push(buffer); }
     unsigned spent() const { return spent_.size(); }
     bool repost(ibv_qp* queue) noexcept { return spent_.post(queue); }
-    static bool repost_one(ibv_qp* queue, ReceiveBuffer& buffer) noexcept;
 
 private:
-    Cq& completions_;
+    Cq& cq_;
     BufferPool& pool_;
     ReceiveChain spent_;
     std::unique_ptr<ReceiveBuffer[]> buffers_;
     unsigned size_ = 0;
-    unsigned completions_held_ = 0;
+    unsigned cq_entries_held_ = 0;
 };
 
 } // namespace ibx::verbs

@@ -4,7 +4,6 @@
 
 #include "link/verbs/credits.h"
 #include "memory/memlock.h"
-
 #include "support/failure.h"
 
 namespace ibx::verbs {
@@ -13,7 +12,7 @@ namespace {
 constexpr unsigned kSharedWindow = 128;
 constexpr unsigned kStrictWindow = 16;
 
-// A shared queue holds fewer buffers than the peers have credits, which needs the retries that iWARP lacks.
+// An SRQ holds fewer buffers than the peers have credits. That needs RNR retries, which iWARP lacks.
 bool choose_strict(const Adapter& adapter, const Settings& settings) {
     const ibv_device_attr& limits = adapter.attributes();
     const bool can_share =
@@ -36,7 +35,8 @@ size_t first_receive_buffers(bool strict, unsigned window) {
     return strict ? window + Credits::kNoopReserve : Srq::kFewestBuffers;
 }
 
-// Says all that is needed at once, where a failed registration would name only its own part.
+// Checks the memlock limit against all that the link needs, since a failed registration would name only its
+// own size.
 const Adapter& checked_for_memlock(const Adapter& adapter, size_t receive_buffers) {
     constexpr size_t kRounding = 16 << 10;
     const size_t needed = (SendPath::kFewestBuffers + receive_buffers) * kBufferSize + kRounding;
@@ -48,7 +48,31 @@ const Adapter& checked_for_memlock(const Adapter& adapter, size_t receive_buffer
     return adapter;
 }
 
+constexpr Duration kShortestSweep = std::chrono::milliseconds(1);
+constexpr Duration kLongestSweep = std::chrono::seconds(1);
+
+// The longest ACK timeout whose retries all fit in `limit`. Hardware may wait twice as long as it is told,
+// and the kernel's timers, which Soft-RoCE uses, an eighth longer.
+uint8_t ack_timeout_within(Duration limit, bool soft_roce) {
+    const Duration longest_wait = (soft_roce ? limit * 4 / 5 : limit / 2) / (Timeouts::kRetries + 1);
+    uint8_t code = 31;
+    while (code > 8 && Duration(int64_t{4096} << code) > longest_wait) --code;
+    return code;
+}
+
 } // namespace
+
+Timeouts::Timeouts(const Adapter& adapter, Duration peer_timeout) {
+    const Duration tenth = peer_timeout / 10;
+    if (adapter.is_iwarp()) {
+        sweep = std::max(tenth, kShortestSweep);
+        silent_sweeps = 7; // after one sweep to post the READ, and one that sees older completions
+        return;
+    }
+    sweep = std::clamp(tenth / 2, kShortestSweep, kLongestSweep);
+    silent_sweeps = std::max<int64_t>(tenth / sweep - 1, 1); // after the one that sees the last progress
+    ack_timeout = ack_timeout_within(peer_timeout - tenth, adapter.is_soft_roce());
+}
 
 Resources::Resources(std::shared_ptr<Adapter> shared_adapter, const Settings& link_settings)
     : settings(link_settings),
@@ -56,36 +80,34 @@ Resources::Resources(std::shared_ptr<Adapter> shared_adapter, const Settings& li
       timeouts(*adapter, settings.peer_timeout),
       strict(choose_strict(*adapter, settings)),
       window(choose_window(*adapter, settings, strict)),
-      completions(checked_for_memlock(*adapter, first_receive_buffers(strict, window)), strict),
-      send_path(*adapter, adapter->cache(), adapter->probe_limits(completions.get()),
-                completions.send_budget()),
-      scratch_registration(adapter->cache().pin(send_path.sink.data, 1, Access::remote_read)),
-      scratch{reinterpret_cast<uintptr_t>(send_path.sink.data), scratch_registration.keys().remote},
+      cq(checked_for_memlock(*adapter, first_receive_buffers(strict, window)), strict),
+      send_path(*adapter, adapter->probe_limits(cq.get()), cq.send_budget()),
+      scratch_registration(adapter->cache().pin(send_path.scratch_buffer.data, 1, Access::remote_read)),
+      scratch{reinterpret_cast<uintptr_t>(send_path.scratch_buffer.data), scratch_registration.keys().remote},
       receive_buffers(adapter->cache(),
                       {"receive buffers", kBufferSize, first_receive_buffers(strict, window)}) {
     if (!scratch_registration) {
         fail(scratch_registration.error(), explain_pin_failure(scratch_registration.error(), 1));
     }
-    if (!strict) srq.emplace(*adapter, completions, receive_buffers);
+    if (!strict) srq.emplace(*adapter, cq, receive_buffers);
 }
 
 void Resources::fetch_completions() noexcept {
-    agenda.before_poll = true;
-    if (completions.fetch_all()) return;
-    settle_orphans();
-    completions.fetch_all();
+    work.before_poll = true;
+    if (cq.fetch_all()) return;
+    drop_orphans();
+    cq.fetch_all();
 }
 
-void Resources::settle_orphan(const ibv_wc& completion) noexcept {
-    if (strict || is_send(completion)) return;
-    if (srq->give_back(buffer_of(completion))) agenda.before_poll = true;
+void Resources::drop_orphan(const ibv_wc& completion) noexcept {
+    if (!strict && !is_send(completion)) give_back_shared(buffer_of(completion));
 }
 
-void Resources::settle_orphans() noexcept {
+void Resources::drop_orphans() noexcept {
     if (!std::exchange(may_have_orphans, false)) return;
-    completions.drop_from_backlog([&](const ibv_wc& completion) {
-        const bool orphan = !queue_pairs.find(completion.qp_num);
-        if (orphan) settle_orphan(completion);
+    cq.drop_from_backlog([&](const ibv_wc& completion) {
+        const bool orphan = !qps.find(completion.qp_num);
+        if (orphan) drop_orphan(completion);
         return orphan;
     });
 }

@@ -1,28 +1,41 @@
 #pragma once
 
-#include "link/verbs/agenda.h"
 #include "link/verbs/cm.h"
 #include "link/verbs/receive_queue.h"
 #include "link/verbs/send_queue.h"
-#include "link/verbs/timeouts.h"
+#include "link/verbs/work_lists.h"
 
+// What the connections of one verbs link share: the CQ, the SRQ, buffers, the rdma_cm channel and the work
+// lists. The link and its connections both work on this, so a connection never calls the link.
 namespace ibx::verbs {
 
-// All that the connections of one link share. The order of the members is the order of their lifetimes.
+// How FI_IBX_PEER_TIMEOUT is spent: a tenth until a silent connection has a request under way, and the rest
+// on waiting for its answer.
+struct Timeouts {
+    static constexpr uint8_t kRetries = 6; // Soft-RoCE takes 7 to mean for ever
+
+    Timeouts(const Adapter& adapter, Duration peer_timeout);
+
+    Duration sweep; // between two looks at each connection
+    // After this many sweeps with no progress, iWARP gives up, and other adapters get their last probe.
+    unsigned silent_sweeps;
+    uint8_t ack_timeout = 0; // the adapter waits 4.096 µs times two to this power for each of its tries
+};
+
+// Members are destroyed in reverse order, so each stands after those that it needs.
 struct Resources {
     Resources(std::shared_ptr<Adapter> shared_adapter, const Settings& link_settings);
 
-    // Wakes a sleeper for something that no completion announces.
-    void wake() noexcept {
-        if (std::exchange(armed, false)) wake_event.signal();
+    void give_back_shared(ReceiveBuffer& buffer) {
+        if (srq->give_back(buffer)) work.before_poll = true;
     }
 
     // Moves all that the adapter has reported into the completion queue's backlog.
     void fetch_completions() noexcept;
     // An orphan is a completion whose queue pair is gone. It may hold a shared buffer.
-    void settle_orphan(const ibv_wc& completion) noexcept;
-    // Due before a queue pair is made, as that may get the same number.
-    void settle_orphans() noexcept;
+    void drop_orphan(const ibv_wc& completion) noexcept;
+    // Call it before creating a QP, which may get the number of a destroyed one.
+    void drop_orphans() noexcept;
 
     const Settings settings;
     const std::shared_ptr<Adapter> adapter;
@@ -30,7 +43,7 @@ struct Resources {
     const bool strict; // each credit is backed by a buffer of the connection's own
     const unsigned window;
 
-    Cq completions;
+    Cq cq;
     SendPath send_path;
     Registration scratch_registration;
     Scratch scratch;
@@ -38,16 +51,15 @@ struct Resources {
     std::optional<Srq> srq;
 
     const SharedChannel channel = std::make_shared<EventChannel>();
-    EventFd wake_event;
+    WakeEvent wake_event; // wakes a sleeper for an event that no completion announces
     EventFd service_event;
 
-    QueuePairTable queue_pairs;
-    Agenda agenda;
+    QpTable qps;
+    WorkLists work;
     EventBatch events;
-    bool armed = false;
     bool may_have_orphans = false;
     bool port_down = false;
-    const char* breakdown = nullptr; // why the link can carry nothing any more
+    const char* fatal_error = nullptr; // why the link can carry nothing any more
 
     struct {
         uint64_t completions, noops, probes, credit_waits, slot_waits, budget_waits, buffer_waits;

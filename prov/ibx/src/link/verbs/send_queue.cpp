@@ -1,87 +1,92 @@
 #include "link/verbs/send_queue.h"
 
-#include <algorithm>
 #include <bit>
 
 namespace ibx::verbs {
 namespace {
 
-// Software iWARP lends an unsignalled payload of this size to TCP, past any later completion.
-constexpr size_t kLentPayload = 4096;
+// Soft-iWARP hands the pages of an unsignalled payload of this size to TCP without a copy, and TCP may still
+// use them after a later WR has completed.
+constexpr size_t kZeroCopyPayload = 4096;
 
 uint64_t lowest_bits(unsigned count) { return (uint64_t{1} << count) - 1; }
 
 } // namespace
 
-SendPath::SendPath(const Adapter& adapter, RegistrationCache& cache, RequestLimits request_limits,
-                   unsigned budget)
+SendPath::SendPath(Adapter& adapter, SendLimits send_limits, unsigned budget)
     : budget_left(budget),
       budget_low(budget / 2),
-      limits(request_limits),
+      limits(send_limits),
       iwarp(adapter.is_iwarp()),
-      buffers(cache, {"send buffers", kBufferSize, kFewestBuffers}),
-      sink(*buffers.take()) {
-    lone.request = {.wr_id = id_of(0),
-                    .sg_list = lone.entries,
-                    .num_sge = 1,
-                    .opcode = IBV_WR_SEND,
-                    .send_flags = IBV_SEND_INLINE};
+      buffers(adapter.cache(), {"send buffers", kBufferSize, kFewestBuffers}),
+      scratch_buffer(*buffers.take()) {
+    single.wr = {.wr_id = id_of(0),
+                 .sg_list = single.sges,
+                 .num_sge = 1,
+                 .opcode = IBV_WR_SEND,
+                 .send_flags = IBV_SEND_INLINE};
     chain_end = chain.data();
     for (size_t index = 0; index < kMostSendSlots; ++index) {
-        chain[index].request.next = &chain[index + 1].request;
-        chain[index].request.sg_list = chain[index].entries;
+        chain[index].wr.next = &chain[index + 1].wr;
+        chain[index].wr.sg_list = chain[index].sges;
     }
 }
 
-int SendQueue::post_signalled_lone_frame(ibv_qp* queue) {
-    ibv_send_wr request = path_.lone.request;
+int SendQueue::post_signalled_single_frame(ibv_qp* qp) {
+    assert(has_room(1) && path_.chain_is_empty());
+    ibv_send_wr wr = path_.single.wr;
     signalled_ = ++posted_;
     signal_due_ = posted_ + kSignalInterval;
-    request.wr_id = id_of(posted_);
-    request.send_flags |= IBV_SEND_SIGNALED;
+    wr.wr_id = id_of(posted_);
+    wr.send_flags |= IBV_SEND_SIGNALED;
     --path_.budget_left;
     ++path_.counts.signalled;
-    allow_lone_frames(true);
-    return post(queue, request);
+    allow_single_frames(true);
+    return post(qp, wr);
 }
 
-void SendQueue::chain_lone_frame() {
-    const size_t size = path_.lone.entries[0].length;
-    std::memcpy(add_frame(size), path_.lone.inline_frame, size);
+void SendQueue::chain_single_frame() {
+    const size_t size = path_.single.sges[0].length;
+    std::memcpy(add_frame(size), path_.single.inline_frame, size);
 }
 
 std::byte* SendQueue::add_frame(size_t size) {
     if (size <= path_.limits.inline_bytes) {
         std::byte* frame = path_.chain_end->inline_frame;
-        set_entry(add(IBV_WR_SEND, IBV_SEND_INLINE), frame, size, 0);
+        set_sge(add(IBV_WR_SEND, IBV_SEND_INLINE), frame, size, 0);
         return frame;
     }
     PoolBuffer* buffer = path_.buffers.take();
     if (!buffer) return nullptr;
-    (buffered_slots_ ? newest_buffer_->next : oldest_buffer_) = buffer;
+    if (buffered_slots_) {
+        newest_buffer_->next = buffer;
+    } else {
+        oldest_buffer_ = buffer;
+    }
     newest_buffer_ = buffer;
-    set_entry(add(IBV_WR_SEND, 0), buffer->data, size, buffer->keys.local);
+    set_sge(add(IBV_WR_SEND, 0), buffer->data, size, buffer->keys.local);
     buffered_slots_ |= last_slot();
-    // An unsignalled tail would keep the buffer for as long as the connection is idle.
+    // If this WR stayed unsignalled, it would keep its buffer for as long as the connection is idle.
     signal_doorbell();
-    if (path_.iwarp && size >= kLentPayload) signal_now();
+    if (path_.iwarp && size >= kZeroCopyPayload) signal_now();
     return buffer->data;
 }
 
 void SendQueue::add_scratch_read() {
-    ibv_send_wr& request = add_read();
-    set_entry(request, path_.sink.data, 1, path_.sink.keys.local);
-    request.wr.rdma = {peer_scratch.address, peer_scratch.key};
+    ibv_send_wr& wr = add_read();
+    set_sge(wr, path_.scratch_buffer.data, 1, path_.scratch_buffer.keys.local);
+    wr.wr.rdma = {peer_scratch.address, peer_scratch.key};
 }
 
-// On iWARP only a READ involves the peer: all else completes when TCP has it.
+// On iWARP only a READ's completion proves that the peer answered. Other WRs complete when TCP has their
+// data.
 void SendQueue::add_probe() {
     if (path_.iwarp || read_due_ || (probes_by_read && peer_scratch.address)) {
         add_scratch_read();
     } else {
-        ibv_send_wr& request = add(IBV_WR_RDMA_WRITE, 0);
-        request.num_sge = 0;
-        request.wr.rdma = {};
+        ibv_send_wr& wr = add(IBV_WR_RDMA_WRITE, 0);
+        wr.num_sge = 0;
+        wr.wr.rdma = {};
     }
     signal_now();
 }
@@ -93,7 +98,7 @@ bool SendQueue::ends_in_probe() const {
 void SendQueue::signal_now() {
     signal_due_ = posted_ + kSignalInterval;
     if (std::exchange(signalled_, posted_) == posted_) return;
-    path_.chain_end[-1].request.send_flags |= IBV_SEND_SIGNALED;
+    path_.chain_end[-1].wr.send_flags |= IBV_SEND_SIGNALED;
     ++path_.counts.signalled;
 }
 
@@ -126,6 +131,7 @@ void SendQueue::abandon() {
 }
 
 void SendQueue::free_slots(unsigned count) {
+    assert(count <= unretired());
     for (uint64_t slots = buffered_slots_ & lowest_bits(count); slots; slots &= slots - 1) {
         path_.buffers.give(std::exchange(oldest_buffer_, oldest_buffer_->next));
     }

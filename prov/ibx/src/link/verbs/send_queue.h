@@ -1,28 +1,32 @@
 #pragma once
 
 #include <algorithm>
+#include <cassert>
 
 #include "link/verbs/adapter.h"
 #include "memory/buffer_pool.h"
 
+// Posting send WRs: what a link's QPs share for it, and each QP's count of send slots. No send queue
+// overflows, the CQ's send budget is never exceeded, and few WRs are signalled. A WR is retired once a
+// completion has shown that the adapter is done with it.
 namespace ibx::verbs {
 
-// A send's wr_id is odd, and tells how many work requests its queue had taken with it. A lone frame's
-// says none.
+// A send's wr_id is odd, which tells it from a receive's. The other bits are the WR's sequence number on its
+// QP, counted from 1. An unsignalled single frame has 0 there, since its WR is built once.
 constexpr uint64_t id_of(uint64_t sequence) { return sequence << 1 | 1; }
 inline bool is_send(const ibv_wc& completion) { return completion.wr_id & 1; }
 inline uint64_t sequence_of(const ibv_wc& completion) { return completion.wr_id >> 1; }
 
-// What the send queues of a link share: the prebuilt chain for the next doorbell, which one of them
-// fills at a time, the buffers, and the budget of unretired work requests.
+// What the send queues of a link share: one prebuilt chain of WRs, which one queue fills at a time and posts
+// with one doorbell, the send and bounce buffers, and the budget of unretired WRs.
 struct SendPath {
     struct Slot {
-        ibv_send_wr request;
-        ibv_sge entries[kMaxFragments];
+        ibv_send_wr wr;
+        ibv_sge sges[kMaxFragments];
         alignas(8) std::byte inline_frame[kMostInlineBytes];
     };
 
-    SendPath(const Adapter& adapter, RegistrationCache& cache, RequestLimits request_limits, unsigned budget);
+    SendPath(Adapter& adapter, SendLimits send_limits, unsigned budget);
     SendPath(const SendPath&) = delete;
 
     static constexpr size_t kFewestBuffers = 8;
@@ -35,17 +39,17 @@ struct SendPath {
     unsigned budget_left;
     // Below this every doorbell is signalled, so idle queues never hold more than half of the budget.
     unsigned budget_low;
-    RequestLimits limits;
+    SendLimits limits;
     bool iwarp;
     bool replenished = false; // budget or buffers have come back since anyone last found none
     struct {
         uint64_t retired, signalled, doorbells;
     } counts{};
 
-    ibv_send_wr* refused = nullptr; // never read, since a refusal ends the connection
-    Slot lone{};                    // prebuilt as an unsignalled inline SEND, which goes by itself
+    ibv_send_wr* bad_wr = nullptr; // never read, since a failed post ends the connection
+    Slot single{};                 // prebuilt as an unsignalled inline SEND, which goes by itself
     BufferPool buffers;
-    PoolBuffer& sink; // where the peers' scratch bytes are read to
+    PoolBuffer& scratch_buffer; // where the peers' scratch bytes are read to
     std::array<Slot, kMostSendSlots + 1> chain{};
 };
 
@@ -55,62 +59,67 @@ class SendQueue {
 public:
     static constexpr unsigned kSignalInterval = 20;
 
-    explicit SendQueue(SendPath& path) : longest_request(path.limits.bytes), path_(path) {}
+    explicit SendQueue(SendPath& path) : max_wr_bytes(path.limits.bytes), path_(path) {}
 
     // One more slot is always kept, for a trailing READ.
     bool has_slots(unsigned count) const { return unretired() + count < path_.limits.slots; }
     bool has_room(unsigned count) const { return has_slots(count) && count < path_.budget_left; }
 
-    // The short way for an inline frame, around the chain. It is open only while nothing needs a signal.
-    bool takes_lone_frame(size_t size) const {
-        return posted_ < lone_until_ && size <= path_.limits.inline_bytes &&
+    // The fast path: a single inline frame is posted with its own prebuilt WR, and not through the chain. It
+    // applies only while nothing needs to be signalled.
+    bool takes_single_frame(size_t size) const {
+        return posted_ < single_until_ && size <= path_.limits.inline_bytes &&
                path_.budget_left > path_.budget_low;
     }
-    void set_lone_frame(const std::byte* frame, size_t size) {
-        path_.lone.entries[0].addr = reinterpret_cast<uintptr_t>(frame);
-        path_.lone.entries[0].length = size;
+    void set_single_frame(const std::byte* frame, size_t size) {
+        path_.single.sges[0].addr = reinterpret_cast<uintptr_t>(frame);
+        path_.single.sges[0].length = size;
     }
-    std::byte* begin_lone_frame(size_t size) {
-        set_lone_frame(path_.lone.inline_frame, size);
-        return path_.lone.inline_frame;
+    std::byte* begin_single_frame(size_t size) {
+        set_single_frame(path_.single.inline_frame, size);
+        return path_.single.inline_frame;
     }
-    int post_lone_frame(ibv_qp* queue) {
+    int post_single_frame(ibv_qp* qp) {
+        assert(has_room(1) && path_.chain_is_empty());
         ++posted_;
         --path_.budget_left;
-        return post(queue, path_.lone.request);
+        return post(qp, path_.single.wr);
     }
     // The same for the frame whose turn it is to be signalled.
-    bool takes_signalled_lone_frame(size_t size) const {
-        return lone_until_ != 0 && posted_ + 1 >= signal_due_ && has_room(1) &&
+    bool takes_signalled_single_frame(size_t size) const {
+        return single_until_ != 0 && posted_ + 1 >= signal_due_ && has_room(1) &&
                size <= path_.limits.inline_bytes;
     }
-    int post_signalled_lone_frame(ibv_qp* queue);
-    void chain_lone_frame();
-    void allow_lone_frames(bool allowed) {
-        lone_until_ =
+    int post_signalled_single_frame(ibv_qp* qp);
+    void chain_single_frame();
+    void allow_single_frames(bool allowed) {
+        single_until_ =
             allowed && !read_due_ ? std::min(signal_due_ - 1, retired_ + path_.limits.slots - 1) : 0;
     }
 
-    // These add to the chain, and need room.
+    // These add a WR to the chain. The caller has checked has_room().
     ibv_send_wr& add(ibv_wr_opcode opcode, unsigned flags) {
-        ibv_send_wr& request = path_.chain_end++->request;
+        assert(unretired() < path_.limits.slots && path_.budget_left > 0);
+        ibv_send_wr& wr = path_.chain_end++->wr;
+        assert(path_.chain_end < path_.chain.end());
         --path_.budget_left;
-        request.wr_id = id_of(++posted_);
-        request.opcode = opcode;
-        request.send_flags = flags;
-        return request;
+        wr.wr_id = id_of(++posted_);
+        wr.opcode = opcode;
+        wr.send_flags = flags;
+        return wr;
     }
     std::byte* add_frame(size_t size); // null if it needs a buffer and there is none
     ibv_send_wr& add_read() {
-        ibv_send_wr& request = add(IBV_WR_RDMA_READ, 0);
+        ibv_send_wr& wr = add(IBV_WR_RDMA_READ, 0);
         read_slots_ |= last_slot();
         read_due_ = false;
         signal_doorbell();
-        return request;
+        return wr;
     }
     void add_probe(); // once it completes, the peer's adapter has all that came before
 
-    // These are about the request added last.
+    // These apply to the WR that was added last. signal_doorbell() has the chain's last WR signalled when it
+    // is posted.
     void signal_now();
     void signal_doorbell() { signal_due_ = 1; }
     void follow_with_read() { read_due_ = true; }
@@ -120,14 +129,15 @@ public:
     }
 
     // Posts the chain, which is not empty. Gives the adapter's error number.
-    int ring(ibv_qp* queue) {
+    int ring(ibv_qp* qp) {
+        assert(!path_.chain_is_empty());
         if (signal_due() || read_due_) [[unlikely]] {
             finish_chain();
         }
-        ibv_send_wr& last = path_.chain_end[-1].request;
+        ibv_send_wr& last = path_.chain_end[-1].wr;
         ibv_send_wr* const unused = std::exchange(last.next, nullptr);
         path_.chain_end = path_.chain.data();
-        const int error = post(queue, path_.chain[0].request);
+        const int error = post(qp, path_.chain[0].wr);
         last.next = unused;
         return error;
     }
@@ -154,18 +164,18 @@ public:
     bool ends_in_probe() const;
 
     Scratch peer_scratch;
-    uint32_t longest_request; // of READs and WRITEs
+    uint32_t max_wr_bytes; // of READs and WRITEs
     bool probes_by_read = false;
 
 private:
-    static void set_entry(ibv_send_wr& request, const std::byte* data, size_t size, uint32_t key) {
-        request.num_sge = 1;
-        *request.sg_list = {reinterpret_cast<uintptr_t>(data), uint32_t(size), key};
+    static void set_sge(ibv_send_wr& wr, const std::byte* data, size_t size, uint32_t key) {
+        wr.num_sge = 1;
+        *wr.sg_list = {reinterpret_cast<uintptr_t>(data), uint32_t(size), key};
     }
 
-    int post(ibv_qp* queue, ibv_send_wr& first) {
+    int post(ibv_qp* qp, ibv_send_wr& first) {
         ++path_.counts.doorbells;
-        return ibv_post_send(queue, &first, &path_.refused);
+        return ibv_post_send(qp, &first, &path_.bad_wr);
     }
 
     uint64_t last_slot() const { return uint64_t{1} << (unretired() - 1); }
@@ -177,16 +187,16 @@ private:
 
     SendPath& path_;
 
-    // Each counts work requests from the start of the connection, up to and including the one named.
-    uint64_t posted_ = 0;
+    // Sequence numbers of WRs.
+    uint64_t posted_ = 0; // the last one added
     uint64_t retired_ = 0;
-    uint64_t signal_due_ = kSignalInterval;
-    uint64_t lone_until_ = 0;
-    uint64_t signalled_ = 0;
-    uint64_t completed_ = 0;
-    uint64_t read_completed_ = 0;
-    uint64_t answered_ = 0; // the last retired READ
-    bool read_due_ = false;
+    uint64_t signal_due_ = kSignalInterval; // a chain that reaches this one is signalled
+    uint64_t single_until_ = 0;             // single frames may go up to this one
+    uint64_t signalled_ = 0;                // the last one signalled
+    uint64_t completed_ = 0;                // the highest that a completion has named
+    uint64_t read_completed_ = 0;           // the same among READs
+    uint64_t answered_ = 0;                 // the last retired READ
+    bool read_due_ = false;                 // a write awaits a READ of the scratch byte
 
     // One bit for each unretired request, the oldest lowest.
     uint64_t read_slots_ = 0;

@@ -8,7 +8,8 @@
 namespace ibx::verbs {
 namespace {
 
-// On iWARP only completions show that the peer lives, so a very long transfer gives one this often.
+// On iWARP only completions show that the peer lives, so a very long transfer is signalled once in this many
+// bytes.
 constexpr uint32_t kIwarpStride = 64 << 20;
 
 struct Progress {
@@ -51,40 +52,43 @@ private:
 };
 
 // Gives the request as much of `most` bytes as its entries hold, and says how much that is.
-uint32_t fill_entries(ibv_send_wr& request, int most_entries, Cursor& local, uint32_t most) {
+uint32_t fill_sges(ibv_send_wr& wr, int most_sges, Cursor& local, uint32_t most) {
     uint32_t size = 0;
     int count = 0;
     do {
         const auto length = uint32_t(std::min<uint64_t>(local.left(), most - size));
-        request.sg_list[count++] = {local.address(), length, local.key()};
+        wr.sg_list[count++] = {local.address(), length, local.key()};
         local.advance(length);
         size += length;
-    } while (size < most && count < most_entries);
-    request.num_sge = count;
+    } while (size < most && count < most_sges);
+    wr.num_sge = count;
     return size;
 }
 
 void copy_bounced(const Transfer& transfer, std::byte* bounce_buffer) {
     for (const Fragment& fragment : std::span(transfer.local, transfer.local_count)) {
         auto* memory = reinterpret_cast<std::byte*>(fragment.address);
-        std::memcpy(is_write(transfer) ? bounce_buffer : memory, is_write(transfer) ? memory : bounce_buffer,
-                    fragment.length);
+        if (is_write(transfer)) {
+            std::memcpy(bounce_buffer, memory, fragment.length);
+        } else {
+            std::memcpy(memory, bounce_buffer, fragment.length);
+        }
         bounce_buffer += fragment.length;
     }
 }
 
 } // namespace
 
-bool TransferQueue::add_if_tiny(Transfer& transfer) {
+bool TransferQueue::add_if_inline(Transfer& transfer) {
     const Fragment& local = transfer.local[0];
     if (!is_write(transfer) || transfer.local_count != 1 || transfer.remote_count != 1 ||
         local.length > path_.limits.inline_bytes || !sends_.has_room(1)) {
         return false;
     }
-    ibv_send_wr& request = sends_.add(IBV_WR_RDMA_WRITE, IBV_SEND_INLINE);
-    request.wr.rdma = {transfer.remote[0].address, transfer.remote[0].key};
-    request.num_sge = 1;
-    *request.sg_list = {local.address, uint32_t(local.length)};
+    ibv_send_wr& wr = sends_.add(IBV_WR_RDMA_WRITE, IBV_SEND_INLINE);
+    wr.wr.rdma = {transfer.remote[0].address, transfer.remote[0].key};
+    wr.num_sge = 1;
+    *wr.sg_list = {local.address, uint32_t(local.length)};
     new (transfer.link_state) Progress{.sequence = sends_.posted()};
     transfer.error = 0;
     set_in_flight(transfer, true);
@@ -106,7 +110,7 @@ bool TransferQueue::is_inline(const Transfer& transfer) const {
 
 unsigned TransferQueue::room_for_next() const {
     const Transfer& transfer = waiting_.front();
-    const uint64_t splits = progress_of(transfer).size / sends_.longest_request;
+    const uint64_t splits = progress_of(transfer).size / sends_.max_wr_bytes;
     return std::min<uint64_t>(transfer.local_count + transfer.remote_count - 1 + splits,
                               path_.limits.slots / 2);
 }
@@ -118,12 +122,12 @@ TransferQueue::Outcome TransferQueue::add_next() {
     const Fragment* local = transfer.local;
     Fragment bounced;
     if (transfer.bounced && !is_inline(transfer)) {
-        if (!stage(transfer)) return Outcome::no_buffer;
+        if (!take_bounce_buffer(transfer)) return Outcome::no_buffer;
         bounced = {reinterpret_cast<uintptr_t>(progress.bounce_buffer->data), progress.size,
                    progress.bounce_buffer->keys.local};
         local = &bounced;
     }
-    if (!add_requests(transfer, local)) {
+    if (!add_wrs(transfer, local)) {
         sends_.signal_doorbell();
         return Outcome::no_room;
     }
@@ -131,7 +135,7 @@ TransferQueue::Outcome TransferQueue::add_next() {
     return Outcome::added;
 }
 
-bool TransferQueue::stage(Transfer& transfer) {
+bool TransferQueue::take_bounce_buffer(Transfer& transfer) {
     PoolBuffer*& bounce_buffer = progress_of(transfer).bounce_buffer;
     if (bounce_buffer) return true;
     bounce_buffer = path_.buffers.take();
@@ -140,18 +144,22 @@ bool TransferQueue::stage(Transfer& transfer) {
 }
 
 // One work request has one remote range and key, and any local ones.
-bool TransferQueue::add_requests(Transfer& transfer, const Fragment* local_fragments) {
+bool TransferQueue::add_wrs(Transfer& transfer, const Fragment* local_fragments) {
     Progress& progress = progress_of(transfer);
     Cursor local(local_fragments, progress.added);
     Cursor remote(transfer.remote, progress.added);
-    const RequestLimits& limits = path_.limits;
-    const uint32_t longest = path_.iwarp ? std::min(limits.bytes, kIwarpStride) : sends_.longest_request;
+    const SendLimits& limits = path_.limits;
+    const uint32_t longest = path_.iwarp ? std::min(limits.bytes, kIwarpStride) : sends_.max_wr_bytes;
     const unsigned flags = is_inline(transfer) ? IBV_SEND_INLINE : 0;
+    const auto add_wr = [&]() -> ibv_send_wr& {
+        if (is_write(transfer)) return sends_.add(IBV_WR_RDMA_WRITE, flags);
+        return sends_.add_read();
+    };
     do {
-        ibv_send_wr& request = is_write(transfer) ? sends_.add(IBV_WR_RDMA_WRITE, flags) : sends_.add_read();
-        request.wr.rdma = {remote.address(), remote.key()};
-        const uint32_t size = fill_entries(request, is_write(transfer) ? limits.entries : limits.read_entries,
-                                           local, std::min<uint64_t>(remote.left(), longest));
+        ibv_send_wr& wr = add_wr();
+        wr.wr.rdma = {remote.address(), remote.key()};
+        const uint32_t size = fill_sges(wr, is_write(transfer) ? limits.sges : limits.read_sges, local,
+                                        std::min<uint64_t>(remote.left(), longest));
         if (size == kIwarpStride && path_.iwarp) sends_.signal_now();
         remote.advance(size);
         progress.added += size;
@@ -163,14 +171,15 @@ bool TransferQueue::add_requests(Transfer& transfer, const Fragment* local_fragm
 // On iWARP a write's completion does not say that it arrived, or even that its pages are free again.
 void TransferQueue::set_in_flight(Transfer& transfer, bool is_inline) {
     in_flight_.push_back(transfer);
-    const bool may_lag = transfer.quiet && is_inline;
+    const bool may_stay_unsignalled = transfer.quiet && is_inline;
     if (!is_write(transfer)) {
-        if (path_.iwarp) sends_.signal_now(); // no later request's completion would speak for this READ
-    } else if (transfer.visible || (path_.iwarp && !may_lag)) {
+        if (path_.iwarp)
+            sends_.signal_now(); // a later WR's completion would not prove that this READ is done
+    } else if (transfer.visible || (path_.iwarp && !may_stay_unsignalled)) {
         progress_of(transfer).needs_read = true;
         sends_.follow_with_read();
         if (!is_inline) sends_.signal_doorbell();
-    } else if (!may_lag) {
+    } else if (!may_stay_unsignalled) {
         sends_.signal_doorbell();
     }
 }
@@ -182,18 +191,18 @@ Transfer* TransferQueue::take_finished() {
         if (progress.sequence <= (progress.needs_read ? sends_.answered() : sends_.retired())) {
             if (progress.bounce_buffer && !is_write(transfer))
                 copy_bounced(transfer, progress.bounce_buffer->data);
-            let_go(transfer);
+            release(transfer);
             return &transfer;
         }
     }
     if (refused_.empty()) return nullptr;
     Transfer& transfer = refused_.front();
     transfer.error = FI_EACCES;
-    let_go(transfer);
+    release(transfer);
     return &transfer;
 }
 
-void TransferQueue::refuse_request(uint64_t sequence) {
+void TransferQueue::refuse_wr(uint64_t sequence) {
     for (Transfers* list : {&in_flight_, &waiting_}) {
         for (Transfer& transfer : *list) {
             if (progress_of(transfer).sequence < sequence) continue;
@@ -213,11 +222,11 @@ void TransferQueue::refuse_writes() {
 
 void TransferQueue::abandon() {
     for (Transfers* list : {&waiting_, &in_flight_, &refused_}) {
-        for (Transfer& transfer : *list) let_go(transfer);
+        for (Transfer& transfer : *list) release(transfer);
     }
 }
 
-void TransferQueue::let_go(Transfer& transfer) {
+void TransferQueue::release(Transfer& transfer) {
     transfer.unlink();
     if (PoolBuffer* bounce_buffer = progress_of(transfer).bounce_buffer) {
         path_.buffers.give(bounce_buffer);

@@ -2,17 +2,18 @@
 
 #include "link/verbs/send_queue.h"
 
+// Turns one connection's transfers into RDMA READ and WRITE WRs, in order, and tells when they have finished.
+// It owns their bounce buffers while they run.
 namespace ibx::verbs {
 
-// Turns one connection's transfers into work requests, in order, and tells when they have finished.
 class TransferQueue {
 public:
     enum class Outcome { added, no_room, no_buffer };
 
     TransferQueue(SendPath& path, SendQueue& sends) : path_(path), sends_(sends) {}
 
-    // The short way for an inline write of one fragment, when none is waiting. False if it does not apply.
-    bool add_if_tiny(Transfer& transfer);
+    // The fast path, for an inline write of one fragment when none is waiting. False if it does not apply.
+    bool add_if_inline(Transfer& transfer);
 
     void push(Transfer& transfer);
     bool has_waiting() const { return !waiting_.empty(); }
@@ -26,7 +27,9 @@ public:
     // The oldest transfer if it has finished, or else any that the peer has refused.
     Transfer* take_finished();
 
-    void refuse_request(uint64_t sequence);
+    // These mark transfers as refused by the peer's adapter: the one that a WR belongs to, or on iWARP, which
+    // does not say which, every write that no READ has confirmed.
+    void refuse_wr(uint64_t sequence);
     void refuse_writes();
 
     // The queue pair is gone.
@@ -36,10 +39,10 @@ private:
     using Transfers = List<Transfer, Transfer>;
 
     bool is_inline(const Transfer& transfer) const;
-    bool stage(Transfer& transfer);
-    bool add_requests(Transfer& transfer, const Fragment* local);
+    bool take_bounce_buffer(Transfer& transfer);
+    bool add_wrs(Transfer& transfer, const Fragment* local);
     inline void set_in_flight(Transfer& transfer, bool is_inline);
-    inline void let_go(Transfer& transfer);
+    inline void release(Transfer& transfer);
 
     SendPath& path_;
     SendQueue& sends_;

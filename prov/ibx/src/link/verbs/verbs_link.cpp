@@ -7,17 +7,19 @@
 #include "support/log.h"
 #include "support/net/interfaces.h"
 
+// The verbs Driver, Device and Link. A link owns one worker's connections on one adapter port. It polls their
+// CQ, and hands them rdma_cm events, adapter events and keepalive ticks.
 namespace ibx::verbs {
 namespace {
 
 constexpr unsigned kMostConnectsInFlight = 64;
-constexpr Duration kLongestWaitToDial = std::chrono::milliseconds(50); // for the next 64 in the queue
+constexpr Duration kConnectRound = std::chrono::milliseconds(50); // for the next 64 in the queue
 
 class VerbsLink final : public Link {
 public:
     VerbsLink(std::shared_ptr<Adapter> adapter, const Settings& settings)
         : shared_(std::move(adapter), settings) {
-        wake_set_.add(shared_.completions.fd());
+        wake_set_.add(shared_.cq.fd());
         wake_set_.add(shared_.wake_event.fd());
         service_set_.add(shared_.channel->fd());
         service_set_.add(shared_.adapter->event_fd());
@@ -28,8 +30,8 @@ public:
 
     ~VerbsLink() override {
         shared_.adapter->unsubscribe(inbox_);
-        for (VerbsConnection& connection : agenda().alive) connection.close();
-        free_closed();
+        for (VerbsConnection& connection : work().alive) connection.close();
+        delete_all(work().closed);
     }
 
     ConnectionHandle connect(const Address& local, const Address& remote, Bytes greeting) override {
@@ -44,9 +46,9 @@ public:
         const Address source = source_for(local, remote).with_port(local.port());
         VerbsConnection* connection =
             create(source, own_host ? source.with_port(remote.port()) : remote.with_scope_of(source));
-        connection->wait_to_dial(greeting);
-        dial_waiting();
-        if (!agenda().undialled.empty() && next_dial_round_ == kNever) shared_.service_event.signal();
+        connection->queue_connect(greeting);
+        start_queued_connects();
+        if (!work().undialled.empty() && next_connect_round_ == kNever) shared_.service_event.signal();
         return ConnectionHandle(connection);
     }
 
@@ -58,27 +60,27 @@ public:
         return handle;
     }
 
-    // No completion and one data frame are the cases that latency depends on.
+    // Latency depends on two cases, an empty CQ and a single data frame, so both are handled here.
     std::span<const LinkEvent> poll() noexcept override {
-        if (agenda().before_poll || agenda().after_poll) [[unlikely]] {
+        if (work().before_poll || work().after_poll) [[unlikely]] {
             return handle({});
         }
-        const int count = shared_.completions.poll();
+        const int count = shared_.cq.poll();
         if (count == 0) return {};
-        if (count != 1) return handle(shared_.completions.polled(count));
-        const std::span<const ibv_wc> one = shared_.completions.polled(1);
-        VerbsConnection* connection = shared_.queue_pairs.find_recent(one[0].qp_num);
+        if (count != 1) return handle(shared_.cq.polled(count));
+        const std::span<const ibv_wc> one = shared_.cq.polled(1);
+        VerbsConnection* connection = shared_.qps.find_recent(one[0].qp_num);
         shared_.events.clear();
-        if (!connection || !connection->take_usual_completion(one[0])) return handle(one);
+        if (!connection || !connection->take_data_frame(one[0])) return handle(one);
         ++shared_.counts.completions;
-        if (agenda().after_poll) [[unlikely]]
-            return attend_after_frame();
+        if (work().after_poll) [[unlikely]]
+            return progress_after_frame();
         return shared_.events.first();
     }
 
     void arm() noexcept override {
-        if (!std::exchange(shared_.armed, true)) shared_.wake_event.clear();
-        if (!shared_.breakdown && !shared_.completions.arm()) shared_.wake();
+        shared_.wake_event.arm();
+        if (!shared_.fatal_error && !shared_.cq.arm()) shared_.wake_event.signal();
     }
 
     int wake_fd() const override { return wake_set_.fd(); }
@@ -87,25 +89,25 @@ public:
         shared_.service_event.clear();
         shared_.adapter->cache().service();
         handle_adapter_events();
-        if (shared_.completions.unreadable()) break_down("its completion queue cannot be read");
+        if (shared_.cq.unreadable()) fail_link("its completion queue cannot be read");
         while (const std::optional<CmEvent> event = shared_.channel->next()) {
-            if (event->type == RDMA_CM_EVENT_DEVICE_REMOVAL) break_down("it was removed");
+            if (event->type == RDMA_CM_EVENT_DEVICE_REMOVAL) fail_link("it was removed");
             if (event->context) static_cast<VerbsConnection*>(event->context)->on_cm_event(*event);
         }
-        pace_dialling(now);
-        while (!agenda().lagging.empty()) agenda().lagging.pop_front().hurry_transfers();
+        pace_connects(now);
+        while (!work().unsignalled.empty()) work().unsignalled.pop_front().flush_transfers();
         if (now >= next_sweep_) sweep(now);
-        // Spent buffers may be in the batch in hand, so the next poll posts them.
-        agenda().before_poll = true;
-        if (shared_.srq) shared_.srq->watch_level();
-        return std::min(next_sweep_, next_dial_round_);
+        // The caller may still be reading frames in spent buffers, so only the next poll reposts them.
+        work().before_poll = true;
+        if (shared_.srq) shared_.srq->arm_limit();
+        return std::min(next_sweep_, next_connect_round_);
     }
 
     int service_fd() const override { return service_set_.fd(); }
 
     void report(Statistics& statistics) const override {
         const SendPath& path = shared_.send_path;
-        const unsigned unretired = shared_.completions.send_budget() - path.budget_left;
+        const unsigned unretired = shared_.cq.send_budget() - path.budget_left;
         statistics.add("verbs_work_requests", path.counts.retired + unretired);
         statistics.add("verbs_signalled", path.counts.signalled);
         statistics.add("verbs_doorbells", path.counts.doorbells);
@@ -123,13 +125,13 @@ public:
     }
 
 private:
-    Agenda& agenda() { return shared_.agenda; }
+    WorkLists& work() { return shared_.work; }
     const Port& port() const { return shared_.adapter->port(); }
 
     // The link owns it, and frees it after close().
     VerbsConnection* create(const Address& local, const Address& remote) {
-        if (shared_.breakdown) {
-            fail(FI_ENODEV, port().device, " has stopped working because ", shared_.breakdown,
+        if (shared_.fatal_error) {
+            fail(FI_ENODEV, port().device, " has stopped working because ", shared_.fatal_error,
                  "; close the domain and open another");
         }
         return new VerbsConnection(shared_, local, remote);
@@ -154,78 +156,74 @@ private:
              " address to reach ", remote, " from; give its network interface one");
     }
 
-    void dial_waiting() noexcept {
-        while (agenda().dialling_count < kMostConnectsInFlight && !agenda().undialled.empty()) {
-            agenda().undialled.front().dial();
+    void start_queued_connects() noexcept {
+        while (work().connects_in_flight < kMostConnectsInFlight && !work().undialled.empty()) {
+            work().undialled.front().start_connect();
         }
     }
 
     // Peers that are stopped or gone must not keep the connects to others waiting.
-    void pace_dialling(TimePoint now) noexcept {
-        if (now >= next_dial_round_) {
-            next_dial_round_ = kNever;
-            for (VerbsConnection& connection : agenda().dialling) connection.yield_dial_slot();
+    void pace_connects(TimePoint now) noexcept {
+        if (now >= next_connect_round_) {
+            next_connect_round_ = kNever;
+            for (VerbsConnection& connection : work().dialling) connection.yield_connect_slot();
         }
-        dial_waiting();
-        next_dial_round_ =
-            agenda().undialled.empty() ? kNever : std::min(next_dial_round_, now + kLongestWaitToDial);
+        start_queued_connects();
+        next_connect_round_ =
+            work().undialled.empty() ? kNever : std::min(next_connect_round_, now + kConnectRound);
     }
 
-    void free_closed() noexcept {
-        while (!agenda().closed.empty()) delete &agenda().closed.pop_front();
-    }
-
-    // Goes on from these completions until there are events, or nothing is left.
+    // Handles these completions, and polls for more until there are events or the CQ is empty.
     [[gnu::noinline, gnu::flatten]] std::span<const LinkEvent> handle(
         std::span<const ibv_wc> completions) noexcept {
         shared_.events.clear();
         for (;; completions = {}) {
             if (completions.empty()) {
-                if (agenda().before_poll) do_chores();
-                completions = shared_.completions.take();
-                if (completions.empty() && !agenda().after_poll) return {};
+                if (work().before_poll) run_deferred_work();
+                completions = shared_.cq.take();
+                if (completions.empty() && !work().after_poll) return {};
             }
             shared_.counts.completions += completions.size();
             for (const ibv_wc& completion : completions) {
-                VerbsConnection* connection = shared_.queue_pairs.find(completion.qp_num);
+                VerbsConnection* connection = shared_.qps.find(completion.qp_num);
                 if (!connection) [[unlikely]] {
-                    shared_.settle_orphan(completion);
-                } else if (!connection->take_usual_completion(completion)) {
+                    shared_.drop_orphan(completion);
+                } else if (!connection->take_data_frame(completion)) {
                     connection->on_other_completion(completion);
                 }
             }
-            if (agenda().after_poll) attend_connections();
+            if (work().after_poll) progress_connections();
             if (!shared_.events.empty()) return shared_.events.all();
         }
     }
 
-    [[gnu::noinline]] void do_chores() noexcept {
-        agenda().before_poll = shared_.completions.has_backlog();
-        if (agenda().doorbell_holder) agenda().doorbell_holder->ring();
+    [[gnu::noinline]] void run_deferred_work() noexcept {
+        work().before_poll = shared_.cq.has_backlog();
+        if (work().doorbell_holder) work().doorbell_holder->ring();
         if (shared_.srq) shared_.srq->repost();
-        while (!agenda().restocking.empty()) agenda().restocking.pop_front().restock();
-        while (!agenda().announced.empty()) agenda().announced.pop_front().get_ready();
-        free_closed();
+        while (!work().reposting.empty()) work().reposting.pop_front().repost_receives();
+        while (!work().replied.empty()) work().replied.pop_front().finish_connect();
+        delete_all(work().closed);
     }
 
-    [[gnu::noinline]] std::span<const LinkEvent> attend_after_frame() noexcept {
-        attend_connections();
+    [[gnu::noinline]] std::span<const LinkEvent> progress_after_frame() noexcept {
+        progress_connections();
         return shared_.events.all();
     }
 
-    void attend_connections() noexcept {
-        Agenda& todo = agenda();
+    void progress_connections() noexcept {
+        WorkLists& lists = work();
         while (shared_.events.has_room()) {
-            if (!todo.alerted.empty()) {
-                todo.alerted.pop_front().attend();
-            } else if (!todo.starved.empty() && shared_.send_path.replenished) {
-                todo.starved.pop_front().attend();
-            } else if (todo.halted.empty() || shared_.completions.has_backlog()) {
-                todo.after_poll = !todo.halted.empty();
+            if (!lists.scheduled.empty()) {
+                lists.scheduled.pop_front().progress();
+            } else if (!lists.starved.empty() && shared_.send_path.replenished) {
+                lists.starved.pop_front().progress();
+            } else if (lists.halted.empty() || shared_.cq.has_backlog()) {
+                lists.after_poll = !lists.halted.empty();
                 return;
             } else {
                 if (shared_.send_path.iwarp) handle_adapter_events();
-                todo.halted.front().report_down();
+                lists.halted.front().report_down();
             }
         }
     }
@@ -235,24 +233,24 @@ private:
             const bool of_own_srq = shared_.srq && event->queue == shared_.srq->get();
             switch (event->type) {
                 case IBV_EVENT_SRQ_LIMIT_REACHED:
-                    if (of_own_srq) shared_.srq->grow(shared_.queue_pairs.size() * shared_.window);
+                    if (of_own_srq) shared_.srq->grow(shared_.qps.size() * shared_.window);
                     break;
                 case IBV_EVENT_PORT_ERR:
                 case IBV_EVENT_PORT_ACTIVE:
                     on_port_change(event->type == IBV_EVENT_PORT_ERR);
                     break;
                 case IBV_EVENT_CQ_ERR:
-                    if (event->queue == shared_.completions.get()) break_down("its completion queue failed");
+                    if (event->queue == shared_.cq.get()) fail_link("its completion queue failed");
                     break;
                 case IBV_EVENT_SRQ_ERR:
-                    if (of_own_srq) break_down("its shared receive queue failed");
+                    if (of_own_srq) fail_link("its shared receive queue failed");
                     break;
                 case IBV_EVENT_DEVICE_FATAL:
-                    break_down("it failed or was removed");
+                    fail_link("it failed or was removed");
                     break;
                 default:
-                    if (VerbsConnection* connection = shared_.queue_pairs.find(event->queue_pair)) {
-                        connection->on_queue_pair_event(event->type);
+                    if (VerbsConnection* connection = shared_.qps.find(event->qp_num)) {
+                        connection->on_qp_event(event->type);
                     }
             }
         }
@@ -263,16 +261,17 @@ private:
         if (std::exchange(shared_.port_down, down) == down) return;
         log::warning("port ", port().number, " of ", port().device, down ? " is down" : " is up again");
         if (!down) return;
-        for (VerbsConnection& connection : agenda().alive) connection.probe();
+        for (VerbsConnection& connection : work().alive) connection.probe();
     }
 
-    // The descriptors of a removed adapter stay readable for ever.
-    void break_down(const char* why) noexcept {
-        if (shared_.breakdown) return;
-        shared_.breakdown = why;
-        wake_set_.remove(shared_.completions.fd());
+    // Fails every connection. A removed adapter's descriptors stay readable for ever, so they are no longer
+    // watched.
+    void fail_link(const char* why) noexcept {
+        if (shared_.fatal_error) return;
+        shared_.fatal_error = why;
+        wake_set_.remove(shared_.cq.fd());
         service_set_.remove(shared_.adapter->event_fd());
-        for (VerbsConnection& connection : agenda().alive) {
+        for (VerbsConnection& connection : work().alive) {
             connection.go_down(FI_ENODEV, port().device, " has stopped working because ", why);
         }
     }
@@ -281,7 +280,7 @@ private:
         const bool first = next_sweep_ == TimePoint();
         next_sweep_ = now + shared_.timeouts.sweep;
         if (first) return;
-        for (VerbsConnection& connection : agenda().alive) connection.keep_alive();
+        for (VerbsConnection& connection : work().alive) connection.keep_alive();
     }
 
     Resources shared_;
@@ -289,7 +288,7 @@ private:
     FdSet wake_set_;
     FdSet service_set_;
     TimePoint next_sweep_{};
-    TimePoint next_dial_round_ = kNever;
+    TimePoint next_connect_round_ = kNever;
 };
 
 class VerbsDevice final : public Device {

@@ -4,12 +4,12 @@
 
 #include <array>
 #include <bit>
-#include <compare>
 #include <cstdint>
 #include <functional>
 #include <optional>
 #include <string>
 
+// The socket address that names an endpoint.
 namespace ibx {
 
 // The secret in the name of an endpoint whose port ibx chose. It has no text form, so that it cannot be

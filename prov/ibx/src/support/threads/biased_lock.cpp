@@ -20,7 +20,7 @@ BiasedLock::BiasedLock(bool biased, bool holds_off_cancel)
     mutex_needed_ = !biased_;
 }
 
-void BiasedLock::step_back_and_queue() {
+void BiasedLock::lock_mutex() {
     owner_inside_.store(false, std::memory_order_release);
     fork_mark_.refuse_if_inherited();
     mutex_.lock();
@@ -28,7 +28,7 @@ void BiasedLock::step_back_and_queue() {
     if (holds_off_cancel_) pthread_setcancelstate(PTHREAD_CANCEL_DISABLE, &cancel_state_);
 }
 
-void BiasedLock::give_up_mutex() noexcept {
+void BiasedLock::unlock_mutex() noexcept {
     if (holds_off_cancel_) pthread_setcancelstate(cancel_state_, nullptr);
     owner_has_mutex_ = false;
     mutex_.unlock();

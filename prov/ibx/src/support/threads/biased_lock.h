@@ -6,10 +6,12 @@
 
 #include "support/threads/fork.h"
 
+// The lock that guards a worker's state.
 namespace ibx {
 
-// A lock that costs its owner no locked instruction. The owner is whichever thread the application
-// lets in, one at a time; a visitor pays for both with membarrier(). Unbiased, it is a plain mutex.
+// A lock that costs its owner no locked instruction. The owner is whichever thread the application lets in,
+// one at a time. Any other thread takes a mutex and calls membarrier(), which stands in for the fence that
+// the owner leaves out. Unbiased, it is a plain mutex.
 class BiasedLock {
 public:
     // With `holds_off_cancel`, pthread_cancel cannot end an owner that holds the mutex.
@@ -21,12 +23,12 @@ public:
         [[gnu::always_inline]] explicit Owner(BiasedLock& lock) : lock_(lock) {
             lock.announce_owner();
             if (lock.needs_mutex()) [[unlikely]]
-                lock.step_back_and_queue();
+                lock.lock_mutex();
         }
         Owner(const Owner&) = delete;
         [[gnu::always_inline]] ~Owner() {
             if (lock_.owner_has_mutex_) [[unlikely]] {
-                lock_.give_up_mutex();
+                lock_.unlock_mutex();
             } else {
                 lock_.owner_inside_.store(false, std::memory_order_release);
             }
@@ -36,8 +38,8 @@ public:
         BiasedLock& lock_;
     };
 
-    // The owner's way in when it needs no mutex. It makes no call, so the code around it need save no
-    // register. While it is false, the lock is not held.
+    // The owner's fast path, which never takes the mutex. It makes no call, so the code around it need save
+    // no register. If it converts to false, the lock is not held, and the caller uses Owner.
     class Bias {
     public:
         [[gnu::always_inline]] explicit Bias(BiasedLock& lock) : lock_(lock) { lock.announce_owner(); }
@@ -75,8 +77,8 @@ private:
         std::atomic_signal_fence(std::memory_order_seq_cst);
     }
     bool needs_mutex() const { return mutex_needed_.load(std::memory_order_acquire); }
-    [[gnu::cold]] void step_back_and_queue();
-    [[gnu::cold]] void give_up_mutex() noexcept;
+    [[gnu::cold]] void lock_mutex();
+    [[gnu::cold]] void unlock_mutex() noexcept;
 
     std::atomic<bool> owner_inside_ = false;
     std::atomic<bool> mutex_needed_;

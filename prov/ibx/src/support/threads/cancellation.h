@@ -2,6 +2,7 @@
 
 #include <pthread.h>
 
+// Keeps pthread_cancel from ending a thread inside ibx.
 namespace ibx {
 
 // Holds pthread_cancel off. glibc acts on it inside system calls, by unwinding the stack, which would leave

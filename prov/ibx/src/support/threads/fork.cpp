@@ -26,7 +26,7 @@ List<ForkMark>& marks() {
     return *list;
 }
 
-void disown_inheritance() {
+void after_fork_in_child() {
     ++generation;
     while (!marks().empty()) marks().pop_front().raise_alarm();
     for (int word = 0; word <= highest_fd / 64; ++word) {
@@ -38,7 +38,7 @@ void disown_inheritance() {
 
 [[gnu::constructor]] void install_fork_handlers() {
     marks();
-    pthread_atfork([] { registry_mutex.lock(); }, [] { registry_mutex.unlock(); }, disown_inheritance);
+    pthread_atfork([] { registry_mutex.lock(); }, [] { registry_mutex.unlock(); }, after_fork_in_child);
 }
 
 } // namespace

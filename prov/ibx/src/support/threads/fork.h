@@ -4,6 +4,7 @@
 
 #include "support/list.h"
 
+// The fork handlers. A child closes ibx's descriptors at once, and cannot use its parent's objects.
 namespace ibx {
 
 // A child's copy of a socket would hide its parent's death, and its copy of a userfaultfd would block

@@ -14,32 +14,27 @@ constexpr Duration kLongestPause = std::chrono::milliseconds(64);
 
 Service::Membership::Membership(Task& task, const FdSet& watched)
     : service_(per_process<Service>()), task_(task), watched_(watched) {
-    service_.add(*this);
-}
-
-Service::Membership::~Membership() { service_.remove(*this); }
-
-Service::Service() { watched_.add(newcomer_.fd()); }
-
-void Service::add(Membership& member) {
-    const std::lock_guard lock(mutex_);
-    if (!running_) run_in_background(watched_.fd(), [this] { return step(); });
-    running_ = true;
-    member.timer_.emplace(timers_, member).set(TimePoint());
+    const std::lock_guard lock(service_.mutex_);
+    if (!service_.running_)
+        run_in_background(service_.watched_.fd(), [&loop = service_] { return loop.step(); });
+    service_.running_ = true;
+    timer_.emplace(service_.timers_, *this).set(TimePoint());
     try {
-        watched_.add(member.watched_.fd(), &member);
+        service_.watched_.add(watched.fd(), this);
     } catch (...) {
-        member.timer_.reset();
+        timer_.reset(); // while the lock is still held
         throw;
     }
-    newcomer_.signal();
+    service_.member_added_.signal();
 }
 
-void Service::remove(Membership& member) noexcept {
-    const std::lock_guard lock(mutex_);
-    watched_.remove(member.watched_.fd());
-    member.timer_.reset();
+Service::Membership::~Membership() {
+    const std::lock_guard lock(service_.mutex_);
+    service_.watched_.remove(watched_.fd());
+    timer_.reset();
 }
+
+Service::Service() { watched_.add(member_added_.fd()); }
 
 TimePoint Service::step() noexcept {
     const std::lock_guard lock(mutex_);
@@ -47,10 +42,11 @@ TimePoint Service::step() noexcept {
     List<Membership> last;
     const auto enlist = [&](Membership& member) {
         member.timer_->set(kNever);
-        (member.task_.goes_last() ? last : first).push_back(member);
+        List<Membership>& queue = member.task_.goes_last() ? last : first;
+        queue.push_back(member);
     };
     watched_.for_each_ready([&](void* note) {
-        if (!note) return newcomer_.clear();
+        if (!note) return member_added_.clear();
         static_cast<Membership*>(note)->signalled_ = true;
         enlist(*static_cast<Membership*>(note));
     });

@@ -7,6 +7,7 @@
 #include "support/list.h"
 #include "support/timers.h"
 
+// The service thread, and the tasks that it runs.
 namespace ibx {
 
 // The process's one background loop: connection events, timers, and progress for idle applications.
@@ -52,12 +53,10 @@ public:
 private:
     // Serves each task that is signalled or due, and says when to run again if no descriptor is ready.
     TimePoint step() noexcept;
-    void add(Membership& member);
-    void remove(Membership& member) noexcept;
     void serve(Membership& member, TimePoint now) noexcept;
 
     FdSet watched_;
-    EventFd newcomer_;
+    EventFd member_added_;
     std::mutex mutex_;
     Timers<Membership> timers_;
     bool running_ = false;

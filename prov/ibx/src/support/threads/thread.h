@@ -2,6 +2,7 @@
 
 #include <functional>
 
+// Starts and counts ibx's own threads.
 namespace ibx {
 
 // Starts a detached thread that takes none of the application's signals. Throws Failure.

@@ -1,6 +1,6 @@
-// A thread's storage for a library that dlopen loaded is allocated on first use, and the process exits if
-// that fails. The first use may be the throw that reports a want of memory. One variable of this model has
-// the loader set aside all of the library's storage for every thread beforehand.
+// The thread-local storage of a library that dlopen loaded is allocated on first use, and the process exits
+// if that fails. The first use may be the throw that reports a lack of memory. One initial-exec variable
+// makes the loader reserve all of the library's thread-local storage in advance.
 
 namespace ibx {
 namespace {

@@ -1,4 +1,4 @@
-#include "door.h"
+#include "server_socket.h"
 
 #include <sys/stat.h>
 #include <unistd.h>
@@ -23,18 +23,19 @@ shm::Socket bind_path(const std::string& path) {
 
 } // namespace
 
-Door::Door(const Options& options) try : path_(options.socket) {
+ServerSocket::ServerSocket(const Options& options) try : path_(options.socket) {
     const std::filesystem::path folder = std::filesystem::path(path_).parent_path();
     std::error_code bind_will_say;
     if (!folder.empty()) std::filesystem::create_directories(folder, bind_will_say);
     socket_ = bind_path(path_);
-    // Who is served is decided by each caller's user id, so the file need only let the others knock.
+    // Each caller's user id decides whether it is served, so the file's mode need only let other users
+    // connect.
     checked(chmod(path_.c_str(), options.users.size() > 1 ? 0666 : 0600), "setting its mode");
     socket_.listen();
 } catch (const Failure& failure) {
     fail(failure.code(), "cannot listen at ", quote(options.socket), ": ", failure.what());
 }
 
-Door::~Door() { unlink(path_.c_str()); }
+ServerSocket::~ServerSocket() { unlink(path_.c_str()); }
 
 } // namespace ibx::proxyd

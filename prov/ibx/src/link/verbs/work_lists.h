@@ -1,11 +1,13 @@
 #pragma once
 
 #include <array>
+#include <cassert>
 #include <unordered_map>
 
 #include "link/link.h"
 
-// How a link and its connections keep track of each other.
+// The tables through which a link and its connections find each other: the batch of events, the QP numbers,
+// and the lists of connections that need work. A connection puts itself in a list, and never calls the link.
 namespace ibx::verbs {
 
 class VerbsConnection;
@@ -21,10 +23,11 @@ public:
     std::span<const LinkEvent> all() const { return {events_.data(), end_}; }
     std::span<const LinkEvent> first() const { return {events_.data(), 1}; }
 
-    // Whether a connection may add one event of each kind. There is always room for a batch of frames.
+    // Whether a connection may add one event of each kind. The frames of one CQ poll always fit.
     bool has_room() const { return end_ < &events_[kCapacity - kKinds]; }
 
     LinkEvent& add(Connection* connection, LinkEvent::Kind kind, uint32_t size = 0) {
+        assert(end_ < events_.end());
         end_->connection = connection;
         end_->size = size;
         end_->kind = kind;
@@ -39,8 +42,9 @@ private:
     LinkEvent* end_ = events_.data();
 };
 
-// Finds a connection by its queue pair's number, which is all that a shared receive's completion tells.
-class QueuePairTable {
+// Finds a connection by its QP number, which is all that a completion from an SRQ tells. A small
+// direct-mapped cache stands before the hash table.
+class QpTable {
 public:
     void add(uint32_t number, VerbsConnection& connection) { all_.emplace(number, &connection); }
 
@@ -82,31 +86,32 @@ private:
 
 // Tags for the lists that a connection can stand in at the same time.
 struct Alive;
-struct Alerted;
+struct Scheduled;
 struct Waiting;
-struct Restocking;
-struct Lagging;
+struct Reposting;
+struct Unsignalled;
 
 // What the link has to do for its connections.
-struct Agenda {
-    bool before_poll =
-        false; // a held doorbell, a backlog, receives to repost, or connections to ready or free
-    bool after_poll = false; // alerted, halted or starved connections
+struct WorkLists {
+    // A held doorbell, a CQ backlog, receives to repost, or connections to finish connecting or to free.
+    bool before_poll = false;
+    bool after_poll = false; // connections are scheduled, halted or starved
+    // The connection whose WRs are in the shared chain and not yet posted.
     VerbsConnection* doorbell_holder = nullptr;
 
     List<VerbsConnection, Alive> alive;
-    List<VerbsConnection, Alerted> alerted;       // have events to give, or something to send
-    List<VerbsConnection, Restocking> restocking; // have private receives to repost
-    List<VerbsConnection, Lagging> lagging;       // have quiet transfers that no completion will finish
+    List<VerbsConnection, Scheduled> scheduled;     // have events to give, or something to send
+    List<VerbsConnection, Reposting> reposting;     // have private receives to repost
+    List<VerbsConnection, Unsignalled> unsignalled; // have transfers that no signalled WR follows
 
-    List<VerbsConnection, Waiting> undialled; // past the cap on connects in flight
+    List<VerbsConnection, Waiting> undialled; // wait for the cap on connects in flight
     List<VerbsConnection, Waiting> dialling;  // count against that cap
-    List<VerbsConnection, Waiting> announced; // get ready once the batch with their `up` comes back
-    List<VerbsConnection, Waiting> starved;   // of send buffers or budget
+    List<VerbsConnection, Waiting> replied;   // move to RTS once their owner has seen `up`
+    List<VerbsConnection, Waiting> starved;   // wait for send buffers or CQ budget
     List<VerbsConnection, Waiting> halted;    // go down once their last completions are handled
     List<VerbsConnection, Waiting> closed;    // are freed when the batch in hand comes back
 
-    unsigned dialling_count = 0;
+    unsigned connects_in_flight = 0;
 };
 
 } // namespace ibx::verbs

@@ -3,13 +3,14 @@
 #include "link/shm/socket.h"
 #include "options.h"
 
+// The Unix socket on which clients reach the daemon.
 namespace ibx::proxyd {
 
 // The listening socket, and its file for as long as this lives.
-class Door {
+class ServerSocket {
 public:
-    explicit Door(const Options& options); // throws Failure
-    ~Door();
+    explicit ServerSocket(const Options& options); // throws Failure
+    ~ServerSocket();
 
     const shm::Socket& socket() const { return socket_; }
 

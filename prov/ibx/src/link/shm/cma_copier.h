@@ -5,10 +5,12 @@
 #include "link/link.h"
 #include "support/handles.h"
 
+// Zero-copy reads of a peer's private memory by cross-memory attach (CMA), which is process_vm_readv. Bytes
+// count only if they came from the process that made the handshake. Nothing here writes to another process.
 namespace ibx::shm {
 
-// AMD's processors stream frames at least as fast as the kernel copies for both processes.
-inline bool direct_copies_pay() {
+// On AMD's processors, streaming through frames is at least as fast as the kernel's copy.
+inline bool cma_is_faster() {
 #ifdef __x86_64__
     return !__builtin_cpu_is("amd");
 #else
@@ -37,13 +39,13 @@ private:
 // Has the kernel carry out one connection's reads, in order, a bounded piece at a time. Short reads share
 // a system call. Each call also reads the peer's canary. A call stays within one address space, so the
 // right canary proves that the bytes are the peer's.
-class DirectCopier {
+class CmaCopier {
 public:
     static constexpr size_t kMostPerPiece = 16;
 
-    DirectCopier() = default;
-    DirectCopier(const DirectCopier&) = delete;
-    ~DirectCopier() { abandon(); }
+    CmaCopier() = default;
+    CmaCopier(const CmaCopier&) = delete;
+    ~CmaCopier() { abandon(); }
 
     // With pid 0, every transfer ends in FI_EOPNOTSUPP.
     void set_peer(pid_t pid, const Canary& canary) {
@@ -52,7 +54,7 @@ public:
         permitted_ = pid != 0;
     }
     bool permitted() const { return permitted_; }
-    // Learns now what the first transfer would, and copies nothing.
+    // Reads only the canary, to learn whether the kernel permits CMA from this peer.
     bool try_permission();
 
     void add(Transfer& transfer) { queue_.push_back(transfer); }

@@ -1,4 +1,4 @@
-#include "link/shm/direct_copier.h"
+#include "link/shm/cma_copier.h"
 
 #include <rdma/fi_errno.h>
 #include <sys/mman.h>
@@ -10,7 +10,7 @@ namespace {
 // Long enough to hide the system call, short enough not to hold up other peers.
 constexpr uint64_t kPieceBytes = 512 << 10;
 
-static_assert(kMaxFragments <= DirectCopier::kMostPerPiece);
+static_assert(kMaxFragments <= CmaCopier::kMostPerPiece);
 
 uint64_t bytes_in(const Transfer& transfer) {
     uint64_t length = 0;
@@ -28,7 +28,7 @@ CanaryPage::CanaryPage()
 }
 
 // One side's memory in a system call. The canary comes first.
-struct DirectCopier::Piece {
+struct CmaCopier::Piece {
     bool has_room_for(size_t fragments) const {
         return bytes < kPieceBytes && count + fragments <= std::size(parts);
     }
@@ -46,13 +46,13 @@ struct DirectCopier::Piece {
     uint64_t bytes = 0;
 };
 
-bool DirectCopier::try_permission() {
+bool CmaCopier::try_permission() {
     Piece local, remote;
     read(local, remote);
     return permitted();
 }
 
-void DirectCopier::copy_piece() {
+void CmaCopier::copy_piece() {
     Piece local, remote;
     uint64_t offset = copied_;
     for (const Transfer& transfer : queue_) {
@@ -65,7 +65,7 @@ void DirectCopier::copy_piece() {
     if (copied == 0) error_ = FI_EOPNOTSUPP; // the kernel will not copy every kind of mapping
 }
 
-Transfer* DirectCopier::take_finished() {
+Transfer* CmaCopier::take_finished() {
     if (!busy()) return nullptr;
     Transfer& transfer = queue_.front();
     const uint64_t length = bytes_in(transfer);
@@ -77,7 +77,7 @@ Transfer* DirectCopier::take_finished() {
 
 // Gives how many of the peer's bytes it copied. Without the canary the connection goes back to frames for
 // good, whatever the cause: if the peer has died, its socket says so.
-size_t DirectCopier::read(Piece& local, Piece& remote) {
+size_t CmaCopier::read(Piece& local, Piece& remote) {
     if (!permitted_) return 0;
     uint64_t seen = 0;
     local.parts[0] = {&seen, sizeof seen};
@@ -87,7 +87,7 @@ size_t DirectCopier::read(Piece& local, Piece& remote) {
     return permitted_ ? copied - sizeof seen : 0;
 }
 
-void DirectCopier::abandon() {
+void CmaCopier::abandon() {
     while (busy()) queue_.pop_front();
     copied_ = 0;
 }
