@@ -129,7 +129,7 @@ RegistrationCache::Lease RegistrationCache::register_on_miss(PageRange pages, Ac
     const bool watched = may_cache && watch(pages);
     Registration registration = pin_for_application(pages.data(), pages.size(), access);
     if (!registration) return {};
-    Lease lease(*new Entry(*this, pages, access, std::move(registration)));
+    Lease lease(*new Entry{{}, *this, pages, access, std::move(registration)});
     if (watched) insert(*lease.entry_);
     return lease;
 }

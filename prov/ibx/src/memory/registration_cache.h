@@ -75,9 +75,6 @@ public:
 private:
     // Owned by the index while it is cached, and by its leases after that. Linked while it is idle.
     struct Entry : Hook<> {
-        Entry(RegistrationCache& owner, PageRange range, Access rights, Registration pinned)
-            : cache(owner), pages(range), access(rights), registration(std::move(pinned)) {}
-
         RegistrationCache& cache;
         PageRange pages;
         Access access;

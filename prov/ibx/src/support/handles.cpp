@@ -1,6 +1,5 @@
 #include "support/handles.h"
 
-#include <sys/epoll.h>
 #include <sys/eventfd.h>
 #include <sys/mman.h>
 #include <unistd.h>
@@ -49,8 +48,8 @@ void EventFd::signal() const noexcept {
 }
 
 void EventFd::clear() const noexcept {
-    eventfd_t rings;
-    eventfd_read(fd(), &rings);
+    eventfd_t count;
+    eventfd_read(fd(), &count);
 }
 
 FdSet::FdSet() : fd_(checked(epoll_create1(EPOLL_CLOEXEC), "creating an epoll set")) {}
@@ -58,13 +57,6 @@ FdSet::FdSet() : fd_(checked(epoll_create1(EPOLL_CLOEXEC), "creating an epoll se
 void FdSet::add(int fd, void* note) const {
     epoll_event interest{.events = EPOLLIN, .data = {.ptr = note}};
     checked(epoll_ctl(fd_.get(), EPOLL_CTL_ADD, fd, &interest), "adding to an epoll set");
-}
-
-std::span<void*> FdSet::ready(std::array<void*, kMostReady>& notes) const noexcept {
-    epoll_event events[kMostReady];
-    const int count = std::max(epoll_wait(fd(), events, kMostReady, 0), 0);
-    for (int i = 0; i < count; ++i) notes[i] = events[i].data.ptr;
-    return {notes.data(), static_cast<size_t>(count)};
 }
 
 void FdSet::mute(int fd, bool muted, void* note) const noexcept {

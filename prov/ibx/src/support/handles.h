@@ -1,5 +1,7 @@
 #pragma once
 
+#include <sys/epoll.h>
+
 #include <array>
 #include <cstddef>
 #include <memory>
@@ -101,14 +103,13 @@ public:
     void mute(int fd, bool muted, void* note = nullptr) const noexcept;
     // Calls `visit` with the note of each descriptor that is ready, up to 256 of them. It never blocks.
     void for_each_ready(auto visit) const {
-        std::array<void*, kMostReady> notes;
-        for (void* note : ready(notes)) visit(note);
+        epoll_event events[256];
+        const int count = epoll_wait(fd(), events, std::size(events), 0);
+        for (int i = 0; i < count; ++i) visit(events[i].data.ptr);
     }
     int fd() const { return fd_.get(); }
 
 private:
-    static constexpr size_t kMostReady = 256;
-    std::span<void*> ready(std::array<void*, kMostReady>& notes) const noexcept;
     UniqueFd fd_;
 };
 

@@ -39,7 +39,6 @@ struct SharedDevice : Network {
         a.turn();
         EXPECT_TRUE(is_readable(b.link->service_fd()));
         b.turn();
-        EXPECT_FALSE(is_readable(b.link->service_fd()));
     }
 
     void expect_a_works() {

@@ -86,7 +86,7 @@ private:
         const LinkEvent* const end = events + most;
         size_t bytes = 0;
         do {
-            if (!reader_.take(events->frame, events->size, batch_.spare_for(events))) [[unlikely]]
+            if (!reader_.take(events->frame, events->size, link_.batch.spare_for(events))) [[unlikely]]
                 return on_non_frame_slot(events);
             events->connection = this;
             events->kind = LinkEvent::Kind::frame;
@@ -135,7 +135,6 @@ private:
     RingWriter writer_;
 
     Resources& link_;
-    Batch& batch_;
     Copier copier_{empty_ring.latency_probe};
     CmaCopier cma_;
     pid_t peer_pid_ = 0; // stays 0 if the peer lies in another pid namespace

@@ -1,7 +1,5 @@
 // A ShmConnection's part in the handshake, from its first packet until it is open.
 
-#include <sys/epoll.h>
-
 #include "link/shm/connection.h"
 #include "support/failure.h"
 
@@ -22,7 +20,6 @@ ShmConnection::ShmConnection(Resources& link, Side side, const Address& local, s
     : state_(side == Side::connector ? State::dialled : State::accepted),
       writer_(link.bulk_budget),
       link_(link),
-      batch_(link.batch),
       side_(side),
       number_(number),
       local_(local) {

@@ -325,13 +325,13 @@ void VerbsConnection::enter_failed() noexcept {
 
 // Once the QP is in ERR and the CQ has been drained, every frame that will ever arrive is in the CQ's
 // backlog.
-void VerbsConnection::halt() noexcept {
+[[gnu::cold, gnu::noinline]] void VerbsConnection::halt() noexcept {
     const Uncancellable uncancellable;
     if (qp_) stop_qp();
     enter(State::halted);
 }
 
-void VerbsConnection::report_down() noexcept {
+[[gnu::cold, gnu::noinline]] void VerbsConnection::report_down() noexcept {
     if (std::exchange(terminated_, false)) transfers_.refuse_writes();
     if (!report_finished()) return;
     receiving_ = false;

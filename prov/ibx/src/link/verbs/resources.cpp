@@ -99,7 +99,7 @@ void Resources::fetch_completions() noexcept {
     cq.fetch_all();
 }
 
-void Resources::drop_orphan(const ibv_wc& completion) noexcept {
+[[gnu::cold, gnu::noinline]] void Resources::drop_orphan(const ibv_wc& completion) noexcept {
     if (!strict && !is_send(completion)) give_back_shared(buffer_of(completion));
 }
 

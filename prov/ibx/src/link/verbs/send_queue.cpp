@@ -73,7 +73,8 @@ std::byte* SendQueue::add_frame(size_t size) {
 }
 
 void SendQueue::add_scratch_read() {
-    ibv_send_wr& wr = add_read();
+    ibv_send_wr& wr = add(IBV_WR_RDMA_READ, 0);
+    note_read();
     set_sge(wr, path_.scratch_buffer.data, 1, path_.scratch_buffer.keys.local);
     wr.wr.rdma = {peer_scratch.address, peer_scratch.key};
 }

@@ -109,19 +109,17 @@ public:
         return wr;
     }
     std::byte* add_frame(size_t size); // null if it needs a buffer and there is none
-    ibv_send_wr& add_read() {
-        ibv_send_wr& wr = add(IBV_WR_RDMA_READ, 0);
-        read_slots_ |= last_slot();
-        read_due_ = false;
-        signal_doorbell();
-        return wr;
-    }
-    void add_probe(); // once it completes, the peer's adapter has all that came before
+    void add_probe();                  // once it completes, the peer's adapter has all that came before
 
     // These apply to the WR that was added last. signal_doorbell() has the chain's last WR signalled when it
     // is posted.
     void signal_now();
     void signal_doorbell() { signal_due_ = 1; }
+    void note_read() {
+        read_slots_ |= last_slot();
+        read_due_ = false;
+        signal_doorbell();
+    }
     void follow_with_read() { read_due_ = true; }
     void confirm() {
         confirmed_slots_ |= last_slot();

@@ -151,12 +151,10 @@ bool TransferQueue::add_wrs(Transfer& transfer, const Fragment* local_fragments)
     const SendLimits& limits = path_.limits;
     const uint32_t longest = path_.iwarp ? std::min(limits.bytes, kIwarpStride) : sends_.max_wr_bytes;
     const unsigned flags = is_inline(transfer) ? IBV_SEND_INLINE : 0;
-    const auto add_wr = [&]() -> ibv_send_wr& {
-        if (is_write(transfer)) return sends_.add(IBV_WR_RDMA_WRITE, flags);
-        return sends_.add_read();
-    };
+    const ibv_wr_opcode opcode = is_write(transfer) ? IBV_WR_RDMA_WRITE : IBV_WR_RDMA_READ;
     do {
-        ibv_send_wr& wr = add_wr();
+        ibv_send_wr& wr = sends_.add(opcode, flags);
+        if (!is_write(transfer)) sends_.note_read();
         wr.wr.rdma = {remote.address(), remote.key()};
         const uint32_t size = fill_sges(wr, is_write(transfer) ? limits.sges : limits.read_sges, local,
                                         std::min<uint64_t>(remote.left(), longest));

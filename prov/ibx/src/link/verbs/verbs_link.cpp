@@ -146,12 +146,12 @@ private:
             if (source.same_host(local) && suits(source)) return source;
         }
         if (suits(local) && !local.is_any() && !local.is_loopback()) return local.with_port(0);
-        auto found = std::find_if(own.begin(), own.end(), suits);
-        if (found == own.end()) {
-            found = std::find_if(own.begin(), own.end(),
-                                 [&](const Address& source) { return source.family() == remote.family(); });
+        for (const Address& source : own) {
+            if (suits(source)) return source;
         }
-        if (found != own.end()) return *found;
+        for (const Address& source : own) {
+            if (source.family() == remote.family()) return source;
+        }
         fail(FI_EHOSTUNREACH, port().device, " has no ", remote.family() == AF_INET ? "IPv4" : "IPv6",
              " address to reach ", remote, " from; give its network interface one");
     }
@@ -203,7 +203,7 @@ private:
         if (shared_.srq) shared_.srq->repost();
         while (!work().reposting.empty()) work().reposting.pop_front().repost_receives();
         while (!work().replied.empty()) work().replied.pop_front().finish_connect();
-        delete_all(work().closed);
+        if (!work().closed.empty()) delete_all(work().closed);
     }
 
     [[gnu::noinline]] std::span<const LinkEvent> progress_after_frame() noexcept {
