@@ -4,6 +4,7 @@
 #include <cassert>
 
 #include "link/verbs/adapter.h"
+#include "link/verbs/wire.h"
 #include "memory/buffer_pool.h"
 
 // Posting send WRs: what a link's QPs share for it, and each QP's count of send slots. No send queue
