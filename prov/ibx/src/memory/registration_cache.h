@@ -10,6 +10,8 @@
 #include "support/list.h"
 #include "support/statistics.h"
 
+// A device's memory registration (MR) cache. It never gives out a registration whose pages the application
+// has unmapped.
 namespace ibx {
 
 class UnmapMonitor;
@@ -73,9 +75,6 @@ public:
 private:
     // Owned by the index while it is cached, and by its leases after that. Linked while it is idle.
     struct Entry : Hook<> {
-        Entry(RegistrationCache& owner, PageRange range, Access rights, Registration pinned)
-            : cache(owner), pages(range), access(rights), registration(std::move(pinned)) {}
-
         RegistrationCache& cache;
         PageRange pages;
         Access access;
@@ -88,7 +87,7 @@ private:
     using Index = std::map<std::pair<Access, uintptr_t>, Entry*>;
 
     Entry* find(PageRange pages, Access access) const noexcept;
-    Lease register_anew(PageRange pages, Access access, bool may_cache);
+    Lease register_on_miss(PageRange pages, Access access, bool may_cache);
     bool watch(PageRange pages);
     bool make_room(size_t bytes) noexcept;
     void insert(Entry& entry);

@@ -1,11 +1,14 @@
 #pragma once
 
+#include <sys/epoll.h>
+
 #include <array>
 #include <cstddef>
 #include <memory>
 #include <span>
 #include <utility>
 
+// Owners of descriptors, mappings and C library objects, and thin wrappers of eventfd and epoll.
 namespace ibx {
 
 template <auto release>
@@ -74,6 +77,22 @@ private:
     UniqueFd fd_;
 };
 
+// An eventfd that costs a system call only while a thread may be asleep on it.
+class WakeEvent {
+public:
+    void arm() noexcept {
+        if (!std::exchange(armed_, true)) event_.clear();
+    }
+    void signal() noexcept {
+        if (std::exchange(armed_, false)) event_.signal();
+    }
+    int fd() const { return event_.fd(); }
+
+private:
+    EventFd event_;
+    bool armed_ = false;
+};
+
 // An epoll set: readable while any descriptor in it is.
 class FdSet {
 public:
@@ -84,14 +103,13 @@ public:
     void mute(int fd, bool muted, void* note = nullptr) const noexcept;
     // Calls `visit` with the note of each descriptor that is ready, up to 256 of them. It never blocks.
     void for_each_ready(auto visit) const {
-        std::array<void*, kMostReady> notes;
-        for (void* note : ready(notes)) visit(note);
+        epoll_event events[256];
+        const int count = epoll_wait(fd(), events, std::size(events), 0);
+        for (int i = 0; i < count; ++i) visit(events[i].data.ptr);
     }
     int fd() const { return fd_.get(); }
 
 private:
-    static constexpr size_t kMostReady = 256;
-    std::span<void*> ready(std::array<void*, kMostReady>& notes) const noexcept;
     UniqueFd fd_;
 };
 

@@ -1,5 +1,9 @@
 #pragma once
 
+#include <cassert>
+#include <cstddef>
+
+// An intrusive doubly linked list. An object leaves its lists when it is destroyed.
 namespace ibx {
 
 // A base class that lets an object stand in one List at a time. Tags tell several hooks apart.
@@ -24,6 +28,7 @@ private:
     friend class List;
 
     void link_before(Hook& other) {
+        assert(!linked() && "an object stands in one list of each tag at a time");
         next_ = &other;
         previous_ = other.previous_;
         previous_->next_ = other.previous_ = this;
@@ -54,6 +59,12 @@ public:
     Iterator end() const { return Iterator(const_cast<Hook<Tag>*>(&head_)); }
 
     bool empty() const { return !head_.linked(); }
+    // Walks the whole list.
+    size_t size() const {
+        size_t count = 0;
+        for (const Hook<Tag>* at = head_.next_; at != &head_; at = at->next_) ++count;
+        return count;
+    }
     T& front() const { return static_cast<T&>(*head_.next_); }
     T& back() const { return static_cast<T&>(*head_.previous_); }
 
@@ -66,7 +77,14 @@ public:
     void push_back(T& item) { hook(item).link_before(head_); }
     void push_front(T& item) { hook(item).link_before(*head_.next_); }
 
+    // Takes the item out of whichever list of this tag holds it.
+    void move_to_back(T& item) {
+        remove(item);
+        push_back(item);
+    }
+
     T& pop_front() {
+        assert(!empty());
         T& item = front();
         remove(item);
         return item;
@@ -81,5 +99,11 @@ private:
 
     Hook<Tag> head_;
 };
+
+// For a list of objects that were made with new. Each unlinks itself as it goes.
+template <typename T, typename Tag>
+void delete_all(const List<T, Tag>& list) {
+    for (const T& item : list) delete &item;
+}
 
 } // namespace ibx

@@ -7,6 +7,7 @@
 #include "support/list.h"
 #include "support/timers.h"
 
+// The service thread, and the tasks that it runs.
 namespace ibx {
 
 // The process's one background loop: connection events, timers, and progress for idle applications.
@@ -49,17 +50,13 @@ public:
 
     Service();
 
-    // Serves each task that is signalled or due, and says when to call again if fd() stays silent.
-    TimePoint step() noexcept;
-    int fd() const { return watched_.fd(); }
-
 private:
-    void add(Membership& member);
-    void remove(Membership& member) noexcept;
+    // Serves each task that is signalled or due, and says when to run again if no descriptor is ready.
+    TimePoint step() noexcept;
     void serve(Membership& member, TimePoint now) noexcept;
 
     FdSet watched_;
-    EventFd newcomer_;
+    EventFd member_added_;
     std::mutex mutex_;
     Timers<Membership> timers_;
     bool running_ = false;
