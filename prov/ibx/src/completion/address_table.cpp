@@ -1,5 +1,7 @@
 #include "completion/address_table.h"
 
+#include <cassert>
+
 namespace ibx {
 
 fi_addr_t AddressTable::insert(const Address& address, std::optional<fi_addr_t> user_id) {
@@ -18,6 +20,7 @@ fi_addr_t AddressTable::insert(const Address& address, std::optional<fi_addr_t> 
 }
 
 void AddressTable::remove(fi_addr_t index) {
+    assert(at(index));
     free_.insert(index);
     auto entry = by_hash_.equal_range(std::hash<Address>{}(addresses_[index])).first;
     while (entry->second != index) ++entry;

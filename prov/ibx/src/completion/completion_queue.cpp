@@ -5,11 +5,12 @@
 namespace ibx {
 namespace {
 
-constexpr size_t kMostSlotsKept = 16384;
+constexpr size_t kMaxSlotsKept = 16384;
 
 } // namespace
 
 bool CompletionQueue::resize(size_t count) noexcept try {
+    assert(count >= size_ && (count & (count - 1)) == 0);
     auto other = std::make_unique<Slot[]>(count);
     for (size_t position = head_; position != head_ + size_; ++position)
         other[position & (count - 1)] = slot(position);
@@ -21,7 +22,7 @@ bool CompletionQueue::resize(size_t count) noexcept try {
 }
 
 bool CompletionQueue::trim() noexcept {
-    return slots() > kMostSlotsKept && size_ < kRoomKept && resize(kFirstSize);
+    return slots() > kMaxSlotsKept && size_ < kRoomKept && resize(kFirstSize);
 }
 
 void CompletionQueue::set_short(bool is_short) noexcept {
@@ -55,18 +56,19 @@ inline void CompletionQueue::write(std::byte*& array, const Entry& entry) const 
 }
 
 void CompletionQueue::push_from(const Entry& entry, fi_addr_t source,
-                                const std::shared_ptr<const Stranger>* stranger) noexcept {
+                                const std::shared_ptr<const UnknownSender>* sender) noexcept {
     if (direct_count_ < direct_room_) {
+        assert(size_ == 0); // or this entry would pass a queued one
         std::byte* place = static_cast<std::byte*>(direct_array_) + entry_size_ * direct_count_++;
         return write(place, entry);
     }
     Slot* place = next_slot();
     if (!place) return;
     *place = {entry, {source}, 0, Slot::More::nothing};
-    if (!stranger) return;
+    if (!sender) return;
     try {
-        strangers_.push_back(*stranger);
-        place->more = Slot::More::stranger;
+        unknown_senders_.push_back(*sender);
+        place->more = Slot::More::sender;
     } catch (const std::bad_alloc&) {
         // Its source stays unknown.
     }
@@ -83,20 +85,21 @@ void CompletionQueue::push_error(const Entry& entry, int code, size_t dropped,
         reasons_.emplace_back(reason);
         place->more = Slot::More::reason;
     } catch (const std::bad_alloc&) {
-        // The error code still tells.
+        // The entry keeps its error code, and has no text.
     }
 }
 
-// False if that has made the entry an error.
-[[gnu::noinline]] bool CompletionQueue::identify_stranger(Slot& first) {
-    const Stranger& stranger = *strangers_.front();
+// Looks up the source of the first entry. Gives false if FI_SOURCE_ERR turns the entry into an error.
+[[gnu::noinline]] bool CompletionQueue::identify_sender(Slot& first) {
+    assert(!unknown_senders_.empty());
+    const UnknownSender& sender = *unknown_senders_.front();
     fi_addr_t index = FI_ADDR_NOTAVAIL;
-    if (const std::shared_ptr<const AddressTable> table = stranger.table.lock()) {
-        for (const Address& name : stranger.names) index = std::min(index, table->find(name));
+    if (const std::shared_ptr<const AddressTable> table = sender.table.lock()) {
+        for (const Address& name : sender.names) index = std::min(index, table->find(name));
         first.source = table->source_id(index);
     }
-    if (index != FI_ADDR_NOTAVAIL || !stranger.is_error) {
-        strangers_.pop_front();
+    if (index != FI_ADDR_NOTAVAIL || !sender.is_error) {
+        unknown_senders_.pop_front();
         return true;
     }
     first.error = FI_EADDRNOTAVAIL;
@@ -109,7 +112,7 @@ size_t CompletionQueue::take(std::byte*& array, size_t count, fi_addr_t* sources
     size_t taken = 0;
     for (; taken < count && size_ > 0; ++taken, ++head_, --size_) {
         Slot& first = slot(head_);
-        if (first.error || (first.more == Slot::More::stranger && !identify_stranger(first))) break;
+        if (first.error || (first.more == Slot::More::sender && !identify_sender(first))) break;
         write(array, first.entry);
         if (sources) sources[taken] = first.source;
     }
@@ -117,6 +120,7 @@ size_t CompletionQueue::take(std::byte*& array, size_t count, fi_addr_t* sources
 }
 
 CompletionQueue::Error CompletionQueue::take_error() {
+    assert(has_error() && errors_ <= size_);
     if (errors_ == 0) {
         Error lost{.code = FI_EOVERRUN,
                    .reason = "the process ran out of memory for the entries of operations that ended"};
@@ -130,11 +134,11 @@ CompletionQueue::Error CompletionQueue::take_error() {
     if (failed.more == Slot::More::reason) {
         error.reason = std::move(reasons_.front());
         reasons_.pop_front();
-    } else if (failed.more == Slot::More::stranger) {
-        error.source = strangers_.front()->names.front();
-        strangers_.pop_front();
+    } else if (failed.more == Slot::More::sender) {
+        error.source = unknown_senders_.front()->names.front();
+        unknown_senders_.pop_front();
     }
-    // Successes that are still ahead of it close up over its place.
+    // Successes that are still ahead of it move back by one slot, to close the gap.
     for (; position != head_; --position) slot(position) = slot(position - 1);
     ++head_;
     --size_;

@@ -3,6 +3,7 @@
 #include <rdma/fi_eq.h>
 
 #include <atomic>
+#include <cassert>
 #include <cstring>
 #include <deque>
 #include <optional>
@@ -16,9 +17,9 @@ namespace ibx {
 
 // A sender that is not in the address vector, or has no user ID there yet. It is looked up when its
 // completion is read, since the application may have inserted it by then.
-struct Stranger {
+struct UnknownSender {
     std::weak_ptr<const AddressTable> table;
-    std::vector<Address> names; // its own comes first
+    std::vector<Address> names; // the sender's own name, and then its aliases
     bool is_error;              // FI_SOURCE_ERR
 };
 
@@ -41,16 +42,18 @@ public:
     CompletionQueue(const CompletionQueue&) = delete;
     ~CompletionQueue() { set_short(false); }
 
-    // A queue grows ahead of need, so as to keep room for this many entries. Whoever can still turn back asks
-    // before it ends operations. The first question costs one load, and is nearly always the last.
+    // A queue grows ahead of need, to keep room for this many entries. Code that can still refuse work checks
+    // for room before it ends operations: first with all_have_room(), which costs one load and is nearly
+    // always true, and only then with make_room().
     static constexpr size_t kRoomKept = 64;
     static bool all_have_room() { return short_queues_.load(std::memory_order_relaxed) == 0; }
     bool make_room() noexcept;
-    // Now and then. Gives back a ring that a burst has made large, and says whether there was one.
+    // Called periodically. Shrinks a ring that a burst has made large, and says whether it did.
     bool trim() noexcept;
 
     bool takes_directly() const { return direct_count_ < direct_room_ && entry_size_ == sizeof(Entry); }
     [[gnu::always_inline]] void push_directly(const Entry& entry) {
+        assert(takes_directly());
         static_cast<Entry*>(direct_array_)[direct_count_++] = entry;
     }
 
@@ -64,7 +67,7 @@ public:
         }
     }
     void push_from(const Entry& entry, fi_addr_t source,
-                   const std::shared_ptr<const Stranger>* stranger = nullptr) noexcept;
+                   const std::shared_ptr<const UnknownSender>* sender = nullptr) noexcept;
     void push_error(const Entry& entry, int code, size_t dropped, std::string_view reason) noexcept;
 
     bool empty() const { return (size_ | lost_) == 0; }
@@ -92,9 +95,9 @@ public:
 
 private:
     static constexpr size_t kFirstSize = 2 * kRoomKept;
-    static inline std::atomic<size_t> short_queues_ = 0; // in this process, for want of memory
+    static inline std::atomic<size_t> short_queues_ = 0; // the process's queues that could not grow
 
-    // Only a slot must never be missing. What stands in the two deques may be, for want of memory.
+    // One queued entry. `more` names the deque that holds the rest of it, if there was memory for that.
     struct Slot {
         static void* operator new[](size_t size) { return ::operator new[](size); }
         static void operator delete[](void* block, size_t size) { free_array(block, size); }
@@ -105,7 +108,7 @@ private:
             size_t dropped; // of an error
         };
         int error;
-        enum class More : uint8_t { nothing, reason, stranger } more;
+        enum class More : uint8_t { nothing, reason, sender } more;
     };
 
     void write(std::byte*& array, const Entry& entry) const;
@@ -113,7 +116,7 @@ private:
     Slot& slot(size_t position) { return ring_[position & mask_]; }
     size_t slots() const { return mask_ + 1; }
     Slot* next_slot() noexcept;
-    bool identify_stranger(Slot& first);
+    bool identify_sender(Slot& first);
     void set_short(bool is_short) noexcept;
     bool resize(size_t count) noexcept;
 
@@ -129,7 +132,7 @@ private:
     size_t mask_ = kFirstSize - 1;
     std::unique_ptr<Slot[]> ring_ = std::make_unique<Slot[]>(kFirstSize);
     std::deque<std::string> reasons_;
-    std::deque<std::shared_ptr<const Stranger>> strangers_;
+    std::deque<std::shared_ptr<const UnknownSender>> unknown_senders_;
 };
 
 } // namespace ibx

@@ -1,5 +1,7 @@
 #pragma once
 
+#include <cassert>
+
 #include "completion/operation.h"
 #include "support/buckets.h"
 
@@ -11,6 +13,7 @@ public:
     static bool holds(const Operation& operation) { return operation.Hook<ByContext>::linked(); }
 
     void add(Operation& operation) noexcept {
+        assert(!holds(operation));
         buckets_.add(operation, ++count_, [](const Operation& item) { return key(item.context); });
     }
 

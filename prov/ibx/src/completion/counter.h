@@ -7,6 +7,7 @@
 
 namespace ibx {
 
+// A completion counter's values. Each change wakes its waiters. Its worker's lock guards it.
 struct Counter {
     uint64_t successes = 0;
     uint64_t errors = 0;
@@ -14,8 +15,12 @@ struct Counter {
     TimePoint last_error_at{};
 
     void count(bool success) {
-        ++(success ? successes : errors);
-        if (!success) last_error_at = now();
+        if (success) {
+            ++successes;
+        } else {
+            ++errors;
+            last_error_at = now();
+        }
         changed();
     }
     void changed() {

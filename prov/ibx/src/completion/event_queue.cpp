@@ -1,5 +1,7 @@
 #include "completion/event_queue.h"
 
+#include <cassert>
+
 namespace ibx {
 
 void EventQueue::push(Event event) {
@@ -14,17 +16,18 @@ void EventQueue::push(Event event) {
 
 void EventQueue::drop_first() {
     const auto own = by_subject_.find(order_.front().event.subject);
+    assert(own != by_subject_.end() && &own->second.front() == &order_.front());
     own->second.pop_front();
     if (own->second.empty()) by_subject_.erase(own);
     if (order_.empty()) event_.clear();
 }
 
-void EventQueue::forget(const fid* subject, void (*last_look)(const Event&)) {
+void EventQueue::forget(const fid* subject, void (*on_drop)(const Event&)) {
     const std::lock_guard lock(mutex_);
     const auto own = by_subject_.find(subject);
     if (own == by_subject_.end()) return;
     for (const Queued& queued : own->second) {
-        if (last_look) last_look(queued.event);
+        if (on_drop) on_drop(queued.event);
     }
     by_subject_.erase(own);
     if (order_.empty()) event_.clear();

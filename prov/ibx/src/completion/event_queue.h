@@ -16,7 +16,7 @@ namespace ibx {
 
 using InfoHandle = Handle<fi_info, fi_freeinfo>;
 
-// Connection events. It has its own lock, because it serves many domains.
+// An event queue's contents, oldest first. It has its own lock, because it serves many domains.
 class EventQueue {
 public:
     struct Event {
@@ -38,8 +38,8 @@ public:
         if (reader(order_.empty() ? nullptr : &order_.front().event)) drop_first();
     }
 
-    // Drops the events of an object that is closing, showing each to `last_look` first.
-    void forget(const fid* subject, void (*last_look)(const Event&) = nullptr);
+    // Drops the events of an object that is closing, showing each to `on_drop` first.
+    void forget(const fid* subject, void (*on_drop)(const Event&) = nullptr);
 
     int fd() const { return event_.fd(); } // readable while there is an event
 

@@ -19,7 +19,7 @@ void Reporter::failed(const CompletionQueue::Entry& entry, int error, std::strin
     const bool received = entry.flags & FI_RECV;
     if (CompletionQueue* queue = received ? receive_queue : transmit_queue)
         queue->push_error(entry, error, dropped, reason);
-    // A probe's miss is an answer, and no failure of a receive.
+    // An FI_PEEK that finds nothing is not a failed receive, so it is not counted.
     Counter* counter = received ? counters.receive : counters.of_request(entry.flags);
     if (counter && error != FI_ENOMSG) counter->count(false);
 }

@@ -25,7 +25,7 @@ struct Counters {
     }
 };
 
-// An endpoint's bindings: where the ends of its operations are told. Any of them may be missing.
+// An endpoint's bindings: the queues and counters that report its operations. Any of them may be missing.
 struct Reporter {
     // Whether CompletionQueue::kRoomKept operations can end with no entry lost.
     [[gnu::always_inline]] bool has_room() const noexcept {
@@ -40,7 +40,8 @@ struct Reporter {
     }
     void request_ended(const Operation& request, int error, std::string_view reason) const noexcept;
 
-    // The entry's flags say which side hears of it. A failure is reported even where success would not be.
+    // The entry's flags choose the transmit or the receive side. A failure is reported even where success
+    // would not be.
     void failed(const CompletionQueue::Entry& entry, int error, std::string_view reason,
                 size_t dropped = 0) const noexcept;
     // A receive has ended with no message: it was cancelled, or it was a probe that missed.
@@ -51,8 +52,8 @@ struct Reporter {
     Counters counters;
     ReportOrder receive_order; // FI_EP_MSG only
     ReportOrder transmit_order;
-    bool orders_requests = false;   // in `transmit_order`
-    bool reports_strangers = false; // FI_SOURCE_ERR
+    bool orders_requests = false;         // in `transmit_order`
+    bool reports_unknown_senders = false; // FI_SOURCE_ERR
     EventQueue* events = nullptr;
     fid* subject = nullptr; // of those events
 };

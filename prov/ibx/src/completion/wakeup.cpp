@@ -1,5 +1,7 @@
 #include "completion/wakeup.h"
 
+#include <cassert>
+
 namespace ibx {
 
 Wakeup::Wakeup(std::span<const int> link_fds) {
@@ -8,30 +10,40 @@ Wakeup::Wakeup(std::span<const int> link_fds) {
 }
 
 void Wakeup::arm() {
-    if (rung_ && yet_to_wake_ == 0) {
+    if (signalled_ && yet_to_wake_ == 0) {
         event_.clear();
-        rung_ = false;
+        signalled_ = false;
     }
     armed_ = true;
+}
+
+int Wakeup::export_armed_fd() {
+    arm();
+    return export_fd();
 }
 
 void Wakeup::signal_sleepers() {
     event_.signal();
     armed_ = false;
-    rung_ = true;
-    ++rings_;
+    signalled_ = true;
+    ++signal_count_;
     yet_to_wake_ += std::exchange(sleepers_, 0);
 }
 
 Wakeup::Ticket Wakeup::fall_asleep() {
     arm();
     ++sleepers_;
-    return rings_;
+    return signal_count_;
 }
 
 void Wakeup::wake(Ticket ticket) {
-    --(ticket == rings_ ? sleepers_ : yet_to_wake_);
-    if (ticket == rings_ && sleepers_ == 0 && !exported_) armed_ = false;
+    if (ticket != signal_count_) {
+        assert(yet_to_wake_ > 0 && signalled_);
+        --yet_to_wake_;
+        return;
+    }
+    assert(sleepers_ > 0);
+    if (--sleepers_ == 0 && !exported_) armed_ = false;
 }
 
 } // namespace ibx

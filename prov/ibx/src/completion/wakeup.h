@@ -7,8 +7,8 @@
 
 namespace ibx {
 
-// The descriptor that a queue's or a counter's waiters sleep on. It covers the links, and has a bell of
-// its own, so that another thread's progress cannot swallow the wake-up. Its owner's lock guards it.
+// The descriptor that a queue's or a counter's waiters sleep on. It covers the links, and has an eventfd of
+// its own, so that another thread's progress cannot swallow the wake-up. Its worker's lock guards it.
 class Wakeup {
 public:
     using Ticket = uint64_t;
@@ -23,20 +23,24 @@ public:
         return fd();
     }
 
+    // The same for a wait set, on which a thread may be asleep already.
+    int export_armed_fd();
+
     // From here on, signal() makes fd() readable.
     void arm();
     void signal() {
         if (armed_) signal_sleepers();
     }
 
-    // Rings now, and keeps the application from its next sleep, in case it was not yet asleep.
+    // Signals now, and keeps the application from its next sleep, in case it was not yet asleep.
     void signal_and_remember() {
         remembered_ = true;
         signal();
     }
     bool take_remembered_signal() { return std::exchange(remembered_, false); }
 
-    // A bell stays rung until all who slept through it have woken.
+    // A thread calls these before and after it sleeps. The eventfd stays readable until every thread that was
+    // asleep at a signal has woken, so that one which arms it again cannot take the signal from the others.
     Ticket fall_asleep();
     void wake(Ticket ticket);
 
@@ -46,12 +50,12 @@ private:
     EventFd event_;
     FdSet set_;
     bool armed_ = false;
-    bool rung_ = false;
+    bool signalled_ = false;
     bool exported_ = false;
     bool remembered_ = false;
-    Ticket rings_ = 0;
-    unsigned sleepers_ = 0;
-    unsigned yet_to_wake_ = 0;
+    Ticket signal_count_ = 0;
+    unsigned sleepers_ = 0;    // threads that fell asleep after the last signal
+    unsigned yet_to_wake_ = 0; // and before it
 };
 
 } // namespace ibx

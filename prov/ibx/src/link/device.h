@@ -3,7 +3,6 @@
 #include <functional>
 
 #include "link/link.h"
-#include "support/settings.h"
 
 // What a domain shares between its workers, and how a kind of link is found. A new kind of link implements
 // Driver, Device and the classes of link.h, and is named in drivers.cpp.
@@ -11,7 +10,7 @@ namespace ibx {
 
 class RegistrationCache;
 
-// One adapter port as discovery sees it. Each is offered as a libfabric domain.
+// One adapter port as discovery sees it. Each is listed as a libfabric domain.
 struct Port {
     std::string device; // "mlx5_0"
     unsigned number = 1;
@@ -64,7 +63,7 @@ private:
     Opener opener_;
 };
 
-// The way into one kind of link. All of it throws Failure.
+// Finds the ports of one kind of link, and opens its devices and listeners. All of it throws Failure.
 class Driver {
 public:
     // Every port, also one that is down or has no address. The shm driver has exactly one.

@@ -1,7 +1,6 @@
 #pragma once
 
 #include "link/device.h"
-#include "support/handles.h"
 
 // Which links serve a port, and listening on all of them at once.
 namespace ibx {

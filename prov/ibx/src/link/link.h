@@ -16,7 +16,7 @@
 #include "support/statistics.h"
 #include "support/text.h"
 
-// What the protocol asks of a link: reliable, ordered frames, and direct transfers where it has them.
+// What the protocol asks of a link: reliable, ordered frames, and zero-copy transfers where it has them.
 // A link never calls upward. It and its connections are used under their worker's lock.
 namespace ibx {
 
@@ -24,7 +24,7 @@ class Device;
 
 using Bytes = std::span<const std::byte>;
 
-constexpr size_t kMaxGreeting = 50;          // bytes that ride on a connect, an accept or a reject
+constexpr size_t kMaxGreeting = 50;          // the private data of a connect, an accept or a reject
 constexpr size_t kMinFrame = 4096 + 512;     // every link carries frames this long
 constexpr size_t kMaxFragments = 8;          // on each side of one transfer
 constexpr size_t kMaxBouncedTransfer = 4096; // see Transfer::bounced
@@ -59,7 +59,7 @@ inline std::span<Fragment> select_range(std::span<const Fragment> from, uint64_t
     return {to, count};
 }
 
-// One direct copy between local and remote memory. Both sides have the same total length, but their
+// One zero-copy move between local and remote memory. Both sides have the same total length, but their
 // fragments need not line up. The caller keeps it alive until its event, or until the connection closes.
 struct Transfer : Hook<Transfer> {
     enum class Direction : uint8_t { read, write };
@@ -123,7 +123,7 @@ struct Fault {
         try {
             reason = concat(words...);
         } catch (const std::bad_alloc&) {
-            reason.clear(); // the code must do
+            reason.clear(); // the error code still reports it
         }
     }
 };
@@ -135,7 +135,7 @@ public:
     virtual std::byte* reserve(size_t size) noexcept = 0;
     virtual void commit(FrameFlags flags) noexcept = 0;
 
-    // Both in one call. False where reserve() gives null.
+    // reserve(), a copy and commit() in one call. False where reserve() gives null.
     [[gnu::noinline]] virtual bool send(ShortFrame& frame) noexcept {
         std::byte* room = reserve(frame.size);
         if (!room) return false;
@@ -144,7 +144,8 @@ public:
         return true;
     }
 
-    // Copies payload into the reserved frame, in the way that suits its reader. It pays from kLongFill up.
+    // Copies payload into the reserved frame, in the way that suits its reader. Below kLongFill bytes a plain
+    // memcpy is faster.
     virtual void fill(std::byte* to, const std::byte* from, size_t size) noexcept {
         std::memcpy(to, from, size);
     }
@@ -152,8 +153,8 @@ public:
     // Always accepts. Transfers start in order. With `checks_keys`, no later frame passes a write.
     virtual void start(Transfer& transfer) noexcept = 0;
 
-    // Whether all that was committed would reach the peer even if this side closed now. Calling it
-    // hurries that along.
+    // Whether all that was committed would reach the peer even if this side closed now. Calling it makes the
+    // link ask for any confirmation that is missing.
     virtual bool drained() noexcept = 0;
 
     // On return the link has let go of every Transfer and its memory, the peer can write here no more, and
@@ -192,7 +193,7 @@ struct LinkEvent {
     Kind kind;
 };
 
-// A peer's wish to connect. Destroying it unanswered refuses it.
+// A peer's connection request. Destroying it unanswered refuses it.
 class Request {
 public:
     virtual ~Request() = default;
@@ -210,7 +211,7 @@ public:
     virtual ~Listener() = default;
     virtual Address address() const = 0; // with the port that it got
     virtual int fd() const = 0;          // readable when a caller has come
-    // From one call to the other, `watcher` gives `note` whenever next() may have something.
+    // From watch() until unwatch(), `watcher` gives `note` whenever next() may have something.
     virtual void watch(const FdSet& watcher, void* note) { watcher.add(fd(), note); }
     virtual void unwatch(const FdSet& watcher) noexcept { watcher.remove(fd()); }
     // Never blocks. Null when nothing is waiting. Logs and drops requests that it cannot serve.
@@ -228,7 +229,7 @@ public:
     virtual ConnectionHandle connect(const Address& local, const Address& remote, Bytes greeting) = 0;
     virtual ConnectionHandle accept(std::unique_ptr<Request> request, Bytes greeting) = 0;
 
-    // Takes back the last batch, rings any doorbell that `more` held back, and gives the next batch.
+    // Releases the last batch of events, rings any doorbell that `more` held back, and gives the next batch.
     // The batch stays as it is through every other call. An empty one means that nothing is waiting.
     virtual std::span<const LinkEvent> poll() noexcept = 0;
 

@@ -9,8 +9,9 @@
 namespace ibx {
 namespace {
 
-// A port knows the interface and the subnet of its first address only. Those of the others are looked up,
-// which finds nothing for a proxy's client in another network namespace.
+// Applies FI_IBX_DEVICES to a list of ports. A port knows the interface and the subnet of its first address
+// only. Those of the others are looked up, which finds nothing for a proxy's client in another network
+// namespace.
 class Selection {
 public:
     Selection(const std::vector<Port>& ports, const DeviceList& list) : ports_(ports), list_(list) {}

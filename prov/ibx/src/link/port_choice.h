@@ -12,7 +12,7 @@ namespace ibx {
 // what there is, if an item matches nothing or no usable port is left.
 std::vector<Port> select_ports(const std::vector<Port>& ports, const DeviceList& list);
 
-// That of the port's first address, which it must have.
+// The subnet of the port's first address, which it must have.
 inline Subnet subnet_of(const Port& port) { return {port.addresses.front(), port.prefix_length}; }
 
 inline bool has_address(const Port& port, const Address& address) {
@@ -20,7 +20,7 @@ inline bool has_address(const Port& port, const Address& address) {
                        [&](const Address& own) { return own.same_host(address); });
 }
 
-// Smaller is better, and ports that are equal form one network.
+// Orders ports by the network that they are on. Smaller is better, and ports that are equal form one network.
 struct NetworkRank {
     explicit NetworkRank(const Port& port);
 

@@ -3,6 +3,6 @@ ibx_layer(ibx_ofi
     connection.cpp counter.cpp cq.cpp domain.cpp endpoint.cpp
     eq.cpp error_data.cpp extension.cpp fabric.cpp info.cpp messages.cpp mr.cpp nic.cpp object.cpp
     options.cpp passive_endpoint.cpp poll_set.cpp ports.cpp provider.cpp requests.cpp rma.cpp shared_context.cpp
-    wait_set.cpp waiting.cpp)
+    wait_set.cpp)
 target_compile_definitions(ibx_ofi PRIVATE
     IBX_MAJOR_VERSION=${PROJECT_VERSION_MAJOR} IBX_MINOR_VERSION=${PROJECT_VERSION_MINOR})

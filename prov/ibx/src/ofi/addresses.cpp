@@ -7,7 +7,6 @@
 
 #include "ofi/object.h"
 #include "ofi/ports.h"
-#include "support/failure.h"
 
 namespace ibx::ofi {
 namespace {
@@ -83,7 +82,8 @@ Address source_address(const fi_info& info, const Port& port) {
 Address check_source(const Port& port, const Address& address, const Settings& settings) {
     const FdSet unwatched;
     const auto bind = [&](const Address& to) { return Listeners(port, to, settings, unwatched).address(); };
-    // Only listeners at a given port wait, as they close, until it is free again.
+    // A port that was picked is bound a second time, because only a listener that was given its port waits,
+    // as it closes, until the port is free again.
     return bind(address.port() == 0 ? bind(address) : address);
 }
 

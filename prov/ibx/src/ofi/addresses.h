@@ -21,7 +21,7 @@ std::string address_string(const Address& address); // "fi_sockaddr_in://192.0.2
 // The info's source address, or else the port's.
 Address source_address(const fi_info& info, const Port& port);
 
-// Throws Failure unless an endpoint could have this address now. Gives it with a port, and holds nothing.
+// Throws Failure unless an endpoint could have this address now. Gives it with a port, but leaves it free.
 Address check_source(const Port& port, const Address& address, const Settings& settings);
 
 // As copy_out(), with the address's token.

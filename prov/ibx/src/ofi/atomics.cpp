@@ -1,28 +1,31 @@
-#include "ofi/atomics.h"
+// fi_atomic(3). It checks each call's arrays, and hands one AtomicRequest to protocol/atomics.h.
 
+#include "protocol/atomics.h"
 #include "ofi/arguments.h"
 #include "protocol/atomic_ops.h"
-#include "protocol/atomics.h"
 
 namespace ibx::ofi {
 namespace {
 
 using Elements = std::span<const fi_ioc>;
 
+// The application's arrays. Those that a call does not have are empty.
+struct Arrays {
+    Elements operands;
+    Elements comparands;
+    Elements results;
+};
+
 struct AtomicCall {
     AtomicForm form;
-    uint64_t flags;
     fi_addr_t peer;
     uint32_t datatype;
     uint32_t operation;
     void* context;
-    Elements operands;
-    Elements comparands;
-    Elements results;
-    uint64_t data;
+    Arrays arrays;
 };
 
-// Either the one place that a simple call names, or the array of a described one.
+// The remote memory: the address and key of a simple call, or the rma_iov of an fi_msg_atomic.
 struct Where {
     uint64_t address;
     uint64_t key;
@@ -41,9 +44,9 @@ AtomicRequest read_arrays(const AtomicCall& call) {
     const bool has_operands = call.operation != FI_ATOMIC_READ;
     AtomicRequest request{.datatype = call.datatype,
                           .operation = call.operation,
-                          .operands = gather_elements(has_operands ? call.operands : Elements(), unit),
-                          .comparands = gather_elements(call.comparands, unit),
-                          .results = gather_elements(call.results, unit)};
+                          .operands = gather_elements(has_operands ? call.arrays.operands : Elements(), unit),
+                          .comparands = gather_elements(call.arrays.comparands, unit),
+                          .results = gather_elements(call.arrays.results, unit)};
     const size_t length = request.length = (has_operands ? request.operands : request.results).size();
     static_assert(kMaxAtomicBytes == 2048);
     require(length <= kMaxAtomicBytes, "an atomic operation covers at most 2048 bytes; see fi_atomicvalid",
@@ -55,12 +58,12 @@ AtomicRequest read_arrays(const AtomicCall& call) {
     return request;
 }
 
-ssize_t post(Ep& ep, const AtomicCall& call, const Where& where) {
+ssize_t post(Ep& ep, const AtomicCall& call, uint64_t flags, const Where& where) {
     return locked(ep.worker.lock, [&] {
         const uint64_t direction = call.form == AtomicForm::plain ? FI_WRITE : FI_READ;
         ep.permit(direction);
         AtomicRequest request = read_arrays(call);
-        check_inject_size(call.flags, request.operands.size());
+        check_inject_size(flags, request.operands.size());
 
         const fi_rma_iov whole{where.address, request.length, where.key};
         const Targets targets = where.described
@@ -68,15 +71,16 @@ ssize_t post(Ep& ep, const AtomicCall& call, const Where& where) {
                                                      atomic_size(call.datatype))
                                     : gather_targets(&whole, 1);
         require(targets.length == request.length, "the local and the remote arrays differ in total count");
-        request.access = {FI_ATOMIC | direction | call.flags, call.data, call.context, targets.span()};
+        const uint64_t data = where.described ? where.described->data : 0;
+        request.access = {FI_ATOMIC | direction | flags, data, call.context, targets.span()};
         return post_or_try_again(ep.peer_at(call.peer), false, 0,
                                  [&](Peer& peer) { post_atomic(peer, request); });
     });
 }
 
-ssize_t post_simple(fid_ep* handle, AtomicCall call, uint64_t address, uint64_t key) {
-    call.flags = Ep::from(handle).transmit.defaults & ~FI_INJECT; // operands are always copied
-    return post(Ep::from(handle), call, {address, key});
+ssize_t post_simple(fid_ep* handle, const AtomicCall& call, const Where& where) {
+    Ep& ep = Ep::from(handle);
+    return post(ep, call, ep.transmit.defaults & ~FI_INJECT, where); // operands are always copied
 }
 
 ssize_t post_described(fid_ep* handle, AtomicForm form, const fi_msg_atomic* call, Elements comparands,
@@ -87,58 +91,33 @@ ssize_t post_described(fid_ep* handle, AtomicForm form, const fi_msg_atomic* cal
         require(!(flags & FI_TAGGED), "atomics cannot target tagged receive buffers; see fi_query_atomic",
                 FI_EOPNOTSUPP);
         const uint64_t allowed = FI_ATOMIC | kWriteFlags | (form == AtomicForm::plain ? 0 : kReadFlags);
-        return post(ep,
-                    {form,
-                     memory_flags(ep, flags, allowed),
-                     call->addr,
-                     call->datatype,
-                     call->op,
-                     call->context,
-                     {call->msg_iov, call->iov_count},
-                     comparands,
-                     results,
-                     call->data},
-                    {.described = call});
+        const Arrays arrays{{call->msg_iov, call->iov_count}, comparands, results};
+        return post(ep, {form, call->addr, call->datatype, call->op, call->context, arrays},
+                    memory_flags(ep, flags, allowed), {.described = call});
     });
 }
 
 ssize_t update_vector(fid_ep* ep, const fi_ioc* operands, void**, size_t count, fi_addr_t peer,
                       uint64_t address, uint64_t key, fi_datatype datatype, fi_op operation, void* context) {
-    return post_simple(ep, {AtomicForm::plain, 0, peer, datatype, operation, context, {operands, count}},
-                       address, key);
+    return post_simple(ep, {AtomicForm::plain, peer, datatype, operation, context, {{operands, count}}},
+                       {address, key});
 }
 
 ssize_t fetch_vector(fid_ep* ep, const fi_ioc* operands, void**, size_t count, fi_ioc* results, void**,
                      size_t result_count, fi_addr_t peer, uint64_t address, uint64_t key,
                      fi_datatype datatype, fi_op operation, void* context) {
-    return post_simple(ep,
-                       {AtomicForm::fetching,
-                        0,
-                        peer,
-                        datatype,
-                        operation,
-                        context,
-                        {operands, count},
-                        {},
-                        {results, result_count}},
-                       address, key);
+    const Arrays arrays{{operands, count}, {}, {results, result_count}};
+    return post_simple(ep, {AtomicForm::fetching, peer, datatype, operation, context, arrays},
+                       {address, key});
 }
 
 ssize_t compare_vector(fid_ep* ep, const fi_ioc* operands, void**, size_t count, const fi_ioc* comparands,
                        void**, size_t comparand_count, fi_ioc* results, void**, size_t result_count,
                        fi_addr_t peer, uint64_t address, uint64_t key, fi_datatype datatype, fi_op operation,
                        void* context) {
-    return post_simple(ep,
-                       {AtomicForm::comparing,
-                        0,
-                        peer,
-                        datatype,
-                        operation,
-                        context,
-                        {operands, count},
-                        {comparands, comparand_count},
-                        {results, result_count}},
-                       address, key);
+    const Arrays arrays{{operands, count}, {comparands, comparand_count}, {results, result_count}};
+    return post_simple(ep, {AtomicForm::comparing, peer, datatype, operation, context, arrays},
+                       {address, key});
 }
 
 fi_ioc array(const void* start, size_t count) { return {const_cast<void*>(start), count}; }
@@ -153,9 +132,8 @@ ssize_t inject(fid_ep* handle, const void* operands, size_t count, fi_addr_t pee
                uint64_t key, fi_datatype datatype, fi_op operation) {
     Ep& ep = Ep::from(handle);
     const fi_ioc in = array(operands, count);
-    return post(ep,
-                {AtomicForm::plain, memory_inject_flags(ep), peer, datatype, operation, nullptr, {&in, 1}},
-                {address, key});
+    return post(ep, {AtomicForm::plain, peer, datatype, operation, nullptr, {.operands = {&in, 1}}},
+                memory_inject_flags(ep), {address, key});
 }
 
 ssize_t fetch(fid_ep* ep, const void* operands, size_t count, void*, void* results, void*, fi_addr_t peer,
@@ -189,7 +167,7 @@ ssize_t compare_described(fid_ep* ep, const fi_msg_atomic* call, const fi_ioc* c
                           {results, result_count}, flags);
 }
 
-int most_elements(AtomicForm form, uint32_t datatype, uint32_t operation, size_t* count) {
+int max_elements(AtomicForm form, uint32_t datatype, uint32_t operation, size_t* count) {
     if (!atomic_defined(datatype, operation, form)) return -FI_EOPNOTSUPP;
     if (count) *count = kMaxAtomicBytes / atomic_size(datatype);
     return 0;
@@ -197,7 +175,7 @@ int most_elements(AtomicForm form, uint32_t datatype, uint32_t operation, size_t
 
 template <AtomicForm form>
 int check_valid(fid_ep*, fi_datatype datatype, fi_op operation, size_t* count) {
-    return most_elements(form, datatype, operation, count);
+    return max_elements(form, datatype, operation, count);
 }
 
 } // namespace
@@ -211,7 +189,7 @@ int query_atomic(fid_domain*, fi_datatype datatype, fi_op operation, fi_atomic_a
                             : flags == FI_FETCH_ATOMIC ? AtomicForm::fetching
                                                        : AtomicForm::comparing;
     attributes->size = atomic_size(datatype);
-    return most_elements(form, datatype, operation, &attributes->count);
+    return max_elements(form, datatype, operation, &attributes->count);
 }
 
 fi_ops_atomic atomic_ops{

@@ -3,7 +3,7 @@
 #include "memory/regions.h"
 #include "worker/endpoint.h"
 
-// What ibx offers, narrowed by the application's hints.
+// The attributes that ibx supports, narrowed by the application's hints.
 namespace ibx::ofi {
 
 // A receive completes when its data is in place, which meets all of these.
@@ -11,7 +11,7 @@ constexpr uint64_t kAllLevels =
     FI_INJECT_COMPLETE | FI_TRANSMIT_COMPLETE | FI_DELIVERY_COMPLETE | FI_MATCH_COMPLETE;
 constexpr uint64_t kTransmitOpFlags = FI_COMPLETION | FI_INJECT | kAllLevels;
 constexpr uint64_t kReceiveOpFlags = FI_COMPLETION | FI_MULTI_RECV | kAllLevels;
-// What a shared receive context does not offer.
+// What a shared receive context does not support.
 constexpr uint64_t kUnsharedCaps = FI_TAGGED | FI_DIRECTED_RECV | FI_MULTI_RECV;
 
 // All of an fi_info but its names and addresses. Throws FI_ENODATA, naming the hint that cannot be met.

@@ -26,7 +26,7 @@ fi_addr_t insert_one(Av& av, const MaybeAddress& address, std::optional<fi_addr_
 
 // Inserts candidate(0), candidate(1) and so on, and reports in the way that the application chose.
 int insert_all(Av& av, size_t count, auto candidate, fi_addr_t* indices, uint64_t flags, void* context) {
-    return controlled(av.domain->worker.lock, [&] {
+    return controlled(av.worker.lock, [&] {
         require_flags(flags, FI_MORE | FI_SYNC_ERR | (av.has_user_ids ? 0 : FI_AV_USER_ID));
         require(indices || count == 0 || !(flags & FI_AV_USER_ID), "FI_AV_USER_ID needs the IDs in fi_addr");
         require(count <= INT_MAX, "one call inserts at most 2147483647 addresses");
@@ -116,8 +116,7 @@ int insert_named(fid_av* handle, const char* node, const char* service, fi_addr_
 }
 
 int remove(fid_av* handle, fi_addr_t* indices, size_t count, uint64_t flags) {
-    Av& av = Av::from(handle);
-    return controlled(av.domain->worker.lock, [&] {
+    return Av::control_call(handle, [&](Av& av) {
         require_flags(flags, 0);
         require(indices || count == 0, "fi_av_remove got no addresses");
         int result = 0;
@@ -130,31 +129,27 @@ int remove(fid_av* handle, fi_addr_t* indices, size_t count, uint64_t flags) {
             av.table.remove(index);
             tell_endpoints(av, &PeerTable::on_address_removed, name, index);
         }
-        flush_peers(av.domain->worker.scheduler);
+        flush_peers(av.worker.scheduler);
         return result;
     });
 }
 
 int look_up(fid_av* handle, fi_addr_t index, void* address, size_t* size) {
-    Av& av = Av::from(handle);
-    return controlled(av.domain->worker.lock, [&] {
+    return Av::control_call(handle, [&](Av& av) {
         const Address* found = av.table.at(index);
         require(found, "that address is not in the address vector");
         copy_name_out(*found, address, size); // a short buffer is no error here
-        return 0;
     });
 }
 
 int set_user_id(fid_av* handle, fi_addr_t index, fi_addr_t user_id, uint64_t flags) {
-    Av& av = Av::from(handle);
-    return controlled(av.domain->worker.lock, [&] {
+    return Av::control_call(handle, [&](Av& av) {
         require_flags(flags, 0);
         require(av.has_user_ids, "open the address vector with FI_AV_USER_ID");
         const Address* name = av.table.at(index);
         require(name, "that address is not in the address vector");
         av.table.set_user_id(index, user_id);
         tell_endpoints(av, &PeerTable::on_address_inserted, *name, index);
-        return 0;
     });
 }
 
@@ -164,24 +159,21 @@ const char* print(fid_av*, const void* address, char* buffer, size_t* size) {
         const MaybeAddress parsed = Address::from(address);
         *size =
             std::snprintf(buffer, *size, "%s", parsed ? address_string(*parsed).c_str() : "(unknown)") + 1;
-        return 0;
     });
     return result == 0 ? buffer : nullptr;
 }
 
 int bind_to_av(fid* handle, fid* other, uint64_t flags) {
-    Av& av = Av::from(handle);
-    return controlled(av.domain->worker.lock, [&] {
+    return Av::control_call(handle, [&](Av& av) {
         require(other && other->fclass == FI_CLASS_EQ && !av.eq, "an address vector takes one event queue");
         require_flags(flags, 0);
         av.eq = Use(Eq::from(other));
-        return 0;
     });
 }
 
 fi_ops av_fid_ops = fid_ops(Av::close, bind_to_av);
-AvOps av_ops{sizeof(AvOps), insert,      insert_named, insert_range, remove,     look_up,
-             print,         open_av_set, kUnsupported, kUnsupported, set_user_id};
+AvOps av_ops{sizeof(AvOps),      insert,       insert_named, insert_range, remove, look_up, print,
+             open_on<AvSet, Av>, kUnsupported, kUnsupported, set_user_id};
 
 } // namespace
 
@@ -194,14 +186,10 @@ Av::Av(Domain& owner, fi_av_attr& attributes, void* context)
     require(!attributes.name, "address vectors cannot be shared by name", FI_ENOSYS);
     require(attributes.rx_ctx_bits == 0, "there are no scalable endpoints, so rx_ctx_bits must be 0",
             FI_ENOSYS);
-    require_flags(attributes.flags,
-                  FI_COMPLETION | FI_SYMMETRIC | FI_AV_USER_ID); // FI_COMPLETION is FI_EVENT
+    // FI_EVENT has the value of FI_COMPLETION.
+    require_flags(attributes.flags, FI_COMPLETION | FI_SYMMETRIC | FI_AV_USER_ID);
     if (attributes.type == FI_AV_UNSPEC) attributes.type = FI_AV_TABLE;
     ops = reinterpret_cast<fi_ops_av*>(&av_ops);
-}
-
-int open_av(fid_domain* domain, fi_av_attr* attributes, fid_av** result, void* context) noexcept {
-    return attributes ? open_object<Av>(result, Domain::from(domain), *attributes, context) : -FI_EINVAL;
 }
 
 } // namespace ibx::ofi

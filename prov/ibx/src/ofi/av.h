@@ -2,21 +2,21 @@
 
 #include "ofi/domain.h"
 
+// fi_av(3). An address vector owns the table of addresses, and tells its endpoints of each change.
 namespace ibx::ofi {
 
 struct Av : Object<Av, fid_av> {
     Av(Domain& owner, fi_av_attr& attributes, void* context);
 
     const Use<Domain> domain;
+    Worker& worker = domain->worker;
     const bool reports_by_event;
     const bool has_user_ids; // they are set after insertion
     Use<Eq> eq;
-    const std::shared_ptr<AddressTable> shared_table =
-        std::make_shared<AddressTable>(); // unread completions refer to it
+    // Shared, because unread completions refer to it.
+    const std::shared_ptr<AddressTable> shared_table = std::make_shared<AddressTable>();
     AddressTable& table = *shared_table;
     List<Endpoint, Addressing> endpoints; // those that are enabled
 };
-
-int open_av(fid_domain* domain, fi_av_attr* attributes, fid_av** result, void* context) noexcept;
 
 } // namespace ibx::ofi

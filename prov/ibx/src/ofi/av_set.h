@@ -1,7 +1,5 @@
 #pragma once
 
-#include <rdma/fi_collective.h>
-
 #include <list>
 
 #include "ofi/av.h"
@@ -20,12 +18,11 @@ struct AvSet : Object<AvSet, fid_av_set> {
     bool remove(fi_addr_t address);
 
     const Use<Av> av;
+    Worker& worker = av->worker;
 
 private:
     std::list<fi_addr_t> members_;
     std::unordered_map<fi_addr_t, std::list<fi_addr_t>::iterator> places_;
 };
-
-int open_av_set(fid_av* av, fi_av_set_attr* attributes, fid_av_set** result, void* context) noexcept;
 
 } // namespace ibx::ofi

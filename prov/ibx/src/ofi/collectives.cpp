@@ -1,4 +1,4 @@
-#include "ofi/collectives.h"
+// fi_collective(3). It owns the groups, and plans each collective as one round of sends and receives.
 
 #include <algorithm>
 
@@ -38,9 +38,9 @@ private:
 
 namespace {
 
-constexpr size_t kMostBytes = size_t{1} << 30; // of one member's share
+constexpr size_t kMaxShareBytes = size_t{1} << 30; // of one member's share
 
-// Every part goes by rendezvous, which meets all levels.
+// Every message of a collective goes by rendezvous, which meets all levels of completion.
 constexpr uint64_t kCollectiveFlags =
     FI_COLLECTIVE | FI_SEND | FI_RECV | FI_COMPLETION | FI_MORE | kAllLevels;
 
@@ -53,7 +53,8 @@ bool can_reduce(uint32_t datatype, uint32_t operation) {
 size_t share_size(fi_datatype datatype, size_t count) {
     const size_t unit = atomic_size(datatype);
     require(unit > 0, "that datatype is not supported; see fi_query_collective", FI_EOPNOTSUPP);
-    require(count <= kMostBytes / unit, "one member's share of a collective is at most 1 GiB", FI_EMSGSIZE);
+    require(count <= kMaxShareBytes / unit, "one member's share of a collective is at most 1 GiB",
+            FI_EMSGSIZE);
     return count * unit;
 }
 
@@ -70,8 +71,7 @@ using LastStep = std::function<void()>;
 // `plan` posts the messages, and may return something to do when all have arrived.
 ssize_t start(fid_ep* handle, fi_addr_t address, uint64_t flags, void* context,
               const std::function<LastStep(Collective&, const Group&)>& plan) {
-    Ep& ep = Ep::from(handle);
-    return locked(ep.worker.lock, [&] {
+    return Ep::data_call(handle, [&](Ep& ep) {
         const auto group = ep.groups.find(reinterpret_cast<Group*>(address));
         require(group != ep.groups.end(),
                 "that is not a group of this endpoint; use fi_mc_addr after fi_join_collective");
@@ -90,7 +90,6 @@ ssize_t start(fid_ep* handle, fi_addr_t address, uint64_t flags, void* context,
         Collective::run(
             ep.core->matcher, (*group)->tag,
             [&](Collective& collective) { *last_step = plan(collective, **group); }, report);
-        return 0;
     });
 }
 
@@ -195,7 +194,6 @@ Group::Group(Ep& owner, const AvSet* set, void* context)
                              .error = error,
                              .reason = std::string(reason),
                              .context = entry.context});
-            return 0;
         });
     };
     owner.groups.insert(this);
@@ -230,7 +228,7 @@ int query_collective(fid_domain*, fi_collective_op collective, fi_collective_att
     if (moves_data && unit == 0) return -FI_EOPNOTSUPP;
     if (collective == FI_ALLREDUCE && !can_reduce(attributes->datatype, attributes->op))
         return -FI_EOPNOTSUPP;
-    attributes->datatype_attr = {unit ? kMostBytes / unit : 0, unit};
+    attributes->datatype_attr = {unit ? kMaxShareBytes / unit : 0, unit};
     attributes->max_members = kMostMembers;
     return 0;
 }

@@ -1,10 +1,8 @@
 // An active endpoint's fi_cm calls.
 
 #include "ofi/addresses.h"
-#include "ofi/collectives.h"
 #include "ofi/endpoint.h"
 #include "ofi/ports.h"
-#include "ofi/requests.h"
 #include "session/answering.h"
 #include "session/dialling.h"
 #include "session/loss.h"
@@ -30,8 +28,7 @@ Peer& connected_peer(Ep& ep) {
 }
 
 int set_name(fid* handle, void* address, size_t size) {
-    Ep& ep = Ep::from(handle);
-    return controlled(ep.worker.lock, [&] {
+    return Ep::control_call(handle, [&](Ep& ep) {
         const auto parsed = Address::from(address, size);
         require(parsed && parsed->family() == ep.domain->family,
                 "the name is not a socket address of the domain's format");
@@ -49,46 +46,40 @@ int set_name(fid* handle, void* address, size_t size) {
             throw;
         }
         if (ep.core->peers.connected_type) ep.core->peers.name = public_name(ep.domain->core.port(), wanted);
-        return 0;
     });
 }
 
 int get_name(fid* handle, void* address, size_t* size) {
-    Ep& ep = Ep::from(handle);
-    return controlled(ep.worker.lock, [&] {
+    return Ep::control_call(handle, [&](Ep& ep) {
         ep.claim_address();
         return copy_name_out(ep.core->peers.name, address, size);
     });
 }
 
 int get_peer(fid_ep* handle, void* address, size_t* size) {
-    Ep& ep = Ep::from(handle);
-    return controlled(ep.worker.lock, [&] { return copy_name_out(connected_peer(ep).name, address, size); });
+    return Ep::control_call(handle,
+                            [&](Ep& ep) { return copy_name_out(connected_peer(ep).name, address, size); });
 }
 
 int connect(fid_ep* handle, const void* address, const void* data, size_t size) {
-    Ep& ep = Ep::from(handle);
-    return controlled(ep.worker.lock, [&] {
+    return Ep::control_call(handle, [&](Ep& ep) {
         prepare_to_connect(ep);
         const auto remote = address ? Address::from(address) : ep.destination;
         require(remote && remote->family() == ep.source.family(),
                 "fi_connect needs a socket address of the endpoint's format");
         connect_endpoint(ep.core->peers, public_name(ep.domain->core.port(), *remote),
                          connection_data(data, size));
-        return 0;
     });
 }
 
 int accept(fid_ep* handle, const void* data, size_t size) {
-    Ep& ep = Ep::from(handle);
-    return controlled(ep.worker.lock, [&] {
+    return Ep::control_call(handle, [&](Ep& ep) {
         prepare_to_connect(ep);
         const Bytes answer = connection_data(data, size);
         std::optional<Caller> caller = take_request(ep.request);
         require(caller.has_value(),
                 "the endpoint has no open request; open it from the fi_info of FI_CONNREQ", FI_EOPBADSTATE);
         accept_request(ep.core->peers, std::move(*caller), answer);
-        return 0;
     });
 }
 

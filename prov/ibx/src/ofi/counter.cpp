@@ -7,27 +7,23 @@ namespace {
 
 template <uint64_t Counter::*value>
 uint64_t read_counter(fid_cntr* handle) {
-    Cntr& cntr = Cntr::from(handle);
     uint64_t result = 0; // these calls have no way to fail
-    locked(cntr.worker.lock, [&] {
+    Cntr::data_call(handle, [&](Cntr& cntr) {
         cntr.worker.poll();
         result = cntr.counter.*value;
         if (value == &Counter::errors) cntr.errors_seen = result;
-        return 0;
     });
     return result;
 }
 
-// A visitor, because one thread may wake another this way.
+// A control call, because a second thread may use it to wake a waiter, whatever the threading model.
 template <uint64_t Counter::*value, bool adds>
 int change(fid_cntr* handle, uint64_t amount) {
-    Cntr& cntr = Cntr::from(handle);
-    return controlled(cntr.worker.lock, [&] {
+    return Cntr::control_call(handle, [&](Cntr& cntr) {
         cntr.counter.*value = (adds ? cntr.counter.*value : 0) + amount;
         if (value == &Counter::errors) cntr.errors_seen = (adds ? cntr.errors_seen : 0) + amount;
         if (!adds) ++cntr.times_set;
         cntr.counter.changed();
-        return 0;
     });
 }
 
@@ -64,8 +60,7 @@ int wait(fid_cntr* handle, uint64_t threshold, int timeout) {
 }
 
 int control_counter(fid* handle, int command, void* argument) {
-    Cntr& cntr = Cntr::from(handle);
-    return controlled(cntr.worker.lock, [&] {
+    return Cntr::control_call(handle, [&](Cntr& cntr) {
         const int fd = cntr.wait_object == FI_WAIT_NONE ? -1 : cntr.counter.wakeup->export_fd();
         return control_wait(command, argument, cntr.wait_object, fd);
     });
@@ -96,22 +91,22 @@ Cntr::Cntr(Domain& owner, const fi_cntr_attr& attributes, void* context)
     require_flags(attributes.flags, 0);
     if (wait_object != FI_WAIT_NONE) counter.wakeup.emplace(worker.links.wake_fds());
     ops = &counter_ops;
-    if (attributes.wait_obj != FI_WAIT_SET) return;
-    counter.wakeup->arm(); // a thread may be asleep on the set already
-    in_wait_set_.emplace(attributes.wait_set, fid, counter.wakeup->export_fd());
+    if (attributes.wait_obj == FI_WAIT_SET)
+        in_wait_set_.emplace(attributes.wait_set, fid, counter.wakeup->export_armed_fd());
 }
 
-void Cntr::Feed::Remove::operator()(Cntr* cntr) const {
-    const auto feeds = cntr->feeds_.find(queue);
-    if (--feeds->second == 0) cntr->feeds_.erase(feeds);
+void Cntr::ErrorSource::Remove::operator()(Cntr* cntr) const {
+    const auto entry = cntr->error_sources_.find(queue);
+    if (--entry->second == 0) cntr->error_sources_.erase(entry);
 }
 
 void Cntr::note_errors_read() {
-    const auto was_read = [this](const auto& feeds) {
-        const Cq* cq = feeds.first;
+    const auto was_read = [this](const auto& entry) {
+        const Cq* cq = entry.first;
         return cq && (!cq->queue.has_error() || cq->errors_read_at > counter.last_error_at);
     };
-    if (errors_seen != counter.errors && std::ranges::all_of(feeds_, was_read)) errors_seen = counter.errors;
+    if (errors_seen != counter.errors && std::ranges::all_of(error_sources_, was_read))
+        errors_seen = counter.errors;
 }
 
 bool Cntr::prepare_to_sleep() {
@@ -120,10 +115,6 @@ bool Cntr::prepare_to_sleep() {
     if (!worker.settle() || std::exchange(values_at_trywait_, values()) != values()) return false;
     counter.wakeup->arm();
     return true;
-}
-
-int open_counter(fid_domain* domain, fi_cntr_attr* attributes, fid_cntr** result, void* context) noexcept {
-    return attributes ? open_object<Cntr>(result, Domain::from(domain), *attributes, context) : -FI_EINVAL;
 }
 
 } // namespace ibx::ofi

@@ -2,17 +2,18 @@
 
 #include "ofi/cq.h"
 
+// fi_cntr(3). It owns a Counter, and tracks the errors that were seen, so that each ends only one wait.
 namespace ibx::ofi {
 
 struct Cntr : Object<Cntr, fid_cntr> {
     Cntr(Domain& owner, const fi_cntr_attr& attributes, void* context);
 
     // One side of an endpoint, which counts its errors here and writes them to `queue`, if it has one.
-    // It is made and destroyed under the domain's lock.
-    class Feed {
+    // It is made and destroyed under the worker's lock.
+    class ErrorSource {
     public:
-        Feed(Cntr& cntr, const Cq* queue) : cntr_(nullptr, {queue}) {
-            ++cntr.feeds_[queue];
+        ErrorSource(Cntr& cntr, const Cq* queue) : cntr_(nullptr, {queue}) {
+            ++cntr.error_sources_[queue];
             cntr_.reset(&cntr);
         }
 
@@ -24,8 +25,7 @@ struct Cntr : Object<Cntr, fid_cntr> {
         std::unique_ptr<Cntr, Remove> cntr_;
     };
 
-    // Differs from an earlier one if anything was counted since, even if that restored a value that was set
-    // back.
+    // A snapshot, to detect changes. It has times_set, because counts after a set can restore a value.
     using Values = std::array<uint64_t, 3>;
     Values values() const { return {counter.successes, counter.errors, times_set}; }
 
@@ -43,10 +43,8 @@ struct Cntr : Object<Cntr, fid_cntr> {
 
 private:
     Values values_at_trywait_{};
-    std::unordered_map<const Cq*, size_t> feeds_; // how many each queue has
+    std::unordered_map<const Cq*, size_t> error_sources_; // how many each queue has
     std::optional<WaitSetMember> in_wait_set_;
 };
-
-int open_counter(fid_domain* domain, fi_cntr_attr* attributes, fid_cntr** result, void* context) noexcept;
 
 } // namespace ibx::ofi

@@ -6,20 +6,12 @@ namespace ibx::ofi {
 namespace {
 
 size_t entry_size(fi_cq_format& format) {
-    switch (format) {
-        case FI_CQ_FORMAT_UNSPEC:
-            format = FI_CQ_FORMAT_CONTEXT;
-            [[fallthrough]];
-        case FI_CQ_FORMAT_CONTEXT:
-            return sizeof(fi_cq_entry);
-        case FI_CQ_FORMAT_MSG:
-            return sizeof(fi_cq_msg_entry);
-        case FI_CQ_FORMAT_DATA:
-            return sizeof(fi_cq_data_entry);
-        case FI_CQ_FORMAT_TAGGED:
-            return sizeof(fi_cq_tagged_entry);
-    }
-    fail(FI_EINVAL, "the completion format is unknown");
+    if (format == FI_CQ_FORMAT_UNSPEC) format = FI_CQ_FORMAT_CONTEXT;
+    if (format == FI_CQ_FORMAT_CONTEXT) return sizeof(fi_cq_entry);
+    if (format == FI_CQ_FORMAT_MSG) return sizeof(fi_cq_msg_entry);
+    if (format == FI_CQ_FORMAT_DATA) return sizeof(fi_cq_data_entry);
+    require(format == FI_CQ_FORMAT_TAGGED, "the completion format is unknown");
+    return sizeof(fi_cq_tagged_entry);
 }
 
 ssize_t outcome(const CompletionQueue& queue, size_t entries, size_t count) {
@@ -35,8 +27,8 @@ ssize_t outcome(const CompletionQueue& queue, size_t entries, size_t count) {
         array, count, [&]() __attribute__((always_inline)) { worker.poll(); });
 }
 
-// What is queued comes first, and polling is skipped if that is enough.
-[[gnu::noinline]] ssize_t read_with_care(Cq& cq, void* array, size_t count) {
+// The general form of read(). It takes queued entries first, and polls only if it has emptied the queue.
+[[gnu::noinline]] ssize_t read_general(Cq& cq, void* array, size_t count) {
     return locked(cq.worker.lock, [&] {
         require(array || count == 0, "fi_cq_read got no array");
         auto* next = static_cast<std::byte*>(array);
@@ -47,11 +39,12 @@ ssize_t outcome(const CompletionQueue& queue, size_t entries, size_t count) {
     });
 }
 
-// The answer of a read that took nothing of what came: an error, or entries that it had no room for.
-[[gnu::noinline]] ssize_t left_behind(const CompletionQueue& queue) {
+// For a read that took nothing though its poll queued something: an error is next, or `count` was 0.
+[[gnu::noinline]] ssize_t result_if_none_taken(const CompletionQueue& queue) {
     return queue.error_is_next() ? -FI_EAVAIL : 0;
 }
 
+// With the biased lock and an empty queue, the poll writes completions straight into the caller's array.
 ssize_t read(fid_cq* handle, void* array, size_t count) {
     Cq& cq = Cq::from(handle);
     Worker& worker = cq.worker;
@@ -60,14 +53,13 @@ ssize_t read(fid_cq* handle, void* array, size_t count) {
             return static_cast<ssize_t>(entries);
         if (!cq.queue.has_entries()) [[likely]]
             return -FI_EAGAIN;
-        return left_behind(cq.queue);
+        return result_if_none_taken(cq.queue);
     }
-    return read_with_care(cq, array, count);
+    return read_general(cq, array, count);
 }
 
 ssize_t read_from(fid_cq* handle, void* array, size_t count, fi_addr_t* sources) {
-    Cq& cq = Cq::from(handle);
-    return locked(cq.worker.lock, [&] {
+    return Cq::data_call(handle, [&](Cq& cq) {
         require(array || count == 0, "fi_cq_readfrom got no array");
         if (cq.queue.size() < count || count == 0) cq.worker.poll();
         auto* next = static_cast<std::byte*>(array);
@@ -75,17 +67,24 @@ ssize_t read_from(fid_cq* handle, void* array, size_t count, fi_addr_t* sources)
     });
 }
 
-// Other providers have no data for these, so programs read them into uninitialised entries.
-bool is_routine(int error) { return error == FI_ECANCELED || error == FI_ETRUNC || error == FI_ENOMSG; }
+// With FI_SOURCE_ERR an entry may turn out to be an error, so none goes straight into the caller's array.
+ssize_t read_indirectly(fid_cq* cq, void* array, size_t count) {
+    return read_from(cq, array, count, nullptr);
+}
 
-// The data is text, and stays text however little room the caller has for it.
+// Other providers have no data for these, so programs read them into uninitialised entries.
+bool has_no_error_data(int error) {
+    return error == FI_ECANCELED || error == FI_ETRUNC || error == FI_ENOMSG;
+}
+
+// Gives the reason as err_data. It ends in a zero byte however little room the caller has for it.
 void give_reason(Cq& cq, const CompletionQueue::Error& error, fi_cq_err_entry& entry) {
     const uint32_t version = cq.domain->fabric->api_version;
     const size_t room = cq.error_data.room_for(version, entry.err_data, entry.err_data_size);
     const size_t length = std::min(error.reason.size(), room - 1);
     std::array<char, kMaxErrorData> text{};
     error.reason.copy(text.data(), length);
-    const size_t size = is_routine(error.code) ? 0 : length + 1;
+    const size_t size = has_no_error_data(error.code) ? 0 : length + 1;
     cq.error_data.give(std::as_bytes(std::span(text).first(size)), version, entry.err_data,
                        entry.err_data_size);
 }
@@ -97,8 +96,7 @@ void give_source(Cq& cq, const Address& source, fi_cq_err_entry& entry) {
 }
 
 ssize_t read_error(fid_cq* handle, fi_cq_err_entry* entry, uint64_t flags) {
-    Cq& cq = Cq::from(handle);
-    return locked(cq.worker.lock, [&]() -> ssize_t {
+    return Cq::data_call(handle, [&](Cq& cq) -> ssize_t {
         require(entry, "fi_cq_readerr got no entry");
         require_flags(flags, 0);
         if (!cq.queue.has_error()) return -FI_EAGAIN;
@@ -107,7 +105,7 @@ ssize_t read_error(fid_cq* handle, fi_cq_err_entry* entry, uint64_t flags) {
         entry->olen = error.dropped;
         entry->err = entry->prov_errno = error.code;
         if (cq.domain->fabric->api_version >= FI_VERSION(1, 20)) tail_of(*entry).src_addr = FI_ADDR_NOTAVAIL;
-        // A probe's miss is frequent, and counts nowhere.
+        // An FI_PEEK that finds nothing is frequent and reaches no counter, so it need not read the clock.
         if (error.code != FI_ENOMSG && !cq.queue.has_error()) cq.errors_read_at = now();
 
         if (error.source) {
@@ -146,27 +144,25 @@ ssize_t wait_and_read(fid_cq* handle, void* array, size_t count, const void* con
     return wait_and_read_from(handle, array, count, nullptr, condition, timeout);
 }
 
-// It comes from a second thread by its nature, whatever the threading model.
+// A control call, because it always comes from a second thread, whatever the threading model.
 int signal(fid_cq* handle) {
-    Cq& cq = Cq::from(handle);
-    return controlled(cq.worker.lock, [&] {
+    return Cq::control_call(handle, [&](Cq& cq) {
         require(cq.queue.wakeup.has_value(), "the completion queue has no wait object");
         cq.signalled = true;
         ++cq.signals;
         cq.queue.wakeup->signal();
-        return 0;
     });
 }
 
 const char* describe_error(fid_cq*, int error, const void* data, char* buffer, size_t size) {
     return error_text(
-        error, is_routine(error) || error == FI_EADDRNOTAVAIL ? nullptr : static_cast<const char*>(data),
+        error,
+        has_no_error_data(error) || error == FI_EADDRNOTAVAIL ? nullptr : static_cast<const char*>(data),
         buffer, size);
 }
 
 int control_cq(fid* handle, int command, void* argument) {
-    Cq& cq = Cq::from(handle);
-    return controlled(cq.worker.lock, [&] {
+    return Cq::control_call(handle, [&](Cq& cq) {
         return control_wait(command, argument, cq.wait_object,
                             cq.queue.wakeup ? cq.queue.wakeup->export_fd() : -1);
     });
@@ -175,16 +171,8 @@ int control_cq(fid* handle, int command, void* argument) {
 fi_ops cq_fid_ops = fid_ops(Cq::close, kUnsupported, control_cq);
 fi_ops_cq cq_ops{sizeof(fi_ops_cq),  read,   read_from,     read_error, wait_and_read,
                  wait_and_read_from, signal, describe_error};
-// With FI_SOURCE_ERR an entry may turn out to be an error, so none goes straight into the caller's array.
-fi_ops_cq indirect_cq_ops{
-    sizeof(fi_ops_cq),
-    [](fid_cq* cq, void* array, size_t count) { return read_from(cq, array, count, nullptr); },
-    read_from,
-    read_error,
-    wait_and_read,
-    wait_and_read_from,
-    signal,
-    describe_error};
+fi_ops_cq indirect_cq_ops{sizeof(fi_ops_cq), read_indirectly,    read_from, read_error,
+                          wait_and_read,     wait_and_read_from, signal,    describe_error};
 
 } // namespace
 
@@ -201,9 +189,8 @@ Cq::Cq(Domain& owner, fi_cq_attr& attributes, void* context)
             "the wait condition is unknown");
     if (wait_object != FI_WAIT_NONE) queue.wakeup.emplace(worker.links.wake_fds());
     ops = &cq_ops;
-    if (attributes.wait_obj != FI_WAIT_SET) return;
-    queue.wakeup->arm(); // a thread may be asleep on the set already
-    in_wait_set.emplace(attributes.wait_set, fid, queue.wakeup->export_fd());
+    if (attributes.wait_obj == FI_WAIT_SET)
+        in_wait_set.emplace(attributes.wait_set, fid, queue.wakeup->export_armed_fd());
 }
 
 void Cq::expect_source_errors() { ops = &indirect_cq_ops; }
@@ -215,10 +202,6 @@ bool Cq::prepare_to_sleep() {
     if (queue.wakeup->take_remembered_signal()) return false;
     queue.wakeup->arm();
     return true;
-}
-
-int open_cq(fid_domain* domain, fi_cq_attr* attributes, fid_cq** result, void* context) noexcept {
-    return attributes ? open_object<Cq>(result, Domain::from(domain), *attributes, context) : -FI_EINVAL;
 }
 
 } // namespace ibx::ofi

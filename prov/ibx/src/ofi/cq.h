@@ -1,10 +1,8 @@
 #pragma once
 
 #include "ofi/domain.h"
-#include "ofi/error_data.h"
-#include "ofi/wait_set.h"
-#include "ofi/waiting.h"
 
+// fi_cq(3). It owns a CompletionQueue. Reading it or waiting on it progresses the whole worker.
 namespace ibx::ofi {
 
 struct Cq : Object<Cq, fid_cq> {
@@ -18,13 +16,11 @@ struct Cq : Object<Cq, fid_cq> {
     CompletionQueue queue;
     const fi_wait_obj wait_object;
     const bool has_threshold;
-    bool signalled = false; // and no wait has ended for it yet
+    bool signalled = false; // fi_cq_signal was called, and no wait has ended for it yet
     uint64_t signals = 0;   // so that one signal ends every wait that is under way
     ErrorData error_data;
-    TimePoint errors_read_at{}; // when the application last left no error behind
+    TimePoint errors_read_at{}; // when the application last read the only remaining error
     std::optional<WaitSetMember> in_wait_set;
 };
-
-int open_cq(fid_domain* domain, fi_cq_attr* attributes, fid_cq** result, void* context) noexcept;
 
 } // namespace ibx::ofi

@@ -1,18 +1,10 @@
 #include "ofi/domain.h"
 
 #include "ofi/addresses.h"
-#include "ofi/atomics.h"
 #include "ofi/attributes.h"
 #include "ofi/auth_keys.h"
-#include "ofi/av.h"
-#include "ofi/collectives.h"
-#include "ofi/counter.h"
-#include "ofi/cq.h"
 #include "ofi/endpoint.h"
-#include "ofi/mr.h"
-#include "ofi/poll_set.h"
 #include "ofi/ports.h"
-#include "ofi/shared_context.h"
 #include "worker/state_socket.h"
 
 namespace ibx::ofi {
@@ -31,18 +23,16 @@ ibx::Domain open_core(const Fabric& fabric, const fi_info* info) {
     return {{find_port(info->domain_attr->name, settings)}, settings, keys};
 }
 
-Duration tick(const Settings& settings, const fi_info& info) {
+Duration progress_interval(const Settings& settings, const fi_info& info) {
     return settings.progress_interval.value_or(info.domain_attr->data_progress == FI_PROGRESS_AUTO ? 1ms
                                                                                                    : 10ms);
 }
 
 int bind_to_domain(fid* handle, fid* other, uint64_t flags) {
-    Domain& domain = Domain::from(handle);
-    return controlled(domain.worker.lock, [&] {
+    return Domain::control_call(handle, [&](Domain& domain) {
         require(other && other->fclass == FI_CLASS_EQ && !domain.eq, "a domain takes one event queue");
         require_flags(flags, 0);
         domain.eq = Use(Eq::from(other));
-        return 0;
     });
 }
 
@@ -50,19 +40,19 @@ fi_ops domain_fid_ops = fid_ops(Domain::close, bind_to_domain, control_keys);
 
 fi_ops_domain domain_ops{
     .size = sizeof(fi_ops_domain),
-    .av_open = open_av,
-    .cq_open = open_cq,
-    .endpoint = open_endpoint,
+    .av_open = open_on<Av, Domain>,
+    .cq_open = open_on<Cq, Domain>,
+    .endpoint = open_on<Ep, Domain>,
     .scalable_ep = kUnsupported,
-    .cntr_open = open_counter,
+    .cntr_open = open_on<Cntr, Domain>,
     .poll_open = open_poll_set,
     .stx_ctx = kUnsupported,
-    .srx_ctx = open_shared_context,
+    .srx_ctx = open_on_nullable<SharedContext, Domain>,
     .query_atomic = query_atomic,
     .query_collective = query_collective,
     .endpoint2 =
         [](fid_domain* domain, fi_info* info, fid_ep** result, uint64_t flags, void* context) {
-            return flags ? -FI_EBADFLAGS : open_endpoint(domain, info, result, context);
+            return flags ? -FI_EBADFLAGS : open_on<Ep, Domain>(domain, info, result, context);
         },
 };
 
@@ -76,14 +66,10 @@ Domain::Domain(Fabric& owner, const fi_info* info, void* context)
       family(source_address(*info, core.port()).family()),
       serialised(info->domain_attr->threading == FI_THREAD_DOMAIN),
       upkeep_(worker, locate(core.port())),
-      standby_(worker, tick(core.settings, *info)) {
+      standby_(worker, progress_interval(core.settings, *info)) {
     serve_state_dumps();
     ops = &domain_ops;
     mr = &mr_ops;
-}
-
-int open_domain(fid_fabric* fabric, fi_info* info, fid_domain** result, void* context) noexcept {
-    return open_object<Domain, log::Level::error>(result, Fabric::from(fabric), info, context);
 }
 
 } // namespace ibx::ofi

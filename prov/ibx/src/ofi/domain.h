@@ -1,12 +1,14 @@
 #pragma once
 
-#include <rdma/fi_domain.h>
+#include <rdma/fi_atomic.h>
+#include <rdma/fi_collective.h>
 
 #include "ofi/eq.h"
 #include "worker/background.h"
 #include "worker/closing.h"
 #include "worker/open_workers.h"
 
+// fi_domain(3). It owns one ibx::Domain, one Worker, and the service thread's tasks for that worker.
 namespace ibx::ofi {
 
 struct Domain : Object<Domain, fid_domain> {
@@ -27,7 +29,12 @@ private:
     Listed<Domain> listed_{*this};
 };
 
-int open_domain(fid_fabric* fabric, fi_info* info, fid_domain** result, void* context) noexcept;
+// The calls on a domain that atomics.cpp, collectives.cpp, poll_set.cpp and mr.cpp implement.
+int query_atomic(fid_domain*, fi_datatype, fi_op, fi_atomic_attr*, uint64_t flags) noexcept;
+int query_collective(fid_domain*, fi_collective_op, fi_collective_attr*, uint64_t flags) noexcept;
+int open_poll_set(fid_domain* domain, fi_poll_attr* attributes, fid_poll** result) noexcept;
+int control_keys(fid* domain, int command, void* argument) noexcept; // fi_mr_map_raw and fi_mr_unmap_key
+extern fi_ops_mr mr_ops;
 
 // The object that is being bound, which must be open on `domain`.
 template <typename T>

@@ -5,10 +5,8 @@
 #include "ofi/addresses.h"
 #include "ofi/attributes.h"
 #include "ofi/auth_keys.h"
-#include "ofi/collectives.h"
 #include "ofi/passive_endpoint.h"
 #include "ofi/ports.h"
-#include "ofi/requests.h"
 #include "protocol/receive.h"
 #include "protocol/send.h"
 #include "worker/inspect.h"
@@ -40,7 +38,7 @@ void bind_cq(Ep& ep, Cq& cq, uint64_t flags) {
     };
     if (flags & FI_TRANSMIT) attach(ep.transmit, ep.core->reporter.transmit_queue);
     if (flags & FI_RECV) attach(ep.receive, ep.core->reporter.receive_queue);
-    if ((flags & FI_RECV) && ep.core->reporter.reports_strangers) cq.expect_source_errors();
+    if ((flags & FI_RECV) && ep.core->reporter.reports_unknown_senders) cq.expect_source_errors();
 }
 
 void bind_counter(Ep& ep, Cntr& cntr, uint64_t flags) {
@@ -57,8 +55,7 @@ void bind_counter(Ep& ep, Cntr& cntr, uint64_t flags) {
 }
 
 int bind_to_ep(fid* handle, fid* other, uint64_t flags) {
-    Ep& ep = Ep::from(handle);
-    return controlled(ep.worker.lock, [&] {
+    return Ep::control_call(handle, [&](Ep& ep) {
         require(other, "fi_ep_bind got no object");
         require(!ep.enabled, "bind before fi_enable", FI_EOPBADSTATE);
         if (other->fclass == FI_CLASS_CQ) {
@@ -79,7 +76,6 @@ int bind_to_ep(fid* handle, fid* other, uint64_t flags) {
             require_flags(flags, 0);
             ep.eq = Use(Eq::from(other));
         }
-        return 0;
     });
 }
 
@@ -100,9 +96,7 @@ int control_op_flags(Ep& ep, int command, uint64_t* flags) {
 
 int control_ep(fid* handle, int command, void* argument) {
     Ep& ep = Ep::from(handle);
-    if (command == FI_ENABLE) {
-        return controlled<log::Level::error>(ep.worker.lock, [&] { return ep.enable(), 0; });
-    }
+    if (command == FI_ENABLE) return controlled<log::Level::error>(ep.worker.lock, [&] { ep.enable(); });
     if (command != FI_GETOPSFLAG && command != FI_SETOPSFLAG) return -FI_ENOSYS;
     return controlled(ep.worker.lock,
                       [&] { return control_op_flags(ep, command, static_cast<uint64_t*>(argument)); });
@@ -135,7 +129,7 @@ Address checked_source(const Domain& domain, const fi_info& info) {
 }
 
 void print_statistics(const Endpoint& endpoint) {
-    guarded([&] { return std::fprintf(stderr, "ibx: %s\n", gather_statistics(endpoint).text().c_str()); });
+    guarded([&] { std::fprintf(stderr, "ibx: %s\n", gather_statistics(endpoint).text().c_str()); });
 }
 
 fi_ops ep_fid_ops = fid_ops(Ep::close, bind_to_ep, control_ep, open_extension);
@@ -167,7 +161,7 @@ Ep::Ep(Domain& owner, const fi_info& info, void* context)
     const BiasedLock::AnyThread held(worker.lock);
     core = worker.open_endpoint(info.ep_attr->type == FI_EP_MSG, auth_key);
     core->reporter.orders_requests = core->peers.connected_type && info.tx_attr && info.tx_attr->comp_order;
-    core->reporter.reports_strangers = caps & FI_SOURCE_ERR;
+    core->reporter.reports_unknown_senders = caps & FI_SOURCE_ERR;
     core->peers.ordering = ordering(info);
     if (info.tx_attr && info.tx_attr->size) core->peers.queue_size = info.tx_attr->size;
     core->peers.name = public_name(domain->core.port(), source);
@@ -176,13 +170,13 @@ Ep::Ep(Domain& owner, const fi_info& info, void* context)
 
 void Ep::claim_address() {
     if (core->peers.connected_type || core->peers.listeners) return;
+    const Port& port = domain->core.port();
     const Address bound =
-        core->peers.listeners.emplace(domain->core.port(), source, domain->core.settings, worker.upkeep_fds)
-            .address();
+        core->peers.listeners.emplace(port, source, domain->core.settings, worker.upkeep_fds).address();
     // A port that the application chose is public. It still answers to the token of a name that it took over.
     const bool chosen = source.port() != 0;
-    core->peers.name = public_name(domain->core.port(), bound)
-                           .with_token(chosen ? source.token() : Token(random_bits() | 1));
+    core->peers.name =
+        public_name(port, bound).with_token(chosen ? source.token() : Token(random_bits() | 1));
     core->peers.gate.set_token(core->peers.name.token(), !chosen);
 }
 
@@ -201,14 +195,14 @@ EventQueue& Ep::event_queue() {
     return eq->events;
 }
 
-void Ep::feed_counters() {
+void Ep::list_error_sources() {
     const Counters& bound = core->reporter.counters;
-    feeds_.clear();
+    error_sources_.clear();
     for (const Use<Cntr>& cntr : counters) {
         const Counter* counter = &cntr->counter;
-        if (counter == bound.receive) feeds_.emplace_back(*cntr, receive.cq.get());
+        if (counter == bound.receive) error_sources_.emplace_back(*cntr, receive.cq.get());
         if (counter == bound.send || counter == bound.write || counter == bound.read)
-            feeds_.emplace_back(*cntr, transmit.cq.get());
+            error_sources_.emplace_back(*cntr, transmit.cq.get());
     }
 }
 
@@ -223,7 +217,7 @@ void Ep::enable() {
     require(shared || !wants_shared_context_,
             "rx_ctx_cnt is FI_SHARED_CONTEXT, so bind a shared receive context before fi_enable",
             FI_EOPBADSTATE);
-    feed_counters();
+    list_error_sources();
     if (core->peers.connected_type) {
         core->reporter.events = &event_queue();
     } else {
@@ -258,7 +252,7 @@ void Ep::before_closing() {
         const BiasedLock::AnyThread held(worker.lock);
         if (shared) shared->receives.leave(core->matcher);
         core->stop_reporting();
-        feeds_.clear();
+        error_sources_.clear();
     }
     drain(core);
     take_request(request);
@@ -268,10 +262,6 @@ void Ep::before_closing() {
     core.reset();
     worker.progress(); // lets the links free the connections
     if (eq) eq->events.forget(&fid);
-}
-
-int open_endpoint(fid_domain* domain, fi_info* info, fid_ep** result, void* context) noexcept {
-    return info ? open_object<Ep>(result, Domain::from(domain), *info, context) : -FI_EINVAL;
 }
 
 } // namespace ibx::ofi

@@ -1,15 +1,11 @@
 #pragma once
 
-#include <rdma/fi_atomic.h>
 #include <rdma/fi_cm.h>
 #include <rdma/fi_rma.h>
 #include <rdma/fi_tagged.h>
 
-#include <unordered_set>
-
 #include "ofi/av.h"
 #include "ofi/counter.h"
-#include "ofi/cq.h"
 #include "ofi/requests.h"
 #include "ofi/shared_context.h"
 
@@ -17,7 +13,7 @@ namespace ibx::ofi {
 
 struct Group;
 
-// An active endpoint: the application's choices and bindings, around the protocol's Endpoint.
+// An active endpoint: the application's choices and bindings, around the worker's Endpoint.
 struct Ep : Object<Ep, fid_ep> {
     Ep(Domain& owner, const fi_info& info, void* context);
 
@@ -49,7 +45,7 @@ struct Ep : Object<Ep, fid_ep> {
     };
 
     Worker& worker;
-    uint64_t permitted = 0;
+    uint64_t permitted = 0;    // the capabilities that calls may use; none before fi_enable
     uint64_t inject_level = 0; // of completion, for injected messages
     Side transmit;
     Side receive;
@@ -62,7 +58,7 @@ struct Ep : Object<Ep, fid_ep> {
     Use<SharedContext> shared;
     std::vector<Use<Cntr>> counters;
     std::unordered_set<Group*> groups;
-    std::unordered_map<uint64_t, uint32_t> joins; // by membership
+    std::unordered_map<uint64_t, uint32_t> joins; // how often each set of members has joined, by its hash
     Address source;
     std::optional<Address> destination;
     const RequestId request;               // the connection request that it was opened for
@@ -71,13 +67,11 @@ struct Ep : Object<Ep, fid_ep> {
 
 private:
     const bool wants_shared_context_;
-    std::vector<Cntr::Feed> feeds_;
+    std::vector<Cntr::ErrorSource> error_sources_;
 
-    void feed_counters();
+    void list_error_sources();
     [[noreturn]] void refuse(uint64_t direction) const;
 };
-
-int open_endpoint(fid_domain* domain, fi_info* info, fid_ep** result, void* context) noexcept;
 
 extern fi_ops_ep option_ops;
 extern fi_ops_cm connection_ops;
@@ -85,6 +79,9 @@ extern fi_ops_msg message_ops;
 extern fi_ops_tagged tagged_ops;
 extern fi_ops_rma rma_ops;
 extern fi_ops_atomic atomic_ops;
+extern fi_ops_collective collective_ops;
+
+int join_group(fid_ep* ep, const void* address, uint64_t flags, fid_mc** result, void* context) noexcept;
 
 // fi_open_ops(), for rdma/fi_ext_ibx.h.
 int open_extension(fid* handle, const char* name, uint64_t flags, void** ops, void* context) noexcept;

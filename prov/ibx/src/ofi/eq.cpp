@@ -121,8 +121,4 @@ bool Eq::prepare_to_sleep() {
     return empty;
 }
 
-int open_eq(fid_fabric* fabric, fi_eq_attr* attributes, fid_eq** result, void* context) noexcept {
-    return open_object<Eq>(result, Fabric::from(fabric), attributes, context);
-}
-
 } // namespace ibx::ofi

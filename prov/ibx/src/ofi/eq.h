@@ -4,8 +4,8 @@
 #include "ofi/error_data.h"
 #include "ofi/fabric.h"
 #include "ofi/wait_set.h"
-#include "ofi/waiting.h"
 
+// fi_eq(3). It owns an EventQueue. Reading it progresses no worker; the service thread does that.
 namespace ibx::ofi {
 
 struct Eq : Object<Eq, fid_eq> {
@@ -17,14 +17,12 @@ struct Eq : Object<Eq, fid_eq> {
     const fi_wait_obj wait_object;
     EventQueue events;
 
-    // Of the error last read. Its err_data is the peer's reject data, so the words are kept apart.
+    // Of the error last read. Its err_data is the peer's reject data, so its text is kept separately.
     ErrorData error_data;
     std::string error_reason;
     int error_code = 0;
 
     std::optional<WaitSetMember> in_wait_set;
 };
-
-int open_eq(fid_fabric* fabric, fi_eq_attr* attributes, fid_eq** result, void* context) noexcept;
 
 } // namespace ibx::ofi

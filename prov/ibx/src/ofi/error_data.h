@@ -10,8 +10,8 @@ namespace ibx::ofi {
 
 constexpr size_t kMaxErrorData = 256;
 
-// Gives error entries their data: in the caller's buffer if it brought one, or else on loan until the
-// next. The loan never moves, because programs pass the same entry again without clearing it.
+// Gives error entries their data: in the caller's buffer if it brought one, or else in one of its own, until
+// the next entry. That buffer never moves, because programs pass the same entry again without clearing it.
 class ErrorData {
 public:
     // How much the entry can take, at least 1.
@@ -21,7 +21,7 @@ public:
 private:
     bool is_callers(uint32_t api_version, void* const& data, const size_t& size) const;
 
-    std::array<std::byte, kMaxErrorData> loan_;
+    std::array<std::byte, kMaxErrorData> own_buffer_;
 };
 
 // The strerror calls.

@@ -11,8 +11,7 @@ namespace ibx::ofi {
 namespace {
 
 int read_statistic(fid_ep* handle, const char* name, uint64_t* value) {
-    Ep& ep = Ep::from(handle);
-    return controlled(ep.worker.lock, [&] {
+    return Ep::control_call(handle, [&](Ep& ep) {
         require(name && value, "a statistic needs a name and a place for its value");
         const std::optional<uint64_t> found = gather_statistics(*ep.core).find(name);
         if (found) *value = *found;
@@ -22,8 +21,7 @@ int read_statistic(fid_ep* handle, const char* name, uint64_t* value) {
 
 template <std::string (*describe)(const Endpoint&)>
 ssize_t write_text(fid_ep* handle, char* text, size_t size) {
-    Ep& ep = Ep::from(handle);
-    return controlled(ep.worker.lock, [&] {
+    return Ep::control_call(handle, [&](Ep& ep) {
         require(text || size == 0, "there is no buffer for the text");
         return std::snprintf(text, size, "%s", describe(*ep.core).c_str());
     });

@@ -1,13 +1,13 @@
 #include "ofi/fabric.h"
 
 #include "ofi/domain.h"
-#include "ofi/eq.h"
 #include "ofi/passive_endpoint.h"
 #include "ofi/requests.h"
-#include "ofi/wait_set.h"
 
 namespace ibx::ofi {
 namespace {
+
+constexpr decltype(fi_ops_fabric::domain) open_domain = open_on_nullable<Domain, Fabric, log::Level::error>;
 
 fi_ops fabric_fid_ops = fid_ops(Fabric::close);
 
@@ -15,7 +15,7 @@ fi_ops_fabric fabric_ops{
     .size = sizeof(fi_ops_fabric),
     .domain = open_domain,
     .passive_ep = open_passive_endpoint,
-    .eq_open = open_eq,
+    .eq_open = open_on_nullable<Eq, Fabric>,
     .wait_open = open_wait_set,
     .trywait = try_wait,
     .domain2 =
@@ -29,7 +29,7 @@ fi_ops_fabric fabric_ops{
 Fabric::Fabric(const fi_fabric_attr& attributes, void* context)
     : Object(FI_CLASS_FABRIC, fabric_fid_ops, context), name(attributes.name) {
     ops = &fabric_ops;
-    take_request(nullptr); // makes the process's list now, where failing to is no harm
+    take_request(nullptr); // allocates the process's table now, so that the destructor cannot fail
 }
 
 Fabric::~Fabric() { refuse_requests_of(*this); }

@@ -3,6 +3,7 @@
 #include "ofi/listed.h"
 #include "ofi/object.h"
 
+// fi_fabric(3). It owns only a name. Closing it rejects the connection requests that are still unanswered.
 namespace ibx::ofi {
 
 struct Fabric : Object<Fabric, fid_fabric> {

@@ -19,7 +19,7 @@ constexpr uint64_t kLayeredQuery = uint64_t{1} << 59;
 constexpr uint64_t kPrivateQueryFlags = uint64_t{0xf} << 58;
 constexpr uint64_t kRescan = uint64_t{1} << 35; // FI_RESCAN of later headers; every query scans the ports
 
-// The addresses that a query names. Each list has the choices in order, and is empty if there is no wish.
+// The addresses that a query names. Each list has the choices in order, and is empty if the query names none.
 struct Query {
     sa_family_t family = AF_UNSPEC;
     std::vector<Address> sources;
@@ -98,7 +98,7 @@ std::optional<Address> choose_source(const Port& port, const Query& query, sa_fa
         if ((family != AF_UNSPEC && source.family() != family) || !default_address(port, source.family()))
             continue;
         for (const Address& own : port.addresses) {
-            // Ours has the scope.
+            // The port's own copy is used, because it has the IPv6 scope.
             if (own.same_host(source)) return own.with_port(source.port()).with_token(source.token());
         }
         if (source.is_any()) return source;
@@ -199,38 +199,38 @@ std::vector<Candidate> find_candidates(const Query& query, const fi_info* hints,
 }
 
 // A domain's keys and locking are settled when it opens.
-bool could_serve(const Domain& domain, const fi_info& offer) {
-    const auto manner = [](const KeyMode& keys) {
+bool could_serve(const Domain& domain, const fi_info& granted) {
+    const auto key_rules = [](const KeyMode& keys) {
         return std::tuple(keys.provider_keys, keys.virtual_addresses, keys.pinned, keys.one_sided);
     };
-    return manner(domain.core.regions.mode()) == manner(key_mode(offer)) &&
-           (!domain.serialised || offer.domain_attr->threading == FI_THREAD_DOMAIN);
+    return key_rules(domain.core.regions.mode()) == key_rules(key_mode(granted)) &&
+           (!domain.serialised || granted.domain_attr->threading == FI_THREAD_DOMAIN);
 }
 
 std::vector<InfoHandle> negotiate_types(uint32_t version, const fi_info* hints, const Settings& settings) {
-    std::vector<InfoHandle> offers;
+    std::vector<InfoHandle> entries_by_type;
     const Domain* domain = hinted_domain(hints);
     for (const fi_ep_type type : {FI_EP_RDM, FI_EP_MSG}) {
         try {
-            InfoHandle offer = negotiate(version, hints, type, settings);
-            if (domain && !could_serve(*domain, *offer))
+            InfoHandle granted = negotiate(version, hints, type, settings);
+            if (domain && !could_serve(*domain, *granted))
                 fail(FI_ENODATA, "the domain in the hints was opened with another mr_mode or threading");
-            offers.push_back(std::move(offer));
+            entries_by_type.push_back(std::move(granted));
         } catch (const Failure& failure) {
             if (failure.code() != FI_ENODATA) throw;
             log::info(type == FI_EP_RDM ? "FI_EP_RDM: " : "FI_EP_MSG: ", failure.what());
         }
     }
-    return offers;
+    return entries_by_type;
 }
 
-InfoHandle list_entries(uint32_t version, const std::vector<InfoHandle>& offers,
+InfoHandle list_entries(uint32_t version, const std::vector<InfoHandle>& entries_by_type,
                         const std::vector<Candidate>& candidates, fid* handle) {
     InfoHandle first;
     fi_info* last = nullptr;
-    for (const InfoHandle& offer : offers) {
+    for (const InfoHandle& granted : entries_by_type) {
         for (const Candidate& candidate : candidates) {
-            fi_info* entry = copy_answer(version, *offer).release();
+            fi_info* entry = copy_answer(version, *granted).release();
             if (last) {
                 last->next = entry;
             } else {
@@ -263,17 +263,18 @@ int get_info(uint32_t version, const char* node, const char* service, uint64_t f
     const Settings settings = Settings::from_environment();
     if ((flags & kLayeredQuery) && !settings.layering) return -FI_ENODATA;
     require_flags(flags, FI_SOURCE | FI_NUMERICHOST | kRescan | kPrivateQueryFlags);
-    const std::vector<InfoHandle> offers = negotiate_types(version, hints, settings);
-    if (offers.empty()) return -FI_ENODATA;
+    const std::vector<InfoHandle> entries_by_type = negotiate_types(version, hints, settings);
+    if (entries_by_type.empty()) return -FI_ENODATA;
     const std::vector<Candidate> candidates =
         find_candidates(read_query(node, service, flags, hints), hints, settings);
     if (candidates.empty()) fail(FI_ENODATA, "no port has the names and addresses asked for");
-    *result = list_entries(version, offers, candidates, hints ? hints->handle : nullptr).release();
+    *result = list_entries(version, entries_by_type, candidates, hints ? hints->handle : nullptr).release();
     return 0;
 } catch (const std::exception& caught) {
-    // The application's own query follows those of the utility providers, and says it once.
+    // The application's own query follows those of the utility providers. Only it logs at the error
+    // level, so that the line shows once.
     const bool quiet = code_of(caught) == FI_ENODATA || (flags & kLayeredQuery);
-    return refusal(caught, quiet ? log::Level::info : log::Level::error);
+    return log_failure(caught, quiet ? log::Level::info : log::Level::error);
 }
 
 } // namespace ibx::ofi

@@ -2,8 +2,9 @@
 
 #include <rdma/fabric.h>
 
-#include "link/link.h"
+#include "link/device.h"
 
+// fi_getinfo(3): one entry for each endpoint type and port that meet the hints, the nearest port first.
 namespace ibx::ofi {
 
 int get_info(uint32_t version, const char* node, const char* service, uint64_t flags, const fi_info* hints,

@@ -1,4 +1,5 @@
-// fi_msg(3) and fi_tagged(3). The calls with one buffer are the small-message path.
+// fi_msg(3) and fi_tagged(3). A call with one buffer first tries a fast tier of protocol/tier.h, and
+// otherwise goes to its *_general form, which is out of line so that the fast one needs few registers.
 
 #include "ofi/arguments.h"
 #include "protocol/receive.h"
@@ -11,7 +12,7 @@ constexpr uint64_t kSendUntagged = FI_SEND | FI_MSG;
 constexpr uint64_t kSendTagged = FI_SEND | FI_TAGGED;
 
 // A copy for a slow branch, so that the fast one can keep the original in registers.
-[[gnu::always_inline]] inline Message spilled(const Message& message) {
+[[gnu::always_inline]] inline Message copy_of(const Message& message) {
     return {message.flags, message.tag, message.data, message.context};
 }
 
@@ -26,8 +27,8 @@ ssize_t send_buffer(Ep& ep, const Buffer& payload, fi_addr_t to, const Message& 
     return send_through_outbox(ep.peer_at(to), payload, message);
 }
 
-[[gnu::noinline]] ssize_t send_with_care(Ep& ep, const void* payload, size_t length, void* descriptor,
-                                         fi_addr_t to, const Message& message) {
+[[gnu::noinline]] ssize_t send_one_general(Ep& ep, const void* payload, size_t length, void* descriptor,
+                                           fi_addr_t to, const Message& message) {
     check_memory(payload, length);
     return send_buffer(ep, {payload, length, descriptor}, to, message);
 }
@@ -42,7 +43,7 @@ ssize_t send_buffer(Ep& ep, const Buffer& payload, fi_addr_t to, const Message& 
             if (plain && may_skip_outbox<Tier::immediate>(*peer, length, message.flags) &&
                 send_eager<Tier::immediate>(*peer, message, Contiguous{payload, length})) [[likely]]
                 return 0;
-            return send_with_care(ep, payload, length, descriptor, to, spilled(message));
+            return send_one_general(ep, payload, length, descriptor, to, copy_of(message));
         });
 }
 
@@ -52,20 +53,36 @@ ssize_t send_buffer(Ep& ep, const Buffer& payload, fi_addr_t to, const Message& 
                   [&] { return send_buffer(ep, gather(iov, descriptors, count), to, message); });
 }
 
-[[gnu::always_inline]] inline ssize_t send_vector(Ep& ep, const iovec* iov, void** descriptors, size_t count,
+[[gnu::always_inline]] inline ssize_t send_iovecs(Ep& ep, const iovec* iov, void** descriptors, size_t count,
                                                   fi_addr_t to, const Message& message) {
     if (count == 1 && iov)
         return send_one(ep, iov->iov_base, iov->iov_len, descriptors ? *descriptors : nullptr, to, message);
-    return send_gathered(ep, iov, descriptors, count, to, spilled(message));
+    return send_gathered(ep, iov, descriptors, count, to, copy_of(message));
 }
 
 template <uint64_t flags>
-[[gnu::noinline]] ssize_t inject_with_care(Ep& ep, const void* payload, size_t length, fi_addr_t to,
-                                           uint64_t tag, uint64_t data) {
+[[gnu::always_inline]] inline ssize_t send(fid_ep* handle, const void* payload, size_t length,
+                                           void* descriptor, uint64_t data, fi_addr_t to, uint64_t tag,
+                                           void* context) {
+    Ep& ep = Ep::from(handle);
+    return send_one(ep, payload, length, descriptor, to, {flags | ep.transmit.defaults, tag, data, context});
+}
+
+template <uint64_t flags>
+ssize_t send_vector(fid_ep* handle, const iovec* iov, void** descriptors, size_t count, fi_addr_t to,
+                    uint64_t tag, void* context) {
+    Ep& ep = Ep::from(handle);
+    return send_iovecs(ep, iov, descriptors, count, to, {flags | ep.transmit.defaults, tag, 0, context});
+}
+
+template <uint64_t flags>
+[[gnu::noinline]] ssize_t inject_general(Ep& ep, const void* payload, size_t length, fi_addr_t to,
+                                         uint64_t tag, uint64_t data) {
     return send_one(ep, payload, length, nullptr, to, {flags | FI_INJECT | ep.inject_level, tag, data});
 }
 
-// The message is read back from its frame, so that the caller need keep no argument across the link's call.
+// For an inject that the link had no room for. The message is read back from its frame, so that inject() need
+// keep no argument across its call to the link.
 [[gnu::noinline]] ssize_t queue_inject(Peer& peer, const ShortFrame& frame, uint64_t flags) {
     return caught([&] {
         FrameReader reader({frame.bytes, frame.size});
@@ -76,8 +93,8 @@ template <uint64_t flags>
 }
 
 template <uint64_t flags>
-[[gnu::always_inline]] inline ssize_t inject(fid_ep* handle, const void* payload, size_t length, fi_addr_t to,
-                                             uint64_t tag, uint64_t data) {
+[[gnu::always_inline]] inline ssize_t inject(fid_ep* handle, const void* payload, size_t length,
+                                             uint64_t data, fi_addr_t to, uint64_t tag) {
     Ep& ep = Ep::from(handle);
     if (const BiasedLock::Bias held(ep.worker.lock); held) [[likely]] {
         Peer* peer = ep.core->peers.known_route(to);
@@ -89,7 +106,7 @@ template <uint64_t flags>
             return sent ? 0 : queue_inject(*peer, frame, flags);
         }
     }
-    return inject_with_care<flags>(ep, payload, length, to, tag, data);
+    return inject_general<flags>(ep, payload, length, to, tag, data);
 }
 
 [[gnu::always_inline]] inline ssize_t send_described(fid_ep* handle, const auto* call, uint64_t flags,
@@ -98,10 +115,11 @@ template <uint64_t flags>
     return caught([&]() __attribute__((always_inline)) {
         const Message message{kind | transmit_flags(ep, flags, kTransmitFlags | kind), tag,
                               flags & FI_REMOTE_CQ_DATA ? call->data : 0, call->context};
-        return send_vector(ep, call->msg_iov, call->desc, call->iov_count, call->addr, message);
+        return send_iovecs(ep, call->msg_iov, call->desc, call->iov_count, call->addr, message);
     });
 }
 
+// The arguments of a receive, apart from its buffer.
 struct Wanted {
     uint64_t flags;
     fi_addr_t source;
@@ -110,39 +128,41 @@ struct Wanted {
     void* context;
 };
 
-bool is_directed(const Ep& ep, fi_addr_t source) {
-    return source != FI_ADDR_UNSPEC && (ep.permitted & FI_DIRECTED_RECV);
-}
-
 uint64_t receive_flags(const Ep& ep, uint64_t kind) {
     return kind | (ep.receive.defaults & (kind == FI_TAGGED ? FI_COMPLETION : ~uint64_t{0}));
 }
 
-// All of a receive but its buffer.
-[[gnu::always_inline]] inline Operation& take_receive(Worker& worker, const Wanted& wanted, Peer* source) {
-    Operation& receive =
-        worker.operations.take(Role::receive, FI_RECV | wanted.flags, wanted.context, source);
+// Takes a receive's Operation and fills in all but its buffer. The immediate tier never throws, and gives
+// null unless the source is known, the pool need not grow, and no message that is here already could match.
+template <Tier tier>
+[[gnu::always_inline]] inline Operation* take_receive(Ep& ep, Operations& pool, const Wanted& wanted) {
+    if (tier == Tier::general) ep.permit(FI_RECV);
+    const bool directed = wanted.source != FI_ADDR_UNSPEC && (ep.permitted & FI_DIRECTED_RECV);
+    Peer* source = nullptr;
+    if constexpr (tier == Tier::general) {
+        if (directed) source = &ep.peer_at(wanted.source);
+    } else {
+        if (directed) source = ep.core->peers.known_route(wanted.source);
+        if ((directed && !source) || !pool.has_spare() || !only_waits(ep.core->matcher, wanted.flags))
+            return nullptr;
+    }
+    Operation& receive = pool.take(Role::receive, FI_RECV | wanted.flags, wanted.context, source);
     receive.as_receive().tag = wanted.tag;
     receive.as_receive().ignore = wanted.ignore;
-    return receive;
-}
-
-[[gnu::always_inline]] inline Operation& take_receive(Ep& ep, const Wanted& wanted) {
-    ep.permit(FI_RECV);
-    return take_receive(ep.worker, wanted,
-                        is_directed(ep, wanted.source) ? &ep.peer_at(wanted.source) : nullptr);
+    return &receive;
 }
 
 template <uint64_t kind>
-[[gnu::noinline]] ssize_t receive_with_care(fid_ep* handle, void* buffer, size_t length, void* descriptor,
-                                            fi_addr_t from, uint64_t tag, uint64_t ignore, void* context) {
+[[gnu::noinline]] ssize_t receive_one_general(fid_ep* handle, void* buffer, size_t length, void* descriptor,
+                                              fi_addr_t from, uint64_t tag, uint64_t ignore, void* context) {
     Ep& ep = Ep::from(handle);
     return locked(
         ep.worker.lock, [&]() __attribute__((always_inline))->ssize_t {
             require(buffer || length == 0, "the buffer is null");
-            Operation& receive = take_receive(ep, {receive_flags(ep, kind), from, tag, ignore, context});
-            receive.buffer.assign(buffer, length, descriptor);
-            post_receive(ep.core->matcher, receive);
+            Operation* receive = take_receive<Tier::general>(
+                ep, ep.worker.operations, {receive_flags(ep, kind), from, tag, ignore, context});
+            receive->buffer.assign(buffer, length, descriptor);
+            post_receive(ep.core->matcher, *receive);
             return 0;
         });
 }
@@ -153,22 +173,18 @@ ssize_t receive_one(fid_ep* handle, void* buffer, size_t length, void* descripto
     Ep& ep = Ep::from(handle);
     Worker& worker = ep.worker;
     if (const BiasedLock::Bias held(worker.lock); held && buffer && (ep.permitted & FI_RECV)) [[likely]] {
-        const bool directed = is_directed(ep, from);
-        Peer* source = directed ? ep.core->peers.known_route(from) : nullptr;
         const Wanted wanted{receive_flags(ep, kind), from, tag, ignore, context};
-        if ((source || !directed) && worker.operations.has_spare() &&
-            only_waits(ep.core->matcher, wanted.flags)) [[likely]] {
-            Operation& receive = take_receive(worker, wanted, source);
-            receive.buffer.assign(buffer, length, descriptor);
-            receive.as_receive().posted_at = worker.scheduler.age_in_seconds;
-            ep.core->matcher.inbox(kind == FI_TAGGED).posted.add(receive);
+        if (Operation* receive = take_receive<Tier::immediate>(ep, worker.operations, wanted)) [[likely]] {
+            receive->buffer.assign(buffer, length, descriptor);
+            receive->as_receive().posted_at = worker.scheduler.age_in_seconds;
+            ep.core->matcher.inbox(kind == FI_TAGGED).posted.add(*receive);
             return 0;
         }
     }
-    return receive_with_care<kind>(handle, buffer, length, descriptor, from, tag, ignore, context);
+    return receive_one_general<kind>(handle, buffer, length, descriptor, from, tag, ignore, context);
 }
 
-ssize_t receive_vector(Ep& ep, const iovec* iov, void** descriptors, size_t count, Wanted wanted) {
+ssize_t receive_iovecs(Ep& ep, const iovec* iov, void** descriptors, size_t count, Wanted wanted) {
     return locked(ep.worker.lock, [&] {
         const uint64_t flags = wanted.flags;
         require(!(flags & FI_MULTI_RECV) || count == 1, "a multi-receive buffer is one iovec");
@@ -176,11 +192,11 @@ ssize_t receive_vector(Ep& ep, const iovec* iov, void** descriptors, size_t coun
                 "FI_DISCARD needs either FI_PEEK or FI_CLAIM", FI_EBADFLAGS);
         require(!(flags & FI_CLAIM) || wanted.context, "FI_CLAIM needs a context");
         const Buffer buffer = flags & (FI_PEEK | FI_DISCARD) ? Buffer() : gather(iov, descriptors, count);
-        if ((flags & (FI_PEEK | FI_CLAIM)) == FI_CLAIM)
-            wanted.source = FI_ADDR_UNSPEC; // the context says it all
+        // The context alone names a claimed message.
+        if ((flags & (FI_PEEK | FI_CLAIM)) == FI_CLAIM) wanted.source = FI_ADDR_UNSPEC;
 
         if (flags & FI_PEEK) ep.worker.poll(); // before the source is looked up, as it can merge two peers
-        Operation& receive = take_receive(ep, wanted);
+        Operation& receive = *take_receive<Tier::general>(ep, ep.worker.operations, wanted);
         receive.buffer = buffer;
         if (flags & FI_PEEK) {
             peek(ep.core->matcher, receive);
@@ -189,8 +205,14 @@ ssize_t receive_vector(Ep& ep, const iovec* iov, void** descriptors, size_t coun
         } else {
             post_receive(ep.core->matcher, receive);
         }
-        return 0;
     });
+}
+
+template <uint64_t kind>
+ssize_t receive_vector(fid_ep* handle, const iovec* iov, void** descriptors, size_t count, fi_addr_t from,
+                       uint64_t tag, uint64_t ignore, void* context) {
+    Ep& ep = Ep::from(handle);
+    return receive_iovecs(ep, iov, descriptors, count, {receive_flags(ep, kind), from, tag, ignore, context});
 }
 
 ssize_t receive_described(fid_ep* handle, const auto* call, uint64_t flags, uint64_t own_flags,
@@ -199,7 +221,7 @@ ssize_t receive_described(fid_ep* handle, const auto* call, uint64_t flags, uint
     return caught([&] {
         require_flags(flags, kReceiveFlags | wanted.flags | own_flags);
         wanted.flags |= (flags & (FI_COMPLETION | own_flags)) | ep.receive.forced;
-        return receive_vector(ep, call->msg_iov, call->desc, call->iov_count, wanted);
+        return receive_iovecs(ep, call->msg_iov, call->desc, call->iov_count, wanted);
     });
 }
 
@@ -208,97 +230,62 @@ ssize_t receive_described(fid_ep* handle, const auto* call, uint64_t flags, uint
 fi_ops_msg message_ops{
     .size = sizeof(fi_ops_msg),
     .recv =
-        [](fid_ep* handle, void* buffer, size_t length, void* descriptor, fi_addr_t from, void* context) {
-            return receive_one<FI_MSG>(handle, buffer, length, descriptor, from, 0, 0, context);
+        [](fid_ep* ep, void* buffer, size_t length, void* descriptor, fi_addr_t from, void* context) {
+            return receive_one<FI_MSG>(ep, buffer, length, descriptor, from, 0, 0, context);
         },
     .recvv =
-        [](fid_ep* handle, const iovec* iov, void** descriptors, size_t count, fi_addr_t from,
-           void* context) {
-            Ep& ep = Ep::from(handle);
-            return receive_vector(ep, iov, descriptors, count,
-                                  {receive_flags(ep, FI_MSG), from, 0, 0, context});
+        [](fid_ep* ep, const iovec* iov, void** descriptors, size_t count, fi_addr_t from, void* context) {
+            return receive_vector<FI_MSG>(ep, iov, descriptors, count, from, 0, 0, context);
         },
-    .recvmsg = [](fid_ep* handle, const fi_msg* call, uint64_t flags) -> ssize_t {
+    .recvmsg = [](fid_ep* ep, const fi_msg* call, uint64_t flags) -> ssize_t {
         if (!call) return -FI_EINVAL;
-        return receive_described(handle, call, flags, FI_MULTI_RECV,
-                                 {FI_MSG, call->addr, 0, 0, call->context});
+        return receive_described(ep, call, flags, FI_MULTI_RECV, {FI_MSG, call->addr, 0, 0, call->context});
     },
     .send =
-        [](fid_ep* handle, const void* payload, size_t length, void* descriptor, fi_addr_t to,
-           void* context) {
-            Ep& ep = Ep::from(handle);
-            return send_one(ep, payload, length, descriptor, to,
-                            {kSendUntagged | ep.transmit.defaults, 0, 0, context});
+        [](fid_ep* ep, const void* payload, size_t length, void* descriptor, fi_addr_t to, void* context) {
+            return send<kSendUntagged>(ep, payload, length, descriptor, 0, to, 0, context);
         },
     .sendv =
-        [](fid_ep* handle, const iovec* iov, void** descriptors, size_t count, fi_addr_t to, void* context) {
-            Ep& ep = Ep::from(handle);
-            return send_vector(ep, iov, descriptors, count, to,
-                               {kSendUntagged | ep.transmit.defaults, 0, 0, context});
+        [](fid_ep* ep, const iovec* iov, void** descriptors, size_t count, fi_addr_t to, void* context) {
+            return send_vector<kSendUntagged>(ep, iov, descriptors, count, to, 0, context);
         },
-    .sendmsg = [](fid_ep* handle, const fi_msg* call, uint64_t flags) -> ssize_t {
-        return call ? send_described(handle, call, flags, kSendUntagged, 0) : -FI_EINVAL;
+    .sendmsg = [](fid_ep* ep, const fi_msg* call, uint64_t flags) -> ssize_t {
+        return call ? send_described(ep, call, flags, kSendUntagged, 0) : -FI_EINVAL;
     },
-    .inject = [](fid_ep* handle, const void* payload, size_t length,
-                 fi_addr_t to) { return inject<kSendUntagged>(handle, payload, length, to, 0, 0); },
+    .inject = [](fid_ep* ep, const void* payload, size_t length,
+                 fi_addr_t to) { return inject<kSendUntagged>(ep, payload, length, 0, to, 0); },
     .senddata =
-        [](fid_ep* handle, const void* payload, size_t length, void* descriptor, uint64_t data, fi_addr_t to,
+        [](fid_ep* ep, const void* payload, size_t length, void* descriptor, uint64_t data, fi_addr_t to,
            void* context) {
-            Ep& ep = Ep::from(handle);
-            return send_one(ep, payload, length, descriptor, to,
-                            {kSendUntagged | FI_REMOTE_CQ_DATA | ep.transmit.defaults, 0, data, context});
+            return send<kSendUntagged | FI_REMOTE_CQ_DATA>(ep, payload, length, descriptor, data, to, 0,
+                                                           context);
         },
     .injectdata =
-        [](fid_ep* handle, const void* payload, size_t length, uint64_t data, fi_addr_t to) {
-            return inject<kSendUntagged | FI_REMOTE_CQ_DATA>(handle, payload, length, to, 0, data);
+        [](fid_ep* ep, const void* payload, size_t length, uint64_t data, fi_addr_t to) {
+            return inject<kSendUntagged | FI_REMOTE_CQ_DATA>(ep, payload, length, data, to, 0);
         },
 };
 
 fi_ops_tagged tagged_ops{
     .size = sizeof(fi_ops_tagged),
     .recv = receive_one<FI_TAGGED>,
-    .recvv =
-        [](fid_ep* handle, const iovec* iov, void** descriptors, size_t count, fi_addr_t from, uint64_t tag,
-           uint64_t ignore, void* context) {
-            Ep& ep = Ep::from(handle);
-            return receive_vector(ep, iov, descriptors, count,
-                                  {receive_flags(ep, FI_TAGGED), from, tag, ignore, context});
-        },
-    .recvmsg = [](fid_ep* handle, const fi_msg_tagged* call, uint64_t flags) -> ssize_t {
+    .recvv = receive_vector<FI_TAGGED>,
+    .recvmsg = [](fid_ep* ep, const fi_msg_tagged* call, uint64_t flags) -> ssize_t {
         if (!call) return -FI_EINVAL;
-        return receive_described(handle, call, flags, FI_PEEK | FI_CLAIM | FI_DISCARD,
+        return receive_described(ep, call, flags, FI_PEEK | FI_CLAIM | FI_DISCARD,
                                  {FI_TAGGED, call->addr, call->tag, call->ignore, call->context});
     },
     .send =
-        [](fid_ep* handle, const void* payload, size_t length, void* descriptor, fi_addr_t to, uint64_t tag,
-           void* context) {
-            Ep& ep = Ep::from(handle);
-            return send_one(ep, payload, length, descriptor, to,
-                            {kSendTagged | ep.transmit.defaults, tag, 0, context});
-        },
-    .sendv =
-        [](fid_ep* handle, const iovec* iov, void** descriptors, size_t count, fi_addr_t to, uint64_t tag,
-           void* context) {
-            Ep& ep = Ep::from(handle);
-            return send_vector(ep, iov, descriptors, count, to,
-                               {kSendTagged | ep.transmit.defaults, tag, 0, context});
-        },
-    .sendmsg = [](fid_ep* handle, const fi_msg_tagged* call, uint64_t flags) -> ssize_t {
-        return call ? send_described(handle, call, flags, kSendTagged, call->tag) : -FI_EINVAL;
+        [](fid_ep* ep, const void* payload, size_t length, void* descriptor, fi_addr_t to, uint64_t tag,
+           void* context) { return send<kSendTagged>(ep, payload, length, descriptor, 0, to, tag, context); },
+    .sendv = send_vector<kSendTagged>,
+    .sendmsg = [](fid_ep* ep, const fi_msg_tagged* call, uint64_t flags) -> ssize_t {
+        return call ? send_described(ep, call, flags, kSendTagged, call->tag) : -FI_EINVAL;
     },
-    .inject = [](fid_ep* handle, const void* payload, size_t length, fi_addr_t to,
-                 uint64_t tag) { return inject<kSendTagged>(handle, payload, length, to, tag, 0); },
-    .senddata =
-        [](fid_ep* handle, const void* payload, size_t length, void* descriptor, uint64_t data, fi_addr_t to,
-           uint64_t tag, void* context) {
-            Ep& ep = Ep::from(handle);
-            return send_one(ep, payload, length, descriptor, to,
-                            {kSendTagged | FI_REMOTE_CQ_DATA | ep.transmit.defaults, tag, data, context});
-        },
-    .injectdata =
-        [](fid_ep* handle, const void* payload, size_t length, uint64_t data, fi_addr_t to, uint64_t tag) {
-            return inject<kSendTagged | FI_REMOTE_CQ_DATA>(handle, payload, length, to, tag, data);
-        },
+    .inject = [](fid_ep* ep, const void* payload, size_t length, fi_addr_t to,
+                 uint64_t tag) { return inject<kSendTagged>(ep, payload, length, 0, to, tag); },
+    .senddata = send<kSendTagged | FI_REMOTE_CQ_DATA>,
+    .injectdata = inject<kSendTagged | FI_REMOTE_CQ_DATA>,
 };
 
 } // namespace ibx::ofi

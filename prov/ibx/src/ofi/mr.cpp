@@ -1,4 +1,4 @@
-#include "ofi/mr.h"
+// fi_mr(3). Each object holds one of the domain's Regions, which change only while the workers are stopped.
 
 #include <algorithm>
 #include <cstring>
@@ -110,13 +110,7 @@ Mr::Mr(Domain& owner, const fi_mr_attr& attributes, uint64_t flags, const fid_mr
 
 int register_vector(fid* domain, const iovec* memory, size_t count, uint64_t access, uint64_t offset,
                     uint64_t key, uint64_t flags, fid_mr** result, void* context) {
-    fi_mr_attr attributes{};
-    attributes.mr_iov = memory;
-    attributes.iov_count = count;
-    attributes.access = access;
-    attributes.offset = offset;
-    attributes.requested_key = key;
-    attributes.context = context;
+    const fi_mr_attr attributes{memory, count, access, offset, key, context};
     return open_object<Mr>(result, Domain::from(domain), attributes, flags);
 }
 

@@ -39,10 +39,7 @@ int control_nic(fid* handle, int command, void* argument) {
     const auto& nic = *reinterpret_cast<fid_nic*>(handle);
     // fi_dupinfo passes a copy of the original's pointer, and frees whatever is there if this fails.
     fid_nic*& copy = *static_cast<fid_nic**>(argument) = nullptr;
-    return guarded([&] {
-        copy = build(*nic.device_attr, *nic.bus_attr, *nic.link_attr);
-        return 0;
-    });
+    return guarded([&] { copy = build(*nic.device_attr, *nic.bus_attr, *nic.link_attr); });
 }
 
 // libfabric appends this to the text of an fi_info.
@@ -61,7 +58,6 @@ int print(const fid* handle, char* text, size_t size) {
             "        mtu: %zu\n        speed: %zu\n",
             nic.device_attr->name, bus.c_str(), nic.link_attr->network_type, nic.link_attr->address,
             nic.link_attr->mtu, nic.link_attr->speed);
-        return 0;
     });
 }
 

@@ -4,7 +4,7 @@
 
 namespace ibx::ofi {
 
-int refusal(const std::exception& caught, log::Level level) noexcept {
+int log_failure(const std::exception& caught, log::Level level) noexcept {
     log::print(level, caught.what());
     return -code_of(caught);
 }

@@ -29,43 +29,55 @@ struct Refusing {
 inline constexpr Refusing<FI_ENOSYS> kUnsupported;
 inline constexpr Refusing<FI_ENOPROTOOPT> kNoOption;
 
-[[gnu::cold]] int refusal(const std::exception& caught, log::Level level) noexcept;
+// Logs the exception, and gives the negative FI_E… code that the call returns.
+[[gnu::cold]] int log_failure(const std::exception& caught, log::Level level) noexcept;
+
+// Runs the body of a call. One that returns nothing fails only by throwing, so its result is 0.
+[[gnu::always_inline]] inline auto result_of(auto& body) {
+    if constexpr (std::is_void_v<decltype(body())>) {
+        body();
+        return 0;
+    } else {
+        return body();
+    }
+}
 
 // Lets no exception cross into C. A mistake of the caller is a warning; set-up that fails is an error.
 // This form is for the data path, whose rare system calls each hold pthread_cancel off by themselves.
 template <log::Level level = log::Level::warning>
-[[gnu::always_inline]] inline auto caught(auto body) noexcept -> decltype(body()) {
+[[gnu::always_inline]] inline auto caught(auto body) noexcept -> decltype(result_of(body)) {
     try {
-        return body();
+        return result_of(body);
     } catch (const std::exception& exception) {
-        return refusal(exception, level);
+        return log_failure(exception, level);
     }
 }
 
-// For every other call that does not sleep.
+// For every other call that does not sleep. It holds pthread_cancel off throughout.
 template <log::Level level = log::Level::warning>
-auto guarded(auto body) noexcept -> decltype(body()) {
+auto guarded(auto body) noexcept {
     const Uncancellable uncancellable;
     return caught<level>(body);
 }
 
-// For a call that sleeps. Its body gets the Uncancellable, to lift it while it does.
+// For a call that sleeps. Its body gets the Uncancellable, so that it can allow pthread_cancel while asleep.
 auto sleeping(auto body) -> decltype(body(Uncancellable())) {
     const Uncancellable uncancellable;
     try {
         return body(uncancellable);
     } catch (const std::exception& exception) {
-        return refusal(exception, log::Level::warning);
+        return log_failure(exception, log::Level::warning);
     }
 }
 
+// As caught(), with a worker's lock held. Data calls take it as its owner.
 template <typename Held = BiasedLock::Owner, log::Level level = log::Level::warning>
-[[gnu::always_inline]] inline auto locked(BiasedLock& lock, auto body) noexcept -> decltype(body()) {
+[[gnu::always_inline]] inline auto locked(BiasedLock& lock, auto body) noexcept -> decltype(result_of(body)) {
     try {
         const Held held(lock);
-        return body();
+        return result_of(body);
     } catch (const std::exception& exception) {
-        return refusal(exception, level);
+        return log_failure(exception, level);
     }
 }
 
@@ -103,18 +115,25 @@ struct Object : Fid {
     static Self& from(Fid* handle) { return *static_cast<Self*>(handle); }
     static Self& from(struct fid* handle) { return from(reinterpret_cast<Fid*>(handle)); }
 
+    // Each gives the object to `body` under its worker's lock, as locked() and controlled() take it.
+    static auto data_call(auto* handle, auto body) noexcept {
+        return locked(from(handle).worker.lock, [&] { return body(from(handle)); });
+    }
+    static auto control_call(auto* handle, auto body) noexcept {
+        return controlled(from(handle).worker.lock, [&] { return body(from(handle)); });
+    }
+
     // Self may hide this, to do what needs the object whole and unused.
     void before_closing() {}
 
     static int close(struct fid* handle) noexcept {
         Self& self = from(handle);
-        if (self.generation_ != process_generation()) return 0; // the parent's; its resources are not here
+        if (self.generation_ != process_generation()) return 0; // inherited over fork, so the parent frees it
         return guarded([&] {
             require(self.users == 0,
                     "the object is in use; first close what was opened from it or bound to it", FI_EBUSY);
             self.before_closing();
             delete &self;
-            return 0;
         });
     }
 
@@ -160,8 +179,19 @@ int open_object(auto** result, auto&&... arguments) noexcept {
     return guarded<level>([&] {
         require(result, "there is nowhere to put the new object");
         *result = new T(arguments...);
-        return 0;
     });
+}
+
+// The ops table's entry that opens a T on an Owner, for a T that cannot do without attributes.
+template <typename T, typename Owner>
+int open_on(auto* owner, auto* attributes, auto** result, void* context) noexcept {
+    return attributes ? open_object<T>(result, Owner::from(owner), *attributes, context) : -FI_EINVAL;
+}
+
+// The same for a T whose constructor decides what null attributes mean.
+template <typename T, typename Owner, log::Level level = log::Level::warning>
+int open_on_nullable(auto* owner, auto* attributes, auto** result, void* context) noexcept {
+    return open_object<T, level>(result, Owner::from(owner), attributes, context);
 }
 
 } // namespace ibx::ofi

@@ -33,8 +33,7 @@ std::optional<size_t> option_value(const Ep& ep, int name) {
 }
 
 int get_option(fid* handle, int level, int name, void* value, size_t* size) {
-    Ep& ep = Ep::from(handle);
-    return controlled(ep.worker.lock, [&] {
+    return Ep::control_call(handle, [&](Ep& ep) {
         const std::optional<size_t> current = option_value(ep, name);
         if (level != FI_OPT_ENDPOINT || !current) return -FI_ENOPROTOOPT;
         return copy_out(&*current, sizeof *current, value, size);
@@ -43,27 +42,21 @@ int get_option(fid* handle, int level, int name, void* value, size_t* size) {
 
 // A promise to stay below one of the fixed limits is kept for get_option(), and not enforced.
 int set_option(fid* handle, int level, int name, const void* value, size_t size) {
-    Ep& ep = Ep::from(handle);
-    return controlled(ep.worker.lock, [&] {
+    return Ep::control_call(handle, [&](Ep& ep) {
         const std::optional<size_t> limit = fixed_limit(name);
         if (level != FI_OPT_ENDPOINT || (name != FI_OPT_MIN_MULTI_RECV && !limit)) return -FI_ENOPROTOOPT;
         require(value && size == sizeof(size_t), "that option is a size_t");
         const size_t wanted = *static_cast<const size_t*>(value);
-        if (!limit) {
-            ep.core->matcher.min_multi_receive = wanted;
-            return 0;
-        }
-        if (wanted > *limit) fail(FI_EINVAL, "that option is at most ", *limit);
-        ep.promised_limits[name] = wanted;
+        if (limit && wanted > *limit) fail(FI_EINVAL, "that option is at most ", *limit);
+        size_t& option = limit ? ep.promised_limits[name] : ep.core->matcher.min_multi_receive;
+        option = wanted;
         return 0;
     });
 }
 
 ssize_t cancel(fid* handle, void* context) {
-    Ep& ep = Ep::from(handle);
-    return locked(ep.worker.lock, [&] {
+    return Ep::data_call(handle, [&](Ep& ep) {
         if (context) ibx::cancel(ep.core->matcher, context);
-        return 0;
     });
 }
 

@@ -51,7 +51,7 @@ public:
 
     void limit_backlog(int requests) {
         require(requests >= 0, "a backlog is not negative");
-        most_requests_ = requests;
+        max_requests_ = requests;
     }
 
     Address name() { return public_name(port_, claim_address().address()); }
@@ -107,8 +107,8 @@ private:
     void announce(std::unique_ptr<Request> request) {
         std::optional<Caller> caller = gate_.screen(std::move(request));
         if (!caller) return;
-        if (const int most = most_requests_; most > 0 && backlog_.use_count() > most)
-            fail(FI_ECONNREFUSED, most, " wait for an answer already; accept sooner, or raise FI_BACKLOG");
+        if (const int limit = max_requests_; limit > 0 && backlog_.use_count() > limit)
+            fail(FI_ECONNREFUSED, limit, " wait for an answer already; accept sooner, or raise FI_BACKLOG");
         InfoHandle info = copy_answer(fabric_->api_version, *info_);
         const Port port = port_of(*caller->request);
         place_on_port(*info, port, public_name(port, caller->request->local_address()));
@@ -124,8 +124,9 @@ private:
         }
     }
 
-    // A request is announced one round after it came, when the domains have caught up with all that
-    // happened before it. So a client's FI_CONNECTED precedes the FI_CONNREQ of its next connection.
+    // A request is announced one round of the service thread after it came, when the workers have caught up
+    // with all that happened before it. So a client's FI_CONNECTED precedes the FI_CONNREQ of its next
+    // connection.
     TimePoint serve(TimePoint now, bool) noexcept override {
         try {
             if (arrived_) announce(std::move(arrived_));
@@ -144,7 +145,7 @@ private:
     Address address_;
     Gate gate_;
     const Backlog backlog_ = std::make_shared<char>();
-    std::atomic<int> most_requests_ = 0; // 0 for no limit
+    std::atomic<int> max_requests_ = 0; // 0 for no limit
     Use<Eq> eq_;
     fid* handle_ = nullptr;
     FdSet watched_;
@@ -170,16 +171,14 @@ struct Pep : Object<Pep, fid_pep> {
 int bind_to_pep(fid* handle, fid* other, uint64_t flags) {
     if (!other || other->fclass != FI_CLASS_EQ) return -FI_EINVAL;
     if (flags) return -FI_EBADFLAGS;
-    return Pep::with(handle, [&](PassiveEndpoint& endpoint) { return endpoint.bind(Eq::from(other)), 0; });
+    return Pep::with(handle, [&](PassiveEndpoint& endpoint) { endpoint.bind(Eq::from(other)); });
 }
 
 int control_pep(fid* handle, int command, void* argument) {
     if (command != FI_BACKLOG) return -FI_ENOSYS;
     if (!argument) return -FI_EINVAL;
-    return Pep::with(handle, [&](PassiveEndpoint& endpoint) {
-        endpoint.limit_backlog(*static_cast<int*>(argument));
-        return 0;
-    });
+    const int requests = *static_cast<int*>(argument);
+    return Pep::with(handle, [&](PassiveEndpoint& endpoint) { endpoint.limit_backlog(requests); });
 }
 
 int get_pep_option(fid* handle, int level, int name, void* value, size_t* size) {
@@ -191,7 +190,7 @@ int get_pep_option(fid* handle, int level, int name, void* value, size_t* size) 
 int set_pep_name(fid* handle, void* address, size_t size) {
     const auto parsed = Address::from(address, size);
     if (!parsed) return -FI_EINVAL;
-    return Pep::with(handle, [&](PassiveEndpoint& endpoint) { return endpoint.set_name(*parsed), 0; });
+    return Pep::with(handle, [&](PassiveEndpoint& endpoint) { endpoint.set_name(*parsed); });
 }
 
 int get_pep_name(fid* handle, void* address, size_t* size) {
@@ -202,7 +201,7 @@ int get_pep_name(fid* handle, void* address, size_t* size) {
 }
 
 int listen(fid_pep* pep) {
-    return Pep::with(&pep->fid, [&](PassiveEndpoint& endpoint) { return endpoint.listen(pep->fid), 0; });
+    return Pep::with(&pep->fid, [&](PassiveEndpoint& endpoint) { endpoint.listen(pep->fid); });
 }
 
 int reject(fid_pep*, fid* handle, const void* data, size_t size) {
@@ -211,12 +210,9 @@ int reject(fid_pep*, fid* handle, const void* data, size_t size) {
         const auto* bytes = static_cast<const std::byte*>(data);
         const std::optional<Caller> caller = take_request(handle);
         require(caller.has_value(), "the handle is not that of an open connection request");
-        Hello answer;
-        answer.kind = Hello::Kind::refused;
-        answer.connected_endpoint = true;
+        Hello answer{.kind = Hello::Kind::refused, .connected_endpoint = true};
         answer.data.assign(bytes, bytes + std::min(size, connection_data_limit(caller->credentials.key)));
         caller->request->reject(answer.encode());
-        return 0;
     });
 }
 

@@ -1,4 +1,4 @@
-#include "ofi/poll_set.h"
+// fi_poll(3). One poll of the worker serves all of a set's queues and counters.
 
 #include "ofi/counter.h"
 
@@ -7,7 +7,7 @@ namespace {
 
 // Either a queue or a counter.
 struct PollMember : Hook<> {
-    bool take_news() {
+    bool has_changed() {
         if (cq) return !cq->queue.empty();
         return std::exchange(values_polled, cntr->values()) != cntr->values();
     }
@@ -22,28 +22,27 @@ struct PollSet : Object<PollSet, fid_poll> {
     explicit PollSet(Domain& owner);
 
     const Use<Domain> domain;
-    List<PollMember> turns; // the next to be looked at is first, so that a short array starves none
+    Worker& worker = domain->worker;
+    List<PollMember> round_robin; // the next to be looked at is first, so that a short array starves none
     std::unordered_map<const struct fid*, PollMember> members;
 };
 
 int poll(fid_poll* handle, void** contexts, int count) {
-    PollSet& set = PollSet::from(handle);
-    return locked(set.domain->worker.lock, [&] {
+    return PollSet::data_call(handle, [&](PollSet& set) {
         require(contexts || count <= 0, "fi_poll got no array");
-        set.domain->worker.poll();
+        set.worker.poll();
         int found = 0;
         for (size_t left = set.members.size(); left > 0 && found < count; --left) {
-            PollMember& member = set.turns.pop_front();
-            set.turns.push_back(member);
-            if (member.take_news()) contexts[found++] = member.context();
+            PollMember& member = set.round_robin.pop_front();
+            set.round_robin.push_back(member);
+            if (member.has_changed()) contexts[found++] = member.context();
         }
         return found;
     });
 }
 
 int add(fid_poll* handle, fid* object, uint64_t flags) {
-    PollSet& set = PollSet::from(handle);
-    return locked(set.domain->worker.lock, [&] {
+    return PollSet::data_call(handle, [&](PollSet& set) {
         require_flags(flags, 0);
         require(object && (object->fclass == FI_CLASS_CQ || object->fclass == FI_CLASS_CNTR),
                 "a poll set takes completion queues and counters");
@@ -54,17 +53,14 @@ int add(fid_poll* handle, fid* object, uint64_t flags) {
         PollMember& member = set.members[object];
         member.cq = std::move(cq);
         member.cntr = std::move(cntr);
-        set.turns.push_back(member);
-        return 0;
+        set.round_robin.push_back(member);
     });
 }
 
 int remove(fid_poll* handle, fid* object, uint64_t flags) {
-    PollSet& set = PollSet::from(handle);
-    return locked(set.domain->worker.lock, [&] {
+    return PollSet::data_call(handle, [&](PollSet& set) {
         require_flags(flags, 0);
         require(set.members.erase(object) > 0, "the object is not in the poll set");
-        return 0;
     });
 }
 

@@ -17,7 +17,8 @@ std::string fabric_name(const Port& port) {
 
 Port shm_port(const Settings& settings) { return shm_driver().ports(settings).front(); }
 
-// The daemon knows only its own settings.
+// The verbs driver applies FI_IBX_DEVICES itself. The proxy daemon knows only its own settings, so its ports
+// are filtered here.
 std::vector<Port> allowed_ports(const Settings& settings) {
     const std::vector<Port> ports = adapter_ports(settings);
     return settings.link == LinkChoice::proxy ? select_ports(ports, settings.devices) : ports;

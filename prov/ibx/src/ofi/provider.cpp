@@ -1,4 +1,5 @@
-#include <rdma/fabric.h>
+// The provider's entry point, which is the library's only exported symbol.
+
 #include <rdma/providers/fi_prov.h>
 
 #include "ofi/fabric.h"

@@ -1,9 +1,6 @@
 #include "ofi/requests.h"
 
 #include <map>
-#include <mutex>
-
-#include "ofi/object.h"
 
 namespace ibx::ofi {
 namespace {
@@ -34,12 +31,9 @@ fid* keep_request(const Fabric& fabric, Caller caller, Backlog backlog) {
     auto& [mutex, by_id, ids, made] = per_process<OpenRequests>();
     const std::lock_guard lock(mutex);
     const RequestId id{++made};
-    fid* handle = &by_id
-                       .emplace(id, OpenRequest{{FI_CLASS_CONNREQ, nullptr, &request_ops},
-                                                &fabric,
-                                                std::move(caller),
-                                                std::move(backlog)})
-                       .first->second.handle;
+    OpenRequest request{
+        {FI_CLASS_CONNREQ, nullptr, &request_ops}, &fabric, std::move(caller), std::move(backlog)};
+    fid* handle = &by_id.emplace(id, std::move(request)).first->second.handle;
     try {
         ids.emplace(handle, id);
     } catch (...) {

@@ -4,7 +4,7 @@
 #include "session/gate.h"
 
 // Connection requests between FI_CONNREQ and the application's answer. A handle is only ever looked up,
-// so a stale one is an error and no crash. It stays good after its passive endpoint has closed.
+// so a stale one gives an error instead of a crash. It stays good after its passive endpoint has closed.
 namespace ibx::ofi {
 
 // Each open request holds a copy of its passive endpoint's Backlog, whose use count thus counts them.

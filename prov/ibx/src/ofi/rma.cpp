@@ -1,4 +1,4 @@
-// fi_rma(3).
+// fi_rma(3). It checks each call's local and remote ranges, and hands them to protocol/rma.h.
 
 #include "protocol/rma.h"
 
@@ -27,7 +27,7 @@ ssize_t post(Ep& ep, const Buffer& memory, std::span<const Target> targets, cons
     });
 }
 
-// With the lock held.
+// One local and one remote range, which may skip the outbox. The caller holds the worker's lock.
 [[gnu::always_inline]] inline ssize_t post_piece(Ep& ep, const void* start, void* descriptor,
                                                  const Target& target, const Call& call) {
     const uint64_t flags = request_flags(call.flags);
@@ -64,8 +64,7 @@ ssize_t transfer(fid_ep* handle, Pointer start, size_t length, void* descriptor,
 template <uint64_t direction>
 ssize_t transfer_vector(fid_ep* handle, const iovec* iov, void** descriptors, size_t count, fi_addr_t peer,
                         uint64_t address, uint64_t key, void* context) {
-    Ep& ep = Ep::from(handle);
-    return locked(ep.worker.lock, [&] {
+    return Ep::data_call(handle, [&](Ep& ep) {
         const Buffer memory = gather(iov, descriptors, count);
         const Target target{address, memory.size(), key};
         return post(ep, memory, {&target, 1}, {direction | ep.transmit.defaults, peer, context});

@@ -7,41 +7,37 @@ namespace ibx::ofi {
 namespace {
 
 ssize_t receive(SharedContext& shared, const fi_msg& call, uint64_t flags) {
-    Worker& worker = shared.domain->worker;
-    return locked(worker.lock, [&] {
+    return locked(shared.worker.lock, [&] {
         require_flags(flags, kReceiveFlags | FI_MSG);
         const Buffer buffer = gather(call.msg_iov, call.desc, call.iov_count);
-        Operation& operation = worker.operations.take(
+        Operation& operation = shared.worker.operations.take(
             Role::receive, FI_RECV | FI_MSG | (flags & FI_COMPLETION), call.context, nullptr);
         operation.as_receive() = {};
         operation.buffer = buffer;
         post_shared_receive(shared.receives, operation);
-        return 0;
     });
 }
 
-ssize_t share_vector(fid_ep* handle, const iovec* iov, void** descriptors, size_t count, fi_addr_t from,
-                     void* context) {
+ssize_t receive_vector(fid_ep* handle, const iovec* iov, void** descriptors, size_t count, fi_addr_t from,
+                       void* context) {
     SharedContext& shared = SharedContext::from(handle);
     return receive(shared, {iov, descriptors, count, from, context}, shared.op_flags);
 }
 
-ssize_t share_one(fid_ep* handle, void* buffer, size_t length, void* descriptor, fi_addr_t from,
-                  void* context) {
+ssize_t receive_one(fid_ep* handle, void* buffer, size_t length, void* descriptor, fi_addr_t from,
+                    void* context) {
     // The verbs provider lets a null buffer take an empty message, and libfabric's own tests rely on it.
     const iovec whole{buffer, buffer ? length : 0};
-    return share_vector(handle, &whole, &descriptor, 1, from, context);
+    return receive_vector(handle, &whole, &descriptor, 1, from, context);
 }
 
-ssize_t share_described(fid_ep* handle, const fi_msg* call, uint64_t flags) {
+ssize_t receive_described(fid_ep* handle, const fi_msg* call, uint64_t flags) {
     return call ? receive(SharedContext::from(handle), *call, flags) : -FI_EINVAL;
 }
 
 ssize_t cancel_shared(fid* handle, void* context) {
-    SharedContext& shared = SharedContext::from(handle);
-    return locked(shared.domain->worker.lock, [&] {
+    return SharedContext::data_call(handle, [&](SharedContext& shared) {
         if (context) shared.receives.cancel(context);
-        return 0;
     });
 }
 
@@ -50,8 +46,8 @@ int control_context(fid*, int command, void*) { return command == FI_ENABLE ? 0 
 fi_ops context_fid_ops = fid_ops(SharedContext::close, kUnsupported, control_context);
 fi_ops_ep context_ops{sizeof(fi_ops_ep), cancel_shared, kNoOption,    kNoOption,
                       kUnsupported,      kUnsupported,  kUnsupported, kUnsupported};
-fi_ops_msg receive_ops{sizeof(fi_ops_msg), share_one,    share_vector, share_described, kUnsupported,
-                       kUnsupported,       kUnsupported, kUnsupported, kUnsupported,    kUnsupported};
+fi_ops_msg receive_ops{sizeof(fi_ops_msg), receive_one,  receive_vector, receive_described, kUnsupported,
+                       kUnsupported,       kUnsupported, kUnsupported,   kUnsupported,      kUnsupported};
 fi_ops_tagged no_tagged_ops{sizeof(fi_ops_tagged), kUnsupported, kUnsupported, kUnsupported, kUnsupported,
                             kUnsupported,          kUnsupported, kUnsupported, kUnsupported, kUnsupported};
 
@@ -75,12 +71,8 @@ SharedContext::SharedContext(Domain& owner, const fi_rx_attr* attributes, void* 
 }
 
 void SharedContext::before_closing() {
-    const BiasedLock::AnyThread held(domain->worker.lock);
+    const BiasedLock::AnyThread held(worker.lock);
     receives.drop_all();
-}
-
-int open_shared_context(fid_domain* domain, fi_rx_attr* attributes, fid_ep** result, void* context) noexcept {
-    return open_object<SharedContext>(result, Domain::from(domain), attributes, context);
 }
 
 } // namespace ibx::ofi

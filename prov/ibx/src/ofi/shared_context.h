@@ -14,10 +14,9 @@ struct SharedContext : Object<SharedContext, fid_ep> {
     void before_closing();
 
     const Use<Domain> domain;
+    Worker& worker = domain->worker;
     const uint64_t op_flags;
     SharedReceives receives;
 };
-
-int open_shared_context(fid_domain* domain, fi_rx_attr* attributes, fid_ep** result, void* context) noexcept;
 
 } // namespace ibx::ofi

@@ -82,14 +82,14 @@ void report_in_turn(ReportOrder& order, int error, std::string_view reason) {
     finish(service);
 }
 
-const std::shared_ptr<const Stranger>* describe_stranger(Peer& peer) noexcept try {
-    if (!peer.stranger) {
-        Stranger stranger{
-            peer.table.addresses->weak_from_this(), {peer.name}, peer.table.reporter.reports_strangers};
-        stranger.names.insert(stranger.names.end(), peer.aliases.begin(), peer.aliases.end());
-        peer.stranger = std::make_shared<const Stranger>(std::move(stranger));
+const std::shared_ptr<const UnknownSender>* describe_unknown_sender(Peer& peer) noexcept try {
+    if (!peer.unknown_sender) {
+        UnknownSender sender{
+            peer.table.addresses->weak_from_this(), {peer.name}, peer.table.reporter.reports_unknown_senders};
+        sender.names.insert(sender.names.end(), peer.aliases.begin(), peer.aliases.end());
+        peer.unknown_sender = std::make_shared<const UnknownSender>(std::move(sender));
     }
-    return &peer.stranger;
+    return &peer.unknown_sender;
 } catch (const std::bad_alloc&) {
     return nullptr;
 }
@@ -97,9 +97,9 @@ const std::shared_ptr<const Stranger>* describe_stranger(Peer& peer) noexcept tr
 } // namespace
 
 void push_from(Peer& source, const Entry& entry) noexcept {
-    const bool is_stranger = source.source_id == FI_ADDR_NOTAVAIL && source.table.addresses;
+    const bool is_unknown = source.source_id == FI_ADDR_NOTAVAIL && source.table.addresses;
     source.table.reporter.receive_queue->push_from(entry, source.source_id,
-                                                   is_stranger ? describe_stranger(source) : nullptr);
+                                                   is_unknown ? describe_unknown_sender(source) : nullptr);
 }
 
 void report_served(Peer& peer, uint64_t flags, uint64_t data, size_t length) noexcept {

@@ -7,7 +7,7 @@
 
 namespace ibx {
 
-// A request that has proved its right to connect.
+// A connection request that has proved its right to connect.
 struct Caller {
     std::unique_ptr<Request> request;
     Hello hello;
@@ -28,13 +28,13 @@ public:
     }
     Token demanded_token() const { return demands_token_ ? token_ : Token::none; }
 
-    // Gives nothing if it has answered the request itself.
+    // Checks the request's hello. Gives nothing if it has rejected the request, or answered with a challenge.
     std::optional<Caller> screen(std::unique_ptr<Request> request);
 
-    RationedLog log; // for whatever a caller can provoke
+    RationedLog log; // rate-limited, because any remote process can cause these lines
 
 private:
-    void turn_away(Request& request, Hello::Kind kind) const;
+    void reject(Request& request, Hello::Kind kind) const;
 
     const bool connected_endpoint_;
     const AuthKey key_;

@@ -11,9 +11,9 @@ namespace {
 
 // How often a peer that is not in the address vector is dialled to tell it of lost messages. After that, the
 // next connection that either side makes tells it.
-constexpr uint8_t kDialsToGiveNotice = 4;
+constexpr uint8_t kDialsToReportLoss = 4;
 
-// FI_EP_MSG hears of it on its event queue: as a shutdown, or as the failure of its connect or accept.
+// FI_EP_MSG reports the loss on its event queue: as a shutdown, or as the failure of its connect or accept.
 void announce_end(Peer& peer, bool was_connected, int error, std::string_view reason, Bytes reject_data) {
     PeerTable& table = peer.table;
     if (table.closing) return;
@@ -43,17 +43,18 @@ std::string describe_loss(const Peer& peer, int error, std::string_view cause) n
     return concat(peer.is_up() ? "lost " : "cannot reach ", peer.name, ": ", cause,
                   vanished ? "; see the output of that process, and run ibx_info --check on its host" : "");
 } catch (const std::bad_alloc&) {
-    return {}; // the error code still tells
+    return {}; // the operations still get their error code
 }
 
-// A new connection tells exactly what the last one lost, and a refusal that the peer has died.
+// Dials again after a break. A new connection shows exactly what the last one lost, and a refused one shows
+// that the peer has died.
 void settle_after_break(Peer& peer, int error, bool carried_messages) {
     Tally& tally = peer.session.tally;
     tally.was_reset = error == FI_ECONNRESET;
     if (peer.left || peer.table.connected_type) return forget_tally(peer);
     tally.broke = true;
     if (error == EPROTO) return report_doubt(peer, error);
-    if (carried_messages) tally.dials_left = tally.owes_notice() ? kDialsToGiveNotice : 1;
+    if (carried_messages) tally.dials_left = tally.owes_notice() ? kDialsToReportLoss : 1;
     dial_to_compare_tallies(peer);
 }
 
@@ -63,7 +64,7 @@ void settle_after_failed_dial(Peer& peer, int error, bool failed_requests) {
     if (error == FI_ECONNREFUSED || error == FI_EACCES) {
         presume_dead(peer);
     } else if (failed_requests && tally.owes_notice()) {
-        tally.dials_left = kDialsToGiveNotice;
+        tally.dials_left = kDialsToReportLoss;
     }
 }
 
@@ -87,7 +88,7 @@ void lose(Peer& peer, int error, std::string_view cause, Bytes reject_data, bool
     }
     table.counts.peers_lost += !peer.left && !counted_before;
 
-    // What a closing endpoint had queued is given up with no error entry, so the line is all that tells.
+    // What a closing endpoint had queued is given up with no error entry, so only this log line reports it.
     const bool matters = error == EPROTO || (table.closing ? had_requests : failed > 0);
     const bool routine = peer.left || table.closing || counted_before;
     log::print(matters   ? log::Level::error

@@ -5,8 +5,8 @@
 // The end of a connection. Unfinished operations fail and nothing is replayed; tally.h finds what was lost.
 namespace ibx {
 
-// Closes the connection, and forgets all that belonged to it. The peer must be at rest, but for requests
-// that have not begun.
+// Closes the connection, and forgets all that belonged to it. The peer must have no operations, except
+// requests that have not begun.
 void hang_up(Peer& peer) noexcept;
 
 // Closes the connection and fails the peer's operations, though not receives that are still posted.

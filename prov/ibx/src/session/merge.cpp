@@ -9,7 +9,7 @@ void add_alias(Peer& peer, const Address& name) {
     if (std::ranges::count(peer.aliases, name) == 0) peer.aliases.push_back(name);
     peer.table.by_name[name] = &peer;
     look_up_address(peer);
-    peer.stranger.reset();
+    peer.unknown_sender.reset();
 }
 
 } // namespace

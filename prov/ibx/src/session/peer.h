@@ -7,7 +7,7 @@
 namespace ibx {
 
 struct PeerTable;
-struct Stranger;
+struct UnknownSender;
 struct FlushTag;
 
 // The course of making one connection, over all its attempts.
@@ -49,9 +49,10 @@ struct Peer : Hook<>, Hook<FlushTag> {
     size_t unexpected = 0; // its messages that no receive has taken
 
     Address name;
-    std::vector<Address> aliases;             // its other addresses, if it listens on the wildcard
-    std::shared_ptr<const Stranger> stranger; // for its completions, while it is not in the address vector
-    uint64_t incarnation = 0;                 // these two are from its last hello
+    std::vector<Address> aliases; // its other addresses, if it listens on the wildcard
+    // For its completions, while it is not in the address vector.
+    std::shared_ptr<const UnknownSender> unknown_sender;
+    uint64_t incarnation = 0; // these two are from its last hello
     uint32_t serial = 0;
 
     enum class Refused : uint8_t { nothing, message, rma } refused = Refused::nothing; // with -FI_EAGAIN

@@ -72,7 +72,7 @@ void PeerTable::on_address_removed(const Address& peer_name, fi_addr_t address) 
 
 void set_token(Peer& peer, Token token) noexcept {
     peer.name = peer.name.with_token(token);
-    peer.stranger.reset();
+    peer.unknown_sender.reset();
 }
 
 void look_up_address(Peer& peer) {

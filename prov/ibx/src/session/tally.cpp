@@ -5,7 +5,7 @@
 namespace ibx {
 namespace {
 
-// How far one count is ahead of another. A peer's may be anything.
+// How far one wrapping count is ahead of another, or 0 if it is behind. A peer's count is not trusted.
 uint32_t lead(uint32_t count, uint32_t other) { return std::max(static_cast<int32_t>(count - other), 0); }
 
 void report_gap(Peer& peer, uint64_t direction, int error, const auto&... words) noexcept {
@@ -13,7 +13,7 @@ void report_gap(Peer& peer, uint64_t direction, int error, const auto&... words)
     try {
         text = concat(words...);
     } catch (const std::bad_alloc&) {
-        // The error code still tells.
+        // The entry keeps its error code, and has no text.
     }
     log::error(words...);
     peer.table.reporter.failed({.flags = direction}, error, text);
@@ -36,8 +36,8 @@ void count_as_sent_and_lost(Tally& tally, uint32_t messages) {
     tally.in_doubt += messages;
 }
 
-// For messages that were given up while the connection stayed: at a close, or on their way to another
-// address.
+// Tells the peer of messages that were given up while the connection stayed: at a close, or on their way to
+// another address. Gives false if the link has no room.
 bool send_gap(Peer& peer) {
     Tally& tally = peer.session.tally;
     if (tally.unsent == 0 || peer.session.flow.awaits_tally) return true;
@@ -64,7 +64,7 @@ void close_tally(Peer& peer) noexcept {
     const uint32_t unconfirmed = flow.messages_sent - flow.messages_confirmed;
     tally.sent += flow.messages_sent;
     tally.received += flow.messages_received;
-    tally.received_lost += flow.is_inside_message(); // the receive that matches it tells
+    tally.received_lost += flow.is_inside_message(); // its receive reports that loss
     tally.in_doubt += unconfirmed;
     tally.unconfirmed += unconfirmed;
     if (flow.messages_sent > 0) tally.last_loss = now();
@@ -86,11 +86,11 @@ void confirm_tally(Peer& peer) noexcept {
 }
 
 void try_to_confirm_tally(Peer& peer) noexcept {
-    const bool has_doubt = peer.session.flow.messages_confirmed != peer.session.flow.messages_sent ||
-                           peer.session.tally.in_doubt > 0;
-    // A link that has failed has nothing left to drain either.
-    if (has_doubt && peer.is_up() && peer.session.connection->drained() &&
-        peer.session.connection->fault.code == 0)
+    Session& session = peer.session;
+    const bool has_doubt =
+        session.flow.messages_confirmed != session.flow.messages_sent || session.tally.in_doubt > 0;
+    // A failed connection also says that it is drained, so its fault is checked too.
+    if (has_doubt && peer.is_up() && session.connection->drained() && session.connection->fault.code == 0)
         confirm_tally(peer);
 }
 
@@ -119,7 +119,7 @@ void merge_tallies(Peer& from, Peer& to) noexcept {
 
 void forget_tally(Peer& peer) noexcept {
     Tally& tally = peer.session.tally;
-    // What a process had not received when it died is no gap in anybody's messages.
+    // After a reset the peer's process has died, and what it had not received leaves no gap to report.
     if (!tally.was_reset) report_doubt(peer, FI_ECONNRESET);
     tally = {.last_loss = tally.last_loss, .unsent = tally.unsent};
 }
@@ -149,7 +149,7 @@ void on_tally(Peer& peer, FrameReader frame) {
         violation("a tally is out of place");
     if (!std::exchange(flow.awaits_tally, false)) flow.owes_tally = true;
 
-    // One side has no counts. What the other doubts must then be taken for lost.
+    // The counts cannot be compared, as one side has none. Every unconfirmed message then counts as lost.
     if (epoch != own.epoch || epoch == 0) {
         own.epoch = flow.id;
         own.sent = own.in_doubt;

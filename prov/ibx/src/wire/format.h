@@ -118,7 +118,7 @@ struct Gap {
 
 using Target = ibx::Target;
 
-// Opens the tagged RDMA descriptor. Its descriptors run to the end of the frame, one for each
+// Opens a remote buffer descriptor. Its descriptors run to the end of the frame, one for each
 // registration; with none, the data goes by frames.
 struct RemoteBuffer {
     Cookie cookie;

@@ -61,7 +61,7 @@ private:
     std::byte* next_;
 };
 
-// The FI_E… code and the words for a status that is not ok.
+// The FI_E… code and the text for a status that is not ok.
 int error_of(wire::Status status);
 const char* describe(wire::Status status);
 wire::Status read_status(const wire::Header& header);

@@ -91,7 +91,7 @@ Hello Hello::decode(Bytes greeting) {
     hello.meets_challenge = flags & kMeetsChallenge;
 
     const bool proves = hello.proves_key || hello.proves_token;
-    // Too short a greeting wraps around to a length that it does not have.
+    // If the greeting is too short for a proof, the subtraction wraps around, and take_bytes() refuses it.
     FrameReader body(reader.take_bytes(reader.rest().size() - (proves ? sizeof(Proof) : 0)));
     if (hello.kind == Kind::challenge) {
         hello.challenge = body.take<uint64_t>();

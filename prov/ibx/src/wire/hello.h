@@ -6,7 +6,8 @@
 #include "wire/format.h"
 #include "wire/limits.h"
 
-// What rides on a connect, an accept or a reject.
+// The hello, which is the greeting (the private data) of a connect, an accept or a reject. It names its
+// sender and proves that it knows the key and the token.
 namespace ibx {
 
 // What the two sides of one handshake prove to each other. The secrets themselves are never sent.
@@ -23,9 +24,9 @@ struct Hello {
     enum class Kind : uint8_t {
         request,
         welcome,
-        refused, // by the application, or because the request cannot be read
-        crossing,
-        duplicate,
+        refused,   // by the application, or because the request cannot be read
+        crossing,  // both sides dialled at once, and this side's request wins
+        duplicate, // the two are connected already
         unauthorized,
         challenge,
         no_token, // the request proves a token, and the port is public and has another or none
@@ -33,7 +34,7 @@ struct Hello {
 
     Kind kind = Kind::request;
     bool connected_endpoint = false; // FI_EP_MSG
-    bool one_sided = false;          // this side needs no word of RMA that a provider key allows
+    bool one_sided = false;          // RMA with this side's provider keys may bypass its software
 
     uint64_t incarnation = 0;    // tells a restarted endpoint from its predecessor
     uint32_t serial = 0;         // tells a late request from a new one

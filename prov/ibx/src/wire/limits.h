@@ -5,6 +5,7 @@
 #include "link/link.h"
 #include "memory/buffer.h"
 
+// The sizes that the protocol supports and that fi_getinfo reports.
 namespace ibx {
 
 static_assert(kMaxIov == kMaxFragments, "each part of a buffer is one fragment of a transfer");

@@ -5,11 +5,11 @@
 namespace ibx {
 namespace {
 
-constexpr size_t kMostLines = 50; // for each list
+constexpr size_t kMaxLines = 50; // for each list
 
 constexpr const char* kStateNames[] = {"idle",      "dialling", "backing_off", "accepting",
                                        "connected", "leaving",  "ended"};
-constexpr const char* kPressureNames[] = {"none", "envelopes_only", "refuse_sends"};
+constexpr const char* kBackpressureNames[] = {"none", "envelopes_only", "refuse_sends"};
 constexpr const char* kRoleNames[] = {"send",    "write",        "read",        "atomic",
                                       "receive", "peer's write", "peer's read", "answer"};
 
@@ -42,23 +42,22 @@ std::string age(const Endpoint& endpoint, uint32_t since) {
 void list(std::string& text, const auto& items, auto line_for) {
     size_t count = 0;
     for (const auto& item : items) {
-        if (++count <= kMostLines) text += concat("    ", line_for(item), "\n");
+        if (++count <= kMaxLines) text += concat("    ", line_for(item), "\n");
     }
-    if (count > kMostLines) text += concat("    ... and ", count - kMostLines, " more\n");
+    if (count > kMaxLines) text += concat("    ... and ", count - kMaxLines, " more\n");
 }
 
 std::string source_name(const Peer* peer) { return peer ? peer->name.text() : "any"; }
 
 void dump_peer(std::string& text, const Peer& peer) {
+    const Session& session = peer.session;
     text += concat("  peer ", peer.name, " state=", kStateNames[size_t(peer.state())]);
     if (peer.address != FI_ADDR_NOTAVAIL) text += concat(" fi_addr=", peer.address);
-    if (peer.session.connection) {
-        text += concat(" link=", kLinkNames[size_t(peer.session.connection->traits.kind)].kind, " ",
-                       peer.session.connection->describe());
-    }
-    text += concat(" queued=", peer.session.queued, " unfinished=", peer.session.unfinished,
-                   " pushback=", kPressureNames[size_t(peer.session.flow.backpressure_heard)], "\n");
-    const Session& session = peer.session;
+    if (const Connection* connection = session.connection.get())
+        text +=
+            concat(" link=", kLinkNames[size_t(connection->traits.kind)].kind, " ", connection->describe());
+    text += concat(" queued=", session.queued, " unfinished=", session.unfinished,
+                   " pushback=", kBackpressureNames[size_t(session.flow.backpressure_heard)], "\n");
     for (const auto* queue : {&session.requests, &session.replies, &session.unacknowledged,
                               &session.unconfirmed, &session.waiting}) {
         list(text, *queue, [](const Operation& operation) {
@@ -85,9 +84,8 @@ Statistics gather_statistics(const Endpoint& endpoint) {
     statistics.add("peers", 0);
     for (const Peer& peer : endpoint.peers.all) {
         statistics.add("peers", 1);
-        if (peer.session.connection)
-            statistics.add(kLinkNames[size_t(peer.session.connection->traits.kind)].frames,
-                           peer.session.flow.frames());
+        if (const Connection* connection = peer.session.connection.get())
+            statistics.add(kLinkNames[size_t(connection->traits.kind)].frames, peer.session.flow.frames());
     }
     const std::pair<const char*, uint64_t> others[] = {
         {"eager_sends", counts.eager_sends},

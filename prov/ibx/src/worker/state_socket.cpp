@@ -12,6 +12,7 @@
 namespace ibx {
 namespace {
 
+// The service thread's task that writes the state dump to each caller, such as ibx_info --pid.
 class StateServer final : Service::Task {
 public:
     void start_once() {
@@ -19,7 +20,7 @@ public:
     }
 
 private:
-    // A job runs on without it: a process in another pid namespace may have the name.
+    // Failure is not fatal, because a process in another pid namespace may have taken the socket's name.
     void start() try {
         socket_ = UniqueFd(
             checked(socket(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC | SOCK_NONBLOCK, 0), "opening a socket"));
@@ -34,13 +35,13 @@ private:
     }
 
     static std::string describe_process() {
-        constexpr std::chrono::milliseconds kPatience{20};
+        constexpr std::chrono::milliseconds kLockTimeout{20};
         OpenWorkers& open = per_process<OpenWorkers>();
-        const std::unique_lock lock(open.mutex, lock_deadline(kPatience));
+        const std::unique_lock lock(open.mutex, lock_deadline(kLockTimeout));
         if (!lock) return "the process is exiting\n";
         std::string text;
         for (const OpenWorker& entry : open.entries) {
-            if (const BiasedLock::AnyThread held(entry.worker.lock, kPatience); held) {
+            if (const BiasedLock::AnyThread held(entry.worker.lock, kLockTimeout); held) {
                 for (const Endpoint& endpoint : entry.worker.endpoints) text += dump(endpoint);
             } else {
                 text += concat("a thread is held up inside a call on a domain of ",
@@ -52,8 +53,8 @@ private:
 
     void answer(const UniqueFd& client) {
         if (peer_of(client.get()).uid != geteuid()) return;
-        const timeval patience{.tv_usec = 200'000}; // a reader that stalls must not stall the job
-        setsockopt(client.get(), SOL_SOCKET, SO_SNDTIMEO, &patience, sizeof patience);
+        const timeval timeout{.tv_usec = 200'000}; // a reader that stalls must not stall the job
+        setsockopt(client.get(), SOL_SOCKET, SO_SNDTIMEO, &timeout, sizeof timeout);
         const std::string text = describe_process();
         send(client.get(), text.data(), text.size(), MSG_NOSIGNAL);
     }
@@ -63,18 +64,18 @@ private:
             const UniqueFd client(accept4(socket_.get(), nullptr, nullptr, SOCK_CLOEXEC));
             if (!client && errno != EAGAIN) fail_from_errno("accepting");
             if (client) answer(client);
-            if (std::exchange(resting_, false)) watched_.add(socket_.get());
+            if (std::exchange(paused_, false)) watched_.add(socket_.get());
             return kNever;
         } catch (const std::exception& caught) {
             log::warning("cannot give the state dump: ", caught.what());
             watched_.remove(socket_.get()); // or the waiting caller would keep the thread spinning
-            resting_ = true;
+            paused_ = true;
             return now + std::chrono::seconds(1);
         }
     }
 
     std::atomic<bool> started_ = false;
-    bool resting_ = false;
+    bool paused_ = false;
     UniqueFd socket_;
     FdSet watched_;
     std::optional<Service::Membership> membership_;
