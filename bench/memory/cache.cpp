@@ -16,7 +16,7 @@
 namespace ibx {
 namespace {
 
-std::unique_ptr<Device> open_device() {
+Device open_device() {
     const Settings settings = Settings::from_environment();
     for (const Port& port : verbs_driver().ports(settings)) {
         if (port.up && !port.addresses.empty()) return verbs_driver().open(port, settings);
@@ -33,12 +33,12 @@ void lease_in_turns(benchmark::State& state, const char* entries) {
     size_t offset = 0;
     for ([[maybe_unused]] auto iteration : state) {
         offset = size - offset;
-        if (!device->cache()->acquire(buffers.data() + offset, size, Access::remote_read)) {
+        if (!device.cache->acquire(buffers.data() + offset, size, Access::remote_read)) {
             fail(FI_ENOMEM, "registering failed");
         }
     }
     Statistics statistics;
-    device->cache()->report(statistics);
+    device.cache->report(statistics);
     state.counters["registrations"] = {double(statistics.find("registrations").value()),
                                        benchmark::Counter::kAvgIterations};
 }

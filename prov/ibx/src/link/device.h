@@ -5,7 +5,7 @@
 #include "link/link.h"
 
 // What a domain shares between its workers, and how a kind of link is found. A new kind of link implements
-// Driver, Device and the classes of link.h, and is named in drivers.cpp.
+// Driver and the classes of link.h, and is named in drivers.cpp.
 namespace ibx {
 
 class RegistrationCache;
@@ -35,32 +35,15 @@ struct DeviceTraits {
     bool posts_by_system_call = false; // inside the adapter's library, where pthread_cancel can strike
 };
 
-// What all links to one port share: a protection domain, its registration cache and its events. Any thread
-// may use it, as each of those has a lock of its own.
-class Device {
-public:
-    explicit Device(DeviceTraits declared) : traits(declared) {}
-    virtual ~Device() = default;
-
-    // A link for one worker. It keeps alive what it needs of the device. Throws Failure.
-    virtual std::unique_ptr<Link> open_link() = 0;
-
-    // Null if transfers need no registration. The keys that it gives mean nothing outside this device.
-    virtual RegistrationCache* cache() const { return nullptr; }
-
-    const DeviceTraits traits;
-};
-
-// A device whose links share nothing.
-class PlainDevice final : public Device {
-public:
-    using Opener = std::function<std::unique_ptr<Link>()>;
-
-    PlainDevice(DeviceTraits declared, Opener opener) : Device(declared), opener_(std::move(opener)) {}
-    std::unique_ptr<Link> open_link() override { return opener_(); }
-
-private:
-    Opener opener_;
+// What all links to one port share: on verbs, a protection domain, its registration cache and its events. Any
+// thread may use it, as each of those has a lock of its own.
+struct Device {
+    DeviceTraits traits;
+    // Opens a link for one worker, or throws Failure. It owns what the links share, and each link keeps that
+    // alive.
+    std::function<std::unique_ptr<Link>()> open_link;
+    // Null if transfers need no registration. The keys that it gives mean nothing to another device.
+    RegistrationCache* cache = nullptr;
 };
 
 // Finds the ports of one kind of link, and opens its devices and listeners. All of it throws Failure.
@@ -70,7 +53,7 @@ public:
     virtual std::vector<Port> ports(const Settings& settings) const = 0;
 
     // `port` is the domain's, which for the shm link may be an adapter's.
-    virtual std::unique_ptr<Device> open(const Port& port, const Settings& settings) const = 0;
+    virtual Device open(const Port& port, const Settings& settings) const = 0;
 
     // The address may be the wildcard, and port 0 picks a free one. FI_EADDRINUSE if it is taken.
     virtual std::unique_ptr<Listener> listen(const Address& address, const Settings& settings) const = 0;

@@ -36,8 +36,8 @@ std::vector<Port> adapter_ports(const Settings& settings) {
     return network_driver(settings)->ports(settings);
 }
 
-std::vector<std::unique_ptr<Device>> open_devices(std::span<const Port> ports, const Settings& settings) {
-    std::vector<std::unique_ptr<Device>> devices;
+std::vector<Device> open_devices(std::span<const Port> ports, const Settings& settings) {
+    std::vector<Device> devices;
     devices.push_back(open_self_device());
     for (const Port& port : ports) {
         for (const Driver* driver : drivers_for(port, settings)) {

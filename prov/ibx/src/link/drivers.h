@@ -14,7 +14,7 @@ inline bool is_usable(const Port& port) { return port.up && !port.addresses.empt
 std::vector<Port> adapter_ports(const Settings& settings);
 
 // The devices that a domain on these ports needs, in the order in which they are tried for a new peer.
-std::vector<std::unique_ptr<Device>> open_devices(std::span<const Port> ports, const Settings& settings);
+std::vector<Device> open_devices(std::span<const Port> ports, const Settings& settings);
 
 // One address and port, listened to on every link.
 class Listeners {

@@ -3,10 +3,8 @@
 #include <algorithm>
 #include <cstring>
 #include <memory>
-#include <optional>
 #include <span>
 #include <string>
-#include <vector>
 
 #include "support/handles.h"
 #include "support/list.h"
@@ -20,7 +18,7 @@
 // A link never calls upward. It and its connections are used under their worker's lock.
 namespace ibx {
 
-class Device;
+struct Device;
 
 using Bytes = std::span<const std::byte>;
 
@@ -146,7 +144,7 @@ public:
 
     // Copies payload into the reserved frame, in the way that suits its reader. Below kLongFill bytes a plain
     // memcpy is faster.
-    virtual void fill(std::byte* to, const std::byte* from, size_t size) noexcept {
+    [[gnu::noinline]] virtual void fill(std::byte* to, const std::byte* from, size_t size) noexcept {
         std::memcpy(to, from, size);
     }
 

@@ -6,11 +6,10 @@
 
 namespace ibx {
 
-LinkSet::LinkSet(std::span<const std::unique_ptr<Device>> devices, const FdSet& service_fds)
-    : service_fds_(service_fds) {
+LinkSet::LinkSet(std::span<const Device> devices, const FdSet& service_fds) : service_fds_(service_fds) {
     assert(devices.size() <= kMostLinks);
     for (const auto& device : devices) {
-        const Link& link = *members_.emplace_back(Member{device.get(), device->open_link()}).link;
+        const Link& link = *members_.emplace_back(Member{&device, device.open_link()}).link;
         wake_fds_.push_back(link.wake_fd());
         if (link.service_fd() >= 0) service_fds.add(link.service_fd());
     }

@@ -12,7 +12,7 @@ public:
     static constexpr Duration kRetryInterval = std::chrono::milliseconds(1); // for events that are held back
 
     // `service_fds` gets the descriptors that call for service().
-    LinkSet(std::span<const std::unique_ptr<Device>> devices, const FdSet& service_fds);
+    LinkSet(std::span<const Device> devices, const FdSet& service_fds);
 
     // Tries each link in turn, and gives null if none can reach the address. Both calls throw Failure.
     using Greeter = std::function<std::vector<std::byte>(const DeviceTraits&)>;

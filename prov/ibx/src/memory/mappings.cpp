@@ -5,7 +5,6 @@
 
 #include <cerrno>
 #include <cinttypes>
-#include <cstdio>
 #include <fstream>
 
 namespace ibx {

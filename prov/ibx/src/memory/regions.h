@@ -44,8 +44,9 @@ public:
     static constexpr uint64_t kHasAdapterKey = uint64_t{1} << 63;
     static constexpr size_t kMostRegions = (1 << 20) - 1;
 
-    // `caches` are those of the devices that need registration.
-    Regions(KeyMode mode, std::vector<RegistrationCache*> caches) : mode_(mode), caches_(std::move(caches)) {}
+    explicit Regions(KeyMode mode) : mode_(mode) {}
+    // Before the first region, for each device that needs registration.
+    void add_device(RegistrationCache& cache) { caches_.push_back(&cache); }
 
     const KeyMode& mode() const { return mode_; }
 

@@ -75,8 +75,4 @@ Targets gather_targets(const Piece* pieces, size_t count, size_t unit = 1) {
     return targets;
 }
 
-ssize_t post_or_try_again(Peer& peer, bool is_message, size_t length, auto post) {
-    return post_if_admitted(peer, is_message, length, post) ? 0 : -FI_EAGAIN;
-}
-
 } // namespace ibx::ofi

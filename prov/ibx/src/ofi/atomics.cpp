@@ -73,8 +73,8 @@ ssize_t post(Ep& ep, const AtomicCall& call, uint64_t flags, const Where& where)
         require(targets.length == request.length, "the local and the remote arrays differ in total count");
         const uint64_t data = where.described ? where.described->data : 0;
         request.access = {FI_ATOMIC | direction | flags, data, call.context, targets.span()};
-        return post_or_try_again(ep.peer_at(call.peer), false, 0,
-                                 [&](Peer& peer) { post_atomic(peer, request); });
+        return post_if_admitted(ep.peer_at(call.peer), false, 0,
+                                [&](Peer& peer) { post_atomic(peer, request); });
     });
 }
 

@@ -67,8 +67,8 @@ int connect(fid_ep* handle, const void* address, const void* data, size_t size) 
         const auto remote = address ? Address::from(address) : ep.destination;
         require(remote && remote->family() == ep.source.family(),
                 "fi_connect needs a socket address of the endpoint's format");
-        connect_endpoint(ep.core->peers, public_name(ep.domain->core.port(), *remote),
-                         connection_data(data, size));
+        dial(add_only_peer(ep.core->peers, public_name(ep.domain->core.port(), *remote),
+                           connection_data(data, size)));
     });
 }
 

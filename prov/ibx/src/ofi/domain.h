@@ -6,7 +6,6 @@
 #include "ofi/eq.h"
 #include "worker/background.h"
 #include "worker/closing.h"
-#include "worker/open_workers.h"
 
 // fi_domain(3). It owns one ibx::Domain, one Worker, and the service thread's tasks for that worker.
 namespace ibx::ofi {
@@ -23,7 +22,6 @@ struct Domain : Object<Domain, fid_domain> {
     const bool serialised; // FI_THREAD_DOMAIN
 
 private:
-    OpenWorker open_worker_{worker};
     Upkeep upkeep_;
     Standby standby_;
     Listed<Domain> listed_{*this};

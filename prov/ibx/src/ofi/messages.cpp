@@ -17,8 +17,7 @@ constexpr uint64_t kSendTagged = FI_SEND | FI_TAGGED;
 }
 
 ssize_t send_through_outbox(Peer& to, const Buffer& payload, const Message& message) {
-    return post_or_try_again(to, true, payload.size(),
-                             [&](Peer& peer) { post_send(peer, payload, message); });
+    return post_if_admitted(to, true, payload.size(), [&](Peer& peer) { post_send(peer, payload, message); });
 }
 
 ssize_t send_buffer(Ep& ep, const Buffer& payload, fi_addr_t to, const Message& message) {
@@ -41,7 +40,7 @@ ssize_t send_buffer(Ep& ep, const Buffer& payload, fi_addr_t to, const Message& 
             const bool plain = peer && (ep.permitted & FI_SEND) && (payload || length == 0) &&
                                (!(message.flags & FI_INJECT) || length <= kInjectSize);
             if (plain && may_skip_outbox<Tier::immediate>(*peer, length, message.flags) &&
-                send_eager<Tier::immediate>(*peer, message, Contiguous{payload, length})) [[likely]]
+                send_eager<Tier::immediate>(*peer, message, bytes_at(payload, length))) [[likely]]
                 return 0;
             return send_one_general(ep, payload, length, descriptor, to, copy_of(message));
         });
@@ -102,7 +101,7 @@ template <uint64_t flags>
             may_skip_outbox<Tier::inject>(*peer, length, flags)) [[likely]] {
             ShortFrame frame;
             const bool sent =
-                send_eager<Tier::inject>(*peer, {flags, tag, data}, Contiguous{payload, length}, &frame);
+                send_eager<Tier::inject>(*peer, {flags, tag, data}, bytes_at(payload, length), &frame);
             return sent ? 0 : queue_inject(*peer, frame, flags);
         }
     }

@@ -1,7 +1,5 @@
 #include "ofi/ports.h"
 
-#include <algorithm>
-
 #include "support/failure.h"
 
 namespace ibx::ofi {

@@ -22,7 +22,7 @@ ssize_t post(Ep& ep, const Buffer& memory, std::span<const Target> targets, cons
     ep.permit(call.flags & (FI_READ | FI_WRITE));
     const uint64_t flags = request_flags(call.flags);
     check_inject_size(flags, memory.size());
-    return post_or_try_again(ep.peer_at(call.peer), false, 0, [&](Peer& peer) {
+    return post_if_admitted(ep.peer_at(call.peer), false, 0, [&](Peer& peer) {
         post_rma(peer, memory, {flags, call.data, call.context, targets});
     });
 }

@@ -2,8 +2,6 @@
 
 #include <rdma/fi_eq.h>
 
-#include <optional>
-
 #include "ofi/object.h"
 
 // The wait objects of completion queues, counters and event queues, and the wait sets that join them.

@@ -2,7 +2,6 @@
 
 #include <rdma/fi_domain.h>
 
-#include <algorithm>
 #include <array>
 #include <atomic>
 #include <complex>
@@ -128,22 +127,10 @@ static_assert(kDatatypes.size() == FI_UINT128 + 1);
 
 // The last family, in the order above, for which an operation means something.
 Family widest_family(uint32_t operation) {
-    switch (operation) {
-        case FI_BOR:
-        case FI_BAND:
-        case FI_BXOR:
-        case FI_MSWAP:
-            return Family::integer;
-        case FI_MIN:
-        case FI_MAX:
-        case FI_CSWAP_LE:
-        case FI_CSWAP_LT:
-        case FI_CSWAP_GE:
-        case FI_CSWAP_GT:
-            return Family::real;
-        default:
-            return Family::complex;
-    }
+    const auto is_one_of = [operation](auto... some) { return ((operation == some) || ...); };
+    if (is_one_of(FI_BOR, FI_BAND, FI_BXOR, FI_MSWAP)) return Family::integer;
+    if (is_one_of(FI_MIN, FI_MAX, FI_CSWAP_LE, FI_CSWAP_LT, FI_CSWAP_GE, FI_CSWAP_GT)) return Family::real;
+    return Family::complex;
 }
 
 } // namespace

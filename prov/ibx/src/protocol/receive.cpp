@@ -75,25 +75,21 @@ void absorb(Operation& receive, Bytes payload) {
     receive.moved += payload.size();
     if (receive.moved < receive.length) {
         session.flow.arriving_receive = &receive;
-        List<Operation>::remove(receive);
-        return session.await(receive, Step::await_tail);
+        if (receive.step != Step::await_tail) session.await(receive, Step::await_tail);
+        return;
     }
     if (session.flow.arriving_receive == &receive) session.flow.arriving_receive = nullptr;
     finish(receive);
 }
 
 void deliver(Matcher& matcher, Operation& taker, Unexpected& message) {
-    switch (message.form) {
-        case Unexpected::Form::payload:
-            absorb(taker, message.contents());
-            break;
-        case Unexpected::Form::rts:
-            answer_rts(taker, RemoteBuffer::read(FrameReader(message.contents())));
-            break;
-        case Unexpected::Form::lost:
-            finish(taker, FI_ECONNRESET,
-                   "the message was lost: its sender's connection ended before it had arrived");
-            break;
+    if (message.form == Unexpected::Form::payload) {
+        absorb(taker, message.contents());
+    } else if (message.form == Unexpected::Form::rts) {
+        answer_rts(taker, RemoteBuffer::read(FrameReader(message.contents())));
+    } else {
+        finish(taker, FI_ECONNRESET,
+               "the message was lost: its sender's connection ended before it had arrived");
     }
     matcher.drop(message);
 }

@@ -94,7 +94,7 @@ bool prepare_zero_copy(Operation& operation, size_t length, std::optional<Access
     copy.bounced = !access;
     copy.visible = copy.quiet = copy.more = false;
 
-    RegistrationCache* cache = access ? operation.peer->session.connection->device->cache() : nullptr;
+    RegistrationCache* cache = access ? operation.peer->session.connection->device->cache : nullptr;
     for (Buffer::Part part : operation.buffer.parts()) {
         if (length == 0) break;
         part.size = std::min(part.size, length);

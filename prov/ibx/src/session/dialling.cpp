@@ -40,8 +40,8 @@ bool is_worth_retrying(const Peer& peer, int error) {
 
 // A peer that has never been reached may only be late, so the receives that are directed at it go on waiting.
 void run_out_of_time(Peer& peer, int error, std::string_view cause) noexcept {
-    if (peer.ever_connected || peer.table.connected_type) return lose(peer, error, cause);
-    if (!peer.session.requests.empty()) return lose_requests(peer, error, cause);
+    const bool may_be_late = !peer.ever_connected && !peer.table.connected_type;
+    if (!may_be_late || !peer.session.requests.empty()) return lose(peer, error, cause, {}, may_be_late);
     if (peer.table.observer.is_awaited(peer))
         say_who_is_awaited(peer, "a receive is directed at it, and it has not been reached yet");
     hang_up(peer);
@@ -191,10 +191,6 @@ void dial(Peer& peer) noexcept {
 void dial_for_request(Peer& peer) noexcept {
     start_clock(peer);
     if (peer.state() == PeerState::idle || peer.state() == PeerState::backing_off) attempt(peer);
-}
-
-void connect_endpoint(PeerTable& table, const Address& remote, Bytes data) {
-    dial(add_only_peer(table, remote, data));
 }
 
 void continue_connecting(Peer& peer, TimePoint now) noexcept {

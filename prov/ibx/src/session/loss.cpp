@@ -68,7 +68,9 @@ void settle_after_failed_dial(Peer& peer, int error, bool failed_requests) {
     }
 }
 
-void lose(Peer& peer, int error, std::string_view cause, Bytes reject_data, bool fails_receives) noexcept {
+} // namespace
+
+void lose(Peer& peer, int error, std::string_view cause, Bytes reject_data, bool may_be_late) noexcept {
     PeerTable& table = peer.table;
     const bool was_connected = peer.is_up();
     const bool had_requests = !peer.session.requests.empty();
@@ -83,7 +85,7 @@ void lose(Peer& peer, int error, std::string_view cause, Bytes reject_data, bool
     if (table.connected_type) {
         table.observer.on_source_lost(nullptr, FI_ECANCELED, text);
         announce_end(peer, was_connected, error, text, reject_data);
-    } else if (fails_receives && !peer.left) {
+    } else if (!may_be_late && !peer.left) {
         failed += table.observer.on_source_lost(&peer, error, text);
     }
     table.counts.peers_lost += !peer.left && !counted_before;
@@ -96,14 +98,9 @@ void lose(Peer& peer, int error, std::string_view cause, Bytes reject_data, bool
                          : log::Level::warning,
                text, matters && table.closing ? "; the operations that were queued for it are given up" : "");
 
-    if (was_connected) {
-        settle_after_break(peer, error, carried_messages);
-    } else {
-        settle_after_failed_dial(peer, error, had_requests);
-    }
+    if (was_connected) return settle_after_break(peer, error, carried_messages);
+    settle_after_failed_dial(peer, error, had_requests);
 }
-
-} // namespace
 
 void hang_up(Peer& peer) noexcept {
     PeerTable& table = peer.table;
@@ -133,14 +130,6 @@ size_t fail_operations(Peer& peer, int error, std::string_view reason) noexcept 
     count_unsent(peer, unsent, false);
     hang_up(peer);
     return count;
-}
-
-void lose(Peer& peer, int error, std::string_view cause, Bytes reject_data) noexcept {
-    lose(peer, error, cause, reject_data, true);
-}
-
-void lose_requests(Peer& peer, int error, std::string_view cause) noexcept {
-    lose(peer, error, cause, {}, false);
 }
 
 void dial_to_compare_tallies(Peer& peer) noexcept {

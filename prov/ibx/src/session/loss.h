@@ -14,9 +14,9 @@ void hang_up(Peer& peer) noexcept;
 size_t fail_operations(Peer& peer, int error, std::string_view reason) noexcept;
 
 // The peer is gone or has misbehaved: fails all that depends on it, and logs the cause once.
-void lose(Peer& peer, int error, std::string_view cause, Bytes reject_data = {}) noexcept;
-// The same for a peer that may only be late: the receives that are directed at it stay posted.
-void lose_requests(Peer& peer, int error, std::string_view cause) noexcept;
+// The receives that are directed at it stay posted if it `may_be_late`.
+void lose(Peer& peer, int error, std::string_view cause, Bytes reject_data = {},
+          bool may_be_late = false) noexcept;
 
 // Connects again with no request waiting, if the peer's tally calls for that.
 void dial_to_compare_tallies(Peer& peer) noexcept;

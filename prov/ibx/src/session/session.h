@@ -96,11 +96,7 @@ struct Tally {
     uint32_t to_report() const { return presumed_dead ? 0 : unconfirmed; }
 };
 
-// The application's data as a part of a frame: in one piece, or as a range of a buffer.
-struct Contiguous {
-    const void* start;
-    size_t size;
-};
+inline Bytes bytes_at(const void* start, size_t size) { return {static_cast<const std::byte*>(start), size}; }
 struct BufferRange {
     const Buffer& buffer;
     size_t offset;
@@ -125,7 +121,7 @@ struct Session {
     Tally tally;
 
     // Sends one frame, or gives false if the link has no room. `opening` is a struct of wire/format.h, whose
-    // header gets the current ack. Each part of the body is Bytes, Contiguous, a BufferRange, or a plain
+    // header gets the current ack. Each part of the body is Bytes, a BufferRange, or a plain
     // value.
     [[gnu::always_inline]] bool send(auto opening, FrameFlags flags = {}, const auto&... body) {
         return send_in(nullptr, opening, flags, body...);
@@ -195,22 +191,21 @@ struct Session {
 private:
     static size_t size_of(const auto& value) { return sizeof value; }
     static size_t size_of(Bytes bytes) { return bytes.size(); }
-    static size_t size_of(Contiguous data) { return data.size; }
+
     static size_t size_of(BufferRange data) { return data.size; }
 
     static void put(FrameWriter& frame, const auto& value) { frame.put(value); }
-    static void put(FrameWriter& frame, Bytes bytes) { frame.put_bytes(bytes); }
+
     // A long copy is the link's to make, as it knows what suits its reader.
-    [[gnu::always_inline]] void put(FrameWriter& frame, Contiguous data) const {
-        if (data.size < kLongFill) [[likely]]
-            return copy_payload(frame.skip(data.size), data.start, data.size);
-        connection->fill(frame.skip(data.size), static_cast<const std::byte*>(data.start), data.size);
+    [[gnu::always_inline]] void put(FrameWriter& frame, Bytes data) const {
+        if (data.size() < kLongFill) [[likely]]
+            return copy_payload(frame.skip(data.size()), data.data(), data.size());
+        connection->fill(frame.skip(data.size()), data.data(), data.size());
     }
     void put(FrameWriter& frame, BufferRange data) const {
-        data.buffer.for_each_piece(data.offset, data.size,
-                                   [&](const std::byte* memory, size_t, size_t piece) {
-                                       put(frame, Contiguous{memory, piece});
-                                   });
+        data.buffer.for_each_piece(
+            data.offset, data.size,
+            [&](const std::byte* memory, size_t, size_t piece) { put(frame, Bytes(memory, piece)); });
     }
 };
 

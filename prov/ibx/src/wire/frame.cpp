@@ -12,18 +12,12 @@ int error_of(wire::Status status) {
 }
 
 const char* describe(wire::Status status) {
-    switch (status) {
-        case wire::Status::bad_key:
-            return "the target has no open region with that key, or none for this authorization key";
-        case wire::Status::out_of_bounds:
-            return "the range lies outside the target's region";
-        case wire::Status::no_right:
-            return "the target's region does not allow that access";
-        case wire::Status::cancelled:
-            return "the send was cancelled";
-        default:
-            return "the peer could not move the data";
-    }
+    using enum wire::Status;
+    if (status == bad_key)
+        return "the target has no open region with that key, or none for this authorization key";
+    if (status == out_of_bounds) return "the range lies outside the target's region";
+    if (status == no_right) return "the target's region does not allow that access";
+    return status == cancelled ? "the send was cancelled" : "the peer could not move the data";
 }
 
 wire::Status read_status(const wire::Header& header) {

@@ -10,8 +10,9 @@ namespace ibx {
 // connected.
 Peer* admit_after_poll(Peer& addressed, bool is_message);
 
-// Calls `post` with the peer, or gives false. `length` is that of a message, and 0 for RMA and atomics.
-bool post_if_admitted(Peer& addressed, bool is_message, size_t length, auto post) {
+// Calls `post` with the peer and gives 0, or gives -FI_EAGAIN. `length` is that of a message, and 0 for RMA
+// and atomics.
+ssize_t post_if_admitted(Peer& addressed, bool is_message, size_t length, auto post) {
     Session& session = addressed.session;
     session.allowance -= message_cost(std::min(length, session.flow.eager_limit));
     const bool at_once =
@@ -19,7 +20,7 @@ bool post_if_admitted(Peer& addressed, bool is_message, size_t length, auto post
     Peer* peer =
         at_once && CompletionQueue::all_have_room() ? &addressed : admit_after_poll(addressed, is_message);
     if (peer) post(*peer);
-    return peer;
+    return peer ? 0 : -FI_EAGAIN;
 }
 
 } // namespace ibx

@@ -5,7 +5,6 @@
 #include "session/loss.h"
 #include "support/log.h"
 #include "support/threads/cancellation.h"
-#include "worker/open_workers.h"
 
 namespace ibx {
 namespace {
@@ -192,13 +191,13 @@ void drain_at_exit() noexcept try {
     OpenWorkers& open = per_process<OpenWorkers>();
     const std::unique_lock lock(open.mutex, lock_deadline(kLockPatienceAtExit));
     if (!lock || open.entries.empty()) return;
-    Countdown limit(open.entries.front().worker.domain.settings.close_timeout);
+    Countdown limit(open.entries.front().domain.settings.close_timeout);
     for (bool done = false, warned = false; !done;) {
         const bool out_of_time = limit.expired();
         bool delivered = true;
-        for (const OpenWorker& entry : open.entries) {
-            if (const BiasedLock::AnyThread held(entry.worker.lock, kLockPatienceAtExit); held) {
-                delivered &= has_delivered_injects(entry.worker, out_of_time);
+        for (Worker& worker : open.entries) {
+            if (const BiasedLock::AnyThread held(worker.lock, kLockPatienceAtExit); held) {
+                delivered &= has_delivered_injects(worker, out_of_time);
             } else if (!std::exchange(warned, true)) {
                 log::error(
                     "exiting from inside a libfabric call, so queued injects are given up; close the "

@@ -4,6 +4,7 @@
 
 #include "link/drivers.h"
 #include "memory/regions.h"
+#include "protocol/atomic_ops.h"
 
 namespace ibx {
 
@@ -13,13 +14,19 @@ class Worker;
 // makes no progress and holds no operation.
 struct Domain {
     // Throws Failure. The first port is the one that the domain's endpoints are named after.
-    Domain(std::vector<Port> its_ports, Settings its_settings, const KeyMode& keys);
+    Domain(std::vector<Port> its_ports, Settings its_settings, const KeyMode& keys)
+        : ports(std::move(its_ports)), settings(std::move(its_settings)), regions(keys) {
+        for (const Device& device : devices) {
+            if (device.cache) regions.add_device(*device.cache);
+        }
+        prepare_for_atomics();
+    }
 
     const Port& port() const { return ports.front(); }
 
     const std::vector<Port> ports;
     const Settings settings;
-    const std::vector<std::unique_ptr<Device>> devices;
+    const std::vector<Device> devices = open_devices(ports, settings);
     Regions regions; // change them only inside with_workers_stopped()
 
     std::mutex control; // guards `workers`, and is taken before any of their locks

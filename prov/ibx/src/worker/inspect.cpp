@@ -14,25 +14,15 @@ constexpr const char* kRoleNames[] = {"send",    "write",        "read",        
                                       "receive", "peer's write", "peer's read", "answer"};
 
 const char* what_it_awaits(const Operation& operation) {
-    switch (operation.step) {
-        case Step::begin:
-            return "its turn to be sent";
-        case Step::await_ack:
-            return "the peer's ack";
-        case Step::await_confirmation:
-            return "the link's confirmation";
-        case Step::await_tail:
-        case Step::await_source:
-            return "the peer's data";
-        case Step::await_sink:
-            return operation.rts == Rts::open && operation.role == Role::send
-                       ? "the peer to post a matching receive"
-                       : "the peer to take the data";
-        case Step::await_transfer:
-            return "the link's transfer";
-        default:
-            return "room on the link";
-    }
+    const Step step = operation.step;
+    if (step == Step::begin) return "its turn to be sent";
+    if (step == Step::await_ack) return "the peer's ack";
+    if (step == Step::await_confirmation) return "the link's confirmation";
+    if (step == Step::await_tail || step == Step::await_source) return "the peer's data";
+    if (step == Step::await_transfer) return "the link's transfer";
+    if (step != Step::await_sink) return "room on the link";
+    const bool unmatched = operation.rts == Rts::open && operation.role == Role::send;
+    return unmatched ? "the peer to post a matching receive" : "the peer to take the data";
 }
 
 std::string age(const Endpoint& endpoint, uint32_t since) {

@@ -7,7 +7,7 @@
 #include "support/net/unix_socket.h"
 #include "support/threads/service.h"
 #include "worker/inspect.h"
-#include "worker/open_workers.h"
+#include "worker/worker.h"
 
 namespace ibx {
 namespace {
@@ -40,12 +40,12 @@ private:
         const std::unique_lock lock(open.mutex, lock_deadline(kLockTimeout));
         if (!lock) return "the process is exiting\n";
         std::string text;
-        for (const OpenWorker& entry : open.entries) {
-            if (const BiasedLock::AnyThread held(entry.worker.lock, kLockTimeout); held) {
-                for (const Endpoint& endpoint : entry.worker.endpoints) text += dump(endpoint);
+        for (Worker& worker : open.entries) {
+            if (const BiasedLock::AnyThread held(worker.lock, kLockTimeout); held) {
+                for (const Endpoint& endpoint : worker.endpoints) text += dump(endpoint);
             } else {
                 text += concat("a thread is held up inside a call on a domain of ",
-                               entry.worker.domain.port().device, "\n");
+                               worker.domain.port().device, "\n");
             }
         }
         return text.empty() ? "no endpoint is open\n" : text;

@@ -10,7 +10,7 @@ constexpr int kBatchesToCatchUp = 64;
 
 bool posts_by_system_call(const Domain& domain) {
     return std::ranges::any_of(domain.devices,
-                               [](const auto& device) { return device->traits.posts_by_system_call; });
+                               [](const auto& device) { return device.traits.posts_by_system_call; });
 }
 
 void stop_from(Worker* worker, const std::function<void()>& change) {
@@ -24,13 +24,16 @@ void stop_from(Worker* worker, const std::function<void()>& change) {
 Worker::Worker(Domain& its_domain, bool serialised)
     : domain(its_domain), links(domain.devices, upkeep_fds), lock(serialised, posts_by_system_call(domain)) {
     upkeep_fds.add(scheduler.upkeep_event.fd());
-    const std::lock_guard control(domain.control);
+    OpenWorkers& open = per_process<OpenWorkers>();
+    const std::scoped_lock lists(open.mutex, domain.control);
+    open.entries.push_back(*this);
     domain.workers.push_back(*this);
 }
 
 Worker::~Worker() {
-    const std::lock_guard control(domain.control);
-    unlink();
+    const std::scoped_lock lists(per_process<OpenWorkers>().mutex, domain.control);
+    Hook<InProcess>::unlink();
+    Hook<>::unlink();
 }
 
 std::shared_ptr<Endpoint> Worker::open_endpoint(bool connected_type, const AuthKey& key) {

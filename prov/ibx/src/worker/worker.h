@@ -11,10 +11,11 @@
 namespace ibx {
 
 class Uncancellable;
+struct InProcess;
 
 // The unit of progress and of locking: links, operations, timers and endpoints, all used under `lock`.
 // Workers of one domain run in parallel. Each libfabric domain has one.
-class Worker : public Hook<> {
+class Worker : public Hook<>, public Hook<InProcess> {
 public:
     // `serialised`: the application promises one thread at a time. Throws Failure.
     Worker(Domain& its_domain, bool serialised);
@@ -71,6 +72,12 @@ private:
     void follow_up() noexcept;
 
     std::atomic<bool> polled_ = false;
+};
+
+// All of a process's workers, for the state dump and for the process's exit.
+struct OpenWorkers {
+    std::timed_mutex mutex;
+    List<Worker, InProcess> entries;
 };
 
 // Runs `change` with the domain's control lock and the lock of each of its workers. The caller has none of

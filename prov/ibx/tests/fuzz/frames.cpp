@@ -131,7 +131,7 @@ private:
     }
 
     void post(bool is_message, auto call) {
-        if (!post_if_admitted(peer_, is_message, is_message ? calls_.back().memory.size() : 0, call))
+        if (post_if_admitted(peer_, is_message, is_message ? calls_.back().memory.size() : 0, call) != 0)
             calls_.pop_back();
     }
 

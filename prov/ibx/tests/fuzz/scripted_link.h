@@ -100,35 +100,33 @@ private:
     List<Transfer, Transfer> transfers_;
 };
 
-class ScriptedDevice final : public Device, Registrar {
+class ScriptedDevice final : Registrar {
 public:
     // A test sets these before it opens a domain.
     static inline bool needs_registration = false;
     static inline bool refuses_registration = false;
     static constexpr AdapterKeys kKeys{.local = 11, .remote = 22};
 
-    explicit ScriptedDevice(const Settings& settings) : Device({.kind = LinkKind::shm, .is_local = true}) {
-        if (needs_registration)
-            cache_ = std::make_unique<RegistrationCache>(static_cast<Registrar&>(*this), Placement(),
-                                                         settings, CacheLimits{});
+    static Device open(const Settings& settings) {
+        static ScriptedDevice registrar;
+        const auto cache = std::make_shared<RegistrationCache>(static_cast<Registrar&>(registrar),
+                                                               Placement(), settings, CacheLimits{});
+        return {{.kind = LinkKind::shm, .is_local = true},
+                [cache] { return std::make_unique<ScriptedLink>(); },
+                needs_registration ? cache.get() : nullptr};
     }
-
-    std::unique_ptr<Link> open_link() override { return std::make_unique<ScriptedLink>(); }
-    RegistrationCache* cache() const override { return cache_.get(); }
 
 private:
     Pin pin(void* start, size_t, Access) noexcept override {
         return refuses_registration ? Pin{.error = EFAULT} : Pin{start, kKeys};
     }
     void unpin(void*) noexcept override {}
-
-    std::unique_ptr<RegistrationCache> cache_;
 };
 
 class ScriptedDriver final : public Driver {
     std::vector<Port> ports(const Settings&) const override { return {}; }
-    std::unique_ptr<Device> open(const Port&, const Settings& settings) const override {
-        return std::make_unique<ScriptedDevice>(settings);
+    Device open(const Port&, const Settings& settings) const override {
+        return ScriptedDevice::open(settings);
     }
     std::unique_ptr<Listener> listen(const Address&, const Settings&) const override { return nullptr; }
 };

@@ -21,9 +21,9 @@ protected:
     void TearDown() override { check_invariants(worker); }
 
     void inject(fi_addr_t to, uint64_t tag) {
-        ASSERT_TRUE(post_if_admitted(peers.route(to), true, 0, [&](Peer& admitted) {
-            post_send(admitted, {}, {FI_SEND | FI_TAGGED | FI_INJECT, tag});
-        }));
+        ASSERT_EQ(0, post_if_admitted(peers.route(to), true, 0, [&](Peer& admitted) {
+                      post_send(admitted, {}, {FI_SEND | FI_TAGGED | FI_INJECT, tag});
+                  }));
     }
     void receive(void* context, uint64_t tag, const Buffer& buffer = {}) {
         Operation& operation =

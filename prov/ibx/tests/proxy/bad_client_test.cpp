@@ -46,7 +46,7 @@ protected:
 
         std::unique_ptr<Request> request;
         test::wait_until("the request comes", [&] { return bool(request = listener->next()); });
-        far_link = proxy_driver().open(port, settings)->open_link();
+        far_link = proxy_driver().open(port, settings).open_link();
         far_end = far_link->accept(std::move(request), greeting.bytes());
         test::await_event(*far_link, LinkEvent::Kind::up);
         test::await_event(rings, LinkEvent::Kind::frame);
@@ -91,7 +91,7 @@ TEST_F(BadClient, MalformedOrdersAreRefused) {
 TEST_F(BadClient, CannotAnswerARequestThatWasNotPassedToIt) {
     const Port port = proxy_driver().ports(settings).front();
     const auto listener = proxy_driver().listen(port.addresses.front(), settings);
-    const auto link = proxy_driver().open(port, settings)->open_link();
+    const auto link = proxy_driver().open(port, settings).open_link();
     const ConnectionHandle near =
         link->connect(port.addresses.front(), listener->address(), greeting.bytes());
     std::unique_ptr<Request> request;
@@ -157,7 +157,7 @@ TEST_F(BadClient, IgnoringTheWindowClosesItsConnection) {
 
 TEST_F(BadClient, NamingAnAdapterThatIsNotThereIsToldSo) {
     const Address address = proxy_driver().ports(settings).front().addresses.front();
-    const auto link = proxy_driver().open({.device = "absent"}, settings)->open_link();
+    const auto link = proxy_driver().open({.device = "absent"}, settings).open_link();
     const ConnectionHandle connection = link->connect(address, address, greeting.bytes());
     test::await_event(*link, LinkEvent::Kind::down);
     EXPECT_EQ(connection->fault.code, FI_ENODEV);
@@ -169,7 +169,7 @@ TEST_F(BadClient, ItsUnansweredConnectsHoldUpNoOtherProcess) {
     constexpr size_t kConnectsInFlight = 64; // all that a verbs link allows
     const Port port = proxy_driver().ports(settings).front();
     const auto listener = proxy_driver().listen(port.addresses.front(), settings);
-    const auto link = proxy_driver().open(port, settings)->open_link();
+    const auto link = proxy_driver().open(port, settings).open_link();
     std::vector<ConnectionHandle> stuck(kConnectsInFlight);
     for (ConnectionHandle& each : stuck)
         each = link->connect(port.addresses.front(), listener->address(), greeting.bytes());

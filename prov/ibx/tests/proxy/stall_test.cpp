@@ -72,7 +72,7 @@ struct Called {
     const proxy::Greeting greeting{"hello"};
     const Port port = proxy_driver().ports(settings).front();
     std::unique_ptr<ibx::Listener> listener = proxy_driver().listen(port.addresses.front(), settings);
-    const std::unique_ptr<Link> link = proxy_driver().open(port, settings)->open_link();
+    const std::unique_ptr<Link> link = proxy_driver().open(port, settings).open_link();
     const ConnectionHandle near =
         link->connect(port.addresses.front(), listener->address(), greeting.bytes());
     std::unique_ptr<Request> request;
@@ -104,7 +104,7 @@ TEST_F(Stall, ARequestOutlivesItsListenerWhosePortIsFreeAtOnce) {
 TEST_F(Stall, AConnectToPortZeroIsRefused) {
     const Settings settings = Settings::from_environment();
     const Port port = proxy_driver().ports(settings).front();
-    const auto link = proxy_driver().open(port, settings)->open_link();
+    const auto link = proxy_driver().open(port, settings).open_link();
     const ConnectionHandle probe =
         link->connect(port.addresses.front(), port.addresses.front(), proxy::Greeting("hello").bytes());
     await_event(*link, LinkEvent::Kind::down);
@@ -158,7 +158,7 @@ TEST(Stopped, AClientWhoseOrderCameTooLatePlacesItAgain) {
         answer(0, [] {});
     });
 
-    const auto link = proxy_driver().open({}, settings)->open_link();
+    const auto link = proxy_driver().open({}, settings).open_link();
     const ConnectionHandle connection = link->connect({}, {}, proxy::Greeting("hello").bytes());
     answer(FI_ETIMEDOUT, [] {});
     answer(FI_ENOSPC, [&] { link->service(now()); });

@@ -57,7 +57,7 @@ void End::note(const LinkEvent& event) {
 
 Host::Host(const Settings& settings)
     : listener(shm_driver().listen(host_address(), settings)),
-      link(shm_driver().open({}, settings)->open_link()) {}
+      link(shm_driver().open({}, settings).open_link()) {}
 
 End& Host::adopt(ConnectionHandle connection) {
     require(connection != nullptr, "somebody listens");

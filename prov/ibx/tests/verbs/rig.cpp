@@ -125,7 +125,7 @@ Host::Host(const Settings& host_settings, Port host_port)
     : settings(host_settings),
       port(std::move(host_port)),
       device(verbs_driver().open(port, settings)),
-      link(device->open_link()) {}
+      link(device.open_link()) {}
 
 void Host::poll() const {
     for (auto events = link->poll(); !events.empty(); events = link->poll()) {
@@ -196,7 +196,7 @@ void Pair::run(Transfer& transfer) {
 Pieces::Pieces(const Host* host, const std::vector<size_t>& sizes, Access access, uint64_t seed) {
     for (const size_t size : sizes) {
         Data& piece = pieces_.emplace_back(pattern(size, seed + pieces_.size()));
-        registrations_.push_back(host ? host->device->cache()->register_exactly(piece.data(), size, access)
+        registrations_.push_back(host ? host->device.cache->register_exactly(piece.data(), size, access)
                                       : Registration());
         if (host && !registrations_.back()) fail(FI_ENOMEM, "registering test memory");
     }

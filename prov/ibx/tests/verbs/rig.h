@@ -48,7 +48,7 @@ struct Host {
 
     Settings settings;
     Port port;
-    std::shared_ptr<Device> device;
+    Device device;
     std::unique_ptr<Link> link;
     Duration clock_ahead{};
 };

@@ -9,7 +9,7 @@ namespace {
 // The links of hosts a and b lie on one Device. Each has a connection to a link on another adapter.
 struct SharedDevice : Network {
     SharedDevice() {
-        b.link = a.device->open_link();
+        b.link = a.device.open_link();
         b.device = a.device;
         a_qp = join(a, of_a, far_of_a);
         b_qp = join(b, of_b, far_of_b);

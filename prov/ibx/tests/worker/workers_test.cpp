@@ -99,7 +99,7 @@ private:
         throw std::runtime_error("a rank made no progress");
     }
     void post(bool is_message, auto call) {
-        until([&] { return post_if_admitted(endpoint_->peers.route(0), is_message, 0, call); });
+        until([&] { return post_if_admitted(endpoint_->peers.route(0), is_message, 0, call) == 0; });
     }
     void complete(size_t count) {
         until([&] {
@@ -167,9 +167,9 @@ TEST(TwoWorkers, ShareADomainAndItsAdapter) {
 }
 
 // Connects to a link of `device`, which is on `port`, and READs with that device's key.
-Data read_through(Device& device, const Port& port, const Fragment& remote) {
+Data read_through(const Device& device, const Port& port, const Fragment& remote) {
     const Settings settings = Settings::defaults();
-    const auto target = device.open_link(), reader = verbs_driver().open(port, settings)->open_link();
+    const auto target = device.open_link(), reader = verbs_driver().open(port, settings).open_link();
     const auto listener = verbs_driver().listen(port.addresses.front(), settings);
     const ConnectionHandle dialled = reader->connect(port.addresses.front(), listener->address(), kPing);
     ConnectionHandle accepted;
@@ -202,13 +202,13 @@ TEST(OneRegion, IsRegisteredOnEachOfTwoAdapters) {
     Region& region = add_region(domain, memory);
     EXPECT_EQ(sim::live_objects().regions, 2U);
 
-    std::vector<Device*> adapters;
+    std::vector<const Device*> adapters;
     std::vector<Fragment> ranges;
     for (const auto& device : domain.devices) {
-        if (!device->cache()) continue;
+        if (!device.cache) continue;
         const Buffer::Part part{memory.data(), memory.size(), region.descriptor()};
-        const AdapterKeys keys = domain.regions.keys_for(part, Access::remote_read, *device->cache()).value();
-        adapters.push_back(device.get());
+        const AdapterKeys keys = domain.regions.keys_for(part, Access::remote_read, *device.cache).value();
+        adapters.push_back(&device);
         ranges.push_back({reinterpret_cast<uintptr_t>(memory.data()), memory.size(), keys.remote});
     }
     ASSERT_EQ(adapters.size(), 2U);

@@ -12,7 +12,7 @@ namespace ibx::proxyd {
 class Adapter {
 public:
     Adapter(Loop& loop, const Port& port, const Settings& settings)
-        : link_(loop, verbs_driver().open(port, settings)->open_link(), Loop::DrivenLink::Side::adapter) {}
+        : link_(loop, verbs_driver().open(port, settings).open_link(), Loop::DrivenLink::Side::adapter) {}
 
     const Loop::DrivenLink& link() const { return link_; }
 

@@ -77,9 +77,8 @@ public:
         return ports;
     }
 
-    std::unique_ptr<Device> open(const Port& port, const Settings& settings) const override {
-        return std::make_unique<PlainDevice>(DeviceTraits{LinkKind::proxy},
-                                             [=] { return open_proxy_link(port, settings); });
+    Device open(const Port& port, const Settings& settings) const override {
+        return {{LinkKind::proxy}, [=] { return open_proxy_link(port, settings); }};
     }
 
     std::unique_ptr<Listener> listen(const Address& address, const Settings& settings) const override {

@@ -170,9 +170,8 @@ private:
 
 } // namespace
 
-std::unique_ptr<Device> open_self_device() {
-    return std::make_unique<PlainDevice>(DeviceTraits{.kind = LinkKind::self, .is_local = true},
-                                         [] { return std::make_unique<SelfLink>(); });
+Device open_self_device() {
+    return {{.kind = LinkKind::self, .is_local = true}, [] { return std::make_unique<SelfLink>(); }};
 }
 
 } // namespace ibx

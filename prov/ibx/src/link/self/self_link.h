@@ -6,6 +6,6 @@
 // it commits comes back from the next poll.
 namespace ibx {
 
-std::unique_ptr<Device> open_self_device();
+Device open_self_device();
 
 } // namespace ibx

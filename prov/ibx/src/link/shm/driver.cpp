@@ -44,9 +44,9 @@ public:
                  .mtu = kMaxFrame}};
     }
 
-    std::unique_ptr<Device> open(const Port&, const Settings& settings) const override {
-        return std::make_unique<PlainDevice>(DeviceTraits{.kind = LinkKind::shm, .is_local = true},
-                                             [settings] { return std::make_unique<ShmLink>(settings); });
+    Device open(const Port&, const Settings& settings) const override {
+        return {{.kind = LinkKind::shm, .is_local = true},
+                [=] { return std::make_unique<ShmLink>(settings); }};
     }
 
     std::unique_ptr<Listener> listen(const Address& address, const Settings&) const override {

@@ -3,7 +3,6 @@
 #include <pthread.h>
 
 #include <atomic>
-#include <new>
 
 #include "support/failure.h"
 #include "support/runtime.h"

@@ -3,7 +3,6 @@
 #include <rdma/fi_errno.h>
 
 #include <algorithm>
-#include <new>
 
 namespace ibx::verbs {
 namespace {

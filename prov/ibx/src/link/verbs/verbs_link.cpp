@@ -291,29 +291,17 @@ private:
     TimePoint next_connect_round_ = kNever;
 };
 
-class VerbsDevice final : public Device {
-public:
-    VerbsDevice(std::shared_ptr<Adapter> adapter, Settings settings)
-        : Device({.kind = LinkKind::verbs, .posts_by_system_call = adapter->is_software()}),
-          adapter_(std::move(adapter)),
-          settings_(std::move(settings)) {}
-
-    std::unique_ptr<Link> open_link() override { return std::make_unique<VerbsLink>(adapter_, settings_); }
-    RegistrationCache* cache() const override { return &adapter_->cache(); }
-
-private:
-    const std::shared_ptr<Adapter> adapter_;
-    const Settings settings_;
-};
-
 class VerbsDriver final : public Driver {
 public:
     std::vector<Port> ports(const Settings& settings) const override {
         return select_ports(find_ports(), settings.devices);
     }
 
-    std::unique_ptr<Device> open(const Port& port, const Settings& settings) const override {
-        return std::make_unique<VerbsDevice>(std::make_shared<Adapter>(port, settings), settings);
+    Device open(const Port& port, const Settings& settings) const override {
+        const auto adapter = std::make_shared<Adapter>(port, settings);
+        return {{.kind = LinkKind::verbs, .posts_by_system_call = adapter->is_software()},
+                [=] { return std::make_unique<VerbsLink>(adapter, settings); },
+                &adapter->cache()};
     }
 
     std::unique_ptr<Listener> listen(const Address& address, const Settings& settings) const override {
