@@ -66,6 +66,26 @@ TEST(PatienceBetweenProcesses, SoIsAServerWithAPassiveEndpoint) {
     round_trip(client, 0, kSmall);
 }
 
+TEST(PatienceBetweenProcesses, AndAClientThatIsStoppedBeforeItsAccept) {
+    const Options msg{.type = FI_EP_MSG};
+    Listener listener;
+    Child client([msg, name = listener.name()](Pipe& pipe) {
+        Node node(msg);
+        check(fi_connect(node.ep(), &name.storage, nullptr, 0));
+        expect_event(node.eq.get(), FI_CONNECTED);
+        echo(node, 0, pipe);
+    });
+    const Event request = expect_event(listener.eq.get(), FI_CONNREQ);
+    client.stop();
+    const Setting timeout("FI_IBX_CONNECT_TIMEOUT", as_setting(short_timeout()).c_str());
+    Node server(std::make_shared<Domain>(Info(fi_dupinfo(request.info.get()))), msg, request.info.get());
+    check(fi_accept(server.ep(), nullptr, 0));
+    progress_for(short_timeout() * 3 / 2);
+    client.resume();
+    expect_event(server.eq.get(), FI_CONNECTED);
+    round_trip(server, 0, kSmall);
+}
+
 // The kernel may hold up the destruction of a connection's id for over a minute.
 TEST(Patience, EndpointsThatConnectSendAndCloseInTurnNeverStall) {
     Node server;

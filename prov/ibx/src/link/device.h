@@ -24,11 +24,13 @@ struct Port {
     uint32_t vendor_id = 0;
     uint32_t device_id = 0;
     std::string firmware;
+
+    bool has_adapter() const { return device != "shm"; } // the one port of a host with none is called that
 };
 
 // What a device declares, so that the layers above need never ask which kind it is.
 struct DeviceTraits {
-    LinkKind kind; // for statistics and the state dump
+    LinkKind kind; // matches a Request to its link, and labels statistics
     // Its peers are on this host. The kernel admits only the same user, so no token is needed, and it ends a
     // connection when the peer dies, so an open request proves that the peer lives.
     bool is_local = false;

@@ -11,7 +11,7 @@ const Driver* network_driver(const Settings& settings) {
 }
 
 std::vector<const Driver*> drivers_for(const Port& port, const Settings& settings) {
-    if (is_shm_port(port) || settings.link == LinkChoice::shm) return {&shm_driver()};
+    if (!port.has_adapter() || settings.link == LinkChoice::shm) return {&shm_driver()};
     if (settings.link == LinkChoice::automatic) return {&shm_driver(), network_driver(settings)};
     return {network_driver(settings)};
 }
@@ -28,8 +28,6 @@ std::vector<std::unique_ptr<Listener>> listen_on_all(std::vector<const Driver*> 
 }
 
 } // namespace
-
-bool is_shm_port(const Port& port) { return port.device == "shm"; }
 
 std::vector<Port> adapter_ports(const Settings& settings) {
     if (settings.link == LinkChoice::shm) return {};

@@ -5,9 +5,6 @@
 // Which links serve a port, and listening on all of them at once.
 namespace ibx {
 
-// The port of a host with no adapter.
-bool is_shm_port(const Port& port);
-
 inline bool is_usable(const Port& port) { return port.up && !port.addresses.empty(); }
 
 // The adapter ports that FI_IBX_LINK lets this process use, whatever their state.

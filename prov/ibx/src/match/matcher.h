@@ -37,9 +37,8 @@ struct Matcher : Hook<> {
     void end_unmatched(Operation& receive, int error, std::string_view reason) const noexcept;
     // Cancels the oldest posted receive with that context, and says whether there was one.
     bool cancel(void* context) noexcept;
-    // Fails the receives that are directed at `source`, and says how many there were. Null stands for every
-    // source
-    // there will ever be, so it fails all and sets `ended`.
+    // Fails the receives that are directed at `source`, and says how many there were. Null stands for all
+    // sources, present and future, so it fails every receive and sets `ended`.
     size_t fail_receives(const Peer* source, int error, std::string_view reason) noexcept;
 
     // A connection has ended, so the messages whose data had still to come through it are lost.
@@ -47,8 +46,9 @@ struct Matcher : Hook<> {
     // The messages and receives of one peer become another's. Some of them may then match.
     void redirect(Peer& from, Peer& to) noexcept;
 
-    Inbox inboxes[2];   // untagged, and tagged
-    bool ended = false; // the one connection of FI_EP_MSG is over, so no receive may wait
+    Inbox inboxes[2]; // untagged, and tagged
+    bool ended =
+        false; // the endpoint is closing, or its FI_EP_MSG connection is over, so no receive may wait
     PeerTable& peers;
     Budget budget;
     std::multimap<void*, Unexpected*> claimed; // by the context of FI_CLAIM

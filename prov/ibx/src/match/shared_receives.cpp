@@ -29,10 +29,7 @@ Operation* SharedReceives::take_for(Matcher& member) {
         return &take(posted_.front());
     }
     // One that holds a message is waiting already.
-    if (member.inbox(false).unexpected.empty()) {
-        member.unlink();
-        waiting_.push_back(member);
-    }
+    if (member.inbox(false).unexpected.empty()) waiting_.move_to_back(member);
     return nullptr;
 }
 

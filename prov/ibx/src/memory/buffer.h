@@ -6,7 +6,7 @@
 #include <cstring>
 #include <span>
 
-// The application's memory as an operation sees it. Payload is copied only by what is here.
+// The application's memory as an operation sees it. Only links and atomics touch it without what is here.
 namespace ibx {
 
 constexpr size_t kMaxIov = 8;

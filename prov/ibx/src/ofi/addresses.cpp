@@ -5,8 +5,8 @@
 #include <algorithm>
 #include <cstring>
 
+#include "link/ports.h"
 #include "ofi/object.h"
-#include "ofi/ports.h"
 
 namespace ibx::ofi {
 namespace {

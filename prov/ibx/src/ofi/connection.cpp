@@ -1,8 +1,8 @@
 // An active endpoint's fi_cm calls.
 
+#include "link/ports.h"
 #include "ofi/addresses.h"
 #include "ofi/endpoint.h"
-#include "ofi/ports.h"
 #include "session/answering.h"
 #include "session/dialling.h"
 #include "session/loss.h"
@@ -16,13 +16,13 @@ Bytes connection_data(const void* data, size_t size) {
 }
 
 void prepare_to_connect(Ep& ep) {
-    require(ep.core->peers.connected_type, "only FI_EP_MSG connects", FI_ENOSYS);
+    require(ep.core->peers.is_msg, "only FI_EP_MSG connects", FI_ENOSYS);
     require(ep.core->peers.all.empty(), "an endpoint connects once; open a new one", FI_EOPBADSTATE);
     ep.enable();
 }
 
 Peer& connected_peer(Ep& ep) {
-    require(ep.core->peers.connected_type, "only FI_EP_MSG has a peer", FI_ENOSYS);
+    require(ep.core->peers.is_msg, "only FI_EP_MSG has a peer", FI_ENOSYS);
     require(!ep.core->peers.all.empty(), "the endpoint is not connected", FI_ENOTCONN);
     return ep.core->peers.all.front();
 }
@@ -32,10 +32,10 @@ int set_name(fid* handle, void* address, size_t size) {
         const auto parsed = Address::from(address, size);
         require(parsed && parsed->family() == ep.domain->family,
                 "the name is not a socket address of the domain's format");
-        require(ep.core->peers.connected_type ? ep.core->peers.all.empty() : !ep.enabled,
+        require(ep.core->peers.is_msg ? ep.core->peers.all.empty() : !ep.enabled,
                 "the endpoint's name is in use already", FI_EOPBADSTATE);
         Address wanted = parsed->port() == 0 ? parsed->with_port(ep.source.port()) : *parsed;
-        if (ep.core->peers.connected_type)
+        if (ep.core->peers.is_msg)
             wanted = check_source(ep.domain->core.port(), wanted, ep.domain->core.settings);
         ep.core->peers.listeners.reset();
         const Address before = std::exchange(ep.source, wanted);
@@ -45,7 +45,7 @@ int set_name(fid* handle, void* address, size_t size) {
             ep.source = before;
             throw;
         }
-        if (ep.core->peers.connected_type) ep.core->peers.name = public_name(ep.domain->core.port(), wanted);
+        if (ep.core->peers.is_msg) ep.core->peers.name = public_name(ep.domain->core.port(), wanted);
     });
 }
 

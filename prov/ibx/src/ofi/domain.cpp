@@ -1,10 +1,10 @@
 #include "ofi/domain.h"
 
+#include "link/ports.h"
 #include "ofi/addresses.h"
 #include "ofi/attributes.h"
 #include "ofi/auth_keys.h"
 #include "ofi/endpoint.h"
-#include "ofi/ports.h"
 #include "worker/state_socket.h"
 
 namespace ibx::ofi {

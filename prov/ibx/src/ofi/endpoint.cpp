@@ -2,11 +2,11 @@
 
 #include <cstdio>
 
+#include "link/ports.h"
 #include "ofi/addresses.h"
 #include "ofi/attributes.h"
 #include "ofi/auth_keys.h"
 #include "ofi/passive_endpoint.h"
-#include "ofi/ports.h"
 #include "protocol/receive.h"
 #include "protocol/send.h"
 #include "worker/inspect.h"
@@ -160,7 +160,7 @@ Ep::Ep(Domain& owner, const fi_info& info, void* context)
 
     const BiasedLock::AnyThread held(worker.lock);
     core = worker.open_endpoint(info.ep_attr->type == FI_EP_MSG, auth_key);
-    core->reporter.orders_requests = core->peers.connected_type && info.tx_attr && info.tx_attr->comp_order;
+    core->reporter.orders_requests = core->peers.is_msg && info.tx_attr && info.tx_attr->comp_order;
     core->reporter.reports_unknown_senders = caps & FI_SOURCE_ERR;
     core->peers.ordering = ordering(info);
     if (info.tx_attr && info.tx_attr->size) core->peers.queue_size = info.tx_attr->size;
@@ -169,7 +169,7 @@ Ep::Ep(Domain& owner, const fi_info& info, void* context)
 }
 
 void Ep::claim_address() {
-    if (core->peers.connected_type || core->peers.listeners) return;
+    if (core->peers.is_msg || core->peers.listeners) return;
     const Port& port = domain->core.port();
     const Address bound =
         core->peers.listeners.emplace(port, source, domain->core.settings, worker.upkeep_fds).address();
@@ -218,7 +218,7 @@ void Ep::enable() {
             "rx_ctx_cnt is FI_SHARED_CONTEXT, so bind a shared receive context before fi_enable",
             FI_EOPBADSTATE);
     list_error_sources();
-    if (core->peers.connected_type) {
+    if (core->peers.is_msg) {
         core->reporter.events = &event_queue();
     } else {
         require(bool(av), "bind an address vector before fi_enable", FI_ENOAV);
@@ -228,7 +228,7 @@ void Ep::enable() {
         av->endpoints.push_back(*core);
     }
     refresh_flags();
-    permitted = caps & (kTransmitting | FI_RECV | (core->peers.connected_type ? 0 : FI_DIRECTED_RECV));
+    permitted = caps & (kTransmitting | FI_RECV | (core->peers.is_msg ? 0 : FI_DIRECTED_RECV));
     if (shared) {
         shared->receives.join(core->matcher, receive.forced);
         permitted &= ~FI_RECV;

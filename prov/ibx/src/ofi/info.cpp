@@ -2,12 +2,12 @@
 
 #include <algorithm>
 
+#include "link/ports.h"
 #include "ofi/addresses.h"
 #include "ofi/attributes.h"
 #include "ofi/domain.h"
 #include "ofi/nic.h"
 #include "ofi/passive_endpoint.h"
-#include "ofi/ports.h"
 #include "support/net/interfaces.h"
 
 namespace ibx::ofi {
@@ -102,7 +102,7 @@ std::optional<Address> choose_source(const Port& port, const Query& query, sa_fa
             if (own.same_host(source)) return own.with_port(source.port()).with_token(source.token());
         }
         if (source.is_any()) return source;
-        if (is_shm_port(port) && (source.is_loopback() || is_seen_on_an_interface(source))) return source;
+        if (!port.has_adapter() && (source.is_loopback() || is_seen_on_an_interface(source))) return source;
     }
     return std::nullopt;
 }
@@ -115,7 +115,7 @@ std::optional<Candidate> fit(const Port& port, const Query& query) {
         return source ? std::optional(Candidate{port, *source}) : std::nullopt;
     }
     for (const Address& destination : query.destinations) {
-        if (destination.is_loopback() && !is_shm_port(port)) continue;
+        if (destination.is_loopback() && port.has_adapter()) continue;
         if (const auto source = choose_source(port, query, destination.family())) {
             return Candidate{port, *source, public_name(port, destination)};
         }
@@ -132,13 +132,6 @@ bool names_ibx(const char* providers) {
         rest.remove_prefix(std::min(name.size() + 1, rest.size()));
     }
     return false;
-}
-
-// Shared memory alone would capture a job that needs a network, so it must be asked for.
-bool may_offer_shm(const fi_info* hints, const Settings& settings) {
-    if (settings.link != LinkChoice::automatic) return settings.link == LinkChoice::shm;
-    return names_ibx(std::getenv("FI_PROVIDER")) ||
-           (hints && hints->fabric_attr && names_ibx(hints->fabric_attr->prov_name));
 }
 
 // Keeps those that pass the test, if any does.
@@ -179,22 +172,19 @@ void keep_best_network_nearest_first(std::vector<Candidate>& candidates) {
 }
 
 std::vector<Candidate> find_candidates(const Query& query, const fi_info* hints, const Settings& settings) {
-    // A process that asks for shared memory by name gets it, whatever is wrong with the adapters.
-    const bool names_shm =
-        query.domain && is_shm_port({.device = *query.domain}) && settings.link == LinkChoice::automatic;
-    const std::vector<Port> ports = names_shm ? std::vector<Port>() : allowed_ports(settings);
     std::vector<Candidate> candidates;
-    for (const Port& port : ports) {
+    for (const Port& port : offered_ports(query.domain, settings)) {
         if (auto candidate = fit(port, query)) candidates.push_back(std::move(*candidate));
     }
     keep_best_network_nearest_first(candidates);
 
-    if (candidates.empty() && may_offer_shm(hints, settings)) {
-        if (auto candidate = fit(shm_port(settings), query)) candidates.push_back(std::move(*candidate));
-    }
-    if (settings.link == LinkChoice::verbs && std::none_of(ports.begin(), ports.end(), is_usable)) {
-        fail(FI_ENODEV, "FI_IBX_LINK=verbs, but no RDMA port is up with an IP address; run ibx_info --check");
-    }
+    if (!candidates.empty()) return candidates;
+
+    const bool is_named = names_ibx(std::getenv("FI_PROVIDER")) ||
+                          (hints && hints->fabric_attr && names_ibx(hints->fabric_attr->prov_name));
+    const std::optional<Port> fallback = fallback_port(is_named, settings);
+    if (auto candidate = fallback ? fit(*fallback, query) : std::nullopt)
+        candidates.push_back(std::move(*candidate));
     return candidates;
 }
 
@@ -254,7 +244,7 @@ void place_on_port(fi_info& info, const Port& port, const Address& source) {
     std::free(std::exchange(info.domain_attr->name, copy_string(domain_name(port))));
     std::free(std::exchange(info.fabric_attr->name, copy_string(fabric_name(port))));
     if (info.nic) fi_close(&std::exchange(info.nic, nullptr)->fid);
-    if (!is_shm_port(port)) info.nic = describe_nic(port, locate(port));
+    if (port.has_adapter()) info.nic = describe_nic(port, locate(port));
 }
 
 int get_info(uint32_t version, const char* node, const char* service, uint64_t flags, const fi_info* hints,

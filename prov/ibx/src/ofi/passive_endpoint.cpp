@@ -2,12 +2,12 @@
 
 #include <rdma/fi_cm.h>
 
+#include "link/ports.h"
 #include "ofi/addresses.h"
 #include "ofi/attributes.h"
 #include "ofi/auth_keys.h"
 #include "ofi/eq.h"
 #include "ofi/info.h"
-#include "ofi/ports.h"
 #include "ofi/requests.h"
 #include "support/threads/service.h"
 #include "wire/hello.h"

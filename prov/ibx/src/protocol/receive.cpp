@@ -45,7 +45,7 @@ Operation& assign(Operation& receive, Peer& peer, const wire::Envelope& envelope
         // It takes no data and reports nothing, but the sender is still answered.
         taker.buffer.clear();
         taker.role = Role::answer;
-    } else if (peer.table.connected_type) {
+    } else if (peer.table.is_msg) {
         peer.table.reporter.receive_order.push_back(taker);
     }
     return taker;

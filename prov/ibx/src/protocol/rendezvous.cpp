@@ -141,7 +141,8 @@ void answer_rts(Operation& sink, const RemoteBuffer& source) noexcept {
     const Peer& peer = *sink.peer;
     const ConnectionTraits& link = peer.session.connection->traits;
     if (is_zero_copy(peer, wanted)) {
-        // A CTS never names a region, because closing the region could not take it back.
+        // The target of an RMA write never offers its region, since closing that could not take the offer
+        // back.
         const bool source_writes = peer.table.settings.rendezvous == RendezvousMode::write &&
                                    link.can_write && sink.role != Role::serve_write;
         if (source_writes) {

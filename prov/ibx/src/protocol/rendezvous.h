@@ -16,8 +16,9 @@ inline bool is_zero_copy(const Peer& peer, size_t length) {
     return peer.session.connection->traits.has_descriptors && length >= peer.session.flow.zero_copy_limit;
 }
 
-// Gives the operation a ZeroCopy whose local side is its first `length` bytes. With no `access`, the link
-// will use a bounce buffer. False if the memory cannot be registered.
+// Gives the operation a ZeroCopy whose local side is its first `length` bytes. They are registered with
+// `access`, where Access::none allows only local reads. With std::nullopt they are not registered, and the
+// link uses a bounce buffer. False if the registration fails.
 bool prepare_zero_copy(Operation& operation, size_t length, std::optional<Access> access) noexcept;
 
 // Starts a READ or a WRITE between that memory and as much of `remote`.
@@ -30,7 +31,7 @@ PackedRemoteBuffer prepare_rts(Operation& source) noexcept;
 // The sink, which has been started, takes up an RTS.
 void answer_rts(Operation& sink, const RemoteBuffer& source) noexcept;
 
-// Replies, for reply(). The first two answer a peer's read.
+// These resume an operation that reply() has queued.
 bool send_read_rts(Operation& source);
 bool send_data(Operation& source);
 bool send_fin(Operation& answer);

@@ -150,7 +150,7 @@ void on_write_rts(Peer& peer, const wire::Header& header, FrameReader frame) {
     Operation& sink = serve(peer, Role::serve_write, targets);
     sink.flags |= data_flag(header.flags);
     sink.data = data;
-    if (peer.table.connected_type && (sink.flags & FI_REMOTE_CQ_DATA))
+    if (peer.table.is_msg && (sink.flags & FI_REMOTE_CQ_DATA))
         peer.table.reporter.receive_order.push_back(sink);
     answer_rts(sink, source);
 }

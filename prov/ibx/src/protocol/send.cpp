@@ -22,7 +22,7 @@ bool send_tails(Operation& send) {
             return false;
         send.moved += piece.size;
     }
-    end_eager<Tier::general>(peer, {}, next, &send);
+    end_eager<Tier::general>(peer, {}, send.length, next, &send);
     return true;
 }
 

@@ -58,7 +58,8 @@ template <Tier tier>
 // Ends an eager send whose last frame has gone, or leaves it to wait. Only the general tier has a record by
 // now.
 template <Tier tier>
-[[gnu::always_inline]] inline void end_eager(Peer& peer, const Message& message, Step next, Operation* send) {
+[[gnu::always_inline]] inline void end_eager(Peer& peer, const Message& message, size_t length, Step next,
+                                             Operation* send) {
     PeerTable& table = peer.table;
     ++table.counts.eager_sends;
     if (next == Step::idle) {
@@ -67,7 +68,7 @@ template <Tier tier>
         return;
     }
     if constexpr (tier != Tier::general) {
-        send = &table.operations.take(Role::send, message.flags, message.context, &peer).start(0);
+        send = &table.operations.take(Role::send, message.flags, message.context, &peer).start(length);
         send->as_send().tag = message.tag;
         peer.session.track(*send);
     }
@@ -94,7 +95,7 @@ template <Tier tier>
                               {more, next == Step::await_confirmation}, message.tag, message.data, payload))
         [[unlikely]]
         return false;
-    end_eager<tier>(peer, message, next, send);
+    end_eager<tier>(peer, message, Session::size_of(payload), next, send);
     return true;
 }
 

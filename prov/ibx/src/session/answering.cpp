@@ -33,8 +33,8 @@ Hello::Kind judge(const PeerTable& table, const Peer* peer, const Caller& caller
 void end_old_connection(Peer& peer, const Hello& hello) {
     if (hello.incarnation != peer.incarnation) {
         lose(peer, FI_ECONNRESET, "it has restarted");
-        peer.session.tally.was_reset =
-            false; // its end went unnoticed, so the path may have failed before it did
+        // Its end went unnoticed, so the path may have failed before it did.
+        peer.session.tally.was_reset = false;
     } else if (has_agreed_to_disconnect(peer)) {
         disconnect(peer);
     } else {
@@ -47,7 +47,7 @@ void accept_caller(Peer& peer, Caller caller) try {
     PeerTable& table = peer.table;
     Dialling& dialling = peer.dialling;
     const bool clock_runs = peer.state() == PeerState::dialling || peer.state() == PeerState::backing_off;
-    if (!table.connected_type) hang_up(peer);
+    if (!table.is_msg) hang_up(peer);
     // The caller sends as soon as it is accepted, so its handshake gets the whole timeout.
     dialling.patience_before_accepting =
         clock_runs ? dialling.patience.left() : table.settings.connect_timeout;
@@ -55,13 +55,13 @@ void accept_caller(Peer& peer, Caller caller) try {
     if (!clock_runs) dialling.backoff = kFirstBackoff;
 
     const std::vector<std::byte> greeting = own_hello(table, Hello::Kind::welcome).encode(caller.credentials);
-    table.scheduler.upkeep_event
-        .signal(); // once the lock is free, the service thread collects the link's events
+    // Once the lock is free, the service thread collects the link's events.
+    table.scheduler.upkeep_event.signal();
     await_handshake(peer, table.links.accept(std::move(caller.request), greeting), PeerEvent::accept,
                     caller.hello.id());
     remember_hello(peer, caller.hello);
 } catch (...) {
-    if (peer.table.connected_type) hang_up(peer);
+    if (peer.table.is_msg) hang_up(peer);
     if (!peer.session.requests.empty()) accepting_failed(peer, "its request could not be accepted");
     throw;
 }

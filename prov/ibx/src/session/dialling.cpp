@@ -32,7 +32,7 @@ bool is_on_this_host(const Peer& peer) {
 bool is_worth_retrying(const Peer& peer, int error) {
     // A closing endpoint waits for a peer that may yet come, but not for one that has left.
     if (error == FI_ECONNREFUSED || error == FI_ECONNRESET)
-        return !peer.table.connected_type && !(peer.table.closing && peer.ever_connected);
+        return !peer.table.is_msg && !(peer.table.closing && peer.ever_connected);
     // A route may yet appear, but never to another host's loopback address.
     if (error == FI_EHOSTUNREACH) return !peer.name.is_loopback() || means_here(peer.name);
     return error == FI_EAGAIN || error == FI_ETIMEDOUT;
@@ -40,7 +40,7 @@ bool is_worth_retrying(const Peer& peer, int error) {
 
 // A peer that has never been reached may only be late, so the receives that are directed at it go on waiting.
 void run_out_of_time(Peer& peer, int error, std::string_view cause) noexcept {
-    const bool may_be_late = !peer.ever_connected && !peer.table.connected_type;
+    const bool may_be_late = !peer.ever_connected && !peer.table.is_msg;
     if (!may_be_late || !peer.session.requests.empty()) return lose(peer, error, cause, {}, may_be_late);
     if (peer.table.observer.is_awaited(peer))
         say_who_is_awaited(peer, "a receive is directed at it, and it has not been reached yet");
@@ -73,11 +73,11 @@ void attempt(Peer& peer, uint64_t challenge = 0) noexcept try {
     const Uncancellable uncancellable;
     PeerTable& table = peer.table;
     peer.close_connections(); // those of an attempt that was told to ask again
-    const bool to_self = !table.connected_type && peer.name == table.name;
+    const bool to_self = !table.is_msg && peer.name == table.name;
     // FI_EP_MSG connects from the port that it was given; that of FI_EP_RDM is taken by its listener.
-    const Address local = table.connected_type ? table.name : table.name.with_port(0);
+    const Address local = table.is_msg ? table.name : table.name.with_port(0);
     const Hello hello = own_hello(table, to_self ? Hello::Kind::welcome : Hello::Kind::request);
-    peer.dialling.token = table.connected_type ? Token::none : peer.name.token();
+    peer.dialling.token = table.is_msg ? Token::none : peer.name.token();
     peer.dialling.challenge = challenge;
     const auto greeting = [&](const DeviceTraits& device) {
         return hello.encode(credentials_for(peer, device, hello.id()));
@@ -113,6 +113,7 @@ bool is_half_out_of_time(const Peer& peer) {
 void on_sign_of_life(Peer& peer) {
     if (std::exchange(peer.showed_life, true)) say_who_is_awaited(peer, "it is alive, and may be stopped");
     peer.dialling.patience = Countdown(peer.table.settings.connect_timeout);
+    peer.dialling.left_at_ping = peer.dialling.ping ? peer.dialling.patience.left() : Duration::zero();
 }
 
 // A kernel refuses at once what nobody listens for. So if the peer's host refuses port 0 while the request
@@ -122,21 +123,30 @@ void look_for_life(Peer& peer) {
     if (!peer.dialling.probe) peer.dialling.probe = send_ping(peer, 0);
 }
 
-void wait_for_handshake(Peer& peer, TimePoint now) {
+// Whether the peer's silence may be that of a stopped process. A server's application may also leave a
+// request unanswered, and that must time out. So one ping goes after a quarter of the timeout, and a server
+// that runs has another quarter to answer it.
+bool may_be_stopped(Peer& peer) {
+    if (!peer.table.is_msg || peer.state() == PeerState::accepting) return true;
     Dialling& dialling = peer.dialling;
-    // A server's application may leave a request unanswered, and that must time out. A ping that has been out
-    // since the last look tells a stopped server from such a one.
-    const bool rdm = !peer.table.connected_type;
-    const bool silent = now >= dialling.next_step;
-    if (silent && (rdm || dialling.ping) && is_half_out_of_time(peer)) look_for_life(peer);
-    if (dialling.patience.expired()) {
+    const Duration left = dialling.patience.left(), quarter = peer.table.settings.connect_timeout / 4;
+    if (dialling.left_at_ping != Duration::zero())
+        return dialling.ping && dialling.left_at_ping - left >= quarter;
+    if (left > 3 * quarter) return false;
+    dialling.ping = send_ping(peer, peer.name.port());
+    dialling.left_at_ping = left;
+    return false;
+}
+
+void wait_for_handshake(Peer& peer, TimePoint now) {
+    const bool silent = now >= peer.dialling.next_step;
+    if (silent && may_be_stopped(peer) && is_half_out_of_time(peer)) look_for_life(peer);
+    if (peer.dialling.patience.expired())
         return run_out_of_time(
             peer, FI_ETIMEDOUT,
             "no answer within FI_IBX_CONNECT_TIMEOUT; check the address, the peer and the network");
-    }
     if (silent) report_doubt_about_path(peer, FI_ETIMEDOUT);
-    if (silent && peer.state() == PeerState::dialling && !rdm && !dialling.ping)
-        dialling.ping = send_ping(peer, peer.name.port());
+
     look_again(peer);
 }
 
@@ -161,14 +171,13 @@ void on_other_endpoint(Peer& peer) {
 void on_rejected(Peer& peer, const Hello& answer) {
     using enum Hello::Kind;
     PeerTable& table = peer.table;
-    if (answer.connected_endpoint != table.connected_type)
-        return lose(peer, FI_ECONNREFUSED, kOtherEndpointType);
+    if (answer.connected_endpoint != table.is_msg) return lose(peer, FI_ECONNREFUSED, kOtherEndpointType);
     if (answer.kind == challenge && answer.challenge && !peer.dialling.challenge)
         return attempt(peer, answer.challenge);
     if (answer.kind == no_token) return on_other_endpoint(peer);
     if (answer.kind == unauthorized || answer.kind == challenge)
         return attempt_failed(peer, FI_EACCES, kUnauthorized);
-    if (table.connected_type || (answer.kind != crossing && answer.kind != duplicate))
+    if (table.is_msg || (answer.kind != crossing && answer.kind != duplicate))
         return lose(peer, FI_ECONNREFUSED, "it rejected the connection", answer.data);
 
     // The peer has another connection with this endpoint, perhaps under its own name, or is making one.
@@ -209,20 +218,21 @@ Hello read_welcome(const Peer& peer) {
 void on_attempt_down(Peer& peer, const Fault& fault) {
     const Bytes answer = peer.session.connection->greeting();
     if (fault.code == FI_ECONNREFUSED && !answer.empty()) return on_rejected(peer, Hello::decode(answer));
-    // Only a listener that is there can have a full backlog.
-    if (fault.code == FI_EAGAIN && is_half_out_of_time(peer)) on_sign_of_life(peer);
+    // Only a listener that is there can have a full backlog. Over the network, another program's reject looks
+    // the
+    // same, and FI_EP_MSG may have been given any address.
+    const bool is_ours = !peer.table.is_msg || peer.session.connection->device->traits.is_local;
+    if (fault.code == FI_EAGAIN && is_ours && is_half_out_of_time(peer)) on_sign_of_life(peer);
     attempt_failed(peer, fault.code, fault.reason);
 }
 
 bool end_probe(Peer& peer, const Connection& connection) {
-    if (&connection == peer.dialling.ping.get()) {
-        peer.dialling.ping.reset();
-        return true;
-    }
-    if (&connection != peer.dialling.probe.get()) return false;
-    const bool refused = connection.fault.code == FI_ECONNREFUSED;
-    peer.dialling.probe.reset();
-    if (refused) on_sign_of_life(peer);
+    const bool is_ping = &connection == peer.dialling.ping.get();
+    if (!is_ping && &connection != peer.dialling.probe.get()) return false;
+    // A ping may find the stopped server's backlog full. The host's probe is refused if the host is there.
+    const bool shows_life = connection.fault.code == (is_ping ? FI_EAGAIN : FI_ECONNREFUSED);
+    (is_ping ? peer.dialling.ping : peer.dialling.probe).reset();
+    if (shows_life) on_sign_of_life(peer);
     return true;
 }
 
@@ -230,7 +240,7 @@ Hello own_hello(PeerTable& table, Hello::Kind kind) {
     const Counters& counters = table.reporter.counters;
     Hello hello;
     hello.kind = kind;
-    hello.connected_endpoint = table.connected_type;
+    hello.connected_endpoint = table.is_msg;
     hello.one_sided = table.regions.mode().one_sided && !counters.remote_write && !counters.remote_read;
     hello.incarnation = table.incarnation;
     hello.serial = ++table.hellos_sent;

@@ -2,7 +2,8 @@
 
 #include "session/peer_table.h"
 
-// Ending operations. Each ends exactly once, through conclude() or finish_request(), and is then reported.
+// Ending operations. Each ends exactly once. All but two kinds of receive do so here: one that takes a whole
+// eager message ends in deliver_whole(), and one that gets no message in Matcher::end_unmatched().
 namespace ibx {
 
 // Adds an entry with its source to the endpoint's receive queue, which there must be.

@@ -19,10 +19,10 @@ void on_up(Peer& peer, const Connection& connection) {
     if (peer.state() == PeerState::dialling) {
         answer = read_welcome(peer);
         remember_hello(peer, answer);
-        if (!table.connected_type) learn_own_name(peer, answer.name);
-        flow.owes_introduction = !table.connected_type && peer.name != table.name;
+        if (!table.is_msg) learn_own_name(peer, answer.name);
+        flow.owes_introduction = !table.is_msg && peer.name != table.name;
     }
-    if (table.connected_type) {
+    if (table.is_msg) {
         table.name = connection.local_address();
         table.reporter.events->push(
             {.type = FI_CONNECTED, .subject = table.reporter.subject, .data = std::move(answer.data)});
@@ -50,7 +50,7 @@ void on_up(Peer& peer, const Connection& connection) {
 void on_down(Peer& peer, const Connection& connection) {
     if (end_probe(peer, connection)) return;
     const Fault fault = connection.fault;
-    const bool rdm = !peer.table.connected_type;
+    const bool rdm = !peer.table.is_msg;
     if (peer.state() == PeerState::dialling) return on_attempt_down(peer, fault);
 
     if (peer.state() == PeerState::accepting && rdm && fault.code != EPROTO) {

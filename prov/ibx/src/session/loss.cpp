@@ -51,7 +51,7 @@ std::string describe_loss(const Peer& peer, int error, std::string_view cause) n
 void settle_after_break(Peer& peer, int error, bool carried_messages) {
     Tally& tally = peer.session.tally;
     tally.was_reset = error == FI_ECONNRESET;
-    if (peer.left || peer.table.connected_type) return forget_tally(peer);
+    if (peer.left || peer.table.is_msg) return forget_tally(peer);
     tally.broke = true;
     if (error == EPROTO) return report_doubt(peer, error);
     if (carried_messages) tally.dials_left = tally.owes_notice() ? kDialsToReportLoss : 1;
@@ -82,7 +82,7 @@ void lose(Peer& peer, int error, std::string_view cause, Bytes reject_data, bool
 
     try_to_confirm_tally(peer);
     size_t failed = fail_operations(peer, error, text);
-    if (table.connected_type) {
+    if (table.is_msg) {
         table.observer.on_source_lost(nullptr, FI_ECANCELED, text);
         announce_end(peer, was_connected, error, text, reject_data);
     } else if (!may_be_late && !peer.left) {
@@ -107,7 +107,7 @@ void hang_up(Peer& peer) noexcept {
     close_connection(peer);
     close_tally(peer);
     peer.session.express_limit = 0;
-    peer.transition(table.connected_type ? PeerEvent::hang_up_for_good : PeerEvent::hang_up);
+    peer.transition(table.is_msg ? PeerEvent::hang_up_for_good : PeerEvent::hang_up);
     set_timer(peer, kNever);
     table.observer.on_connection_ended(peer);
     peer.session.flow = {};

@@ -33,11 +33,10 @@ void merge(Peer& from, Peer& to) {
     std::ranges::replace(from.table.routes, &from, &to);
 
     for (Operation& request : from.session.requests) {
-        from.session.requests.remove(request);
         from.session.retire(request);
         request.peer = &to;
         to.session.track(request);
-        to.session.requests.push_back(request);
+        to.session.requests.move_to_back(request);
     }
     to.session.queued += std::exchange(from.session.queued, 0);
     from.table.observer.on_merged(from, to);

@@ -18,15 +18,16 @@ struct Dialling {
     Duration backoff;
     Token token = Token::none; // these two are what the request in hand proves
     uint64_t challenge = 0;
-    ConnectionHandle probe; // finds out whether the host of a silent peer is alive
-    ConnectionHandle ping;  // FI_EP_MSG: finds out whether its process is stopped
+    ConnectionHandle probe;  // finds out whether the host of a silent peer is alive
+    ConnectionHandle ping;   // FI_EP_MSG: finds out whether its process is stopped
+    Duration left_at_ping{}; // of the patience, or 0 if no ping has gone since that was last renewed
 };
 
 // Another endpoint, known by the name at which it listens. It is made on first use, and outlives its
 // connections.
 struct Peer : Hook<>, Hook<FlushTag> {
     Peer(PeerTable& owner, const Address& listening_name, Timers<Peer>& timers)
-        : table(owner), name(listening_name), timer(timers, *this) {}
+        : table(owner), timer(timers, *this), name(listening_name) {}
 
     PeerState state() const { return state_; }
     bool is_up() const { return state_ == PeerState::connected || state_ == PeerState::leaving; }
@@ -40,13 +41,16 @@ struct Peer : Hook<>, Hook<FlushTag> {
         session.connection.reset();
         dialling.probe.reset();
         dialling.ping.reset();
+        dialling.left_at_ping = {};
     }
 
     PeerTable& table;
     fi_addr_t address = FI_ADDR_NOTAVAIL;
     fi_addr_t source_id = FI_ADDR_NOTAVAIL; // what completions call it
     Session session;
-    size_t unexpected = 0; // its messages that no receive has taken
+    size_t unexpected = 0;     // its messages that no receive has taken
+    Timers<Peer>::Timer timer; // what it is for depends on the state
+    Dialling dialling;
 
     Address name;
     std::vector<Address> aliases; // its other addresses, if it listens on the wildcard
@@ -59,15 +63,11 @@ struct Peer : Hook<>, Hook<FlushTag> {
     bool removed = false; // from the address vector
     bool left = false;    // in good order, so its silence is no sign of trouble
     bool ever_connected = false;
-    bool showed_life = false; // these two hold from one connection to the next
+    bool showed_life = false; // these two are cleared when a connection comes up
     bool said_to_be_late = false;
 
 private:
     PeerState state_ = PeerState::idle;
-
-public:
-    Timers<Peer>::Timer timer; // what it is for depends on the state
-    Dialling dialling;
 };
 
 static_assert(sizeof(Peer) <= 672, "a job has one for each peer that it talks to, so growth must be meant");

@@ -16,14 +16,14 @@ void forget_name(Peer& peer, const Address& name) {
 
 } // namespace
 
-PeerTable::PeerTable(const WorkerParts& parts, Reporter& bindings, PeerObserver& endpoint,
-                     bool is_connected_type, const AuthKey& key)
+PeerTable::PeerTable(const WorkerParts& parts, Reporter& bindings, PeerObserver& endpoint, bool msg_type,
+                     const AuthKey& key)
     : WorkerParts(parts),
       reporter(bindings),
       observer(endpoint),
-      route_mask(is_connected_type ? 0 : ~fi_addr_t{0}),
-      connected_type(is_connected_type),
-      gate(is_connected_type, key) {}
+      route_mask(msg_type ? 0 : ~fi_addr_t{0}),
+      is_msg(msg_type),
+      gate(msg_type, key) {}
 
 Peer& PeerTable::add(const Address& peer_name) {
     auto peer = std::make_unique<Peer>(*this, peer_name, scheduler.timers);
@@ -40,7 +40,7 @@ Peer* PeerTable::find(const Address& peer_name) const {
 
 Peer& PeerTable::route(fi_addr_t address) {
     if (Peer* known = known_route(address)) return *known;
-    if (connected_type) fail(FI_ENOTCONN, "the endpoint is not connected; wait for FI_CONNECTED");
+    if (is_msg) fail(FI_ENOTCONN, "the endpoint is not connected; wait for FI_CONNECTED");
     const Address* peer_name = addresses->at(address);
     if (!peer_name)
         fail(FI_EINVAL, "address ", address, " is not in the address vector; use one from fi_av_insert");
@@ -85,7 +85,7 @@ void look_up_address(Peer& peer) {
 
 void destroy_if_unused(Peer& peer) noexcept {
     if (peer.state() == PeerState::idle && peer.address == FI_ADDR_NOTAVAIL && peer.unexpected == 0 &&
-        peer.session.at_rest() && !peer.session.tally.owes_notice() && !peer.table.connected_type) {
+        peer.session.at_rest() && !peer.session.tally.owes_notice() && !peer.table.is_msg) {
         destroy(peer);
     }
 }

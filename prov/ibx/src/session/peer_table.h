@@ -53,7 +53,7 @@ struct EndpointCounts {
 };
 
 struct PeerTable : WorkerParts {
-    PeerTable(const WorkerParts& parts, Reporter& bindings, PeerObserver& endpoint, bool is_connected_type,
+    PeerTable(const WorkerParts& parts, Reporter& bindings, PeerObserver& endpoint, bool msg_type,
               const AuthKey& key);
 
     Peer& add(const Address& peer_name);
@@ -83,7 +83,7 @@ struct PeerTable : WorkerParts {
     ContextIndex cancellable; // requests that have not begun, and sends whose RTS is out
 
     // What the endpoint promises, and how near its end it is.
-    const bool connected_type; // FI_EP_MSG, which has one explicit peer
+    const bool is_msg; // FI_EP_MSG, which has one explicit peer
     Ordering ordering = Ordering::basic;
     size_t queue_size = kDefaultQueueSize;
 

@@ -33,10 +33,9 @@ Operation& take_for_peer(Peer& peer, Role role, size_t length, std::span<const T
 }
 
 void reply(Operation& operation, Operation::Resume send) noexcept {
-    List<Operation>::remove(operation);
     operation.step = Step::reply;
     operation.resume = send;
-    operation.peer->session.replies.push_back(operation);
+    operation.peer->session.replies.move_to_back(operation);
     flush_soon(*operation.peer);
 }
 

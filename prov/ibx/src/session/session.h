@@ -121,14 +121,13 @@ struct Session {
     Tally tally;
 
     // Sends one frame, or gives false if the link has no room. `opening` is a struct of wire/format.h, whose
-    // header gets the current ack. Each part of the body is Bytes, a BufferRange, or a plain
-    // value.
+    // header gets the current ack. Each part of the body is Bytes, a BufferRange or a plain value.
     [[gnu::always_inline]] bool send(auto opening, FrameFlags flags = {}, const auto&... body) {
         return send_in(nullptr, opening, flags, body...);
     }
 
-    // The same, but a `short_frame` is filled first, which spares the link a call. It keeps what found no
-    // room.
+    // The same through a `short_frame`, if there is one, which spares the link a call. If there is no room,
+    // the frame is left there.
     [[gnu::always_inline]] bool send_in(ShortFrame* short_frame, auto opening, FrameFlags flags,
                                         const auto&... body) {
         const size_t size = (sizeof opening + ... + size_of(body));
@@ -188,12 +187,12 @@ struct Session {
                !flow.awaits_tally;
     }
 
-private:
     static size_t size_of(const auto& value) { return sizeof value; }
     static size_t size_of(Bytes bytes) { return bytes.size(); }
 
     static size_t size_of(BufferRange data) { return data.size; }
 
+private:
     static void put(FrameWriter& frame, const auto& value) { frame.put(value); }
 
     // A long copy is the link's to make, as it knows what suits its reader.

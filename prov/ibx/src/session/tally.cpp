@@ -145,8 +145,7 @@ void on_tally(Peer& peer, FrameReader frame) {
     auto sent = frame.take<uint32_t>();
     auto received = frame.take<uint32_t>();
     const auto in_doubt = frame.take<uint32_t>();
-    if (peer.table.connected_type || std::exchange(flow.heard_tally, true))
-        violation("a tally is out of place");
+    if (peer.table.is_msg || std::exchange(flow.heard_tally, true)) violation("a tally is out of place");
     if (!std::exchange(flow.awaits_tally, false)) flow.owes_tally = true;
 
     // The counts cannot be compared, as one side has none. Every unconfirmed message then counts as lost.

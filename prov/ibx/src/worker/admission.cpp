@@ -13,7 +13,7 @@ Peer* admit_after_poll(Peer& addressed, bool is_message) {
     endpoint.worker.poll();
 
     Peer& peer = endpoint.peers.route(address);
-    if (endpoint.peers.connected_type && peer.state() != PeerState::connected) {
+    if (endpoint.peers.is_msg && peer.state() != PeerState::connected) {
         fail(FI_ENOTCONN, "the endpoint is not connected; send between FI_CONNECTED and FI_SHUTDOWN");
     }
     if (!endpoint.reporter.has_room()) throw std::bad_alloc();

@@ -143,7 +143,7 @@ void drain(const std::shared_ptr<Endpoint>& endpoint) noexcept {
     Countdown until_lingering(Drain::kWaitBeforeLingering);
     progress_until(endpoint->worker, [&] {
         if (peers.lingers || course.advance()) return true;
-        if (!peers.connected_type || !until_lingering.expired()) return false;
+        if (!peers.is_msg || !until_lingering.expired()) return false;
         if (start_lingering(course)) return true;
         // Only the end of the connection takes the application's memory back. That must lose no inject.
         if (course.peers_are_silent() && !owes_delivery(peers.all.front())) course.give_up();
@@ -168,8 +168,7 @@ void advance_lingering(Worker& worker) noexcept {
 
 void close_region(Domain& domain, Region& region) noexcept {
     Countdown patience(domain.settings.close_timeout);
-    bool unused = false;
-    bool busy = false;
+    bool unused = false, busy = false;
     const auto try_to_remove = [&] {
         unused = true;
         busy = false;

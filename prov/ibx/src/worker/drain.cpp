@@ -26,7 +26,7 @@ bool has_unanswered(const Peer& peer) {
 Drain::Drain(std::shared_ptr<Endpoint> closing)
     : endpoint(std::move(closing)),
       patience_(std::min(endpoint->peers.settings.close_timeout / 10,
-                         endpoint->peers.connected_type ? kWaitBeforeLingering : Duration::max())),
+                         endpoint->peers.is_msg ? kWaitBeforeLingering : Duration::max())),
       limit_(endpoint->peers.settings.close_timeout) {}
 
 bool Drain::any_peer(auto busy) const {
@@ -93,7 +93,7 @@ void give_up_queued(Peer& peer) {
         messages += request.role == Role::send;
         cancel_queued(request);
     }
-    if (!peer.table.connected_type) count_unsent(peer, messages, true);
+    if (!peer.table.is_msg) count_unsent(peer, messages, true);
 }
 
 } // namespace ibx

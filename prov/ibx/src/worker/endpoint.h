@@ -10,8 +10,8 @@ struct Addressing;
 // One endpoint: its bindings, its peers and its matcher. It passes the events of its sessions on to the
 // matcher. FI_EP_MSG is the same as FI_EP_RDM with one explicit peer. Worker::open_endpoint() makes one.
 struct Endpoint final : PeerObserver, Hook<>, Hook<Addressing> {
-    Endpoint(Worker& its_worker, const WorkerParts& parts, bool connected_type, const AuthKey& key)
-        : peers(parts, reporter, *this, connected_type, key), worker(its_worker) {}
+    Endpoint(Worker& its_worker, const WorkerParts& parts, bool is_msg, const AuthKey& key)
+        : peers(parts, reporter, *this, is_msg, key), worker(its_worker) {}
     ~Endpoint();
 
     // The first step of closing: receives are dropped, and whatever ends from now on ends silently.

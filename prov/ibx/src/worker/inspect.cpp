@@ -99,9 +99,9 @@ Statistics gather_statistics(const Endpoint& endpoint) {
 }
 
 std::string dump(const Endpoint& endpoint) {
-    std::string text = concat("endpoint ", endpoint.peers.name,
-                              " type=", endpoint.peers.connected_type ? "FI_EP_MSG" : "FI_EP_RDM",
-                              " device=", endpoint.peers.port.device, "\n");
+    std::string text =
+        concat("endpoint ", endpoint.peers.name, " type=", endpoint.peers.is_msg ? "FI_EP_MSG" : "FI_EP_RDM",
+               " device=", endpoint.peers.port.device, "\n");
     for (const Peer& peer : endpoint.peers.all) dump_peer(text, peer);
     text += concat("  matching unexpected_messages=", endpoint.matcher.budget.messages(),
                    " unexpected_bytes=", endpoint.matcher.budget.bytes(), "\n");

@@ -51,7 +51,7 @@ void check_peer(Peer& peer, Totals totals) {
     const bool has_connection = peer.is_up() || state == PeerState::dialling || state == PeerState::accepting;
     assert(bool(session.connection) == has_connection);
     assert(!session.connection || session.connection->owner == &peer);
-    assert(state != PeerState::ended || peer.table.connected_type);
+    assert(state != PeerState::ended || peer.table.is_msg);
     assert(state != PeerState::idle || queued == 0); // a request that waits has somebody dialling for it
 
     // A message may skip the outbox only while that has nothing to send.

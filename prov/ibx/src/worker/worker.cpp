@@ -8,10 +8,7 @@ namespace {
 constexpr int kPollsBeforeSleep = 256;
 constexpr int kBatchesToCatchUp = 64;
 
-bool posts_by_system_call(const Domain& domain) {
-    return std::ranges::any_of(domain.devices,
-                               [](const auto& device) { return device.traits.posts_by_system_call; });
-}
+bool posts_by_system_call(const Device& device) { return device.traits.posts_by_system_call; }
 
 void stop_from(Worker* worker, const std::function<void()>& change) {
     if (!worker) return change();
@@ -22,7 +19,9 @@ void stop_from(Worker* worker, const std::function<void()>& change) {
 } // namespace
 
 Worker::Worker(Domain& its_domain, bool serialised)
-    : domain(its_domain), links(domain.devices, upkeep_fds), lock(serialised, posts_by_system_call(domain)) {
+    : domain(its_domain),
+      links(domain.devices, upkeep_fds),
+      lock(serialised, std::ranges::any_of(domain.devices, posts_by_system_call)) {
     upkeep_fds.add(scheduler.upkeep_event.fd());
     OpenWorkers& open = per_process<OpenWorkers>();
     const std::scoped_lock lists(open.mutex, domain.control);
@@ -36,9 +35,9 @@ Worker::~Worker() {
     Hook<>::unlink();
 }
 
-std::shared_ptr<Endpoint> Worker::open_endpoint(bool connected_type, const AuthKey& key) {
+std::shared_ptr<Endpoint> Worker::open_endpoint(bool is_msg, const AuthKey& key) {
     const WorkerParts parts{operations, scheduler, links, domain.regions, domain.port(), domain.settings};
-    auto endpoint = std::make_shared<Endpoint>(*this, parts, connected_type, key);
+    auto endpoint = std::make_shared<Endpoint>(*this, parts, is_msg, key);
     endpoints.push_back(*endpoint);
     return endpoint;
 }

@@ -22,7 +22,7 @@ public:
     ~Worker();
 
     // It is made and destroyed under the lock.
-    std::shared_ptr<Endpoint> open_endpoint(bool connected_type, const AuthKey& key = {});
+    std::shared_ptr<Endpoint> open_endpoint(bool is_msg, const AuthKey& key = {});
 
     // Handles one batch from each link, sends what that calls for, and says whether there was anything.
     [[gnu::always_inline]] bool progress() noexcept {

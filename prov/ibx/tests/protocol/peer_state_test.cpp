@@ -50,6 +50,29 @@ TEST(PeerStates, NothingFollowsTheEnd) {
 
 using PeerLife = Scripted;
 
+Settings with_short_timeout() {
+    Settings settings = Settings::defaults();
+    settings.connect_timeout = std::chrono::seconds(8);
+    return settings;
+}
+
+TEST(FullBacklog, OverTheNetworkIsNoSignOfLifeForAnExplicitConnect) {
+    for (const bool is_local : {true, false}) {
+        Domain domain({{.device = "shm"}}, with_short_timeout(), {});
+        Worker worker(domain, false);
+        fuzz::ScriptedLink& link = *fuzz::ScriptedLink::current;
+        const auto endpoint = worker.open_endpoint(true);
+        Peer& peer = add_only_peer(endpoint->peers, Address(AF_INET, {192, 0, 2, 1}, 7), {});
+        dial(peer);
+        const Device device{{.kind = LinkKind::shm, .is_local = is_local}};
+        link.device = &device;
+        peer.dialling.patience = Countdown(std::chrono::seconds(3));
+        link.break_off(FI_EAGAIN);
+        worker.progress();
+        EXPECT_EQ(peer.dialling.patience.left() > std::chrono::seconds(3), is_local);
+    }
+}
+
 TEST_F(PeerLife, TheFirstRequestDialsAndWaitsForTheLink) {
     EXPECT_EQ(peer.state(), PeerState::idle);
     inject(address, 5);
@@ -76,6 +99,18 @@ TEST_F(PeerLife, AFaultThatNoRetryCanMendFailsTheRequest) {
     break_off(FI_ENODEV);
     EXPECT_EQ(peer.state(), PeerState::idle);
     EXPECT_EQ(queue.take_error().code, FI_ENODEV);
+}
+
+TEST_F(PeerLife, APingShowsAStoppedServerOnlyIfItFindsTheBacklogFull) {
+    fuzz::ScriptedLink ping;
+    dial(peer);
+    for (const int answer : {FI_ECONNREFUSED, FI_EAGAIN}) {
+        peer.dialling.patience = Countdown(Duration(1));
+        peer.dialling.ping.reset(&ping);
+        ping.fault.code = answer;
+        EXPECT_TRUE(end_probe(peer, ping));
+        EXPECT_EQ(peer.dialling.patience.left() == domain.settings.connect_timeout, answer == FI_EAGAIN);
+    }
 }
 
 TEST_F(PeerLife, AViolationEndsTheConnection) {

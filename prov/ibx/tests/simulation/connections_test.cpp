@@ -39,6 +39,18 @@ TEST(Connections, ARemovedPeerThatAwaitsAMessageDialsAgainOnlyOnce) {
     pair.b.finish(directed);
 }
 
+TEST(Connections, AServerThatRunsAndDoesNotAcceptIsPingedOnce) {
+    const Stage stage;
+    const Listener listener;
+    const Address name = listener.name();
+    const Node client({.type = FI_EP_MSG});
+    sim::fail_call(3, "rdma_connect"); // the first is the request
+    check(fi_connect(client.ep(), &name.storage, nullptr, 0));
+    EXPECT_EQ(next_event(client.eq.get()).error, FI_ETIMEDOUT);
+    EXPECT_LT(elapsed(), kConnectTimeout * 5 / 4);
+    EXPECT_EQ(sim::failed_call(), "");
+}
+
 TEST(Connections, ClosingAnEndpointSparesALaterRequestThatHasItsHandle) {
     const Stage stage;
     Listener listener;

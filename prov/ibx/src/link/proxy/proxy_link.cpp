@@ -96,7 +96,7 @@ public:
         return rings_ ? concat("daemon_room=", room_, " ", rings_->describe()) : "state=ordered";
     }
 
-    // False if it has to wait, at the front of `unordered`.
+    // False if it has to wait, at the front of `to_order`.
     bool order() noexcept try {
         awaiting_reply_ = place_order(order_, link_.settings);
         if (!awaiting_reply_) {

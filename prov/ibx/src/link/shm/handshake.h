@@ -30,7 +30,7 @@ struct Handshake {
     // The rest only with descriptors.
     uint8_t group; // these two name the bit to set in the sender's doorbell
     uint16_t member;
-    uint16_t window;     // the most frames that the sender takes at a time
+    uint16_t window;     // the most slots that the sender lets be in use at a time
     uint32_t bulk_bytes; // of each lane of the segment
     Canary canary;
 };

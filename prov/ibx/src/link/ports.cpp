@@ -1,19 +1,32 @@
-#include "ofi/ports.h"
+#include "link/ports.h"
 
 #include "support/failure.h"
 
-namespace ibx::ofi {
+namespace ibx {
 
 std::string domain_name(const Port& port) {
     return port.number == 1 ? port.device : concat(port.device, ":", port.number);
 }
 
 std::string fabric_name(const Port& port) {
-    if (is_shm_port(port) || port.addresses.empty()) return port.device;
+    if (!port.has_adapter() || port.addresses.empty()) return port.device;
     return subnet_of(port).text();
 }
 
-Port shm_port(const Settings& settings) { return shm_driver().ports(settings).front(); }
+std::vector<Port> offered_ports(const std::optional<std::string>& domain, const Settings& settings) {
+    // A process that asks for shared memory by name gets it, whatever is wrong with the adapters.
+    if (domain == "shm" && settings.link == LinkChoice::automatic) return {};
+    std::vector<Port> ports = allowed_ports(settings);
+    if (settings.link == LinkChoice::verbs && std::ranges::none_of(ports, is_usable))
+        fail(FI_ENODEV, "FI_IBX_LINK=verbs, but no RDMA port is up with an IP address; run ibx_info --check");
+    return ports;
+}
+
+std::optional<Port> fallback_port(bool ibx_is_named, const Settings& settings) {
+    if (settings.link != LinkChoice::shm && !(settings.link == LinkChoice::automatic && ibx_is_named))
+        return std::nullopt;
+    return shm_driver().ports(settings).front();
+}
 
 // The verbs driver applies FI_IBX_DEVICES itself. The proxy daemon knows only its own settings, so its ports
 // are filtered here.
@@ -24,7 +37,7 @@ std::vector<Port> allowed_ports(const Settings& settings) {
 
 Port find_port(const char* domain, const Settings& settings) {
     if (!domain) fail(FI_EINVAL, "the fi_info names no domain; use one from fi_getinfo");
-    if (is_shm_port({.device = domain})) return shm_port(settings);
+    if (std::string_view(domain) == "shm") return shm_driver().ports(settings).front();
     for (Port& port : allowed_ports(settings)) {
         if (domain_name(port) == domain) return std::move(port);
     }
@@ -33,7 +46,7 @@ Port find_port(const char* domain, const Settings& settings) {
 }
 
 Locality locate(const Port& port) {
-    return is_shm_port(port) ? Locality{} : locate_adapter(port.device, port.interface);
+    return port.has_adapter() ? locate_adapter(port.device, port.interface) : Locality{};
 }
 
 std::optional<Address> default_address(const Port& port, sa_family_t family) {
@@ -53,4 +66,4 @@ Address public_name(const Port& port, const Address& bound) {
         .with_token(bound.token());
 }
 
-} // namespace ibx::ofi
+} // namespace ibx

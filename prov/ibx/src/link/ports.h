@@ -5,12 +5,15 @@
 #include "memory/topology.h"
 
 // Ports as libfabric sees them: a domain each, with a name and addresses.
-namespace ibx::ofi {
+namespace ibx {
 
 std::string domain_name(const Port& port); // "mlx5_0", "mlx5_0:2" for a second port, or "shm"
 std::string fabric_name(const Port& port); // its subnet, so that ports that reach each other share it
 
-Port shm_port(const Settings& settings);
+// For fi_getinfo: the adapter ports to choose from, and the port to offer if none of them fits. Shared memory
+// alone would capture a job that needs a network, so that must be asked for. The first throws Failure.
+std::vector<Port> offered_ports(const std::optional<std::string>& domain, const Settings& settings);
+std::optional<Port> fallback_port(bool ibx_is_named, const Settings& settings);
 
 // Those of adapter_ports() that FI_IBX_DEVICES allows. Throws Failure.
 std::vector<Port> allowed_ports(const Settings& settings);
@@ -26,4 +29,4 @@ std::optional<Address> default_address(const Port& port, sa_family_t family);
 // The address itself, or the port's if it is the wildcard, which no peer could dial.
 Address public_name(const Port& port, const Address& bound);
 
-} // namespace ibx::ofi
+} // namespace ibx
