@@ -66,6 +66,28 @@ TEST(PatienceBetweenProcesses, SoIsAServerWithAPassiveEndpoint) {
     round_trip(client, 0, kSmall);
 }
 
+TEST(PatienceBetweenProcesses, AndAServerThatIsStoppedWhileItConsidersTheRequest) {
+    Child server([](Pipe& pipe) {
+        Listener listener;
+        pipe.send(listener.name());
+        pipe.await();
+        const auto accepted = listener.accept();
+        echo(*accepted, 0, pipe);
+    });
+    const auto name = server.receive<Address>();
+    const Clock::duration limit = 3 * short_timeout();
+    const Setting timeout("FI_IBX_CONNECT_TIMEOUT", as_setting(limit).c_str());
+    Node client({.type = FI_EP_MSG});
+    check(fi_connect(client.ep(), &name.storage, nullptr, 0));
+    progress_for(limit * 2 / 5); // it has answered a ping by now
+    server.stop();
+    progress_for(limit * 4 / 5);
+    server.notify();
+    server.resume();
+    expect_event(client.eq.get(), FI_CONNECTED);
+    round_trip(client, 0, kSmall);
+}
+
 TEST(PatienceBetweenProcesses, AndAClientThatIsStoppedBeforeItsAccept) {
     const Options msg{.type = FI_EP_MSG};
     Listener listener;

@@ -113,7 +113,7 @@ bool is_half_out_of_time(const Peer& peer) {
 void on_sign_of_life(Peer& peer) {
     if (std::exchange(peer.showed_life, true)) say_who_is_awaited(peer, "it is alive, and may be stopped");
     peer.dialling.patience = Countdown(peer.table.settings.connect_timeout);
-    peer.dialling.left_at_ping = peer.dialling.ping ? peer.dialling.patience.left() : Duration::zero();
+    peer.dialling.left_at_ping = peer.dialling.patience.left();
 }
 
 // A kernel refuses at once what nobody listens for. So if the peer's host refuses port 0 while the request
@@ -124,15 +124,14 @@ void look_for_life(Peer& peer) {
 }
 
 // Whether the peer's silence may be that of a stopped process. A server's application may also leave a
-// request unanswered, and that must time out. So one ping goes after a quarter of the timeout, and a server
-// that runs has another quarter to answer it.
+// request unanswered, and that must time out. So a ping goes in each eighth of the timeout, and a server that
+// runs answers it before the next is due.
 bool may_be_stopped(Peer& peer) {
     if (!peer.table.is_msg || peer.state() == PeerState::accepting) return true;
     Dialling& dialling = peer.dialling;
-    const Duration left = dialling.patience.left(), quarter = peer.table.settings.connect_timeout / 4;
-    if (dialling.left_at_ping != Duration::zero())
-        return dialling.ping && dialling.left_at_ping - left >= quarter;
-    if (left > 3 * quarter) return false;
+    const Duration left = dialling.patience.left();
+    if (dialling.left_at_ping - left < peer.table.settings.connect_timeout / 8) return false;
+    if (dialling.ping) return true;
     dialling.ping = send_ping(peer, peer.name.port());
     dialling.left_at_ping = left;
     return false;
@@ -262,6 +261,7 @@ void await_handshake(Peer& peer, ConnectionHandle connection, PeerEvent event, u
     peer.session.connection = std::move(connection);
     peer.session.flow.id = request;
     peer.transition(event);
+    peer.dialling.left_at_ping = peer.dialling.patience.left();
     peer.dialling.next_step =
         now() + std::min<Duration>(peer.table.settings.connect_timeout / 8, std::chrono::seconds(1));
     look_again(peer);

@@ -18,9 +18,9 @@ struct Dialling {
     Duration backoff;
     Token token = Token::none; // these two are what the request in hand proves
     uint64_t challenge = 0;
-    ConnectionHandle probe;  // finds out whether the host of a silent peer is alive
-    ConnectionHandle ping;   // FI_EP_MSG: finds out whether its process is stopped
-    Duration left_at_ping{}; // of the patience, or 0 if no ping has gone since that was last renewed
+    ConnectionHandle probe; // finds out whether the host of a silent peer is alive
+    ConnectionHandle ping;  // FI_EP_MSG: finds out whether its process is stopped
+    Duration left_at_ping;  // of the patience, when the last ping or the request went
 };
 
 // Another endpoint, known by the name at which it listens. It is made on first use, and outlives its
@@ -41,7 +41,6 @@ struct Peer : Hook<>, Hook<FlushTag> {
         session.connection.reset();
         dialling.probe.reset();
         dialling.ping.reset();
-        dialling.left_at_ping = {};
     }
 
     PeerTable& table;

@@ -39,12 +39,12 @@ TEST(Connections, ARemovedPeerThatAwaitsAMessageDialsAgainOnlyOnce) {
     pair.b.finish(directed);
 }
 
-TEST(Connections, AServerThatRunsAndDoesNotAcceptIsPingedOnce) {
+TEST(Connections, AServerThatRunsAndDoesNotAcceptGetsFewPings) {
     const Stage stage;
     const Listener listener;
     const Address name = listener.name();
     const Node client({.type = FI_EP_MSG});
-    sim::fail_call(3, "rdma_connect"); // the first is the request
+    sim::fail_call(10, "rdma_connect"); // the request, and eight pings at most
     check(fi_connect(client.ep(), &name.storage, nullptr, 0));
     EXPECT_EQ(next_event(client.eq.get()).error, FI_ETIMEDOUT);
     EXPECT_LT(elapsed(), kConnectTimeout * 5 / 4);
