@@ -157,6 +157,7 @@ public:
     std::vector<std::byte> copy; // injected data, atomic operands, or their result
 
     wire::Cookie cookie() const { return wire::Cookie(uint64_t{generation} << 32 | (index + 1)); }
+    Compound& compound() const { return *static_cast<Compound*>(context); } // only with kIsPart
     bool is_request() const { return role <= Role::atomic; }
     bool is_queued() const { return step == Step::begin || step == Step::send_tail; }
     bool is_in_order() const { return Hook<InOrder>::linked(); }

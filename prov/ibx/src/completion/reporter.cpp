@@ -7,7 +7,7 @@ bool Reporter::make_room() const noexcept {
 }
 
 void Reporter::request_ended(const Operation& request, int error, std::string_view reason) const noexcept {
-    if (request.flags & kIsPart) return static_cast<Compound*>(request.context)->end_part(request, error);
+    if (request.flags & kIsPart) return request.compound().end_part(request, error);
     if (!error) return sent(request.flags, request.context);
     const uint64_t flags = request.flags & kTransmitReportFlags;
     failed({.op_context = request.context, .flags = flags, .tag = flags & FI_TAGGED ? request.tag() : 0},
@@ -25,7 +25,7 @@ void Reporter::failed(const CompletionQueue::Entry& entry, int error, std::strin
 }
 
 void Reporter::unmatched(const Operation& receive, int error, std::string_view reason) const noexcept {
-    if (receive.flags & kIsPart) return static_cast<Compound*>(receive.context)->end_part(receive, error);
+    if (receive.flags & kIsPart) return receive.compound().end_part(receive, error);
     const uint64_t flags = receive.flags & (FI_MSG | FI_TAGGED | FI_RECV | FI_MULTI_RECV);
     failed({.op_context = receive.context, .flags = flags, .tag = receive.tag()}, error, reason);
 }

@@ -154,7 +154,9 @@ void Matcher::redirect(Peer& from, Peer& to) noexcept {
 
 Unexpected* find_unexpected_rts(const Peer& peer, wire::Cookie cookie) {
     const auto& by_cookie = peer.session.flow.unexpected_rts;
-    return by_cookie && by_cookie->contains(cookie) ? by_cookie->at(cookie) : nullptr;
+    if (!by_cookie) return nullptr;
+    const auto found = by_cookie->find(cookie);
+    return found == by_cookie->end() ? nullptr : found->second;
 }
 
 } // namespace ibx

@@ -19,7 +19,7 @@ Matcher* SharedReceives::add(Operation& receive) {
     while (!waiting_.empty() && waiting_.front().inbox(false).unexpected.empty())
         others_.push_back(waiting_.pop_front());
     if (waiting_.empty()) return nullptr;
-    waiting_.push_back(waiting_.pop_front()); // a busy member must not starve the others
+    waiting_.move_to_back(waiting_.front()); // a busy member must not starve the others
     return &waiting_.back();
 }
 

@@ -33,8 +33,8 @@ int poll(fid_poll* handle, void** contexts, int count) {
         set.worker.poll();
         int found = 0;
         for (size_t left = set.members.size(); left > 0 && found < count; --left) {
-            PollMember& member = set.round_robin.pop_front();
-            set.round_robin.push_back(member);
+            PollMember& member = set.round_robin.front();
+            set.round_robin.move_to_back(member);
             if (member.has_changed()) contexts[found++] = member.context();
         }
         return found;

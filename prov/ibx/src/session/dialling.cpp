@@ -217,9 +217,8 @@ Hello read_welcome(const Peer& peer) {
 void on_attempt_down(Peer& peer, const Fault& fault) {
     const Bytes answer = peer.session.connection->greeting();
     if (fault.code == FI_ECONNREFUSED && !answer.empty()) return on_rejected(peer, Hello::decode(answer));
-    // Only a listener that is there can have a full backlog. Over the network, another program's reject looks
-    // the
-    // same, and FI_EP_MSG may have been given any address.
+    // Only a listener that is there can have a full backlog. Over the network, another program's reject
+    // looks the same, and FI_EP_MSG may have been given any address.
     const bool is_ours = !peer.table.is_msg || peer.session.connection->device->traits.is_local;
     if (fault.code == FI_EAGAIN && is_ours && is_half_out_of_time(peer)) on_sign_of_life(peer);
     attempt_failed(peer, fault.code, fault.reason);
@@ -227,10 +226,11 @@ void on_attempt_down(Peer& peer, const Fault& fault) {
 
 bool end_probe(Peer& peer, const Connection& connection) {
     const bool is_ping = &connection == peer.dialling.ping.get();
-    if (!is_ping && &connection != peer.dialling.probe.get()) return false;
+    ConnectionHandle& ended = is_ping ? peer.dialling.ping : peer.dialling.probe;
+    if (&connection != ended.get()) return false;
     // A ping may find the stopped server's backlog full. The host's probe is refused if the host is there.
     const bool shows_life = connection.fault.code == (is_ping ? FI_EAGAIN : FI_ECONNREFUSED);
-    (is_ping ? peer.dialling.ping : peer.dialling.probe).reset();
+    ended.reset();
     if (shows_life) on_sign_of_life(peer);
     return true;
 }

@@ -6,7 +6,7 @@ namespace {
 using Entry = CompletionQueue::Entry;
 
 void report_receive(Operation& receive, int error, std::string_view reason) {
-    if (receive.flags & kIsPart) return static_cast<Compound*>(receive.context)->end_part(receive, error);
+    if (receive.flags & kIsPart) return receive.compound().end_part(receive, error);
     const PeerTable& table = receive.peer->table;
     Operation* const whole = receive.as_receive().parent;
     const bool last_slice = whole && --whole->as_receive().multi.slices == 0 && whole->step != Step::posted;

@@ -36,8 +36,7 @@ void on_up(Peer& peer, const Connection& connection) {
                                ? SIZE_MAX
                                : std::max<size_t>(settings.direct_limit.value_or(link.direct_limit), 1);
 
-    peer.dialling.probe.reset();
-    peer.dialling.ping.reset();
+    peer.dialling.close_probes();
     peer.transition(PeerEvent::link_up);
     peer.ever_connected = true;
     peer.left = peer.showed_life = peer.said_to_be_late = false;

@@ -12,6 +12,11 @@ struct FlushTag;
 
 // The course of making one connection, over all its attempts.
 struct Dialling {
+    void close_probes() {
+        probe.reset();
+        ping.reset();
+    }
+
     Countdown patience;
     Duration patience_before_accepting; // what this side's own attempts had left
     TimePoint next_step;                // the next attempt, or the earliest probe
@@ -39,8 +44,7 @@ struct Peer : Hook<>, Hook<FlushTag> {
     // Closes its connection and its probes. The link then has none of the operations' memory.
     void close_connections() {
         session.connection.reset();
-        dialling.probe.reset();
-        dialling.ping.reset();
+        dialling.close_probes();
     }
 
     PeerTable& table;

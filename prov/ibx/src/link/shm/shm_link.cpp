@@ -146,7 +146,7 @@ std::span<const LinkEvent> ShmLink::poll() noexcept {
         if (next > &shared_.batch.events[Batch::kMostEvents - kEventsPerPoll]) [[unlikely]] {
             // Those that were left out come first next time.
             while (&shared_.polled.front() != &connection)
-                shared_.polled.push_back(shared_.polled.pop_front());
+                shared_.polled.move_to_back(shared_.polled.front());
             break;
         }
         next = connection.poll(next);
