@@ -11,11 +11,12 @@ endfunction()
 
 set(program $<TARGET_FILE:ibx_from_c>)
 set(provider FI_PROVIDER_PATH=${PROJECT_BINARY_DIR})
-add_run_from_c(shm native "${provider};FI_IBX_LINK=shm" ${program} exit exit-unfinished cancel-asleep cancel-pending)
+set(cancelling cancel-asleep cancel-pending cancel-serialised)
+add_run_from_c(shm native "${provider};FI_IBX_LINK=shm" ${program} exit exit-unfinished ${cancelling})
 add_run_from_c(shm.handler native "${provider};FI_IBX_LINK=shm" ${program} exit-in-handler)
 add_run_from_c(shm.no_memory native "${provider};FI_IBX_LINK=shm" ${program} no-memory)
-add_run_from_c(infiniband native "${provider}/sim;FI_IBX_LINK=verbs" ${program} cancel-asleep cancel-pending)
+add_run_from_c(infiniband native "${provider}/sim;FI_IBX_LINK=verbs" ${program} ${cancelling})
 add_run_from_c(proxy native "${provider}" ${PROJECT_SOURCE_DIR}/prov/ibx/tests/proxy/with-daemon
-    $<TARGET_FILE:ibx_proxyd_on_sim> ${program} exit exit-unfinished cancel-asleep cancel-pending)
+    $<TARGET_FILE:ibx_proxyd_on_sim> ${program} exit exit-unfinished ${cancelling})
 add_run_from_c(verbs verbs "${provider};FI_IBX_LINK=verbs"
-    ${PROJECT_SOURCE_DIR}/scripts/on-verbs ${program} exit exit-unfinished cancel-asleep cancel-pending no-memory)
+    ${PROJECT_SOURCE_DIR}/scripts/on-verbs ${program} exit exit-unfinished ${cancelling} no-memory)

@@ -25,10 +25,13 @@ struct node {
 
 static void expect(int holds, const char* what) { check(holds ? 0 : -FI_EOTHER, what); }
 
+static enum fi_threading threading = FI_THREAD_SAFE;
+
 static void open_node(struct node* node) {
     struct fi_av_attr table = {.type = FI_AV_TABLE};
     size_t size = sizeof node->name;
     node->info = find_ibx(FI_EP_RDM, FI_MSG | FI_RMA, NULL, NULL, 0);
+    node->info->domain_attr->threading = threading;
     check(fi_fabric(node->info->fabric_attr, &node->fabric, NULL), "fi_fabric");
     check(fi_domain(node->fabric, node->info, &node->domain, NULL), "fi_domain");
     check(fi_av_open(node->domain, &table, &node->av, NULL), "fi_av_open");
@@ -246,6 +249,12 @@ static void cancel_pending(void) {
     expect(lived_to_the_end, "no call that does not sleep ends the thread");
 }
 
+/* At this level the calls take their short paths, with no mutex. */
+static void cancel_serialised(void) {
+    threading = FI_THREAD_DOMAIN;
+    cancel_pending();
+}
+
 static pthread_barrier_t memory_is_gone;
 
 static void* post_until_refused(void* ep) {
@@ -280,9 +289,13 @@ int main(int argc, char** argv) {
     const struct {
         const char* name;
         void (*run)(void);
-    } cases[] = {{"exit", first_inject_then_exit},         {"exit-unfinished", send_and_inject_then_exit},
-                 {"exit-in-handler", exit_from_a_handler}, {"cancel-asleep", cancel_asleep},
-                 {"cancel-pending", cancel_pending},       {"no-memory", no_memory}};
+    } cases[] = {{"exit", first_inject_then_exit},
+                 {"exit-unfinished", send_and_inject_then_exit},
+                 {"exit-in-handler", exit_from_a_handler},
+                 {"cancel-asleep", cancel_asleep},
+                 {"cancel-pending", cancel_pending},
+                 {"cancel-serialised", cancel_serialised},
+                 {"no-memory", no_memory}};
     const size_t count = sizeof cases / sizeof cases[0];
     expect(argc > 1 && getenv("FI_IBX_LINK"), "there are cases to run and a link to run them on");
     for (char** name = argv + 1; *name; ++name) {

@@ -34,7 +34,6 @@ struct DeviceTraits {
     // Its peers are on this host. The kernel admits only the same user, so no token is needed, and it ends a
     // connection when the peer dies, so an open request proves that the peer lives.
     bool is_local = false;
-    bool posts_by_system_call = false; // inside the adapter's library, where pthread_cancel can strike
 };
 
 // What all links to one port share: on verbs, a protection domain, its registration cache and its events. Any

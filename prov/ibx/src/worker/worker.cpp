@@ -8,8 +8,6 @@ namespace {
 constexpr int kPollsBeforeSleep = 256;
 constexpr int kBatchesToCatchUp = 64;
 
-bool posts_by_system_call(const Device& device) { return device.traits.posts_by_system_call; }
-
 void stop_from(Worker* worker, const std::function<void()>& change) {
     if (!worker) return change();
     const BiasedLock::AnyThread held(worker->lock);
@@ -19,9 +17,7 @@ void stop_from(Worker* worker, const std::function<void()>& change) {
 } // namespace
 
 Worker::Worker(Domain& its_domain, bool serialised)
-    : domain(its_domain),
-      links(domain.devices, upkeep_fds),
-      lock(serialised, std::ranges::any_of(domain.devices, posts_by_system_call)) {
+    : domain(its_domain), links(domain.devices, upkeep_fds), lock(serialised) {
     upkeep_fds.add(scheduler.upkeep_event.fd());
     OpenWorkers& open = per_process<OpenWorkers>();
     const std::scoped_lock lists(open.mutex, domain.control);

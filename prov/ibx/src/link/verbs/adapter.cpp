@@ -12,6 +12,7 @@ namespace {
 
 constexpr uint32_t kSoftRoceVendor = 0xffffff;
 constexpr uint32_t kSoftIwarpVendor = 0x626d74;
+constexpr uint32_t kOmniPathVendor = 0x001175; // and TrueScale
 constexpr uint32_t kMaxWrBytes = 1U << 30;
 constexpr int kFewestCompletions = 256;
 
@@ -26,6 +27,11 @@ void forward_event(const AdapterEvent& event, EventInbox& inbox) noexcept try {
     inbox.arrival->signal();
 } catch (const std::bad_alloc&) {
     // The copy is lost. A failed queue still shows in its WRs' completions, and the keepalive finds the rest.
+}
+
+int post_uncancellably(ibv_qp* qp, ibv_send_wr* first, ibv_send_wr** bad) {
+    const Uncancellable uncancellable;
+    return ibv_post_send(qp, first, bad);
 }
 
 } // namespace
@@ -74,7 +80,13 @@ Adapter::Adapter(const Port& port, const Settings& settings)
 
 bool Adapter::is_soft_roce() const { return attributes_.vendor_id == kSoftRoceVendor; }
 
-bool Adapter::is_software() const { return is_soft_roce() || attributes_.vendor_id == kSoftIwarpVendor; }
+// These drivers post by write(), which is a cancellation point; Omni-Path's does so where the kernel has no
+// ioctl for it. The others store to a doorbell page.
+Adapter::PostSend Adapter::post_send() const {
+    const uint32_t vendor = attributes_.vendor_id;
+    const bool by_system_call = is_soft_roce() || vendor == kSoftIwarpVendor || vendor == kOmniPathVendor;
+    return by_system_call ? post_uncancellably : context_->ops.post_send;
+}
 
 void Adapter::subscribe(EventInbox& inbox) {
     const std::lock_guard lock(events_mutex_);

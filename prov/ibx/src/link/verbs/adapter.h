@@ -72,7 +72,10 @@ public:
     const ibv_device_attr& attributes() const { return attributes_; }
     bool is_iwarp() const { return context_->device->transport_type == IBV_TRANSPORT_IWARP; }
     bool is_soft_roce() const;
-    bool is_software() const; // Soft-RoCE or Soft-iWARP
+
+    // The driver's ibv_post_send, which pthread_cancel cannot interrupt.
+    using PostSend = int (*)(ibv_qp*, ibv_send_wr*, ibv_send_wr**);
+    PostSend post_send() const;
 
 private:
     Port port_;

@@ -14,7 +14,8 @@ uint64_t lowest_bits(unsigned count) { return (uint64_t{1} << count) - 1; }
 } // namespace
 
 SendPath::SendPath(Adapter& adapter, SendLimits send_limits, unsigned budget)
-    : budget_left(budget),
+    : post_send(adapter.post_send()),
+      budget_left(budget),
       budget_low(budget / 2),
       limits(send_limits),
       iwarp(adapter.is_iwarp()),

@@ -36,6 +36,7 @@ struct SendPath {
     bool chain_is_empty() const { return chain_end == chain.data(); }
     bool chain_is_long() const { return chain_end >= &chain[kLongChain]; }
 
+    Adapter::PostSend post_send;
     Slot* chain_end;
     unsigned budget_left;
     // Below this every doorbell is signalled, so idle queues never hold more than half of the budget.
@@ -174,7 +175,7 @@ private:
 
     int post(ibv_qp* qp, ibv_send_wr& first) {
         ++path_.counts.doorbells;
-        return ibv_post_send(qp, &first, &path_.bad_wr);
+        return path_.post_send(qp, &first, &path_.bad_wr);
     }
 
     uint64_t last_slot() const { return uint64_t{1} << (unretired() - 1); }

@@ -299,7 +299,7 @@ public:
 
     Device open(const Port& port, const Settings& settings) const override {
         const auto adapter = std::make_shared<Adapter>(port, settings);
-        return {{.kind = LinkKind::verbs, .posts_by_system_call = adapter->is_software()},
+        return {{.kind = LinkKind::verbs},
                 [=] { return std::make_unique<VerbsLink>(adapter, settings); },
                 &adapter->cache()};
     }

@@ -1,7 +1,6 @@
 #include "support/threads/biased_lock.h"
 
 #include <linux/membarrier.h>
-#include <pthread.h>
 #include <sys/syscall.h>
 #include <unistd.h>
 
@@ -14,9 +13,8 @@ bool membarrier(membarrier_cmd command) { return syscall(SYS_membarrier, command
 
 } // namespace
 
-BiasedLock::BiasedLock(bool biased, bool holds_off_cancel)
-    : biased_(biased && membarrier(MEMBARRIER_CMD_REGISTER_PRIVATE_EXPEDITED)),
-      holds_off_cancel_(holds_off_cancel) {
+BiasedLock::BiasedLock(bool biased)
+    : biased_(biased && membarrier(MEMBARRIER_CMD_REGISTER_PRIVATE_EXPEDITED)) {
     mutex_needed_ = !biased_;
 }
 
@@ -25,11 +23,9 @@ void BiasedLock::lock_mutex() {
     fork_mark_.refuse_if_inherited();
     mutex_.lock();
     owner_has_mutex_ = true;
-    if (holds_off_cancel_) pthread_setcancelstate(PTHREAD_CANCEL_DISABLE, &cancel_state_);
 }
 
 void BiasedLock::unlock_mutex() noexcept {
-    if (holds_off_cancel_) pthread_setcancelstate(cancel_state_, nullptr);
     owner_has_mutex_ = false;
     mutex_.unlock();
 }

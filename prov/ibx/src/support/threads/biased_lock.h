@@ -14,8 +14,7 @@ namespace ibx {
 // the owner leaves out. Unbiased, it is a plain mutex.
 class BiasedLock {
 public:
-    // With `holds_off_cancel`, pthread_cancel cannot end an owner that holds the mutex.
-    explicit BiasedLock(bool biased, bool holds_off_cancel = false);
+    explicit BiasedLock(bool biased);
 
     // Throws Failure in a forked child.
     class Owner {
@@ -84,8 +83,6 @@ private:
     std::atomic<bool> mutex_needed_;
     bool owner_has_mutex_ = false;
     const bool biased_;
-    const bool holds_off_cancel_;
-    int cancel_state_ = 0; // of the owner, from before it took the mutex
     std::timed_mutex mutex_;
     ForkMark fork_mark_{&mutex_needed_};
 };
