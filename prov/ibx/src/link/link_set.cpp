@@ -94,8 +94,9 @@ void LinkSet::report(Statistics& statistics) const {
 }
 
 bool LinkSet::has_local_link() const {
-    return std::ranges::any_of(members_,
-                               [](const Member& each) { return each.device->traits.kind == LinkKind::shm; });
+    return std::ranges::any_of(members_, [](const Member& each) {
+        return each.device->traits.is_local && each.device->traits.kind != LinkKind::self;
+    });
 }
 
 } // namespace ibx
