@@ -180,6 +180,32 @@ TEST(CloseBetweenProcesses, OfAStoppedClientLeavesTheResultOfAnInjectedFetchAlon
     EXPECT_EQ(result, 0U);
 }
 
+// A program may repeat what was cancelled. The first count fits the link, and the second must also queue.
+TEST(CloseBetweenProcesses, AShutdownCallsNothingCancelledThatStillArrives) {
+    const Setting timeout("FI_IBX_CLOSE_TIMEOUT", "1h");
+    const Options options{.type = FI_EP_MSG};
+    for (const uint64_t count : {3, 400}) {
+        Listener listener(options);
+        Child client([=, name = listener.name()](Pipe& pipe) {
+            Node node(options);
+            check(fi_connect(node.ep(), &name.storage, nullptr, 0));
+            expect_event(node.eq.get(), FI_CONNECTED);
+            pipe.notify();
+            expect_event(node.eq.get(), FI_SHUTDOWN);
+            for (uint64_t tag = 0; tag < count; ++tag) node.finish(node.receive({}, tag));
+        });
+        const auto server = listener.accept();
+        client.await();
+        client.stop();
+        for (uint64_t tag = 0; tag < count; ++tag) server->send(0, {}, tag, FI_DELIVERY_COMPLETE);
+        check(fi_shutdown(server->ep(), 0));
+        ASSERT_EQ(server->pending(), count);
+        for (uint64_t tag = 0; tag < count; ++tag) ASSERT_EQ(server->next().err, FI_ECONNABORTED);
+        client.resume();
+        client.join();
+    }
+}
+
 TEST(CloseBetweenProcesses, AShutdownDeliversWhatItReportsToAClientThatHasPushedBack) {
     const Setting timeout("FI_IBX_CLOSE_TIMEOUT", "1h");
     const Setting budget("FI_IBX_UNEXPECTED_BYTES", "8k");
@@ -300,6 +326,47 @@ TEST(SuccessorBetweenProcesses, OfASenderThatSaidNoGoodbyeGetsALine) {
     });
     exchange(*successor, successor->insert(node.name()), node, kSmall);
     EXPECT_EQ(log.lines_with("no goodbye").size(), 1U) << log.text();
+}
+
+// A successor may call before the receiver has read, or even seen, the connection of the one before it.
+TEST(SuccessorBetweenProcesses, DropsNothingThatItsPredecessorSent) {
+    const uint64_t count = scaled(10, 2000, 2000);
+    Node node;
+    Child senders([count, receiver = node.name(), source = vacated_address()](Pipe&) {
+        const auto domain = std::make_shared<Domain>(first_info(hints_for({.source = source}).get()));
+        for (uint64_t tag = 0; tag < count; ++tag) {
+            Node sender(domain, {.wait = FI_WAIT_UNSPEC});
+            sender.send(sender.insert(receiver), {}, tag);
+            fi_cq_tagged_entry entry; // a sleeper wakes in the midst of the receiver's handshake
+            require(fi_cq_sread(sender.cq.get(), &entry, 1, nullptr, 60'000) == 1, "the send completes");
+        }
+    });
+    for (uint64_t tag = 0; tag < count; ++tag) ASSERT_EQ(node.finish(node.receive({}, 0, kAnyTag)).tag, tag);
+    senders.join();
+}
+
+// The others leave the receiver more than it reads before it turns to the successor's request.
+TEST(SuccessorNativelyBetweenProcesses, WaitsForABusyReceiverToReadItsPredecessor) {
+    constexpr uint64_t kSenders = 150, kEach = 100;
+    Node first;
+    Partner receiver(first, {}, [](Node& node, fi_addr_t, Pipe&) {
+        for (uint64_t count = 0; count <= kSenders * kEach; ++count) node.finish(node.receive({}, 1));
+    });
+    std::deque<Node> senders;
+    for (uint64_t count = 0; count < kSenders; ++count) {
+        Node& sender = senders.emplace_back(first.domain, Options{});
+        sender.finish(sender.send(sender.insert(receiver.name), {}, 0, FI_DELIVERY_COMPLETE));
+    }
+    receiver.stop();
+    for (Node& sender : senders) {
+        for (uint64_t count = 0; count < kEach; ++count) sender.inject(0, {}, 1);
+    }
+    const Address name = senders.back().name();
+    senders.pop_back();
+    Node successor({.source = name});
+    successor.inject(successor.insert(receiver.name), {}, 1);
+    receiver.resume();
+    receiver.join();
 }
 
 } // namespace

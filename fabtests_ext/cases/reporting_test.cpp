@@ -90,6 +90,21 @@ TEST(CompletionOrder, OnRequestSoDoTransmitsAndTheirFailures) {
               -FI_ENODATA);
 }
 
+TEST(CompletionOrder, ACancelledSendThatAwaitsItsTurnHoldsNoFence) {
+    Pair pair({.type = FI_EP_MSG, .tx_completion_order = FI_ORDER_STRICT});
+    Bytes large(kMiB), buffer(kMiB);
+    const Operation posted[] = {pair.a.send(0, large, 1), pair.a.send(0, {}, 2, FI_FENCE),
+                                pair.a.send(0, {}, 3)};
+    check(fi_cancel(&pair.a.ep()->fid, posted[2]));
+    pair.b.finish(pair.b.receive(buffer, 1));
+    pair.b.finish(pair.b.receive({}, 2));
+    for (const Operation& operation : posted) {
+        const Completion entry = pair.a.next();
+        EXPECT_EQ(entry.op_context, operation);
+        EXPECT_EQ(entry.err, &operation == &posted[2] ? FI_ECANCELED : 0);
+    }
+}
+
 // Has the message completed inside the receiver, whose queue nobody reads.
 void complete_unread(Node& sender, Node& receiver, Buffer buffer) {
     receiver.receive(buffer, 1);
@@ -108,6 +123,23 @@ TEST(Sender, IsLookedUpWhenItsEntryIsRead) {
     receiver.insert(vacated_address());
     const fi_addr_t inserted = receiver.insert(name);
     EXPECT_EQ(receiver.next().source, inserted);
+}
+
+TEST(Sender, IsNotTakenForTheOneThatGotItsIndex) {
+    Node receiver, sender, bystander;
+    Bytes buffer(kSmall);
+    fi_addr_t index = receiver.insert(sender.name());
+    const fi_addr_t unmoved = receiver.insert(bystander.name());
+    for (const bool comes_back : {true, false}) {
+        receiver.pause();
+        complete_unread(sender, receiver, buffer);
+        complete_unread(bystander, receiver, buffer);
+        check(fi_av_remove(receiver.av.get(), &index, 1, 0));
+        ASSERT_EQ(receiver.insert(vacated_address()), index);
+        index = comes_back ? receiver.insert(sender.name()) : FI_ADDR_NOTAVAIL;
+        EXPECT_EQ(receiver.next().source, index);
+        EXPECT_EQ(receiver.next().source, unmoved);
+    }
 }
 
 TEST(Sender, ThatIsUnknownGivesItsNameInAnErrorEntry) {

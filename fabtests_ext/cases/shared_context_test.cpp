@@ -18,8 +18,8 @@ struct Rig {
         }
     }
 
-    static Info sharing_info() {
-        const Info hints = hints_for(kUntagged);
+    static Info sharing_info(const Options& options = kUntagged) {
+        const Info hints = hints_for(options);
         hints->caps = FI_MSG;
         hints->ep_attr->rx_ctx_cnt = FI_SHARED_CONTEXT;
         return first_info(hints.get());
@@ -91,6 +91,62 @@ TEST(SharedContext, ReceivesOutliveAnEndpointAndCanBeCancelled) {
     rig.client.finish(rig.send(1, message));
     rig.members[1]->finish(&kept);
     check_pattern(kept, 1);
+}
+
+// Its sender is stopped, so that the receive is matched and cannot finish.
+TEST(SharedContextBetweenProcesses, AReceiveEndsThoughTheEndpointThatTookItCloses) {
+    const Setting frames("FI_IBX_RENDEZVOUS", "copy");
+    const Setting timeout("FI_IBX_CLOSE_TIMEOUT", "200ms");
+    Rig rig;
+    Node& member = *rig.members[0];
+    Partner sender(member, kUntagged, [](Node& node, fi_addr_t parent, Pipe& pipe) {
+        const Bytes message = pattern(kLarge, 1);
+        node.start([&](Operation operation) {
+            return fi_send(node.ep(), message.data(), message.size(), nullptr, parent, operation);
+        });
+        pipe.await();
+    });
+    wait_until("the message", [&] { return member.statistic("unexpected_messages") > 0; });
+    sender.stop();
+    Bytes buffer = blank(kLarge);
+    rig.receive(buffer);
+    check(try_close(member.endpoint));
+    EXPECT_EQ(member.outcome(&buffer).err, FI_ECANCELED);
+    expect_quiet(member);
+    sender.kill();
+}
+
+// The injects make the connection drain in the background, after the close has returned.
+TEST(SharedContextBetweenProcesses, SoDoesOneOfAConnectionThatLingers) {
+    const Setting frames("FI_IBX_RENDEZVOUS", "copy");
+    const Options options{.type = FI_EP_MSG, .caps = FI_MSG};
+    Listener listener({.type = FI_EP_MSG, .caps = FI_MSG, .enable = false}, Rig::sharing_info(options));
+    Child client([=, name = listener.name()](Pipe&) {
+        Node node(options);
+        check(fi_connect(node.ep(), &name.storage, nullptr, 0));
+        expect_event(node.eq.get(), FI_CONNECTED);
+        const Bytes message = pattern(kLarge, 1);
+        check(fi_send(node.ep(), message.data(), message.size(), nullptr, 0, nullptr));
+        expect_event(node.eq.get(), FI_SHUTDOWN);
+    });
+    Owned<fid_ep> context;
+    check(
+        fi_srx_context(listener.domain->domain.get(), listener.domain->info->rx_attr, out(context), nullptr));
+    const auto member = listener.endpoint_for(expect_event(listener.eq.get(), FI_CONNREQ));
+    check(fi_ep_bind(member->ep(), &context->fid, 0));
+    check(fi_enable(member->ep()));
+    check(fi_accept(member->ep(), nullptr, 0));
+    wait_until("the message", [&] { return member->statistic("unexpected_messages") > 0; });
+    client.stop();
+    Bytes buffer = blank(kLarge);
+    check(fi_recv(context.get(), buffer.data(), buffer.size(), nullptr, 0, &buffer));
+    for (int count = 0; count < 500; ++count) post([&] { return fi_inject(member->ep(), nullptr, 0, 0); });
+    check(try_close(member->endpoint));
+    EXPECT_EQ(member->outcome(&buffer).err, FI_ECANCELED);
+    client.resume();
+    client.join();
+    expect_quiet(*member);
+    EXPECT_TRUE(is_blank(buffer));
 }
 
 TEST(SharedContext, ANullBufferHasNoRoom) {

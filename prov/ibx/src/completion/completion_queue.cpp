@@ -55,7 +55,7 @@ inline void CompletionQueue::write(std::byte*& array, const Entry& entry) const 
     }
 }
 
-void CompletionQueue::push_from(const Entry& entry, fi_addr_t source,
+void CompletionQueue::push_from(const Entry& entry, fi_addr_t source, Tenancy tenancy,
                                 const std::shared_ptr<const UnknownSender>* sender) noexcept {
     if (direct_count_ < direct_room_) {
         assert(size_ == 0); // or this entry would pass a queued one
@@ -64,7 +64,7 @@ void CompletionQueue::push_from(const Entry& entry, fi_addr_t source,
     }
     Slot* place = next_slot();
     if (!place) return;
-    *place = {entry, {source}, 0, Slot::More::nothing};
+    *place = {entry, {source}, 0, Slot::More::nothing, tenancy};
     if (!sender) return;
     try {
         unknown_senders_.push_back(*sender);
@@ -79,7 +79,7 @@ void CompletionQueue::push_error(const Entry& entry, int code, size_t dropped,
     direct_room_ = 0; // later entries must not pass this one
     Slot* place = next_slot();
     if (!place) return;
-    *place = {entry, {.dropped = dropped}, code, Slot::More::nothing};
+    *place = {entry, {.dropped = dropped}, uint16_t(code), Slot::More::nothing};
     ++errors_;
     try {
         reasons_.emplace_back(reason);
@@ -87,6 +87,29 @@ void CompletionQueue::push_error(const Entry& entry, int code, size_t dropped,
     } catch (const std::bad_alloc&) {
         // The entry keeps its error code, and has no text.
     }
+}
+
+void CompletionQueue::end_tenancy(Tenancy tenancy,
+                                  const std::shared_ptr<const UnknownSender>* sender) noexcept try {
+    if (!sender) throw std::bad_alloc();
+    former_tenants_.emplace(tenancy, *sender);
+} catch (const std::bad_alloc&) {
+    for (size_t position = head_; position != head_ + size_; ++position) {
+        if (slot(position).tenancy == tenancy && !slot(position).error)
+            slot(position).source = FI_ADDR_NOTAVAIL;
+    }
+}
+
+[[gnu::noinline]] void CompletionQueue::forget_stale_source(Slot& first) noexcept try {
+    const auto former = former_tenants_.find(first.tenancy);
+    if (former != former_tenants_.end() && first.more == Slot::More::nothing) {
+        first.source = FI_ADDR_NOTAVAIL;
+        unknown_senders_.push_front(former->second);
+        first.more = Slot::More::sender;
+    }
+    if (size_ == 1) former_tenants_.clear();
+} catch (const std::bad_alloc&) {
+    // Its source stays unknown.
 }
 
 // Looks up the source of the first entry. Gives false if FI_SOURCE_ERR turns the entry into an error.
@@ -112,7 +135,10 @@ size_t CompletionQueue::take(std::byte*& array, size_t count, fi_addr_t* sources
     size_t taken = 0;
     for (; taken < count && size_ > 0; ++taken, ++head_, --size_) {
         Slot& first = slot(head_);
-        if (first.error || (first.more == Slot::More::sender && !identify_sender(first))) break;
+        if (first.error) break;
+        if (!former_tenants_.empty()) [[unlikely]]
+            forget_stale_source(first);
+        if (first.more == Slot::More::sender && !identify_sender(first)) break;
         write(array, first.entry);
         if (sources) sources[taken] = first.source;
     }

@@ -6,6 +6,7 @@
 #include <cassert>
 #include <cstring>
 #include <deque>
+#include <map>
 #include <optional>
 #include <string>
 #include <vector>
@@ -22,6 +23,9 @@ struct UnknownSender {
     std::vector<Address> names; // the sender's own name, and then its aliases
     bool is_error;              // FI_SOURCE_ERR
 };
+
+// Stands for one peer at one index of an address vector. It is unique within a worker, and 0 is nobody.
+enum class Tenancy : uint32_t {};
 
 // Holds completions in order, and grows rather than lose one. While the application is reading, they
 // go straight into its array.
@@ -66,8 +70,10 @@ public:
                       FI_ADDR_NOTAVAIL);
         }
     }
-    void push_from(const Entry& entry, fi_addr_t source,
+    void push_from(const Entry& entry, fi_addr_t source, Tenancy tenancy = {},
                    const std::shared_ptr<const UnknownSender>* sender = nullptr) noexcept;
+    // The sender's index may go to another, so its unread entries are looked up anew.
+    void end_tenancy(Tenancy tenancy, const std::shared_ptr<const UnknownSender>* sender) noexcept;
     void push_error(const Entry& entry, int code, size_t dropped, std::string_view reason) noexcept;
 
     bool empty() const { return (size_ | lost_) == 0; }
@@ -107,8 +113,9 @@ private:
             fi_addr_t source;
             size_t dropped; // of an error
         };
-        int error;
+        uint16_t error;
         enum class More : uint8_t { nothing, reason, sender } more;
+        Tenancy tenancy;
     };
 
     void write(std::byte*& array, const Entry& entry) const;
@@ -116,6 +123,7 @@ private:
     Slot& slot(size_t position) { return ring_[position & mask_]; }
     size_t slots() const { return mask_ + 1; }
     Slot* next_slot() noexcept;
+    void forget_stale_source(Slot& first) noexcept;
     bool identify_sender(Slot& first);
     void set_short(bool is_short) noexcept;
     bool resize(size_t count) noexcept;
@@ -133,6 +141,7 @@ private:
     std::unique_ptr<Slot[]> ring_ = std::make_unique<Slot[]>(kFirstSize);
     std::deque<std::string> reasons_;
     std::deque<std::shared_ptr<const UnknownSender>> unknown_senders_;
+    std::map<Tenancy, std::shared_ptr<const UnknownSender>> former_tenants_; // until the queue runs empty
 };
 
 } // namespace ibx

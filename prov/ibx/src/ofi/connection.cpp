@@ -95,7 +95,10 @@ int shut_down(fid_ep* handle, uint64_t flags) {
         drain(ep.core);
         const BiasedLock::AnyThread held(ep.worker.lock);
         constexpr char kReason[] = "this side shut the connection down";
-        if (!ep.core->peers.lingers) fail_operations(connected_peer(ep), FI_ECANCELED, kReason);
+        if (!ep.core->peers.lingers) {
+            report_requests_early(connected_peer(ep));
+            fail_operations(connected_peer(ep), FI_ECANCELED, kReason);
+        }
 
         ep.core->peers.routes.clear();
         ep.core->matcher.fail_receives(nullptr, FI_ECANCELED, kReason);

@@ -251,7 +251,7 @@ void Ep::before_closing() {
     {
         const BiasedLock::AnyThread held(worker.lock);
         if (shared) shared->receives.leave(core->matcher);
-        core->stop_reporting();
+        core->stop_reporting(bool(shared));
         error_sources_.clear();
     }
     drain(core);
@@ -259,6 +259,7 @@ void Ep::before_closing() {
 
     const BiasedLock::AnyThread held(worker.lock);
     if (domain->core.settings.stats) print_statistics(*core);
+    if (core->peers.lingers) core->stop_reporting(); // it outlives its queues
     core.reset();
     worker.progress(); // lets the links free the connections
     if (eq) eq->events.forget(&fid);

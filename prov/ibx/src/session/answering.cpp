@@ -11,6 +11,7 @@ namespace ibx {
 namespace {
 
 constexpr size_t kRequestsPerVisit = 64;
+constexpr uint8_t kMostCallsPutOff = 8; // a caller's backoff spreads them over about a quarter of a second
 
 // Of two requests that cross, that of the higher incarnation wins.
 Hello::Kind judge(const PeerTable& table, const Peer* peer, const Caller& caller) {
@@ -28,6 +29,16 @@ Hello::Kind judge(const PeerTable& table, const Peer* peer, const Caller& caller
     const bool same_address =
         caller.request->local_address().same_host(peer->session.connection->local_address());
     return newer && same_address ? welcome : duplicate;
+}
+
+// The connection that a caller would replace may hold frames that have not been read, even if it has not come
+// up here. So the caller asks again until the link has delivered them and ended it. Only over the network can
+// that end go unnoticed. Between two connections of one caller, the tallies report what is lost.
+bool puts_off(Peer& peer, const Hello& hello) {
+    if (!peer.is_up() && peer.state() != PeerState::accepting) return false;
+    if (peer.session.connection->device->traits.is_local) return true;
+    if (hello.incarnation == peer.incarnation) return false;
+    return peer.table.links.holds_back() || peer.session.flow.calls_put_off++ < kMostCallsPutOff;
 }
 
 void end_old_connection(Peer& peer, const Hello& hello) {
@@ -68,7 +79,10 @@ void accept_caller(Peer& peer, Caller caller) try {
 
 void answer(PeerTable& table, Caller caller) {
     Peer* known = table.find(caller.hello.name);
-    if (const Hello::Kind verdict = judge(table, known, caller); verdict != Hello::Kind::welcome)
+    Hello::Kind verdict = judge(table, known, caller);
+    if (verdict == Hello::Kind::welcome && known && puts_off(*known, caller.hello))
+        verdict = Hello::Kind::duplicate;
+    if (verdict != Hello::Kind::welcome)
         return caller.request->reject(own_hello(table, verdict).encode(caller.credentials));
     Peer& peer = known ? *known : table.add(caller.hello.name);
     if (peer.is_up()) end_old_connection(peer, caller.hello);

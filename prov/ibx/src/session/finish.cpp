@@ -47,7 +47,6 @@ void report_receive(Operation& receive, int error, std::string_view reason) {
 void report(Operation& operation, int error, std::string_view reason) {
     Peer& peer = *operation.peer;
     if (operation.is_request()) {
-        retire_and_resume(operation);
         peer.table.reporter.request_ended(operation, error, reason);
     } else if (operation.role == Role::receive) {
         report_receive(operation, error, reason);
@@ -82,23 +81,20 @@ void report_in_turn(ReportOrder& order, int error, std::string_view reason) {
     finish(service);
 }
 
-const std::shared_ptr<const UnknownSender>* describe_unknown_sender(Peer& peer) noexcept try {
-    if (!peer.unknown_sender) {
-        UnknownSender sender{
-            peer.table.addresses->weak_from_this(), {peer.name}, peer.table.reporter.reports_unknown_senders};
-        sender.names.insert(sender.names.end(), peer.aliases.begin(), peer.aliases.end());
-        peer.unknown_sender = std::make_shared<const UnknownSender>(std::move(sender));
-    }
-    return &peer.unknown_sender;
-} catch (const std::bad_alloc&) {
-    return nullptr;
+// A program may repeat what was cancelled, so that code is not for what the peer may yet carry out.
+int early_outcome(const Operation& request) {
+    if (request.ended) return request.error;
+    const bool goes_on = request.peer->table.lingers && request.status == wire::Status::ok;
+    if (request.is_queued() && !goes_on) return FI_ECANCELED;
+    if (request.is_queued() && request.role == Role::send && !(request.flags & kCompletionLevels)) return 0;
+    return request.role == Role::read || request.rts == Rts::open ? FI_ECANCELED : FI_ECONNABORTED;
 }
 
 } // namespace
 
 void push_from(Peer& source, const Entry& entry) noexcept {
     const bool is_unknown = source.source_id == FI_ADDR_NOTAVAIL && source.table.addresses;
-    source.table.reporter.receive_queue->push_from(entry, source.source_id,
+    source.table.reporter.receive_queue->push_from(entry, source.source_id, source.tenancy,
                                                    is_unknown ? describe_unknown_sender(source) : nullptr);
 }
 
@@ -111,12 +107,12 @@ void report_served(Peer& peer, uint64_t flags, uint64_t data, size_t length) noe
 void report_requests_early(Peer& peer) noexcept {
     Reporter& reporter = peer.table.reporter;
     const auto report_early = [&](const Operation& request) {
-        const bool asks_more = request.role != Role::send || request.status != wire::Status::ok ||
-                               (request.flags & kCompletionLevels);
-        const int error = request.ended                       ? request.error
-                          : request.is_queued() && !asks_more ? 0
-                                                              : FI_ECANCELED;
-        reporter.request_ended(request, error, "this side shut the connection down");
+        const int error = early_outcome(request);
+        reporter.request_ended(
+            request, error,
+            error == FI_ECONNABORTED
+                ? "this side shut the connection down, and the peer may still carry this out"
+                : "this side shut the connection down");
     };
     for (const Operation& request : reporter.transmit_order) report_early(request);
     for (const List<Operation>* list : peer.session.lists()) {
@@ -134,6 +130,7 @@ void conclude(Operation& operation, int error, std::string_view reason) noexcept
     table.operations.drop_zero_copy(operation);
     table.operations.serving.remove(operation);
     table.cancellable.remove(operation);
+    if (operation.is_request()) retire_and_resume(operation);
     if (!error && operation.status != wire::Status::ok) {
         error = error_of(operation.status);
         reason = describe(operation.status);

@@ -26,8 +26,8 @@ void push_from(Peer& source, const CompletionQueue::Entry& entry) noexcept;
 // With CQ data it may need an operation, which must have been reserved.
 void report_served(Peer& peer, uint64_t flags, uint64_t data, size_t length) noexcept;
 
-// The application lets go of a connection that still has its requests to deliver. Each is reported now, as a
-// success if no more was asked than that its buffer be free, and nothing is reported later.
+// The application lets go of a connection. Its requests are reported now, and not later. One that a lingering
+// connection will deliver is a success if no more was asked than that its buffer be free.
 void report_requests_early(Peer& peer) noexcept;
 
 // Reports a started operation that is in no list: the failure given, else its own status, else success.

@@ -27,7 +27,7 @@ void merge(Peer& from, Peer& to) {
 
     add_alias(to, from.name);
     for (const Address& alias : std::exchange(from.aliases, {})) add_alias(to, alias);
-    from.address = from.source_id = FI_ADDR_NOTAVAIL;
+    set_address(from, FI_ADDR_NOTAVAIL);
     if (to.name.token() == Token::none) set_token(to, from.name.token());
     merge_tallies(from, to);
     std::ranges::replace(from.table.routes, &from, &to);

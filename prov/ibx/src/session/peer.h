@@ -1,5 +1,6 @@
 #pragma once
 
+#include "completion/completion_queue.h"
 #include "session/peer_state.h"
 #include "session/session.h"
 #include "support/timers.h"
@@ -7,7 +8,6 @@
 namespace ibx {
 
 struct PeerTable;
-struct UnknownSender;
 struct FlushTag;
 
 // The course of making one connection, over all its attempts.
@@ -61,6 +61,7 @@ struct Peer : Hook<>, Hook<FlushTag> {
     std::shared_ptr<const UnknownSender> unknown_sender;
     uint64_t incarnation = 0; // these two are from its last hello
     uint32_t serial = 0;
+    Tenancy tenancy{};
 
     enum class Refused : uint8_t { nothing, message, rma } refused = Refused::nothing; // with -FI_EAGAIN
     bool removed = false; // from the address vector

@@ -5,11 +5,6 @@
 namespace ibx {
 namespace {
 
-void set_address(Peer& peer, fi_addr_t address) {
-    peer.address = address;
-    peer.source_id = address == FI_ADDR_NOTAVAIL ? address : peer.table.addresses->source_id(address);
-}
-
 void forget_name(Peer& peer, const Address& name) {
     if (peer.table.find(name) == &peer) peer.table.by_name.erase(name);
 }
@@ -73,6 +68,28 @@ void PeerTable::on_address_removed(const Address& peer_name, fi_addr_t address) 
 void set_token(Peer& peer, Token token) noexcept {
     peer.name = peer.name.with_token(token);
     peer.unknown_sender.reset();
+}
+
+const std::shared_ptr<const UnknownSender>* describe_unknown_sender(Peer& peer) noexcept try {
+    if (!peer.unknown_sender) {
+        UnknownSender sender{
+            peer.table.addresses->weak_from_this(), {peer.name}, peer.table.reporter.reports_unknown_senders};
+        sender.names.insert(sender.names.end(), peer.aliases.begin(), peer.aliases.end());
+        peer.unknown_sender = std::make_shared<const UnknownSender>(std::move(sender));
+    }
+    return &peer.unknown_sender;
+} catch (const std::bad_alloc&) {
+    return nullptr;
+}
+
+void set_address(Peer& peer, fi_addr_t address) noexcept {
+    if (const fi_addr_t old = std::exchange(peer.address, address); old != address) {
+        CompletionQueue* queue = peer.table.reporter.receive_queue;
+        if (old != FI_ADDR_NOTAVAIL && peer.ever_connected && queue && queue->has_entries())
+            queue->end_tenancy(peer.tenancy, describe_unknown_sender(peer));
+        peer.tenancy = Tenancy(++peer.table.scheduler.tenancies);
+    }
+    peer.source_id = address == FI_ADDR_NOTAVAIL ? address : peer.table.addresses->source_id(address);
 }
 
 void look_up_address(Peer& peer) {

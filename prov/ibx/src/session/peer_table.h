@@ -102,6 +102,9 @@ struct PeerTable : WorkerParts {
 
 // The token to present when the peer is dialled.
 void set_token(Peer& peer, Token token) noexcept;
+// The names by which its completions look it up. Null if there is no memory for them.
+const std::shared_ptr<const UnknownSender>* describe_unknown_sender(Peer& peer) noexcept;
+void set_address(Peer& peer, fi_addr_t address) noexcept;
 // Finds the peer's place in the address vector again, after its names have changed.
 void look_up_address(Peer& peer);
 // Frees a peer that nothing refers to any more.

@@ -24,6 +24,7 @@ struct Scheduler {
     List<Peer, FlushTag> to_flush;
     bool copy_is_waiting = false; // on a link that copies when it is polled
     uint32_t age_in_seconds = 0;  // of the worker: coarse, and free to read
+    uint32_t tenancies = 0;       // how many have begun
 
     Timers<Peer> timers;
     TimePoint next_upkeep{};

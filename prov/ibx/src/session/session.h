@@ -69,6 +69,7 @@ struct Flow {
     bool owes_tally = false;
     bool awaits_tally = false; // no request goes until it has come
     bool heard_tally = false;
+    uint8_t calls_put_off = 0; // of a successor to the peer
 };
 
 // The counts of the session's connections that have ended, modulo 2^32. tally.h compares them with the
@@ -117,7 +118,7 @@ struct Session {
     List<Operation> unconfirmed;
     List<Operation> waiting;
     size_t queued = 0;     // the length of `requests`
-    size_t unfinished = 0; // this side's own requests, wherever they are
+    size_t unfinished = 0; // this side's own requests that have not ended, wherever they are
     Tally tally;
 
     // Sends one frame, or gives false if the link has no room. `opening` is a struct of wire/format.h, whose

@@ -83,8 +83,14 @@ bool start_lingering(const Drain& course) try {
         if (request.role != Role::atomic && is_worth_copying(request)) request.keep_own_copy();
     }
     abandon_memory(peer.session, is_worth_copying);
-    report_requests_early(peer);
     endpoint.peers.lingers = true;
+    report_requests_early(peer);
+    for (List<Operation>* list : {&peer.session.waiting, &peer.session.replies}) {
+        for (Operation& sink : *list) {
+            if (sink.role == Role::receive || sink.role == Role::serve_write)
+                conclude(sink, FI_ECANCELED, "this side shut the connection down");
+        }
+    }
     endpoint.worker.lingering.splice(endpoint.worker.lingering.end(), entry);
     endpoint.worker.scheduler.wake_upkeep_by(now() + kLingeringInterval);
     return true;

@@ -6,16 +6,17 @@
 namespace ibx {
 
 Endpoint::~Endpoint() {
-    stop_reporting();
-    for (Peer& peer : peers.all) fail_operations(peer, FI_ECANCELED, {});
+    stop_reporting(true);
+    for (Peer& peer : peers.all) fail_operations(peer, FI_ECANCELED, "the endpoint was closed");
     matcher.drop_all();
     for (Peer& peer : peers.all) destroy(peer);
 }
 
-void Endpoint::stop_reporting() noexcept {
+void Endpoint::stop_reporting(bool but_for_receives) noexcept {
     peers.closing = true;
-    reporter.transmit_queue = reporter.receive_queue = nullptr;
-    reporter.counters = {};
+    reporter.transmit_queue = nullptr;
+    if (!but_for_receives) reporter.receive_queue = nullptr;
+    reporter.counters = {.receive = but_for_receives ? reporter.counters.receive : nullptr};
     matcher.fail_receives(nullptr, FI_ECANCELED, {});
 }
 

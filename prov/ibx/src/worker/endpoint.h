@@ -14,8 +14,9 @@ struct Endpoint final : PeerObserver, Hook<>, Hook<Addressing> {
         : peers(parts, reporter, *this, is_msg, key), worker(its_worker) {}
     ~Endpoint();
 
-    // The first step of closing: receives are dropped, and whatever ends from now on ends silently.
-    void stop_reporting() noexcept;
+    // The first step of closing: receives are dropped, and whatever ends from now on ends silently. A member
+    // of a shared context goes on reporting the receives that it has taken, since the context outlives it.
+    void stop_reporting(bool but_for_receives = false) noexcept;
 
     static Endpoint& of(const Peer& peer) { return static_cast<Endpoint&>(peer.table.observer); }
 

@@ -10,8 +10,9 @@ namespace {
 // What the operations of one session add up to.
 struct Totals {
     void add(const Operation& operation) {
-        unfinished += operation.is_request();
-        launched += operation.is_request() && operation.launched;
+        const bool is_open = operation.is_request() && !operation.ended;
+        unfinished += is_open;
+        launched += is_open && operation.launched;
         for_peer += operation.for_peer;
     }
 

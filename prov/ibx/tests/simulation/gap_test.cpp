@@ -124,6 +124,20 @@ TEST_F(Gap, IsNotReportedToAnEndpointThatOpenedAfterIt) {
     EXPECT_EQ(successor.pending(), 0U);
 }
 
+TEST_F(Gap, OfAnEndThatWentUnnoticedDelaysASuccessorByLessThanASecond) {
+    deliver_the_first();
+    const Address name = a.name();
+    sim::set_cable(0, false);
+    a.endpoint.reset();
+    sim::set_cable(0, true);
+    Node successor({.source = name});
+    const Operation received = receive_next();
+    successor.inject(successor.insert(b.name()), buffer, kTag);
+    pass(1s);
+    EXPECT_TRUE(b.has_finished(received));
+    EXPECT_GE(successor.statistic("connect_retries"), 8U);
+}
+
 TEST_F(Gap, ThatACloseLeavesIsLogged) {
     deliver_the_first();
     sim::set_cable(0, false);
