@@ -206,6 +206,33 @@ TEST(CloseBetweenProcesses, AShutdownCallsNothingCancelledThatStillArrives) {
     }
 }
 
+// The injects keep the connection draining, and the large message can still be matched.
+TEST(CloseBetweenProcesses, AReceiveThatFollowsAShutdownLeavesItsBufferAlone) {
+    const Options options{.type = FI_EP_MSG};
+    Listener listener(options);
+    Child client([=, name = listener.name()](Pipe&) {
+        Node node(options);
+        check(fi_connect(node.ep(), &name.storage, nullptr, 0));
+        expect_event(node.eq.get(), FI_CONNECTED);
+        const Bytes message = pattern(kLarge, 1);
+        require(node.outcome(node.send(0, message, 1)).err != 0, "the send fails");
+        expect_event(node.eq.get(), FI_SHUTDOWN);
+    });
+    const auto server = listener.accept();
+    server->await_arrival(1);
+    client.stop();
+    for (int count = 0; count < 500; ++count) server->inject(0, {}, 2);
+    check(fi_shutdown(server->ep(), 0));
+    Bytes buffer = blank(kLarge);
+    const Operation late = server->receive(buffer, 1);
+    ASSERT_TRUE(server->has_finished(late));
+    EXPECT_EQ(server->outcome(late).err, FI_ECONNRESET);
+    check(try_close(server->endpoint));
+    client.resume();
+    client.join();
+    EXPECT_TRUE(is_blank(buffer));
+}
+
 TEST(CloseBetweenProcesses, AShutdownDeliversWhatItReportsToAClientThatHasPushedBack) {
     const Setting timeout("FI_IBX_CLOSE_TIMEOUT", "1h");
     const Setting budget("FI_IBX_UNEXPECTED_BYTES", "8k");

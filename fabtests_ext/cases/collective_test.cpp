@@ -79,6 +79,13 @@ TEST_F(Collectives, ABarrierWaitsForTheLastMemberAndTakesNoReceive) {
     EXPECT_EQ(members[0]->node.pending(), 0U);
 }
 
+TEST_F(Collectives, ABarrierFailsWhenAMemberCloses) {
+    const Operation started[] = {start(0, barrier), start(1, barrier)};
+    progress_for(20ms);
+    members[2].reset();
+    for (size_t rank = 0; rank < 2; ++rank) EXPECT_NE(members[rank]->node.outcome(started[rank]).err, 0);
+}
+
 TEST_F(Collectives, DataGoesWhereItShould) {
     constexpr size_t kShare = 20'000;
     const Bytes whole = pattern(kMembers * kShare, 1);
@@ -200,6 +207,33 @@ TEST_F(Collectives, AGroupThatHasClosedLeavesNoEvent) {
     uint32_t type = 0;
     fi_eq_entry entry{};
     EXPECT_EQ(fi_eq_read(members[0]->node.eq.get(), &type, &entry, sizeof entry, 0), -FI_EAGAIN);
+}
+
+TEST(Collective, AJoinFailsIfAMemberNeverComes) {
+    const Setting timeout("FI_IBX_CONNECT_TIMEOUT", "200ms");
+    Member member;
+    member.node.insert(member.node.name());
+    member.node.insert(Node().name());
+    member.join(member.open_set(0, 1));
+    EXPECT_NE(next_event(member.node.eq.get()).error, 0);
+}
+
+TEST(Collective, ABroadcastFailsIfItsRootHasClosed) {
+    const Setting timeout("FI_IBX_CONNECT_TIMEOUT", "200ms");
+    Member member;
+    std::optional<Member> root(std::in_place);
+    for (Member* each : {&*root, &member}) {
+        each->node.insert(root->node.name());
+        each->node.insert(member.node.name());
+        each->join(each->open_set(0, 1));
+    }
+    for (Member* each : {&*root, &member}) expect_event(each->node.eq.get(), FI_JOIN_COMPLETE);
+    root.reset();
+    progress_for(20ms);
+    uint64_t value = 0;
+    check(fi_broadcast(member.node.ep(), &value, 1, nullptr, fi_mc_addr(member.group.get()), 0, FI_UINT64,
+                       FI_COMPLETION, &value));
+    EXPECT_NE(member.node.outcome(&value).err, 0);
 }
 
 TEST(Collective, UsesTheDomainsEventQueueAndItsOwnFlags) {

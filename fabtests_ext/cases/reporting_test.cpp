@@ -142,6 +142,18 @@ TEST(Sender, IsNotTakenForTheOneThatGotItsIndex) {
     }
 }
 
+TEST(Sender, NorAfterTheReceivingEndpointHasClosed) {
+    Node receiver, sender;
+    Bytes buffer(kSmall);
+    fi_addr_t index = receiver.insert(sender.name());
+    receiver.pause();
+    complete_unread(sender, receiver, buffer);
+    check(try_close(receiver.endpoint));
+    check(fi_av_remove(receiver.av.get(), &index, 1, 0));
+    ASSERT_EQ(receiver.insert(vacated_address()), index);
+    EXPECT_EQ(receiver.next().source, FI_ADDR_NOTAVAIL);
+}
+
 TEST(Sender, ThatIsUnknownGivesItsNameInAnErrorEntry) {
     Node receiver({.more_caps = FI_SOURCE_ERR});
     Node sender;

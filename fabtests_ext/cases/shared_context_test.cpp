@@ -116,37 +116,62 @@ TEST(SharedContextBetweenProcesses, AReceiveEndsThoughTheEndpointThatTookItClose
     sender.kill();
 }
 
-// The injects make the connection drain in the background, after the close has returned.
-TEST(SharedContextBetweenProcesses, SoDoesOneOfAConnectionThatLingers) {
-    const Setting frames("FI_IBX_RENDEZVOUS", "copy");
-    const Options options{.type = FI_EP_MSG, .caps = FI_MSG};
-    Listener listener({.type = FI_EP_MSG, .caps = FI_MSG, .enable = false}, Rig::sharing_info(options));
-    Child client([=, name = listener.name()](Pipe&) {
-        Node node(options);
+// A connection to a client that has sent one large message and is stopped. The injects that wait for it make
+// the connection drain in the background, once it is closed or shut down.
+class LingeringBetweenProcesses : public testing::Test {
+protected:
+    LingeringBetweenProcesses() {
+        const Domain& domain = *listener.domain;
+        check(fi_srx_context(domain.domain.get(), domain.info->rx_attr, out(context), nullptr));
+        member = listener.endpoint_for(expect_event(listener.eq.get(), FI_CONNREQ));
+        check(fi_ep_bind(member->ep(), &context->fid, 0));
+        check(fi_enable(member->ep()));
+        check(fi_accept(member->ep(), nullptr, 0));
+        wait_until("the message", [&] { return member->statistic("unexpected_messages") > 0; });
+        client.stop();
+        check(fi_recv(context.get(), buffer.data(), buffer.size(), nullptr, 0, &buffer));
+        for (int count = 0; count < 500; ++count)
+            post([&] { return fi_inject(member->ep(), nullptr, 0, 0); });
+    }
+
+    void let_the_client_finish() {
+        client.resume();
+        client.join();
+        expect_quiet(*member);
+        EXPECT_TRUE(is_blank(buffer));
+    }
+
+    static constexpr Options kConnected{.type = FI_EP_MSG, .caps = FI_MSG};
+    const Setting frames{"FI_IBX_RENDEZVOUS", "copy"};
+    Listener listener{{.type = FI_EP_MSG, .caps = FI_MSG, .enable = false}, Rig::sharing_info(kConnected)};
+    Child client{[name = listener.name()](Pipe&) {
+        Node node(kConnected);
         check(fi_connect(node.ep(), &name.storage, nullptr, 0));
         expect_event(node.eq.get(), FI_CONNECTED);
         const Bytes message = pattern(kLarge, 1);
         check(fi_send(node.ep(), message.data(), message.size(), nullptr, 0, nullptr));
+        wait_until("the injects", [&] { return node.statistic("unexpected_messages") > 0; });
+        fi_inject(node.ep(), nullptr, 0, 0); // follows the shutdown, unless the connection has ended
         expect_event(node.eq.get(), FI_SHUTDOWN);
-    });
-    Owned<fid_ep> context;
-    check(
-        fi_srx_context(listener.domain->domain.get(), listener.domain->info->rx_attr, out(context), nullptr));
-    const auto member = listener.endpoint_for(expect_event(listener.eq.get(), FI_CONNREQ));
-    check(fi_ep_bind(member->ep(), &context->fid, 0));
-    check(fi_enable(member->ep()));
-    check(fi_accept(member->ep(), nullptr, 0));
-    wait_until("the message", [&] { return member->statistic("unexpected_messages") > 0; });
-    client.stop();
+    }};
     Bytes buffer = blank(kLarge);
-    check(fi_recv(context.get(), buffer.data(), buffer.size(), nullptr, 0, &buffer));
-    for (int count = 0; count < 500; ++count) post([&] { return fi_inject(member->ep(), nullptr, 0, 0); });
+    Owned<fid_ep> context;
+    std::unique_ptr<Node> member;
+};
+
+TEST_F(LingeringBetweenProcesses, EndsTheSharedReceiveThatItHasTaken) {
     check(try_close(member->endpoint));
     EXPECT_EQ(member->outcome(&buffer).err, FI_ECANCELED);
-    client.resume();
-    client.join();
-    expect_quiet(*member);
-    EXPECT_TRUE(is_blank(buffer));
+    let_the_client_finish();
+}
+
+TEST_F(LingeringBetweenProcesses, TakesNoFurtherSharedReceive) {
+    check(fi_recv(context.get(), nullptr, 0, nullptr, 0, &context));
+    check(fi_shutdown(member->ep(), 0));
+    EXPECT_EQ(member->outcome(&buffer).err, FI_ECANCELED);
+    let_the_client_finish();
+    check(fi_cancel(&context->fid, &context));
+    EXPECT_EQ(member->outcome(&context).err, FI_ECANCELED);
 }
 
 TEST(SharedContext, ANullBufferHasNoRoom) {

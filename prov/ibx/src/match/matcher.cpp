@@ -121,6 +121,16 @@ size_t Matcher::fail_receives(const Peer* source, int error, std::string_view re
     return count;
 }
 
+void Matcher::fail_parts(const Peer& source, int error) noexcept {
+    if (collectives == 0) return;
+    PostedReceives& posted = inbox(false).posted;
+    posted.for_each([&](Operation& receive) {
+        if (receive.peer != &source || !(receive.flags & kIsPart)) return;
+        posted.remove(receive);
+        end_unmatched(receive, error, {});
+    });
+}
+
 void Matcher::mark_incomplete_as_lost(const Peer& peer) noexcept {
     const Flow& flow = peer.session.flow;
     size_t count = 0;

@@ -40,6 +40,8 @@ struct Matcher : Hook<> {
     // Fails the receives that are directed at `source`, and says how many there were. Null stands for all
     // sources, present and future, so it fails every receive and sets `ended`.
     size_t fail_receives(const Peer* source, int error, std::string_view reason) noexcept;
+    // The same for those receives alone that are part of a collective.
+    void fail_parts(const Peer& source, int error) noexcept;
 
     // A connection has ended, so the messages whose data had still to come through it are lost.
     void mark_incomplete_as_lost(const Peer& peer) noexcept;
@@ -53,6 +55,7 @@ struct Matcher : Hook<> {
     Budget budget;
     std::multimap<void*, Unexpected*> claimed; // by the context of FI_CLAIM
     size_t min_multi_receive = 64;
+    size_t collectives = 0; // that are running
     SharedReceives* shared = nullptr;
     uint64_t shared_flags = 0; // are added to the receives that come from there
 

@@ -8,6 +8,11 @@ void SharedReceives::join(Matcher& member, uint64_t flags) {
     member.shared_flags = flags;
 }
 
+void SharedReceives::pass_over(Matcher& member) noexcept {
+    others_.move_to_back(member);
+    member.shared = nullptr;
+}
+
 void SharedReceives::leave(Matcher& member) noexcept {
     member.unlink();
     member.shared = nullptr;

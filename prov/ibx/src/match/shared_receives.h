@@ -13,6 +13,8 @@ public:
 
     // `flags` are added to the receives that go to this member.
     void join(Matcher& member, uint64_t flags);
+    // The member takes no more receives, and its queue still reports those that are cancelled.
+    void pass_over(Matcher& member) noexcept;
     static void leave(Matcher& member) noexcept;
 
     // Gives the member whose turn it is to take a receive, if any holds a message.

@@ -2,6 +2,7 @@
 
 #include "protocol/receive.h"
 #include "protocol/send.h"
+#include "session/backoff.h"
 
 namespace ibx {
 
@@ -28,6 +29,8 @@ void Collective::receive(Peer& from, void* buffer, size_t size) {
     part.buffer.assign(buffer, size);
     ++open_parts_;
     post_receive(matcher_, part);
+    // As for a send, a successor is looked for, and the part fails if there is none.
+    if (from.left && from.state() == PeerState::idle) dial_soon(from);
 }
 
 std::byte* Collective::scratch(size_t size) {

@@ -24,7 +24,8 @@ public:
     std::byte* scratch(size_t size);
 
 private:
-    Collective(Matcher& matcher, uint64_t tag) : matcher_(matcher), tag_(tag) {}
+    Collective(Matcher& matcher, uint64_t tag) : matcher_(matcher), tag_(tag) { ++matcher.collectives; }
+    ~Collective() { --matcher_.collectives; }
 
     void end_part(const Operation& part, int error) noexcept override;
     void release() noexcept;

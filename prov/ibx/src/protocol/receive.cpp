@@ -82,14 +82,23 @@ void absorb(Operation& receive, Bytes payload) {
     finish(receive);
 }
 
+bool is_complete(const Unexpected& message) {
+    return message.form == Unexpected::Form::payload && message.stored == message.length;
+}
+
 void deliver(Matcher& matcher, Operation& taker, Unexpected& message) {
+    constexpr char kLost[] = "the message was lost: its sender's connection ended before it had arrived";
+    if (matcher.peers.lingers && !is_complete(message)) {
+        // The rest may come after the endpoint has closed, so it must not go to the application's buffer.
+        taker.status = wire::Status::failed;
+        conclude(taker, FI_ECONNRESET, kLost);
+    }
     if (message.form == Unexpected::Form::payload) {
         absorb(taker, message.contents());
     } else if (message.form == Unexpected::Form::rts) {
         answer_rts(taker, RemoteBuffer::read(FrameReader(message.contents())));
     } else {
-        finish(taker, FI_ECONNRESET,
-               "the message was lost: its sender's connection ended before it had arrived");
+        finish(taker, FI_ECONNRESET, kLost);
     }
     matcher.drop(message);
 }
@@ -97,8 +106,7 @@ void deliver(Matcher& matcher, Operation& taker, Unexpected& message) {
 // Gives an unexpected message to a receive that is in no list. Says whether the receive can take another.
 bool take_message(Matcher& matcher, Operation& receive, Unexpected& message) {
     const Reporter& reporter = matcher.peers.reporter;
-    const bool complete = message.form == Unexpected::Form::payload && message.stored == message.length;
-    if (complete && takes_whole<Tier::general>(reporter, receive, message.length)) {
+    if (is_complete(message) && takes_whole<Tier::general>(reporter, receive, message.length)) {
         deliver_whole<Tier::general>(reporter, receive, *message.peer, envelope_of(message),
                                      message.contents());
         matcher.drop(message);

@@ -81,7 +81,7 @@ void report_in_turn(ReportOrder& order, int error, std::string_view reason) {
     finish(service);
 }
 
-// A program may repeat what was cancelled, so that code is not for what the peer may yet carry out.
+// FI_ECANCELED is not for what the peer may carry out after the report.
 int early_outcome(const Operation& request) {
     if (request.ended) return request.error;
     const bool goes_on = request.peer->table.lingers && request.status == wire::Status::ok;

@@ -87,6 +87,8 @@ void lose(Peer& peer, int error, std::string_view cause, Bytes reject_data, bool
         announce_end(peer, was_connected, error, text, reject_data);
     } else if (!may_be_late && !peer.left) {
         failed += table.observer.on_source_lost(&peer, error, text);
+    } else {
+        table.observer.on_source_absent(peer, error);
     }
     table.counts.peers_lost += !peer.left && !counted_before;
 

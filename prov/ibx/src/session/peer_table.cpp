@@ -82,13 +82,16 @@ const std::shared_ptr<const UnknownSender>* describe_unknown_sender(Peer& peer) 
     return nullptr;
 }
 
+void end_tenancy(Peer& peer) noexcept {
+    CompletionQueue* queue = peer.table.reporter.receive_queue;
+    if (peer.address != FI_ADDR_NOTAVAIL && peer.ever_connected && queue && queue->has_entries())
+        queue->end_tenancy(peer.tenancy, describe_unknown_sender(peer));
+    peer.tenancy = Tenancy(++peer.table.scheduler.tenancies);
+}
+
 void set_address(Peer& peer, fi_addr_t address) noexcept {
-    if (const fi_addr_t old = std::exchange(peer.address, address); old != address) {
-        CompletionQueue* queue = peer.table.reporter.receive_queue;
-        if (old != FI_ADDR_NOTAVAIL && peer.ever_connected && queue && queue->has_entries())
-            queue->end_tenancy(peer.tenancy, describe_unknown_sender(peer));
-        peer.tenancy = Tenancy(++peer.table.scheduler.tenancies);
-    }
+    if (address != peer.address) end_tenancy(peer);
+    peer.address = address;
     peer.source_id = address == FI_ADDR_NOTAVAIL ? address : peer.table.addresses->source_id(address);
 }
 

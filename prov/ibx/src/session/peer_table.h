@@ -29,6 +29,8 @@ public:
     // Nothing more can come from that peer, or from any if it is null. Says how many receives have failed for
     // it.
     virtual size_t on_source_lost(const Peer* source, int error, std::string_view reason) noexcept = 0;
+    // It has closed, or has not been reached. A directed receive may wait for it, but a collective cannot.
+    virtual void on_source_absent(const Peer& source, int error) noexcept = 0;
     // The two have turned out to be one endpoint, and only `to` stays.
     virtual void on_merged(Peer& from, Peer& to) = 0;
     // Whether a receive is directed at it.
@@ -104,6 +106,8 @@ struct PeerTable : WorkerParts {
 void set_token(Peer& peer, Token token) noexcept;
 // The names by which its completions look it up. Null if there is no memory for them.
 const std::shared_ptr<const UnknownSender>* describe_unknown_sender(Peer& peer) noexcept;
+// Its unread completions can no longer rely on its index.
+void end_tenancy(Peer& peer) noexcept;
 void set_address(Peer& peer, fi_addr_t address) noexcept;
 // Finds the peer's place in the address vector again, after its names have changed.
 void look_up_address(Peer& peer);

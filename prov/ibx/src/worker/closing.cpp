@@ -1,5 +1,6 @@
 #include "worker/closing.h"
 
+#include "match/shared_receives.h"
 #include "protocol/rma.h"
 #include "protocol/send.h"
 #include "session/loss.h"
@@ -68,6 +69,19 @@ bool is_worth_copying(const Operation& request) {
            request.length <= request.peer->session.flow.eager_limit;
 }
 
+// No receive stays open on a lingering connection, or its data could come after the endpoint has closed.
+void end_receives(Matcher& matcher, Session& session) {
+    constexpr char kReason[] = "this side shut the connection down";
+    for (List<Operation>* list : {&session.waiting, &session.replies}) {
+        for (Operation& sink : *list) {
+            if (sink.role == Role::receive || sink.role == Role::serve_write)
+                conclude(sink, FI_ECANCELED, kReason);
+        }
+    }
+    matcher.fail_receives(nullptr, FI_ECANCELED, kReason);
+    if (matcher.shared) matcher.shared->pass_over(matcher);
+}
+
 // Copies short payloads, abandons the rest, and leaves the drain to the service thread. False, with no harm
 // done, if that is not possible.
 bool start_lingering(const Drain& course) try {
@@ -85,12 +99,7 @@ bool start_lingering(const Drain& course) try {
     abandon_memory(peer.session, is_worth_copying);
     endpoint.peers.lingers = true;
     report_requests_early(peer);
-    for (List<Operation>* list : {&peer.session.waiting, &peer.session.replies}) {
-        for (Operation& sink : *list) {
-            if (sink.role == Role::receive || sink.role == Role::serve_write)
-                conclude(sink, FI_ECANCELED, "this side shut the connection down");
-        }
-    }
+    end_receives(endpoint.matcher, peer.session);
     endpoint.worker.lingering.splice(endpoint.worker.lingering.end(), entry);
     endpoint.worker.scheduler.wake_upkeep_by(now() + kLingeringInterval);
     return true;

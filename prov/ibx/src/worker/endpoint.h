@@ -30,6 +30,9 @@ private:
     size_t on_source_lost(const Peer* source, int error, std::string_view reason) noexcept override {
         return matcher.fail_receives(source, error, reason);
     }
+    void on_source_absent(const Peer& source, int error) noexcept override {
+        matcher.fail_parts(source, error);
+    }
     void on_merged(Peer& from, Peer& to) override;
     bool is_awaited(const Peer& peer) noexcept override;
 };

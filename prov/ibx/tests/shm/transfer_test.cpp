@@ -108,6 +108,7 @@ TEST_F(Transfers, DoNotSucceedOnceThePeerMayHaveReusedItsBuffer) {
     left.poll();
     EXPECT_EQ(ends.near.transferred.size(), 1U);
     EXPECT_EQ(read.error, FI_ECONNRESET);
+    EXPECT_TRUE(is_blank({static_cast<const uint8_t*>(read.target.iov()->iov_base), 100}));
 }
 
 TEST_F(Transfers, CloseLetsGoOfThem) {

@@ -75,8 +75,8 @@ LinkEvent* ShmConnection::poll_slow(LinkEvent* events) noexcept {
 }
 
 LinkEvent* ShmConnection::advance_transfers(LinkEvent* events) noexcept {
-    cma_.copy_piece();
-    // A peer that has closed may have reused its buffer while it was being read.
+    // A peer that has closed may have reused its buffer, before it is read or meanwhile.
+    if (writer_.reader_state() != ReaderState::closed) cma_.copy_piece();
     if (writer_.reader_state() == ReaderState::closed) cma_.fail_piece(FI_ECONNRESET);
     traits.can_read = cma_.permitted();
     while (Transfer* transfer = cma_.take_finished()) {
