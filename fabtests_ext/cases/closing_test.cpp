@@ -87,8 +87,7 @@ void outlast_a_stopped_client(bool by_shutdown, size_t size) {
     const bool is_eager = size < kLarge;
     Child client([=, name = listener.name()](Pipe& pipe) {
         Node node(options);
-        check(fi_connect(node.ep(), &name.storage, nullptr, 0));
-        expect_event(node.eq.get(), FI_CONNECTED);
+        connect(node, name);
         pipe.notify();
         const auto count = pipe.receive<uint64_t>();
         expect_event(node.eq.get(), FI_SHUTDOWN);
@@ -138,8 +137,7 @@ void close_behind_a_stopped_client(const std::function<void(Node& server, Remote
     Child client([=, name = listener.name()](Pipe& pipe) {
         Node node(options);
         const Window window(node, kLarge, 1);
-        check(fi_connect(node.ep(), &name.storage, nullptr, 0));
-        expect_event(node.eq.get(), FI_CONNECTED);
+        connect(node, name);
         pipe.send(window.remote);
         expect_event(node.eq.get(), FI_SHUTDOWN);
         for (uint64_t tag = 0; tag < kCount; ++tag) node.finish(node.receive({}, tag));
@@ -180,7 +178,7 @@ TEST(CloseBetweenProcesses, OfAStoppedClientLeavesTheResultOfAnInjectedFetchAlon
     EXPECT_EQ(result, 0U);
 }
 
-// A program may repeat what was cancelled. The first count fits the link, and the second must also queue.
+// The first count fits the link, and the second must also queue.
 TEST(CloseBetweenProcesses, AShutdownCallsNothingCancelledThatStillArrives) {
     const Setting timeout("FI_IBX_CLOSE_TIMEOUT", "1h");
     const Options options{.type = FI_EP_MSG};
@@ -188,8 +186,7 @@ TEST(CloseBetweenProcesses, AShutdownCallsNothingCancelledThatStillArrives) {
         Listener listener(options);
         Child client([=, name = listener.name()](Pipe& pipe) {
             Node node(options);
-            check(fi_connect(node.ep(), &name.storage, nullptr, 0));
-            expect_event(node.eq.get(), FI_CONNECTED);
+            connect(node, name);
             pipe.notify();
             expect_event(node.eq.get(), FI_SHUTDOWN);
             for (uint64_t tag = 0; tag < count; ++tag) node.finish(node.receive({}, tag));
@@ -212,8 +209,7 @@ TEST(CloseBetweenProcesses, AReceiveThatFollowsAShutdownLeavesItsBufferAlone) {
     Listener listener(options);
     Child client([=, name = listener.name()](Pipe&) {
         Node node(options);
-        check(fi_connect(node.ep(), &name.storage, nullptr, 0));
-        expect_event(node.eq.get(), FI_CONNECTED);
+        connect(node, name);
         const Bytes message = pattern(kLarge, 1);
         require(node.outcome(node.send(0, message, 1)).err != 0, "the send fails");
         expect_event(node.eq.get(), FI_SHUTDOWN);
@@ -242,8 +238,7 @@ TEST(CloseBetweenProcesses, AShutdownDeliversWhatItReportsToAClientThatHasPushed
     Listener listener(options);
     Child client([=, name = listener.name()](Pipe& pipe) {
         Node node(options);
-        check(fi_connect(node.ep(), &name.storage, nullptr, 0));
-        expect_event(node.eq.get(), FI_CONNECTED);
+        connect(node, name);
         pipe.await();
         expect_event(node.eq.get(), FI_SHUTDOWN);
         Bytes buffer(size);

@@ -3,7 +3,7 @@
 #include <rdma/fi_cm.h>
 #include <rdma/fi_collective.h>
 
-#include "harness/harness.h"
+#include "cases/common.h"
 
 namespace ibx::test {
 namespace {
@@ -213,7 +213,7 @@ TEST(Collective, AJoinFailsIfAMemberNeverComes) {
     const Setting timeout("FI_IBX_CONNECT_TIMEOUT", "200ms");
     Member member;
     member.node.insert(member.node.name());
-    member.node.insert(Node().name());
+    member.node.insert(vacated_address());
     member.join(member.open_set(0, 1));
     EXPECT_NE(next_event(member.node.eq.get()).error, 0);
 }

@@ -357,8 +357,7 @@ TEST(ConnectionBetweenProcesses, AKilledClientEndsTheServersOperations) {
     Listener listener;
     Child child([name = listener.name()](Pipe& pipe) {
         Node client(kConnected);
-        check(fi_connect(client.ep(), &name.storage, nullptr, 0));
-        expect_event(client.eq.get(), FI_CONNECTED);
+        connect(client, name);
         echo(client, 0, pipe);
     });
     const auto server = listener.accept();

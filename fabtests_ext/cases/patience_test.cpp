@@ -93,8 +93,7 @@ TEST(PatienceBetweenProcesses, AndAClientThatIsStoppedBeforeItsAccept) {
     Listener listener;
     Child client([msg, name = listener.name()](Pipe& pipe) {
         Node node(msg);
-        check(fi_connect(node.ep(), &name.storage, nullptr, 0));
-        expect_event(node.eq.get(), FI_CONNECTED);
+        connect(node, name);
         echo(node, 0, pipe);
     });
     const Event request = expect_event(listener.eq.get(), FI_CONNREQ);

@@ -146,8 +146,7 @@ protected:
     Listener listener{{.type = FI_EP_MSG, .caps = FI_MSG, .enable = false}, Rig::sharing_info(kConnected)};
     Child client{[name = listener.name()](Pipe&) {
         Node node(kConnected);
-        check(fi_connect(node.ep(), &name.storage, nullptr, 0));
-        expect_event(node.eq.get(), FI_CONNECTED);
+        connect(node, name);
         const Bytes message = pattern(kLarge, 1);
         check(fi_send(node.ep(), message.data(), message.size(), nullptr, 0, nullptr));
         wait_until("the injects", [&] { return node.statistic("unexpected_messages") > 0; });

@@ -66,6 +66,11 @@ std::unique_ptr<Node> Listener::accept() {
     return server;
 }
 
+void connect(Node& client, const Address& address) {
+    check(fi_connect(client.ep(), &address.storage, nullptr, 0));
+    expect_event(client.eq.get(), FI_CONNECTED);
+}
+
 std::unique_ptr<Node> connect(Node& client, Listener& listener, const Address& address) {
     check(fi_connect(client.ep(), &address.storage, nullptr, 0));
     auto server = listener.accept();

@@ -35,6 +35,8 @@ struct Listener {
     Owned<fid_pep> pep;
 };
 
+// Connects to a server in another process, and waits until it has accepted.
+void connect(Node& client, const Address& address);
 // Connects a client in this process, and returns the server's endpoint.
 std::unique_ptr<Node> connect(Node& client, Listener& listener, const Address& address);
 

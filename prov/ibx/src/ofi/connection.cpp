@@ -94,14 +94,13 @@ int shut_down(fid_ep* handle, uint64_t flags) {
         }
         drain(ep.core);
         const BiasedLock::AnyThread held(ep.worker.lock);
-        constexpr char kReason[] = "this side shut the connection down";
         if (!ep.core->peers.lingers) {
             report_requests_early(connected_peer(ep));
-            fail_operations(connected_peer(ep), FI_ECANCELED, kReason);
+            fail_operations(connected_peer(ep), FI_ECANCELED, kShutDown);
         }
 
         ep.core->peers.routes.clear();
-        ep.core->matcher.fail_receives(nullptr, FI_ECANCELED, kReason);
+        ep.core->matcher.fail_receives(nullptr, FI_ECANCELED, kShutDown);
         // As with the verbs provider, both sides hear of it; programs wait for that before they close.
         ep.core->reporter.events->push({.type = FI_SHUTDOWN, .subject = &ep.fid});
         return 0;

@@ -108,11 +108,9 @@ void report_requests_early(Peer& peer) noexcept {
     Reporter& reporter = peer.table.reporter;
     const auto report_early = [&](const Operation& request) {
         const int error = early_outcome(request);
-        reporter.request_ended(
-            request, error,
-            error == FI_ECONNABORTED
-                ? "this side shut the connection down, and the peer may still carry this out"
-                : "this side shut the connection down");
+        constexpr char kMayGoOn[] =
+            "this side shut the connection down, and the peer may still carry this out";
+        reporter.request_ended(request, error, error == FI_ECONNABORTED ? kMayGoOn : kShutDown);
     };
     for (const Operation& request : reporter.transmit_order) report_early(request);
     for (const List<Operation>* list : peer.session.lists()) {

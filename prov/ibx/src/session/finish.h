@@ -26,6 +26,8 @@ void push_from(Peer& source, const CompletionQueue::Entry& entry) noexcept;
 // With CQ data it may need an operation, which must have been reserved.
 void report_served(Peer& peer, uint64_t flags, uint64_t data, size_t length) noexcept;
 
+constexpr char kShutDown[] = "this side shut the connection down";
+
 // The application lets go of a connection. Its requests are reported now, and not later. One that a lingering
 // connection will deliver is a success if no more was asked than that its buffer be free.
 void report_requests_early(Peer& peer) noexcept;

@@ -71,14 +71,13 @@ bool is_worth_copying(const Operation& request) {
 
 // No receive stays open on a lingering connection, or its data could come after the endpoint has closed.
 void end_receives(Matcher& matcher, Session& session) {
-    constexpr char kReason[] = "this side shut the connection down";
     for (List<Operation>* list : {&session.waiting, &session.replies}) {
         for (Operation& sink : *list) {
             if (sink.role == Role::receive || sink.role == Role::serve_write)
-                conclude(sink, FI_ECANCELED, kReason);
+                conclude(sink, FI_ECANCELED, kShutDown);
         }
     }
-    matcher.fail_receives(nullptr, FI_ECANCELED, kReason);
+    matcher.fail_receives(nullptr, FI_ECANCELED, kShutDown);
     if (matcher.shared) matcher.shared->pass_over(matcher);
 }
 
