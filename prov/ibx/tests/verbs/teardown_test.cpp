@@ -4,6 +4,7 @@
 #include <deque>
 #include <thread>
 
+#include "link/verbs/cm.h"
 #include "simulated.h"
 #include "support/failure.h"
 
@@ -81,6 +82,28 @@ TEST_F(Teardown, AListenersPortCanBeTakenAgainAtOnce) {
         network.listener.reset();
         network.listener = verbs_driver().listen(address, network.b.settings);
     }
+}
+
+// librdmacm fills the port in when it hands out the id's ADDR_RESOLVED, which may be after ibx has let go.
+TEST_F(Teardown, AnIdThatGetsItsPortLateIsNotTakenForItsHolder) {
+    constexpr size_t kThreads = 128; // all that the reaper has, so the next id waits
+    constexpr uint16_t kPort = 4711;
+    const auto channel = std::make_shared<verbs::EventChannel>();
+    const Settings settings = Settings::defaults();
+    const Address anywhere = Address::any(AF_INET);
+    sim::hold_teardowns(kThreads);
+    for (size_t count = 0; count < kThreads; ++count) verbs_driver().listen(anywhere, settings).reset();
+    await([] { return sim::held_teardowns() == kThreads; });
+    verbs::CmId late(channel);
+    sockaddr_in& source = late->route.addr.src_sin;
+    late.reset();
+    source = {.sin_family = AF_INET, .sin_port = htons(kPort)};
+    sim::hold_teardowns(0);
+    await([] { return sim::live_objects().ids == 0; });
+
+    const TimePoint start = now();
+    for (const uint16_t port : {uint16_t{0}, kPort}) verbs::await_reaping_of(port, 20s);
+    EXPECT_LT(now() - start, 20s);
 }
 
 // What a forked child is told when it looks for ports, or "" if it finds some.

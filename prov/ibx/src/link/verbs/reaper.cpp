@@ -19,7 +19,8 @@ public:
         keep_one_thread_free();
         if (threads_ == 0) return false;
         waiting_.push_back(resources);
-        ++holders_of(port_of(resources));
+        resources.port = ntohs(rdma_get_src_port(resources.id));
+        ++holders_of(resources.port);
         work_.notify_one();
         return true;
     }
@@ -33,7 +34,6 @@ private:
     static constexpr unsigned kMostThreads = 128;
     static constexpr Duration kLinger = std::chrono::milliseconds(100);
 
-    static uint16_t port_of(const IdResources& resources) { return ntohs(rdma_get_src_port(resources.id)); }
     // Ports share counts, which at worst makes a bounded wait longer.
     unsigned& holders_of(uint16_t port) { return port_holders_[port % port_holders_.size()]; }
 
@@ -48,7 +48,7 @@ private:
         std::unique_lock lock(mutex_);
         while (work_.wait_for(lock, kLinger, [&] { return !waiting_.empty(); })) {
             IdResources* resources = &waiting_.pop_front();
-            const uint16_t port = port_of(*resources);
+            const uint16_t port = resources->port;
             ++busy_;
             if (!waiting_.empty()) keep_one_thread_free();
             lock.unlock();
