@@ -6,7 +6,7 @@ add_library(ibx_sim OBJECT
 target_include_directories(ibx_sim PUBLIC .. ${VERBS_INCLUDE_DIRS})
 target_link_libraries(ibx_sim PUBLIC Threads::Threads)
 
-add_executable(sim_test test/rig.cpp test/connections_test.cpp test/transfers_test.cpp)
+add_executable(sim_test test/rig.cpp test/connections_test.cpp test/outages_test.cpp test/transfers_test.cpp)
 target_compile_options(sim_test PRIVATE -O0)
 target_link_libraries(sim_test PRIVATE ibx_sim GTest::gtest_main)
 add_test(NAME sim COMMAND sim_test --gtest_brief=1)

@@ -12,6 +12,7 @@ namespace {
 
 constexpr uint16_t kFirstEphemeralPort = 32768;
 constexpr uint16_t kEphemeralPorts = 28232;
+constexpr Span kResolvePeriod = std::chrono::seconds(1);
 
 struct CmEvent : rdma_cm_event {
     // A connect request counts against its listener.
@@ -73,7 +74,7 @@ bool port_is_taken(const CmId& id, in_port_t port) {
     const auto [first, last] = ports().equal_range(port);
     return std::any_of(first, last, [&](const PortTable::value_type& entry) {
         const CmId& other = *entry.second;
-        if (&other == &id) return false;
+        if (&other == &id || other.is_dead()) return false;
         return covers(id, other.route.addr.src_addr) || covers(other, id.route.addr.src_addr);
     });
 }
@@ -102,14 +103,29 @@ int bind_id(CmId& id, const sockaddr& address) {
     return 0;
 }
 
-void finish_resolving_address(CmId& id) {
+uint32_t choose_psn() {
+    constexpr uint32_t kCloseToWrapping = 256;
+    if (is_iwarp()) return 0;
+    return kPsnMask - random_below(random_below(2) == 0 ? kCloseToWrapping : kPsnMask + 1);
+}
+
+// A cache may hold the answer, which hides a cut. Only a port that is down fails at once.
+void resolve(CmId& id, int timeout_ms, bool (*attempt)(CmId&, bool cached), void (*give_up)(CmId&)) {
+    id.later([=](CmId& self) {
+        const bool port_down = self.verbs && !adapter_of(self.verbs).port_up;
+        const bool cached = has_timeouts() && !port_down && random_below(2) == 0;
+        self.keep_trying(
+            kResolvePeriod, std::chrono::milliseconds(port_down ? 0 : timeout_ms),
+            [=](CmId& same) { return attempt(same, cached); }, give_up);
+    });
+}
+
+bool try_to_resolve_address(CmId& id, bool cached) {
     rdma_addr& route = id.route.addr;
     Adapter* target = adapter_with(route.dst_addr);
+    if (!target) return false;
     Adapter* source = id.verbs ? &adapter_of(id.verbs) : target;
-    if (!target || !target->reachable() || !source->reachable()) {
-        id.state = State::bound;
-        return id.report(RDMA_CM_EVENT_ADDR_ERROR, -ETIMEDOUT);
-    }
+    if (cached ? source->shape.segment != target->shape.segment : !source->reaches(*target)) return false;
     if (is_wildcard(route.src_addr)) {
         const in_port_t port = port_of(route.src_addr);
         std::memcpy(&route.src_storage, &address_on(*source, route.dst_addr.sa_family),
@@ -119,12 +135,24 @@ void finish_resolving_address(CmId& id) {
     id.attach(*source);
     id.state = State::address_resolved;
     id.report(RDMA_CM_EVENT_ADDR_RESOLVED);
+    return true;
 }
 
-void finish_resolving_route(CmId& id) {
-    const bool found = adapter_of(id.verbs).reachable();
-    id.state = found ? State::route_resolved : State::address_resolved;
-    id.report(found ? RDMA_CM_EVENT_ROUTE_RESOLVED : RDMA_CM_EVENT_ROUTE_ERROR, found ? 0 : -ETIMEDOUT);
+void fail_to_resolve_address(CmId& id) {
+    id.state = State::bound;
+    id.report(RDMA_CM_EVENT_ADDR_ERROR, -ETIMEDOUT);
+}
+
+bool try_to_resolve_route(CmId& id, bool cached) {
+    if (!cached && !adapter_of(id.verbs).reachable()) return false;
+    id.state = State::route_resolved;
+    id.report(RDMA_CM_EVENT_ROUTE_RESOLVED);
+    return true;
+}
+
+void fail_to_resolve_route(CmId& id) {
+    id.state = State::address_resolved;
+    id.report(RDMA_CM_EVENT_ROUTE_ERROR, -ETIMEDOUT);
 }
 
 void destroy_id(CmId* id) {
@@ -156,19 +184,21 @@ Adapter* adapter_with(const sockaddr& address) {
 
 CmId* listener_at(const sockaddr& address) {
     for (auto [entry, last] = ports().equal_range(port_of(address)); entry != last; ++entry) {
-        if (entry->second->state == State::listening && covers(*entry->second, address)) return entry->second;
+        CmId* id = entry->second;
+        if (id->state == State::listening && !id->is_dead() && covers(*id, address)) return id;
     }
     return nullptr;
 }
 
 int call_error(std::string_view call, const CmId& id, State needed) {
     if (fault_strikes(call)) return ENOMEM;
-    if (id.verbs && adapter_of(id.verbs).removed) return ENODEV;
+    if (id.is_dead()) return ENODEV;
     return id.state == needed ? 0 : EINVAL;
 }
 
 CmId::CmId(rdma_event_channel* events, void* owner)
-    : rdma_cm_id{.channel = events, .context = owner, .ps = RDMA_PS_TCP, .qp_type = IBV_QPT_RC} {
+    : rdma_cm_id{.channel = events, .context = owner, .ps = RDMA_PS_TCP, .qp_type = IBV_QPT_RC},
+      first_psn(choose_psn()) {
     every_id()[number] = this;
     ++channel_of(channel).users;
     ++world().live.ids;
@@ -186,7 +216,7 @@ CmId::~CmId() {
 }
 
 void CmId::attach(Adapter& adapter) {
-    verbs = &adapter.cm_context;
+    verbs = &adapter.cm_context();
     port_num = kPort;
 }
 
@@ -206,11 +236,25 @@ void CmId::later(std::function<void(CmId&)> task) {
     wake();
 }
 
+void CmId::after(Span wait, std::function<void(CmId&)> task) const {
+    run_at(world().clock + wait, [own = number, task = std::move(task)] {
+        if (CmId* id = find_id(own)) id->later(task);
+    });
+}
+
+void CmId::keep_trying(Span period, Span limit, const std::function<bool(CmId&)>& attempt,
+                       const std::function<void(CmId&)>& give_up) {
+    if (attempt(*this)) return;
+    if (!has_timeouts() || limit <= Span{}) return give_up(*this);
+    const Span wait = std::min(period, limit);
+    after(wait, [=](CmId& self) { self.keep_trying(period, limit - wait, attempt, give_up); });
+}
+
 bool CmId::step() {
     if (tasks_.empty()) return false;
     const auto task = std::move(tasks_.front());
     tasks_.pop_front();
-    if (!verbs || !adapter_of(verbs).removed) task(*this);
+    if (!is_dead()) task(*this);
     return true;
 }
 
@@ -292,7 +336,7 @@ int rdma_listen(rdma_cm_id* handle, int backlog) {
     return 0;
 }
 
-int rdma_resolve_addr(rdma_cm_id* handle, sockaddr* source, sockaddr* destination, int /*timeout_ms*/) {
+int rdma_resolve_addr(rdma_cm_id* handle, sockaddr* source, sockaddr* destination, int timeout_ms) {
     const Call call;
     CmId& id = id_of(handle);
     if (const int error = call_error(__func__, id, id.holds_port ? State::bound : State::idle))
@@ -303,15 +347,15 @@ int rdma_resolve_addr(rdma_cm_id* handle, sockaddr* source, sockaddr* destinatio
     if (id.route.addr.src_addr.sa_family != destination->sa_family) return fail_with(EINVAL);
     std::memcpy(&id.route.addr.dst_storage, destination, size_of(*destination));
     id.state = State::resolving;
-    id.later(finish_resolving_address);
+    resolve(id, timeout_ms, try_to_resolve_address, fail_to_resolve_address);
     return 0;
 }
 
-int rdma_resolve_route(rdma_cm_id* id, int /*timeout_ms*/) {
+int rdma_resolve_route(rdma_cm_id* id, int timeout_ms) {
     const Call call;
     if (const int error = call_error(__func__, id_of(id), State::address_resolved)) return fail_with(error);
     id_of(id).state = State::resolving;
-    id_of(id).later(finish_resolving_route);
+    resolve(id_of(id), timeout_ms, try_to_resolve_route, fail_to_resolve_route);
     return 0;
 }
 

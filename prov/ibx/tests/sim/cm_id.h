@@ -16,6 +16,7 @@ struct QueuePair;
 struct Offer {
     rdma_conn_param parameters{};
     std::vector<std::byte> private_data;
+    uint32_t first_psn = 0;
 };
 
 struct CmId : rdma_cm_id, Actor {
@@ -44,6 +45,13 @@ struct CmId : rdma_cm_id, Actor {
     void report(rdma_cm_event_type type, int status = 0, const Offer& offer = {}, CmId* listener = nullptr);
     // Runs something in a later step, in order, unless this id is destroyed first.
     void later(std::function<void(CmId&)> task);
+    void after(Span wait, std::function<void(CmId&)> task) const;
+    // Repeats the attempt each period until it gives true or the limit is over. Without Config::retry_stretch
+    // there is only one.
+    void keep_trying(Span period, Span limit, const std::function<bool(CmId&)>& attempt,
+                     const std::function<void(CmId&)>& give_up);
+    // The adapter that it is bound to was removed.
+    bool is_dead() const { return verbs && context_of(verbs).dead; }
 
     uint32_t number = next_number();
     State state = State::idle;
@@ -52,6 +60,7 @@ struct CmId : rdma_cm_id, Actor {
     int backlog_left = 0;
     uint32_t pair_number = 0;
     uint32_t peer_number = 0;
+    uint32_t first_psn;
     Offer peer_offer;
 
 private:

@@ -69,9 +69,15 @@ void CompletionQueue::fail() {
     context_of(context).raise(IBV_EVENT_CQ_ERR, static_cast<ibv_cq*>(this));
 }
 
+void CompletionQueue::lose_entries_and_fail() {
+    if (failed || context_of(context).dead) return;
+    entries.clear();
+    fail();
+}
+
 void fail_completion_queues_of(const Adapter& adapter) {
     for (CompletionQueue* queue : every_queue()) {
-        if (&adapter_of(queue->context) == &adapter) queue->fail();
+        if (&adapter_of(queue->context) == &adapter) queue->lose_entries_and_fail();
     }
 }
 

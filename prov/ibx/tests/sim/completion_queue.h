@@ -17,6 +17,7 @@ struct CompletionQueue : ibv_cq {
 
     void add(Entry entry, bool solicited = false);
     void fail();
+    void lose_entries_and_fail();
 
     std::list<Entry> entries;
     Arming arming = Arming::none;

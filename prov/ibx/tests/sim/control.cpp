@@ -1,5 +1,6 @@
 #include "sim/control.h"
 
+#include <algorithm>
 #include <cstdio>
 #include <cstdlib>
 #include <utility>
@@ -16,8 +17,8 @@ namespace {
     std::abort();
 }
 
-void wake_queue_pairs() {
-    for (const auto& [number, pair] : every_queue_pair()) pair->wake();
+void note_changed_paths() {
+    for (const auto& [number, pair] : every_queue_pair()) pair->note_changed_path();
 }
 
 void break_queue_pairs_on(const Adapter& adapter) {
@@ -63,6 +64,11 @@ std::vector<std::string> take_violations() {
 Counters counters() {
     const Call call;
     return world().counters;
+}
+
+uint64_t bytes_through(int adapter) {
+    const Call call;
+    return adapter_at(adapter).bytes_moved;
 }
 
 LiveObjects live_objects() {
@@ -133,12 +139,32 @@ void inject_frame(uint32_t to, std::vector<std::byte> bytes) {
 void set_cable(int adapter, bool connected) {
     const Call call;
     adapter_at(adapter).cable_connected = connected;
-    wake_queue_pairs();
+    note_changed_paths();
 }
 
 void pass_time(std::chrono::nanoseconds span) {
     const Call call;
-    for (const auto& [number, pair] : every_queue_pair()) pair->run_retry_timer(span);
+    World& state = world();
+    if (has_timeouts()) {
+        for (const auto& [number, pair] : every_queue_pair()) pair->run_retry_timer(span);
+    }
+    const Span end = state.clock + span;
+    while (!state.timers.empty() && state.timers.begin()->first <= end) {
+        const auto timer = state.timers.extract(state.timers.begin());
+        state.clock = timer.key();
+        timer.mapped()();
+        while (!state.config.stepped && Actor::step_any()) {
+        }
+    }
+    state.clock = end;
+}
+
+std::chrono::nanoseconds time_to_next_timer() {
+    const Call call;
+    Span soonest = world().timers.empty() ? Span::max() : world().timers.begin()->first - world().clock;
+    if (!has_timeouts()) return soonest;
+    for (const auto& [number, pair] : every_queue_pair()) soonest = std::min(soonest, pair->time_to_retry());
+    return soonest;
 }
 
 void hold_teardowns(size_t count) {
@@ -157,7 +183,7 @@ void set_port(int adapter, bool up) {
     const Call call;
     adapter_at(adapter).port_up = up;
     adapter_at(adapter).raise(up ? IBV_EVENT_PORT_ACTIVE : IBV_EVENT_PORT_ERR);
-    wake_queue_pairs();
+    note_changed_paths();
 }
 
 void fail_queue_pair(uint32_t number) {
@@ -171,7 +197,7 @@ void fail_completion_queue_of(uint32_t queue_pair) {
     const Call call;
     const QueuePair* pair = find_queue_pair(queue_pair);
     if (!pair) misuse("fail_completion_queue_of() needs a live queue pair");
-    queue_of(pair->send_cq).fail();
+    queue_of(pair->send_cq).lose_entries_and_fail();
 }
 
 void fail_completion_queues(int adapter) {
@@ -183,14 +209,22 @@ void fail_completion_queues(int adapter) {
 void remove_adapter(int index) {
     const Call call;
     Adapter& adapter = adapter_at(index);
-    adapter.removed = true;
+    if (std::exchange(adapter.removed, true)) return;
     adapter.raise(IBV_EVENT_DEVICE_FATAL);
+    for (Context* context : adapter.contexts) context->dead = true;
+    note_changed_paths();
     for (const auto& [number, pair] : every_queue_pair()) {
         if (&pair->adapter() == &adapter) pair->set_state(IBV_QPS_ERR);
     }
     for (const auto& [number, id] : every_id()) {
-        if (id->verbs == &adapter.cm_context) id->report(RDMA_CM_EVENT_DEVICE_REMOVAL);
+        if (id->verbs == &adapter.cm_context()) id->report(RDMA_CM_EVENT_DEVICE_REMOVAL);
     }
+}
+
+void restore_adapter(int index) {
+    const Call call;
+    Adapter& adapter = adapter_at(index);
+    if (std::exchange(adapter.removed, false)) adapter.cm_contexts.emplace_back(adapter);
 }
 
 } // namespace ibx::sim

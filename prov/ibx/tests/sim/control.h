@@ -34,7 +34,7 @@ Limits limits_of(Personality personality);
 // IBX_SIM=infiniband|iwarp; InfiniBand when it is unset.
 Personality personality_from_environment();
 
-// What an adapter's port looks like. Every adapter reaches every other, whatever this says.
+// What an adapter's port looks like. It reaches every port of its segment, whatever their subnets are.
 struct PortShape {
     bool ethernet = false;   // makes the InfiniBand personality RoCE
     unsigned gigabits = 100; // 10, 20, 40, 56, 100, 200 or 400
@@ -43,6 +43,7 @@ struct PortShape {
     std::string ipv4;
     std::string ipv6;
     bool forbidden = false; // the user may not open the adapter
+    int segment = 0;
 };
 
 struct Config {
@@ -63,10 +64,15 @@ struct Config {
     // Keep broken rules for take_violations(), where the default is to print the first one and abort.
     bool collect_violations = false;
     // Unless it is 0, an InfiniBand sender retries by the clock of pass_time(), and each of its waits is this
-    // many times as long as it was told.
+    // many times as long as it was told. The connection manager then learns of a cut only by its timeouts.
     unsigned retry_stretch = 0;
     // Claims to be Soft-RoCE, and like it starts the wait for an acknowledgement afresh at each doorbell.
     bool soft_roce = false;
+    // Otherwise ibv_query_qp gives a queue pair's first PSNs for ever, as some drivers do.
+    bool reports_psn = true;
+    // By the clock of pass_time(), an adapter moves at most PortShape::gigabits each way. Its queue pairs
+    // take turns.
+    bool limit_rates = false;
 };
 
 // Starts afresh, with no counts, faults or hooks. No verbs or rdma_cm object may be alive, except event
@@ -99,6 +105,8 @@ struct Counters {
 };
 
 Counters counters();
+// The payload that has left the adapter and arrived, plus the payload that has arrived at it.
+uint64_t bytes_through(int adapter);
 
 struct LiveObjects {
     size_t protection_domains;
@@ -141,6 +149,11 @@ void set_stepped(bool stepped);
 bool step();
 // Steps until nothing can happen. False when nothing did.
 bool settle();
+// Moves the clock by which retries, timeouts, limited rates and late packets go. A sender retries once at
+// most in each call.
+void pass_time(std::chrono::nanoseconds span);
+// How much time has to pass before that has an effect. The largest value if it never would.
+std::chrono::nanoseconds time_to_next_timer();
 
 // Hooks. An empty function removes one.
 
@@ -176,8 +189,6 @@ void inject_frame(uint32_t to, std::vector<std::byte> bytes);
 // Nothing enters or leaves the adapter, and no event says so. InfiniBand senders run out of retries; iWARP
 // connections stall until the cable is back.
 void set_cable(int adapter, bool connected);
-// Runs the retry timers of Config::retry_stretch. A sender retries once at most in each call.
-void pass_time(std::chrono::nanoseconds span);
 // The next `count` calls that may wait in a real kernel block until this is called with 0. They are
 // rdma_destroy_id of an id that is more than bound, and on iWARP disconnecting or destroying a queue pair
 // whose connect is unanswered. Only from the first call on does the verbs link use threads for them.
@@ -186,9 +197,13 @@ size_t held_teardowns();
 // As set_cable(), with the port's state and events.
 void set_port(int adapter, bool up);
 void fail_queue_pair(uint32_t number);
+// A failed completion queue loses the entries that it holds, and all later ones.
 void fail_completion_queue_of(uint32_t queue_pair); // its send CQ only
 void fail_completion_queues(int adapter);
 void remove_adapter(int adapter);
+// Contexts and ids from before the removal stay dead, with all that was made from them. A listener at the
+// wildcard address serves the adapter again.
+void restore_adapter(int adapter);
 
 } // namespace ibx::sim
 #pragma GCC visibility pop

@@ -86,6 +86,7 @@ Adapter::Adapter(int position) : ibv_device{}, index(position) {
     ipv6.sin6_family = ipv6_mask.sin6_family = AF_INET6;
     inet_pton(AF_INET, "255.255.255.0", &ipv4_mask.sin_addr);
     inet_pton(AF_INET6, "ffff:ffff:ffff:ffff::", &ipv6_mask.sin6_addr);
+    cm_contexts.emplace_back(*this);
     reset();
 }
 
@@ -99,11 +100,25 @@ void Adapter::reset() {
     transport_type = is_iwarp() ? IBV_TRANSPORT_IWARP : IBV_TRANSPORT_IB;
     cable_connected = port_up = true;
     removed = false;
-    cm_context.events.extract(nullptr);
+    bytes_moved = 0;
+    sending_until = receiving_until = {};
+    while (cm_contexts.size() > 1) cm_contexts.pop_back();
+    cm_context().dead = false;
+    cm_context().events.extract(nullptr);
 }
 
 void Adapter::raise(ibv_event_type type) {
-    for (Context* context : contexts) context->raise(type);
+    for (Context* context : contexts) {
+        if (!context->dead) context->raise(type);
+    }
+}
+
+Span Adapter::book_transfer_to(Adapter& receiver, size_t size) {
+    const auto book = [size](Span& busy_until, unsigned gigabits) {
+        return busy_until = std::max(busy_until, world().clock) + Span((size * 8 + gigabits - 1) / gigabits);
+    };
+    return std::max(book(sending_until, shape.gigabits),
+                    book(receiver.receiving_until, receiver.shape.gigabits));
 }
 
 Adapter& adapter_at(int index) {
@@ -128,7 +143,7 @@ void reset_adapters() {
 
 int creation_error(std::string_view call, ibv_context* context) {
     if (fault_strikes(call)) return ENOMEM;
-    return adapter_of(context).removed ? EIO : 0;
+    return context_of(context).dead ? EIO : 0;
 }
 
 } // namespace ibx::sim
@@ -141,7 +156,7 @@ ibv_context** rdma_get_devices(int* count) {
     if (present.empty()) return null_with(ENODEV);
     auto** list = new ibv_context*[present.size() + 1]();
     std::transform(present.begin(), present.end(), list,
-                   [](Adapter* adapter) { return &adapter->cm_context; });
+                   [](Adapter* adapter) { return &adapter->cm_context(); });
     if (count) *count = static_cast<int>(present.size());
     ++world().live.lists;
     return list;
@@ -173,7 +188,7 @@ void ibv_free_device_list(ibv_device** list) {
 ibv_context* ibv_open_device(ibv_device* device) {
     const Call call;
     Adapter& adapter = *static_cast<Adapter*>(device);
-    if (const int error = creation_error(__func__, &adapter.cm_context)) return null_with(error);
+    if (const int error = creation_error(__func__, &adapter.cm_context())) return null_with(error);
     if (adapter.shape.forbidden) return null_with(EACCES);
     auto context = std::make_unique<Context>(adapter);
     if (context->async_fd < 0) return null_with(EMFILE);

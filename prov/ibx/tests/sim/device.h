@@ -10,6 +10,7 @@ namespace ibx::sim {
 
 constexpr int kMostAdapters = 250;
 constexpr uint8_t kPort = 1;
+constexpr uint32_t kMtu = 4096;
 
 struct Adapter;
 
@@ -26,6 +27,7 @@ struct Context : ibv_context {
     std::list<Context*>::iterator place;
     EventQueue<ibv_async_event> events;
     size_t users = 0;
+    bool dead = false; // its adapter was removed, and may be back
 };
 
 struct Adapter : ibv_device {
@@ -33,7 +35,13 @@ struct Adapter : ibv_device {
     // Takes on the configured personality and port, with no fault and no event.
     void reset();
     bool reachable() const { return cable_connected && port_up && !removed; }
+    bool reaches(const Adapter& other) const {
+        return reachable() && other.reachable() && shape.segment == other.shape.segment;
+    }
     void raise(ibv_event_type type);
+    Context& cm_context() { return cm_contexts.back(); }
+    // Takes the next free time of both ports for so many bytes, and says when they will have arrived.
+    Span book_transfer_to(Adapter& receiver, size_t size);
 
     int index;
     PortShape shape;
@@ -44,8 +52,11 @@ struct Adapter : ibv_device {
     bool cable_connected = true;
     bool port_up = true;
     bool removed = false;
+    uint64_t bytes_moved = 0;
+    Span sending_until{};
+    Span receiving_until{};
     std::list<Context*> contexts;
-    Context cm_context{*this}; // librdmacm's own
+    std::list<Context> cm_contexts; // librdmacm's own: one more each time that the adapter is restored
 };
 
 inline Context& context_of(ibv_context* context) { return *static_cast<Context*>(context); }

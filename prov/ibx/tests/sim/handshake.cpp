@@ -15,6 +15,8 @@ constexpr size_t kAcceptDataBytes = 196;
 constexpr size_t kRejectDataBytes = 148;
 constexpr int kRejectedForNoListener = 8;
 constexpr int kRejectedByConsumer = 28;
+constexpr Span kResendPeriod = std::chrono::seconds(4);
+constexpr Span kResendLimit = std::chrono::seconds(60);
 
 // InfiniBand's limits hold for both personalities, but only InfiniBand loses the length.
 std::optional<Offer> make_offer(const rdma_conn_param& parameters, size_t room) {
@@ -52,6 +54,7 @@ std::optional<Offer> configure(CmId& id, const rdma_conn_param* parameters, size
         return std::nullopt;
     }
     offer->parameters.qp_num = pair->qp_num;
+    offer->first_psn = id.first_psn;
     if (!moves_queue_pair(id)) return offer;
     pair->initiator_depth = offer->parameters.initiator_depth;
     pair->responder_resources = offer->parameters.responder_resources;
@@ -63,6 +66,8 @@ void make_ready(const CmId& id) {
     if (!pair || !moves_queue_pair(id)) return;
     const rdma_conn_param& theirs = id.peer_offer.parameters;
     pair->peer_number = theirs.qp_num;
+    pair->sent.first = id.first_psn;
+    pair->received.first = id.peer_offer.first_psn;
     pair->rnr_retries = std::min(theirs.rnr_retry_count, kEndlessRetries);
     pair->initiator_depth = std::min(pair->initiator_depth, theirs.responder_resources);
     pair->set_state(IBV_QPS_RTS);
@@ -73,10 +78,15 @@ void mark_established(CmId& id) {
     if (QueuePair* pair = id.queue_pair()) pair->established = true;
 }
 
+bool reaches_peers_host(const CmId& id) {
+    const Adapter* target = adapter_with(id.route.addr.dst_addr);
+    return target && !id.is_dead() && adapter_of(id.verbs).reaches(*target);
+}
+
 // False when the message cannot get there.
 bool tell_peer(const CmId& id, std::function<void(CmId&)> message) {
     CmId* peer = find_id(id.peer_number);
-    if (!peer || !adapter_of(id.verbs).reachable() || !adapter_of(peer->verbs).reachable()) return false;
+    if (!peer || peer->is_dead() || !reaches_peers_host(id)) return false;
     peer->later(std::move(message));
     return true;
 }
@@ -98,10 +108,19 @@ std::function<void(CmId&)> rejection(int reason, const Offer& offer = *make_offe
     };
 }
 
-// Whoever waits for an answer that is lost runs into a timeout.
-void answer_peer(const CmId& id, std::function<void(CmId&)> message) {
-    if (tell_peer(id, std::move(message))) return;
-    if (CmId* peer = find_id(id.peer_number)) peer->later(on_timeout);
+// Whoever waits for an answer that is lost asks again, until it runs into a timeout.
+void answer_peer(const CmId& id, const std::function<void(CmId&)>& message) {
+    CmId* peer = find_id(id.peer_number);
+    if (!peer || tell_peer(id, message)) return;
+    if (!has_timeouts()) return peer->later(on_timeout);
+    const auto ask = [message](CmId& waiting) {
+        if (!reaches_peers_host(waiting)) return false;
+        message(waiting);
+        return true;
+    };
+    peer->after(kResendPeriod, [ask](CmId& waiting) {
+        waiting.keep_trying(kResendPeriod, kResendLimit - kResendPeriod, ask, on_timeout);
+    });
 }
 
 void on_disconnected(CmId& id) {
@@ -126,11 +145,34 @@ void on_reply(CmId& id, const Offer& offer) {
     id.report(is_iwarp() ? finish_connecting(id) : RDMA_CM_EVENT_CONNECT_RESPONSE, 0, offer);
 }
 
-void send_request(CmId& id, const Offer& offer) {
-    if (id.state != State::connecting) return;
+// False if it is lost.
+bool send_reply(CmId& id, const Offer& offer) {
+    if (id.state > State::established || tell_peer(id, [offer](CmId& peer) { on_reply(peer, offer); }))
+        return true;
+    if (!has_timeouts() || !reaches_peers_host(id)) return false;
+    id.later(is_iwarp() ? on_disconnected : rejection(kRejectedByConsumer));
+    return true;
+}
+
+void keep_sending_reply(CmId& id, const Offer& offer) {
+    if (send_reply(id, offer)) return;
+    const auto give_up = is_iwarp() ? on_disconnected : on_timeout;
+    if (!has_timeouts()) {
+        answer_peer(id, on_timeout);
+        return id.later(give_up);
+    }
+    if (const CmId* peer = find_id(id.peer_number)) {
+        peer->after(kResendLimit, [](CmId& waiting) {
+            if (waiting.state == State::connecting) on_timeout(waiting);
+        });
+    }
+    id.keep_trying(
+        kResendPeriod, kResendLimit, [offer](CmId& self) { return send_reply(self, offer); }, give_up);
+}
+
+void take_request(CmId& id, const Offer& offer) {
     const rdma_addr& route = id.route.addr;
     Adapter* target = adapter_with(route.dst_addr);
-    if (!target || !target->reachable() || !adapter_of(id.verbs).reachable()) return on_timeout(id);
     CmId* listener = listener_at(route.dst_addr);
     if (!listener) return id.later(rejection(kRejectedForNoListener));
     if (listener->backlog_left == 0) return id.later(rejection(kRejectedByConsumer));
@@ -147,10 +189,27 @@ void send_request(CmId& id, const Offer& offer) {
     acceptor->report(RDMA_CM_EVENT_CONNECT_REQUEST, 0, offer, listener);
 }
 
+void keep_sending_request(CmId& id, const Offer& offer) {
+    const auto send = [offer](CmId& self) {
+        if (self.state != State::connecting) return true;
+        if (!reaches_peers_host(self)) return false;
+        take_request(self, offer);
+        return true;
+    };
+    id.keep_trying(kResendPeriod, kResendLimit, send, on_timeout);
+}
+
+// The peer's acknowledgements are ahead of this on the wire.
+void on_disconnect_request(CmId& id) {
+    if (QueuePair* pair = id.queue_pair(); pair && !pair->acknowledgements_lost)
+        pair->take_acknowledgements();
+    on_disconnected(id);
+}
+
 void start_disconnecting(CmId& id) {
     if (id.state != State::established && id.state != State::accepted) return;
     id.state = State::disconnecting;
-    tell_peer(id, on_disconnected);
+    tell_peer(id, on_disconnect_request);
     id.later(on_disconnected);
     if (!is_iwarp()) id.later([](CmId& self) { self.report(RDMA_CM_EVENT_TIMEWAIT_EXIT); });
 }
@@ -219,7 +278,7 @@ int rdma_connect(rdma_cm_id* handle, rdma_conn_param* parameters) {
     id.queue_pair()->connector = true;
     id.queue_pair()->listener_port = ntohs(rdma_get_dst_port(&id));
     id.state = State::connecting;
-    id.later([offer](CmId& self) { send_request(self, *offer); });
+    id.later([offer](CmId& self) { keep_sending_request(self, *offer); });
     return 0;
 }
 
@@ -235,10 +294,7 @@ int rdma_accept(rdma_cm_id* handle, rdma_conn_param* parameters) {
     id.state = State::accepted;
     make_ready(id);
     if (is_iwarp()) on_ready_to_use(id);
-    if (!tell_peer(id, [offer](CmId& peer) { on_reply(peer, *offer); })) {
-        answer_peer(id, on_timeout);
-        id.later(is_iwarp() ? on_disconnected : on_timeout);
-    }
+    keep_sending_reply(id, *offer);
     return 0;
 }
 
@@ -253,6 +309,8 @@ int rdma_init_qp_attr(rdma_cm_id* handle, ibv_qp_attr* attributes, int* mask) {
     *mask = attributes_needed_for(state);
     *attributes = {.qp_state = state,
                    .path_mtu = IBV_MTU_4096,
+                   .rq_psn = id.peer_offer.first_psn,
+                   .sq_psn = id.first_psn,
                    .dest_qp_num = theirs.qp_num,
                    .max_rd_atomic = theirs.responder_resources,
                    .max_dest_rd_atomic = theirs.initiator_depth,

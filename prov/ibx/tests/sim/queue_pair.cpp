@@ -38,6 +38,11 @@ QueuePair* find_queue_pair(uint32_t number) {
     return found == every_queue_pair().end() ? nullptr : found->second;
 }
 
+uint32_t Psns::reported() const {
+    if (is_iwarp()) return 0;
+    return (first + (world().config.reports_psn ? used : 0)) & kPsnMask;
+}
+
 void ReceiveQueue::wake_senders() {
     for (const uint32_t number : std::exchange(waiting_senders, {})) {
         if (QueuePair* sender = find_queue_pair(number)) sender->wake();
@@ -46,6 +51,7 @@ void ReceiveQueue::wake_senders() {
 
 void QueuePair::set_state(ibv_qp_state next) {
     if (state == IBV_QPS_ERR) return;
+    if (next == IBV_QPS_ERR) leave_late_packets();
     state = next;
     if (QueuePair* peer = find_queue_pair(peer_number)) peer->wake();
     if (state != IBV_QPS_ERR) return;
@@ -77,9 +83,11 @@ int QueuePair::move_on(ibv_qp_state next, const ibv_qp_attr& attributes, int mas
         return EINVAL;
     if (next == IBV_QPS_RTR) {
         peer_number = attributes.dest_qp_num;
+        received.first = attributes.rq_psn;
         responder_resources = attributes.max_dest_rd_atomic;
         rnr_timer = attributes.min_rnr_timer;
     } else if (next == IBV_QPS_RTS) {
+        sent.first = attributes.sq_psn;
         initiator_depth = attributes.max_rd_atomic;
         rnr_retries = attributes.rnr_retry;
         retries = attributes.retry_cnt;
@@ -122,6 +130,7 @@ QueuePair* create_queue_pair(std::string_view call, ibv_pd* domain, ibv_qp_init_
 }
 
 void destroy_queue_pair(QueuePair* pair) {
+    pair->leave_late_packets();
     every_queue_pair().erase(pair->qp_num);
     pair->state = IBV_QPS_ERR;
     context_of(pair->context).forget_events_of(static_cast<ibv_qp*>(pair));
@@ -178,6 +187,9 @@ int ibv_query_qp(ibv_qp* handle, ibv_qp_attr* attributes, int /*mask*/, ibv_qp_i
     const QueuePair& pair = pair_of(handle);
     *attributes = {.qp_state = pair.state,
                    .cur_qp_state = pair.state,
+                   .path_mtu = IBV_MTU_4096,
+                   .rq_psn = pair.received.reported(),
+                   .sq_psn = pair.sent.reported(),
                    .dest_qp_num = pair.peer_number,
                    .cap = pair.capacities,
                    .max_rd_atomic = pair.initiator_depth,

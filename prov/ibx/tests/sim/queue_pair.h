@@ -2,6 +2,7 @@
 // transport.cpp carries them out.
 #pragma once
 
+#include <algorithm>
 #include <map>
 #include <memory>
 
@@ -11,6 +12,17 @@
 namespace ibx::sim {
 
 constexpr uint8_t kEndlessRetries = 7;
+constexpr uint32_t kPsnMask = (1U << 24) - 1;
+
+inline uint32_t packets_in(size_t size) { return std::max<size_t>(1, (size + kMtu - 1) / kMtu); }
+
+// The packet sequence numbers of one direction.
+struct Psns {
+    uint32_t reported() const;
+
+    uint32_t first = 0;
+    uint32_t used = 0;
+};
 
 // What a move to this state has to set, and may set.
 int attributes_needed_for(ibv_qp_state state);
@@ -39,6 +51,7 @@ struct SharedReceiveQueue : ibv_srq {
 struct Work {
     bool is_read() const { return request.opcode == IBV_WR_RDMA_READ; }
     bool is_send() const { return request.opcode == IBV_WR_SEND || request.opcode == IBV_WR_SEND_WITH_IMM; }
+    bool is_write() const { return !is_read() && !is_send(); }
     bool has_immediate() const {
         return request.opcode == IBV_WR_SEND_WITH_IMM || request.opcode == IBV_WR_RDMA_WRITE_WITH_IMM;
     }
@@ -56,6 +69,11 @@ struct Work {
     bool injected = false;
     unsigned rnr_retries = 0;
     std::optional<ibv_wc_status> outcome;
+    uint32_t landed = 0; // bytes of a WRITE that are in the responder's memory
+    // With limited rates: the bytes that have crossed the wire, and those that will have at `burst_ends`.
+    uint32_t carried = 0;
+    uint32_t booked = 0;
+    Span burst_ends{};
 };
 
 using WorkList = std::list<std::shared_ptr<Work>>;
@@ -74,7 +92,13 @@ struct QueuePair : ibv_qp, Actor {
     void flush();
     // What TCP has taken still arrives after an orderly close.
     void drain_wire();
-    void run_retry_timer(std::chrono::nanoseconds span);
+    // As this queue pair stops, hands some of what is on the wire to the peer, to land later.
+    void leave_late_packets();
+    // Takes the acknowledgements that are on their way, for the requests before this one.
+    void take_acknowledgements(uint64_t before_sequence = ~uint64_t{0});
+    void note_changed_path();
+    void run_retry_timer(Span span);
+    Span time_to_retry() const;
     void note_doorbell();
 
     ibv_qp_cap capacities{};
@@ -95,7 +119,10 @@ struct QueuePair : ibv_qp, Actor {
     uint8_t ack_timeout = 0;
     uint8_t retries = 0;
 
+    Psns sent;
+    Psns received;
     bool heard_from_peer = false;
+    bool acknowledgements_lost = false;
     uint64_t sends_posted = 0;
     uint64_t sends_retired = 0;
     uint64_t last_signalled = 0;
@@ -107,28 +134,44 @@ struct QueuePair : ibv_qp, Actor {
     WorkList unreported;
     WorkList unstarted;
     WorkList on_wire;
+    WorkList unacknowledged;
     WorkList unanswered_reads;
 
 private:
     bool step() override;
     bool start_next();
     bool deliver_next();
+    bool acknowledge_next();
     bool answer_read();
     bool report_next();
+    bool land_late_packets();
 
-    // The oldest request on the wire was lost.
+    // The oldest request, or the answer to it, was lost.
     struct Loss {
         bool awaits_retry = false;
         unsigned retries = 0;
-        std::chrono::nanoseconds waited{};
+        Span waited{};
     } loss_;
+    Adapter* peer_adapter_ = nullptr; // known from the first packet on, and after the peer is gone
+    // What the peer had on the wire when it stopped.
+    WorkList late_;
+    Span late_until_{};
 
     QueuePair* responder() const;
+    Span retry_wait() const;
+    bool waits_for_retry();
+    uint32_t carry(Work& work, Adapter& from, Adapter& to) const;
     std::optional<ibv_wc_status> deliver(Work& work);
+    ibv_wc_status deliver_read(const Work& work, QueuePair& peer);
+    ibv_wc_status refuse_in_turn(QueuePair& peer);
     bool spend_rnr_retry(Work& work);
     std::optional<ibv_wc_status> wait_for_receive(const Work& work, QueuePair& peer);
-    ibv_wc_status deliver_send(const Work& work, const Extents& source, QueuePair& peer);
-    ibv_wc_status deliver_write(const Work& work, const Extents& source, QueuePair& peer);
+    // These two run on the responder. The second lands a WRITE up to the offset `end`, unless its key is
+    // wrong.
+    ibv_wc_status take_send(const Work& work, const Extents& source);
+    bool take_write(Work& work, const Extents& source, uint32_t end);
+    void note_arrival(Adapter& from);
+    void count_bytes(size_t size) const;
     ibv_wc_status fetch(const Work& work);
     std::optional<Extents> source_of(Work& work);
     void finish(Work& work, ibv_wc_status status);

@@ -8,6 +8,7 @@
 
 #include <cerrno>
 #include <list>
+#include <map>
 #include <optional>
 #include <thread>
 #include <unordered_map>
@@ -15,6 +16,8 @@
 #include "sim/control.h"
 
 namespace ibx::sim {
+
+using Span = std::chrono::nanoseconds;
 
 // Something with work of its own to do, one step at a time.
 class Actor {
@@ -66,14 +69,20 @@ struct World {
     bool holding_teardowns = false;
     size_t teardowns_to_hold = 0;
     size_t held_teardowns = 0;
+    Span clock{};
+    std::multimap<Span, std::function<void()>> timers;
 };
 
 World& world();
 
 inline const Limits& limits() { return world().config.limits; }
 inline bool is_iwarp() { return world().config.personality == Personality::iwarp; }
+inline bool has_timeouts() { return world().config.retry_stretch > 0; }
 // For queue pairs, ids and keys. None is used twice, so a stale one finds nothing.
 inline uint32_t next_number() { return ++world().last_number; }
+
+// The task may outlive any object, so it has to find its own by number.
+inline void run_at(Span time, std::function<void()> task) { world().timers.emplace(time, std::move(task)); }
 
 uint64_t random_below(uint64_t bound);
 void violation(std::string_view rule, const std::string& explanation);

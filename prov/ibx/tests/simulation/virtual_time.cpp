@@ -66,7 +66,10 @@ bool run_pending() {
 }
 
 void skip_ahead(Span most) {
-    virtual_now = std::clamp(background ? service_due : kNever, virtual_now, virtual_now + most);
+    const TimePoint latest = virtual_now + std::min(most, sim::time_to_next_timer());
+    const Span span = std::clamp(background ? service_due : kNever, virtual_now, latest) - virtual_now;
+    virtual_now += span;
+    sim::pass_time(span);
 }
 
 void pass(Span span) { sleep_on(-1, span); }

@@ -18,7 +18,7 @@ Span elapsed();
 bool serve();
 // Lets the adapters and the service thread do all that they can at this instant. False if that was nothing.
 bool run_pending();
-// Moves the clock to the service thread's next timer, but by no more than `most`.
+// Moves the clock to the next timer of the service thread or of an adapter, but by no more than `most`.
 void skip_ahead(Span most);
 // Lets time pass, with the application making no call.
 void pass(Span span);

@@ -99,6 +99,19 @@ std::vector<ibv_event_type> Side::async_events() const {
     return types;
 }
 
+ibv_qp_attr Side::query() const {
+    ibv_qp_attr attributes{};
+    ibv_qp_init_attr initial{};
+    EXPECT_EQ(ibv_query_qp(id->qp, &attributes, IBV_QP_RQ_PSN | IBV_QP_SQ_PSN, &initial), 0);
+    return attributes;
+}
+
+void Rig::start_over() {
+    if (client.events) TearDown();
+    client = server = {};
+    listener = nullptr;
+}
+
 void Rig::start(Config config) {
     config.adapters = 2;
     config.collect_violations = true;

@@ -39,6 +39,7 @@ struct Side {
     std::optional<ibv_wc_status> outcome() const;
     Event next_event() const;
     std::vector<ibv_event_type> async_events() const;
+    ibv_qp_attr query() const;
 
     rdma_event_channel* events = nullptr;
     rdma_cm_id* id = nullptr;
@@ -62,6 +63,8 @@ protected:
     void resolve(const std::string& host = ipv4_address(1));
     void accept(rdma_cm_id* requested);
     void connect();
+    // Ends the test's objects, so that it can start again.
+    void start_over();
 
     // Work requests from the client. The entry must outlive them.
     static ibv_send_wr send(ibv_sge& entry, unsigned flags = IBV_SEND_SIGNALED);
