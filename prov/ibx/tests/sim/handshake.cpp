@@ -209,7 +209,10 @@ void on_disconnect_request(CmId& id) {
 void start_disconnecting(CmId& id) {
     if (id.state != State::established && id.state != State::accepted) return;
     id.state = State::disconnecting;
-    tell_peer(id, on_disconnect_request);
+    const CmId* peer = find_id(id.peer_number);
+    // A peer that has missed the reply is still asking for one.
+    if (!tell_peer(id, on_disconnect_request) && peer && peer->state == State::connecting)
+        answer_peer(id, rejection(kRejectedByConsumer));
     id.later(on_disconnected);
     if (!is_iwarp()) id.later([](CmId& self) { self.report(RDMA_CM_EVENT_TIMEWAIT_EXIT); });
 }
