@@ -28,6 +28,11 @@ struct Port {
     bool has_adapter() const { return device != "shm"; } // the one port of a host with none is called that
 };
 
+// "mlx5_0", "mlx5_0:2" for a second port, or "shm".
+inline std::string domain_name(const Port& port) {
+    return port.number == 1 ? port.device : concat(port.device, ":", port.number);
+}
+
 // What a device declares, so that the layers above need never ask which kind it is.
 struct DeviceTraits {
     LinkKind kind; // matches a Request to its link, and labels statistics
@@ -45,6 +50,9 @@ struct Device {
     std::function<std::unique_ptr<Link>()> open_link;
     // Null if transfers need no registration. The keys that it gives mean nothing to another device.
     RegistrationCache* cache = nullptr;
+    // The addresses of the other ports that its links use. A caller tries those if the device's own is
+    // silent.
+    std::vector<Address> other_rails;
 };
 
 // Finds the ports of one kind of link, and opens its devices and listeners. All of it throws Failure.

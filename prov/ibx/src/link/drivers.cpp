@@ -2,6 +2,7 @@
 
 #include "link/self/self_link.h"
 #include "support/failure.h"
+#include "support/log.h"
 
 namespace ibx {
 namespace {
@@ -47,17 +48,40 @@ std::vector<Device> open_devices(std::span<const Port> ports, const Settings& se
     return devices;
 }
 
-Listeners::Listeners(const Port& port, const Address& address, const Settings& settings, const FdSet& watcher)
+Listeners::Listeners(const Port& port, const Address& address, const Settings& settings, const FdSet& watcher,
+                     std::span<const Device> devices)
     : watcher_(watcher) {
     // A number that is free on one link can be taken on another.
     for (int tries_left = address.port() == 0 ? 16 : 1; listeners_.empty();) {
         try {
             listeners_ = listen_on_all(drivers_for(port, settings), address, settings);
+            if (address.port() == 0 && !address.is_any()) listen_on_other_rails(devices, settings);
         } catch (const Failure& failure) {
+            listeners_.clear();
             if (failure.code() != FI_EADDRINUSE || --tries_left == 0) throw;
         }
     }
 }
+
+// A rail that cannot listen, as its adapter is gone, is only of no use for a first contact.
+void Listeners::listen_on_other_rails(std::span<const Device> devices, const Settings& settings) {
+    const Address first = address();
+    for (const Device& device : devices) {
+        for (const Address& rail : device.other_rails) {
+            if (rail.family() != first.family() || rail.same_host(first)) continue;
+            try {
+                listeners_.push_back(
+                    network_driver(settings)->listen(rail.with_port(first.port()), settings));
+                has_other_rails_ = true;
+            } catch (const Failure& failure) {
+                if (failure.code() == FI_EADDRINUSE) throw;
+                log::warning(failure.what());
+            }
+        }
+    }
+}
+
+bool Listeners::is_deaf() const { return std::ranges::any_of(listeners_, &Listener::is_deaf); }
 
 Listeners::~Listeners() {
     for (const auto& listener : listeners_) listener->unwatch(watcher_);

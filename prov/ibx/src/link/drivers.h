@@ -16,8 +16,10 @@ std::vector<Device> open_devices(std::span<const Port> ports, const Settings& se
 // One address and port, listened to on every link.
 class Listeners {
 public:
-    // `watcher` has their descriptors for as long as they live.
-    Listeners(const Port& port, const Address& address, const Settings& settings, const FdSet& watcher);
+    // `watcher` has their descriptors for as long as they live. If the address leaves the port number open,
+    // they also listen at that number on the other rails of `devices`.
+    Listeners(const Port& port, const Address& address, const Settings& settings, const FdSet& watcher,
+              std::span<const Device> devices = {});
     Listeners(const Listeners&) = delete;
     ~Listeners();
 
@@ -25,10 +27,15 @@ public:
     // `watcher` then gives `note` whenever next() may have something.
     void start_watching(void* note = nullptr);
     std::unique_ptr<Request> next() noexcept;
+    bool is_deaf() const; // as Listener's, for any of them
+    bool has_other_rails() const { return has_other_rails_; }
 
 private:
+    void listen_on_other_rails(std::span<const Device> devices, const Settings& settings);
+
     std::vector<std::unique_ptr<Listener>> listeners_;
     const FdSet& watcher_;
+    bool has_other_rails_ = false;
 };
 
 } // namespace ibx

@@ -41,6 +41,7 @@ struct Fragment {
     uint64_t address;
     uint64_t length; // never 0
     uint32_t key;    // a local or a remote key, which only the device that made it can interpret
+    uint32_t serial; // tells a remote key from the same number of an earlier registration
 };
 
 // Puts in `to`, which may be `from`, the fragments of at most `length` bytes from `offset` on.
@@ -52,7 +53,7 @@ inline std::span<Fragment> select_range(std::span<const Fragment> from, uint64_t
         const uint64_t taken = std::min(fragment.length - skipped, length);
         offset -= skipped;
         length -= taken;
-        if (taken > 0) to[count++] = {fragment.address + skipped, taken, fragment.key};
+        if (taken > 0) to[count++] = {fragment.address + skipped, taken, fragment.key, fragment.serial};
     }
     return {to, count};
 }
@@ -67,15 +68,16 @@ struct Transfer : Hook<Transfer> {
     bool visible; // a write is finished only when the target's CPU can see it
     bool quiet;   // nobody is waiting, so the event may come late (at the latest through service())
     bool more;    // as FrameFlags::more
+    bool once;    // the target may use a write's data at any moment, so none of it may land a second time
     uint8_t local_count;
     uint8_t remote_count;
     Fragment local[kMaxFragments];
     Fragment remote[kMaxFragments];
 
-    // Set by the link. FI_EOPNOTSUPP means that the data must go by frames instead. After FI_EACCES,
-    // the peer's refusal of a key or a range, the connection may go down too.
+    // Set by the link. FI_EOPNOTSUPP means that the data must go by frames instead. FI_EACCES is the
+    // peer's refusal of a key or a range. FI_ECONNABORTED is for a write `once` that may have landed.
     int error;
-    uint64_t link_state[4]; // the link's own, with its Hook
+    uint64_t link_state[5]; // the link's own, with its Hook
 };
 
 struct FrameFlags {
@@ -148,7 +150,7 @@ public:
         std::memcpy(to, from, size);
     }
 
-    // Always accepts. Transfers start in order. With `checks_keys`, no later frame passes a write.
+    // Always accepts. Transfers start in order, and no frame passes a write that has had its event.
     virtual void start(Transfer& transfer) noexcept = 0;
 
     // Whether all that was committed would reach the peer even if this side closed now. Calling it makes the
@@ -161,10 +163,12 @@ public:
 
     virtual Bytes greeting() const = 0; // from the peer's accept or reject; empty if neither came
     virtual Address local_address() const = 0;
-    virtual std::string describe() const = 0; // state, credits and queues, as "name=value ..."
+    virtual std::string describe() const = 0; // state, credits and queues, as lines of "name=value ..."
 
     void* owner = nullptr;
     const Device* device = nullptr; // set by LinkSet
+    bool expects_end = false; // set by the owner: the peer has said goodbye, so a break is not worth mending
+    bool by_guess = false;    // the link dialled another address of the host, so a stranger may have answered
     ConnectionTraits traits{};
     Fault fault;
 
@@ -180,7 +184,8 @@ using ConnectionHandle = std::unique_ptr<Connection, ConnectionCloser>;
 // For each connection: `up`, then the others in order, and `down` last. All frames that reached this
 // side come before `down`. A connection that never came up has only `down`.
 struct LinkEvent {
-    enum class Kind : uint8_t { frame, transferred, confirmed, writable, up, down };
+    // A notice is a frame of the link's own, which its caller never sees.
+    enum class Kind : uint8_t { frame, transferred, confirmed, writable, up, down, notice };
 
     Connection* connection;
     union {
@@ -214,6 +219,8 @@ public:
     virtual void unwatch(const FdSet& watcher) noexcept { watcher.remove(fd()); }
     // Never blocks. Null when nothing is waiting. Logs and drops requests that it cannot serve.
     virtual std::unique_ptr<Request> next() noexcept = 0;
+    // Its adapter has gone. Each next() tries to listen again, so call that now and then.
+    virtual bool is_deaf() const { return false; }
 };
 
 // One worker's queues on one device.
@@ -228,7 +235,8 @@ public:
     virtual ConnectionHandle accept(std::unique_ptr<Request> request, Bytes greeting) = 0;
 
     // Releases the last batch of events, rings any doorbell that `more` held back, and gives the next batch.
-    // The batch stays as it is through every other call. An empty one means that nothing is waiting.
+    // The batch stays as it is through every other call. An empty one after arm() or service() means that
+    // nothing is waiting. At other times a link may look at its quiet queues only in one poll of a few.
     virtual std::span<const LinkEvent> poll() noexcept = 0;
 
     // Clears wake_fd() and makes it readable as soon as anything new is there for poll(). What came
@@ -242,6 +250,7 @@ public:
     virtual int service_fd() const = 0;
 
     virtual void report(Statistics& statistics) const = 0;
+    virtual std::string describe() const { return {}; } // whole lines for the state dump
 };
 
 } // namespace ibx

@@ -93,6 +93,12 @@ void LinkSet::report(Statistics& statistics) const {
     for (const Member& member : members_) member.link->report(statistics);
 }
 
+std::string LinkSet::describe() const {
+    std::string text;
+    for (const Member& member : members_) text += member.link->describe();
+    return text;
+}
+
 bool LinkSet::has_local_link() const {
     return std::ranges::any_of(members_, [](const Member& each) {
         return each.device->traits.is_local && each.device->traits.kind != LinkKind::self;

@@ -44,6 +44,7 @@ public:
     TimePoint service(TimePoint now) noexcept;
     std::span<const int> wake_fds() const { return wake_fds_; }
     void report(Statistics& statistics) const;
+    std::string describe() const;
 
     // Whether other processes on this host are reached without the network.
     bool has_local_link() const;

@@ -4,10 +4,6 @@
 
 namespace ibx {
 
-std::string domain_name(const Port& port) {
-    return port.number == 1 ? port.device : concat(port.device, ":", port.number);
-}
-
 std::string fabric_name(const Port& port) {
     if (!port.has_adapter() || port.addresses.empty()) return port.device;
     return subnet_of(port).text();

@@ -7,7 +7,6 @@
 // Ports as libfabric sees them: a domain each, with a name and addresses.
 namespace ibx {
 
-std::string domain_name(const Port& port); // "mlx5_0", "mlx5_0:2" for a second port, or "shm"
 std::string fabric_name(const Port& port); // its subnet, so that ports that reach each other share it
 
 // For fi_getinfo: the adapter ports to choose from, and the port to offer if none of them fits. Shared memory

@@ -16,6 +16,7 @@ constexpr bool allows(Access granted, Access wanted) { return (granted | wanted)
 struct AdapterKeys {
     uint32_t local = 0;
     uint32_t remote = 0;
+    uint32_t serial = 0; // see Fragment::serial
 };
 
 // Pins memory for an adapter. The verbs link implements it.

@@ -45,6 +45,7 @@ RegistrationCache::RegistrationCache(Registrar& registrar, const Placement& plac
     : registrar_(registrar), placement_(placement), move_pages_(settings.move_pages), limits_(limits) {}
 
 RegistrationCache::~RegistrationCache() {
+    other_ = nullptr;
     evict();
     assert(index_.empty() && cached_bytes_ == 0 && "a lease outlives its cache");
 }
@@ -92,7 +93,7 @@ void RegistrationCache::service() noexcept {
 
 bool RegistrationCache::evict(size_t bytes) noexcept {
     const std::lock_guard lock(mutex_);
-    if (idle_.empty()) return false;
+    if (idle_.empty()) return other_ && other_->evict(bytes);
     const size_t before = cached_bytes_;
     do {
         forget(idle_.pop_front());

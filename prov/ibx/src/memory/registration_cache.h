@@ -69,6 +69,10 @@ public:
     // Unpins idle entries, the least recently used first, until `bytes` are freed. False if none was idle.
     bool evict(size_t bytes = SIZE_MAX) noexcept;
 
+    // The memlock limit is the process's, so a cache with no idle entry of its own may evict another's. That
+    // one's lock comes second. Call this before the first use.
+    void evict_also_from(RegistrationCache& other) { other_ = &other; }
+
     const Placement& placement() const { return placement_; }
     void report(Statistics& statistics) const;
 
@@ -101,6 +105,7 @@ private:
     Placement placement_;
     bool move_pages_;
     CacheLimits limits_;
+    RegistrationCache* other_ = nullptr;
 
     UnmapMonitor* monitor_ = nullptr; // from the first miss on
     uint64_t unmaps_seen_ = 0;

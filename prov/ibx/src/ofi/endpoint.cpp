@@ -172,7 +172,9 @@ void Ep::claim_address() {
     if (core->peers.is_msg || core->peers.listeners) return;
     const Port& port = domain->core.port();
     const Address bound =
-        core->peers.listeners.emplace(port, source, domain->core.settings, worker.upkeep_fds).address();
+        core->peers.listeners
+            .emplace(port, source, domain->core.settings, worker.upkeep_fds, domain->core.devices)
+            .address();
     // A port that the application chose is public. It still answers to the token of a name that it took over.
     const bool chosen = source.port() != 0;
     core->peers.name =

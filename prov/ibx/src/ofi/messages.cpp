@@ -40,7 +40,7 @@ ssize_t send_buffer(Ep& ep, const Buffer& payload, fi_addr_t to, const Message& 
             const bool plain = peer && (ep.permitted & FI_SEND) && (payload || length == 0) &&
                                (!(message.flags & FI_INJECT) || length <= kInjectSize);
             if (plain && may_skip_outbox<Tier::immediate>(*peer, length, message.flags) &&
-                send_eager<Tier::immediate>(*peer, message, bytes_at(payload, length))) [[likely]]
+                send_immediately(*peer, message, bytes_at(payload, length))) [[likely]]
                 return 0;
             return send_one_general(ep, payload, length, descriptor, to, copy_of(message));
         });

@@ -134,7 +134,8 @@ private:
             gate_.log.error("refused a connection request: ", caught.what());
         }
         arrived_ = listeners_->next();
-        return arrived_ ? now : kNever;
+        if (arrived_) return now;
+        return listeners_->is_deaf() ? now + std::chrono::seconds(1) : kNever;
     }
     bool goes_last() const override { return true; }
 

@@ -52,28 +52,32 @@ bool send_cts(Operation& sink) {
 }
 
 // Prefers the region that the application named, and else takes a lease from the cache.
-std::optional<uint32_t> key_for(const Regions& regions, RegistrationCache& cache, const Buffer::Part& part,
-                                Access access, RegistrationCache::Lease& lease) {
-    std::optional<AdapterKeys> keys = regions.keys_for(part, access, cache);
-    if (!keys) {
-        lease = cache.acquire(part.start, part.size, access);
-        if (!lease) return std::nullopt;
-        keys = lease.keys();
-    }
-    const bool for_peer = allows(access, Access::remote_read) || allows(access, Access::remote_write);
-    return for_peer ? keys->remote : keys->local;
+std::optional<AdapterKeys> keys_for(const Regions& regions, RegistrationCache& cache,
+                                    const Buffer::Part& part, Access access,
+                                    RegistrationCache::Lease& lease) {
+    if (const std::optional<AdapterKeys> keys = regions.keys_for(part, access, cache)) return keys;
+    lease = cache.acquire(part.start, part.size, access);
+    return lease ? std::optional(lease.keys()) : std::nullopt;
+}
+
+const char* describe_transfer_error(int error) {
+    if (error == FI_EACCES) return "the peer's adapter refused the key, the range or the access";
+    if (error != FI_ECONNABORTED) return "the link could not move the data";
+    return "the path broke under this write, and the peer's adapter cannot tell how much of it landed, so it "
+           "was not repeated";
 }
 
 // After a transfer that failed, or that is part of a rendezvous.
 [[gnu::noinline]] void continue_after_transfer(Operation& operation, int error) {
     if (!error) operation.peer->table.counts.direct_bytes += operation.wanted();
-    const char* const reason = error == FI_EACCES
-                                   ? "the peer's adapter refused the key, the range or the access"
-                                   : "the link could not move the data";
-    if (operation.remote_cookie == wire::Cookie::none) return finish(operation, error, reason); // one-sided
-
+    const char* const reason = describe_transfer_error(error);
     // FI_EOPNOTSUPP: the link cannot reach that memory after all, so the data goes by frames.
     const bool by_frames = error == FI_EOPNOTSUPP;
+    if (operation.remote_cookie == wire::Cookie::none) { // one-sided
+        if (by_frames) return reply(operation, operation.resume);
+        return finish(operation, error, reason);
+    }
+
     if (error && !by_frames) operation.status = wire::Status::failed;
     if (operation.is_source()) {
         if (by_frames) return reply(operation, send_data);
@@ -92,20 +96,24 @@ bool prepare_zero_copy(Operation& operation, size_t length, std::optional<Access
     ZeroCopy& copy = table.operations.attach_zero_copy(operation);
     copy.local_count = 0;
     copy.bounced = !access;
-    copy.visible = copy.quiet = copy.more = false;
+    copy.visible = copy.quiet = copy.more = copy.once = false;
 
     RegistrationCache* cache = access ? operation.peer->session.connection->device->cache : nullptr;
+    const bool for_peer =
+        cache && (allows(*access, Access::remote_read) || allows(*access, Access::remote_write));
     for (Buffer::Part part : operation.buffer.parts()) {
         if (length == 0) break;
         part.size = std::min(part.size, length);
         length -= part.size;
-        const auto key =
-            cache ? key_for(table.regions, *cache, part, *access, copy.leases[copy.local_count]) : 0;
-        if (!key) {
+        const auto keys = cache
+                              ? keys_for(table.regions, *cache, part, *access, copy.leases[copy.local_count])
+                              : AdapterKeys{};
+        if (!keys) {
             table.operations.drop_zero_copy(operation);
             return false;
         }
-        copy.local[copy.local_count++] = {reinterpret_cast<uintptr_t>(part.start), part.size, *key};
+        copy.local[copy.local_count++] = {reinterpret_cast<uintptr_t>(part.start), part.size,
+                                          for_peer ? keys->remote : keys->local, keys->serial};
     }
     return true;
 } catch (const std::bad_alloc&) {

@@ -13,8 +13,14 @@ bool may_go_one_sided(const Peer& peer, size_t length, uint64_t flags) {
 bool has_adapter_key(const Target& target) { return target.key & Regions::kHasAdapterKey; }
 
 Fragment fragment_of(const Target& target) {
-    return {target.address, target.length, static_cast<uint32_t>(target.key)};
+    return {target.address, target.length, uint32_t(target.key), uint32_t(target.key >> 32)};
 }
+
+Target target_of(const Fragment& fragment) {
+    return {fragment.address, fragment.length, uint64_t{fragment.serial} << 32 | fragment.key};
+}
+
+bool send_instead_of_transfer(Operation& request);
 
 // Tells the link when the request counts as done, and how soon anybody wants to know.
 [[gnu::always_inline]] inline void set_completion(ZeroCopy& copy, const Peer& peer, uint64_t flags) {
@@ -25,6 +31,8 @@ Fragment fragment_of(const Target& target) {
     copy.quiet =
         writes && copy.bounced && !awaited && peer.session.flow.rma_launched < peer.table.queue_size / 2;
     copy.more = flags & FI_MORE;
+    copy.once = writes;
+    copy.operation->resume = send_instead_of_transfer;
 }
 
 bool start_one_sided(Operation& request) {
@@ -59,9 +67,8 @@ bool send_rma_frame(Operation& request, wire::Type type, uint64_t word, const au
     return true;
 }
 
-bool send_rma(Operation& request) {
+bool send_served_rma(Operation& request) {
     using wire::Type;
-    if (request.rts == Rts::none && start_one_sided(request)) return true;
     if (request.role == Role::read)
         return send_rma_frame(request, Type::read, uint64_t(request.cookie()), Bytes{}, Step::await_source);
     const size_t overhead = sizeof(wire::Write) + request.targets.size() * sizeof(Target);
@@ -70,6 +77,24 @@ bool send_rma(Operation& request) {
                               Step::await_sink);
     return send_rma_frame(request, Type::write, request.data, BufferRange{request.buffer, 0, request.length},
                           Step::await_ack);
+}
+
+bool send_rma(Operation& request) {
+    return (request.rts == Rts::none && start_one_sided(request)) || send_served_rma(request);
+}
+
+// The rail that is left has no room to register the memory, so the target's software serves the request.
+bool send_instead_of_transfer(Operation& request) try {
+    const ZeroCopy& copy = *request.zero_copy;
+    request.targets.resize(copy.remote_count);
+    std::transform(copy.remote, copy.remote + copy.remote_count, request.targets.begin(), target_of);
+    request.peer->table.operations.drop_zero_copy(request);
+    request.data = 0;
+    request.resume = send_served_rma;
+    return send_served_rma(request);
+} catch (const std::bad_alloc&) {
+    finish(request, FI_ENOMEM, "out of memory");
+    return true;
 }
 
 // The target's record of a read or a large write. Its status says whether the key allows it.

@@ -99,6 +99,14 @@ template <Tier tier>
     return true;
 }
 
+// The immediate tier. A short frame has no flags for the link.
+[[gnu::always_inline]] inline bool send_immediately(Peer& peer, const Message& message, Bytes payload) {
+    if (payload.size() > kMaxShortInject || (message.flags & (FI_MORE | FI_TRANSMIT_COMPLETE)))
+        return send_eager<Tier::immediate>(peer, message, payload);
+    ShortFrame frame;
+    return send_eager<Tier::immediate>(peer, message, payload, &frame);
+}
+
 // Any message, through the outbox. The caller has been admitted.
 void post_send(Peer& peer, const Buffer& payload, const Message& message);
 

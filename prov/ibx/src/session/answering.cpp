@@ -13,20 +13,23 @@ namespace {
 constexpr size_t kRequestsPerVisit = 64;
 constexpr uint8_t kMostCallsPutOff = 8; // a caller's backoff spreads them over about a quarter of a second
 
-// Of two requests that cross, that of the higher incarnation wins.
+// Of two requests that cross, that of the higher incarnation wins. But one that a running peer has long left
+// unanswered has been lost, or is on a path that is cut.
 Hello::Kind judge(const PeerTable& table, const Peer* peer, const Caller& caller) {
     using enum Hello::Kind;
     const Hello& hello = caller.hello;
     if (hello.incarnation == table.incarnation) return duplicate; // itself, under another address
     if (!peer || peer->state() == PeerState::idle || peer->state() == PeerState::backing_off) return welcome;
     if (peer->state() == PeerState::dialling)
-        return hello.incarnation > table.incarnation ? welcome : crossing;
+        return hello.incarnation > table.incarnation || now() >= peer->dialling.next_step ? welcome
+                                                                                          : crossing;
     if (hello.incarnation != peer->incarnation) return welcome;
 
     // A request that is newer than the connection means that the peer has lost it, unless it takes this
-    // endpoint, under another address, for a stranger.
+    // endpoint, under another address, for a stranger. Callers at its other rails know it by its one name.
     const bool newer = static_cast<int32_t>(hello.serial - peer->serial) > 0;
     const bool same_address =
+        table.listeners->has_other_rails() ||
         caller.request->local_address().same_host(peer->session.connection->local_address());
     return newer && same_address ? welcome : duplicate;
 }

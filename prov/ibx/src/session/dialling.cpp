@@ -170,6 +170,8 @@ void on_other_endpoint(Peer& peer) {
 void on_rejected(Peer& peer, const Hello& answer) {
     using enum Hello::Kind;
     PeerTable& table = peer.table;
+    if (peer.session.connection->by_guess && answer.kind != crossing && answer.kind != duplicate)
+        return attempt_failed(peer, FI_EHOSTUNREACH, "its address does not answer");
     if (answer.connected_endpoint != table.is_msg) return lose(peer, FI_ECONNREFUSED, kOtherEndpointType);
     if (answer.kind == challenge && answer.challenge && !peer.dialling.challenge)
         return attempt(peer, answer.challenge);
@@ -268,7 +270,10 @@ void await_handshake(Peer& peer, ConnectionHandle connection, PeerEvent event, u
 }
 
 void attempt_failed(Peer& peer, int error, std::string_view cause) noexcept {
-    if (error == FI_ECONNREFUSED || error == FI_EACCES) {
+    // After an outage the peer may be waiting for its adapter, and listen again in a moment.
+    const bool may_return =
+        error == FI_ECONNREFUSED && peer.session.tally.comparing && !peer.session.tally.was_reset;
+    if ((error == FI_ECONNREFUSED && !may_return) || error == FI_EACCES) {
         const bool only_to_compare = peer.session.tally.comparing && peer.session.requests.empty();
         presume_dead(peer);
         if (only_to_compare) return hang_up(peer);

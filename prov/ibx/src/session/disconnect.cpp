@@ -59,7 +59,7 @@ void on_disconnect(Peer& peer, const wire::Header& header) {
             flow.peer_asks_to_disconnect = flow.agreed_to_disconnect = false;
             break;
         case Disconnect::closing:
-            flow.peer_is_closing = true;
+            flow.peer_is_closing = peer.session.connection->expects_end = true;
             break;
         default:
             violation("a word of parting is unknown");

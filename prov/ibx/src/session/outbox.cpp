@@ -77,7 +77,14 @@ bool send_requests(Peer& peer) {
 }
 
 [[gnu::always_inline]] inline bool send_ack(Session& session) {
-    return session.flow.ack_sent == session.flow.ack_to_send || session.send(wire::Header{wire::Type::ack});
+    Flow& flow = session.flow;
+    if (flow.ack_sent == flow.ack_to_send) return true;
+    ShortFrame frame;
+    const uint32_t sent_before = std::exchange(flow.ack_sent, flow.ack_to_send);
+    if (session.send_in(&frame, wire::Header{wire::Type::ack}, {}, uint64_t{0}))
+        return true; // padded to be one
+    flow.ack_sent = sent_before;
+    return false;
 }
 
 // For a peer whose outbox is empty: one more than the longest message that is sure to go eagerly in one

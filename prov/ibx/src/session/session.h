@@ -141,7 +141,7 @@ struct Session {
         frame.put(opening);
         (put(frame, body), ...);
         if (short_frame) {
-            assert(flow.ack_sent == flow.ack_to_send); // only a caller that may skip the outbox has one
+            assert(flow.ack_sent == flow.ack_to_send); // or its caller has seen to that
             short_frame->size = size;
             if (!connection->send(*short_frame)) [[unlikely]]
                 return false;

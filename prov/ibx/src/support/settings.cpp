@@ -48,8 +48,12 @@ constexpr SettingSpec kSpecs[] = {
     {"DEVICES", "all",
      "The adapter ports that may be used, as a list of devices, ports, interfaces, subnets or addresses, "
      "such as mlx5_0:1,ib1. All that follows a ^ is excluded, as in ^10.0.0.0/8. Of those that are left, a "
-     "job uses the best network.",
+     "job takes its addresses from the best network, and the others are further rails.",
      [](Text text, Settings& to) { to.devices = parse_device_list(text); }},
+    {"RAILS", "auto",
+     "How many adapter ports a domain uses, from 1 to 8. Large transfers are striped over those that are as "
+     "fast as its own, and the others stand by. With auto, two are striped and all others stand by.",
+     [](Text text, Settings& to) { to.rails = size_or_auto(text, 1, kMostRails); }},
     {"STATS", "0", "Print a line of counts on stderr when an endpoint closes.",
      [](Text text, Settings& to) { to.stats = parse_switch(text); }},
     {"LAYERING", "0", "Let utility providers such as ofi_rxm stack on ibx.",
@@ -82,8 +86,7 @@ constexpr SettingSpec kSpecs[] = {
     {"CONNECT_TIMEOUT", "30s", "How long sends wait for a peer that shows no sign of life.",
      [](Text text, Settings& to) { to.connect_timeout = parse_duration(text); }},
     {"PEER_TIMEOUT", "30s",
-     "How long a vanished host or a cut cable may go unnoticed. Connections outlast an outage of a sixth of "
-     "that time or less.",
+     "How long a peer may be out of reach on every rail. A shorter outage costs only time.",
      [](Text text, Settings& to) { to.peer_timeout = parse_duration(text); }},
     {"CLOSE_TIMEOUT", "10s", "How long closing an endpoint waits to deliver the sends that it accepted.",
      [](Text text, Settings& to) { to.close_timeout = parse_duration(text); }},

@@ -15,6 +15,8 @@ enum class LinkChoice { automatic, verbs, shm, proxy };
 enum class RendezvousMode { read, write, copy };
 enum class ReceiveBuffers { automatic, shared, strict };
 
+constexpr size_t kMostRails = 8;
+
 struct NodeChoice {
     enum class Kind { adapter, thread, number } kind = Kind::adapter;
     unsigned number = 0;
@@ -25,6 +27,7 @@ struct NodeChoice {
 struct Settings {
     LinkChoice link;
     DeviceList devices;
+    std::optional<size_t> rails;
     bool stats;
     bool layering;
     bool application_keys;

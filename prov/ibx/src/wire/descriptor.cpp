@@ -26,12 +26,11 @@ RemoteBuffer RemoteBuffer::read(FrameReader frame) {
         if (descriptor.fragment_count > kMaxFragments - buffer.fragment_count) {
             violation("a descriptor has too many fragments");
         }
-        if (descriptor.rail != 0) violation("a descriptor names a second rail");
         for (unsigned i = 0; i < descriptor.fragment_count; ++i) {
             const auto [address, length] = frame.take<wire::Extent>();
             if (length == 0 || address + length < address) violation("a fragment is empty or wraps around");
             add_length(total, length);
-            buffer.fragments[buffer.fragment_count++] = {address, length, descriptor.key};
+            buffer.fragments[buffer.fragment_count++] = {address, length, descriptor.key, descriptor.serial};
         }
     }
     if (total != 0 && total != buffer.length) violation("fragments do not add up to their transfer's length");
@@ -46,7 +45,7 @@ PackedRemoteBuffer::PackedRemoteBuffer(wire::Cookie cookie, uint64_t length,
         const uint32_t key = next->key;
         const auto last =
             std::find_if(next, fragments.end(), [key](const Fragment& f) { return f.key != key; });
-        writer.put(wire::Descriptor{key, static_cast<uint16_t>(last - next)});
+        writer.put(wire::Descriptor{key, static_cast<uint8_t>(last - next), next->serial});
         for (; next != last; ++next) writer.put(wire::Extent{next->address, next->length});
     }
     end_ = writer.skip(0);

@@ -10,7 +10,7 @@ namespace ibx::wire {
 
 static_assert(std::endian::native == std::endian::little, "frames are copied without byte swapping");
 
-constexpr uint8_t kVersion = 2;
+constexpr uint8_t kVersion = 3;
 
 // Names an operation to the side that made it: a generation above an index.
 enum class Cookie : uint64_t { none = 0 };
@@ -127,9 +127,8 @@ struct RemoteBuffer {
 
 struct Descriptor {
     uint32_t key;
-    uint16_t fragment_count; // this many Extents follow
-    uint8_t rail;            // 0
-    uint8_t reserved;
+    uint32_t fragment_count : 8; // this many Extents follow
+    uint32_t serial : 24;
 };
 
 struct Extent {

@@ -55,6 +55,7 @@ void Upkeep::sweep(TimePoint now) noexcept {
     bool freed_much = worker_.operations.trim();
     for (Endpoint& endpoint : worker_.endpoints) {
         look_after_peers(endpoint);
+        if (endpoint.peers.listeners && endpoint.peers.listeners->is_deaf()) answer_requests(endpoint.peers);
         freed_much |= endpoint.matcher.budget.review();
         for (CompletionQueue* queue : {endpoint.reporter.transmit_queue, endpoint.reporter.receive_queue})
             freed_much |= queue && queue->trim();

@@ -43,11 +43,12 @@ void dump_peer(std::string& text, const Peer& peer) {
     const Session& session = peer.session;
     text += concat("  peer ", peer.name, " state=", kStateNames[size_t(peer.state())]);
     if (peer.address != FI_ADDR_NOTAVAIL) text += concat(" fi_addr=", peer.address);
+    text += concat(" queued=", session.queued, " unfinished=", session.unfinished,
+                   " pushback=", kBackpressureNames[size_t(session.flow.backpressure_heard)]);
     if (const Connection* connection = session.connection.get())
         text +=
             concat(" link=", kLinkNames[size_t(connection->traits.kind)].kind, " ", connection->describe());
-    text += concat(" queued=", session.queued, " unfinished=", session.unfinished,
-                   " pushback=", kBackpressureNames[size_t(session.flow.backpressure_heard)], "\n");
+    text += "\n";
     for (const auto* queue : {&session.requests, &session.replies, &session.unacknowledged,
                               &session.unconfirmed, &session.waiting}) {
         list(text, *queue, [](const Operation& operation) {
@@ -101,7 +102,7 @@ Statistics gather_statistics(const Endpoint& endpoint) {
 std::string dump(const Endpoint& endpoint) {
     std::string text =
         concat("endpoint ", endpoint.peers.name, " type=", endpoint.peers.is_msg ? "FI_EP_MSG" : "FI_EP_RDM",
-               " device=", endpoint.peers.port.device, "\n");
+               " device=", endpoint.peers.port.device, "\n", endpoint.peers.links.describe());
     for (const Peer& peer : endpoint.peers.all) dump_peer(text, peer);
     text += concat("  matching unexpected_messages=", endpoint.matcher.budget.messages(),
                    " unexpected_bytes=", endpoint.matcher.budget.bytes(), "\n");

@@ -26,9 +26,7 @@ void check_verbs(Bytes private_data) {
     fuzz::expect(handshake.greeting().size() <= kMaxGreeting, "a greeting is within its limit");
     if (!handshake.well_formed()) return;
     handshake.scratch();
-    fuzz::expect(
-        !handshake.has_usable_limits() || (handshake.window() >= 2 && handshake.max_frame() >= kMinFrame),
-        "usable limits are usable");
+    fuzz::expect(!handshake.has_usable_limits() || handshake.window() >= 2, "usable limits are usable");
     check_hello(handshake.greeting());
 }
 

@@ -153,26 +153,25 @@ TEST(Daemon, KillingItsLastClientsLeavesItAsItStarted) {
                [&] { return daemon.fds() <= fds && daemon.shared_mappings() + daemon.pinned_kib() == 0; });
 }
 
-TEST(Daemon, OpensAFailedAdapterAgain) {
+TEST(Daemon, ResumesAfterItsCompletionQueueFails) {
     if (daemon_is_on_soft_roce())
         GTEST_SKIP() << "Soft-RoCE cannot be made to fail, nor removed while in use";
     const LogCapture log;
     const DaemonProcess daemon;
     Pair pair({.more_caps = FI_DIRECTED_RECV});
     pair.warm_up();
-    Bytes never(8);
-    const Operation at_a = pair.a.receive(never, 1, 0, pair.to_b),
-                    at_b = pair.b.receive(never, 1, 0, pair.to_a);
+    const Operation at_a = pair.a.receive({}, 1, 0, pair.to_b);
 
     daemon.break_adapter();
-    EXPECT_EQ(pair.a.outcome(at_a).err, FI_ENODEV);
-    EXPECT_EQ(pair.b.outcome(at_b).err, FI_ENODEV);
+    pair.b.inject(pair.to_a, {}, 1);
+    pair.a.finish(at_a);
+    wait_until("the daemon says so", [&] { return !log.lines_with("rail sim0 is back").empty(); });
     pair.warm_up();
-    EXPECT_EQ(log.lines_with("will open it again").size(), 1U);
+    EXPECT_EQ(total(pair, "connections"), 2U);
 }
 
 // The reader is stopped, so most messages are in the daemon's hands when its adapter fails.
-TEST(Daemon, MessagesLostWithItsAdapterAreReportedOnBothSides) {
+TEST(Daemon, LosesNoMessageWithItsCompletionQueue) {
     if (daemon_is_on_soft_roce()) GTEST_SKIP() << "Soft-RoCE cannot be made to fail";
     constexpr uint64_t kLast = ~uint64_t{0};
     const LogCapture log;
@@ -183,28 +182,23 @@ TEST(Daemon, MessagesLostWithItsAdapterAreReportedOnBothSides) {
         pipe.notify();
         pipe.await();
         Bytes message(kKiB);
-        bool heard_of_gap = false;
         for (uint64_t next = 0;; ++next) {
-            own.receive(message, 0, kLast);
-            Completion entry = own.next();
-            for (; entry.err != 0 && !entry.op_context; entry = own.next()) heard_of_gap = true;
-            if (entry.tag == kLast) break;
-            require(entry.tag == next || heard_of_gap, "no message passes a gap unannounced");
+            const uint64_t tag = own.finish(own.receive(message, 0, kLast)).tag;
+            if (tag == kLast) break;
+            require(tag == next, "each message arrives once, and in order");
         }
-        require(heard_of_gap, "the gap is reported before the last message");
     });
     reader.await();
     reader.stop();
     fill_the_way_to(node, reader.address);
 
     daemon.break_adapter();
-    wait_until("the sender hears of it", [&] { return node.pending() > 0; });
+    wait_until("the daemon says so", [&] { return !log.lines_with("rail sim0 is back").empty(); });
     reader.resume();
     reader.notify();
     node.inject(reader.address, {}, kLast);
     reader.join();
-    while (node.next().flags != FI_SEND) continue; // the injects that were still queued come first
-    EXPECT_FALSE(log.lines_with("went missing, so later ones").empty());
+    EXPECT_EQ(node.pending(), 0U);
 }
 
 TEST(Daemon, AClientsPassiveEndpointRefusesAPortThatItsSettingsExclude) {

@@ -7,6 +7,7 @@
 #include <deque>
 #include <random>
 
+#include "link/verbs/verbs_link.h"
 #include "support/failure.h"
 
 namespace ibx::verbs_test {
@@ -121,10 +122,23 @@ void End::note(const LinkEvent& event) {
     if (event.kind == confirmed) this->confirmed += event.size;
 }
 
+// The link beneath the rails, whose connections end with their queue pairs.
+struct LoneLink : verbs::Frontend, verbs::VerbsLink {
+    LoneLink(std::shared_ptr<verbs::Adapter> adapter, const Settings& settings)
+        : VerbsLink(std::move(adapter), settings, *this) {}
+};
+
+static Device open_one_port(const Port& port, const Settings& settings) {
+    const auto adapter = std::make_shared<verbs::Adapter>(port, settings);
+    return {{.kind = LinkKind::verbs},
+            [=] { return std::make_unique<LoneLink>(adapter, settings); },
+            &adapter->cache()};
+}
+
 Host::Host(const Settings& host_settings, Port host_port)
     : settings(host_settings),
       port(std::move(host_port)),
-      device(verbs_driver().open(port, settings)),
+      device(open_one_port(port, settings)),
       link(device.open_link()) {}
 
 void Host::poll() const {

@@ -211,6 +211,7 @@ TEST(Traffic, ARefusedTransferFailsBeforeTheConnection) {
         pair.connect(other_left, other_right);
         Job job(pair, direction, {300, 300}, {200, 400});
         job.transfer.remote[0].address += 1;
+        job.transfer.once = direction == kWrite;
         const Data before = job.remote.joined();
         pair.run(job.transfer);
         EXPECT_EQ(job.transfer.error, FI_EACCES);

@@ -1,13 +1,8 @@
 #include "adapters.h"
 
 #include "support/failure.h"
-#include "support/log.h"
 
 namespace ibx::proxyd {
-
-void Adapter::report_failure(std::string_view reason) noexcept {
-    if (!std::exchange(failed_, true)) log::error(reason, "; the next connection will open it again");
-}
 
 std::shared_ptr<Adapter> Adapters::share(const std::string& device, unsigned port_number) {
     std::erase_if(opened_, [](const auto& entry) { return entry.second.expired(); });

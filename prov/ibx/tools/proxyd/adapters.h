@@ -16,17 +16,12 @@ public:
 
     const Loop::DrivenLink& link() const { return link_; }
 
-    // Every connection tells of the same failure, which is logged once.
-    void report_failure(std::string_view reason) noexcept;
-
 private:
     Loop::DrivenLink link_;
-    bool failed_ = false;
 };
 
 // One client's verbs links. They are its own, since a link's connections share its send budget and its
-// connects in flight. A link is open only while connections use it. Its failure ends them all, so the next
-// one opens it afresh.
+// connects in flight. A link is open only while connections use it.
 class Adapters {
 public:
     using PortName = std::pair<std::string, unsigned>; // a device and a port's number

@@ -21,13 +21,15 @@ constexpr uint16_t kFirstUnprivilegedPort = 1024;
 // A verbs link's completion queue, its shared receive queue and its first buffers.
 constexpr size_t kMemoryPerLink = 4 << 20;
 
-// The most that one connection can come to hold: its rings, the client's requests, a full send queue, and
-// a window of the peer's frames. With private receive buffers, that window is there twice.
+// The most that one connection can come to hold: its rings, the client's requests, a full send queue, a
+// window of frames that are kept for replay, and one of the peer's. With private receive buffers, that is
+// there twice.
 size_t memory_per_connection(const Settings& settings) {
-    constexpr size_t kByDefault = 4 << 20, kSendSlots = 63, kDefaultCredits = 128;
-    static_assert(shm::kSegmentBytes + (proxy::kWindow + kSendSlots + kDefaultCredits) * verbs::kBufferSize <=
+    constexpr size_t kByDefault = 5 << 20, kSendSlots = 63, kDefaultCredits = 128;
+    static_assert(shm::kSegmentBytes +
+                      (proxy::kWindow + kSendSlots + 2 * kDefaultCredits) * verbs::kBufferSize <=
                   kByDefault);
-    return kByDefault + 2 * verbs::kBufferSize * settings.credits.value_or(0);
+    return kByDefault + 3 * verbs::kBufferSize * settings.credits.value_or(0);
 }
 
 Adapters::PortName port_of(const Order& order) { return {order.device.text(), order.port_number}; }

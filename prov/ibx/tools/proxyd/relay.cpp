@@ -1,6 +1,6 @@
 #include "relay.h"
 
-#include "link/verbs/relaying.h"
+#include "link/rails/relaying.h"
 #include "link/verbs/wire.h"
 #include "support/failure.h"
 
@@ -102,7 +102,6 @@ void Relay::on_peer_event(const LinkEvent& event) {
                            shm::encode(peer_->local_address()), proxy::Greeting(peer_->greeting())};
         tell(Record::Type::up, bytes_of(up));
     } else if (event.kind == Kind::down) {
-        if (peer_->fault.code == FI_ENODEV) adapter_->report_failure(peer_->fault.reason);
         end_peer(peer_->fault.code, peer_->fault.reason, max_frame_ == 0 ? peer_->greeting() : Bytes());
     }
 }
@@ -150,7 +149,7 @@ void Relay::forward_waiting() {
 
 void Relay::tell(Record::Type type, Bytes body) {
     if (!client_ || (to_client_.empty() && write_record(type, body))) return;
-    if (peer_) verbs::withhold_credits(*peer_, true);
+    if (peer_) rails::withhold_credits(*peer_, true);
     to_client_.push_back({type, {body.begin(), body.end()}});
 }
 
@@ -170,7 +169,7 @@ void Relay::tell_waiting() {
     while (!to_client_.empty() && write_record(to_client_.front().type, to_client_.front().body))
         to_client_.pop_front();
     if (!to_client_.empty() || !peer_) return;
-    verbs::withhold_credits(*peer_, false);
+    rails::withhold_credits(*peer_, false);
     forward_waiting();
 }
 

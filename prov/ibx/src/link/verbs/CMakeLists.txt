@@ -3,6 +3,8 @@ ibx_layer(ibx_verbs
     adapter.cpp cm.cpp connection.cpp connection_setup.cpp contexts.cpp cq.cpp fork_guard.cpp
     listener.cpp ports.cpp reaper.cpp receive_queue.cpp resources.cpp send_queue.cpp
     transfer_queue.cpp verbs_link.cpp wire.cpp)
+file(GLOB rails CONFIGURE_DEPENDS ../rails/*.cpp)
+target_sources(ibx_verbs PRIVATE ${rails})
 # The verbs driver applies FI_IBX_DEVICES itself, so that it holds in ibx_proxyd too.
 target_sources(ibx_verbs PRIVATE ../port_choice.cpp)
 target_include_directories(ibx_verbs SYSTEM PUBLIC ${VERBS_INCLUDE_DIRS})

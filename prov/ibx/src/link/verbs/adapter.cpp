@@ -80,6 +80,12 @@ Adapter::Adapter(const Port& port, const Settings& settings)
 
 bool Adapter::is_soft_roce() const { return attributes_.vendor_id == kSoftRoceVendor; }
 
+bool Adapter::is_gone() const noexcept {
+    ibv_port_attr attributes{};
+    const int result = ibv_query_port(context(), port_.number, &attributes);
+    return result == EIO || result == ENODEV;
+}
+
 // These drivers post by write(), which is a cancellation point; Omni-Path's does so where the kernel has no
 // ioctl for it. The others store to a doorbell page.
 Adapter::PostSend Adapter::post_send() const {

@@ -72,6 +72,7 @@ public:
     const ibv_device_attr& attributes() const { return attributes_; }
     bool is_iwarp() const { return context_->device->transport_type == IBV_TRANSPORT_IWARP; }
     bool is_soft_roce() const;
+    bool is_gone() const noexcept; // removed, so that this context is of no more use
 
     // The driver's ibv_post_send, which pthread_cancel cannot interrupt.
     using PostSend = int (*)(ibv_qp*, ibv_send_wr*, ibv_send_wr**);

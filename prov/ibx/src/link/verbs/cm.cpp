@@ -67,15 +67,15 @@ std::string_view adapter_name_of(const CmId& id) {
     return id->verbs ? ibv_get_device_name(id->verbs->device) : "";
 }
 
-void set_type_of_service(rdma_cm_id* id, const Settings& settings) {
-    if (!settings.type_of_service) return;
-    auto value = uint8_t(*settings.type_of_service);
+void set_type_of_service(rdma_cm_id* id, std::optional<size_t> type_of_service) {
+    if (!type_of_service) return;
+    auto value = uint8_t(*type_of_service);
     checked(rdma_set_option(id, RDMA_OPTION_ID, RDMA_OPTION_ID_TOS, &value, sizeof value),
             "applying FI_IBX_TOS");
 }
 
-void send_reject(rdma_cm_id* id, Bytes greeting) noexcept {
-    const Handshake handshake(0, greeting);
+void send_reject(rdma_cm_id* id, Bytes greeting, unsigned window) noexcept {
+    const Handshake handshake(window, greeting);
     rdma_reject(id, handshake.data(), handshake.size());
 }
 

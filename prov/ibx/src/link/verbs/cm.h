@@ -65,8 +65,8 @@ private:
 
 // Empty if the id is tied to no adapter.
 std::string_view adapter_name_of(const CmId& id);
-void set_type_of_service(rdma_cm_id* id, const Settings& settings);
-void send_reject(rdma_cm_id* id, Bytes greeting) noexcept;
+void set_type_of_service(rdma_cm_id* id, std::optional<size_t> type_of_service);
+void send_reject(rdma_cm_id* id, Bytes greeting, unsigned window = 0) noexcept;
 Address local_address_of(rdma_cm_id* id);
 Address remote_address_of(rdma_cm_id* id);
 

@@ -5,8 +5,6 @@
 #include <bit>
 #include <cassert>
 
-#include "link/verbs/relaying.h"
-
 namespace ibx::verbs {
 namespace {
 
@@ -20,7 +18,7 @@ std::byte* VerbsConnection::reserve(size_t size) noexcept {
     size += kFrameHeaderSize;
     if (!takes_single_frame(size)) return reserve_slow(size);
     std::byte* frame = sends_.begin_single_frame(size);
-    FrameHeader{FrameType::data, credits_.send_data()}.store(frame);
+    put_data_header(frame);
     return frame + kFrameHeaderSize;
 }
 
@@ -28,7 +26,7 @@ std::byte* VerbsConnection::reserve(size_t size) noexcept {
     take_doorbell();
     if (std::byte* frame = takes_frame() ? add_frame(size) : nullptr) {
         frame_in_chain_ = true;
-        FrameHeader{FrameType::data, credits_.send_data()}.store(frame);
+        put_data_header(frame);
         return frame + kFrameHeaderSize;
     }
     link_.counts.credit_waits += !credits_.can_send();
@@ -56,10 +54,9 @@ void VerbsConnection::commit(FrameFlags flags) noexcept {
 }
 
 bool VerbsConnection::send(ShortFrame& frame) noexcept {
-    if (!takes_single_frame(kFrameHeaderSize + frame.size)) [[unlikely]]
+    if (!takes_at_once(frame)) [[unlikely]]
         return send_slow(frame);
-    make_single_frame(frame);
-    if (const int error = sends_.post_single_frame(qp_)) on_post_error(error);
+    send_at_once(frame, [] {});
     return true;
 }
 
@@ -71,11 +68,16 @@ bool VerbsConnection::send(ShortFrame& frame) noexcept {
     return true;
 }
 
-void VerbsConnection::make_single_frame(ShortFrame& frame) noexcept {
-    static_assert(sizeof frame.headroom == kFrameHeaderSize);
-    auto* start = reinterpret_cast<std::byte*>(&frame);
-    sends_.set_single_frame(start, kFrameHeaderSize + frame.size);
-    FrameHeader{FrameType::data, credits_.send_data()}.store(start);
+bool VerbsConnection::send_notice(Bytes notice) noexcept {
+    take_doorbell();
+    std::byte* frame = takes_frame() ? add_frame(kFrameHeaderSize + notice.size()) : nullptr;
+    if (frame) {
+        FrameHeader{FrameType::notice, credits_.send_notice(), stream_->received}.store(frame);
+        std::ranges::copy(notice, frame + kFrameHeaderSize);
+    }
+    blocked_ |= !frame;
+    ring_or_hold(false);
+    return frame;
 }
 
 [[gnu::flatten]] void VerbsConnection::start(Transfer& transfer) noexcept {
@@ -95,14 +97,16 @@ void VerbsConnection::note_unsignalled_transfer() noexcept {
     if (!Hook<Unsignalled>::linked()) link_.work.unsignalled.push_back(*this);
 }
 
-[[gnu::noinline]] void VerbsConnection::add_transfers() noexcept {
+[[gnu::noinline]] void VerbsConnection::add_transfers(bool only_one) noexcept {
     using enum TransferQueue::Outcome;
     while (transfers_.has_waiting()) {
         const TransferQueue::Outcome outcome = transfers_.add_next();
         if (outcome == no_buffer) wait_for_shared(link_.counts.buffer_waits);
         if (outcome == no_room) await_room(transfers_.room_for_next());
+        if (outcome == too_early) ask_for_completion();
         if (outcome != added) return;
         note_unsignalled_transfer();
+        if (only_one) return;
     }
 }
 
@@ -110,9 +114,13 @@ void VerbsConnection::note_unsignalled_transfer() noexcept {
 // needs, this makes sure that such a completion comes.
 void VerbsConnection::await_room(unsigned count) noexcept {
     find_room(count);
-    if (sends_.has_slots(count) || sends_.awaits_completion()) return;
+    if (!sends_.has_slots(count)) ask_for_completion();
+}
+
+void VerbsConnection::ask_for_completion() noexcept {
+    if (sends_.awaits_completion()) return;
     if (!link_.send_path.chain_is_empty()) return sends_.signal_doorbell();
-    if (find_room(1)) sends_.add_probe();
+    if (!sends_.inside_transfer && find_room(1)) sends_.add_probe();
 }
 
 // False if `count` WRs do not fit. The connection runs again at its next completion if it lacks slots, and
@@ -175,9 +183,11 @@ bool VerbsConnection::has_waiting() const {
         paused_ = false;
         sending_ = true;
     }
-    if (hello_due_ || (sending_ && credits_.noop_due())) add_link_frame();
-    if (sending_ && transfers_.has_waiting()) add_transfers();
-    if (sends_.owes_read() || probe_due_) {
+    if (hello_due_ || (sending_ && credits_.noop_due() && !sends_.inside_transfer)) add_link_frame();
+    const bool was_inside_transfer = sends_.inside_transfer;
+    if (sending_ && transfers_.has_waiting()) add_transfers(was_inside_transfer);
+    if (was_inside_transfer && !sends_.inside_transfer) schedule(); // for the NOOP and the next transfer
+    if ((sends_.owes_read() || probe_due_) && !sends_.inside_transfer) {
         probe_due_ = !find_room(1);
         if (!probe_due_) sends_.add_probe();
         link_.counts.probes += !probe_due_;
@@ -190,11 +200,11 @@ void VerbsConnection::add_link_frame() noexcept {
     if (!frame) return;
     if (hello_due_) {
         hello_due_ = false;
-        FrameHeader{FrameType::hello, 0}.store(frame);
+        FrameHeader{FrameType::hello, 0, 0}.store(frame);
         link_.scratch.store(frame + kFrameHeaderSize);
         sending_ = true;
     } else {
-        FrameHeader{FrameType::noop, credits_.send_noop()}.store(frame);
+        FrameHeader{FrameType::noop, credits_.send_noop(), stream_->received}.store(frame);
         ++link_.counts.noops;
     }
 }
@@ -235,7 +245,7 @@ void VerbsConnection::keep_alive() noexcept {
     const bool may_have_lost = sends_.unretired() > 0 && std::has_single_bit(silent_sweeps_);
     if (silent_sweeps_ == last || (silent_sweeps_ < last && may_have_lost)) send_probe();
     // Soft-RoCE restarts its ACK timer at each new WR, so posting must pause for the timer to run out.
-    if (silent_sweeps_ >= last && sending_ && sends_.awaits_completion() && is_soft_roce_between_hosts()) {
+    if (silent_sweeps_ >= last && sending_ && sends_.awaits_completion() && sends_.probes_by_read) {
         paused_ = true;
         sending_ = false;
         sends_.allow_single_frames(false);
@@ -257,6 +267,7 @@ void VerbsConnection::keep_alive_iwarp(bool advanced) noexcept {
 
 [[gnu::noinline]] void VerbsConnection::on_other_frame(ReceiveBuffer& buffer, uint32_t size) noexcept {
     const FrameHeader header = FrameHeader::load(buffer.data());
+    heard_ = true;
     if (size < kFrameHeaderSize) {
         on_protocol_error("a frame that is shorter than its header");
     } else if (awaits_hello_ && header.type == FrameType::hello && size >= kHelloSize) {
@@ -266,12 +277,15 @@ void VerbsConnection::keep_alive_iwarp(bool advanced) noexcept {
     } else if (header.type == FrameType::noop) {
         if (!credits_.receive_noop(header.credits))
             on_protocol_error("a NOOP with too few or too many credits");
+        stream_->acked = header.ack;
         if (blocked_) schedule();
-    } else if (header.type != FrameType::data) {
+    } else if (header.type != FrameType::data && header.type != FrameType::notice) {
         on_protocol_error("a frame of an unknown type");
     } else if (!drops_frames_ && credits_.receive_data(header.credits)) {
         report_up();
-        return deliver(buffer, size);
+        if (header.type == FrameType::data) return deliver(buffer, size, header.ack);
+        stream_->acked = header.ack;
+        return report_frame(this, LinkEvent::Kind::notice, buffer, size);
     } else {
         on_protocol_error(credits_.granted() == 0 ? "a frame that it had no credit for"
                                                   : "more credits than it was owed");
@@ -370,10 +384,10 @@ void VerbsConnection::report_up() noexcept {
     if (state_ == State::replied) {
         link_.work.replied.push_back(*this);
         link_.work.before_poll = true;
-    } else if (!established_) {
-        return;
+    } else if (!established_ || (awaits_hello_ && link_.send_path.iwarp)) {
+        return; // on iWARP only the hello shows that the caller has the answer
     }
-    receiving_ = !awaits_hello_ && !drops_frames_;
+    receiving_ = heard_ && !awaits_hello_ && !drops_frames_;
     if (!std::exchange(up_reported_, true)) link_.events.add(this, LinkEvent::Kind::up);
 }
 
@@ -405,10 +419,6 @@ bool VerbsConnection::report_finished() noexcept {
 void VerbsConnection::withhold_credits(bool withhold) noexcept {
     credits_.allow_noops(!withhold);
     if (credits_.noop_due()) schedule();
-}
-
-void withhold_credits(Connection& connection, bool withhold) noexcept {
-    static_cast<VerbsConnection&>(connection).withhold_credits(withhold);
 }
 
 } // namespace ibx::verbs

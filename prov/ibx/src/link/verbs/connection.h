@@ -10,7 +10,19 @@
 // connection_setup.cpp its start and end.
 namespace ibx::verbs {
 
-class VerbsConnection final : public Connection,
+ConnectionTraits traits_on(bool iwarp);
+
+// A connection whose data frames are numbered by counting, modulo 2^32. Several QPs may serve one.
+class Stream : public Connection {
+public:
+    uint32_t received = 0;
+    uint32_t acked = 0; // the peer's `received`, as a frame's header last gave it; unchecked
+
+protected:
+    ~Stream() = default;
+};
+
+class VerbsConnection final : public Stream,
                               public Hook<Alive>,
                               public Hook<Scheduled>,
                               public Hook<Waiting>,
@@ -25,15 +37,46 @@ public:
     void start(Transfer& transfer) noexcept override;
     bool drained() noexcept override;
     void close() noexcept override;
-    Bytes greeting() const override { return answered_ ? peer_handshake_.greeting() : Bytes(); }
-    Address local_address() const override { return local_; }
+    Bytes greeting() const override { return answered_ ? peer_handshake().greeting() : Bytes(); }
+    Address local_address() const override { return setup_->local; }
     std::string describe() const override;
 
-    void queue_connect(Bytes greeting);
+    // From here on, data frames are counted in `stream`, and their events name it.
+    void serve(Stream& stream) { stream_ = &stream; }
+    Stream& stream() const { return *stream_; }
+    // False if there is no room, as with a frame.
+    bool send_notice(Bytes notice) noexcept;
+    // send() in two steps, for a caller that has it inlined.
+    bool takes_at_once(const ShortFrame& frame) const {
+        return takes_single_frame(kFrameHeaderSize + frame.size);
+    }
+    [[gnu::always_inline]] void send_at_once(ShortFrame& frame, auto before_posting) noexcept {
+        make_single_frame(frame);
+        before_posting();
+        if (const int error = sends_.post_single_frame(qp_)) on_post_error(error);
+    }
+
+    const Handshake& peer_handshake() const { return setup_->peer; }
+    // Frees the handshakes and the addresses, once the connection is established and its owner has read them.
+    void forget_setup() {
+        if (established_) setup_.reset();
+    }
+    bool awaits_turn_or_route() const { return state_ == State::undialled || resolving_route_; }
+    bool has_failed() const { return state_ >= State::failed; }
+    unsigned peer_window() const { return credits_.peer_window(); }
+    // Grows whenever the peer's adapter answers. Nothing if it has answered all.
+    std::optional<uint64_t> awaited_after() const {
+        return sends_.delivered() ? std::nullopt : std::optional(sends_.last_delivered());
+    }
+    // These two are for after `down`.
+    Arrivals arrivals() const noexcept;
+    void strand(Stranded& stranded) { transfers_.strand(stranded); }
+
+    void queue_connect(Bytes greeting, const Preamble& preamble);
     void start_connect() noexcept;
     // Stops counting against the cap on connects in flight, unless it is waiting for a route.
     void yield_connect_slot() noexcept;
-    void accept(VerbsRequest& request, Bytes greeting); // throws Failure
+    void accept(VerbsRequest& request, Bytes greeting, const Preamble& preamble); // throws Failure
     // Moves the QP to RTS, which ends a connect on InfiniBand and RoCE. Until then the peer can reach no
     // memory here.
     void finish_connect() noexcept;
@@ -41,7 +84,7 @@ public:
     void on_qp_event(ibv_event_type type) noexcept;
 
     // The fast path, for a valid data frame. If it gives false, the completion goes to on_other_completion().
-    bool take_data_frame(const ibv_wc& completion) noexcept {
+    [[gnu::always_inline]] bool take_data_frame(const ibv_wc& completion) noexcept {
         if (completion.status != IBV_WC_SUCCESS || is_send(completion)) return false;
         ReceiveBuffer& buffer = buffer_of(completion);
         const FrameHeader header = FrameHeader::load(buffer.data());
@@ -49,7 +92,7 @@ public:
             !credits_.receive_data(header.credits)) {
             return false;
         }
-        deliver(buffer, completion.byte_len);
+        deliver(buffer, completion.byte_len, header.ack);
         return true;
     }
     void on_other_completion(const ibv_wc& completion) noexcept;
@@ -89,9 +132,15 @@ private:
         fault.set(code, reason..., link_.port_down ? "; the adapter's port is down" : "");
     }
 
-    [[gnu::always_inline]] void deliver(ReceiveBuffer& buffer, uint32_t size) {
-        link_.events.add(this, LinkEvent::Kind::frame, size - kFrameHeaderSize).frame =
-            buffer.data() + kFrameHeaderSize;
+    [[gnu::always_inline]] void deliver(ReceiveBuffer& buffer, uint32_t size, uint32_t ack) {
+        ++stream_->received;
+        stream_->acked = ack;
+        report_frame(stream_, LinkEvent::Kind::frame, buffer, size);
+    }
+
+    [[gnu::always_inline]] void report_frame(Connection* of, LinkEvent::Kind kind, ReceiveBuffer& buffer,
+                                             uint32_t size) {
+        link_.events.add(of, kind, size - kFrameHeaderSize).frame = buffer.data() + kFrameHeaderSize;
         if (link_.strict) return repost_later(buffer);
         link_.give_back_shared(buffer);
         credits_.release(1);
@@ -109,7 +158,15 @@ private:
     void commit_slow(FrameFlags flags) noexcept;
     std::byte* add_frame(size_t size) noexcept;
     bool send_slow(ShortFrame& frame) noexcept;
-    inline void make_single_frame(ShortFrame& frame) noexcept;
+    void put_data_header(std::byte* frame) {
+        FrameHeader{FrameType::data, credits_.send_data(), stream_->received}.store(frame);
+    }
+    void make_single_frame(ShortFrame& frame) noexcept {
+        static_assert(sizeof frame.headroom == kFrameHeaderSize);
+        auto* start = reinterpret_cast<std::byte*>(&frame);
+        sends_.set_single_frame(start, kFrameHeaderSize + frame.size);
+        put_data_header(start);
+    }
     bool may_post_single() const { return credits_.can_send() && !link_.work.doorbell_holder; }
     bool takes_single_frame(size_t size) const {
         return sends_.takes_single_frame(size) && may_post_single();
@@ -123,9 +180,10 @@ private:
     void send_probe() noexcept;
     void keep_alive_iwarp(bool advanced) noexcept;
     void add_link_frame() noexcept;
-    void add_transfers() noexcept;
+    void add_transfers(bool only_one = false) noexcept;
     void note_unsignalled_transfer() noexcept;
     void await_room(unsigned count) noexcept;
+    void ask_for_completion() noexcept;
     bool find_room(unsigned count) noexcept;
     void wait_for_shared(uint64_t& count) noexcept;
     bool report_finished() noexcept;
@@ -138,7 +196,6 @@ private:
     bool modify_qp(ibv_qp_state state);
     bool move_qp_to_rts();
     void post_receives();
-    bool is_soft_roce_between_hosts() const;
     void on_reply(const CmEvent& event);
     void on_established();
     void on_rejected(const CmEvent& event);
@@ -147,14 +204,15 @@ private:
     void enter_failed() noexcept;
     void halt() noexcept;
     void stop_qp() noexcept;
-    void destroy_qp() noexcept;
+    void destroy_qp(bool had_stopped) noexcept;
 
     Resources& link_;
     ibv_qp* qp_ = nullptr;
+    Stream* stream_ = this;
     Credits credits_;
     State state_ = State::undialled;
     bool sending_ = false;        // connected, and past the hello
-    bool receiving_ = false;      // `up` is given, past the hello, and no frame has broken the rules
+    bool receiving_ = false;      // `up` is given, past the first frame, and no frame has broken the rules
     bool blocked_ = false;        // a `writable` event is owed
     bool frame_in_chain_ = false; // between reserve() and commit()
     SendQueue sends_;
@@ -171,13 +229,18 @@ private:
     bool paused_ : 1 = false;   // sends nothing until all that is signalled has completed
     bool drops_frames_ = false; // the peer has broken a rule, or `down` has been reported
     bool terminated_ = false;   // iWARP's only sign that the peer refused a write
+    bool heard_ = false;        // a frame has come
     unsigned silent_sweeps_ = 0;
+    uint32_t first_psn_ = 0; // of the peer's packets
     uint64_t retired_at_sweep_ = 0;
 
-    Address local_;
-    Address remote_;
-    Handshake own_handshake_;
-    Handshake peer_handshake_;
+    struct Setup {
+        Address local;
+        Address remote;
+        Handshake own;
+        Handshake peer;
+    };
+    std::unique_ptr<Setup> setup_;
     PrivateReceives private_receives_;
     CmId id_;
     std::shared_ptr<ibv_qp> owned_qp_;

@@ -27,23 +27,26 @@ const char* text_of(int status) { return std::strerror(status < 0 ? -status : EI
 
 } // namespace
 
+ConnectionTraits traits_on(bool iwarp) {
+    return {.kind = LinkKind::verbs,
+            .confirmation = iwarp ? Confirmation::never : Confirmation::on_request,
+            .has_descriptors = true,
+            .can_read = true,
+            .can_write = true,
+            .checks_keys = true,
+            .max_frame = kMaxFrame,
+            .stream_frame = kMaxFrame,
+            .eager_limit = kEagerLimit,
+            .direct_limit = kDirectLimit};
+}
+
 VerbsConnection::VerbsConnection(Resources& link, const Address& local, const Address& remote)
     : link_(link),
       sends_(link.send_path),
       transfers_(link.send_path, sends_),
-      local_(local),
-      remote_(remote),
+      setup_(new Setup{local, remote}),
       private_receives_(link.cq, link.receive_buffers) {
-    traits = {.kind = LinkKind::verbs,
-              .confirmation = link.adapter->is_iwarp() ? Confirmation::never : Confirmation::on_request,
-              .has_descriptors = true,
-              .can_read = true,
-              .can_write = true,
-              .checks_keys = true,
-              .max_frame = kMaxFrame,
-              .stream_frame = kMaxFrame,
-              .eager_limit = kEagerLimit,
-              .direct_limit = kDirectLimit};
+    traits = traits_on(link.adapter->is_iwarp());
     link.work.alive.push_back(*this);
 }
 
@@ -51,9 +54,9 @@ VerbsConnection::VerbsConnection(Resources& link, const Address& local, const Ad
 
 // A connect to port 0, where nobody listens, is how the protocol asks whether a host is alive. It goes to the
 // front of the queue, so that the answer is not late.
-void VerbsConnection::queue_connect(Bytes greeting) {
-    own_handshake_ = Handshake(link_.window, greeting);
-    if (remote_.port() == 0) {
+void VerbsConnection::queue_connect(Bytes greeting, const Preamble& preamble) {
+    setup_->own = Handshake(link_.window, greeting, preamble);
+    if (setup_->remote.port() == 0) {
         link_.work.undialled.push_front(*this);
     } else {
         link_.work.undialled.push_back(*this);
@@ -65,11 +68,11 @@ void VerbsConnection::start_connect() noexcept try {
     link_.work.dialling.push_back(*this);
     ++link_.work.connects_in_flight;
     id_ = CmId(link_.channel, this);
-    set_type_of_service(id_.get(), link_.settings);
-    if (rdma_resolve_addr(id_.get(), const_cast<sockaddr*>(local_.get()),
-                          const_cast<sockaddr*>(remote_.get()), kResolveMilliseconds) != 0) {
+    set_type_of_service(id_.get(), link_.settings.type_of_service);
+    if (rdma_resolve_addr(id_.get(), const_cast<sockaddr*>(setup_->local.get()),
+                          const_cast<sockaddr*>(setup_->remote.get()), kResolveMilliseconds) != 0) {
         const int error = errno;
-        go_down(error == ENOMEM ? FI_ENOMEM : FI_EHOSTUNREACH, "no route from ", local_, ": ",
+        go_down(error == ENOMEM ? FI_ENOMEM : FI_EHOSTUNREACH, "no route from ", setup_->local, ": ",
                 text_of(-error));
     }
 } catch (const std::exception& caught) {
@@ -99,7 +102,7 @@ void VerbsConnection::on_cm_event(const CmEvent& event) noexcept try {
                 return go_down(FI_EHOSTUNREACH, "the route does not lead through ",
                                link_.adapter->port().device);
             }
-            local_ = local_address_of(id_.get());
+            setup_->local = local_address_of(id_.get());
             checked(rdma_resolve_route(id_.get(), kResolveMilliseconds), "resolving a route");
             resolving_route_ = true;
             return;
@@ -107,7 +110,7 @@ void VerbsConnection::on_cm_event(const CmEvent& event) noexcept try {
             resolving_route_ = false;
             create_qp();
             if (!modify_qp(IBV_QPS_INIT)) return;
-            rdma_conn_param parameters = conn_param(own_handshake_);
+            rdma_conn_param parameters = conn_param(setup_->own);
             checked(rdma_connect(id_.get(), &parameters), "sending a connection request");
             request_open_ = true;
             return;
@@ -121,7 +124,8 @@ void VerbsConnection::on_cm_event(const CmEvent& event) noexcept try {
             return on_rejected(event);
         case RDMA_CM_EVENT_ADDR_ERROR:
         case RDMA_CM_EVENT_ROUTE_ERROR:
-            return go_down(FI_EHOSTUNREACH, "no RDMA route from ", local_, ": ", text_of(event.status));
+            return go_down(FI_EHOSTUNREACH, "no RDMA route from ", setup_->local, ": ",
+                           text_of(event.status));
         case RDMA_CM_EVENT_UNREACHABLE:
             return go_down(FI_ETIMEDOUT, "no RDMA adapter answered at the peer's address");
         case RDMA_CM_EVENT_CONNECT_ERROR:
@@ -151,7 +155,8 @@ void VerbsConnection::create_qp() {
         errno = error;
         fail_to_create("a queue pair");
     }
-    owned_qp_ = share<ibv_destroy_qp>(created, link_.cq.shared());
+    owned_qp_ = share<ibv_destroy_qp>(
+        created, link_.strict ? std::shared_ptr<const void>(link_.cq.shared()) : link_.srq->shared());
     qp_ = created;
     link_.qps.add(qp_->qp_num, *this);
 }
@@ -165,17 +170,20 @@ bool VerbsConnection::modify_qp(ibv_qp_state state) {
         go_down(FI_ECONNRESET, kBrokenOff, ": ", text_of(-errno));
         return false;
     }
-    const rdma_conn_param own = conn_param(own_handshake_);
+    const rdma_conn_param own = conn_param(setup_->own);
     attributes.max_dest_rd_atomic = std::min(attributes.max_dest_rd_atomic, own.responder_resources);
     attributes.max_rd_atomic = std::min(attributes.max_rd_atomic, own.initiator_depth);
     attributes.min_rnr_timer = kRnrDelayCode;
     attributes.retry_cnt = Timeouts::kRetries;
     attributes.timeout = link_.timeouts.ack_timeout;
     check_verb(ibv_modify_qp(qp_, &attributes, mask), "setting up a queue pair");
+    if (state != IBV_QPS_RTR) return true;
+    first_psn_ = attributes.rq_psn;
+    sends_.mtu_shift = 7 + attributes.path_mtu;
     // When packets are lost or reordered, Soft-RoCE (Linux 6.12) ends a long READ short yet as a success,
     // spends its retries on a long WRITE that is advancing, and refuses a READ that is repeated after an
-    // empty WRITE.
-    if (state == IBV_QPS_RTR && is_soft_roce_between_hosts()) {
+    // empty WRITE. Between two ends with one address, it hands packets over directly and loses none.
+    if (link_.adapter->is_soft_roce() && !setup_->local.same_host(setup_->remote)) {
         sends_.max_wr_bytes = 128U << attributes.path_mtu;
         sends_.probes_by_read = true;
     }
@@ -207,25 +215,19 @@ rdma_conn_param VerbsConnection::conn_param(const Handshake& handshake) const {
 }
 
 void VerbsConnection::adopt_peer_limits(const CmEvent& event) {
-    peer_handshake_ = event.handshake;
-    credits_ = Credits(link_.window, peer_handshake_.window());
-    traits.max_frame = traits.stream_frame = std::min(kMaxFrame, peer_handshake_.max_frame());
-}
-
-// Between two ends with one address, Soft-RoCE hands packets over directly and loses none.
-bool VerbsConnection::is_soft_roce_between_hosts() const {
-    return link_.adapter->is_soft_roce() && !local_.same_host(remote_);
+    setup_->peer = event.handshake;
+    credits_ = Credits(link_.window, setup_->peer.window());
 }
 
 // The peer may have given up meanwhile, which is no failure of this side.
-void VerbsConnection::accept(VerbsRequest& request, Bytes greeting) {
+void VerbsConnection::accept(VerbsRequest& request, Bytes greeting, const Preamble& preamble) {
     id_ = request.move_to(link_.channel, link_.adapter->port().device);
     id_->context = this;
     enter(State::accepting);
     awaits_hello_ = true;
     const CmEvent& event = request.event();
     adopt_peer_limits(event);
-    own_handshake_ = Handshake(link_.window, greeting, &link_.scratch);
+    setup_->own = Handshake(link_.window, greeting, preamble, &link_.scratch);
     try {
         create_qp();
         if (!move_qp_to_rts()) return;
@@ -234,7 +236,7 @@ void VerbsConnection::accept(VerbsRequest& request, Bytes greeting) {
         send_reject(id_.get(), {});
         throw;
     }
-    rdma_conn_param parameters = conn_param(own_handshake_);
+    rdma_conn_param parameters = conn_param(setup_->own);
     parameters.responder_resources = std::min(parameters.responder_resources, event.responder_resources);
     parameters.initiator_depth = std::min(parameters.initiator_depth, event.initiator_depth);
     if (rdma_accept(id_.get(), &parameters) != 0) {
@@ -278,9 +280,11 @@ void VerbsConnection::on_established() {
 void VerbsConnection::on_rejected(const CmEvent& event) {
     if (state_ == State::connected) return go_down(FI_ECONNRESET, kPeerGone);
     if (state_ != State::dialling) return go_down(FI_ECONNRESET, "the peer gave up connecting");
-    peer_handshake_ = event.handshake;
+    setup_->peer = event.handshake;
     answered_ = true;
-    if (event.handshake.well_formed()) {
+    if (event.handshake.well_formed() && event.handshake.window() == Handshake::kAskAgain) {
+        go_down(FI_EAGAIN, "the peer's adapter is not ready");
+    } else if (event.handshake.well_formed()) {
         go_down(FI_ECONNREFUSED, "the peer rejected the connection");
     } else if (!event.handshake.absent()) {
         go_down(FI_ECONNREFUSED, kOtherVersion);
@@ -340,13 +344,29 @@ void VerbsConnection::enter_failed() noexcept {
     link_.events.add(this, LinkEvent::Kind::down);
 }
 
+// The peer's first WR that moves data is a frame. So if none has come, nothing has; and if one has, a PSN
+// that is still the first shows a driver which does not report it.
+Arrivals VerbsConnection::arrivals() const noexcept {
+    using enum Arrivals::Kind;
+    if (!qp_ || (!heard_ && !link_.fatal_error && !link_.cq.unreadable())) return {none};
+    const Uncancellable uncancellable;
+    ibv_qp_attr attributes{};
+    ibv_qp_init_attr unused{};
+    if (link_.adapter->is_iwarp() ||
+        ibv_query_qp(qp_, &attributes, IBV_QP_STATE | IBV_QP_RQ_PSN, &unused) != 0)
+        return {unknown};
+    const uint32_t packets = (attributes.rq_psn - first_psn_) & kPsnMask;
+    return {attributes.qp_state == IBV_QPS_ERR && packets != 0 ? counted : unknown, packets};
+}
+
 void VerbsConnection::close() noexcept {
     const Uncancellable uncancellable;
     if (link_.work.doorbell_holder == this) ring();
     owner = nullptr;
+    const bool had_stopped = state_ == State::down;
     enter(State::closed);
     Hook<Alive>::unlink();
-    if (qp_) destroy_qp();
+    if (qp_) destroy_qp(had_stopped);
     if (id_) id_->context = nullptr;
     id_.reset();
     transfers_.abandon();
@@ -370,11 +390,13 @@ void VerbsConnection::stop_qp() noexcept {
 
 // Some drivers drop a destroyed QP's completions, which would lose the SRQ buffers that they name. Others
 // keep them and reuse the QP number. So the CQ is drained before and after the QP is destroyed.
-void VerbsConnection::destroy_qp() noexcept {
+void VerbsConnection::destroy_qp(bool had_stopped) noexcept {
     stop_qp();
     const uint32_t number = std::exchange(qp_, nullptr)->qp_num;
-    // An iWARP driver holds on to the queue pair until the connect ends.
-    if (request_open_ && link_.adapter->is_iwarp()) id_.destroy_with_id(owned_qp_);
+    // An iWARP driver holds on to the queue pair until the connect ends. Soft-RoCE does so until its last
+    // packets have left, which on a dead path takes seconds.
+    const bool may_block = link_.adapter->is_iwarp() ? request_open_ : had_stopped && sends_.probes_by_read;
+    if (may_block) id_.destroy_with_id(owned_qp_);
     owned_qp_.reset();
     link_.fetch_completions();
     link_.qps.remove(number);

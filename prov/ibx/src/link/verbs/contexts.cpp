@@ -54,6 +54,11 @@ void close_context(ibv_context* context) noexcept {
     ibv_close_device(context);
 }
 
+void release_removed_adapters() noexcept {
+    const ForkGuard guard;
+    const Handle<ibv_context*, rdma_free_devices> list(rdma_get_devices(nullptr));
+}
+
 // librdmacm allocates a PD on its own context when an id is bound, though ibx never uses that PD. The number
 // of the closed descriptor may by now belong to another file, or to `own`.
 void repair_cm_context(const ibv_context& own) noexcept {

@@ -28,6 +28,9 @@ void close_context(ibv_context* context) noexcept;
 using Context = Handle<ibv_context, close_context>;
 Context open_context(ibv_device* device);
 
+// librdmacm keeps a removed adapter open until it lists them again, and some cannot go while anybody has.
+void release_removed_adapters() noexcept;
+
 // librdmacm needs its own context to bind an id. This gives that context a descriptor again in a forked child
 // that has closed all of them, as daemons do.
 void repair_cm_context(const ibv_context& own) noexcept;

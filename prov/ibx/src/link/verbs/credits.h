@@ -30,6 +30,12 @@ public:
         --available_;
         return send_noop();
     }
+    // While NOOPs are not allowed, only data may return credits.
+    uint16_t send_notice() {
+        if (noop_threshold_ <= own_window_) return send_data();
+        --available_;
+        return 0;
+    }
     uint16_t send_noop() {
         granted_ += owed_;
         return std::exchange(owed_, 0);
@@ -52,6 +58,7 @@ public:
     void allow_noops(bool allow) { noop_threshold_ = allow ? half(own_window_) : own_window_ + 1; }
 
     unsigned available() const { return available_; }
+    unsigned peer_window() const { return peer_window_; }
     unsigned granted() const { return granted_; }
     unsigned owed() const { return owed_; }
 

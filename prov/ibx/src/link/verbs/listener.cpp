@@ -1,6 +1,8 @@
 #include "link/verbs/listener.h"
 
 #include "link/port_choice.h"
+#include "link/verbs/contexts.h"
+#include "link/verbs/ports.h"
 #include "support/failure.h"
 #include "support/rationed_log.h"
 
@@ -18,14 +20,16 @@ constexpr Duration kLongestWaitForPort = 1s;
 // bounded time for the reaper.
 class VerbsListener final : public Listener {
 public:
-    VerbsListener(const Address& address, const Settings& settings) : well_known_port_(address.port()) {
+    VerbsListener(const Address& address, const Settings& settings)
+        : well_known_port_(address.port()), type_of_service_(settings.type_of_service) {
         if (!id_.bind(address)) {
             if (errno == EADDRINUSE) await_reaping_of(well_known_port_, kLongestWaitForPort);
             if (!id_.bind(address)) refuse(address);
         }
-        set_type_of_service(id_.get(), settings);
+        set_type_of_service(id_.get(), type_of_service_);
         if (rdma_listen(id_.get(), kBacklog) != 0) refuse(address);
-        if (address.is_any() && !settings.devices.empty()) allowed_ports_ = verbs_driver().ports(settings);
+        if (address.is_any() && !settings.devices.empty())
+            allowed_ports_ = select_ports(find_ports(), settings.devices);
         address_ = address.with_port(ntohs(rdma_get_src_port(id_.get())));
     }
 
@@ -37,17 +41,20 @@ public:
 
     Address address() const override { return address_; }
     int fd() const override { return channel_->fd(); }
+    bool is_deaf() const override { return !id_; }
 
     // The channel also gives events of requests that are not yet accepted. They are ignored, as the accept
     // then fails.
     std::unique_ptr<Request> next() noexcept override {
+        if (is_deaf()) listen_again();
         for (int count = 0; count < kEventsPerCall; ++count) {
             const std::optional<CmEvent> event = channel_->next();
             if (!event) break;
             if (event->type == RDMA_CM_EVENT_CONNECT_REQUEST) {
                 if (std::unique_ptr<Request> request = admit(*event)) return request;
-            } else if (event->type == RDMA_CM_EVENT_DEVICE_REMOVAL && event->id == id_.get()) {
-                log::error("no longer listening at ", address_, ": its adapter was removed");
+            } else if (event->type == RDMA_CM_EVENT_DEVICE_REMOVAL && id_ && event->id == id_.get()) {
+                log::warning("not listening at ", address_, " until its adapter is back");
+                id_.reset();
             }
         }
         return nullptr;
@@ -59,6 +66,16 @@ private:
         fail(
             code, "listening at ", address, ": ", std::strerror(code),
             code == ENODEV || code == EADDRNOTAVAIL ? "; ibx_info lists the addresses of RDMA adapters" : "");
+    }
+
+    void listen_again() noexcept try {
+        release_removed_adapters();
+        CmId id(channel_);
+        if (!id.bind(address_)) return id.destroy_now();
+        set_type_of_service(id.get(), type_of_service_);
+        if (rdma_listen(id.get(), kBacklog) == 0) id_ = std::move(id);
+    } catch (const std::exception& caught) {
+        log::info("cannot listen at ", address_, " yet: ", caught.what());
     }
 
     bool may_serve(const Address& dialled) const {
@@ -86,6 +103,7 @@ private:
     }
 
     const uint16_t well_known_port_; // 0 if the kernel chose
+    const std::optional<size_t> type_of_service_;
     SharedChannel channel_ = std::make_shared<EventChannel>();
     CmId id_{channel_};
     std::optional<std::vector<Port>> allowed_ports_; // set if it listens on the wildcard under FI_IBX_DEVICES
@@ -97,6 +115,11 @@ private:
 
 void VerbsRequest::reject(Bytes greeting) noexcept {
     if (id_) send_reject(id_.get(), greeting);
+    id_.reset();
+}
+
+void VerbsRequest::put_off() noexcept {
+    if (id_) send_reject(id_.get(), {}, Handshake::kAskAgain);
     id_.reset();
 }
 

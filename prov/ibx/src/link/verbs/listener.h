@@ -21,6 +21,8 @@ public:
     Address remote_address() const override { return remote_; }
     void reject(Bytes greeting) noexcept override;
 
+    void put_off() noexcept; // the caller takes it like a full backlog
+    std::string_view adapter() const { return id_ ? adapter_name_of(id_) : ""; }
     const CmEvent& event() const { return event_; }
     // The id no longer depends on the listener's channel after this. Throws Failure.
     CmId move_to(const SharedChannel& channel, std::string_view adapter);

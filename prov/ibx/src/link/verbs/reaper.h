@@ -17,7 +17,7 @@ struct IdResources : Hook<> {
 
     std::shared_ptr<const void> channel;
     rdma_cm_id* id = nullptr;
-    std::shared_ptr<ibv_qp> qp; // only one that has no work request
+    std::shared_ptr<ibv_qp> qp; // only one that has stopped, or has never had a work request
     uint16_t port = 0;          // as reap() found it, since a later event can change the id's own
 };
 

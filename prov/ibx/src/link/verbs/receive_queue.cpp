@@ -25,8 +25,9 @@ unsigned most_shared_buffers(const Adapter& adapter, const Cq& cq) {
 Srq::Srq(const Adapter& adapter, Cq& cq, BufferPool& pool)
     : pool_(pool), most_(most_shared_buffers(adapter, cq)), buffers_(new ReceiveBuffer[most_]) {
     ibv_srq_init_attr init_attr{.attr = {.max_wr = most_, .max_sge = 1}};
-    srq_.reset(ibv_create_srq(adapter.pd(), &init_attr));
-    if (!srq_) fail_to_create("a shared receive queue");
+    ibv_srq* srq = ibv_create_srq(adapter.pd(), &init_attr);
+    if (!srq) fail_to_create("a shared receive queue");
+    srq_ = share<ibv_destroy_srq>(srq, cq.shared());
     cq.hold_for_receives(most_);
     // Under a low memlock limit, the process's other domains must be able to start too.
     add_buffers(std::clamp(most_ / 8, kFewestBuffers, kUsualSharedBuffers));

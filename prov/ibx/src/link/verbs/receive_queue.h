@@ -75,6 +75,8 @@ public:
     void arm_limit() noexcept;
 
     ibv_srq* get() const { return srq_.get(); }
+    // Keeps the CQ alive too, and so all that a queue pair needs.
+    const std::shared_ptr<ibv_srq>& shared() const { return srq_; }
     unsigned size() const { return size_; }
 
 private:
@@ -88,7 +90,7 @@ private:
     unsigned size_ = 0;
     std::unique_ptr<ReceiveBuffer[]> buffers_; // room for the most
     bool limit_armed_ = false;
-    Handle<ibv_srq, ibv_destroy_srq> srq_;
+    std::shared_ptr<ibv_srq> srq_;
 };
 
 // One peer's own buffers: one for each credit, and the reserve for NOOPs. It outlives its queue pair.

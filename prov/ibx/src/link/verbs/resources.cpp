@@ -67,11 +67,13 @@ Timeouts::Timeouts(const Adapter& adapter, Duration peer_timeout) {
     if (adapter.is_iwarp()) {
         sweep = std::max(tenth, kShortestSweep);
         silent_sweeps = 7; // after one sweep to post the READ, and one that sees older completions
+        least_silence = (silent_sweeps - 1) * sweep;
         return;
     }
     sweep = std::clamp(tenth / 2, kShortestSweep, kLongestSweep);
     silent_sweeps = std::max<int64_t>(tenth / sweep - 1, 1); // after the one that sees the last progress
     ack_timeout = ack_timeout_within(peer_timeout - tenth, adapter.is_soft_roce());
+    least_silence = (kRetries + 1) * Duration(int64_t{4096} << ack_timeout);
 }
 
 Resources::Resources(std::shared_ptr<Adapter> shared_adapter, const Settings& link_settings)

@@ -20,6 +20,7 @@ struct Timeouts {
     // After this many sweeps with no progress, iWARP gives up, and other adapters get their last probe.
     unsigned silent_sweeps;
     uint8_t ack_timeout = 0; // the adapter waits 4.096 µs times two to this power for each of its tries
+    Duration least_silence;  // the path has been dead for this long when a connection times out
 };
 
 // Members are destroyed in reverse order, so each stands after those that it needs.
@@ -60,6 +61,7 @@ struct Resources {
     bool may_have_orphans = false;
     bool port_down = false;
     const char* fatal_error = nullptr; // why the link can carry nothing any more
+    bool adapter_lost = false;         // and no other link on this context can
 
     struct {
         uint64_t completions, noops, probes, credit_waits, slot_waits, budget_waits, buffer_waits;

@@ -48,6 +48,7 @@ int SendQueue::post_signalled_single_frame(ibv_qp* qp) {
 
 void SendQueue::chain_single_frame() {
     const size_t size = path_.single.sges[0].length;
+    path_.counts.bytes -= size;
     std::memcpy(add_frame(size), path_.single.inline_frame, size);
 }
 
@@ -55,6 +56,7 @@ std::byte* SendQueue::add_frame(size_t size) {
     if (size <= path_.limits.inline_bytes) {
         std::byte* frame = path_.chain_end->inline_frame;
         set_sge(add(IBV_WR_SEND, IBV_SEND_INLINE), frame, size, 0);
+        note_size(size);
         return frame;
     }
     PoolBuffer* buffer = path_.buffers.take();
@@ -66,6 +68,7 @@ std::byte* SendQueue::add_frame(size_t size) {
     }
     newest_buffer_ = buffer;
     set_sge(add(IBV_WR_SEND, 0), buffer->data, size, buffer->keys.local);
+    note_size(size);
     buffered_slots_ |= last_slot();
     // If this WR stayed unsignalled, it would keep its buffer for as long as the connection is idle.
     signal_doorbell();
@@ -106,7 +109,7 @@ void SendQueue::signal_now() {
 
 // While one READ is under way, inline writes gather behind it and share the next.
 void SendQueue::finish_chain() {
-    if (read_due_ && (signal_due() || !awaits_read())) add_scratch_read();
+    if (read_due_ && !inside_transfer && (signal_due() || !awaits_read())) add_scratch_read();
     if (signal_due()) signal_now();
 }
 

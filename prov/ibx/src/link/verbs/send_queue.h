@@ -18,6 +18,10 @@ constexpr uint64_t id_of(uint64_t sequence) { return sequence << 1 | 1; }
 inline bool is_send(const ibv_wc& completion) { return completion.wr_id & 1; }
 inline uint64_t sequence_of(const ibv_wc& completion) { return completion.wr_id >> 1; }
 
+// How many packet sequence numbers (PSNs) a WR takes. A frame that goes inline is shorter than any MTU.
+constexpr uint32_t packets_for(uint32_t bytes, unsigned mtu_shift) { return ((bytes - 1) >> mtu_shift) + 1; }
+static_assert(kMostInlineBytes <= 256);
+
 // What the send queues of a link share: one prebuilt chain of WRs, which one queue fills at a time and posts
 // with one doorbell, the send and bounce buffers, and the budget of unretired WRs.
 struct SendPath {
@@ -45,7 +49,7 @@ struct SendPath {
     bool iwarp;
     bool replenished = false; // budget or buffers have come back since anyone last found none
     struct {
-        uint64_t retired, signalled, doorbells;
+        uint64_t retired, signalled, doorbells, bytes;
     } counts{};
 
     ibv_send_wr* bad_wr = nullptr; // never read, since a failed post ends the connection
@@ -76,6 +80,7 @@ public:
     void set_single_frame(const std::byte* frame, size_t size) {
         path_.single.sges[0].addr = reinterpret_cast<uintptr_t>(frame);
         path_.single.sges[0].length = size;
+        path_.counts.bytes += size;
     }
     std::byte* begin_single_frame(size_t size) {
         set_single_frame(path_.single.inline_frame, size);
@@ -116,6 +121,10 @@ public:
     // These apply to the WR that was added last. signal_doorbell() has the chain's last WR signalled when it
     // is posted.
     void signal_now();
+    void note_size(uint32_t bytes) {
+        further_packets_ += packets_for(bytes, mtu_shift) - 1;
+        path_.counts.bytes += bytes;
+    }
     void signal_doorbell() { signal_due_ = 1; }
     void note_read() {
         read_slots_ |= last_slot();
@@ -155,17 +164,22 @@ public:
     uint64_t posted() const { return posted_; }
     uint64_t retired() const { return retired_; }
     uint64_t answered() const { return answered_; }
+    uint32_t packets() const { return posted_ + further_packets_; } // of all that was added, modulo 2^32
     unsigned unretired() const { return posted_ - retired_; }
     bool awaits_completion() const { return signalled_ > retired_; }
     bool awaits_read() const { return read_slots_ != 0; }
     bool owes_read() const { return read_due_ && !awaits_read(); }
     // Whether the peer's adapter has all that was posted, and whether a completion will say so.
-    bool delivered() const { return (path_.iwarp ? answered_ : retired_) == posted_; }
+    bool delivered() const { return last_delivered() == posted_; }
+    uint64_t last_delivered() const { return path_.iwarp ? answered_ : retired_; }
     bool ends_in_probe() const;
 
     Scratch peer_scratch;
     uint32_t max_wr_bytes; // of READs and WRITEs
     bool probes_by_read = false;
+    uint8_t mtu_shift = 31; // iWARP has no packets to count
+    // A transfer is added in part. Nothing may come between its WRs, so that its packets can be counted off.
+    bool inside_transfer = false;
 
 private:
     static void set_sge(ibv_send_wr& wr, const std::byte* data, size_t size, uint32_t key) {
@@ -196,6 +210,7 @@ private:
     uint64_t completed_ = 0;                // the highest that a completion has named
     uint64_t read_completed_ = 0;           // the same among READs
     uint64_t answered_ = 0;                 // the last retired READ
+    uint32_t further_packets_ = 0;          // beyond one for each WR
     bool read_due_ = false;                 // a write awaits a READ of the scratch byte
 
     // One bit for each unretired request, the oldest lowest.

@@ -17,6 +17,7 @@ struct Progress {
     uint64_t sequence : 56; // of the last work request so far
     bool needs_read : 8;
     PoolBuffer* bounce_buffer;
+    uint32_t first_packet; // how many came before it
 };
 static_assert(sizeof(Progress) <= sizeof(Transfer::link_state));
 
@@ -81,14 +82,17 @@ void copy_bounced(const Transfer& transfer, std::byte* bounce_buffer) {
 bool TransferQueue::add_if_inline(Transfer& transfer) {
     const Fragment& local = transfer.local[0];
     if (!is_write(transfer) || transfer.local_count != 1 || transfer.remote_count != 1 ||
-        local.length > path_.limits.inline_bytes || !sends_.has_room(1)) {
+        local.length > path_.limits.inline_bytes || !sends_.has_room(1) || is_too_early(transfer)) {
         return false;
     }
+    const uint32_t first_packet = sends_.packets();
     ibv_send_wr& wr = sends_.add(IBV_WR_RDMA_WRITE, IBV_SEND_INLINE);
+    path_.counts.bytes += local.length;
     wr.wr.rdma = {transfer.remote[0].address, transfer.remote[0].key};
     wr.num_sge = 1;
     *wr.sg_list = {local.address, uint32_t(local.length)};
-    new (transfer.link_state) Progress{.sequence = sends_.posted()};
+    new (transfer.link_state)
+        Progress{local.length, local.length, sends_.posted(), false, nullptr, first_packet};
     transfer.error = 0;
     set_in_flight(transfer, true);
     return true;
@@ -117,6 +121,7 @@ unsigned TransferQueue::room_for_next() const {
 TransferQueue::Outcome TransferQueue::add_next() {
     if (!sends_.has_room(room_for_next())) return Outcome::no_room;
     Transfer& transfer = waiting_.front();
+    if (is_too_early(transfer)) return Outcome::too_early;
     const Progress& progress = progress_of(transfer);
     const Fragment* local = transfer.local;
     Fragment bounced;
@@ -126,7 +131,9 @@ TransferQueue::Outcome TransferQueue::add_next() {
                    progress.bounce_buffer->keys.local};
         local = &bounced;
     }
-    if (!add_wrs(transfer, local)) {
+    const bool whole = add_wrs(transfer, local);
+    sends_.inside_transfer = !whole && !path_.iwarp;
+    if (!whole) {
         sends_.signal_doorbell();
         return Outcome::no_room;
     }
@@ -151,12 +158,14 @@ bool TransferQueue::add_wrs(Transfer& transfer, const Fragment* local_fragments)
     const uint32_t longest = path_.iwarp ? std::min(limits.bytes, kIwarpStride) : sends_.max_wr_bytes;
     const unsigned flags = is_inline(transfer) ? IBV_SEND_INLINE : 0;
     const ibv_wr_opcode opcode = is_write(transfer) ? IBV_WR_RDMA_WRITE : IBV_WR_RDMA_READ;
+    if (progress.added == 0) progress.first_packet = sends_.packets();
     do {
         ibv_send_wr& wr = sends_.add(opcode, flags);
         if (!is_write(transfer)) sends_.note_read();
         wr.wr.rdma = {remote.address(), remote.key()};
         const uint32_t size = fill_sges(wr, is_write(transfer) ? limits.sges : limits.read_sges, local,
                                         std::min<uint64_t>(remote.left(), longest));
+        sends_.note_size(size);
         if (size == kIwarpStride && path_.iwarp) sends_.signal_now();
         remote.advance(size);
         progress.added += size;
@@ -178,6 +187,8 @@ void TransferQueue::set_in_flight(Transfer& transfer, bool is_inline) {
         if (!is_inline) sends_.signal_doorbell();
     } else if (!may_stay_unsignalled) {
         sends_.signal_doorbell();
+    } else if (path_.iwarp) {
+        progress_of(transfer).needs_read = true; // any later one will do
     }
 }
 
@@ -211,10 +222,50 @@ void TransferQueue::refuse_wr(uint64_t sequence) {
 
 void TransferQueue::refuse_writes() {
     for (Transfer& transfer : in_flight_) {
-        if (!is_write(transfer) || progress_of(transfer).sequence <= sends_.answered()) continue;
+        if (!transfer.once || progress_of(transfer).sequence <= sends_.answered()) continue;
         transfer.unlink();
         refused_.push_back(transfer);
     }
+}
+
+void TransferQueue::strand(Stranded& stranded) {
+    stranded.packets_ = sends_.packets();
+    stranded.max_wr_bytes_ = sends_.max_wr_bytes;
+    stranded.sges_ = path_.limits.sges;
+    stranded.mtu_shift_ = sends_.mtu_shift;
+    stranded.most_missing_ = uint64_t{sends_.unretired()} * packets_for(kBufferSize, sends_.mtu_shift);
+    for (Transfers* list : {&in_flight_, &waiting_}) {
+        for (Transfer& transfer : *list) {
+            stranded.most_missing_ += progress_of(transfer).added >> sends_.mtu_shift;
+            release(transfer);
+            stranded.transfers.push_back(transfer);
+        }
+    }
+}
+
+// Packets land in order, so the peer's count of them marks a point in the WRs. This cuts the write again as
+// add_wrs() did, up to that point.
+std::optional<uint64_t> Stranded::landed(const Transfer& write, Arrivals at_peer) const {
+    const Progress& progress = progress_of(write);
+    if (progress.added == 0 || at_peer.kind == Arrivals::Kind::none) return 0;
+    const uint32_t missing = (packets_ - at_peer.packets) & kPsnMask;
+    if (at_peer.kind != Arrivals::Kind::counted || most_missing_ > kPsnMask || missing > most_missing_)
+        return std::nullopt;
+
+    const Fragment bounced{0, progress.size};
+    Cursor local(progress.bounce_buffer ? &bounced : write.local, 0);
+    Cursor remote(write.remote, 0);
+    ibv_sge sges[kMaxFragments];
+    ibv_send_wr wr{.sg_list = sges};
+    uint64_t bytes = 0;
+    for (auto left = int32_t(packets_ - missing - progress.first_packet);
+         left > 0 && bytes < progress.added;) {
+        const uint32_t size = fill_sges(wr, sges_, local, std::min<uint64_t>(remote.left(), max_wr_bytes_));
+        remote.advance(size);
+        bytes += std::min<uint64_t>(size, uint64_t(left) << mtu_shift_);
+        left -= packets_for(size, mtu_shift_);
+    }
+    return bytes;
 }
 
 void TransferQueue::abandon() {

@@ -6,9 +6,37 @@
 // It owns their bounce buffers while they run.
 namespace ibx::verbs {
 
+constexpr uint32_t kPsnMask = (1 << 24) - 1;
+
+// What a queue pair that has broken knows of the peer's packets. It tells the peer, whose writes these were.
+struct Arrivals {
+    enum class Kind : uint8_t { none, counted, unknown };
+
+    Kind kind = Kind::none;
+    uint32_t packets = 0; // modulo 2^24
+};
+
+// The transfers that a broken queue pair had not finished, oldest first.
+class Stranded {
+public:
+    // How many of a write's first bytes have landed, if that can be known.
+    std::optional<uint64_t> landed(const Transfer& write, Arrivals at_peer) const;
+
+    List<Transfer, Transfer> transfers;
+
+private:
+    friend class TransferQueue;
+
+    uint64_t most_missing_ = 0; // packets
+    uint32_t packets_ = 0;
+    uint32_t max_wr_bytes_ = 0;
+    int sges_ = 0;
+    uint8_t mtu_shift_ = 0;
+};
+
 class TransferQueue {
 public:
-    enum class Outcome { added, no_room, no_buffer };
+    enum class Outcome { added, no_room, no_buffer, too_early };
 
     TransferQueue(SendPath& path, SendQueue& sends) : path_(path), sends_(sends) {}
 
@@ -28,16 +56,22 @@ public:
     Transfer* take_finished();
 
     // These mark transfers as refused by the peer's adapter: the one that a WR belongs to, or on iWARP, which
-    // does not say which, every write that no READ has confirmed.
+    // does not say which, every one-sided write that no READ has confirmed.
     void refuse_wr(uint64_t sequence);
     void refuse_writes();
 
+    // The queue pair has stopped, and all that finished has been taken.
+    void strand(Stranded& stranded);
     // The queue pair is gone.
     void abandon();
 
 private:
     using Transfers = List<Transfer, Transfer>;
 
+    // The peer's PSN says how much of a write has landed only if it is known to have moved before that.
+    bool is_too_early(const Transfer& transfer) const {
+        return sends_.retired() == 0 && transfer.once && !path_.iwarp;
+    }
     bool is_inline(const Transfer& transfer) const;
     bool take_bounce_buffer(Transfer& transfer);
     bool add_wrs(Transfer& transfer, const Fragment* local);

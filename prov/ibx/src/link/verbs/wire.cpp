@@ -1,12 +1,14 @@
 #include "link/verbs/wire.h"
 
 #include <algorithm>
+#include <cassert>
 
 namespace ibx::verbs {
 namespace {
 
 constexpr size_t kWindowOffset = 2;
-constexpr size_t kMaxFrameOffset = 4;
+constexpr size_t kJoinPortOffset = 4;
+constexpr unsigned kNativeKeys = 1 << 15; // beside the window
 
 void store_number(std::byte* to, size_t size, uint64_t number) {
     const uint64_t word = htole64(number);
@@ -30,17 +32,21 @@ void Scratch::store(std::byte* to) const {
     store_number(to + sizeof address, sizeof key, key);
 }
 
-Handshake::Handshake(unsigned window, Bytes greeting, const Scratch* scratch) {
+Handshake::Handshake(unsigned window, Bytes greeting, const Preamble& preamble, const Scratch* scratch) {
     greeting = greeting.first(std::min(greeting.size(), kMaxGreeting));
     bytes_[0] = std::byte{kWireVersion};
     bytes_[1] = std::byte(greeting.size());
-    store_number(&bytes_[kWindowOffset], 2, window);
-    store_number(&bytes_[kMaxFrameOffset], 2, kMaxFrame);
+    store_number(&bytes_[kWindowOffset], 2, window | (preamble.native_keys ? kNativeKeys : 0));
+    store_number(&bytes_[kJoinPortOffset], 2, preamble.join_port);
     std::copy(greeting.begin(), greeting.end(), &bytes_[kHeaderSize]);
     size_ = kHeaderSize + greeting.size();
     if (!scratch) return;
     scratch->store(&bytes_[size_]);
     size_ += Scratch::kWireSize;
+    assert(preamble.trailer.size() <= Preamble::kMaxTrailer);
+    bytes_[size_++] = std::byte(preamble.trailer.size());
+    std::ranges::copy(preamble.trailer, bytes_.begin() + size_);
+    size_ += preamble.trailer.size();
 }
 
 Handshake::Handshake(Bytes private_data) : size_(std::min(private_data.size(), kMaxSize)) {
@@ -52,13 +58,18 @@ bool Handshake::well_formed() const {
            kHeaderSize + greeting_size() <= size_;
 }
 
-bool Handshake::has_usable_limits() const {
-    return well_formed() && window() >= 2 && max_frame() >= kMinFrame;
+bool Handshake::has_usable_limits() const { return well_formed() && window() >= 2; }
+
+unsigned Handshake::window() const { return load_number(&bytes_[kWindowOffset], 2) & ~kNativeKeys; }
+
+Preamble Handshake::preamble() const {
+    Preamble preamble{uint16_t(load_number(&bytes_[kJoinPortOffset], 2)),
+                      bool(load_number(&bytes_[kWindowOffset], 2) & kNativeKeys)};
+    const size_t start = kHeaderSize + greeting_size() + Scratch::kWireSize + 1;
+    if (well_formed() && start <= size_ && size_t(bytes_[start - 1]) <= size_ - start)
+        preamble.trailer = {bytes_.data() + start, size_t(bytes_[start - 1])};
+    return preamble;
 }
-
-unsigned Handshake::window() const { return load_number(&bytes_[kWindowOffset], 2); }
-
-size_t Handshake::max_frame() const { return load_number(&bytes_[kMaxFrameOffset], 2); }
 
 Bytes Handshake::greeting() const { return {&bytes_[kHeaderSize], well_formed() ? greeting_size() : 0}; }
 

@@ -10,25 +10,26 @@
 // All that the verbs link puts on the wire, little-endian. docs/links-verbs.md describes it.
 namespace ibx::verbs {
 
-constexpr uint8_t kWireVersion = 0xb1;
+constexpr uint8_t kWireVersion = 0xb2;
 constexpr size_t kFrameHeaderSize = 8;
 constexpr size_t kBufferSize = 8256; // 8 KiB of payload, and a cache line for all headers
 constexpr size_t kMaxFrame = kBufferSize - kFrameHeaderSize;
 
-enum class FrameType : uint16_t { data = 1, noop = 2, hello = 3 };
+enum class FrameType : uint16_t { data = 1, noop = 2, hello = 3, notice = 4 };
 
 struct FrameHeader {
     FrameType type;
     uint16_t credits;
+    uint32_t ack; // Stream::received
 
     static FrameHeader load(const std::byte* from) {
-        uint32_t word;
-        std::memcpy(&word, from, sizeof word);
-        return {FrameType(le32toh(word) & 0xffff), uint16_t(le32toh(word) >> 16)};
+        uint32_t words[2];
+        std::memcpy(words, from, sizeof words);
+        return {FrameType(le32toh(words[0]) & 0xffff), uint16_t(le32toh(words[0]) >> 16), le32toh(words[1])};
     }
 
     void store(std::byte* to) const {
-        const uint64_t word = htole64(uint32_t(type) | uint32_t(credits) << 16);
+        const uint64_t word = htole64(uint32_t(type) | uint32_t(credits) << 16 | uint64_t{ack} << 32);
         std::memcpy(to, &word, sizeof word);
     }
 };
@@ -44,14 +45,27 @@ struct Scratch {
     void store(std::byte* to) const;
 };
 
+// What a handshake carries for link/rails/.
+struct Preamble {
+    static constexpr size_t kMaxTrailer = 127;
+
+    uint16_t join_port = 0;   // where the sender takes further queue pairs
+    bool native_keys = false; // its keys are valid as they are on this queue pair
+    Bytes trailer;            // in an accept only
+};
+
 // The private data of a connect, an accept or a reject. Only an accept has room for the scratch byte.
 class Handshake {
 public:
+    static constexpr unsigned kAskAgain = 1; // as the window of a reject
     static constexpr size_t kHeaderSize = 6;
-    static constexpr size_t kMaxSize = kHeaderSize + kMaxGreeting + Scratch::kWireSize;
+    static constexpr size_t kMaxSize =
+        kHeaderSize + kMaxGreeting + Scratch::kWireSize + 1 + Preamble::kMaxTrailer;
+    static_assert(kMaxSize <= 196, "InfiniBand's limit for an accept");
 
     Handshake() = default;
-    Handshake(unsigned window, Bytes greeting, const Scratch* scratch = nullptr);
+    Handshake(unsigned window, Bytes greeting, const Preamble& preamble = {},
+              const Scratch* scratch = nullptr);
     // Keeps what came from the peer, unchecked.
     explicit Handshake(Bytes private_data);
 
@@ -60,7 +74,7 @@ public:
     bool has_usable_limits() const;
 
     unsigned window() const;
-    size_t max_frame() const;
+    Preamble preamble() const;
     Bytes greeting() const; // empty unless it is well formed
     std::optional<Scratch> scratch() const;
 

@@ -20,7 +20,7 @@ public:
 
     void clear() { end_ = events_.data(); }
     bool empty() const { return end_ == events_.data(); }
-    std::span<const LinkEvent> all() const { return {events_.data(), end_}; }
+    std::span<LinkEvent> all() { return {events_.data(), end_}; }
     std::span<const LinkEvent> first() const { return {events_.data(), 1}; }
 
     // Whether a connection may add one event of each kind. The frames of one CQ poll always fit.

@@ -1,0 +1,110 @@
+#include "link/rails/adapters.h"
+
+#include "link/port_choice.h"
+#include "link/rails/rail_choice.h"
+#include "link/verbs/ports.h"
+#include "memory/memlock.h"
+#include "memory/topology.h"
+#include "support/threads/cancellation.h"
+
+namespace ibx::rails {
+
+Adapters::Adapters(const Port& home, const Settings& settings)
+    : settings_(settings),
+      ports_{home},
+      cache_(*this, {locate_adapter(home.device, home.interface), settings}, settings) {
+    native_ = open(0).get();
+    const bool has_others = native_->attributes().phys_port_cnt > 1 || verbs::AdapterList().all().size() > 1;
+    if (has_others && settings.rails != 1U)
+        ports_ = choose_rails(home, select_ports(verbs::find_ports(), settings.devices), settings);
+}
+
+std::shared_ptr<verbs::Adapter> Adapters::open(size_t rail) {
+    const std::lock_guard lock(mutex_);
+    std::shared_ptr<verbs::Adapter>& adapter = adapters_.at(rail);
+    if (adapter) return adapter;
+    adapter = std::make_shared<verbs::Adapter>(ports_[rail], settings_);
+    adapter->cache().evict_also_from(cache_);
+    return adapter;
+}
+
+void Adapters::forget(const verbs::Adapter& adapter) noexcept {
+    const std::lock_guard lock(mutex_);
+    for (size_t rail = 0; rail < ports_.size(); ++rail) {
+        if (adapters_[rail].get() != &adapter) continue;
+        for (const auto& [key, range] : by_local_key_) range->on_rail[rail] = {};
+        if (native_ == &adapter) native_ = nullptr;
+        adapters_[rail].reset();
+    }
+}
+
+bool Adapters::is_native(const verbs::Adapter& adapter) {
+    const std::lock_guard lock(mutex_);
+    return native_ == &adapter;
+}
+
+Adapters::Translation Adapters::translate(Side side, uint32_t key, verbs::Adapter& adapter) noexcept {
+    for (;;) {
+        std::unique_lock lock(mutex_);
+        const auto& ranges = side == Side::local ? by_local_key_ : by_remote_key_;
+        const auto found = ranges.find(key);
+        if (found == ranges.end()) return {KeyStatus::unknown};
+        const size_t rail =
+            std::ranges::find(adapters_, &adapter, &std::shared_ptr<verbs::Adapter>::get) - adapters_.begin();
+        if (rail == adapters_.size()) return {KeyStatus::no_room};
+
+        Range& range = *found->second;
+        Registration& registration = range.on_rail[rail];
+        if (!registration) {
+            const Uncancellable uncancellable;
+            registration = {adapter, range.start, range.size, range.access};
+        }
+        if (registration)
+            return {KeyStatus::ok,
+                    side == Side::local ? registration.keys().local : registration.keys().remote};
+        const bool for_want_of_room = is_shortage(registration.error());
+        const size_t size = range.size;
+        lock.unlock(); // evicting unpins
+        if (!for_want_of_room || !cache_.evict(size)) return {KeyStatus::no_room};
+    }
+}
+
+uint32_t Adapters::unused_key() {
+    do {
+        ++last_invented_key_;
+    } while (by_local_key_.contains(last_invented_key_) || by_remote_key_.contains(last_invented_key_));
+    return last_invented_key_;
+}
+
+// With the first port gone, keys are only names, and every port registers on demand.
+Registrar::Pin Adapters::pin(void* start, size_t size, Access access) noexcept {
+    const std::lock_guard lock(mutex_);
+    std::unique_ptr<Range> range(new (std::nothrow) Range{start, size, access});
+    if (!range) return {.error = ENOMEM};
+    if (native_) {
+        const Registration& first = range->on_rail[0] = {*adapters_[0], start, size, access};
+        if (!first) return {.error = first.error()};
+        range->keys = first.keys();
+    } else {
+        range->keys.local = range->keys.remote = unused_key();
+    }
+    const AdapterKeys keys{range->keys.local, range->keys.remote, ++last_serial_};
+    try {
+        by_local_key_[keys.local] = range.get();
+        if (allows(access, Access::remote_read) || allows(access, Access::remote_write))
+            by_remote_key_[keys.remote] = range.get();
+    } catch (const std::bad_alloc&) {
+        by_local_key_.erase(keys.local);
+        return {.error = ENOMEM};
+    }
+    return {range.release(), keys};
+}
+
+void Adapters::unpin(void* handle) noexcept {
+    const std::lock_guard lock(mutex_);
+    const std::unique_ptr<Range> range(static_cast<Range*>(handle));
+    by_local_key_.erase(range->keys.local);
+    by_remote_key_.erase(range->keys.remote);
+}
+
+} // namespace ibx::rails

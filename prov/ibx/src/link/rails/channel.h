@@ -1,0 +1,175 @@
+#pragma once
+
+#include "link/rails/striper.h"
+#include "support/countdown.h"
+
+// A connection that outlives its queue pairs, which are its *lanes*. Each side sends its frames on one lane,
+// the *carrier*, and keeps them until the peer has them. When a lane breaks, both sides stop it and exchange
+// what it brought in a *fence*; only then does the rest go again on another. `down` comes only when the peer
+// is gone, has broken a rule, or has been out of reach for FI_IBX_PEER_TIMEOUT.
+//
+// channel.cpp has its traffic, channel_resume.cpp what follows a break, and channel_dialling.cpp how it gets
+// lanes.
+namespace ibx::rails {
+
+// The course of getting a lane. It goes in rounds, each of which tries every wanted route once.
+struct Dialling : Waiter {
+    explicit Dialling(Channel& of) : Waiter{{}, of} {}
+
+    Lane* attempt = nullptr;
+    Join join{};
+    TimePoint began{}; // the attempt
+    bool host_answered = false;
+    RouteSet tried = 0;
+    TimePoint next_round{};
+    unsigned rounds = 0;
+    unsigned vague_refusals = 0;          // in this round
+    std::optional<uint8_t> refusing_port; // of the peer's, in this round
+
+    Fault fault;                     // of the lane that broke, or of a first contact's first attempt
+    std::optional<Countdown> outage; // while no lane is up
+    bool last_round = false;
+
+    // A first contact's request, and then its answer.
+    std::vector<std::byte> greeting;
+    Address remote;
+};
+
+class Channel final : public verbs::Stream,
+                      public Hook<Alive>,
+                      public Hook<Scheduled>,
+                      public Hook<ByTicket> {
+public:
+    Channel(Shared& link, const Address& local);
+
+    std::byte* reserve(size_t size) noexcept override;
+    void commit(FrameFlags flags) noexcept override;
+    bool send(ShortFrame& frame) noexcept override;
+    void start(Transfer& transfer) noexcept override;
+    bool drained() noexcept override;
+    void close() noexcept override;
+    Bytes greeting() const override;
+    Address local_address() const override { return local_; }
+    std::string describe() const override;
+    void withhold_credits(bool withhold) noexcept;
+
+    // The two ways to begin. Both throw.
+    void connect(const Address& remote, Bytes greeting);
+    void accept(verbs::VerbsRequest& request, Rail& rail, Bytes greeting);
+    // Whether the request proves that it comes from this channel's peer.
+    bool is_joined_by(const Join& join, const Request& request) const;
+    void accept_join(const Join& join, verbs::VerbsRequest& request, Rail& rail); // throws
+    bool is_calling_from(uint16_t port) const;
+
+    // Makes the event of a lane its channel's, if nothing else is to be done about it.
+    static bool adopt(LinkEvent& event) {
+        const bool is_transfer = event.kind == LinkEvent::Kind::transferred;
+        if (!is_transfer && event.kind != LinkEvent::Kind::confirmed) return false;
+        auto& channel =
+            static_cast<Channel&>(static_cast<verbs::VerbsConnection*>(event.connection)->stream());
+        if (event.connection != channel.for_transfers_ || channel.carrier_->extras) return false;
+        channel.transfers_done_ += is_transfer;
+        channel.unconfirmed_ -= event.size; // 0 for a transfer
+        event.connection = &channel;
+        return true;
+    }
+    void on_lane_event(Lane& lane, const LinkEvent& event) noexcept;
+    // Gives the events that are due and sends what has been waiting. It needs room in the batch.
+    void progress() noexcept;
+    // These two run in the link's service().
+    void tick(TimePoint now, Duration since_last) noexcept;
+    void continue_dialling(TimePoint now) noexcept;
+
+private:
+    enum class State : uint8_t { calling, accepting, up, failed, down };
+
+    bool send_slow(ShortFrame& frame) noexcept;
+    bool make_room(size_t size) noexcept;
+    void start_slow(Transfer& transfer) noexcept;
+    void schedule() noexcept;
+    void send_waiting();
+    void send_notices(Lane& lane);
+    bool send_ports(Lane& lane);
+    void on_notice(Lane& lane, Bytes notice);
+    void on_key_notice(Lane& lane, const KeyNotice& notice);
+    void take_ack(uint32_t count);
+    void set_gates();
+    void free_idle_memory(Lane& lane, Duration since_last);
+    [[gnu::cold]] void fail(int code, const auto&... reason) noexcept {
+        if (state_ >= State::failed) return;
+        fault.set(code, reason...);
+        enter_failed();
+    }
+    void enter_failed() noexcept;
+    void fail_from(const std::exception& caught) noexcept;
+
+    void on_lane_broken(Lane& lane);
+    void on_fence(Lane& via, const Fence& fence);
+    void settle_broken_lanes();
+    void settle(Lane& lane);
+    void rewind(uint32_t frames_at_peer);
+    void send_fences();
+    void choose_carrier();
+    void set_carrier(Lane* lane);
+    void replay();
+    void watch(Lane& lane, TimePoint now, Duration since_last);
+    void stop_suspects();
+    bool is_spare(const Lane& lane) const;
+    Lane* best_lane() const;
+    bool has_up_lane() const;
+    bool has_unsettled_lane() const;
+    void remove(Lane& lane) noexcept;
+
+    Dialling& need_dialling();
+    RouteSet wanted_routes() const;
+    Route* next_route() const;
+    Duration patience() const;
+    bool keeps_waiting(TimePoint now);
+    void attempt(Route& route, TimePoint now);
+    void end_round(TimePoint now);
+    void on_lane_up(Lane& lane);
+    bool read_welcome(Lane& lane);
+    void on_attempt_failed(Route& route, const Fault& why, const verbs::Handshake* answer);
+    Lane& add_lane(Route& route, LaneNumber number, verbs::QpHandle qp);
+    void learn_ports(Lane& via, const PortList& list);
+    PortList own_ports(const Rail& in_use) const;
+    Address source_on(const Rail& rail) const;
+    verbs::Preamble preamble_on(const Rail& rail) const;
+    void file_ticket();
+
+    // Each is the carrier's queue pair while the fast path may use it, and null otherwise.
+    verbs::VerbsConnection* for_frames_ = nullptr;
+    verbs::VerbsConnection* for_transfers_ = nullptr;
+    ReplayLog log_;
+    Shared& link_;
+    Lane* carrier_ = nullptr; // stays while it is broken, until the peer's fence says what it brought
+    List<Lane> lanes_;        // owned
+    Striper striper_;
+    std::shared_ptr<RemoteHost> host_;
+    std::unique_ptr<Dialling> dialling_;
+    Ticket ticket_{};
+    Address local_;
+
+    uint32_t next_lane_ = 0;
+    uint32_t peer_next_lane_ = 0; // its lanes' numbers only grow
+    uint32_t transfers_done_ = 0;
+    uint32_t progress_at_settling_ = 0;
+    uint32_t sent_at_tick_ = 0;
+    uint16_t to_resend_ = 0;
+    uint16_t unconfirmed_ = 0; // frames that asked for a `confirmed` event
+    uint16_t confirmed_ = 0;   // of those, by the peer's fence
+    uint16_t idle_milliseconds_ = 0;
+    uint16_t join_port_ = 0; // the peer's
+    uint16_t call_port_ = 0; // see Join
+    uint8_t fruitless_breaks_ = 0;
+    State state_ = State::calling;
+    bool blocked_ : 1 = false; // a `writable` event is owed
+    bool owes_sync_ : 1 = false;
+    bool awaits_synced_ : 1 = false;
+    bool moving_ : 1 = false; // to a better carrier, once the peer has all that the present one took
+    bool wants_stripes_ : 1 = false;
+    bool knows_ports_ : 1 = false;
+    bool withholds_credits_ : 1 = false;
+};
+
+} // namespace ibx::rails

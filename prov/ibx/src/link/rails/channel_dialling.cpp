@@ -1,0 +1,422 @@
+#include "link/port_choice.h"
+#include "link/rails/channel.h"
+#include "link/rails/rail_choice.h"
+#include "support/failure.h"
+#include "support/threads/cancellation.h"
+
+// How a Channel gets its lanes: the first by the caller's greeting, and all others by its ticket.
+namespace ibx::rails {
+namespace {
+
+using namespace std::chrono_literals;
+
+constexpr Duration kLookInterval = 50ms;
+
+constexpr Duration kFirstPatience = 500ms;
+constexpr Duration kPatienceOfACall = 1s;
+constexpr Duration kLongestPatience = 2s;
+constexpr Duration kPatienceWithLiveHost = 8s; // the request may have been lost, or the peer may be stopped
+constexpr unsigned kRefusalsOnIwarp = 3;
+constexpr size_t kMostLanes = 64;
+
+// Between two rounds. With a lane at hand there is no hurry.
+Duration pause_after(unsigned rounds, bool urgent) {
+    const Duration pause =
+        std::min<Duration>((urgent ? 2ms : 250ms) * (1 << std::min(rounds, 10U)), urgent ? 400ms : 30s);
+    return pause / 2 + Duration(random_bits() % pause.count()) / 2;
+}
+
+// A plain reject would be taken for the peer's end, and a rail that has failed may soon be back.
+verbs::VerbsLink& open_to_accept(Rail& rail, verbs::VerbsRequest& request) try {
+    verbs::VerbsLink& link = rail.open();
+    link.require_working();
+    return link;
+} catch (const std::exception&) {
+    request.put_off();
+    throw;
+}
+
+} // namespace
+
+Address Channel::source_on(const Rail& rail) const {
+    const bool is_own = state_ == State::calling ? rail.index == 0 : has_address(rail.port, local_);
+    return is_own ? local_
+                  : rail_address(rail.port, local_.family()).value_or(local_).with_port(local_.port());
+}
+
+PortList Channel::own_ports(const Rail& in_use) const {
+    PortList list;
+    for (const Rail& rail : link_.rails) {
+        const bool reachable = rail_address(rail.port, local_.family()) && !local_.is_link_local();
+        const size_t reserved = rail.index < in_use.index;
+        if (&rail == &in_use) {
+            list.in_use = list.ports.size();
+        } else if (!reachable || list.ports.size() + reserved >= PortList::most(local_.family())) {
+            continue;
+        }
+        list.ports.push_back({source_on(rail), gigabits_of(rail.port), transport_of(rail.port)});
+    }
+    return list;
+}
+
+verbs::Preamble Channel::preamble_on(const Rail& rail) const {
+    return {link_.join_port(local_.family()), rail.native};
+}
+
+void Channel::file_ticket() {
+    link_.by_ticket.add(*this, link_.channels, [](const Channel& channel) { return channel.ticket_.id; });
+}
+
+Lane& Channel::add_lane(Route& route, LaneNumber number, verbs::QpHandle qp) {
+    Lane& lane = *new Lane(*this, route, number);
+    lanes_.push_back(lane);
+    lane.qp = std::move(qp);
+    lane.qp->owner = static_cast<QpOwner*>(&lane);
+    lane.qp->serve(*this);
+    link_.poll_all_soon();
+    return lane;
+}
+
+// Until now the host was known by one address, and by guesses.
+void Channel::learn_ports(Lane& via, const PortList& list) {
+    if (knows_ports_) return;
+    std::shared_ptr<RemoteHost> host = link_.hosts.with_ports(list.ports);
+    knows_ports_ = true;
+    for (Lane& lane : lanes_) {
+        const size_t port =
+            &lane == &via ? list.in_use : host->port_at(lane.route->remote.address).value_or(0);
+        lane.route = &host->route(lane.rail(), port);
+    }
+    if (dialling_) dialling_->tried = 0;
+    host_ = std::move(host);
+    link_.service_event.signal(); // a choice of routes shortens the link's ticks
+}
+
+// Calling
+
+void Channel::connect(const Address& remote, Bytes greeting) {
+    host_ = link_.hosts.to_dial(remote);
+    next_lane_ = 0;
+    peer_next_lane_ = 1;
+    dialling_ = std::make_unique<Dialling>(*this);
+    dialling_->greeting.assign(greeting.begin(), greeting.end());
+    dialling_->remote = remote;
+    continue_dialling(now());
+}
+
+Bytes Channel::greeting() const {
+    const bool answered = dialling_ && !dialling_->remote.valid();
+    return answered ? Bytes(dialling_->greeting) : Bytes();
+}
+
+Dialling& Channel::need_dialling() {
+    if (!dialling_) dialling_ = std::make_unique<Dialling>(*this);
+    link_.dialling_now.move_to_back(*dialling_);
+    link_.service_event.signal();
+    return *dialling_;
+}
+
+RouteSet Channel::wanted_routes() const {
+    if (state_ == State::calling) {
+        // Another port of the host may have a stranger at this number, whom only a token can tell from the
+        // peer.
+        RouteSet routes = 0;
+        for (const auto& route : host_->routes()) {
+            if (route->port_index == 0 || dialling_->remote.token() != Token::none) routes |= route->bit;
+        }
+        return routes & host_->possible;
+    }
+    RouteSet taken = 0;
+    bool has_healthy = false;
+    for (const Lane& lane : lanes_) {
+        if (lane.is_broken() || (dialling_ && dialling_->attempt == &lane)) continue;
+        has_healthy |= lane.is_healthy();
+        // One that is only accepted may never come up.
+        if (lane.up || lane.stalled < kFirstPatience) taken |= lane.route->bit;
+    }
+    if (!has_healthy) return host_->possible & ~taken;
+    return (host_->best | (wants_stripes_ ? host_->stripes : 0)) & ~taken;
+}
+
+// One refusal may come from an adapter that is being removed, so the host's other ports get their say.
+Route* Channel::next_route() const {
+    const Dialling& dialling = *dialling_;
+    const RouteSet wanted = wanted_routes() & ~dialling.tried;
+    Route* best = nullptr;
+    for (const auto& route : host_->routes()) {
+        if (!(route->bit & wanted) || (dialling.last_round && !route->likely)) continue;
+        if (dialling.refusing_port && (route->port_index == dialling.refusing_port || !route->is_usable()))
+            continue;
+        if (!best || route->doubt() < best->doubt()) best = route.get();
+    }
+    return best;
+}
+
+void Channel::continue_dialling(TimePoint now) noexcept try {
+    Dialling& dialling = *dialling_;
+    if (dialling.outage && expects_end) return fail(dialling.fault.code, dialling.fault.reason);
+    if (dialling.outage && !dialling.last_round && dialling.outage->expired()) {
+        if (dialling.attempt) remove(*dialling.attempt);
+        dialling.last_round = true;
+        dialling.tried = 0;
+        dialling.next_round = {};
+    }
+    if (dialling.attempt && !keeps_waiting(now)) remove(*dialling.attempt);
+    while (state_ < State::failed && !dialling.attempt && now >= dialling.next_round) {
+        if (Route* route = next_route()) {
+            attempt(*route, now);
+        } else if (state_ == State::calling || dialling.outage || wanted_routes()) {
+            end_round(now);
+        } else {
+            return dialling_.reset();
+        }
+    }
+    if (state_ >= State::failed) return;
+    const TimePoint next = dialling.attempt ? now + kLookInterval : dialling.next_round;
+    link_.look_again(dialling, dialling.outage ? std::min(next, dialling.outage->next_look()) : next);
+} catch (const std::exception& caught) {
+    fail_from(caught);
+}
+
+// How long a silent route is waited for. When a large job starts, a call with no other route only adds to the
+// flood by asking again soon.
+Duration Channel::patience() const {
+    if (state_ == State::calling) {
+        const Duration long_wait = std::max(link_.settings.connect_timeout / 6, kFirstPatience);
+        return std::has_single_bit(wanted_routes()) ? long_wait : std::min(long_wait, kPatienceOfACall);
+    }
+    if (dialling_->last_round) return kFirstPatience;
+    const Lane* const best = best_lane();
+    if (best && !best->suspect) return kLongestPatience;
+    return std::min(kFirstPatience * (1 + dialling_->rounds), kLongestPatience);
+}
+
+bool Channel::keeps_waiting(TimePoint now) {
+    Dialling& dialling = *dialling_;
+    Route& route = *dialling.attempt->route;
+    const bool calling = state_ == State::calling;
+    if (dialling.attempt->qp->has_failed()) return true; // its event says why
+    if (route.rail.is_out() || !(wanted_routes() & route.bit)) return false;
+    if (dialling.attempt->qp->awaits_turn_or_route()) dialling.began = now;
+    const Duration waited = now - dialling.began;
+    const Duration limit = patience();
+    if (waited < limit / 2) return true;
+
+    if (dialling.host_answered || route.ask(dialling.began, now) == Verdict::alive) {
+        dialling.host_answered =
+            calling && std::has_single_bit(wanted_routes()); // its caller watches from here on
+        // Its kernel would have refused the request if the process were gone.
+        if (dialling.outage) dialling.outage.emplace(link_.settings.peer_timeout);
+        dialling.last_round = false;
+        return calling || waited < kPatienceWithLiveHost;
+    }
+    if (waited < limit) return true;
+    route.note_silence();
+    host_->plan();
+    if (!dialling.fault.code)
+        dialling.fault.set(FI_ETIMEDOUT, "no RDMA adapter answered at the peer's address");
+    return false;
+}
+
+void Channel::attempt(Route& route, TimePoint now) try {
+    const Uncancellable uncancellable;
+    Dialling& dialling = *dialling_;
+    dialling.tried |= route.bit;
+    dialling.began = now;
+    dialling.host_answered = false;
+    Rail& rail = route.rail;
+    verbs::VerbsLink& link = rail.open();
+    if (rail.is_out()) ibx::fail(FI_EHOSTUNREACH, domain_name(rail.port), " does not work: ", rail.outage());
+    const Address source = source_on(rail);
+    verbs::QpHandle qp;
+    if (state_ == State::calling) {
+        const Address remote =
+            route.port_index == 0 ? dialling.remote : route.remote.address.with_port(dialling.remote.port());
+        qp = link.connect(source, remote, dialling.greeting, preamble_on(rail));
+    } else {
+        dialling.join = {.call_port = state_ == State::accepting ? call_port_ : uint16_t{0},
+                         .lane = LaneNumber(next_lane_ += 2),
+                         .id = ticket_.id};
+        dialling.join.proof = dialling.join.prove(ticket_, source, route.remote.address, false);
+        qp = link.connect(source.with_port(0), route.remote.address.with_port(join_port_),
+                          bytes_of(dialling.join), preamble_on(rail));
+    }
+    dialling.attempt = &add_lane(route, dialling.join.lane, std::move(qp));
+} catch (const std::exception& caught) {
+    Fault why;
+    why.set(code_of(caught), caught.what());
+    on_attempt_failed(route, why, nullptr);
+}
+
+// `answer` is null if the attempt never left this process.
+void Channel::on_attempt_failed(Route& route, const Fault& why, const verbs::Handshake* answer) {
+    Dialling& dialling = *dialling_;
+    const bool unanswered = answer && (why.code == FI_ETIMEDOUT || why.code == FI_EHOSTUNREACH);
+    if (unanswered && !route.rail.is_out()) route.note_silence();
+    if (why.code == FI_ECONNREFUSED || why.code == FI_EAGAIN) route.note_answer();
+    host_->plan();
+    const Bytes greeting = answer && why.code == FI_ECONNREFUSED ? answer->greeting() : Bytes();
+
+    if (state_ == State::calling) {
+        by_guess = route.port_index != 0;
+        // A queue pair or an adapter that has failed is worth another try, like a route that is missing.
+        const int code = why.code == FI_EIO || why.code == FI_ENODEV ? FI_EHOSTUNREACH : why.code;
+        const bool path_failed = code == FI_ETIMEDOUT || code == FI_EHOSTUNREACH;
+        if (!greeting.empty() || !(path_failed || by_guess)) {
+            dialling.greeting.assign(greeting.begin(), greeting.end());
+            dialling.remote = {};
+            return fail(why.code, why.reason);
+        }
+        if (!dialling.fault.code && !by_guess) dialling.fault.set(code, why.reason);
+    } else if (why.code == FI_EAGAIN && dialling.outage) {
+        dialling.outage.emplace(
+            link_.settings.peer_timeout); // only a listener that is there has a full backlog
+        dialling.last_round = false;
+    } else if (why.code == FI_ECONNREFUSED && route.likely && !(answer->well_formed() && greeting.empty())) {
+        // On iWARP a handshake that breaks off, and a full backlog, look like a port where nobody listens.
+        const bool is_vague = answer->absent() && route.remote.transport == Transport::iwarp;
+        if (is_vague && ++dialling.vague_refusals < kRefusalsOnIwarp) {
+            dialling.tried &= ~route.bit;
+            return void(need_dialling());
+        }
+        if (dialling.refusing_port) dialling.tried = ~RouteSet{0};
+        dialling.refusing_port = route.port_index;
+    }
+    if (answer) need_dialling();
+}
+
+void Channel::end_round(TimePoint now) {
+    Dialling& dialling = *dialling_;
+    const Fault& first = dialling.fault;
+    if (state_ == State::calling) {
+        by_guess = false;
+        if (first.code) return fail(first.code, first.reason);
+        return fail(FI_EHOSTUNREACH, "no rail reaches the peer's address");
+    }
+    const bool refused = std::exchange(dialling.refusing_port, std::nullopt).has_value();
+    if (refused && dialling.outage) {
+        if (first.code == FI_ECONNRESET || first.code == FI_ETIMEDOUT) return fail(first.code, first.reason);
+        return fail(FI_ECONNRESET, "the peer closed the connection or died");
+    }
+    if (dialling.last_round)
+        return fail(FI_ETIMEDOUT, "no rail has reached it within FI_IBX_PEER_TIMEOUT, since ", first.reason);
+    for (const Lane& lane : lanes_) {
+        if (refused && lane.suspect && lane.is_up())
+            lane.qp->go_down(FI_ECONNRESET, "the peer closed the connection or died");
+    }
+    const Lane* const best = best_lane();
+    dialling.tried = dialling.vague_refusals = 0;
+    dialling.next_round = now + pause_after(dialling.rounds++, !best || best->suspect);
+    wants_stripes_ = false; // until the next large transfer
+}
+
+// False if the answer does not come from the peer.
+bool Channel::read_welcome(Lane& lane) {
+    Dialling& dialling = *dialling_;
+    const verbs::Preamble preamble = lane.qp->peer_handshake().preamble();
+    const Bytes greeting = lane.qp->greeting();
+    lane.native_keys = preamble.native_keys;
+    lane.owes_ports = link_.rails.size() > 1;
+    if (state_ != State::calling)
+        return read_as<uint64_t>(greeting) ==
+               dialling.join.prove(ticket_, source_on(lane.rail()), lane.route->remote.address, true);
+
+    local_ = lane.qp->local_address();
+    const size_t split = std::min(preamble.trailer.size(), sizeof(Ticket));
+    const std::optional<Ticket> ticket = read_as<Ticket>(preamble.trailer.first(split));
+    const std::optional<PortList> list = PortList::decode(preamble.trailer.subspan(split), local_.family());
+    if (!ticket || !list) ibx::fail(EPROTO, verbs::kOtherVersion);
+    const bool failed_over = lane.route != host_->routes().front().get();
+    learn_ports(lane, *list);
+    if (Route& first = *host_->routes().front();
+        failed_over && &first != lane.route && !first.rail.is_out()) {
+        first.note_silence();
+        first.blame();
+    }
+    dialling.greeting.assign(greeting.begin(), greeting.end());
+    dialling.remote = {};
+    ticket_ = *ticket;
+    join_port_ = preamble.join_port;
+    file_ticket();
+    return true;
+}
+
+void Channel::on_lane_up(Lane& lane) {
+    if (dialling_ && dialling_->attempt == &lane) {
+        if (!read_welcome(lane)) {
+            Route& route = *lane.route;
+            remove(lane); // before its queue pair takes a packet
+            const verbs::Handshake stranger;
+            return on_attempt_failed(route, {FI_ECONNREFUSED}, &stranger);
+        }
+        dialling_->attempt = nullptr;
+    }
+    lane.up = true;
+    lane.stalled = {};
+    lane.awaits_answer = false;
+    lane.qp->withhold_credits(withholds_credits_);
+    lane.route->note_answer();
+    host_->plan();
+    if (dialling_) {
+        Dialling& dialling = need_dialling(); // which ends it, if no more is wanted
+        dialling.outage.reset();
+        dialling.refusing_port.reset();
+        dialling.last_round = false;
+        dialling.tried = dialling.rounds = 0;
+        dialling.next_round = {};
+    }
+    if (std::exchange(state_, State::up) != State::up) link_.events.add(this, LinkEvent::Kind::up);
+}
+
+// Answering
+
+void Channel::accept(verbs::VerbsRequest& request, Rail& rail, Bytes greeting) {
+    state_ = State::accepting;
+    next_lane_ = 1;
+    peer_next_lane_ = 2;
+    ticket_ = {random_bits(), {random_bits(), random_bits()}};
+    host_ = link_.hosts.of_caller(request.remote_address(), rail);
+    const verbs::Preamble theirs = request.event().handshake.preamble();
+    join_port_ = theirs.join_port;
+    call_port_ = request.remote_address().port();
+
+    verbs::VerbsLink& link = open_to_accept(rail, request);
+    std::vector trailer(bytes_of(ticket_).begin(), bytes_of(ticket_).end());
+    own_ports(rail).encode(trailer);
+    verbs::Preamble preamble = preamble_on(rail);
+    preamble.trailer = trailer;
+    Lane& lane = add_lane(host_->route(rail, 0), LaneNumber{0}, link.accept(request, greeting, preamble));
+    lane.native_keys = theirs.native_keys;
+    lane.owes_ports = true;
+    file_ticket();
+}
+
+bool Channel::is_calling_from(uint16_t port) const {
+    return state_ == State::calling && dialling_->attempt &&
+           dialling_->attempt->qp->local_address().port() == port;
+}
+
+bool Channel::is_joined_by(const Join& join, const Request& request) const {
+    return join.id == ticket_.id &&
+           join.proof == join.prove(ticket_, request.remote_address(), request.local_address(), false);
+}
+
+// A request that is not accepted is rejected as "not now". Of two that cross, that of the side which called
+// first wins, unless it is so old that it has probably been lost.
+void Channel::accept_join(const Join& join, verbs::VerbsRequest& request, Rail& rail) {
+    const auto number = uint32_t(join.lane);
+    if (number < peer_next_lane_ || number % 2 != peer_next_lane_ % 2 || lanes_.size() >= kMostLanes) return;
+    Route& route = host_->route(rail, host_->port_at(request.remote_address()).value_or(0));
+    if (dialling_ && dialling_->attempt && dialling_->attempt->route == &route) {
+        if (next_lane_ % 2 == 0 && now() < dialling_->began + kFirstPatience) return;
+        remove(*dialling_->attempt);
+    }
+    peer_next_lane_ = number + 2;
+    const uint64_t proof = join.prove(ticket_, request.remote_address(), request.local_address(), true);
+    verbs::VerbsLink& link = rail.open();
+    Lane& lane = add_lane(route, join.lane, link.accept(request, bytes_of(proof), preamble_on(rail)));
+    lane.native_keys = request.event().handshake.preamble().native_keys;
+    lane.owes_ports = true;
+}
+
+} // namespace ibx::rails

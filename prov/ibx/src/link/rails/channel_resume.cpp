@@ -1,0 +1,258 @@
+#include "link/rails/channel.h"
+#include "support/failure.h"
+
+// How a Channel notices that a lane is dead, fences it, and goes on where it stopped.
+namespace ibx::rails {
+namespace {
+
+using namespace std::chrono_literals;
+
+constexpr Duration kStallBeforeProbing = 200ms;
+constexpr Duration kLongestAccept = 10s;
+
+// A path can come up and break again for ever, as when it drops large packets only.
+constexpr uint8_t kMostFruitlessBreaks = 32;
+constexpr uint8_t kBreaksPerTimeout = 6; // one that has taken the adapter's whole patience counts as so many
+
+} // namespace
+
+Lane* Channel::best_lane() const {
+    const auto rank = [](const Lane& lane) {
+        return std::tuple(bool(lane.suspect), !lane.route->is_usable(), lane.route->bit, lane.number);
+    };
+    Lane* best = nullptr;
+    for (Lane& lane : lanes_) {
+        if (lane.is_ready() && (!best || rank(lane) < rank(*best))) best = &lane;
+    }
+    return best;
+}
+
+bool Channel::has_up_lane() const {
+    for (const Lane& lane : lanes_) {
+        if (lane.up && !lane.is_broken()) return true;
+    }
+    return false;
+}
+
+bool Channel::has_unsettled_lane() const {
+    for (const Lane& lane : lanes_) {
+        if (lane.is_broken() && !lane.extras->settled && !lane.extras->stranded.transfers.empty())
+            return true;
+    }
+    return false;
+}
+
+// A lane also stalls when the peer's process is stopped, or the network is busy. Only a cut silences probes
+// too.
+void Channel::watch(Lane& lane, TimePoint now, Duration since_last) {
+    if (dialling_ && dialling_->attempt == &lane) return;
+    const std::optional<uint64_t> awaited = lane.up ? lane.qp->awaited_after() : 0;
+    const bool was_waiting = lane.awaits_answer;
+    const bool stalls = awaited && was_waiting && uint32_t(*awaited) == lane.awaited_after;
+    lane.awaits_answer = awaited.has_value();
+    lane.awaited_after = awaited.value_or(0);
+    lane.stalled =
+        std::chrono::duration_cast<decltype(lane.stalled)>(stalls ? lane.stalled + since_last : 0s);
+    if (!lane.up) {
+        if (lane.stalled >= kLongestAccept && state_ == State::up)
+            lane.qp->go_down(FI_ECONNRESET, "the handshake was broken off");
+        return;
+    }
+    lane.qp->forget_setup();
+    if (!host_->has_choice()) return;
+    if (awaited && !stalls) lane.qp->probe(); // or its last WR may be unsignalled
+    const bool silent =
+        lane.stalled >= kStallBeforeProbing && lane.route->ask(now - lane.stalled, now) == Verdict::silent;
+    if (silent) lane.route->note_silence();
+    lane.suspect = silent || lane.rail().is_out();
+}
+
+// A suspect lane may yet come back by the adapter's retries, so it is given up only for one that works.
+void Channel::stop_suspects() {
+    const Lane* const best = best_lane();
+    if (!best || best->suspect) return;
+    for (Lane& lane : lanes_) {
+        if (lane.suspect && lane.is_up()) lane.qp->go_down(FI_ETIMEDOUT, "its path is cut");
+    }
+}
+
+// It stood in for a rail that is back, or both sides dialled its route at once.
+bool Channel::is_spare(const Lane& lane) const {
+    const bool all_is_well = for_frames_ && carrier_->is_healthy() && carrier_->route->bit == host_->best;
+    if (!all_is_well || &lane == carrier_ || (lane.extras && lane.extras->piece_count > 0)) return false;
+    for (const Lane& other : lanes_) {
+        if (other.is_healthy() && other.route == lane.route && other.number < lane.number) return true;
+    }
+    return !(lane.route->bit & (host_->best | host_->stripes));
+}
+
+void Channel::on_lane_broken(Lane& lane) {
+    const Fault why = lane.qp->fault;
+    if (dialling_ && dialling_->attempt == &lane) {
+        const verbs::Handshake answer = lane.qp->peer_handshake();
+        Route& route = *lane.route;
+        remove(lane);
+        return on_attempt_failed(route, why, &answer);
+    }
+    if (why.code == EPROTO) return fail(EPROTO, why.reason);
+
+    Lane::Extras& extras = lane.more();
+    extras.arrivals = lane.qp->arrivals();
+    lane.qp->strand(extras.stranded);
+    const Duration silence =
+        std::min<Duration>(lane.stalled, lane.rail().link()->resources().timeouts.least_silence);
+    lane.qp.reset();
+    extras.outbox.clear();
+    set_gates();
+
+    lane.cut = why.code == FI_ETIMEDOUT || lane.rail().is_out();
+    if (why.code == FI_ETIMEDOUT && !lane.rail().is_out()) lane.route->note_silence();
+    host_->plan();
+    const bool brought_anything = extras.arrivals.kind != verbs::Arrivals::Kind::none;
+    for (Lane& other : lanes_) {
+        if (other.is_broken()) other.extras->fence_sent = false; // it may have gone by this lane
+    }
+
+    const bool was_last = !has_up_lane();
+    const bool mattered = &lane == carrier_ || was_last || !extras.stranded.transfers.empty();
+    if (!lane.up && !brought_anything && !extras.peer_fence) {
+        remove(lane);
+    } else if (mattered) {
+        fruitless_breaks_ += why.code == FI_ETIMEDOUT && silence >= 1s ? kBreaksPerTimeout : 1;
+        if (fruitless_breaks_ >= kMostFruitlessBreaks)
+            return fail(why.code, why.reason, "; each new connection broke before it had carried anything");
+    }
+    if (!was_last && !wanted_routes()) return;
+    Dialling& dialling = need_dialling();
+    if (!was_last || dialling.outage) return;
+    dialling.fault = why;
+    dialling.outage.emplace(link_.settings.peer_timeout - (why.code == FI_ETIMEDOUT ? silence : 0s));
+    dialling.tried = dialling.rounds = 0;
+    dialling.next_round = {};
+}
+
+void Channel::send_fences() {
+    Lane* const via = best_lane();
+    for (Lane& lane : lanes_) {
+        if (!via || !lane.is_broken() || lane.extras->fence_sent) continue;
+        Lane::Extras& extras = *lane.extras;
+        const Fence fence{
+            NoticeType::fence, extras.peer_fence.has_value(), lane.cut, extras.arrivals.kind, lane.number,
+            received,          extras.arrivals.packets};
+        extras.fence_sent = via->qp->send_notice(bytes_of(fence));
+    }
+}
+
+// A fence can come twice, or for a lane that this side has forgotten or never had.
+void Channel::on_fence(Lane& via, const Fence& fence) {
+    if (fence.lane == via.number || fence.arrivals > verbs::Arrivals::Kind::unknown)
+        ibx::fail(EPROTO, "the peer sent a malformed fence");
+    Lane* lane = lanes_.first();
+    while (lane && lane->number != fence.lane) lane = lanes_.after(*lane);
+    if (lane && dialling_ && dialling_->attempt == lane) remove(*std::exchange(lane, nullptr));
+
+    if (fence.type == NoticeType::forget) {
+        if (lane && lane->is_broken() && lane->extras->settled) remove(*lane);
+        return;
+    }
+    if (!lane) {
+        if (fence.heard) return via.queue(Fence{.type = NoticeType::forget, .lane = fence.lane});
+        return via.queue(
+            Fence{.type = NoticeType::fence, .heard = true, .lane = fence.lane, .frames = received});
+    }
+    if (fence.heard && !lane->is_broken()) ibx::fail(EPROTO, "the peer answered a fence that was not sent");
+
+    Lane::Extras& extras = lane->more();
+    if (!extras.peer_fence) {
+        extras.peer_fence = fence;
+        extras.fence_sent = false;
+        if (fence.cut && lane->route != via.route) lane->route->note_silence();
+    }
+    if (!lane->is_broken()) return lane->qp->go_down(FI_ECONNRESET, "the peer has given up this queue pair");
+    if (!extras.settled) settle(*lane);
+    if (!fence.heard) return;
+    via.queue(Fence{.type = NoticeType::forget, .lane = fence.lane});
+    remove(*lane);
+}
+
+void Channel::settle_broken_lanes() {
+    for (Lane& lane : lanes_) {
+        if (lane.is_broken() && lane.extras->peer_fence && !lane.extras->settled) settle(lane);
+    }
+}
+
+// Both ends of the lane have stopped, so nothing that it took can still arrive.
+void Channel::settle(Lane& lane) {
+    const Fence fence = lane.extras->peer_fence.value_or(Fence{});
+    lane.extras->settled = true;
+    size_t repeated = striper_.recover(link_, lane, {fence.arrivals, fence.packets});
+    const bool carried_frames = &lane == carrier_;
+    if (carried_frames) {
+        rewind(fence.frames);
+        set_carrier(nullptr);
+        repeated += to_resend_;
+    }
+    lane.rail().resends += repeated;
+    lane.route->blame();
+    host_->plan();
+    const uint32_t progress = log_.acked() + transfers_done_;
+    if (std::exchange(progress_at_settling_, progress) != progress || log_.unacked() + repeated == 0)
+        fruitless_breaks_ = 0;
+    if (!carried_frames && repeated == 0) return;
+    ++link_.resumes;
+    log::warning("resumed the connection to ", lane.route->remote.address.host(), " after a queue pair on ",
+                 lane.rail().port.device, " broke; ", repeated, " frames and transfers go again");
+}
+
+// Each frame that asked for it is confirmed once: by the old lane, here, or by the new lane.
+void Channel::rewind(uint32_t frames_at_peer) {
+    take_ack(frames_at_peer);
+    to_resend_ = log_.unacked();
+    unsigned asking = 0;
+    log_.for_newest(to_resend_, [&](const ReplayLog::Entry& entry) {
+        asking += entry.confirm;
+        return true;
+    });
+    log_.for_newest(to_resend_, [&](ReplayLog::Entry& entry) {
+        if (asking > unconfirmed_) asking -= std::exchange(entry.confirm, 0);
+        return asking > unconfirmed_;
+    });
+    confirmed_ += std::exchange(unconfirmed_, asking) - asking;
+}
+
+void Channel::replay() {
+    verbs::VerbsConnection& qp = *carrier_->qp;
+    log_.for_newest(to_resend_, [&](const ReplayLog::Entry& entry) {
+        std::byte* room = qp.reserve(entry.size);
+        if (!room) return false;
+        std::ranges::copy(entry.frame(), room);
+        qp.commit({.more = --to_resend_ > 0, .confirm = entry.confirm != 0});
+        return true;
+    });
+}
+
+void Channel::set_carrier(Lane* lane) {
+    if (carrier_) --carrier_->rail().carriers;
+    if (lane) ++lane->rail().carriers;
+    carrier_ = lane;
+    moving_ = awaits_synced_ = owes_sync_ = false;
+    set_gates();
+}
+
+// Two lanes keep no order between them. So frames leave one that works only when the peer's software has all
+// that went by it, which the answer to a `sync` behind them shows.
+void Channel::choose_carrier() {
+    Lane* const best = best_lane();
+    if (!carrier_) return set_carrier(best);
+    const bool is_better = best && best != carrier_ && best->route->bit == host_->best && !best->suspect;
+    if (!is_better || !carrier_->is_up()) {
+        moving_ = false;
+    } else if (!moving_ && !awaits_synced_ && to_resend_ == 0) {
+        moving_ = owes_sync_ = true;
+    } else if (moving_ && !owes_sync_ && !awaits_synced_ && unconfirmed_ == 0) {
+        if (log_.unacked() > 0) ibx::fail(EPROTO, "the peer counts fewer frames than have reached it");
+        set_carrier(best);
+    }
+}
+
+} // namespace ibx::rails

@@ -1,0 +1,74 @@
+#include "link/rails/replay_log.h"
+
+namespace ibx::rails {
+namespace {
+
+// One word more than the largest entry, since a block is never filled to its last byte.
+size_t capacity_of(bool large) { return large ? BlockPool::kLarge + sizeof(uint64_t) : BlockPool::kSmall; }
+
+} // namespace
+
+BlockPool::~BlockPool() {
+    assert(bytes_in_use_ == 0);
+    for (Spares& spares : spares_) free(spares, spares.count);
+}
+
+LogBlock* BlockPool::take(bool large) noexcept {
+    Spares& spares = spares_[large];
+    LogBlock* block = spares.first;
+    if (block) {
+        spares.first = block->next;
+        spares.fewest = std::min(spares.fewest, --spares.count);
+    } else {
+        try {
+            block = new (operator new(sizeof(LogBlock) + capacity_of(large))) LogBlock{.large = large};
+        } catch (const std::bad_alloc&) {
+            return nullptr;
+        }
+    }
+    bytes_in_use_ += capacity_of(large);
+    return block;
+}
+
+void BlockPool::give(LogBlock* block) noexcept {
+    Spares& spares = spares_[block->large];
+    block->next = std::exchange(spares.first, block);
+    ++spares.count;
+    bytes_in_use_ -= capacity_of(block->large);
+}
+
+void BlockPool::free(Spares& spares, size_t count) noexcept {
+    for (spares.count -= count; count > 0; --count)
+        operator delete(std::exchange(spares.first, spares.first->next));
+}
+
+// One of each size stays, so that a program which sends now and then never allocates.
+void BlockPool::trim() noexcept {
+    for (Spares& spares : spares_) {
+        if (spares.fewest > 1) free(spares, spares.fewest - 1);
+        spares.fewest = spares.count;
+    }
+}
+
+void ReplayLog::free_acked(BlockPool& pool) noexcept {
+    while (oldest_ && int32_t(end_of(*oldest_) - acked_) <= 0)
+        pool.give(std::exchange(oldest_, oldest_->next));
+    if (oldest_) return;
+    newest_ = nullptr;
+    tail_ = short_limit_ = nullptr;
+}
+
+bool ReplayLog::add_block(BlockPool& pool, size_t size) noexcept {
+    const bool large = size > BlockPool::kSmall / 4;
+    LogBlock* block = pool.take(large);
+    if (!block) return false;
+    block->next = nullptr;
+    block->first = sent_;
+    (newest_ ? newest_->next : oldest_) = block;
+    newest_ = block;
+    tail_ = block->data();
+    short_limit_ = tail_ + capacity_of(large) - kShortRoom;
+    return true;
+}
+
+} // namespace ibx::rails

@@ -1,0 +1,67 @@
+#pragma once
+
+#include "link/rails/lane.h"
+#include "link/rails/replay_log.h"
+#include "support/buckets.h"
+
+// What the channels of one link share. The link and its channels both work on this, so a channel never calls
+// the link.
+namespace ibx::rails {
+
+struct Alive;
+struct Scheduled;
+struct ByTicket;
+
+// A channel that is getting a lane.
+struct Waiter : Hook<> {
+    Channel& channel;
+    TimePoint due{};
+};
+
+// Members are destroyed in reverse order, so each stands after those that it needs.
+struct Shared {
+    Shared(std::shared_ptr<Adapters> device, const Settings& link_settings, verbs::Frontend& frontend)
+        : settings(link_settings), adapters(std::move(device)), hosts(rails, settings) {
+        for (size_t index = 0; index < adapters->ports().size(); ++index)
+            rails.emplace_back(index, *adapters, settings, frontend);
+    }
+
+    // The next poll looks at every rail, and at the channels that are scheduled.
+    void poll_all_soon() { quick_polls_left = 0; }
+    void look_again(Waiter& waiter, TimePoint due) {
+        waiter.due = due;
+        dialling_later.move_to_back(waiter);
+        if (due < std::exchange(next_dialling, std::min(due, next_dialling)) && !in_service)
+            service_event.signal();
+    }
+    uint16_t& join_port(sa_family_t family) { return join_ports[family == AF_INET6]; }
+
+    int64_t quick_polls_left = 0;
+    Bytes reserved; // the frame between a reserve() and its commit()
+
+    const Settings settings;
+    const std::shared_ptr<Adapters> adapters;
+    Rails rails;
+    RemoteHosts hosts;
+    BlockPool blocks;
+    Pool<Piece> pieces;
+    size_t pieces_in_flight = 0;
+
+    verbs::EventBatch events;
+    WakeEvent wake_event; // wakes a sleeper for a channel that is scheduled
+    EventFd service_event;
+    std::array<uint16_t, 2> join_ports{};
+
+    List<Channel, Alive> alive;
+    List<Channel, Alive> closed; // are freed when the batch in hand comes back
+    List<Channel, Scheduled> scheduled;
+    List<Waiter> dialling_now;
+    List<Waiter> dialling_later;
+    TimePoint next_dialling = kNever; // the earliest that is due of those
+    Buckets<Channel, ByTicket> by_ticket;
+    bool in_service = false;
+    size_t channels = 0;
+    uint64_t resumes = 0;
+};
+
+} // namespace ibx::rails

@@ -1,0 +1,246 @@
+#include "link/rails/striper.h"
+
+#include <rdma/fi_errno.h>
+
+namespace ibx::rails {
+namespace {
+
+constexpr uint64_t kShortestPiece = 64 << 10;
+constexpr unsigned kPiecesPerTransfer = 8; // so one lane can take a whole transfer at once
+constexpr unsigned kMostPiecesOnALane = 64;
+constexpr size_t kMostKeysOnALane = 4096;
+
+// The state of a caller's transfer while the striper has it.
+struct Job {
+    uint64_t size;
+    uint64_t cut = 0; // bytes that have been given to pieces, or had landed before
+    unsigned pieces = 0;
+    bool begun = false;
+};
+static_assert(sizeof(Job) <= sizeof(Transfer::link_state));
+
+Job& job_of(Transfer& whole) { return *std::launder(reinterpret_cast<Job*>(whole.link_state)); }
+
+void begin_job(Transfer& whole, uint64_t landed) {
+    new (whole.link_state) Job{.size = Striper::size_of(whole), .cut = landed, .begun = landed > 0};
+    whole.error = 0;
+}
+
+// The remote fragment from that offset on.
+Fragment remote_from(const Transfer& whole, uint64_t offset) {
+    Fragment rest[kMaxFragments];
+    return select_range({whole.remote, whole.remote_count}, offset, UINT64_MAX, rest).front();
+}
+
+uint64_t name_of(const Fragment& remote) { return uint64_t{remote.serial} << 32 | remote.key; }
+
+Lane::Extras::Key remote_key_on(Lane& lane, const Fragment& remote) {
+    if (lane.native_keys) return {KeyStatus::ok, remote.key};
+    Lane::Extras& extras = lane.more();
+    extras.keys_unused = {};
+    if (const auto known = extras.keys.find(name_of(remote)); known != extras.keys.end())
+        return known->second;
+    if (extras.keys.size() == kMostKeysOnALane) extras.keys.clear();
+    lane.queue(KeyNotice{.type = NoticeType::ask_key, .key = remote.key, .serial = remote.serial});
+    return extras.keys[name_of(remote)];
+}
+
+// Gives the piece its fragments, with this side's keys on that rail.
+bool describe_locally(Piece& piece, Adapters& adapters, const Rail& rail) {
+    const Transfer& whole = *piece.whole;
+    const std::span local =
+        select_range({whole.local, whole.local_count}, piece.offset, piece.size, piece.local);
+    piece.local_count = local.size();
+    if (whole.bounced || rail.native) return true;
+    return std::ranges::all_of(local, [&](Fragment& fragment) {
+        const auto [status, key] = adapters.translate(Adapters::Side::local, fragment.key, rail.adapter());
+        fragment.key = key;
+        return status == KeyStatus::ok;
+    });
+}
+
+void start_on(Shared& link, Lane& lane, Piece& piece, const Fragment& remote) {
+    const Transfer& whole = *piece.whole;
+    piece.direction = whole.direction;
+    piece.bounced = whole.bounced;
+    piece.once = whole.once;
+    piece.quiet = piece.more = false;
+    // What follows the transfer may take another lane, and must not pass it.
+    piece.visible = whole.direction == Transfer::Direction::write;
+    piece.remote_count = 1;
+    piece.remote[0] = remote;
+    job_of(*piece.whole).begun = true;
+    lane.extras->pieces.move_to_back(piece);
+    ++lane.extras->piece_count;
+    lane.extras->piece_bytes += piece.size;
+    ++link.pieces_in_flight;
+    link.poll_all_soon();
+    lane.qp->start(piece);
+}
+
+Piece* take_off_lane(Shared& link, Lane& lane, const Transfer& transfer) {
+    if (!lane.extras) return nullptr;
+    for (Piece& piece : lane.extras->pieces) {
+        if (&piece != &transfer) continue;
+        piece.Hook<OnLane>::unlink();
+        --lane.extras->piece_count;
+        lane.extras->piece_bytes -= piece.size;
+        --link.pieces_in_flight;
+        return &piece;
+    }
+    return nullptr;
+}
+
+} // namespace
+
+uint64_t Striper::size_of(const Transfer& transfer) {
+    uint64_t size = 0;
+    for (const Fragment& fragment : std::span(transfer.remote, transfer.remote_count))
+        size += fragment.length;
+    return size;
+}
+
+void Striper::add(Transfer& transfer) noexcept {
+    begin_job(transfer, 0);
+    whole_.push_back(transfer);
+}
+
+void Striper::pump(Shared& link, const Lanes& lanes) noexcept try {
+    for (;;) {
+        while (!unplaced_.empty()) {
+            if (!place(link, lanes, unplaced_.front())) return;
+        }
+        if (whole_.empty()) return;
+        Piece& piece = link.pieces.take();
+        Job& job = job_of(whole_.front());
+        piece.whole = &whole_.front();
+        piece.offset = job.cut;
+        piece.striped = job.size >= kShortestStriped && (lanes.stripes & lanes.carrier.route->bit);
+        piece.refused_key.reset();
+        // A piece has one remote key.
+        piece.size = remote_from(*piece.whole, job.cut).length;
+        if (piece.striped)
+            piece.size =
+                std::min(piece.size, std::max((job.size - 1) / kPiecesPerTransfer + 1, kShortestPiece));
+        ++job.pieces;
+        job.cut += piece.size;
+        if (job.cut == job.size) whole_.pop_front();
+        unplaced_.push_back(piece);
+    }
+} catch (const std::bad_alloc&) { // the channel's next tick tries again
+}
+
+// False if the piece has to wait.
+bool Striper::place(Shared& link, const Lanes& lanes, Piece& piece) {
+    const auto ends = [&](int error) {
+        end_piece(link, piece, error);
+        return true;
+    };
+    if (piece.whole->error) return ends(0);
+    Fragment remote = remote_from(*piece.whole, piece.offset);
+    remote.length = piece.size;
+
+    // A lane that is not ready yet would come too late if the others took all that they could.
+    bool any_late = piece.striped && lanes.more_coming;
+    bool worth_waiting = false;
+    std::array<std::pair<double, Lane*>, kMostRails + 1> able;
+    size_t count = 0;
+    for (Lane& lane : lanes.all) {
+        const bool is_stripe =
+            piece.striped && (lanes.stripes & lane.route->bit) && lane.is_ready() && !lane.suspect;
+        if ((!is_stripe && &lane != &lanes.carrier) || count == able.size()) continue;
+        const auto [status, key] = remote_key_on(lane, remote);
+        if (status == KeyStatus::unknown || (status == KeyStatus::ok && key == piece.refused_key))
+            return ends(FI_EACCES);
+        any_late |= status == KeyStatus::asked;
+        worth_waiting |= status == KeyStatus::asked;
+        if (status == KeyStatus::ok)
+            able[count++] = {double(lane.more().piece_bytes + piece.size) / lane.route->gigabits(), &lane};
+    }
+
+    const unsigned most = !piece.striped ? kMostPiecesOnALane : kPiecesPerTransfer / (any_late ? 2 : 1);
+    for (std::span left(able.data(), count); !left.empty(); left = left.subspan(1)) {
+        std::iter_swap(left.begin(), std::ranges::min_element(left, {}, &std::pair<double, Lane*>::first));
+        Lane& lane = *left.front().second;
+        if (lane.extras->piece_count >= most) {
+            worth_waiting = true;
+        } else if (describe_locally(piece, *link.adapters, lane.rail())) {
+            remote.key = remote_key_on(lane, remote).key;
+            start_on(link, lane, piece, remote);
+            return true;
+        }
+    }
+    if (worth_waiting) return false;
+    // The caller would send all of it again by frames.
+    return ends(piece.whole->once && job_of(*piece.whole).begun ? FI_EIO : FI_EOPNOTSUPP);
+}
+
+void Striper::end_piece(Shared& link, Piece& piece, int error) noexcept {
+    Transfer& whole = *piece.whole;
+    piece.Hook<OnLane>::unlink();
+    link.pieces.give_back(piece);
+    Job& job = job_of(whole);
+    if (error && !whole.error) {
+        whole.error = error;
+        job.cut = job.size;
+        whole.unlink();
+    }
+    if (--job.pieces == 0 && job.cut == job.size) finished_.push_back(whole);
+}
+
+bool Striper::on_transferred(Shared& link, Lane& lane, Transfer& transfer) noexcept {
+    Piece* piece = take_off_lane(link, lane, transfer);
+    if (!piece) return false;
+    // The key that this side had kept may have been for an earlier region of the same name, so it asks once
+    // more. On iWARP a refusal does not show that nothing landed.
+    const bool may_retry = piece->error == FI_EACCES && !lane.native_keys && !piece->refused_key &&
+                           !(piece->once && lane.rail().adapter().is_iwarp());
+    if (may_retry) {
+        piece->refused_key = piece->remote[0].key;
+        unplaced_.push_back(*piece);
+    } else {
+        end_piece(link, *piece, piece->error);
+    }
+    return true;
+}
+
+// A read and a rendezvous's write start again, as both sides still hold their buffers. The newest comes first
+// here, so that each can go to the front.
+size_t Striper::recover(Shared& link, Lane& lane, verbs::Arrivals at_peer) noexcept {
+    verbs::Stranded& stranded = lane.extras->stranded;
+    size_t repeated = 0;
+    while (Transfer* transfer = stranded.transfers.last()) {
+        transfer->unlink();
+        const std::optional<uint64_t> known = transfer->once ? stranded.landed(*transfer, at_peer) : 0;
+        const uint64_t landed = known.value_or(0);
+        const int error = known ? 0 : FI_ECONNABORTED;
+        const bool ends = error || landed == size_of(*transfer);
+        repeated += !ends;
+        if (Piece* piece = take_off_lane(link, lane, *transfer)) {
+            piece->offset += landed;
+            piece->size -= landed;
+            unplaced_.push_front(*piece);
+            if (ends) end_piece(link, *piece, error);
+        } else {
+            begin_job(*transfer, landed);
+            transfer->error = error;
+            (ends ? finished_ : whole_).push_front(*transfer);
+        }
+    }
+    return repeated;
+}
+
+void Striper::abandon(Shared& link, Lane& lane) noexcept {
+    if (!lane.extras) return;
+    for (Transfer& transfer : lane.extras->stranded.transfers) transfer.unlink();
+    for (const Piece& piece : lane.extras->pieces) link.pieces.give_back(*take_off_lane(link, lane, piece));
+}
+
+void Striper::abandon(Shared& link) noexcept {
+    while (!unplaced_.empty()) link.pieces.give_back(unplaced_.pop_front());
+    for (auto* list : {&whole_, &finished_}) {
+        while (!list->empty()) list->pop_front();
+    }
+}
+
+} // namespace ibx::rails
