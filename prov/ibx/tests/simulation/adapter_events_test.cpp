@@ -15,16 +15,35 @@ protected:
         pass(100ms);
     }
 
-    void expect_both_to_fail_within(Span limit, int error = 0) {
+    void expect_both_to_time_out() {
         const Span start = elapsed();
         for (const Operation operation : {receive, send}) {
-            const int outcome = a.outcome(operation).err;
-            EXPECT_NE(outcome, 0);
-            EXPECT_TRUE(error == 0 || outcome == error) << fi_strerror(outcome);
+            EXPECT_EQ(a.outcome(operation).err, FI_ETIMEDOUT);
+            EXPECT_GE(elapsed() - start, kPeerTimeout);
         }
+        EXPECT_LE(elapsed() - start, kTooLongAnOutage);
+        expect_c_to_be_spared();
+    }
+
+    void expect_both_to_finish_within(Span limit) {
+        const Span start = elapsed();
+        Bytes arrived = blank(kMiB);
+        b.inject(b.insert(a.name()), pattern(8, 2), 1);
+        b.finish(b.receive(arrived, 2));
+        a.finish(send);
+        a.finish(receive);
         EXPECT_LE(elapsed() - start, limit);
+        check_pattern(arrived, 1);
+        check_pattern(buffer, 2);
+        expect_c_to_be_spared();
+        expect_recovery();
+        EXPECT_EQ(a.pending() + b.pending(), 0U) << log.text();
+    }
+
+    void expect_c_to_be_spared() {
         exchange(c, c_to_b, b, kMiB);
         EXPECT_EQ(c.statistic("connections"), 1U);
+        EXPECT_EQ(c.statistic("resumes"), 0U);
     }
 
     void expect_recovery() {
@@ -33,11 +52,7 @@ protected:
         exchange(b, b.insert(a.name()), a, 8);
     }
 
-    void expect_domain_to_refuse_work() {
-        EXPECT_EQ(a.outcome(a.send(a_to_b, message, 3)).err, FI_ENODEV);
-        EXPECT_FALSE(log.lines_with("has stopped working").empty());
-    }
-
+    static constexpr Span kShortOutage = kPeerTimeout * 3 / 4;
     Stage stage{{.adapters = 3}};
     LogCapture log;
     Bytes buffer = blank(8);
@@ -51,24 +66,38 @@ protected:
     Operation send = nullptr;
 };
 
-TEST_F(AdapterEvents, ACutCableIsFoundWithinThePeerTimeout) {
+TEST_F(AdapterEvents, ACableThatIsBackInTimeCostsOnlyTime) {
     sim::set_cable(0, false);
-    expect_both_to_fail_within(kPeerTimeout, FI_ETIMEDOUT);
+    pass(kShortOutage);
+    sim::set_cable(0, true);
+    expect_both_to_finish_within(kPeerTimeout - kShortOutage);
+}
+
+TEST_F(AdapterEvents, ACableThatStaysCutFailsOperationsAfterThePeerTimeout) {
+    sim::set_cable(0, false);
+    expect_both_to_time_out();
     sim::set_cable(0, true);
     expect_recovery();
 }
 
-TEST_F(AdapterEvents, APortGoesDownAndComesBack) {
+TEST_F(AdapterEvents, APortThatIsBackInTimeCostsOnlyTime) {
     sim::set_port(0, false);
-    expect_both_to_fail_within(kPeerTimeout, FI_ETIMEDOUT);
-    EXPECT_FALSE(log.lines_with("port is down").empty());
+    pass(kShortOutage);
+    sim::set_port(0, true);
+    expect_both_to_finish_within(kPeerTimeout - kShortOutage);
+}
+
+TEST_F(AdapterEvents, APortThatStaysDownFailsOperationsAfterThePeerTimeout) {
+    sim::set_port(0, false);
+    expect_both_to_time_out();
+    EXPECT_EQ(log.lines_with("rail sim0 is lost").size(), 1U) << log.text();
     sim::set_port(0, true);
     expect_recovery();
 }
 
 TEST_F(AdapterEvents, ASendWaitsForAPortThatIsBackBeforeTheConnectTimeout) {
     sim::set_port(0, false);
-    expect_both_to_fail_within(kPeerTimeout);
+    expect_both_to_time_out();
     const Operation received = b.receive(buffer, 4);
     a.inject(a_to_b, pattern(8, 4), 4);
     pass(kConnectTimeout / 2);
@@ -77,24 +106,32 @@ TEST_F(AdapterEvents, ASendWaitsForAPortThatIsBackBeforeTheConnectTimeout) {
     check_pattern(buffer, 4);
 }
 
-TEST_F(AdapterEvents, AQueuePairFails) {
+TEST_F(AdapterEvents, AFailedQueuePairIsReplaced) {
     sim::fail_queue_pair(queue_pair_of(a));
-    expect_both_to_fail_within(100ms);
-    expect_recovery();
+    expect_both_to_finish_within(100ms);
+    EXPECT_EQ(a.statistic("resumes"), 1U);
 }
 
-TEST_F(AdapterEvents, TheCompletionQueueFails) {
+TEST_F(AdapterEvents, AFailedCompletionQueueIsReplaced) {
     sim::fail_completion_queues(0);
-    expect_both_to_fail_within(100ms);
-    expect_domain_to_refuse_work();
-    Node successor(on_adapter(0));
-    exchange(successor, successor.insert(b.name()), b, kMiB);
+    expect_both_to_finish_within(100ms);
 }
 
-TEST_F(AdapterEvents, TheAdapterIsRemoved) {
+TEST_F(AdapterEvents, AnAdapterThatIsBackInTimeCostsOnlyTime) {
     sim::remove_adapter(0);
-    expect_both_to_fail_within(100ms);
-    expect_domain_to_refuse_work();
+    pass(kShortOutage);
+    sim::restore_adapter(0);
+    expect_both_to_finish_within(kPeerTimeout - kShortOutage);
+    Node newcomer(on_adapter(2));
+    exchange(newcomer, newcomer.insert(a.name()), a, kMiB);
+}
+
+TEST_F(AdapterEvents, AnAdapterThatStaysAwayFailsOperationsAfterThePeerTimeout) {
+    sim::remove_adapter(0);
+    expect_both_to_time_out();
+    sim::restore_adapter(0);
+    pass(kPeerTimeout);
+    expect_recovery();
 }
 
 TEST_F(AdapterEvents, APeerThatMakesNoCallStaysAlive) {

@@ -24,7 +24,7 @@ protected:
     void lose_the_second() {
         sim::set_cable(0, false);
         send(2);
-        pass(kPeerTimeout + kConnectTimeout);
+        pass(kTooLongAnOutage + kConnectTimeout);
         sim::set_cable(0, true);
     }
 
@@ -44,6 +44,13 @@ protected:
         EXPECT_EQ(buffer[0], 3);
         EXPECT_EQ(log.lines_with("1 message from " + sim::ipv4_address(0)).size(), 1U) << log.text();
         EXPECT_FALSE(log.lines_with(sim::ipv4_address(1)).empty());
+        expect_no_more();
+    }
+
+    void expect_the_second_once() {
+        b.finish(receive_next());
+        EXPECT_EQ(buffer[0], 2);
+        receive_next();
         expect_no_more();
     }
 
@@ -71,7 +78,7 @@ TEST_F(Gap, IsReportedOnBothSidesBeforeALaterMessageMatches) {
 TEST_F(Gap, IsReportedByAReceiverThatHasForgottenTheSender) {
     deliver_the_first();
     sim::set_cable(0, false);
-    pass(3 * (kPeerTimeout + kConnectTimeout));
+    pass(3 * (kTooLongAnOutage + kConnectTimeout));
     ASSERT_EQ(b.statistic("peers"), 0U);
     lose_the_second();
     expect_reports_before_the_third();
@@ -92,14 +99,40 @@ TEST_F(Gap, ReachesTheReceiverWithNoLaterMessageAfterALongOutage) {
 }
 
 // The adapter has confirmed the message, so only the two counts show that it never came out of the queue.
-TEST_F(Gap, InAFailedQueuePairIsCountedExactly) {
+TEST_F(Gap, InAFailedCompletionQueueIsCountedExactly) {
+    b.insert(a.name());
+    deliver_the_first();
+    send(2);
+    sim::fail_completion_queues(1);
+    sim::set_cable(0, false);
+    pass(kTooLongAnOutage + kConnectTimeout);
+    sim::set_cable(0, true);
+    expect_reports_before_the_third();
+}
+
+TEST_F(Gap, IsNotLeftByAFailedCompletionQueue) {
+    deliver_the_first();
+    send(2);
+    sim::fail_completion_queues(1);
+    expect_the_second_once();
+}
+
+TEST_F(Gap, IsNotLeftByAFailedQueuePair) {
     deliver_the_first();
     sim::set_stepped(true);
     send(2);
     sim::fail_queue_pair(queue_pair_of(b));
     sim::set_stepped(false);
-    pass(kPeerTimeout);
-    expect_reports_before_the_third();
+    expect_the_second_once();
+}
+
+TEST_F(Gap, IsNotLeftByAnOutageWithinThePeerTimeout) {
+    deliver_the_first();
+    sim::set_cable(0, false);
+    send(2);
+    pass(kPeerTimeout * 3 / 4);
+    sim::set_cable(0, true);
+    expect_the_second_once();
 }
 
 TEST_F(Gap, IsNotReportedWhereABreakLostNothing) {

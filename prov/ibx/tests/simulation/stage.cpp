@@ -29,6 +29,7 @@ Stage::Stage(const sim::Config& config) {
     sim::reset(config);
     restart_time(config.seed);
     set("FI_IBX_LINK", "verbs");
+    set("FI_IBX_RAILS", "1"); // or each node would take the others' adapters for its own
     set("FI_IBX_PEER_TIMEOUT", text_of(kPeerTimeout));
     set("FI_IBX_CONNECT_TIMEOUT", text_of(kConnectTimeout));
     set("FI_IBX_CLOSE_TIMEOUT", "500ms");

@@ -15,6 +15,8 @@ using test::Mapping; // not the provider's
 
 constexpr Span kPeerTimeout = 6s;
 constexpr Span kConnectTimeout = 3s;
+// By then both sides have given up a connection that has no path.
+constexpr Span kTooLongAnOutage = kPeerTimeout * 7 / 5;
 
 // Not a std::exception, so that code which expects clean errors does not take it for one.
 struct Stalled {};
