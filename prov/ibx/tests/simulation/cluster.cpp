@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "simulation/invariants.h"
+#include "simulation/outages.h"
 
 namespace ibx::simulation {
 namespace {
@@ -12,14 +13,29 @@ constexpr size_t kActionsPerRound = 400;
 constexpr size_t kReceivesWhileDraining = 3;
 // Far below the keepalive period, whose sweep would get a stalled connection going again.
 constexpr Span kCalmRoundLimit = 200ms;
-constexpr Span kFaultyRoundLimit = 2 * (kPeerTimeout + kConnectTimeout);
+constexpr Span kFaultyRoundLimit = 2 * (kTooLongAnOutage + kConnectTimeout);
+
+enum class Round {
+    calm,
+    survivable, // nothing may fail, except for a one-sided write whose fate the adapter cannot tell
+    harsh,      // with restarts, failed calls and outages that are too long
+};
+
+Hosts hosts_for(Dice& dice) {
+    std::vector<size_t> port_counts(2 + dice.below(5));
+    const size_t fewest = dice.pick({1, 1, 2});
+    const size_t most = std::max(fewest, dice.pick<size_t>({1, 2, 3, 3}));
+    for (size_t& count : port_counts) count = fewest + dice.below(most - fewest + 1);
+    return {port_counts, dice.pick({Wiring::one_subnet, Wiring::separate_rails})};
+}
 
 sim::Config adapters_for(uint64_t seed, Dice& dice) {
     sim::Config config{.personality = seed % 2 ? sim::Personality::infiniband : sim::Personality::iwarp,
-                       .adapters = int(2 + dice.below(5)),
                        .stepped = true,
                        .seed = seed,
-                       .longest_delay = dice.pick({0U, 20U, 200U})};
+                       .longest_delay = dice.pick({0U, 20U, 200U}),
+                       .retry_stretch = dice.pick({0U, 0U, 1U, 2U}),
+                       .reports_psn = !dice.one_in(5)};
     if (dice.one_in(4)) config.limits.message_bytes = 16 * kKiB;
     if (dice.one_in(4)) config.limits.inline_bytes = 0;
     if (dice.one_in(4)) config.limits.read_depth = 1;
@@ -30,7 +46,11 @@ sim::Config adapters_for(uint64_t seed, Dice& dice) {
 
 class Cluster {
 public:
-    explicit Cluster(uint64_t seed) : dice_(seed), config_(adapters_for(seed, dice_)), stage_(config_) {
+    explicit Cluster(uint64_t seed)
+        : dice_(seed),
+          hosts_(hosts_for(dice_)),
+          config_(hosts_.configure(adapters_for(seed, dice_))),
+          stage_(config_) {
         sim::on_frame([this](sim::Frame& frame) {
             for (const uint64_t value : {size_t{frame.from}, size_t{frame.to}, frame.bytes.size()})
                 mix(digest_, value);
@@ -41,17 +61,22 @@ public:
         stage_.set("FI_IBX_UNEXPECTED_MESSAGES", dice_.pick({"1M", "1M", "8"}));
         stage_.set("FI_IBX_EAGER_LIMIT", dice_.pick({"auto", "0", "40k"}));
         stage_.set("FI_IBX_RENDEZVOUS", dice_.pick({"read", "read", "write", "copy"}));
-        const int keys = dice_.pick({kProviderKeys, kApplicationKeys});
-        for (int index = 0; index < config_.adapters; ++index) {
-            const Options options{.mr_mode = keys,
+        for (size_t index = 0; index < hosts_.size(); ++index) {
+            const Options options{.mr_mode = keys_,
                                   .tx_size = dice_.pick<size_t>({0, 4}),
                                   .wait = dice_.pick({FI_WAIT_NONE, FI_WAIT_FD})};
-            members_.emplace_back(index, config_.adapters, options, ledger_, digest_);
+            members_.emplace_back(index, hosts_, dice_.pick({"auto", "auto", "3"}), options, ledger_,
+                                  digest_);
         }
     }
 
     Summary run() try {
-        for (size_t round = 0; round < kRounds; ++round) play_round(round + 1 < kRounds && dice_.one_in(2));
+        for (size_t round = 0; round < kRounds; ++round) {
+            round_ = round + 1 < kRounds
+                         ? dice_.pick({Round::calm, Round::survivable, Round::survivable, Round::harsh})
+                         : Round::calm;
+            play_round();
+        }
         return {digest_, ledger_.size(), faults_};
     } catch (const std::runtime_error& error) {
         std::string state;
@@ -62,21 +87,28 @@ public:
 private:
     size_t any_index() { return dice_.below(members_.size()); }
     Member& any_member() { return members_[any_index()]; }
-    size_t any_size() { return dice_.below(dice_.pick<size_t>({64, 64, 1100, 20 * kKiB, kLargestMessage})); }
+    bool on_iwarp() const { return config_.personality == sim::Personality::iwarp; }
 
-    void play_round(bool with_faults) {
+    size_t any_size() {
+        if (dice_.one_in(30)) return kSmallestStriped + dice_.below(kLargestMessage - kSmallestStriped);
+        return dice_.below(dice_.pick<size_t>({64, 64, 1100, 20 * kKiB, 96 * kKiB}));
+    }
+
+    void play_round() {
         if (dice_.one_in(3)) any_member().reinsert(any_index());
+        const bool all_connected = round_ == Round::survivable && dice_.one_in(2);
+        if (all_connected) connect_all();
+        Outages outages(hosts_, dice_, all_connected);
         for (size_t action = 0; action < kActionsPerRound; ++action) {
-            if (with_faults && dice_.one_in(kActionsPerRound / 3)) {
-                strike();
-            } else {
-                act();
-            }
-            check_all_invariants();
-            if (!ledger_.any_excuse()) check_tails();
+            if (round_ == Round::harsh && dice_.one_in(kActionsPerRound / 3)) strike();
+            if (round_ == Round::survivable && dice_.one_in(kActionsPerRound / 4)) shake(outages);
+            if (dice_.one_in(40)) outages.end_a_brief_one();
+            act_and_check();
         }
-        mend();
+        outages.end_the_brief_ones();
+        if (round_ == Round::harsh) mend();
         drain();
+        come_to_rest();
         check_credits();
         for (size_t index = 0; index < members_.size(); ++index) {
             const auto [least, most] = ledger_.additions(index);
@@ -84,6 +116,24 @@ private:
             require(least <= counter && counter <= most, "each atomic addition is applied once");
         }
         ledger_.end_round();
+        shaken_ = false;
+    }
+
+    void connect_all() {
+        drain(); // lets a peer that was removed and inserted again part first
+        pass(30ms);
+        for (Member& member : members_) {
+            for (size_t peer = 0; peer < members_.size(); ++peer)
+                member.send(peer, 0, FI_DELIVERY_COMPLETE, 1);
+        }
+        drain();
+    }
+
+    void act_and_check() {
+        act();
+        ledger_.watch_writes();
+        check_all_invariants();
+        if (!shaken_) check_tails();
     }
 
     void act() {
@@ -125,27 +175,56 @@ private:
         }
     }
 
+    // One fault, or several in a row, so that the later ones strike the resume from the earlier.
+    void shake(Outages& outages) {
+        shaken_ = true;
+        size_t victim = any_index();
+        for (size_t left = dice_.pick({1, 1, 2, 4}); left > 0; --left) {
+            ++faults_;
+            const bool hides_psn = on_iwarp() || !config_.reports_psn;
+            if (outages.strike(victim) || hides_psn) ledger_.doubt_writes(kAnyMember, victim);
+            if (hides_psn) ledger_.doubt_writes(victim, kAnyMember);
+            if (dice_.one_in(4)) outages.wait();
+            if (dice_.one_in(3)) outages.end_a_brief_one();
+            for (size_t actions = dice_.below(30); actions > 0; --actions) {
+                if (dice_.one_in(2)) members_[victim].collect();
+                act_and_check();
+            }
+            if (dice_.one_in(3)) victim = any_index();
+        }
+    }
+
+    void set_cables(size_t host, bool connected) {
+        for (const int adapter : hosts_.adapters_of(host)) sim::set_cable(adapter, connected);
+    }
+
     void strike() {
         ++faults_;
+        shaken_ = true;
         const size_t victim = any_index();
-        switch (dice_.below(6)) {
+        switch (dice_.below(7)) {
             case 0:
                 return restart(victim, false);
             case 1:
                 return restart(victim, true);
             case 2:
                 ledger_.excuse(victim, kAnyMember);
-                sim::set_cable(victim, false);
-                return pass(dice_.pick<Span>({0s, 50ms, kPeerTimeout}));
+                set_cables(victim, false);
+                return pass(dice_.pick<Span>({0s, 50ms, kPeerTimeout, kTooLongAnOutage}));
             case 3:
                 ledger_.excuse(victim, kAnyMember);
-                return sim::set_port(victim, false);
+                for (const int adapter : hosts_.adapters_of(victim)) sim::set_port(adapter, false);
+                return;
             case 4:
                 ledger_.excuse(kAnyMember, kAnyMember);
                 return sim::fail_call(
                     1 + dice_.below(5),
                     dice_.pick({"ibv_post_send", "ibv_post_recv", "ibv_post_srq_recv", "ibv_reg_mr",
                                 "rdma_migrate_id", "rdma_create_qp", "rdma_connect", "rdma_accept"}));
+            case 5:
+                ledger_.excuse(victim, kAnyMember);
+                for (const int adapter : hosts_.adapters_of(victim)) sim::remove_adapter(adapter);
+                return pass(dice_.pick<Span>({0s, kTooLongAnOutage}));
             default:
                 return fail_a_queue_pair();
         }
@@ -154,11 +233,10 @@ private:
     // A crash is a close that nobody hears of.
     void restart(size_t victim, bool crash) {
         ledger_.excuse(victim, kAnyMember);
-        if (crash) sim::set_cable(victim, false);
+        if (crash) set_cables(victim, false);
         members_[victim].stop();
         pass(dice_.pick<Span>({0s, 1s}));
-        sim::set_cable(victim, true);
-        sim::set_port(victim, true);
+        for (const int adapter : hosts_.adapters_of(victim)) repair(adapter);
         sim::fail_call(0);
         members_[victim].start();
     }
@@ -168,50 +246,52 @@ private:
         if (pairs.empty()) return;
         const sim::QueuePairInfo& victim = pairs[dice_.below(pairs.size())];
         const auto peer = std::ranges::find(pairs, victim.peer, &sim::QueuePairInfo::number);
-        ledger_.excuse(victim.adapter, peer == pairs.end() ? kAnyMember : peer->adapter);
+        ledger_.excuse(hosts_.host_of(victim.adapter),
+                       peer == pairs.end() ? kAnyMember : hosts_.host_of(peer->adapter));
         sim::fail_queue_pair(victim.number);
     }
 
     void mend() {
-        if (!ledger_.any_excuse()) return;
+        if (!shaken_) return;
         sim::fail_call(0);
-        for (int adapter = 0; adapter < config_.adapters; ++adapter) {
-            sim::set_cable(adapter, true);
-            sim::set_port(adapter, true);
-        }
+        for (int adapter = 0; adapter < config_.adapters; ++adapter) repair(adapter);
     }
 
-    // Everything that can happen without time passing, with receives kept posted.
-    void settle() {
+    // Everything that can happen without time passing, with so many receives kept posted.
+    void settle(size_t receives = kReceivesWhileDraining) {
         for (int quiet_passes = 0; quiet_passes < 3; ++quiet_passes) {
             bool busy = run_pending();
             for (size_t index = 0; index < members_.size(); ++index) {
-                for (size_t open = ledger_.undirected_receives(index); open < kReceivesWhileDraining;
-                     ++open) {
+                for (size_t open = ledger_.undirected_receives(index); open < receives; ++open)
                     members_[index].receive(kAnyMember, kLargestMessage);
-                }
                 busy |= members_[index].collect();
             }
+            ledger_.watch_writes();
             check_all_invariants();
             if (busy) quiet_passes = -1;
         }
     }
 
     void drain() {
-        const Span deadline = elapsed() + (ledger_.any_excuse() ? kFaultyRoundLimit : kCalmRoundLimit);
-        const Span stride = ledger_.any_excuse() ? 500ms : 5ms;
+        const Span deadline = elapsed() + (shaken_ ? kFaultyRoundLimit : kCalmRoundLimit);
+        const Span stride = shaken_ ? 500ms : 5ms;
         for (settle(); !ledger_.unfinished().empty(); settle()) {
             if (elapsed() >= deadline) fail("no progress: " + ledger_.unfinished());
             pass(stride);
         }
-        // Connections that are dead on one side only are found out, so that the next round has no excuse.
-        if (ledger_.any_excuse()) pass(kPeerTimeout + kConnectTimeout);
+    }
+
+    // Connections that are dead on one side only are found out, so that the next round has no excuse.
+    void come_to_rest() {
+        if (round_ == Round::survivable) mend();
+        if (shaken_) pass(kTooLongAnOutage + kConnectTimeout);
         settle();
         for (size_t index = 0; index < members_.size(); ++index) {
             for (Record* receive : ledger_.open_receives(index)) members_[index].cancel(*receive);
             members_[index].collect();
         }
         pass(ledger_.any_excuse() ? kConnectTimeout + 1s : 30ms);
+        settle(0);
     }
 
     static void check_tails() {
@@ -240,12 +320,16 @@ private:
     }
 
     Dice dice_;
+    Hosts hosts_;
     sim::Config config_;
     size_t window_ = dice_.pick<size_t>({2, 3, 8, 32});
+    int keys_ = dice_.pick({kProviderKeys, kApplicationKeys});
+    Round round_ = Round::calm;
+    bool shaken_ = false; // a fault has struck in this round
     uint64_t digest_ = 0;
     size_t faults_ = 0;
     Stage stage_;
-    Ledger ledger_;
+    Ledger ledger_{keys_ == kProviderKeys, on_iwarp()};
     std::deque<Member> members_;
 };
 

@@ -1,9 +1,8 @@
-// The whole-system simulation: a few members, each with an adapter and a domain, do random things to each
+// The whole-system simulation: a few members, each with a host and a domain, do random things to each
 // other while faults strike. A seed decides everything, so a run replays exactly.
 #pragma once
 
-#include <random>
-
+#include "simulation/hosts.h"
 #include "simulation/ledger.h"
 
 namespace ibx::simulation {
@@ -17,25 +16,11 @@ struct Summary {
 // Throws, saying what went wrong.
 Summary simulate(uint64_t seed);
 
-class Dice {
-public:
-    explicit Dice(uint64_t seed) : generator_(seed) {}
-
-    size_t below(size_t bound) { return generator_() % bound; }
-    bool one_in(size_t count) { return below(count) == 0; }
-    template <class Value>
-    Value pick(std::initializer_list<Value> values) {
-        return values.begin()[below(values.size())];
-    }
-
-private:
-    std::mt19937_64 generator_;
-};
-
 // One process of the simulated job. Its address and its memory outlast its endpoints.
 class Member {
 public:
-    Member(size_t index, size_t member_count, const Options& options, Ledger& ledger, uint64_t& digest);
+    Member(size_t index, const Hosts& hosts, const char* rails, const Options& options, Ledger& ledger,
+           uint64_t& digest);
 
     void start();
     void stop();
@@ -65,6 +50,8 @@ private:
     [[nodiscard]] Address address_of(size_t member) const;
 
     size_t index_;
+    const Hosts& hosts_;
+    const char* rails_;
     Options options_;
     Ledger& ledger_;
     uint64_t& digest_;
@@ -79,7 +66,8 @@ private:
     bool asleep_ = false;
 };
 
-constexpr size_t kLargestMessage = 96 * kKiB;
+constexpr size_t kSmallestStriped = 256 * kKiB;
+constexpr size_t kLargestMessage = 320 * kKiB;
 
 inline void mix(uint64_t& digest, uint64_t value) { digest = (digest ^ value) * 0x100000001b3; }
 

@@ -9,6 +9,7 @@ namespace {
 using Kind = Record::Kind;
 
 constexpr uint64_t kNeverTold = ~uint64_t{0};
+constexpr size_t kLargestWriteInAFrame = 4 * kKiB;
 
 std::string describe(const Record& record) {
     constexpr const char* kKinds[] = {"send", "receive", "write", "read", "addition"};
@@ -19,6 +20,31 @@ std::string describe(const Record& record) {
 
 void insist(bool holds, const Record& record, const char* complaint) {
     if (!holds) fail(describe(record) + " " + complaint);
+}
+
+// Leaves no byte as it was, so even a write of one byte shows.
+void invert(Buffer memory) {
+    uint8_t* next = memory.data();
+    uint8_t* const end = next + memory.size();
+    // By words, since tests are built without optimisation.
+    for (uint64_t word = 0; size_t(end - next) >= sizeof word; next += sizeof word) {
+        std::memcpy(&word, next, sizeof word);
+        word = ~word;
+        std::memcpy(next, &word, sizeof word);
+    }
+    for (; next < end; ++next) *next = ~*next;
+}
+
+void reuse_buffer(Record& record, size_t size) {
+    record.reused = size;
+    std::memset(record.local.data(), kBlank, size);
+}
+
+void check_reused_memory(const Record& record) {
+    insist(is_blank(record.local.first(record.reused)), record, "had its buffer written to after it ended");
+    if (record.kind != Kind::write || !record.delivered) return;
+    invert(record.remote);
+    insist(has_pattern(record.remote, record.number), record, "landed again after its target had seen it");
 }
 
 } // namespace
@@ -32,7 +58,28 @@ Record& Ledger::open(const Record& record) {
     return opened;
 }
 
+void Ledger::aim(Record& write, Buffer target) {
+    write.remote = target;
+    fill(target, write.number);
+    invert(target);
+    watched_.push_back(&write);
+}
+
+// A large write that the target serves is a rendezvous, which may start again until it has ended.
+void Ledger::watch(Record& write) const {
+    const bool may_restart = !provider_keys_ && write.remote.size() > kLargestWriteInAFrame && !write.ended;
+    if (write.delivered || may_restart || !has_pattern(write.remote, write.number)) return;
+    write.delivered = true;
+    invert(write.remote);
+}
+
+void Ledger::watch_writes() {
+    for (Record* write : watched_) watch(*write);
+    std::erase_if(watched_, [](const Record* write) { return write->delivered; });
+}
+
 void Ledger::withdraw() {
+    std::erase(watched_, &records_.back());
     undirected_receives_[records_.back().owner] -= records_.back().peer == kAnyMember;
     records_.pop_back();
 }
@@ -47,10 +94,26 @@ bool Ledger::is_excused(const Record& record) const {
     });
 }
 
+// kAnyMember for `to` asks about any of the member's writes.
+bool Ledger::is_doubted(size_t from, size_t to) const {
+    return provider_keys_ && std::ranges::any_of(doubted_, [&](const auto& pair) {
+               return (pair.first == from || pair.first == kAnyMember) &&
+                      (pair.second == to || pair.second == kAnyMember || to == kAnyMember);
+           });
+}
+
+bool Ledger::means_doubt(int error) const {
+    return error == FI_ECONNABORTED || (on_iwarp_ && error == FI_EACCES);
+}
+
 // The failure of an inject, or the report of a gap, which names the other member by its address.
 void Ledger::note_unowned_error(size_t member, const Completion& entry) {
     require(entry.err != 0, "an entry with no context is an error");
     const std::string_view text(static_cast<const char*>(entry.err_data), entry.err_data_size);
+    if ((entry.flags & FI_WRITE) && means_doubt(entry.err) && is_doubted(member, kAnyMember)) {
+        ++unowned_write_errors_[member];
+        return;
+    }
     if (!any_excuse())
         fail("member " + std::to_string(member) +
              " got an error with no fault to explain it: " + text.data());
@@ -73,16 +136,23 @@ void Ledger::complete(size_t member, const Completion& entry) {
     record.failed = entry.err != 0 && entry.err != FI_ETRUNC;
     if (record.failed) {
         if (record.kind == Kind::receive && entry.tag != 0) records_.at(entry.tag).failed_a_receive = true;
+        if (record.kind == Kind::write && means_doubt(entry.err) && is_doubted(member, record.peer)) return;
+        if (record.kind == Kind::read || (record.kind == Kind::receive && !record.cancelled))
+            reuse_buffer(record, record.local.size());
         const bool half_received = record.peer == kAnyMember && any_excuse();
         if (is_excused(record) || half_received || (record.cancelled && entry.err == FI_ECANCELED)) return;
         fail(describe(record) + " failed with no fault to explain it: " + fi_strerror(entry.err));
     }
     if (record.kind == Kind::receive) check_arrival(record, entry);
-    if (record.kind == Kind::read)
+    if (record.kind == Kind::read) {
         insist(std::memcmp(record.local.data(), record.remote.data(), record.local.size()) == 0, record,
                "has wrong data");
+        reuse_buffer(record, record.local.size());
+    }
+    if (record.kind == Kind::receive) reuse_buffer(record, entry.len);
     if (record.kind == Kind::write && (record.flags & FI_DELIVERY_COMPLETE)) {
-        insist(has_pattern(record.remote, record.number), record, "completed before its data was there");
+        watch(record);
+        insist(record.delivered, record, "completed before its data was there");
     }
     if (record.kind == Kind::add) {
         uint64_t fetched = 0;
@@ -150,13 +220,14 @@ const char* Ledger::unreported_loss(const Record& send) const {
     const uint64_t told_at = first_gap(send.peer, FI_RECV, send.owner);
     if (told_at == kNeverTold) return "is missing, and its receiver was not told";
     const bool passed = std::any_of(records_.begin() + send.number, records_.end(), [&](const Record& later) {
-        return later.delivered && later.owner == send.owner && later.peer == send.peer &&
-               later.delivered_at < told_at;
+        return later.kind == Kind::send && later.delivered && later.owner == send.owner &&
+               later.peer == send.peer && later.delivered_at < told_at;
     });
     return passed ? "is missing, and a later message was matched before its receiver was told" : nullptr;
 }
 
 std::string Ledger::unfinished() const {
+    std::map<size_t, size_t> write_errors = unowned_write_errors_;
     for (auto record = records_.begin() + round_start_; record != records_.end(); ++record) {
         if (record->kind == Kind::receive) continue;
         if (!record->ended) return describe(*record) + " has not ended";
@@ -172,9 +243,11 @@ std::string Ledger::unfinished() const {
                 return describe(*record) + " " + complaint;
             continue;
         }
-        const bool lost_message = record->kind == Kind::send && !record->delivered;
-        const bool lost_write = record->kind == Kind::write && !has_pattern(record->remote, record->number);
-        if (lost_message || lost_write) return describe(*record) + " has not arrived";
+        if (record->delivered || (record->kind != Kind::send && record->kind != Kind::write)) continue;
+        if (record->kind == Kind::write && is_doubted(record->owner, record->peer)) {
+            if (record->failed || write_errors[record->owner]-- > 0) continue;
+        }
+        return describe(*record) + " has not arrived";
     }
     return "";
 }
@@ -192,8 +265,12 @@ std::pair<uint64_t, uint64_t> Ledger::additions(size_t member) const {
 void Ledger::end_round() {
     for (; round_start_ < records_.size(); ++round_start_) {
         insist(records_[round_start_].ended, records_[round_start_], "never ended");
+        check_reused_memory(records_[round_start_]);
     }
     excused_.clear();
+    doubted_.clear();
+    unowned_write_errors_.clear();
+    watched_.clear();
     restarted_.clear();
 }
 

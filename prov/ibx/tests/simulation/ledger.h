@@ -22,22 +22,30 @@ struct Record {
     bool ended = false;
     bool failed = false;
     bool cancelled = false;
-    bool delivered = false;
+    bool delivered = false;        // a send was matched, or the target of a write has seen all its data
     bool failed_a_receive = false; // of a send: it was lost, and the receive that matched it said so
     uint64_t opened_at = 0;        // by the ledger's count of entries
     uint64_t delivered_at = 0;
+    size_t reused = 0; // bytes of a receive's or a read's buffer that were blanked when it ended
 };
 
 constexpr size_t kAnyMember = ~size_t{0};
 
 // Checks that each operation ends once, that messages arrive once, intact and in order, and that errors come
-// only where a fault explains them. A message may be lost only if both sides are told. It throws when
-// something is not so.
+// only where a fault explains them. A message may be lost only if both sides are told. Memory is reused as
+// soon as its data has arrived, so that whatever lands late or twice shows. It throws when something is not
+// so.
 class Ledger {
 public:
+    Ledger(bool provider_keys, bool on_iwarp) : provider_keys_(provider_keys), on_iwarp_(on_iwarp) {}
+
     // The record's address is the operation's context. Its number is a message's tag and the seed of its
     // data.
     Record& open(const Record& record);
+    // Gives a write its target.
+    void aim(Record& write, Buffer target);
+    // Each target looks for the data of writes, as one does that polls its memory.
+    void watch_writes();
     // The call that opened the newest record was refused.
     void withdraw();
     void complete(size_t member, const Completion& entry);
@@ -45,6 +53,8 @@ public:
     // Until the end of the round, operations between these two may fail. kAnyMember stands for all.
     void excuse(size_t one, size_t other) { excused_.insert(std::minmax(one, other)); }
     [[nodiscard]] bool any_excuse() const { return !excused_.empty(); }
+    // Until the end of the round, one-sided writes from the one to the other may fail as in doubt.
+    void doubt_writes(size_t from, size_t to) { doubted_.emplace(from, to); }
     // The member's endpoint closes, and its operations with it.
     void forget(size_t member);
 
@@ -60,11 +70,16 @@ public:
 
 private:
     [[nodiscard]] bool is_excused(const Record& record) const;
+    [[nodiscard]] bool is_doubted(size_t from, size_t to) const;
+    [[nodiscard]] bool means_doubt(int error) const;
+    void watch(Record& write) const;
     void check_arrival(const Record& receive, const Completion& entry);
     void check_order(const Record& receive, const Record& send);
     void note_unowned_error(size_t member, const Completion& entry);
     [[nodiscard]] const char* unreported_loss(const Record& send) const;
 
+    bool provider_keys_;
+    bool on_iwarp_;
     // The first is a blank, so that no message has the tag 0 of a receive that matched nothing.
     std::deque<Record> records_{{.kind = Record::Kind::receive, .ended = true}};
     size_t round_start_ = 0;
@@ -73,6 +88,10 @@ private:
     std::map<std::tuple<size_t, uint64_t, size_t>, std::set<uint64_t>> gaps_;
     std::map<size_t, size_t> undirected_receives_;
     std::set<std::pair<size_t, size_t>> excused_;
+    std::set<std::pair<size_t, size_t>> doubted_;
+    // For each member, the writes in doubt that failed with no context, as injects do.
+    std::map<size_t, size_t> unowned_write_errors_;
+    std::vector<Record*> watched_;
     std::set<size_t> restarted_;
     // For one incarnation of a sender and one of a receiver: which send each receive got.
     std::map<std::array<size_t, 4>, std::map<uint64_t, uint64_t>> matches_;

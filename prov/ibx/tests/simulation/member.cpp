@@ -12,21 +12,24 @@ using Kind = Record::Kind;
 // A member's memory: its counter, what peers read, what they write, and then buffers that are each used once.
 constexpr size_t kReadableAt = 64;
 constexpr size_t kWritableAt = kReadableAt + kLargestMessage;
-constexpr size_t kExposedBytes = 512 * kKiB;
-constexpr size_t kMemoryBytes = 256 * kMiB;
+constexpr size_t kExposedBytes = 2 * kMiB;
+constexpr size_t kMemoryBytes = kGiB;
 constexpr uint16_t kPort = 7000;
 
 } // namespace
 
-Member::Member(size_t index, size_t member_count, const Options& options, Ledger& ledger, uint64_t& digest)
+Member::Member(size_t index, const Hosts& hosts, const char* rails, const Options& options, Ledger& ledger,
+               uint64_t& digest)
     : index_(index),
+      hosts_(hosts),
+      rails_(rails),
       options_(on_adapter(index, options, kPort)),
       ledger_(ledger),
       digest_(digest),
       memory_(kMemoryBytes),
       memory_used_(kExposedBytes),
       exposed_used_(kWritableAt),
-      peers_(member_count) {
+      peers_(hosts.size()) {
     fill(memory_.subspan(kReadableAt, kLargestMessage), index);
     start();
 }
@@ -35,6 +38,7 @@ Address Member::address_of(size_t member) const { return on_adapter(member, {}, 
 
 void Member::start() {
     ++incarnation_;
+    const OnHost host(hosts_.adapters_of(index_), rails_);
     node_.emplace(options_);
     node_->pause();
     region_ = node_->expose(memory_.first(kExposedBytes));
@@ -102,7 +106,7 @@ void Member::receive(size_t from, size_t size) {
 void Member::write(Member& target, size_t size, uint64_t flags) {
     if (target.exposed_used_ + size > kExposedBytes) return;
     Record& record = open(Kind::write, target.index_, size, flags);
-    record.remote = target.memory_.subspan(target.exposed_used_, size);
+    ledger_.aim(record, target.memory_.subspan(target.exposed_used_, size));
     target.exposed_used_ += size;
     const Remote place = target.remote(record.remote);
     if (flags & FI_INJECT) {
