@@ -12,25 +12,41 @@ guest_kernel_options=(console=ttyS0 quiet panic=-1 mitigations=off init_on_alloc
     randomize_kstack_offset=off apparmor=0 audit=0 cgroup_disable=memory nowatchdog tsc=reliable
     numa_balancing=disable)
 
-# A cable whose far end does not exist drops packets; with no cable at all they would jam the NIC.
-unplugged_cable() { echo "dgram,local.type=unix,local.path=$1/near,remote.type=unix,remote.path=$1/far"; }
+# cable HOSTS HOST JOB NIC: prints the NIC's back end.
+cable() {
+    if (($1 == 1 || $2 == 0)); then
+        # A cable whose far end does not exist drops packets; with no cable at all they would jam the NIC.
+        echo "dgram,id=$4,local.type=unix,local.path=$3/$4,remote.type=unix,remote.path=$3/nowhere"
+    elif (($2 == 1)); then
+        echo "stream,id=$4,server=on,addr.type=unix,addr.path=$3/$4"
+    else
+        echo "stream,id=$4,server=off,addr.type=unix,addr.path=$3/$4"
+    fi
+}
 
-# machine_options HOSTS HOST CABLE JOB RESULTS: sets `machine` to the emulator's command line.
+# machine_options HOSTS HOST JOB RESULTS: sets `machine` to the emulator's command line.
+# It always has all NICs, so that one saved machine serves every GUEST_RAILS. guest-init removes the spare ones.
 machine_options() {
-    local share=security_model=none,multidevs=remap
+    local share=security_model=none,multidevs=remap nic
     machine=(qemu-system-x86_64 -machine q35 -accel "tcg,thread=multi" -cpu Nehalem -m 4G
-        -nodefaults -display none -no-reboot -serial "file:$4/console$2"
+        -nodefaults -display none -no-reboot -serial "file:$3/console$2"
         -kernel "$image/vmlinuz" -initrd "$image/initrd" -append "${guest_kernel_options[*]}"
         -fw_cfg "name=opt/host,string=$2" -device vmgenid
         -object "memory-backend-ram,id=m0,size=2G" -object "memory-backend-ram,id=m1,size=2G"
         -numa "node,memdev=m0,cpus=0"
         -device "pxb-pcie,id=node1,bus=pcie.0,bus_nr=32,numa_node=1"
-        -device "pcie-root-port,id=bay,bus=node1,chassis=1"
-        -netdev "$3,id=cable" -device "virtio-net-pci,bus=bay,netdev=cable,romfile="
+        -device "pxb-pcie,id=node0,bus=pcie.0,bus_nr=64,numa_node=0"
+        -device "pcie-root-port,id=bay0,bus=node1,chassis=1"
+        -device "pcie-root-port,id=bay1,bus=node0,chassis=2"
+        -device "pcie-root-port,id=bay2,bus=node0,chassis=3"
         -fsdev "local,id=root,path=/,readonly=on,$share" -device "virtio-9p-pci,bus=pcie.0,fsdev=root,mount_tag=root"
-        -fsdev "local,id=job,path=$4,$share" -device "virtio-9p-pci,bus=pcie.0,fsdev=job,mount_tag=job"
-        -fsdev "local,id=results,path=${5//,/,,},$share"
+        -fsdev "local,id=job,path=$3,$share" -device "virtio-9p-pci,bus=pcie.0,fsdev=job,mount_tag=job"
+        -fsdev "local,id=results,path=${4//,/,,},$share"
         -device "virtio-9p-pci,bus=pcie.0,fsdev=results,mount_tag=results")
+    for nic in 0 1 2; do
+        machine+=(-netdev "$(cable "$1" "$2" "$3" "eth$nic")"
+            -device "virtio-net-pci,bus=bay$nic,netdev=eth$nic,mac=52:54:00:00:0$nic:00,romfile=")
+    done
     if (($1 == 1)); then
         machine+=(-smp "2,sockets=2" -numa "node,memdev=m1,cpus=1")
     else
@@ -68,7 +84,7 @@ save_booted_machine() {
     step "Booting the guest to save its state (once)"
     local scratch
     scratch=$(mktemp -d)
-    machine_options "$1" 0 "$(unplugged_cable "$scratch")" "$scratch" "$scratch"
+    machine_options "$1" 0 "$scratch" "$scratch"
     {
         until grep -qs 'guest: booted' "$scratch/console0" || [[ -e $scratch/ended ]]; do sleep 0.2; done
         printf '%s\n' 'migrate_set_parameter max-bandwidth 100G' 'migrate "exec:cat >state"' 'info migrate' quit
