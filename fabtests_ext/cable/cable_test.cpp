@@ -1,5 +1,8 @@
 // Two Soft-RoCE hosts on a cable that loses packets, reorders them, or is cut. Both run the same code.
-#include "cable/host.h"
+#include "cable/traffic.h"
+
+#include <algorithm>
+#include <thread>
 
 namespace ibx::test {
 namespace {
@@ -7,13 +10,6 @@ namespace {
 // Inline, one packet, several packets, several frames, and rendezvous.
 constexpr size_t kSizes[] = {8, 9, 200, 900, 6000, 14'000, 100'000};
 constexpr size_t kLongest = 100'000;
-
-// An endpoint, and its counterpart on the other host.
-struct Side : Node {
-    explicit Side(const Options& options = {}) : Node(options), peer(insert(swap_with_other_host(name()))) {}
-
-    fi_addr_t peer;
-};
 
 // Sends, writes and reads every size, all at once and both ways, and checks every byte.
 void trade(Side& side, uint64_t round) {
@@ -92,27 +88,32 @@ private:
     Clock::time_point due_;
 };
 
-TEST(CutCable, IsRiddenOutUnderALongPeerTimeout) {
-    const Setting timeout("FI_IBX_PEER_TIMEOUT", "600s");
+// An outage of three quarters of the timeout, which is more than the adapter's own retries bridge.
+void ride_out_an_outage(Traffic::Kind kind) {
+    const Setting timeout("FI_IBX_PEER_TIMEOUT", "12s");
     Side side;
-    side.finish(side.send(side.peer, {}, 1, FI_DELIVERY_COMPLETE));
-    const Bytes message = pattern(6000, 1);
-    Bytes sink = blank(message.size());
-    const Operation received = side.receive(sink, 2);
-    Operation sent = nullptr;
+    Traffic traffic(side, kind);
+    traffic.run(2);
     meet();
-    {
-        const Impairment cut("loss 100%");
-        meet();
-        sent = side.send(side.peer, message, 2, FI_DELIVERY_COMPLETE);
-        progress_for(10s);
-    }
-    side.finish(sent);
-    side.finish(received);
-    check_pattern(sink, 1);
-    EXPECT_EQ(side.statistic("connections"), 1U);
+    uint64_t dropped = 0;
+    traffic.run_during([&] {
+        const Cut cut;
+        std::this_thread::sleep_for(9s);
+        dropped = cut.dropped_packets();
+    });
+    const uint64_t before = bytes_on(0);
+    traffic.run(2);
+    traffic.report_pause("around an outage of 9 s");
+    EXPECT_GT(dropped + swap_with_other_host(dropped), 0U);
+    EXPECT_GT(bytes_on(0) - before, 3 * Traffic::kRoundBytes);
+    EXPECT_GT(side.statistic("resumes"), 0U);
+    EXPECT_EQ(side.statistic("peers_lost"), 0U);
     meet();
 }
+
+TEST(CutCable, OnlyDelaysMessagesAndAtomics) { ride_out_an_outage(Traffic::Kind::kMessagesAndAtomics); }
+
+TEST(CutCable, OnlyDelaysOneSidedWrites) { ride_out_an_outage(Traffic::Kind::kWrites); }
 
 TEST(CutCable, LosesNoMessageInSilence) {
     const Setting timeout("FI_IBX_PEER_TIMEOUT", "3s");
@@ -120,7 +121,7 @@ TEST(CutCable, LosesNoMessageInSilence) {
     side.finish(side.send(side.peer, {}, 1, FI_DELIVERY_COMPLETE));
     meet();
     {
-        const Impairment cut("loss 100%");
+        const Cut cut;
         meet();
         side.inject(side.peer, {}, 2);
         // It fails by itself if it was still queued, and is otherwise reported as in doubt.
@@ -142,7 +143,7 @@ TEST(CutCable, LosesNoMessageInSilence) {
 }
 
 TEST(CutCable, FailsOperationsInTimeAndCarriesDataOnceMended) {
-    constexpr auto kPeerTimeout = 12s; // gives the adapter a timer of 1.07 s
+    constexpr auto kPeerTimeout = 12s;
     constexpr uint64_t kNeverSent = 1000;
     const Setting timeout("FI_IBX_PEER_TIMEOUT", "12s");
     const Setting closing("FI_IBX_CLOSE_TIMEOUT", "100ms");
@@ -151,6 +152,7 @@ TEST(CutCable, FailsOperationsInTimeAndCarriesDataOnceMended) {
     Side slow;
     Side slower;
     std::vector<std::pair<Side*, Operation>> doomed;
+    const auto before_contact = Clock::now();
     for (Side* side : {&idle, &busy, &slow, &slower}) {
         side->finish(side->send(side->peer, {}, kNeverSent + 1, FI_DELIVERY_COMPLETE));
         doomed.emplace_back(side, side->receive({}, kNeverSent, 0, side->peer));
@@ -159,29 +161,35 @@ TEST(CutCable, FailsOperationsInTimeAndCarriesDataOnceMended) {
     const Region region = busy.expose(bytes);
     const Remote remote = swap_with_other_host(region.remote);
     {
-        const Impairment cut("loss 100%");
-        const auto start = Clock::now();
+        const Cut cut;
         meet();
+        const auto start = Clock::now();
         for (const Operation operation :
              {busy.send(busy.peer, bytes, 0), busy.send(busy.peer, {}, 0, FI_DELIVERY_COMPLETE),
               busy.read(busy.peer, bytes, remote), busy.write(busy.peer, bytes, remote)}) {
             doomed.emplace_back(&busy, operation);
         }
         Trickle trickles[] = {{slow, 400ms}, {slower, 900ms}};
-        wait_until("every operation has ended", [&] {
+        const auto ended = [&] {
             if (slow.pending() == 0) trickles[0].drip();
             if (slower.pending() == 0) trickles[1].drip();
-            return std::all_of(doomed.begin(), doomed.end(),
-                               [](const auto& entry) { return entry.first->has_finished(entry.second); });
-        });
-        const auto waited = Clock::now() - start;
-        std::printf("host %d: the last error came after %ld ms\n", host_number(), waited / 1ms);
-        EXPECT_LT(waited, kPeerTimeout);
+            return std::ranges::count_if(doomed,
+                                         [](auto entry) { return entry.first->has_finished(entry.second); });
+        };
+        wait_until("an operation has ended", [&] { return ended() > 0; });
+        const auto first = Clock::now();
+        wait_until("every operation has ended", [&] { return ended() == std::ssize(doomed); });
+        const auto last = Clock::now();
+        std::printf("host %d: the errors came %ld to %ld ms after the cut\n", host_number(),
+                    (first - start) / 1ms, (last - start) / 1ms);
+        EXPECT_GE(first - before_contact, kPeerTimeout);
+        EXPECT_LT(last - start, 3 * kPeerTimeout / 2);
         for (const auto& [side, operation] : doomed) EXPECT_EQ(side->outcome(operation).err, FI_ETIMEDOUT);
         meet();
     }
     trade(busy, 1);
     EXPECT_EQ(busy.statistic("connections"), 2U);
+    EXPECT_EQ(busy.statistic("resumes"), 0U);
     meet();
 }
 
