@@ -18,7 +18,7 @@ from pathlib import Path
 
 from catalog import CONSUMERS, Consumer, Job, Row, Setup
 from sites import HERE, SITES, Site
-from verdict import TIMED_OUT, Outcome, frames_by_link, path_fault, statistics
+from verdict import TIMED_OUT, Outcome, count_statistics, frames_by_link, path_fault
 
 SKIPPED = 77
 BEGIN, END = "=== job begins", "=== job ends with status"
@@ -32,19 +32,24 @@ class Entry:
     row: Row
 
 
+def add_place_options(parser: argparse.ArgumentParser) -> None:
+    cache = Path(os.environ.get("XDG_CACHE_HOME", Path.home() / ".cache"))
+    add = parser.add_argument
+    add("--build", type=Path, default=HERE.parents[1] / "build/release", help="holds libibx-fi.so")
+    add("--prefixes", type=Path, default=os.environ.get("IBX_CONSUMER_PREFIXES", cache / "ibx-consumers"),
+        help="holds the consumers that Debian lacks ($IBX_CONSUMER_PREFIXES, or %(default)s)")
+    add("--install", action="store_true", help="fetch missing conda-forge consumers with micromamba")
+
+
 def parse_options() -> argparse.Namespace:
     names = [consumer.name for consumer in CONSUMERS]
-    cache = Path(os.environ.get("XDG_CACHE_HOME", Path.home() / ".cache"))
     parser = argparse.ArgumentParser(description=__doc__)
     add = parser.add_argument
     add("consumers", nargs="*", default=names, metavar="CONSUMER", help=f"of {', '.join(names)} (all)")
     add("--on", choices=SITES, default="shm", help="where to run (shm)")
     add("--ranks", type=int, choices=(2, 4), help="only this many ranks")
     add("--only", default="", metavar="REGEX", help="only jobs whose command matches")
-    add("--build", type=Path, default=HERE.parents[1] / "build/release", help="holds libibx-fi.so")
-    add("--prefixes", type=Path, default=os.environ.get("IBX_CONSUMER_PREFIXES", cache / "ibx-consumers"),
-        help="holds the consumers that Debian lacks ($IBX_CONSUMER_PREFIXES, or %(default)s)")
-    add("--install", action="store_true", help="fetch missing conda-forge consumers with micromamba")
+    add_place_options(parser)
     add("--provider", default="ibx", help="another provider to compare with, such as tcp")
     add("--timeout", type=int, default=300, metavar="SECONDS", help="for each job (%(default)s)")
     add("--verbose", action="store_true", help="show the command and output of jobs that pass, too")
@@ -108,7 +113,7 @@ def judge(entry: Entry, lines: Iterator[str], site: Site, options: argparse.Name
         if outcome.fault() or options.verbose:
             print(f"--- {outcome.fault() or 'passed'}: {job.command}\n{outcome.output}", file=sys.stderr)
 
-    totals = statistics(outcomes)
+    totals = count_statistics("".join(outcome.output for outcome in outcomes))
     failed = [outcome for outcome in outcomes if outcome.fault()]
     fault = failed[0].fault() if failed else None
     if not fault and options.provider == "ibx":
@@ -121,15 +126,19 @@ def judge(entry: Entry, lines: Iterator[str], site: Site, options: argparse.Name
     return fault is None
 
 
-def run(entries: list[Entry], site: Site, options: argparse.Namespace) -> bool:
-    environment = {
-        "FI_PROVIDER": options.provider,
-        "FI_PROVIDER_PATH": str(options.build.resolve()),
+def job_environment(provider: str, build: Path, site: Site) -> dict[str, str]:
+    return {
+        "FI_PROVIDER": provider,
+        "FI_PROVIDER_PATH": str(build.resolve()),
         "FI_IBX_LINK": site.link_setting,
         "FI_IBX_STATS": "1",
         "OMPI_ALLOW_RUN_AS_ROOT": "1",
         "OMPI_ALLOW_RUN_AS_ROOT_CONFIRM": "1",
     }
+
+
+def run(entries: list[Entry], site: Site, options: argparse.Namespace) -> bool:
+    environment = job_environment(options.provider, options.build, site)
     jobs = [job for entry in entries for job in entry.row.jobs]
     command = site.command(environment, as_script(jobs, options.timeout))
     guest_limit = {"GUEST_TIMEOUT": str(options.timeout * (len(jobs) + 1))}

@@ -28,7 +28,8 @@ class Site:
             rsh = shlex.quote(str(CABLE_RSH))
             return [
                 str(SCRIPTS / "guest"),
-                f"{first}; {rsh} --await {self.hosts[1]}\n{script}\n{rsh} --dismiss {self.hosts[1]}",
+                f"{first}; {rsh} --await {self.hosts[1]}\n{script}\n"
+                f"status=$?; {rsh} --dismiss {self.hosts[1]}; exit $status",
                 f"{second}; {rsh} --serve",
             ]
         shell = ["bash", "-c", f"{exports}\n{script}"]
@@ -43,3 +44,6 @@ SITES = {
         Site("two-guests", "auto", frozenset({"shm", "verbs"}), ranks=(4,), shortened=True, hosts=GUESTS),
     )
 }
+
+# With GUEST_RAILS=2. The launcher keeps to the network that has no adapter, so cuts do not touch it.
+TWO_CABLES = Site("two-cables", "verbs", frozenset({"verbs"}), ranks=(2,), hosts=("203.0.113.1", "203.0.113.2"))

@@ -26,12 +26,11 @@ class Outcome:
         return f"did not print {missing[0]!r}" if missing else None
 
 
-def statistics(outcomes: list[Outcome]) -> Counter[str]:
+def count_statistics(output: str) -> Counter[str]:
     """Sums the FI_IBX_STATS lines of all endpoints."""
     totals: Counter[str] = Counter()
-    for outcome in outcomes:
-        for line in re.findall(r"\bibx: (.*_frames=.*)", outcome.output):
-            totals.update({name: int(count) for name, count in re.findall(r"(\w+)=(\d+)", line)})
+    for line in re.findall(r"\bibx: (.*_frames=.*)", output):
+        totals.update({name: int(count) for name, count in re.findall(r"(\w+)=(\d+)", line)})
     return totals
 
 
