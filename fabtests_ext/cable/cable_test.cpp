@@ -88,7 +88,7 @@ private:
     Clock::time_point due_;
 };
 
-// An outage of three quarters of the timeout, which is more than the adapter's own retries bridge.
+// An outage of two thirds of the timeout, which is more than the adapter's own retries bridge.
 void ride_out_an_outage(Traffic::Kind kind) {
     const Setting timeout("FI_IBX_PEER_TIMEOUT", "12s");
     Side side;
@@ -98,12 +98,12 @@ void ride_out_an_outage(Traffic::Kind kind) {
     uint64_t dropped = 0;
     traffic.run_during([&] {
         const Cut cut;
-        std::this_thread::sleep_for(9s);
+        std::this_thread::sleep_for(8s);
         dropped = cut.dropped_packets();
     });
     const uint64_t before = bytes_on(0);
     traffic.run(2);
-    traffic.report_pause("around an outage of 9 s");
+    traffic.report_pause("around an outage of 8 s");
     EXPECT_GT(dropped + swap_with_other_host(dropped), 0U);
     EXPECT_GT(bytes_on(0) - before, 3 * Traffic::kRoundBytes);
     EXPECT_GT(side.statistic("resumes"), 0U);

@@ -162,9 +162,9 @@ def only_cable(job: Job) -> None:
     time.sleep(seconds)
     require(bytes_on(0) - before < LARGE_BYTES, "the cut cable carries no data")
     require(job.rounds_since(silent_since) <= 1, "the job stands still while its only cable is cut")
-    expect_losses(0)
     repair(0)
     outage = time.monotonic() - start
+    expect_losses(0)
     job.run_on(0, alone=True)
     job.report_pause(f"around an outage of {outage:.1f} s", start)
 

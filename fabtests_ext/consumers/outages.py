@@ -47,7 +47,8 @@ def as_script(program: Program, setup: Setup, scenarios: list[str]) -> str:
     steps = []
     for name in scenarios:
         rails = f"env FI_IBX_RAILS={SCENARIOS[name].rails} " if SCENARIOS[name].rails else ""
-        job = f"{program.launcher(setup)} {rails}{binary} {STOP_FILE}"
+        # A guest has one CPU, and a spinning rank would delay each cut and repair by seconds.
+        job = f"{program.launcher(setup)} nice {rails}{binary} {STOP_FILE}"
         steps += [f"echo {name}", shlex.join([str(HERE / "director.py"), name, job, *program.counted])]
     return " && ".join(steps)
 
