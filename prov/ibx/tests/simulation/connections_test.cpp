@@ -44,7 +44,7 @@ TEST(Connections, AServerThatRunsAndDoesNotAcceptGetsFewPings) {
     const Listener listener;
     const Address name = listener.name();
     const Node client({.type = FI_EP_MSG});
-    sim::fail_call(10, "rdma_connect"); // the request, and eight pings at most
+    sim::fail_call(11, "rdma_connect"); // the request, a probe of the path, and eight pings at most
     check(fi_connect(client.ep(), &name.storage, nullptr, 0));
     EXPECT_EQ(next_event(client.eq.get()).error, FI_ETIMEDOUT);
     EXPECT_LT(elapsed(), kConnectTimeout * 5 / 4);

@@ -13,13 +13,15 @@ constexpr Span kLongestRun = 2min;
 std::string text_of(Span span) { return std::to_string(span / 1ms) + "ms"; }
 
 // Called after the waiting thread has polled. What one poll sends, the next may find, so a few come first.
-void make_things_happen(unsigned& idle_rounds, Span& stall_at) {
+void make_things_happen(unsigned& idle_rounds, Span& waited) {
     constexpr unsigned kIdleRoundsBeforeSkipping = 3;
     if (run_pending() || ++idle_rounds < kIdleRoundsBeforeSkipping) return;
     idle_rounds = 0;
+    const Span before = elapsed();
     skip_ahead(1s);
-    if (elapsed() < stall_at) return;
-    stall_at += kLongestRun;
+    waited += elapsed() - before;
+    if (waited < kLongestRun) return;
+    waited = {};
     throw Stalled();
 }
 
@@ -34,8 +36,7 @@ Stage::Stage(const sim::Config& config) {
     set("FI_IBX_CONNECT_TIMEOUT", text_of(kConnectTimeout));
     set("FI_IBX_CLOSE_TIMEOUT", "500ms");
     set("FI_IBX_PROGRESS_INTERVAL", "10ms");
-    while_waiting(
-        [idle_rounds = 0U, stall_at = kLongestRun]() mutable { make_things_happen(idle_rounds, stall_at); });
+    while_waiting([idle_rounds = 0U, waited = Span{}]() mutable { make_things_happen(idle_rounds, waited); });
 }
 
 Stage::~Stage() {
