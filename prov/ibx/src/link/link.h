@@ -29,7 +29,7 @@ constexpr size_t kMaxBouncedTransfer = 4096; // see Transfer::bounced
 constexpr size_t kLongFill = 2048;           // see Connection::fill
 
 // Above link/, a kind is only a label for statistics and the state dump.
-enum class LinkKind { verbs, shm, proxy, self };
+enum class LinkKind : uint8_t { verbs, shm, proxy, self };
 constexpr struct {
     const char* kind;
     const char* frames; // the statistic that counts them

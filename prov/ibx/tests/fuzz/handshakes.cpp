@@ -1,6 +1,7 @@
 // The protocol's hello, and the two links' handshakes around it.
 
 #include "input.h"
+#include "link/rails/wire.h"
 #include "link/shm/handshake.h"
 #include "link/shm/layout.h"
 #include "link/shm/sealed_memory.h"
@@ -26,6 +27,13 @@ void check_verbs(Bytes private_data) {
     fuzz::expect(handshake.greeting().size() <= kMaxGreeting, "a greeting is within its limit");
     if (!handshake.well_formed()) return;
     handshake.scratch();
+    for (const sa_family_t family : {AF_INET, AF_INET6}) {
+        const Bytes trailer = handshake.preamble().trailer;
+        const std::optional<rails::PortList> list = rails::PortList::decode(trailer, family);
+        std::vector<std::byte> again;
+        if (list) list->encode(again);
+        fuzz::expect(!list || std::ranges::equal(again, trailer), "a list of ports survives being encoded");
+    }
     fuzz::expect(!handshake.has_usable_limits() || handshake.window() >= 2, "usable limits are usable");
     check_hello(handshake.greeting());
 }

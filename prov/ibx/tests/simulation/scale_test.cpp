@@ -7,17 +7,21 @@ namespace {
 
 bool on_iwarp() { return sim::personality_from_environment() == sim::Personality::iwarp; }
 
+constexpr Span kIdle = 10s; // long enough for all that only traffic needs to be freed
+
 // Runs the cycle many times, and expects the provider to hold no more at the end than after the first few.
 void expect_flat(const std::function<void()>& cycle) {
     constexpr size_t kWarmUp = 20;
     const size_t cycles = long_run() ? 10'000 : 200;
     provider_holdings();
     for (size_t done = 0; done < kWarmUp; ++done) cycle();
+    pass(kIdle);
     const Holdings before = provider_holdings();
     const sim::LiveObjects objects = sim::live_objects();
     const size_t fds = footprint().fds;
     const uint64_t connections = sim::counters().connections;
     for (size_t done = 0; done < cycles; ++done) cycle();
+    pass(kIdle);
     const Holdings after = provider_holdings();
     EXPECT_EQ(sim::counters().connections - connections, cycles);
     EXPECT_LE(after.block_bytes, before.block_bytes);
@@ -48,6 +52,40 @@ TEST(Cycles, OfClientsLeaveAnUnconnectedServerFlat) {
         }
         pass(20ms);
     });
+}
+
+// What the provider allocates at one end of a connection, when endpoints have talked to all on other
+// hosts. The first host only makes each domain set up what it needs once.
+size_t bytes_of_an_idle_peer(size_t hosts, size_t endpoints_of_each) {
+    Stage stage({.adapters = int(hosts)});
+    stage.set("FI_IBX_CREDITS", "2");
+    provider_holdings();
+    std::deque<Node> nodes;
+    for (size_t host = 0; host < hosts; ++host) {
+        const Node& first = nodes.emplace_back(on_adapter(host));
+        exchange(nodes.back(), nodes.back().insert(nodes.front().name()), nodes.front(), 8);
+        for (size_t more = 1; more < endpoints_of_each; ++more)
+            nodes.emplace_back(first.domain, on_adapter(host));
+    }
+    std::vector<std::tuple<Node*, fi_addr_t, Node*>> pairs;
+    for (size_t from = endpoints_of_each; from < nodes.size(); ++from) {
+        for (size_t to = (from / endpoints_of_each + 1) * endpoints_of_each; to < nodes.size(); ++to)
+            pairs.emplace_back(&nodes[from], nodes[from].insert(nodes[to].name()), &nodes[to]);
+    }
+    for (Node& node : nodes) exchange(node, node.insert(node.name()), node, 8);
+    pass(kIdle);
+    const size_t before = provider_holdings().block_bytes;
+    for (const auto& [from, address, to] : pairs) exchange(*from, address, *to, 8);
+    pass(kIdle);
+    return (provider_holdings().block_bytes - before) / pairs.size() / 2;
+}
+
+TEST(IdlePeer, StaysWithinItsMemory) {
+    if (on_iwarp()) GTEST_SKIP() << "on iWARP a peer's own receive buffers outweigh all else";
+    const size_t among_others = bytes_of_an_idle_peer(3, 32), alone = bytes_of_an_idle_peer(34, 1);
+    std::printf("an idle peer takes %zu bytes, and %zu as the only one on its host\n", among_others, alone);
+    EXPECT_LE(among_others, 1980U);
+    EXPECT_LE(alone, 2320U);
 }
 
 // Every endpoint has a domain of its own, and every connect crosses another.

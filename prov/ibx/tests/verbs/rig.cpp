@@ -118,6 +118,7 @@ void End::note(const LinkEvent& event) {
     this->down |= event.kind == down;
     this->writable += event.kind == writable;
     if (event.kind == frame) frames.emplace_back(event.frame, event.frame + event.size);
+    if (event.kind == notice) notices.emplace_back(event.frame, event.frame + event.size);
     if (event.kind == transferred) finished.push_back(event.transfer);
     if (event.kind == confirmed) this->confirmed += event.size;
 }

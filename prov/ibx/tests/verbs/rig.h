@@ -30,6 +30,7 @@ struct End {
     bool up = false;
     bool down = false;
     std::vector<Data> frames;
+    std::vector<Data> notices;
     std::vector<Transfer*> finished;
     size_t confirmed = 0;
     size_t writable = 0;

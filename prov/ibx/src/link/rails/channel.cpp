@@ -174,8 +174,9 @@ void Channel::send_notices(Lane& lane) {
         lane.owes_synced =
             !lane.qp->send_notice(bytes_of(Sync{.type = NoticeType::synced, .frames = received}));
     if (!lane.extras) return;
-    std::deque<Notice>& outbox = lane.extras->outbox;
-    while (!outbox.empty() && lane.qp->send_notice(outbox.front())) outbox.pop_front();
+    std::vector<Notice>& outbox = lane.extras->outbox;
+    const auto is_sent = [&](const Notice& notice) { return lane.qp->send_notice(notice); };
+    outbox.erase(outbox.begin(), std::ranges::find_if_not(outbox, is_sent));
 }
 
 bool Channel::send_ports(Lane& lane) {

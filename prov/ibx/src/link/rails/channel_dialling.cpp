@@ -64,7 +64,9 @@ verbs::Preamble Channel::preamble_on(const Rail& rail) const {
 }
 
 void Channel::file_ticket() {
-    link_.by_ticket.add(*this, link_.channels, [](const Channel& channel) { return channel.ticket_.id; });
+    constexpr size_t kPerBucket = 8; // look-ups are rare, and every peer pays for the table
+    link_.by_ticket.add(*this, link_.channels / kPerBucket,
+                        [](const Channel& channel) { return channel.ticket_.id; });
 }
 
 Lane& Channel::add_lane(Route& route, LaneNumber number, verbs::QpHandle qp) {

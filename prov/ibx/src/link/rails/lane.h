@@ -27,7 +27,7 @@ struct Lane final : QpOwner, Hook<> {
             uint32_t key = 0;
         };
 
-        std::deque<Notice> outbox;
+        std::vector<Notice> outbox;
         std::unordered_map<uint64_t, Key> keys; // the peer's on this lane, by their serial and native key
         Duration keys_unused{};
         List<Piece, OnLane> pieces;

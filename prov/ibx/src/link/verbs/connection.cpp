@@ -328,17 +328,17 @@ void VerbsConnection::discard(ReceiveBuffer& buffer) noexcept {
 // Private buffers are reposted once a quarter of the window has gathered. A NOOP is due at half, so a peer
 // that has spent all its credits is always sent one.
 [[gnu::noinline]] void VerbsConnection::repost_later(ReceiveBuffer& buffer) noexcept {
-    private_receives_.give_back(buffer);
+    private_receives_->give_back(buffer);
     if (blocked_) schedule();
-    if (private_receives_.spent() < link_.window / 4 || Hook<Reposting>::linked()) return;
+    if (private_receives_->spent() < link_.window / 4 || Hook<Reposting>::linked()) return;
     link_.work.reposting.push_back(*this);
     link_.work.before_poll = true;
 }
 
 void VerbsConnection::repost_receives() noexcept {
     if (state_ != State::connected) return;
-    const unsigned count = private_receives_.spent();
-    if (!private_receives_.repost(qp_)) return go_down(FI_EIO, "the adapter refused a receive buffer");
+    const unsigned count = private_receives_->spent();
+    if (!private_receives_->repost(qp_)) return go_down(FI_EIO, "the adapter refused a receive buffer");
     credits_.release(count);
     if (credits_.noop_due()) schedule();
 }

@@ -241,7 +241,7 @@ private:
         Handshake peer;
     };
     std::unique_ptr<Setup> setup_;
-    PrivateReceives private_receives_;
+    std::unique_ptr<PrivateReceives> private_receives_; // only in strict mode
     CmId id_;
     std::shared_ptr<ibv_qp> owned_qp_;
 };

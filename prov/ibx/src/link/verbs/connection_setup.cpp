@@ -45,7 +45,7 @@ VerbsConnection::VerbsConnection(Resources& link, const Address& local, const Ad
       sends_(link.send_path),
       transfers_(link.send_path, sends_),
       setup_(new Setup{local, remote}),
-      private_receives_(link.cq, link.receive_buffers) {
+      private_receives_(link.strict ? new PrivateReceives(link.cq, link.receive_buffers) : nullptr) {
     traits = traits_on(link.adapter->is_iwarp());
     link.work.alive.push_back(*this);
 }
@@ -198,7 +198,7 @@ bool VerbsConnection::move_qp_to_rts() {
 }
 
 void VerbsConnection::post_receives() {
-    if (link_.strict) private_receives_.post_all(qp_, link_.window + Credits::kNoopReserve);
+    if (link_.strict) private_receives_->post_all(qp_, link_.window + Credits::kNoopReserve);
 }
 
 // The RNR count governs the peer's sends, so each side asks for what its own buffers need.
