@@ -16,9 +16,10 @@ struct Peer;
 struct ZeroCopy : Transfer, Pooled {
     Operation* operation;
     RegistrationCache::Lease leases[kMaxFragments];
+    uint8_t lease_count; // unless it is bounced
 
     [[gnu::noinline]] void release_leases() {
-        for (auto& lease : std::span(leases, local_count)) lease = {};
+        for (auto& lease : std::span(leases, lease_count)) lease = {};
     }
 };
 

@@ -1,5 +1,6 @@
 #include "link/drivers.h"
 
+#include "link/port_choice.h"
 #include "link/self/self_link.h"
 #include "support/failure.h"
 #include "support/log.h"
@@ -51,11 +52,18 @@ std::vector<Device> open_devices(std::span<const Port> ports, const Settings& se
 Listeners::Listeners(const Port& port, const Address& address, const Settings& settings, const FdSet& watcher,
                      std::span<const Device> devices)
     : watcher_(watcher) {
+    std::vector<Address> hosts{address};
+    for (const Device& device : devices) {
+        for (const Address& rail : device.other_rails) {
+            const bool is_further = rail.family() == address.family() && !rail.same_host(address);
+            if (is_further && address.port() == 0 && has_address(port, address)) hosts.push_back(rail);
+        }
+    }
+    has_other_rails_ = hosts.size() > 1;
     // A number that is free on one link can be taken on another.
     for (int tries_left = address.port() == 0 ? 16 : 1; listeners_.empty();) {
         try {
-            listeners_ = listen_on_all(drivers_for(port, settings), address, settings);
-            if (address.port() == 0 && !address.is_any()) listen_on_other_rails(devices, settings);
+            for (const Address& host : hosts) listen_at(port, host, settings, &host == &hosts.back());
         } catch (const Failure& failure) {
             listeners_.clear();
             if (failure.code() != FI_EADDRINUSE || --tries_left == 0) throw;
@@ -63,22 +71,17 @@ Listeners::Listeners(const Port& port, const Address& address, const Settings& s
     }
 }
 
-// A rail that cannot listen, as its adapter is gone, is only of no use for a first contact.
-void Listeners::listen_on_other_rails(std::span<const Device> devices, const Settings& settings) {
-    const Address first = address();
-    for (const Device& device : devices) {
-        for (const Address& rail : device.other_rails) {
-            if (rail.family() != first.family() || rail.same_host(first)) continue;
-            try {
-                listeners_.push_back(
-                    network_driver(settings)->listen(rail.with_port(first.port()), settings));
-                has_other_rails_ = true;
-            } catch (const Failure& failure) {
-                if (failure.code() == FI_EADDRINUSE) throw;
-                log::warning(failure.what());
-            }
-        }
+// A rail whose adapter is gone is passed over. If it is the first, the endpoint is named after the next.
+void Listeners::listen_at(const Port& port, const Address& host, const Settings& settings, bool is_last) try {
+    if (listeners_.empty()) {
+        listeners_ = listen_on_all(drivers_for(port, settings), host, settings);
+    } else {
+        listeners_.push_back(network_driver(settings)->listen(host.with_port(address().port()), settings));
     }
+} catch (const Failure& failure) {
+    const bool is_gone = failure.code() == FI_ENODEV || failure.code() == FI_EADDRNOTAVAIL;
+    if (!is_gone || (is_last && listeners_.empty())) throw;
+    log::warning(failure.what());
 }
 
 bool Listeners::is_deaf() const { return std::ranges::any_of(listeners_, &Listener::is_deaf); }

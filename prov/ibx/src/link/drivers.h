@@ -31,7 +31,7 @@ public:
     bool has_other_rails() const { return has_other_rails_; }
 
 private:
-    void listen_on_other_rails(std::span<const Device> devices, const Settings& settings);
+    void listen_at(const Port& port, const Address& host, const Settings& settings, bool is_last);
 
     std::vector<std::unique_ptr<Listener>> listeners_;
     const FdSet& watcher_;

@@ -74,8 +74,9 @@ struct Transfer : Hook<Transfer> {
     Fragment local[kMaxFragments];
     Fragment remote[kMaxFragments];
 
-    // Set by the link. FI_EOPNOTSUPP means that the data must go by frames instead. FI_EACCES is the
-    // peer's refusal of a key or a range. FI_ECONNABORTED is for a write `once` that may have landed.
+    // Set by the link. FI_EOPNOTSUPP means that the data must go by frames instead; the fragments of a write
+    // `once` are then those that have not landed. FI_EACCES is the peer's refusal of a key or a range.
+    // FI_ECONNABORTED is for a write `once` that may have landed.
     int error;
     uint64_t link_state[5]; // the link's own, with its Hook
 };
@@ -104,9 +105,9 @@ struct ConnectionTraits {
     bool can_write;          // only where the target can revoke it, so never by pid
     bool checks_keys;        // transfers are checked against remote keys with no help from the peer's process
     bool copies_when_polled; // poll() moves the data of a transfer, as there is no adapter to do it
-    size_t max_frame;        // at least kMinFrame; the same both ways
-    size_t stream_frame;     // the best frame size for a long stream; from kMinFrame to max_frame
-    size_t eager_limit;      // the default of FI_IBX_EAGER_LIMIT
+    uint32_t max_frame;      // at least kMinFrame; the same both ways
+    uint32_t stream_frame;   // the best frame size for a long stream; from kMinFrame to max_frame
+    uint32_t eager_limit;    // the default of FI_IBX_EAGER_LIMIT
     size_t direct_limit;     // the default of FI_IBX_DIRECT_LIMIT
 };
 
@@ -156,6 +157,10 @@ public:
     // Whether all that was committed would reach the peer even if this side closed now. Calling it makes the
     // link ask for any confirmation that is missing.
     virtual bool drained() noexcept = 0;
+
+    // Whether the peer's silence may be that of the path, which the link waits for within
+    // FI_IBX_PEER_TIMEOUT.
+    virtual bool awaits_path() noexcept { return false; }
 
     // On return the link has let go of every Transfer and its memory, the peer can write here no more, and
     // `owner` is null. The object stays valid for the batch of events in hand, and the link then frees it.

@@ -45,6 +45,7 @@ void cancel(Matcher& matcher, void* context) {
 void watch_cancelled_sends(Peer& peer) noexcept {
     std::optional<Countdown>& deadline = peer.session.flow.cancel_deadline;
     if (!deadline) return;
+    if (peer.session.connection->awaits_path()) deadline.emplace(peer.table.settings.close_timeout);
     if (!deadline->expired()) return set_timer(peer, deadline->next_look());
     // Only what was cancelled ends as cancelled, since programs pass over that code.
     for (Operation& send : peer.session.waiting) {

@@ -95,6 +95,7 @@ bool prepare_zero_copy(Operation& operation, size_t length, std::optional<Access
     table.operations.drop_zero_copy(operation);
     ZeroCopy& copy = table.operations.attach_zero_copy(operation);
     copy.local_count = 0;
+    copy.lease_count = operation.buffer.parts().size();
     copy.bounced = !access;
     copy.visible = copy.quiet = copy.more = copy.once = false;
 

@@ -88,6 +88,10 @@ bool send_instead_of_transfer(Operation& request) try {
     const ZeroCopy& copy = *request.zero_copy;
     request.targets.resize(copy.remote_count);
     std::transform(copy.remote, copy.remote + copy.remote_count, request.targets.begin(), target_of);
+    request.buffer.clear();
+    for (const Fragment& part : std::span(copy.local, copy.local_count))
+        request.buffer.append(reinterpret_cast<void*>(part.address), part.length, nullptr);
+    request.length = request.buffer.size();
     request.peer->table.operations.drop_zero_copy(request);
     request.data = 0;
     request.resume = send_served_rma;

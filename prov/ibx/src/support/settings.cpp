@@ -97,7 +97,7 @@ constexpr SettingSpec kSpecs[] = {
          to.progress_interval = or_auto(text, [&] { return parse_duration(text); });
      }},
     {"CREDITS", "auto", "The most frames that one peer may have on their way to this process.",
-     [](Text text, Settings& to) { to.credits = size_or_auto(text, 2, 1024); }},
+     [](Text text, Settings& to) { to.credits = size_or_auto(text, 2, kMostCredits); }},
     {"RECEIVE_BUFFERS", "auto",
      "Receive buffers on verbs: shared among all peers, strict for a private queue that backs every "
      "credit, or auto for shared wherever the adapter allows it.",

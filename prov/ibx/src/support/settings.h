@@ -16,6 +16,7 @@ enum class RendezvousMode { read, write, copy };
 enum class ReceiveBuffers { automatic, shared, strict };
 
 constexpr size_t kMostRails = 8;
+constexpr size_t kMostCredits = 1024;
 
 struct NodeChoice {
     enum class Kind { adapter, thread, number } kind = Kind::adapter;

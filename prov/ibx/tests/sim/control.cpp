@@ -114,6 +114,16 @@ void on_frame(std::function<void(Frame&)> hook) {
     world().frame_hook = std::move(hook);
 }
 
+void on_accept(std::function<void(std::vector<std::byte>&)> hook) {
+    const Call call;
+    world().accept_hook = std::move(hook);
+}
+
+void refuse_requests(int adapter, int reason) {
+    const Call call;
+    world().refusals[adapter] = reason;
+}
+
 void fail_call(uint64_t nth, std::string_view name) {
     const Call call;
     world().calls_until_failure = nth;

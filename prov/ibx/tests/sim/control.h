@@ -172,6 +172,9 @@ struct Frame {
 // Sees each SEND as it arrives, and may change its bytes. It must not call into the simulated adapter.
 void on_frame(std::function<void(Frame&)> hook);
 
+// The same for the private data of each accept.
+void on_accept(std::function<void(std::vector<std::byte>&)> hook);
+
 // True while this thread runs the simulated adapter's own code, whose allocations a test should not fail.
 bool is_inside();
 
@@ -196,6 +199,9 @@ void hold_teardowns(size_t count);
 size_t held_teardowns();
 // As set_cable(), with the port's state and events.
 void set_port(int adapter, bool up);
+// Requests to the adapter's listeners are rejected with that reason and no data, until it is 0. With 8, which
+// means that nobody listens, it is as if another host had the address.
+void refuse_requests(int adapter, int reason);
 void fail_queue_pair(uint32_t number);
 // A failed completion queue loses the entries that it holds, and all later ones.
 void fail_completion_queue_of(uint32_t queue_pair); // its send CQ only

@@ -175,6 +175,7 @@ void take_request(CmId& id, const Offer& offer) {
     Adapter* target = adapter_with(route.dst_addr);
     CmId* listener = listener_at(route.dst_addr);
     if (!listener) return id.later(rejection(kRejectedForNoListener));
+    if (const int reason = world().refusals[target->index]) return id.later(rejection(reason));
     if (listener->backlog_left == 0) return id.later(rejection(kRejectedByConsumer));
     --listener->backlog_left;
 
@@ -289,8 +290,8 @@ int rdma_accept(rdma_cm_id* handle, rdma_conn_param* parameters) {
     const Call call;
     CmId& id = id_of(handle);
     if (const int error = call_error(__func__, id, State::requested)) return fail_with(error);
-    const auto offer =
-        configure(id, parameters, kAcceptDataBytes, id.peer_offer.parameters.responder_resources);
+    auto offer = configure(id, parameters, kAcceptDataBytes, id.peer_offer.parameters.responder_resources);
+    if (offer && world().accept_hook) world().accept_hook(offer->private_data);
     if (!offer || id.queue_pair()->state == IBV_QPS_ERR) return fail_with(EINVAL);
     if (!expect_ready(id)) return fail_with(EINVAL);
     id.queue_pair()->listener_port = ntohs(rdma_get_src_port(&id));

@@ -62,6 +62,8 @@ struct World {
     std::vector<std::string> violations;
     std::function<void(Point)> point_hook;
     std::function<void(Frame&)> frame_hook;
+    std::function<void(std::vector<std::byte>&)> accept_hook;
+    std::unordered_map<int, int> refusals; // by adapter
     uint64_t calls_until_failure = 0;
     std::string call_to_fail;
     std::string failed_call;

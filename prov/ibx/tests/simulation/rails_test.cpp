@@ -25,6 +25,7 @@ struct Plan {
     fi_ep_type type = FI_EP_RDM;
     uint16_t port_of_b = 0;
     bool reports_psn = true;
+    size_t memlock = SIZE_MAX; // for both nodes together
 };
 
 enum class Traffic { messages, reads, writes };
@@ -51,6 +52,7 @@ public:
         : plan_(plan),
           hosts_(plan.ports, plan.wiring),
           stage_(hosts_.configure({.ports = plan.shapes,
+                                   .memlock_bytes = plan.memlock,
                                    .retry_stretch = 1,
                                    .reports_psn = plan.reports_psn,
                                    .limit_rates = true})) {
@@ -150,6 +152,10 @@ public:
         EXPECT_TRUE(error != 0 ||
                     std::ranges::equal(local_.subspan(start.size()), remote_.subspan(start.size())));
         return error;
+    }
+
+    Operation start_write(size_t size) {
+        return a->write(to_b, local_.first(size), region_.remote, FI_DELIVERY_COMPLETE);
     }
 
     Span time_a_small_message() {
@@ -413,6 +419,178 @@ TEST(Failover, DoesNotWaitForAPeerThatDiedInAnOutage) {
     EXPECT_LE(elapsed() - start, 10s);
 }
 
+// Giving up the queue pair would fail the write, and waiting may not.
+TEST(Failover, WaitsOutAShortOutageForAWriteThatCouldNotBeResumed) {
+    for (const bool both : {false, true}) {
+        Job job({.wiring = Wiring::separate_rails, .reports_psn = false});
+        job.warm_up();
+        sim::set_cable(kFirstOfA, false);
+        sim::set_cable(kSecondOfA, !both);
+        const Operation written = job.start_write(64);
+        job.b->inject(job.b->insert(job.a->name()), {}, 1); // so that B finds the path silent too
+        pass(3s);
+        for (const int adapter : {kFirstOfA, kSecondOfA}) sim::set_cable(adapter, true);
+        EXPECT_EQ(job.a->outcome(written).err, 0) << "both: " << both;
+    }
+}
+
+constexpr int kNobodyListens = 8; // the reasons of a reject
+constexpr int kNoResources = 3;
+
+TEST(Failover, DoesNotTakeAStrangersRefusalForThePeersEnd) {
+    Job job({.wiring = Wiring::separate_rails});
+    for (const int adapter : {kSecondOfA, kSecondOfB}) sim::refuse_requests(adapter, kNobodyListens);
+    job.warm_up();
+    job.send_through([] {
+        sim::set_cable(kFirstOfA, false);
+        pass(15s);
+        sim::set_cable(kFirstOfA, true);
+    });
+}
+
+TEST(Failover, AsksAgainAfterARejectForWantOfResources) {
+    if (sim::personality_from_environment() == sim::Personality::iwarp)
+        GTEST_SKIP() << "iWARP gives no reasons";
+    Job job({.ports = {1, 1}});
+    job.warm_up();
+    job.send_through([&] {
+        for (const int adapter : {kFirstOfA, kFirstOfB}) sim::refuse_requests(adapter, kNoResources);
+        sim::fail_queue_pair(queue_pair_of(*job.a));
+        pass(1s);
+        for (const int adapter : {kFirstOfA, kFirstOfB}) sim::refuse_requests(adapter, 0);
+    });
+}
+
+TEST(Failover, DoesNotWaitOutThePauseAfterARefusedStripe) {
+    Job job({.ports = {3, 3}, .wiring = Wiring::separate_rails});
+    sim::refuse_requests(kSecondOfB, kNobodyListens);
+    for (int count = 0; count < 450; ++count) {
+        job.a->finish(job.start_write(256 * kKiB));
+        pass(100ms);
+    }
+    sim::set_port(kFirstOfA, false);
+    EXPECT_LE(job.time_a_small_message(), kPortDown.limit);
+}
+
+// On iWARP a queue pair is open before its answer has been read.
+TEST(Failover, TakesNoFrameFromAnAnswerWithAWrongProof) {
+    constexpr size_t kProofAt = 6;
+    Job job({.ports = {1, 1}});
+    job.time_a_small_message();
+    pass(5s);
+    const uint32_t old_pair = queue_pair_of(*job.a);
+    std::vector<std::byte> message(32); // a data frame that is an empty eager message with tag 0
+    message[0] = message[8] = message[9] = std::byte{1};
+    const Operation received = job.a->receive({}, 0);
+
+    sim::on_accept([](std::vector<std::byte>& data) { data[kProofAt] ^= std::byte{1}; });
+    size_t injected = 0;
+    sim::on_point([&](sim::Point point) {
+        for (const sim::QueuePairInfo& pair : sim::queue_pairs()) {
+            const bool is_open =
+                pair.adapter == kFirstOfA && pair.connector && pair.ready && pair.number != old_pair;
+            if (point == sim::Point::before_poll && is_open && injected++ == 0)
+                sim::inject_frame(pair.number, message);
+        }
+    });
+    sim::fail_queue_pair(old_pair);
+    pass(2s);
+    sim::on_point({});
+    sim::on_accept({});
+    EXPECT_EQ(injected > 0, sim::personality_from_environment() == sim::Personality::iwarp);
+    job.time_a_small_message();
+    EXPECT_FALSE(job.a->has_finished(received));
+}
+
+TEST(Failover, TheRestOfAWriteGoesByFramesIfItsMemoryCannotBePinnedTwice) {
+    if (sim::personality_from_environment() == sim::Personality::iwarp) GTEST_SKIP() << "iWARP has no PSN";
+    const Mapping local(4 * kMiB), remote(4 * kMiB);
+    fill(local, 1);
+    size_t served = 0;
+    for (size_t limit = 14; limit <= 24; ++limit) {
+        SCOPED_TRACE(std::to_string(limit) + " MiB");
+        std::ranges::fill(remote, kBlank);
+        Job job({.memlock = limit * kMiB});
+        job.warm_up();
+        const Region region = job.b->expose(remote);
+        const Operation written = job.a->write(job.to_b, local, region.remote, FI_DELIVERY_COMPLETE);
+        const Buffer start = remote.first(4 * kKiB);
+        wait_until("the write has begun to land", [&] { return has_pattern(start, 1); });
+        std::ranges::fill(start, kBlank);
+        sim::set_port(kFirstOfA, false);
+        job.a->finish(written);
+        EXPECT_TRUE(is_blank(start));
+        EXPECT_TRUE(std::ranges::equal(local.subspan(start.size()), remote.subspan(start.size())));
+        served += job.b->statistic("served_rma_ops");
+        EXPECT_TRUE(job.b->statistic("served_rma_ops") == 0 ||
+                    !job.log.lines_with("cannot register").empty());
+    }
+    EXPECT_GT(served, 0U);
+}
+
+TEST(Failover, ARefusedWriteFailsNoOther) {
+    if (sim::personality_from_environment() == sim::Personality::iwarp) GTEST_SKIP() << "iWARP has no PSN";
+    Bytes local = pattern(64 * kKiB, 1), remote = blank(local.size());
+    Job job({.ports = {1, 1}});
+    job.warm_up();
+    const Region region = job.b->expose(remote);
+    const Operation refused = job.a->write(job.to_b, local, region.remote + 1, FI_DELIVERY_COMPLETE);
+    const Operation allowed = job.a->write(job.to_b, local, region.remote, FI_DELIVERY_COMPLETE);
+    EXPECT_EQ(job.a->outcome(refused).err, FI_EACCES);
+    job.a->finish(allowed);
+    check_pattern(remote, 1);
+}
+
+TEST(Failover, FindsAPeerDeadAsSoonAsAShortOutageEnds) {
+    Job job;
+    job.warm_up();
+    for (const int adapter : kAllPorts) sim::set_cable(adapter, false);
+    const Operation sent = job.a->send(job.to_b, {}, 1, FI_DELIVERY_COMPLETE);
+    job.close_b();
+    pass(2s);
+    for (const int adapter : kAllPorts) sim::set_cable(adapter, true);
+    const Span start = elapsed();
+    EXPECT_EQ(job.a->outcome(sent).err, FI_ECONNRESET);
+    EXPECT_LE(elapsed() - start, 3s);
+}
+
+TEST(Failover, ACancelWaitsOutAnOutageAndHarmsNoOtherSend) {
+    Job job({.ports = {1, 1}});
+    job.warm_up();
+    Bytes message = pattern(kMiB, 1), buffer = blank(kMiB);
+    const Operation cancelled = job.a->send(job.to_b, message, 1), other = job.a->send(job.to_b, message, 2);
+    pass(100ms);
+    sim::set_cable(kFirstOfA, false);
+    check(fi_cancel(&job.a->ep()->fid, cancelled));
+    pass(15s);
+    sim::set_cable(kFirstOfA, true);
+    job.b->finish(job.b->receive(buffer, 2));
+    EXPECT_EQ(job.a->outcome(cancelled).err, FI_ECANCELED);
+    job.a->finish(other);
+}
+
+TEST(FirstContact, WorksForAnEndpointThatOpensWhileARailIsLost) {
+    for_each_fault({kFirstOfA}, [](const PathFault& fault, int adapter) {
+        Job job;
+        job.warm_up();
+        fault.set(adapter, false);
+        job.warm_up();
+        Node later(job.a->domain, {});
+        exchange(later, later.insert(job.b->name()), *job.b, kMiB);
+    });
+}
+
+TEST(FirstContact, GoesStraightToAPeerThatIsNamedAfterItsSecondPort) {
+    Job job({.wiring = Wiring::separate_rails});
+    const OnHost host({kFirstOfB, kSecondOfB});
+    Node other({.source = Address::parse("198.51.100.2", 0)});
+    const Span start = elapsed();
+    exchange(*job.a, job.a->insert(other.name()), other, kMiB);
+    EXPECT_LE(elapsed() - start, 100ms);
+    pass(1min);
+    EXPECT_TRUE(job.log.lines_with("is lost").empty()) << job.log.text();
+}
+
 TEST(FirstContact, LeavesByAnotherPortIfTheCallersOwnIsDead) {
     for_each_fault({kFirstOfA}, [](const PathFault& fault, int adapter) {
         Job job({.port_of_b = 7000});
@@ -510,6 +688,23 @@ TEST(RailReports, AreOneLineForAllPeersAndDomains) {
             EXPECT_EQ(job.log.lines_with("rail sim0 is back").size(), size_t{working}) << job.log.text();
         }
     });
+}
+
+TEST(RailReports, OutlastThePeerThatShowedTheCut) {
+    Job job;
+    job.warm_up();
+    sim::set_cable(kFirstOfA, false);
+    job.warm_up();
+    pass(1s);
+    job.close_b();
+    for (int turn = 0; turn < 3; ++turn) {
+        pass(10s);
+        EXPECT_EQ(job.a->statistic("rail0_up"), 0U);
+        const auto peer = job.open(1);
+        exchange(*job.a, job.a->insert(peer->name()), *peer, kMiB);
+        pass(5s);
+    }
+    EXPECT_EQ(job.log.lines_with("rail sim0 is lost").size(), 1U);
 }
 
 TEST(RailReports, CountBytesResendsAndLosses) {

@@ -43,6 +43,7 @@ TEST(Cycles, OfConnectedEndpointsLeaveMemoryFlat) {
 
 TEST(Cycles, OfClientsLeaveAnUnconnectedServerFlat) {
     const Stage stage;
+    provider_holdings(); // from here on, since the server may replace a block that it starts with
     Node server;
     const auto domain = std::make_shared<Domain>(first_info(hints_for({}).get()));
     expect_flat([&] {
@@ -84,8 +85,8 @@ TEST(IdlePeer, StaysWithinItsMemory) {
     if (on_iwarp()) GTEST_SKIP() << "on iWARP a peer's own receive buffers outweigh all else";
     const size_t among_others = bytes_of_an_idle_peer(3, 32), alone = bytes_of_an_idle_peer(34, 1);
     std::printf("an idle peer takes %zu bytes, and %zu as the only one on its host\n", among_others, alone);
-    EXPECT_LE(among_others, 1980U);
-    EXPECT_LE(alone, 2320U);
+    EXPECT_LE(among_others, 1982U);
+    EXPECT_LE(alone, 2330U);
 }
 
 // Every endpoint has a domain of its own, and every connect crosses another.

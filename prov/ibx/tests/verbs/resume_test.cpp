@@ -170,7 +170,7 @@ TEST_F(Resume, OutlivesRandomNotices) {
         for (int count = 0; count < 20 && !channel.down; ++count) {
             channel.try_send(pattern(20, count));
             rails::Notice notice{};
-            notice[0] = std::byte(2 + random() % 7);
+            notice[0] = std::byte(2 + random() % 8);
             for (const size_t at : {1, 2, 3, 4, 8, 12}) notice[at] = std::byte(random() % (at == 4 ? 6 : 2));
             const End& via = random() % 3 ? lanes[random() % 2] : puppet;
             if (!via.down) queue_pair_of(via).send_notice(notice);

@@ -384,7 +384,8 @@ TEST(Handshake, OnlyAWholeOneOfThisVersionIsWellFormed) {
     changed.resize(196);
     changed[1] = std::byte{kMaxGreeting + 1};
     EXPECT_TRUE(verbs::Handshake(changed).greeting().empty());
-    EXPECT_FALSE(verbs::Handshake(1, bytes_of("hi")).has_usable_limits());
+    for (const unsigned window : {1, 1025})
+        EXPECT_FALSE(verbs::Handshake(window, bytes_of("hi")).has_usable_limits());
 }
 
 } // namespace

@@ -97,7 +97,7 @@ void Relay::on_peer_event(const LinkEvent& event) {
     } else if (event.kind == Kind::writable) {
         forward_waiting();
     } else if (event.kind == Kind::up && client_) {
-        max_frame_ = std::min(peer_->traits.max_frame, client_->traits.max_frame - sizeof(Record));
+        max_frame_ = std::min<size_t>(peer_->traits.max_frame, client_->traits.max_frame - sizeof(Record));
         const proxy::Up up{uint32_t(max_frame_), uint32_t(in_whole_packets(max_frame_)),
                            shm::encode(peer_->local_address()), proxy::Greeting(peer_->greeting())};
         tell(Record::Type::up, bytes_of(up));

@@ -8,6 +8,11 @@
 #include "support/threads/cancellation.h"
 
 namespace ibx::rails {
+namespace {
+
+constexpr Duration kPauseAfterRefusal = std::chrono::seconds(5);
+
+} // namespace
 
 Adapters::Adapters(const Port& home, const Settings& settings)
     : settings_(settings),
@@ -44,7 +49,7 @@ bool Adapters::is_native(const verbs::Adapter& adapter) {
 }
 
 Adapters::Translation Adapters::translate(Side side, uint32_t key, verbs::Adapter& adapter) noexcept {
-    for (;;) {
+    for (bool may_evict = true;;) {
         std::unique_lock lock(mutex_);
         const auto& ranges = side == Side::local ? by_local_key_ : by_remote_key_;
         const auto found = ranges.find(key);
@@ -56,24 +61,32 @@ Adapters::Translation Adapters::translate(Side side, uint32_t key, verbs::Adapte
         Range& range = *found->second;
         Registration& registration = range.on_rail[rail];
         if (!registration) {
+            if (range.refused_by == &adapter && now() < range.refused_until) return {KeyStatus::no_room};
             const Uncancellable uncancellable;
             registration = {adapter, range.start, range.size, range.access};
         }
         if (registration)
             return {KeyStatus::ok,
                     side == Side::local ? registration.keys().local : registration.keys().remote};
-        const bool for_want_of_room = is_shortage(registration.error());
+        if (!is_shortage(registration.error()) || !may_evict) {
+            if (is_shortage(registration.error()) && !std::exchange(warned_, true))
+                warn_of_pin_failure("doing without a further rail for some memory", registration.error(),
+                                    range.size);
+            range.refused_by = &adapter;
+            range.refused_until = now() + kPauseAfterRefusal;
+            return {KeyStatus::no_room};
+        }
         const size_t size = range.size;
         lock.unlock(); // evicting unpins
-        if (!for_want_of_room || !cache_.evict(size)) return {KeyStatus::no_room};
+        may_evict = cache_.evict(size);
     }
 }
 
-uint32_t Adapters::unused_key() {
-    do {
-        ++last_invented_key_;
-    } while (by_local_key_.contains(last_invented_key_) || by_remote_key_.contains(last_invented_key_));
-    return last_invented_key_;
+uint32_t Adapters::unused_key() const {
+    for (;;) {
+        const auto key = uint32_t(random_bits());
+        if (!by_local_key_.contains(key) && !by_remote_key_.contains(key)) return key;
+    }
 }
 
 // With the first port gone, keys are only names, and every port registers on demand.

@@ -45,9 +45,11 @@ private:
         Access access;
         AdapterKeys keys;
         std::array<Registration, kMostRails> on_rail;
+        const verbs::Adapter* refused_by = nullptr; // which is not asked again for every piece
+        TimePoint refused_until{};
     };
 
-    uint32_t unused_key();
+    uint32_t unused_key() const;
 
     const Settings settings_;
     std::mutex mutex_; // comes after the locks of the caches
@@ -57,7 +59,7 @@ private:
     std::unordered_map<uint32_t, Range*> by_local_key_;
     std::unordered_map<uint32_t, Range*> by_remote_key_;
     uint32_t last_serial_ = 0;
-    uint32_t last_invented_key_ = 0;
+    bool warned_ = false;
     RegistrationCache cache_;
 };
 

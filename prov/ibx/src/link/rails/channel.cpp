@@ -63,8 +63,8 @@ void Channel::commit(FrameFlags flags) noexcept {
     unconfirmed_ += flags.confirm;
 }
 
-// Credits keep the log within a window. The limit here is for a peer that returns them and acknowledges
-// nothing.
+// Credits keep the log within the peer's window. The limit here is for a peer that returns them and
+// acknowledges nothing.
 [[gnu::noinline]] bool Channel::make_room(size_t size) noexcept {
     log_.acknowledge(acked); // tick() refuses a false count
     log_.free_acked(link_.blocks);
@@ -95,7 +95,7 @@ void Channel::start(Transfer& transfer) noexcept {
     try {
         send_waiting();
     } catch (const std::exception& caught) {
-        fail_from(caught);
+        go_down_for(caught);
     }
     if (striper_.has_finished() || (blocked_ && for_frames_)) schedule();
 }
@@ -120,7 +120,7 @@ void Channel::progress() noexcept {
     try {
         if (state_ != State::failed) send_waiting();
     } catch (const std::exception& caught) {
-        fail_from(caught);
+        go_down_for(caught);
     }
     if (confirmed_ > 0) link_.events.add(this, confirmed, std::exchange(confirmed_, 0));
     for (; striper_.has_finished(); ++transfers_done_) {
@@ -145,7 +145,7 @@ void Channel::send_waiting() {
     if (carrier_ && carrier_->is_ready()) {
         if (to_resend_ > 0) replay();
         // What a broken lane left goes ahead of later transfers.
-        if (striper_.has_waiting() && !has_unsettled_lane()) {
+        if (striper_.has_waiting() && !has_unsettled_lane() && !carrier_->suspect) {
             striper_.pump(link_, {lanes_, *carrier_, host_->stripes,
                                   dialling_ && dialling_->rounds == 0 && wanted_routes()});
             for (Lane& lane : lanes_) send_notices(lane);
@@ -160,8 +160,8 @@ void Channel::send_waiting() {
 
 void Channel::set_gates() {
     const bool open = state_ == State::up && carrier_ && carrier_->is_ready() && to_resend_ == 0 && !moving_;
-    const bool direct = open && carrier_->native_keys && carrier_->rail().native && !striper_.has_waiting() &&
-                        !has_unsettled_lane();
+    const bool direct = open && !carrier_->suspect && carrier_->native_keys && carrier_->rail().native &&
+                        !striper_.has_waiting() && !has_unsettled_lane();
     for_frames_ = open ? carrier_->qp.get() : nullptr;
     for_transfers_ = direct ? for_frames_ : nullptr;
 }
@@ -187,19 +187,19 @@ bool Channel::send_ports(Lane& lane) {
 }
 
 void Channel::take_ack(uint32_t count) {
-    if (!log_.acknowledge(count)) ibx::fail(EPROTO, "the peer counts more frames than were sent");
+    if (!log_.acknowledge(count)) fail(EPROTO, "the peer counts more frames than were sent");
     to_resend_ = std::min<uint32_t>(to_resend_, log_.unacked());
 }
 
 void Channel::on_notice(Lane& lane, Bytes notice) {
     if (lane.extras && lane.extras->outbox.size() >= kMostNoticesQueued)
-        ibx::fail(EPROTO, "the peer sent questions and takes no answers");
+        fail(EPROTO, "the peer sent questions and takes no answers");
     switch (notice.empty() ? NoticeType{} : NoticeType(notice[0])) {
         using enum NoticeType;
         case ports:
             if (const std::optional<PortList> list = PortList::decode(notice.subspan(1), local_.family()))
                 return learn_ports(lane, *list);
-            ibx::fail(EPROTO, "the peer sent a malformed list of ports");
+            fail(EPROTO, "the peer sent a malformed list of ports");
         case sync:
             lane.owes_synced = true;
             return;
@@ -211,12 +211,13 @@ void Channel::on_notice(Lane& lane, Bytes notice) {
             return;
         case fence:
         case forget:
+        case suspect:
             return on_fence(lane, notice_as<Fence>(notice));
         case ask_key:
         case key:
             return on_key_notice(lane, notice_as<KeyNotice>(notice));
         default:
-            ibx::fail(EPROTO, "the peer sent a notice of an unknown type");
+            fail(EPROTO, "the peer sent a notice of an unknown type");
     }
 }
 
@@ -226,7 +227,7 @@ void Channel::on_key_notice(Lane& lane, const KeyNotice& notice) {
             link_.adapters->translate(Adapters::Side::remote, notice.key, lane.rail().adapter());
         return lane.queue(KeyNotice{NoticeType::key, status, 0, notice.key, notice.serial, key});
     }
-    if (notice.status >= KeyStatus::asked) ibx::fail(EPROTO, "the peer sent a key with an unknown status");
+    if (notice.status >= KeyStatus::asked) fail(EPROTO, "the peer sent a key with an unknown status");
     if (!lane.extras) return;
     const auto entry = lane.extras->keys.find(uint64_t{notice.serial} << 32 | notice.key);
     if (entry != lane.extras->keys.end()) entry->second = {notice.status, notice.key_on_lane};
@@ -234,7 +235,9 @@ void Channel::on_key_notice(Lane& lane, const KeyNotice& notice) {
 
 // Events
 
-void Lane::on_event(const LinkEvent& event) noexcept { channel.on_lane_event(*this, event); }
+void Lane::on_event(const LinkEvent& event) noexcept {
+    static_cast<Channel&>(qp->stream()).on_lane_event(*this, event);
+}
 
 void Channel::on_lane_event(Lane& lane, const LinkEvent& event) noexcept try {
     switch (event.kind) {
@@ -263,7 +266,7 @@ void Channel::on_lane_event(Lane& lane, const LinkEvent& event) noexcept try {
     }
     schedule();
 } catch (const std::exception& caught) {
-    fail_from(caught);
+    go_down_for(caught);
 }
 
 void Channel::tick(TimePoint now, Duration since_last) noexcept try {
@@ -283,11 +286,13 @@ void Channel::tick(TimePoint now, Duration since_last) noexcept try {
                           (lane.said_spare || lane.qp->send_notice(bytes_of(Sync{NoticeType::spare})));
         in_order &= lane.is_healthy();
     }
-    if (!dialling_ && wanted_routes()) need_dialling();
+    const bool has_lost_path = dialling_ && dialling_->unhurried && !has_healthy_lane();
+    if (has_lost_path) dialling_->start_afresh();
+    if (has_lost_path || (!dialling_ && wanted_routes())) need_dialling();
     if (!in_order || owes_sync_ || blocked_ || striper_.has_waiting()) schedule();
 } catch (const std::bad_alloc&) { // the next tick tries again
 } catch (const Failure& failure) {
-    fail_from(failure);
+    go_down_for(failure);
 }
 
 // A key that could not be had is asked for again, as the peer may have room by now.
@@ -304,7 +309,7 @@ void Channel::free_idle_memory(Lane& lane, Duration since_last) {
 
 // Ending
 
-void Channel::fail_from(const std::exception& caught) noexcept { fail(code_of(caught), caught.what()); }
+void Channel::go_down_for(const std::exception& caught) noexcept { go_down(code_of(caught), caught.what()); }
 
 void Channel::enter_failed() noexcept {
     state_ = State::failed;

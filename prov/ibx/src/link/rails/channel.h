@@ -16,13 +16,20 @@ namespace ibx::rails {
 struct Dialling : Waiter {
     explicit Dialling(Channel& of) : Waiter{{}, of} {}
 
+    void start_afresh() {
+        tried = rounds = 0;
+        next_round = {};
+        unhurried = false;
+    }
+
     Lane* attempt = nullptr;
     Join join{};
-    TimePoint began{}; // the attempt
-    bool host_answered = false;
+    TimePoint began{};           // the attempt
+    bool left_to_caller = false; // the only route works, so a first contact waits for its answer
     RouteSet tried = 0;
     TimePoint next_round{};
     unsigned rounds = 0;
+    bool unhurried = false;               // the pause is long, as there was a lane to go on with
     unsigned vague_refusals = 0;          // in this round
     std::optional<uint8_t> refusing_port; // of the peer's, in this round
 
@@ -47,6 +54,7 @@ public:
     bool send(ShortFrame& frame) noexcept override;
     void start(Transfer& transfer) noexcept override;
     bool drained() noexcept override;
+    bool awaits_path() noexcept override;
     void close() noexcept override;
     Bytes greeting() const override;
     Address local_address() const override { return local_; }
@@ -95,13 +103,13 @@ private:
     void take_ack(uint32_t count);
     void set_gates();
     void free_idle_memory(Lane& lane, Duration since_last);
-    [[gnu::cold]] void fail(int code, const auto&... reason) noexcept {
+    [[gnu::cold]] void go_down(int code, const auto&... reason) noexcept {
         if (state_ >= State::failed) return;
         fault.set(code, reason...);
         enter_failed();
     }
     void enter_failed() noexcept;
-    void fail_from(const std::exception& caught) noexcept;
+    void go_down_for(const std::exception& caught) noexcept;
 
     void on_lane_broken(Lane& lane);
     void on_fence(Lane& via, const Fence& fence);
@@ -116,6 +124,7 @@ private:
     void stop_suspects();
     bool is_spare(const Lane& lane) const;
     Lane* best_lane() const;
+    bool has_healthy_lane() const;
     bool has_up_lane() const;
     bool has_unsettled_lane() const;
     void remove(Lane& lane) noexcept;
@@ -159,8 +168,9 @@ private:
     uint16_t unconfirmed_ = 0; // frames that asked for a `confirmed` event
     uint16_t confirmed_ = 0;   // of those, by the peer's fence
     uint16_t idle_milliseconds_ = 0;
-    uint16_t join_port_ = 0; // the peer's
-    uint16_t call_port_ = 0; // see Join
+    uint16_t join_port_ = 0;   // the peer's
+    uint16_t call_port_ = 0;   // see Join
+    uint8_t proven_ports_ = 0; // a bit for each that has had a lane; at the others, a stranger may refuse
     uint8_t fruitless_breaks_ = 0;
     State state_ = State::calling;
     bool blocked_ : 1 = false; // a `writable` event is owed

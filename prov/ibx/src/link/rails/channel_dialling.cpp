@@ -39,7 +39,8 @@ verbs::VerbsLink& open_to_accept(Rail& rail, verbs::VerbsRequest& request) try {
 } // namespace
 
 Address Channel::source_on(const Rail& rail) const {
-    const bool is_own = state_ == State::calling ? rail.index == 0 : has_address(rail.port, local_);
+    const auto has_it = [&](const Rail& any) { return has_address(any.port, local_); };
+    const bool is_own = has_it(rail) || (rail.index == 0 && std::ranges::none_of(link_.rails, has_it));
     return is_own ? local_
                   : rail_address(rail.port, local_.family()).value_or(local_).with_port(local_.port());
 }
@@ -70,7 +71,7 @@ void Channel::file_ticket() {
 }
 
 Lane& Channel::add_lane(Route& route, LaneNumber number, verbs::QpHandle qp) {
-    Lane& lane = *new Lane(*this, route, number);
+    Lane& lane = *new Lane(route, number);
     lanes_.push_back(lane);
     lane.qp = std::move(qp);
     lane.qp->owner = static_cast<QpOwner*>(&lane);
@@ -84,6 +85,7 @@ void Channel::learn_ports(Lane& via, const PortList& list) {
     if (knows_ports_) return;
     std::shared_ptr<RemoteHost> host = link_.hosts.with_ports(list.ports);
     knows_ports_ = true;
+    proven_ports_ = 1 << list.in_use;
     for (Lane& lane : lanes_) {
         const size_t port =
             &lane == &via ? list.in_use : host->port_at(lane.route->remote.address).value_or(0);
@@ -129,14 +131,13 @@ RouteSet Channel::wanted_routes() const {
         return routes & host_->possible;
     }
     RouteSet taken = 0;
-    bool has_healthy = false;
     for (const Lane& lane : lanes_) {
         if (lane.is_broken() || (dialling_ && dialling_->attempt == &lane)) continue;
-        has_healthy |= lane.is_healthy();
+        if (lane.suspect && lane.route->is_usable()) continue; // a new lane is quicker than its next retry
         // One that is only accepted may never come up.
-        if (lane.up || lane.stalled < kFirstPatience) taken |= lane.route->bit;
+        if (lane.up || state_ == State::accepting || lane.stalled < kFirstPatience) taken |= lane.route->bit;
     }
-    if (!has_healthy) return host_->possible & ~taken;
+    if (!has_healthy_lane()) return host_->possible & ~taken;
     return (host_->best | (wants_stripes_ ? host_->stripes : 0)) & ~taken;
 }
 
@@ -156,7 +157,7 @@ Route* Channel::next_route() const {
 
 void Channel::continue_dialling(TimePoint now) noexcept try {
     Dialling& dialling = *dialling_;
-    if (dialling.outage && expects_end) return fail(dialling.fault.code, dialling.fault.reason);
+    if (dialling.outage && expects_end) return go_down(dialling.fault.code, dialling.fault.reason);
     if (dialling.outage && !dialling.last_round && dialling.outage->expired()) {
         if (dialling.attempt) remove(*dialling.attempt);
         dialling.last_round = true;
@@ -177,7 +178,7 @@ void Channel::continue_dialling(TimePoint now) noexcept try {
     const TimePoint next = dialling.attempt ? now + kLookInterval : dialling.next_round;
     link_.look_again(dialling, dialling.outage ? std::min(next, dialling.outage->next_look()) : next);
 } catch (const std::exception& caught) {
-    fail_from(caught);
+    go_down_for(caught);
 }
 
 // How long a silent route is waited for. When a large job starts, a call with no other route only adds to the
@@ -188,8 +189,7 @@ Duration Channel::patience() const {
         return std::has_single_bit(wanted_routes()) ? long_wait : std::min(long_wait, kPatienceOfACall);
     }
     if (dialling_->last_round) return kFirstPatience;
-    const Lane* const best = best_lane();
-    if (best && !best->suspect) return kLongestPatience;
+    if (has_healthy_lane()) return kLongestPatience;
     return std::min(kFirstPatience * (1 + dialling_->rounds), kLongestPatience);
 }
 
@@ -204,12 +204,13 @@ bool Channel::keeps_waiting(TimePoint now) {
     const Duration limit = patience();
     if (waited < limit / 2) return true;
 
-    if (dialling.host_answered || route.ask(dialling.began, now) == Verdict::alive) {
-        dialling.host_answered =
-            calling && std::has_single_bit(wanted_routes()); // its caller watches from here on
+    if (dialling.left_to_caller) return true;
+    if (route.ask(dialling.began, now) == Verdict::alive) {
+        dialling.left_to_caller = calling && std::has_single_bit(wanted_routes());
         // Its kernel would have refused the request if the process were gone.
         if (dialling.outage) dialling.outage.emplace(link_.settings.peer_timeout);
         dialling.last_round = false;
+        for (const Lane& lane : lanes_) lane.route->blame();
         return calling || waited < kPatienceWithLiveHost;
     }
     if (waited < limit) return true;
@@ -225,10 +226,10 @@ void Channel::attempt(Route& route, TimePoint now) try {
     Dialling& dialling = *dialling_;
     dialling.tried |= route.bit;
     dialling.began = now;
-    dialling.host_answered = false;
+    dialling.left_to_caller = false;
     Rail& rail = route.rail;
     verbs::VerbsLink& link = rail.open();
-    if (rail.is_out()) ibx::fail(FI_EHOSTUNREACH, domain_name(rail.port), " does not work: ", rail.outage());
+    if (rail.is_out()) fail(FI_EHOSTUNREACH, domain_name(rail.port), " does not work: ", rail.outage());
     const Address source = source_on(rail);
     verbs::QpHandle qp;
     if (state_ == State::calling) {
@@ -267,14 +268,15 @@ void Channel::on_attempt_failed(Route& route, const Fault& why, const verbs::Han
         if (!greeting.empty() || !(path_failed || by_guess)) {
             dialling.greeting.assign(greeting.begin(), greeting.end());
             dialling.remote = {};
-            return fail(why.code, why.reason);
+            return go_down(why.code, why.reason);
         }
         if (!dialling.fault.code && !by_guess) dialling.fault.set(code, why.reason);
     } else if (why.code == FI_EAGAIN && dialling.outage) {
         dialling.outage.emplace(
             link_.settings.peer_timeout); // only a listener that is there has a full backlog
         dialling.last_round = false;
-    } else if (why.code == FI_ECONNREFUSED && route.likely && !(answer->well_formed() && greeting.empty())) {
+    } else if (why.code == FI_ECONNREFUSED && (proven_ports_ >> route.port_index & 1) &&
+               !(answer->well_formed() && greeting.empty())) {
         // On iWARP a handshake that breaks off, and a full backlog, look like a port where nobody listens.
         const bool is_vague = answer->absent() && route.remote.transport == Transport::iwarp;
         if (is_vague && ++dialling.vague_refusals < kRefusalsOnIwarp) {
@@ -292,23 +294,22 @@ void Channel::end_round(TimePoint now) {
     const Fault& first = dialling.fault;
     if (state_ == State::calling) {
         by_guess = false;
-        if (first.code) return fail(first.code, first.reason);
-        return fail(FI_EHOSTUNREACH, "no rail reaches the peer's address");
+        if (first.code) return go_down(first.code, first.reason);
+        return go_down(FI_EHOSTUNREACH, "no rail reaches the peer's address");
     }
     const bool refused = std::exchange(dialling.refusing_port, std::nullopt).has_value();
-    if (refused && dialling.outage) {
-        if (first.code == FI_ECONNRESET || first.code == FI_ETIMEDOUT) return fail(first.code, first.reason);
-        return fail(FI_ECONNRESET, "the peer closed the connection or died");
-    }
+    if (refused && dialling.outage) return go_down(FI_ECONNRESET, verbs::kPeerGone);
     if (dialling.last_round)
-        return fail(FI_ETIMEDOUT, "no rail has reached it within FI_IBX_PEER_TIMEOUT, since ", first.reason);
+        return go_down(FI_ETIMEDOUT, "no rail has reached it within FI_IBX_PEER_TIMEOUT, since ",
+                       first.reason);
     for (const Lane& lane : lanes_) {
-        if (refused && lane.suspect && lane.is_up())
-            lane.qp->go_down(FI_ECONNRESET, "the peer closed the connection or died");
+        if (!refused || !lane.is_up()) continue;
+        if (lane.suspect || lane.stalled > 0s) lane.qp->go_down(FI_ECONNRESET, verbs::kPeerGone);
+        lane.qp->probe(); // so that one which is dead and idle stalls too
     }
-    const Lane* const best = best_lane();
+    dialling.unhurried = has_healthy_lane();
     dialling.tried = dialling.vague_refusals = 0;
-    dialling.next_round = now + pause_after(dialling.rounds++, !best || best->suspect);
+    dialling.next_round = now + pause_after(dialling.rounds++, !dialling.unhurried);
     wants_stripes_ = false; // until the next large transfer
 }
 
@@ -327,7 +328,7 @@ bool Channel::read_welcome(Lane& lane) {
     const size_t split = std::min(preamble.trailer.size(), sizeof(Ticket));
     const std::optional<Ticket> ticket = read_as<Ticket>(preamble.trailer.first(split));
     const std::optional<PortList> list = PortList::decode(preamble.trailer.subspan(split), local_.family());
-    if (!ticket || !list) ibx::fail(EPROTO, verbs::kOtherVersion);
+    if (!ticket || !list) fail(EPROTO, verbs::kOtherVersion);
     const bool failed_over = lane.route != host_->routes().front().get();
     learn_ports(lane, *list);
     if (Route& first = *host_->routes().front();
@@ -347,13 +348,14 @@ void Channel::on_lane_up(Lane& lane) {
     if (dialling_ && dialling_->attempt == &lane) {
         if (!read_welcome(lane)) {
             Route& route = *lane.route;
-            remove(lane); // before its queue pair takes a packet
+            remove(lane); // before it can bring a frame
             const verbs::Handshake stranger;
             return on_attempt_failed(route, {FI_ECONNREFUSED}, &stranger);
         }
         dialling_->attempt = nullptr;
     }
     lane.up = true;
+    proven_ports_ |= 1 << lane.route->port_index;
     lane.stalled = {};
     lane.awaits_answer = false;
     lane.qp->withhold_credits(withholds_credits_);
@@ -364,8 +366,7 @@ void Channel::on_lane_up(Lane& lane) {
         dialling.outage.reset();
         dialling.refusing_port.reset();
         dialling.last_round = false;
-        dialling.tried = dialling.rounds = 0;
-        dialling.next_round = {};
+        dialling.start_afresh();
     }
     if (std::exchange(state_, State::up) != State::up) link_.events.add(this, LinkEvent::Kind::up);
 }
@@ -377,6 +378,7 @@ void Channel::accept(verbs::VerbsRequest& request, Rail& rail, Bytes greeting) {
     next_lane_ = 1;
     peer_next_lane_ = 2;
     ticket_ = {random_bits(), {random_bits(), random_bits()}};
+    proven_ports_ = 1;
     host_ = link_.hosts.of_caller(request.remote_address(), rail);
     const verbs::Preamble theirs = request.event().handshake.preamble();
     join_port_ = theirs.join_port;

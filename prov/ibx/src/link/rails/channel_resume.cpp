@@ -9,6 +9,7 @@ using namespace std::chrono_literals;
 
 constexpr Duration kStallBeforeProbing = 200ms;
 constexpr Duration kLongestAccept = 10s;
+constexpr char kCut[] = "its path is cut";
 
 // A path can come up and break again for ever, as when it drops large packets only.
 constexpr uint8_t kMostFruitlessBreaks = 32;
@@ -27,6 +28,13 @@ Lane* Channel::best_lane() const {
     return best;
 }
 
+bool Channel::has_healthy_lane() const {
+    for (const Lane& lane : lanes_) {
+        if (lane.is_healthy()) return true;
+    }
+    return false;
+}
+
 bool Channel::has_up_lane() const {
     for (const Lane& lane : lanes_) {
         if (lane.up && !lane.is_broken()) return true;
@@ -40,6 +48,11 @@ bool Channel::has_unsettled_lane() const {
             return true;
     }
     return false;
+}
+
+bool Channel::awaits_path() noexcept {
+    if (!carrier_ || !carrier_->is_up()) return true;
+    return !carrier_->qp->drained() && carrier_->stalled < link_.settings.peer_timeout;
 }
 
 // A lane also stalls when the peer's process is stopped, or the network is busy. Only a cut silences probes
@@ -59,20 +72,30 @@ void Channel::watch(Lane& lane, TimePoint now, Duration since_last) {
         return;
     }
     lane.qp->forget_setup();
+    lane.judged = false;
     if (!host_->has_choice()) return;
     if (awaited && !stalls) lane.qp->probe(); // or its last WR may be unsignalled
     const bool silent =
         lane.stalled >= kStallBeforeProbing && lane.route->ask(now - lane.stalled, now) == Verdict::silent;
     if (silent) lane.route->note_silence();
-    lane.suspect = silent || lane.rail().is_out();
+    // The adapter can take seconds to resend after a repair, so a suspect is cleared only when it moves.
+    lane.suspect = silent || lane.rail().is_out() || (lane.suspect && stalls);
 }
 
-// A suspect lane may yet come back by the adapter's retries, so it is given up only for one that works.
+// A suspect lane may yet come back by the adapter's retries, so it is given up only when there is another.
+// Where no PSN can be had, that would fail either side's writes on it. Those wait until the adapter gives up.
 void Channel::stop_suspects() {
     const Lane* const best = best_lane();
     if (!best || best->suspect) return;
     for (Lane& lane : lanes_) {
-        if (lane.suspect && lane.is_up()) lane.qp->go_down(FI_ETIMEDOUT, "its path is cut");
+        if (!lane.suspect || !lane.is_up() || lane.judged) continue;
+        if (lane.qp->counts_packets()) {
+            lane.qp->go_down(FI_ETIMEDOUT, kCut);
+        } else {
+            lane.judged =
+                lane.qp->has_write_in_flight() ||
+                best->qp->send_notice(bytes_of(Fence{.type = NoticeType::suspect, .lane = lane.number}));
+        }
     }
 }
 
@@ -94,7 +117,7 @@ void Channel::on_lane_broken(Lane& lane) {
         remove(lane);
         return on_attempt_failed(route, why, &answer);
     }
-    if (why.code == EPROTO) return fail(EPROTO, why.reason);
+    if (why.code == EPROTO) return go_down(EPROTO, why.reason);
 
     Lane::Extras& extras = lane.more();
     extras.arrivals = lane.qp->arrivals();
@@ -120,15 +143,15 @@ void Channel::on_lane_broken(Lane& lane) {
     } else if (mattered) {
         fruitless_breaks_ += why.code == FI_ETIMEDOUT && silence >= 1s ? kBreaksPerTimeout : 1;
         if (fruitless_breaks_ >= kMostFruitlessBreaks)
-            return fail(why.code, why.reason, "; each new connection broke before it had carried anything");
+            return go_down(why.code, why.reason,
+                           "; each new connection broke before it had carried anything");
     }
     if (!was_last && !wanted_routes()) return;
     Dialling& dialling = need_dialling();
     if (!was_last || dialling.outage) return;
     dialling.fault = why;
     dialling.outage.emplace(link_.settings.peer_timeout - (why.code == FI_ETIMEDOUT ? silence : 0s));
-    dialling.tried = dialling.rounds = 0;
-    dialling.next_round = {};
+    dialling.start_afresh();
 }
 
 void Channel::send_fences() {
@@ -146,11 +169,15 @@ void Channel::send_fences() {
 // A fence can come twice, or for a lane that this side has forgotten or never had.
 void Channel::on_fence(Lane& via, const Fence& fence) {
     if (fence.lane == via.number || fence.arrivals > verbs::Arrivals::Kind::unknown)
-        ibx::fail(EPROTO, "the peer sent a malformed fence");
+        fail(EPROTO, "the peer sent a malformed fence");
     Lane* lane = lanes_.first();
     while (lane && lane->number != fence.lane) lane = lanes_.after(*lane);
     if (lane && dialling_ && dialling_->attempt == lane) remove(*std::exchange(lane, nullptr));
 
+    if (fence.type == NoticeType::suspect) {
+        if (lane && lane->qp && !lane->qp->has_write_in_flight()) lane->qp->go_down(FI_ETIMEDOUT, kCut);
+        return;
+    }
     if (fence.type == NoticeType::forget) {
         if (lane && lane->is_broken() && lane->extras->settled) remove(*lane);
         return;
@@ -160,7 +187,7 @@ void Channel::on_fence(Lane& via, const Fence& fence) {
         return via.queue(
             Fence{.type = NoticeType::fence, .heard = true, .lane = fence.lane, .frames = received});
     }
-    if (fence.heard && !lane->is_broken()) ibx::fail(EPROTO, "the peer answered a fence that was not sent");
+    if (fence.heard && !lane->is_broken()) fail(EPROTO, "the peer answered a fence that was not sent");
 
     Lane::Extras& extras = lane->more();
     if (!extras.peer_fence) {
@@ -214,10 +241,13 @@ void Channel::rewind(uint32_t frames_at_peer) {
         return true;
     });
     log_.for_newest(to_resend_, [&](ReplayLog::Entry& entry) {
+        // The old lane confirmed the oldest of these, which the peer's software then never got.
         if (asking > unconfirmed_) asking -= std::exchange(entry.confirm, 0);
         return asking > unconfirmed_;
     });
-    confirmed_ += std::exchange(unconfirmed_, asking) - asking;
+    const unsigned arrived_unconfirmed = unconfirmed_ - asking;
+    confirmed_ += arrived_unconfirmed;
+    unconfirmed_ = asking;
 }
 
 void Channel::replay() {
@@ -250,7 +280,7 @@ void Channel::choose_carrier() {
     } else if (!moving_ && !awaits_synced_ && to_resend_ == 0) {
         moving_ = owes_sync_ = true;
     } else if (moving_ && !owes_sync_ && !awaits_synced_ && unconfirmed_ == 0) {
-        if (log_.unacked() > 0) ibx::fail(EPROTO, "the peer counts fewer frames than have reached it");
+        if (log_.unacked() > 0) fail(EPROTO, "the peer counts fewer frames than have reached it");
         set_carrier(best);
     }
 }

@@ -17,6 +17,7 @@ struct Piece : Transfer, Pooled, Hook<OnLane> {
     uint64_t size;
     bool striped;
     std::optional<uint32_t> refused_key;
+    Piece* next_left_over;
 };
 
 struct Lane final : QpOwner, Hook<> {
@@ -41,7 +42,7 @@ struct Lane final : QpOwner, Hook<> {
         bool settled = false; // what it left unfinished has been taken up again
     };
 
-    Lane(Channel& of, Route& on, LaneNumber its_number) : channel(of), route(&on), number(its_number) {}
+    Lane(Route& on, LaneNumber its_number) : route(&on), number(its_number) {}
 
     // Throws bad_alloc.
     Extras& more() {
@@ -59,7 +60,6 @@ struct Lane final : QpOwner, Hook<> {
 
     void on_event(const LinkEvent& event) noexcept override;
 
-    Channel& channel;
     verbs::QpHandle qp;
     Route* route;
     std::unique_ptr<Extras> extras;
@@ -74,6 +74,7 @@ struct Lane final : QpOwner, Hook<> {
     bool owes_ports : 1 = false;
     bool owes_synced : 1 = false;
     bool said_spare : 1 = false;
+    bool judged : 1 = false; // as a suspect, since the last tick
 };
 
 } // namespace ibx::rails

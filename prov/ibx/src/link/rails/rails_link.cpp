@@ -85,7 +85,8 @@ public:
         if (rails_changed || now >= last_tick_ + period) tick(now, period);
         next = std::min(next, continue_dialling(now));
         for (const Rail& rail : shared_.rails) next = std::min(next, rail.next_look());
-        return shared_.channels > 0 ? std::min(next, last_tick_ + period) : next;
+        const bool ticks = shared_.channels > 0 || !shared_.hosts.with_choice.empty();
+        return ticks ? std::min(next, last_tick_ + period) : next;
     }
 
     int service_fd() const override { return service_set.fd(); }
@@ -127,6 +128,7 @@ private:
         progress_channels();
         shared_.poll_all_soon();
         if (!shared_.events.empty() || polling_all_) return shared_.events.all();
+        // This may free the link that has called, which has nothing left to do but return.
         return poll_all();
     }
 
@@ -137,19 +139,21 @@ private:
         std::span<const LinkEvent> events;
         polling_all_ = true;
         do {
-            shared_.quick_polls_left = 1; // until something calls for another pass
+            shared_.wants_full_poll = false;
             events = poll_each_rail();
-        } while (events.empty() && shared_.quick_polls_left == 0);
+        } while (events.empty() && shared_.wants_full_poll);
         polling_all_ = false;
         // An empty batch must mean that no rail has anything, so a full pass follows one that ended early.
-        const bool may_have_more =
-            !events.empty() &&
-            (shared_.quick_polls_left == 0 || shared_.rails.size() > 1 || !shared_.scheduled.empty());
+        const bool may_have_more = !events.empty() && (shared_.wants_full_poll || shared_.rails.size() > 1 ||
+                                                       !shared_.scheduled.empty());
         shared_.quick_polls_left = may_have_more ? 0 : choose_busiest();
         return events;
     }
 
     std::span<const LinkEvent> poll_each_rail() noexcept {
+        shared_.events.clear();
+        progress_channels(); // first, or a flood of frames would keep them waiting
+        if (!shared_.events.empty()) return shared_.events.all();
         for (size_t left = shared_.rails.size(); left > 0; --left) {
             Rail& rail = shared_.rails[next_rail_];
             if (++next_rail_ == shared_.rails.size()) next_rail_ = 0;
@@ -160,9 +164,7 @@ private:
             if (events.front().kind == LinkEvent::Kind::frame) last_frame_on_ = &rail;
             return events;
         }
-        shared_.events.clear();
-        progress_channels();
-        return shared_.events.all();
+        return {};
     }
 
     // Says for how many polls that rail alone is looked at.

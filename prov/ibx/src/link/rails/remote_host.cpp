@@ -14,6 +14,7 @@ constexpr Duration kSilenceOfACut = 500ms;
 constexpr Duration kShortestProbePause = 200ms;
 constexpr Duration kProbeLife = 1s;
 constexpr Duration kLongestProbePause = 8s;
+constexpr Duration kWatchedUnused = 10min;
 
 bool has_one_route(const Address& address) {
     return address.is_loopback() || address.is_any() || address.is_link_local();
@@ -50,29 +51,37 @@ Route::~Route() {
 unsigned Route::gigabits() const { return std::min(gigabits_of(rail.port), remote.gigabits); }
 
 void Route::probe(TimePoint now) noexcept {
-    probe_.reset();
+    probes_ = {};
     probed_at_ = now;
+    send_probe(probes_[0], now);
+}
+
+void Route::send_probe(verbs::QpHandle& slot, TimePoint now) noexcept {
     try {
-        probe_ =
+        slot =
             rail.open().connect(Address::any(remote.address.family()), remote.address, kUnknownChannel, {});
-        probe_->owner = static_cast<QpOwner*>(this);
+        slot->owner = static_cast<QpOwner*>(this);
         unanswered_since_ = std::min(unanswered_since_, now);
     } catch (const std::exception& caught) {
         log::info("cannot probe ", remote.address.host(), ": ", caught.what());
     }
 }
 
-void Route::on_event(const LinkEvent&) noexcept {
-    const int code = probe_->fault.code;
-    probe_.reset();
+void Route::on_event(const LinkEvent& event) noexcept {
+    const int code = event.connection->fault.code;
+    probes_[event.connection == probes_[1].get()].reset();
     if (code == FI_ECONNREFUSED) return note_answer();
     // A failure of this side's own is no evidence.
     if (code != FI_ETIMEDOUT && code != FI_EHOSTUNREACH) unanswered_since_ = kNever;
 }
 
 Verdict Route::ask(TimePoint since, TimePoint now) noexcept {
-    const bool awaited = !probe_ && answered_at_ < since;
+    // A subnet administrator that is slow to give a route must not be asked for more.
+    if (probes_[0] && probes_[0]->awaits_turn_or_route()) probed_at_ = now;
+    const bool awaited = !probes_[0] && answered_at_ < since;
     if (now - probed_at_ >= (awaited ? kShortestProbePause : kProbeLife)) probe(now);
+    const bool is_late = probes_[0] && unanswered_since_ != kNever && now - probed_at_ >= kShortestProbePause;
+    if (is_late && !probes_[1] && !silent_) send_probe(probes_[1], now);
     if (std::max(unanswered_since_, since) <= now - kSilenceOfACut) return Verdict::silent;
     return answered_at_ >= since ? Verdict::alive : Verdict::open;
 }
@@ -85,7 +94,7 @@ void Route::note_answer() noexcept {
 }
 
 void Route::note_silence() noexcept {
-    if (std::exchange(silent_, true) || probe_) return;
+    if (std::exchange(silent_, true) || probes_[0]) return;
     probed_at_ = {};
     if (reported_) rest_.on_lost(now());
 }
@@ -103,13 +112,13 @@ void Route::tend(TimePoint now) noexcept {
         rail.end_trouble(true);
     }
     if (now - probed_at_ < kProbeLife) return;
-    probe_.reset();
+    probes_ = {};
     if (silent_ && likely && !rail.is_out() && now - probed_at_ >= std::min(silence / 2, kLongestProbePause))
         probe(now);
 }
 
 // A route is likely to work within a subnet. Ports that have no partner in theirs are taken to be routed, and
-// paired in their order. The two first ports are the endpoints' own, which must reach each other.
+// paired in their order. So are the two first ports, the endpoints' own, unless another rail is nearer.
 RemoteHost::RemoteHost(Rails& rails, std::span<const PortInfo> ports, size_t most_stripes, Index& index)
     : index_(index), most_stripes_(most_stripes) {
     for (Rail& rail : rails) {
@@ -127,11 +136,11 @@ RemoteHost::RemoteHost(Rails& rails, std::span<const PortInfo> ports, size_t mos
             route.possible =
                 is_first || (rail_address(rail.port, port.address.family()) &&
                              transport_of(rail.port) == port.transport && !has_one_route(port.address));
-            route.likely =
-                is_first || (route.possible && (reaches_port(rail) || (routed && rail.index == at)));
+            route.likely = route.possible && (reaches_port(rail) || (routed && rail.index == at) ||
+                                              (is_first && std::ranges::none_of(rails, reaches_port)));
         }
     }
-    const Route& first = *routes_.front();
+    const Route& first = **std::ranges::find_if(routes_, [](const auto& route) { return route->likely; });
     std::ranges::stable_sort(routes_, {}, [&](const std::unique_ptr<Route>& route) {
         const bool alike = route->remote.transport == first.remote.transport &&
                            are_alike(route->gigabits(), first.gigabits());
@@ -146,7 +155,9 @@ RemoteHost::RemoteHost(Rails& rails, std::span<const PortInfo> ports, size_t mos
 }
 
 RemoteHost::~RemoteHost() {
-    const auto entry = index_.find(routes_.front()->remote.address);
+    const auto first =
+        std::ranges::find_if(routes_, [](const auto& route) { return route->port_index == 0; });
+    const auto entry = index_.find((*first)->remote.address);
     if (entry != index_.end() && entry->second == this) index_.erase(entry);
 }
 
@@ -175,6 +186,9 @@ bool RemoteHost::has_ports(std::span<const PortInfo> ports) const {
 void RemoteHost::tend(TimePoint now) noexcept {
     for (const auto& route : routes_) route->tend(now);
     plan();
+    if (weak_from_this().use_count() > int(bool(self_))) last_used_ = now;
+    const bool has_cut = std::ranges::any_of(routes_, &Route::is_reported);
+    self_ = has_cut && now < last_used_ + kWatchedUnused ? shared_from_this() : nullptr;
 }
 
 // A route is striped if both of its ports have speed to spare. So two ports can feed one that is twice as

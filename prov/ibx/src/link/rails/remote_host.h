@@ -33,6 +33,7 @@ public:
     void tend(TimePoint now) noexcept;
 
     bool is_usable() const { return likely && !silent_ && !reported_ && rail.is_usable(); }
+    bool is_reported() const { return reported_; }
     // Smaller is worth trying sooner.
     int doubt() const { return !likely * 4 + silent_ * 2 + !is_usable(); }
     unsigned gigabits() const;
@@ -47,11 +48,12 @@ public:
 private:
     void on_event(const LinkEvent& event) noexcept override;
     void probe(TimePoint now) noexcept;
+    void send_probe(verbs::QpHandle& slot, TimePoint now) noexcept;
 
     bool silent_ = false;
     bool blamed_ = false;
-    bool reported_ = false; // until it has been repaired and has rested
-    verbs::QpHandle probe_;
+    bool reported_ = false;                 // until it has been repaired and has rested
+    std::array<verbs::QpHandle, 2> probes_; // the second is in case the first is merely lost
     TimePoint probed_at_{};
     TimePoint answered_at_{};
     TimePoint unanswered_since_ = kNever;
@@ -72,7 +74,8 @@ public:
     bool has_ports(std::span<const PortInfo> ports) const;
     bool has_choice() const { return !std::has_single_bit(possible); }
 
-    void tend(TimePoint now) noexcept;
+    void tend(TimePoint now) noexcept; // which may be its end
+    void let_go() noexcept { self_.reset(); }
     // Brings `best` and `stripes` up to date.
     void plan() noexcept;
 
@@ -83,14 +86,21 @@ public:
 private:
     std::vector<std::unique_ptr<Route>> routes_;
     Index& index_;
+    // A cut is watched for a while after the last channel, so that the next does not report it again.
+    std::shared_ptr<RemoteHost> self_;
+    TimePoint last_used_{};
     uint8_t most_stripes_;
 };
 
-// Finds hosts by their first port. Each lives as long as a channel holds it.
+// Finds hosts by their first port. Channels own them.
 class RemoteHosts {
 public:
     RemoteHosts(Rails& rails, const Settings& settings)
         : rails_(rails), most_stripes_(settings.rails.value_or(2)) {}
+
+    ~RemoteHosts() {
+        for (RemoteHost& host : with_choice) host.let_go();
+    }
 
     // The host as it has described itself.
     std::shared_ptr<RemoteHost> with_ports(std::span<const PortInfo> ports);

@@ -27,7 +27,10 @@ struct Shared {
     }
 
     // The next poll looks at every rail, and at the channels that are scheduled.
-    void poll_all_soon() { quick_polls_left = 0; }
+    void poll_all_soon() {
+        quick_polls_left = 0;
+        wants_full_poll = true;
+    }
     void look_again(Waiter& waiter, TimePoint due) {
         waiter.due = due;
         dialling_later.move_to_back(waiter);
@@ -36,8 +39,9 @@ struct Shared {
     }
     uint16_t& join_port(sa_family_t family) { return join_ports[family == AF_INET6]; }
 
-    int64_t quick_polls_left = 0;
-    Bytes reserved; // the frame between a reserve() and its commit()
+    int64_t quick_polls_left = 0; // which look at one rail only
+    bool wants_full_poll = false; // since the last pass over the rails began
+    Bytes reserved;               // the frame between a reserve() and its commit()
 
     const Settings settings;
     const std::shared_ptr<Adapters> adapters;

@@ -15,14 +15,14 @@ struct Job {
     uint64_t size;
     uint64_t cut = 0; // bytes that have been given to pieces, or had landed before
     unsigned pieces = 0;
-    bool begun = false;
+    Piece* left_over = nullptr; // of a write that no lane can take, by their offsets
 };
 static_assert(sizeof(Job) <= sizeof(Transfer::link_state));
 
 Job& job_of(Transfer& whole) { return *std::launder(reinterpret_cast<Job*>(whole.link_state)); }
 
 void begin_job(Transfer& whole, uint64_t landed) {
-    new (whole.link_state) Job{.size = Striper::size_of(whole), .cut = landed, .begun = landed > 0};
+    new (whole.link_state) Job{.size = Striper::size_of(whole), .cut = landed};
     whole.error = 0;
 }
 
@@ -69,13 +69,48 @@ void start_on(Shared& link, Lane& lane, Piece& piece, const Fragment& remote) {
     piece.visible = whole.direction == Transfer::Direction::write;
     piece.remote_count = 1;
     piece.remote[0] = remote;
-    job_of(*piece.whole).begun = true;
     lane.extras->pieces.move_to_back(piece);
     ++lane.extras->piece_count;
     lane.extras->piece_bytes += piece.size;
     ++link.pieces_in_flight;
     link.poll_all_soon();
     lane.qp->start(piece);
+}
+
+// Leaves in a write only the ranges that have not landed. False if they take too many fragments.
+bool cut_down_to_rest(Transfer& whole) {
+    const Job& job = job_of(whole);
+    const auto cut_down = [&](Fragment* fragments, uint8_t& count) {
+        Fragment all[kMaxFragments], part[kMaxFragments];
+        const std::span old(all, std::copy_n(fragments, std::exchange(count, 0), all));
+        const auto keep = [&](uint64_t offset, uint64_t size) {
+            for (const Fragment& next : select_range(old, offset, size, part)) {
+                Fragment* const last = count > 0 ? &fragments[count - 1] : nullptr;
+                if (last && last->address + last->length == next.address && name_of(*last) == name_of(next)) {
+                    last->length += next.length;
+                } else {
+                    if (count == kMaxFragments) return false;
+                    fragments[count++] = next;
+                }
+            }
+            return true;
+        };
+        for (const Piece* piece = job.left_over; piece; piece = piece->next_left_over) {
+            if (!keep(piece->offset, piece->size)) return false;
+        }
+        return keep(job.cut, job.size - job.cut);
+    };
+    return cut_down(whole.local, whole.local_count) && cut_down(whole.remote, whole.remote_count);
+}
+
+void drop_left_over(Shared& link, Transfer& whole) {
+    for (Piece*& first = job_of(whole).left_over; first;)
+        link.pieces.give_back(*std::exchange(first, first->next_left_over));
+}
+
+void abandon_piece(Shared& link, Piece& piece) {
+    drop_left_over(link, *piece.whole);
+    link.pieces.give_back(piece);
 }
 
 Piece* take_off_lane(Shared& link, Lane& lane, const Transfer& transfer) {
@@ -136,7 +171,7 @@ bool Striper::place(Shared& link, const Lanes& lanes, Piece& piece) {
         end_piece(link, piece, error);
         return true;
     };
-    if (piece.whole->error) return ends(0);
+    if (piece.whole->error) return ends(piece.whole->error);
     Fragment remote = remote_from(*piece.whole, piece.offset);
     remote.length = piece.size;
 
@@ -171,21 +206,29 @@ bool Striper::place(Shared& link, const Lanes& lanes, Piece& piece) {
         }
     }
     if (worth_waiting) return false;
-    // The caller would send all of it again by frames.
-    return ends(piece.whole->once && job_of(*piece.whole).begun ? FI_EIO : FI_EOPNOTSUPP);
+    return ends(FI_EOPNOTSUPP);
 }
 
+// After an error no more pieces are cut, and the transfer ends with the last that is out.
 void Striper::end_piece(Shared& link, Piece& piece, int error) noexcept {
     Transfer& whole = *piece.whole;
-    piece.Hook<OnLane>::unlink();
-    link.pieces.give_back(piece);
     Job& job = job_of(whole);
-    if (error && !whole.error) {
+    piece.Hook<OnLane>::unlink();
+    if (error == FI_EOPNOTSUPP && whole.once) {
+        Piece** place = &job.left_over;
+        while (*place && (*place)->offset < piece.offset) place = &(*place)->next_left_over;
+        piece.next_left_over = std::exchange(*place, &piece);
+    } else {
+        link.pieces.give_back(piece);
+    }
+    if (error && (!whole.error || whole.error == FI_EOPNOTSUPP)) {
         whole.error = error;
-        job.cut = job.size;
         whole.unlink();
     }
-    if (--job.pieces == 0 && job.cut == job.size) finished_.push_back(whole);
+    if (--job.pieces > 0 || (job.cut < job.size && !whole.error)) return;
+    if (whole.error == FI_EOPNOTSUPP && whole.once && !cut_down_to_rest(whole)) whole.error = FI_EIO;
+    drop_left_over(link, whole);
+    finished_.push_back(whole);
 }
 
 bool Striper::on_transferred(Shared& link, Lane& lane, Transfer& transfer) noexcept {
@@ -204,8 +247,9 @@ bool Striper::on_transferred(Shared& link, Lane& lane, Transfer& transfer) noexc
     return true;
 }
 
-// A read and a rendezvous's write start again, as both sides still hold their buffers. The newest comes first
-// here, so that each can go to the front.
+// A read and a rendezvous's write start again, as both sides still hold their buffers. A later write may have
+// passed the read, as on one queue pair; a caller that needs the order waits for the read's event. The newest
+// comes first here, so that each can go to the front.
 size_t Striper::recover(Shared& link, Lane& lane, verbs::Arrivals at_peer) noexcept {
     verbs::Stranded& stranded = lane.extras->stranded;
     size_t repeated = 0;
@@ -233,11 +277,11 @@ size_t Striper::recover(Shared& link, Lane& lane, verbs::Arrivals at_peer) noexc
 void Striper::abandon(Shared& link, Lane& lane) noexcept {
     if (!lane.extras) return;
     for (Transfer& transfer : lane.extras->stranded.transfers) transfer.unlink();
-    for (const Piece& piece : lane.extras->pieces) link.pieces.give_back(*take_off_lane(link, lane, piece));
+    for (const Piece& piece : lane.extras->pieces) abandon_piece(link, *take_off_lane(link, lane, piece));
 }
 
 void Striper::abandon(Shared& link) noexcept {
-    while (!unplaced_.empty()) link.pieces.give_back(unplaced_.pop_front());
+    while (!unplaced_.empty()) abandon_piece(link, unplaced_.pop_front());
     for (auto* list : {&whole_, &finished_}) {
         while (!list->empty()) list->pop_front();
     }

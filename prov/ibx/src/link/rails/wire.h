@@ -56,7 +56,7 @@ struct Join {
 // The greeting of a reject that means "no such channel". One with no greeting means "not now".
 constexpr std::byte kUnknownChannel[] = {std::byte{verbs::kWireVersion}};
 
-enum class NoticeType : uint8_t { ports = 1, sync, synced, fence, forget, ask_key, key, spare };
+enum class NoticeType : uint8_t { ports = 1, sync, synced, fence, forget, ask_key, key, spare, suspect };
 
 // Each notice but `ports` is one of the structures below.
 using Notice = std::array<std::byte, 16>;
@@ -68,7 +68,8 @@ struct Sync {
     uint32_t frames = 0;
 };
 
-// "That lane has stopped here, and this is all that it brought." As `forget`: "and I have your figures".
+// "That lane has stopped here, and this is all that it brought." As `forget`: "and I have your figures". As
+// `suspect`: "stop that lane, unless it has a write of yours".
 struct Fence {
     NoticeType type;
     uint8_t heard = 0; // the sender has the receiver's fence

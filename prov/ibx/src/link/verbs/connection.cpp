@@ -272,7 +272,7 @@ void VerbsConnection::keep_alive_iwarp(bool advanced) noexcept {
         on_protocol_error("a frame that is shorter than its header");
     } else if (awaits_hello_ && header.type == FrameType::hello && size >= kHelloSize) {
         on_hello(buffer.data() + kFrameHeaderSize);
-    } else if (awaits_hello_ || !established_) {
+    } else if (awaits_hello_ || !established_ || !up_reported_) {
         on_protocol_error("a frame before the hello");
     } else if (header.type == FrameType::noop) {
         if (!credits_.receive_noop(header.credits))
@@ -282,7 +282,7 @@ void VerbsConnection::keep_alive_iwarp(bool advanced) noexcept {
     } else if (header.type != FrameType::data && header.type != FrameType::notice) {
         on_protocol_error("a frame of an unknown type");
     } else if (!drops_frames_ && credits_.receive_data(header.credits)) {
-        report_up();
+        receiving_ = true;
         if (header.type == FrameType::data) return deliver(buffer, size, header.ack);
         stream_->acked = header.ack;
         return report_frame(this, LinkEvent::Kind::notice, buffer, size);

@@ -10,6 +10,8 @@
 // connection_setup.cpp its start and end.
 namespace ibx::verbs {
 
+constexpr char kPeerGone[] = "the peer closed the connection or died";
+
 ConnectionTraits traits_on(bool iwarp);
 
 // A connection whose data frames are numbered by counting, modulo 2^32. Several QPs may serve one.
@@ -68,6 +70,9 @@ public:
     std::optional<uint64_t> awaited_after() const {
         return sends_.delivered() ? std::nullopt : std::optional(sends_.last_delivered());
     }
+    // Whether the driver's PSN says how far the peer's writes have come. The peer's is taken to be like it.
+    bool counts_packets() const noexcept { return packets_received().value_or(0) != 0; }
+    bool has_write_in_flight() const { return transfers_.has_write_in_flight(); } // of one that is `once`
     // These two are for after `down`.
     Arrivals arrivals() const noexcept;
     void strand(Stranded& stranded) { transfers_.strand(stranded); }
@@ -190,6 +195,7 @@ private:
     void report_up() noexcept;
     void schedule() noexcept;
 
+    std::optional<uint32_t> packets_received() const noexcept;
     void create_qp();
     rdma_conn_param conn_param(const Handshake& handshake) const;
     void adopt_peer_limits(const CmEvent& event);

@@ -13,6 +13,7 @@ constexpr int kResolveMilliseconds = 2000;
 constexpr int kMostReadsInFlight = 16;
 constexpr uint8_t kEndlessRnrRetries = 7;
 constexpr uint8_t kRnrDelayCode = 14; // 1.28 ms, where the default is 655
+constexpr int kRejectedForNoListener = 8;
 constexpr int kRejectedAsStale = 10;
 constexpr int kRejectedByConsumer = 28;
 
@@ -20,7 +21,6 @@ constexpr int kRejectedByConsumer = 28;
 constexpr size_t kEagerLimit = 16 << 10;
 constexpr size_t kDirectLimit = 8 << 10;
 
-constexpr char kPeerGone[] = "the peer closed the connection or died";
 constexpr char kBrokenOff[] = "the handshake was broken off";
 
 const char* text_of(int status) { return std::strerror(status < 0 ? -status : EIO); }
@@ -271,7 +271,8 @@ void VerbsConnection::on_established() {
     if (state_ >= State::connected) return;
     established_ = true;
     enter(State::connected);
-    send_waiting();
+    // The hello lets the peer send, so on iWARP it waits until the owner is sure to see the greeting first.
+    if (up_reported_) send_waiting();
     schedule();
     link_.wake_event.signal();
 }
@@ -290,8 +291,11 @@ void VerbsConnection::on_rejected(const CmEvent& event) {
         go_down(FI_ECONNREFUSED, kOtherVersion);
     } else if (event.status == kRejectedByConsumer || event.status == kRejectedAsStale) {
         go_down(FI_EAGAIN, "the peer's backlog of connection requests is full");
-    } else {
+    } else if (event.status == kRejectedForNoListener || link_.adapter->is_iwarp()) {
         go_down(FI_ECONNREFUSED, "nobody listens at the peer's address");
+    } else {
+        go_down(FI_EHOSTUNREACH, "the peer's kernel rejected the connection, with the InfiniBand reason ",
+                event.status);
     }
 }
 
@@ -349,14 +353,21 @@ void VerbsConnection::enter_failed() noexcept {
 Arrivals VerbsConnection::arrivals() const noexcept {
     using enum Arrivals::Kind;
     if (!qp_ || (!heard_ && !link_.fatal_error && !link_.cq.unreadable())) return {none};
+    const uint32_t packets = packets_received().value_or(0);
+    return {packets != 0 ? counted : unknown, packets};
+}
+
+// The count of a QP that should have stopped and has not is of no use.
+std::optional<uint32_t> VerbsConnection::packets_received() const noexcept {
     const Uncancellable uncancellable;
     ibv_qp_attr attributes{};
     ibv_qp_init_attr unused{};
     if (link_.adapter->is_iwarp() ||
-        ibv_query_qp(qp_, &attributes, IBV_QP_STATE | IBV_QP_RQ_PSN, &unused) != 0)
-        return {unknown};
-    const uint32_t packets = (attributes.rq_psn - first_psn_) & kPsnMask;
-    return {attributes.qp_state == IBV_QPS_ERR && packets != 0 ? counted : unknown, packets};
+        ibv_query_qp(qp_, &attributes, IBV_QP_STATE | IBV_QP_RQ_PSN, &unused) != 0 ||
+        (state_ >= State::halted && attributes.qp_state != IBV_QPS_ERR)) {
+        return std::nullopt;
+    }
+    return (attributes.rq_psn - first_psn_) & kPsnMask;
 }
 
 void VerbsConnection::close() noexcept {

@@ -175,7 +175,8 @@ public:
     bool ends_in_probe() const;
 
     Scratch peer_scratch;
-    uint32_t max_wr_bytes; // of READs and WRITEs
+    uint32_t max_wr_bytes;        // of READs and WRITEs
+    uint32_t refused_packets = 0; // which were posted, and no transfer in flight accounts for
     bool probes_by_read = false;
     uint8_t mtu_shift = 31; // iWARP has no packets to count
     // A transfer is added in part. Nothing may come between its WRs, so that its packets can be counted off.

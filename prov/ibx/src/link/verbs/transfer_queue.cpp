@@ -111,6 +111,13 @@ bool TransferQueue::is_inline(const Transfer& transfer) const {
     return is_write(transfer) && progress_of(transfer).size <= path_.limits.inline_bytes;
 }
 
+bool TransferQueue::has_write_in_flight() const {
+    for (const Transfer& transfer : in_flight_) {
+        if (transfer.once) return true;
+    }
+    return has_waiting() && waiting_.front().once && progress_of(waiting_.front()).added > 0;
+}
+
 unsigned TransferQueue::room_for_next() const {
     const Transfer& transfer = waiting_.front();
     const uint64_t splits = progress_of(transfer).size / sends_.max_wr_bytes;
@@ -214,6 +221,8 @@ void TransferQueue::refuse_wr(uint64_t sequence) {
     for (Transfers* list : {&in_flight_, &waiting_}) {
         for (Transfer& transfer : *list) {
             if (progress_of(transfer).sequence < sequence) continue;
+            sends_.refused_packets +=
+                std::min<uint64_t>(progress_of(transfer).added >> sends_.mtu_shift, kPsnMask);
             transfer.unlink();
             return refused_.push_back(transfer);
         }
@@ -233,7 +242,8 @@ void TransferQueue::strand(Stranded& stranded) {
     stranded.max_wr_bytes_ = sends_.max_wr_bytes;
     stranded.sges_ = path_.limits.sges;
     stranded.mtu_shift_ = sends_.mtu_shift;
-    stranded.most_missing_ = uint64_t{sends_.unretired()} * packets_for(kBufferSize, sends_.mtu_shift);
+    stranded.most_missing_ =
+        sends_.refused_packets + uint64_t{sends_.unretired()} * packets_for(kBufferSize, sends_.mtu_shift);
     for (Transfers* list : {&in_flight_, &waiting_}) {
         for (Transfer& transfer : *list) {
             stranded.most_missing_ += progress_of(transfer).added >> sends_.mtu_shift;

@@ -47,6 +47,7 @@ public:
     bool has_waiting() const { return !waiting_.empty(); }
     bool has_in_flight() const { return !in_flight_.empty(); }
     bool has_started() const { return has_in_flight() || !refused_.empty(); }
+    bool has_write_in_flight() const;
     unsigned room_for_next() const;
 
     // Adds the oldest waiting transfer to the chain. Only a very long one may go in part.

@@ -58,7 +58,9 @@ bool Handshake::well_formed() const {
            kHeaderSize + greeting_size() <= size_;
 }
 
-bool Handshake::has_usable_limits() const { return well_formed() && window() >= 2; }
+bool Handshake::has_usable_limits() const {
+    return well_formed() && window() >= 2 && window() <= kMostCredits;
+}
 
 unsigned Handshake::window() const { return load_number(&bytes_[kWindowOffset], 2) & ~kNativeKeys; }
 
