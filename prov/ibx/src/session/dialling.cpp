@@ -271,10 +271,11 @@ void await_handshake(Peer& peer, ConnectionHandle connection, PeerEvent event, u
 
 void attempt_failed(Peer& peer, int error, std::string_view cause) noexcept {
     // After an outage the peer may be waiting for its adapter, and listen again in a moment.
+    const Tally& tally = peer.session.tally;
     const bool may_return =
-        error == FI_ECONNREFUSED && peer.session.tally.comparing && !peer.session.tally.was_reset;
+        error == FI_ECONNREFUSED && tally.comparing && (!tally.was_reset || tally.doubt_reported);
     if ((error == FI_ECONNREFUSED && !may_return) || error == FI_EACCES) {
-        const bool only_to_compare = peer.session.tally.comparing && peer.session.requests.empty();
+        const bool only_to_compare = tally.comparing && peer.session.requests.empty();
         presume_dead(peer);
         if (only_to_compare) return hang_up(peer);
     }

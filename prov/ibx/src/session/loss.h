@@ -2,7 +2,8 @@
 
 #include "session/peer_table.h"
 
-// The end of a connection. Unfinished operations fail and nothing is replayed; tally.h finds what was lost.
+// The end of a connection that its link could not resume. Unfinished operations fail; tally.h finds what was
+// lost.
 namespace ibx {
 
 // Closes the connection, and forgets all that belonged to it. The peer must have no operations, except
