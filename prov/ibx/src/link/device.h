@@ -28,6 +28,8 @@ struct Port {
     bool has_adapter() const { return device != "shm"; } // the one port of a host with none is called that
 };
 
+inline bool is_usable(const Port& port) { return port.up && !port.addresses.empty(); }
+
 // "mlx5_0", "mlx5_0:2" for a second port, or "shm".
 inline std::string domain_name(const Port& port) {
     return port.number == 1 ? port.device : concat(port.device, ":", port.number);

@@ -5,8 +5,6 @@
 // Which links serve a port, and listening on all of them at once.
 namespace ibx {
 
-inline bool is_usable(const Port& port) { return port.up && !port.addresses.empty(); }
-
 // The adapter ports that FI_IBX_LINK lets this process use, whatever their state.
 std::vector<Port> adapter_ports(const Settings& settings);
 

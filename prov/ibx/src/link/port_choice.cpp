@@ -2,7 +2,6 @@
 
 #include <algorithm>
 
-#include "link/drivers.h"
 #include "support/failure.h"
 #include "support/net/interfaces.h"
 

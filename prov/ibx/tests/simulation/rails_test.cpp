@@ -209,6 +209,11 @@ std::vector<sim::PortShape> with_second_rail_at(unsigned gigabits) {
     return {{}, {}, {.gigabits = gigabits}, {.gigabits = gigabits}};
 }
 
+void expect_in_time(Span pause, const PathFault& fault) {
+    std::printf("%s: a pause of %ld ms\n", fault.name, long(pause / 1ms));
+    EXPECT_LE(pause, fault.limit);
+}
+
 // Runs the check for each kind of fault on each of the adapters.
 void for_each_fault(std::initializer_list<int> adapters,
                     const std::function<void(const PathFault&, int adapter)>& check) {
@@ -225,15 +230,20 @@ TEST(Striping, TwoEqualRailsNearlyDoubleTheRate) {
         SCOPED_TRACE("traffic " + std::to_string(int(traffic)));
         const double one = rate_of({.rails = "1"}, traffic);
         EXPECT_NEAR(one, 97.5, 2.5);
-        for (const Wiring wiring : {Wiring::one_subnet, Wiring::separate_rails})
-            EXPECT_GE(rate_of({.wiring = wiring}, traffic), 1.9 * one);
+        for (const Wiring wiring : {Wiring::one_subnet, Wiring::separate_rails}) {
+            const double gain = rate_of({.wiring = wiring}, traffic) / one;
+            std::printf("two rails give %.3f times one\n", gain);
+            EXPECT_GE(gain, 1.9);
+        }
     }
 }
 
 TEST(Striping, UnequalRailsGiveNearlyTheirSum) {
-    for (const Traffic traffic : {Traffic::messages, Traffic::reads, Traffic::writes})
-        EXPECT_GE(rate_of({.shapes = with_second_rail_at(40)}, traffic), 0.9 * 140)
-            << "traffic " << int(traffic);
+    for (const Traffic traffic : {Traffic::messages, Traffic::reads, Traffic::writes}) {
+        const double share = rate_of({.shapes = with_second_rail_at(40)}, traffic) / 140;
+        std::printf("unequal rails give %.3f of their sum\n", share);
+        EXPECT_GE(share, 0.9) << "traffic " << int(traffic);
+    }
 }
 
 TEST(Striping, AMuchSlowerPortCarriesNothingUntilTheFastOneFails) {
@@ -283,7 +293,7 @@ TEST(Failover, TransfersOnTheirWayMoveToTheOtherRailInTime) {
             for_each_fault(kAllPorts, [&](const PathFault& fault, int adapter) {
                 Job job({.wiring = wiring, .type = type});
                 job.warm_up();
-                EXPECT_LE(job.send_through([&] { fault.set(adapter, false); }), fault.limit);
+                expect_in_time(job.send_through([&] { fault.set(adapter, false); }), fault);
                 job.stream(Traffic::reads);
                 job.stream(Traffic::writes);
                 job.expect_no_error_entry();
@@ -316,7 +326,7 @@ TEST(Failover, AConnectionThatOnlyHadSmallMessagesMovesInTime) {
         job.time_a_small_message();
         pass(10s);
         fault.set(adapter, false);
-        EXPECT_LE(job.time_a_small_message(), fault.limit);
+        expect_in_time(job.time_a_small_message(), fault);
         job.expect_no_error_entry();
     });
 }
