@@ -32,6 +32,7 @@ struct Dialling : Waiter {
     bool unhurried = false;               // the pause is long, as there was a lane to go on with
     unsigned vague_refusals = 0;          // in this round
     std::optional<uint8_t> refusing_port; // of the peer's, in this round
+    bool peer_runs = false;               // its process has refused, and not only its kernel
 
     Fault fault;                     // of the lane that broke, or of a first contact's first attempt
     std::optional<Countdown> outage; // while no lane is up

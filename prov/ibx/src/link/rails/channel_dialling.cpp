@@ -285,6 +285,7 @@ void Channel::on_attempt_failed(Route& route, const Fault& why, const verbs::Han
         }
         if (dialling.refusing_port) dialling.tried = ~RouteSet{0};
         dialling.refusing_port = route.port_index;
+        dialling.peer_runs |= !greeting.empty();
     }
     if (answer) need_dialling();
 }
@@ -298,6 +299,8 @@ void Channel::end_round(TimePoint now) {
         return go_down(FI_EHOSTUNREACH, "no rail reaches the peer's address");
     }
     const bool refused = std::exchange(dialling.refusing_port, std::nullopt).has_value();
+    if (refused && dialling.outage && dialling.peer_runs && first.code == FI_ETIMEDOUT)
+        return go_down(FI_ETIMEDOUT, "it gave up or closed the connection while no rail reached it");
     if (refused && dialling.outage) return go_down(FI_ECONNRESET, verbs::kPeerGone);
     if (dialling.last_round)
         return go_down(FI_ETIMEDOUT, "no rail has reached it within FI_IBX_PEER_TIMEOUT, since ",
