@@ -188,7 +188,6 @@ bool Channel::send_ports(Lane& lane) {
 
 void Channel::take_ack(uint32_t count) {
     if (!log_.acknowledge(count)) fail(EPROTO, "the peer counts more frames than were sent");
-    to_resend_ = std::min<uint32_t>(to_resend_, log_.unacked());
 }
 
 void Channel::on_notice(Lane& lane, Bytes notice) {

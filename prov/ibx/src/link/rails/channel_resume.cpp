@@ -242,8 +242,10 @@ void Channel::rewind(uint32_t frames_at_peer) {
     });
     log_.for_newest(to_resend_, [&](ReplayLog::Entry& entry) {
         // The old lane confirmed the oldest of these, which the peer's software then never got.
-        if (asking > unconfirmed_) asking -= std::exchange(entry.confirm, 0);
-        return asking > unconfirmed_;
+        if (asking <= unconfirmed_) return false;
+        asking -= entry.confirm;
+        entry.confirm = 0;
+        return true;
     });
     const unsigned arrived_unconfirmed = unconfirmed_ - asking;
     confirmed_ += arrived_unconfirmed;
@@ -252,6 +254,7 @@ void Channel::rewind(uint32_t frames_at_peer) {
 
 void Channel::replay() {
     verbs::VerbsConnection& qp = *carrier_->qp;
+    to_resend_ = std::min<uint32_t>(to_resend_, log_.unacked()); // the peer may claim what is yet to come
     log_.for_newest(to_resend_, [&](const ReplayLog::Entry& entry) {
         std::byte* room = qp.reserve(entry.size);
         if (!room) return false;

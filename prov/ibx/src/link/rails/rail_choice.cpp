@@ -23,7 +23,7 @@ std::vector<Port> choose_rails(const Port& home, std::vector<Port> all, const Se
         return port.device == home.device && port.number == home.number;
     };
     // Each port prefers the next in the list, so that the ranks of a host do not all share one second rail.
-    std::ranges::rotate(all, std::ranges::find_if(all, is_home));
+    std::rotate(all.begin(), std::ranges::find_if(all, is_home), all.end());
     // iWARP confirms less than the others do, and a connection cannot change what it has promised.
     std::erase_if(all, [&](const Port& port) {
         return is_home(port) || !(rail_address(port, AF_INET) || rail_address(port, AF_INET6)) ||

@@ -46,7 +46,7 @@ private:
 class ReplayLog {
 public:
     // It stands before each frame.
-    struct Entry {
+    struct [[gnu::packed]] Entry {
         Bytes frame() const { return {reinterpret_cast<const std::byte*>(this + 1), size}; }
 
         uint32_t size;
@@ -103,7 +103,7 @@ public:
 
 private:
     static constexpr size_t kShortRoom = sizeof(Entry) + sizeof ShortFrame::bytes;
-    static constexpr size_t stride(size_t size) { return (sizeof(Entry) + size + 7) & ~size_t{7}; }
+    static constexpr size_t stride(size_t size) { return sizeof(Entry) + size; }
 
     uint32_t end_of(const LogBlock& block) const { return block.next ? block.next->first : sent_; }
     [[gnu::always_inline]] std::byte* add_entry(size_t size, bool confirm) {
