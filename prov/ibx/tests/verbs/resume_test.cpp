@@ -123,6 +123,26 @@ TEST_F(Resume, RefusesALaneNumberThatIsUsedOrNotTheCallers) {
     expect_refusal(rails::bytes_of(proven(4)));
 }
 
+// Both ends then hold one ticket in one link, as those of two processes do in the proxy daemon.
+TEST_F(Resume, TellsTheTwoEndsOfAChannelWithinOneLinkApart) {
+    for (const size_t leaver : {0, 1}) {
+        End ends[2];
+        ends[0].adopt(net->b.link->connect(net->b.address(), net->listener->address(), bytes_of("hello")));
+        ends[1].adopt(net->b.link->accept(net->await_request(), {}));
+        net->run_until([&] { return ends[0].up && ends[1].up; });
+        expect_to_carry(ends[0], ends[1]);
+
+        sim::fail_queue_pair(sim::queue_pairs().back().number);
+        expect_to_carry(ends[0], ends[1]);
+        expect_to_carry(ends[1], ends[0]);
+
+        ends[leaver] = {};
+        const End& stayer = ends[1 - leaver];
+        net->run_until([&] { return stayer.down; });
+        EXPECT_EQ(stayer->fault.code, FI_ECONNRESET) << stayer->fault.reason;
+    }
+}
+
 TEST_F(Resume, SendsAgainWhatTheFenceDoesNotCount) {
     for (uint64_t seed = 0; seed < 3; ++seed) net->send(channel, pattern(20, seed));
     End lane;

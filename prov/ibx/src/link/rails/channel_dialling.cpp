@@ -403,8 +403,9 @@ bool Channel::is_calling_from(uint16_t port) const {
            dialling_->attempt->qp->local_address().port() == port;
 }
 
+// One link may hold both ends of a channel. They share the ticket, and only their lanes' parity differs.
 bool Channel::is_joined_by(const Join& join, const Request& request) const {
-    return join.id == ticket_.id &&
+    return join.id == ticket_.id && uint32_t(join.lane) % 2 == peer_next_lane_ % 2 &&
            join.proof == join.prove(ticket_, request.remote_address(), request.local_address(), false);
 }
 
@@ -412,7 +413,7 @@ bool Channel::is_joined_by(const Join& join, const Request& request) const {
 // first wins, unless it is so old that it has probably been lost.
 void Channel::accept_join(const Join& join, verbs::VerbsRequest& request, Rail& rail) {
     const auto number = uint32_t(join.lane);
-    if (number < peer_next_lane_ || number % 2 != peer_next_lane_ % 2 || lanes_.size() >= kMostLanes) return;
+    if (number < peer_next_lane_ || lanes_.size() >= kMostLanes) return;
     Route& route = host_->route(rail, host_->port_at(request.remote_address()).value_or(0));
     if (dialling_ && dialling_->attempt && dialling_->attempt->route == &route) {
         if (next_lane_ % 2 == 0 && now() < dialling_->began + kFirstPatience) return;
