@@ -110,6 +110,18 @@ TEST_F(Gap, InAFailedCompletionQueueIsCountedExactly) {
     expect_reports_before_the_third();
 }
 
+// No time passes in which the sender could doubt its message, so the receiver's count is all that tells it.
+TEST_F(Gap, BehindAMalformedFrameIsReportedToTheSender) {
+    b.insert(a.name());
+    deliver_the_first();
+    sim::set_stepped(true);
+    sim::inject_frame(queue_pair_of(b), std::vector(64, std::byte{0xff}));
+    send(2);
+    sim::set_stepped(false);
+    pass(100ms);
+    expect_reports_before_the_third();
+}
+
 TEST_F(Gap, IsNotLeftByAFailedCompletionQueue) {
     deliver_the_first();
     send(2);
