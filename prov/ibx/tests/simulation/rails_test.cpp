@@ -579,6 +579,36 @@ TEST(Failover, ACancelWaitsOutAnOutageAndHarmsNoOtherSend) {
     job.a->finish(other);
 }
 
+TEST(Failover, OneLostProbeIsNoCut) {
+    Job job({.wiring = Wiring::separate_rails});
+    job.warm_up();
+    pass(5s);
+    job.send_through([] {
+        sim::set_cable(kFirstOfA, false);
+        pass(500ms); // after the first probe has gone, and before the second
+        sim::set_cable(kFirstOfA, true);
+    });
+    job.expect_no_error_entry();
+    EXPECT_EQ(job.a->statistic("resumes") + job.b->statistic("resumes"), 0U) << job.log.text();
+}
+
+TEST(Failover, ServesAnEndpointAtAChosenPortOfTheWildcardAddress) {
+    const Hosts hosts({2, 2}, Wiring::separate_rails);
+    const Stage stage(hosts.configure({.retry_stretch = 1}));
+    const auto open = [&](int host, const char* port) {
+        const OnHost on_host(hosts.adapters_of(host));
+        Info info = first_info(hints_for({}).get(), "0.0.0.0", port, FI_SOURCE);
+        return std::make_unique<Node>(std::make_shared<Domain>(std::move(info)), Options{});
+    };
+    const auto a = open(0, "0");
+    const auto b = open(1, "7000");
+    EXPECT_EQ(b->name().port(), 7000);
+    const fi_addr_t to_b = a->insert(b->name());
+    exchange(*a, to_b, *b, kMiB);
+    sim::set_port(kFirstOfB, false);
+    exchange(*a, to_b, *b, kMiB);
+}
+
 TEST(FirstContact, WorksForAnEndpointThatOpensWhileARailIsLost) {
     for_each_fault({kFirstOfA}, [](const PathFault& fault, int adapter) {
         Job job;
