@@ -2,6 +2,7 @@
 // separate steps, so everything that an adapter may reorder is reordered.
 #include <algorithm>
 #include <array>
+#include <cstring>
 #include <utility>
 
 #include "sim/completion_queue.h"
@@ -365,7 +366,8 @@ std::optional<Extents> QueuePair::source_of(Work& work) {
     if (!work.payload) return local_extents(pd, work.entries, 0);
     if (work.lent) {
         const auto pages = local_extents(pd, work.entries, 0);
-        if (pages && gather(*pages) != *work.payload) {
+        // A vector of std::byte compares byte by byte, which dominates a run under a sanitizer.
+        if (pages && std::memcmp(gather(*pages).data(), work.payload->data(), work.payload->size()) != 0) {
             violation("lent-pages", "an unsignalled payload was changed while TCP still had its pages");
         }
     }

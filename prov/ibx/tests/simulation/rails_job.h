@@ -209,6 +209,7 @@ inline void for_each_fault(std::initializer_list<int> adapters,
                            const std::function<void(const PathFault&, int adapter)>& check) {
     for (const PathFault& fault : {kPortDown, kRemoval, kSilentCut}) {
         for (const int adapter : adapters) {
+            set_watchdog(3 * kPatience); // each is a whole job, and gets the time of one test
             SCOPED_TRACE(std::string(fault.name) + " at sim" + std::to_string(adapter));
             EXPECT_NO_THROW(check(fault, adapter));
         }
