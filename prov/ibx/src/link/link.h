@@ -79,6 +79,12 @@ struct Transfer : Hook<Transfer> {
     // FI_ECONNABORTED is for a write `once` that may have landed.
     int error;
     uint64_t link_state[5]; // the link's own, with its Hook
+
+    uint64_t size() const {
+        uint64_t bytes = 0;
+        for (const Fragment& fragment : std::span(remote, remote_count)) bytes += fragment.length;
+        return bytes;
+    }
 };
 
 struct FrameFlags {

@@ -21,7 +21,7 @@ TEST(Failover, TransfersOnTheirWayMoveToTheOtherRailInTime) {
 }
 
 TEST(Failover, AWriteGoesOnFromWhereThePsnSaysAndNeverLandsTwice) {
-    const bool iwarp = sim::personality_from_environment() == sim::Personality::iwarp;
+    const bool iwarp = on_iwarp();
     for (const bool reports_psn : {true, false}) {
         for_each_fault(kAllPorts, [=](const PathFault& fault, int adapter) {
             Job job({.reports_psn = reports_psn});
@@ -177,8 +177,7 @@ TEST(Failover, DoesNotTakeAStrangersRefusalForThePeersEnd) {
 }
 
 TEST(Failover, AsksAgainAfterARejectForWantOfResources) {
-    if (sim::personality_from_environment() == sim::Personality::iwarp)
-        GTEST_SKIP() << "iWARP gives no reasons";
+    if (on_iwarp()) GTEST_SKIP() << "iWARP gives no reasons";
     Job job({.ports = {1, 1}});
     job.warm_up();
     job.send_through([&] {
@@ -225,13 +224,13 @@ TEST(Failover, TakesNoFrameFromAnAnswerWithAWrongProof) {
     pass(2s);
     sim::on_point({});
     sim::on_accept({});
-    EXPECT_EQ(injected > 0, sim::personality_from_environment() == sim::Personality::iwarp);
+    EXPECT_EQ(injected > 0, on_iwarp());
     job.time_a_small_message();
     EXPECT_FALSE(job.a->has_finished(received));
 }
 
 TEST(Failover, TheRestOfAWriteGoesByFramesIfItsMemoryCannotBePinnedTwice) {
-    if (sim::personality_from_environment() == sim::Personality::iwarp) GTEST_SKIP() << "iWARP has no PSN";
+    if (on_iwarp()) GTEST_SKIP() << "iWARP has no PSN";
     const Mapping local(4 * kMiB), remote(4 * kMiB);
     fill(local, 1);
     size_t served = 0;
@@ -257,7 +256,7 @@ TEST(Failover, TheRestOfAWriteGoesByFramesIfItsMemoryCannotBePinnedTwice) {
 }
 
 TEST(Failover, ARefusedWriteFailsNoOther) {
-    if (sim::personality_from_environment() == sim::Personality::iwarp) GTEST_SKIP() << "iWARP has no PSN";
+    if (on_iwarp()) GTEST_SKIP() << "iWARP has no PSN";
     Bytes local = pattern(64 * kKiB, 1), remote = blank(local.size());
     Job job({.ports = {1, 1}});
     job.warm_up();

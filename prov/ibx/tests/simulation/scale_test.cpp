@@ -5,8 +5,6 @@
 namespace ibx::simulation {
 namespace {
 
-bool on_iwarp() { return sim::personality_from_environment() == sim::Personality::iwarp; }
-
 constexpr Span kIdle = 10s; // long enough for all that only traffic needs to be freed
 
 // Runs the cycle many times, and expects the provider to hold no more at the end than after the first few.

@@ -35,6 +35,8 @@ private:
     std::list<Setting> settings_;
 };
 
+inline bool on_iwarp() { return sim::personality_from_environment() == sim::Personality::iwarp; }
+
 // Options for an endpoint on the given adapter.
 Options on_adapter(int adapter, Options options = {}, uint16_t port = 0);
 

@@ -83,7 +83,7 @@ void Channel::start(Transfer& transfer) noexcept {
 }
 
 [[gnu::noinline]] void Channel::start_slow(Transfer& transfer) noexcept {
-    const bool striped = host_->stripes && Striper::size_of(transfer) >= Striper::kShortestStriped;
+    const bool striped = host_->stripes && transfer.size() >= Striper::kShortestStriped;
     if (for_transfers_ && !striped) return for_transfers_->start(transfer);
     if (state_ >= State::failed) return;
     striper_.add(transfer);
@@ -228,7 +228,7 @@ void Channel::on_key_notice(Lane& lane, const KeyNotice& notice) {
     }
     if (notice.status >= KeyStatus::asked) fail(EPROTO, "the peer sent a key with an unknown status");
     if (!lane.extras) return;
-    const auto entry = lane.extras->keys.find(uint64_t{notice.serial} << 32 | notice.key);
+    const auto entry = lane.extras->keys.find(name_of(notice));
     if (entry != lane.extras->keys.end()) entry->second = {notice.status, notice.key_on_lane};
 }
 
@@ -323,7 +323,7 @@ void Channel::remove(Lane& lane) noexcept {
     lane.qp.reset(); // first, so that it lets go of the pieces
     Striper::abandon(link_, lane);
     if (&lane == carrier_) set_carrier(nullptr);
-    if (dialling_ && dialling_->attempt == &lane) dialling_->attempt = nullptr;
+    if (is_attempt(lane)) dialling_->attempt = nullptr;
     link_.poll_all_soon();
     delete &lane;
 }

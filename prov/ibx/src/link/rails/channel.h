@@ -21,6 +21,15 @@ struct Dialling : Waiter {
         next_round = {};
         unhurried = false;
     }
+    void keep_answer(Bytes answer) {
+        greeting.assign(answer.begin(), answer.end());
+        remote = {};
+    }
+    // The peer has shown a sign of life.
+    void restart_outage(Duration timeout) {
+        if (outage) outage.emplace(timeout);
+        last_round = false;
+    }
 
     Lane* attempt = nullptr;
     Join join{};
@@ -131,6 +140,7 @@ private:
     void remove(Lane& lane) noexcept;
 
     Dialling& need_dialling();
+    bool is_attempt(const Lane& lane) const { return dialling_ && dialling_->attempt == &lane; }
     RouteSet wanted_routes() const;
     Route* next_route() const;
     Duration patience() const;

@@ -132,7 +132,7 @@ RouteSet Channel::wanted_routes() const {
     }
     RouteSet taken = 0;
     for (const Lane& lane : lanes_) {
-        if (lane.is_broken() || (dialling_ && dialling_->attempt == &lane)) continue;
+        if (lane.is_broken() || is_attempt(lane)) continue;
         if (lane.suspect && lane.route->is_usable()) continue; // a new lane is quicker than its next retry
         // One that is only accepted may never come up.
         if (lane.up || state_ == State::accepting || lane.stalled < kFirstPatience) taken |= lane.route->bit;
@@ -208,16 +208,14 @@ bool Channel::keeps_waiting(TimePoint now) {
     if (route.ask(dialling.began, now) == Verdict::alive) {
         dialling.left_to_caller = calling && std::has_single_bit(wanted_routes());
         // Its kernel would have refused the request if the process were gone.
-        if (dialling.outage) dialling.outage.emplace(link_.settings.peer_timeout);
-        dialling.last_round = false;
+        dialling.restart_outage(link_.settings.peer_timeout);
         for (const Lane& lane : lanes_) lane.route->blame();
         return calling || waited < kPatienceWithLiveHost;
     }
     if (waited < limit) return true;
     route.note_silence();
     host_->plan();
-    if (!dialling.fault.code)
-        dialling.fault.set(FI_ETIMEDOUT, "no RDMA adapter answered at the peer's address");
+    if (!dialling.fault.code) dialling.fault.set(FI_ETIMEDOUT, verbs::kNoAnswer);
     return false;
 }
 
@@ -266,15 +264,13 @@ void Channel::on_attempt_failed(Route& route, const Fault& why, const verbs::Han
         const int code = why.code == FI_EIO || why.code == FI_ENODEV ? FI_EHOSTUNREACH : why.code;
         const bool path_failed = code == FI_ETIMEDOUT || code == FI_EHOSTUNREACH;
         if (!greeting.empty() || !(path_failed || by_guess)) {
-            dialling.greeting.assign(greeting.begin(), greeting.end());
-            dialling.remote = {};
+            dialling.keep_answer(greeting);
             return go_down(why.code, why.reason);
         }
         if (!dialling.fault.code && !by_guess) dialling.fault.set(code, why.reason);
     } else if (why.code == FI_EAGAIN && dialling.outage) {
-        dialling.outage.emplace(
-            link_.settings.peer_timeout); // only a listener that is there has a full backlog
-        dialling.last_round = false;
+        // Only a listener that is there has a full backlog.
+        dialling.restart_outage(link_.settings.peer_timeout);
     } else if (why.code == FI_ECONNREFUSED && (proven_ports_ >> route.port_index & 1) &&
                !(answer->well_formed() && greeting.empty())) {
         // On iWARP a handshake that breaks off, and a full backlog, look like a port where nobody listens.
@@ -339,8 +335,7 @@ bool Channel::read_welcome(Lane& lane) {
         first.note_silence();
         first.blame();
     }
-    dialling.greeting.assign(greeting.begin(), greeting.end());
-    dialling.remote = {};
+    dialling.keep_answer(greeting);
     ticket_ = *ticket;
     join_port_ = preamble.join_port;
     file_ticket();
@@ -348,7 +343,7 @@ bool Channel::read_welcome(Lane& lane) {
 }
 
 void Channel::on_lane_up(Lane& lane) {
-    if (dialling_ && dialling_->attempt == &lane) {
+    if (is_attempt(lane)) {
         if (!read_welcome(lane)) {
             Route& route = *lane.route;
             remove(lane); // before it can bring a frame

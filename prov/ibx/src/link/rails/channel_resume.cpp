@@ -58,7 +58,7 @@ bool Channel::awaits_path() noexcept {
 // A lane also stalls when the peer's process is stopped, or the network is busy. Only a cut silences probes
 // too.
 void Channel::watch(Lane& lane, TimePoint now, Duration since_last) {
-    if (dialling_ && dialling_->attempt == &lane) return;
+    if (is_attempt(lane)) return;
     const std::optional<uint64_t> awaited = lane.up ? lane.qp->awaited_after() : 0;
     const bool was_waiting = lane.awaits_answer;
     const bool stalls = awaited && was_waiting && uint32_t(*awaited) == lane.awaited_after;
@@ -111,7 +111,7 @@ bool Channel::is_spare(const Lane& lane) const {
 
 void Channel::on_lane_broken(Lane& lane) {
     const Fault why = lane.qp->fault;
-    if (dialling_ && dialling_->attempt == &lane) {
+    if (is_attempt(lane)) {
         const verbs::Handshake answer = lane.qp->peer_handshake();
         Route& route = *lane.route;
         remove(lane);
@@ -172,7 +172,7 @@ void Channel::on_fence(Lane& via, const Fence& fence) {
         fail(EPROTO, "the peer sent a malformed fence");
     Lane* lane = lanes_.first();
     while (lane && lane->number != fence.lane) lane = lanes_.after(*lane);
-    if (lane && dialling_ && dialling_->attempt == lane) remove(*std::exchange(lane, nullptr));
+    if (lane && is_attempt(*lane)) remove(*std::exchange(lane, nullptr));
 
     if (fence.type == NoticeType::suspect) {
         if (lane && lane->qp && !lane->qp->has_write_in_flight()) lane->qp->go_down(FI_ETIMEDOUT, kCut);

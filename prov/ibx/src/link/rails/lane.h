@@ -20,6 +20,9 @@ struct Piece : Transfer, Pooled, Hook<OnLane> {
     Piece* next_left_over;
 };
 
+// Of a Fragment or a KeyNotice: what tells its registration from all others of the peer's.
+uint64_t name_of(const auto& remote) { return uint64_t{remote.serial} << 32 | remote.key; }
+
 struct Lane final : QpOwner, Hook<> {
     // What only a busy or a broken lane needs.
     struct Extras {
@@ -29,7 +32,7 @@ struct Lane final : QpOwner, Hook<> {
         };
 
         std::vector<Notice> outbox;
-        std::unordered_map<uint64_t, Key> keys; // the peer's on this lane, by their serial and native key
+        std::unordered_map<uint64_t, Key> keys; // the peer's on this lane, by name_of()
         Duration keys_unused{};
         List<Piece, OnLane> pieces;
         unsigned piece_count = 0;

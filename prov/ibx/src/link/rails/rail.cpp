@@ -22,7 +22,7 @@ struct LostRails {
 
     bool has(const Port& port) const {
         for (const Rail& rail : rails) {
-            if (rail.port.device == port.device && rail.port.number == port.number) return true;
+            if (is_same_port(rail.port, port)) return true;
         }
         return false;
     }

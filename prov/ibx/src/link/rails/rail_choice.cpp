@@ -19,9 +19,7 @@ std::optional<Address> rail_address(const Port& port, sa_family_t family) {
 }
 
 std::vector<Port> choose_rails(const Port& home, std::vector<Port> all, const Settings& settings) {
-    const auto is_home = [&](const Port& port) {
-        return port.device == home.device && port.number == home.number;
-    };
+    const auto is_home = [&](const Port& port) { return is_same_port(port, home); };
     // Each port prefers the next in the list, so that the ranks of a host do not all share one second rail.
     std::rotate(all.begin(), std::ranges::find_if(all, is_home), all.end());
     // iWARP confirms less than the others do, and a connection cannot change what it has promised.

@@ -8,6 +8,10 @@ namespace ibx::rails {
 Transport transport_of(const Port& port);
 uint16_t gigabits_of(const Port& port);
 
+inline bool is_same_port(const Port& port, const Port& other) {
+    return port.device == other.device && port.number == other.number;
+}
+
 // Whether transfers may be striped over both. A much slower network is for management, or is older.
 inline bool are_alike(unsigned gigabits, unsigned other) {
     return gigabits < 4 * other && other < 4 * gigabits;

@@ -22,7 +22,7 @@ static_assert(sizeof(Job) <= sizeof(Transfer::link_state));
 Job& job_of(Transfer& whole) { return *std::launder(reinterpret_cast<Job*>(whole.link_state)); }
 
 void begin_job(Transfer& whole, uint64_t landed) {
-    new (whole.link_state) Job{.size = Striper::size_of(whole), .cut = landed};
+    new (whole.link_state) Job{.size = whole.size(), .cut = landed};
     whole.error = 0;
 }
 
@@ -31,8 +31,6 @@ Fragment remote_from(const Transfer& whole, uint64_t offset) {
     Fragment rest[kMaxFragments];
     return select_range({whole.remote, whole.remote_count}, offset, UINT64_MAX, rest).front();
 }
-
-uint64_t name_of(const Fragment& remote) { return uint64_t{remote.serial} << 32 | remote.key; }
 
 Lane::Extras::Key remote_key_on(Lane& lane, const Fragment& remote) {
     if (lane.native_keys) return {KeyStatus::ok, remote.key};
@@ -127,13 +125,6 @@ Piece* take_off_lane(Shared& link, Lane& lane, const Transfer& transfer) {
 }
 
 } // namespace
-
-uint64_t Striper::size_of(const Transfer& transfer) {
-    uint64_t size = 0;
-    for (const Fragment& fragment : std::span(transfer.remote, transfer.remote_count))
-        size += fragment.length;
-    return size;
-}
 
 void Striper::add(Transfer& transfer) noexcept {
     begin_job(transfer, 0);
@@ -258,7 +249,7 @@ size_t Striper::recover(Shared& link, Lane& lane, verbs::Arrivals at_peer) noexc
         const std::optional<uint64_t> known = transfer->once ? stranded.landed(*transfer, at_peer) : 0;
         const uint64_t landed = known.value_or(0);
         const int error = known ? 0 : FI_ECONNABORTED;
-        const bool ends = error || landed == size_of(*transfer);
+        const bool ends = error || landed == transfer->size();
         repeated += !ends;
         if (Piece* piece = take_off_lane(link, lane, *transfer)) {
             piece->offset += landed;

@@ -20,8 +20,6 @@ public:
         bool more_coming; // a further lane is being dialled
     };
 
-    static uint64_t size_of(const Transfer& transfer);
-
     void add(Transfer& transfer) noexcept;
     bool has_waiting() const { return !whole_.empty() || !unplaced_.empty(); }
     bool has_finished() const { return !finished_.empty(); }

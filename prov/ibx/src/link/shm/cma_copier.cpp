@@ -12,13 +12,6 @@ constexpr uint64_t kPieceBytes = 512 << 10;
 
 static_assert(kMaxFragments <= CmaCopier::kMostPerPiece);
 
-uint64_t bytes_in(const Transfer& transfer) {
-    uint64_t length = 0;
-    for (const Fragment& fragment : std::span(transfer.local, transfer.local_count))
-        length += fragment.length;
-    return length;
-}
-
 } // namespace
 
 CanaryPage::CanaryPage()
@@ -68,7 +61,7 @@ void CmaCopier::copy_piece() {
 Transfer* CmaCopier::take_finished() {
     if (!busy()) return nullptr;
     Transfer& transfer = queue_.front();
-    const uint64_t length = bytes_in(transfer);
+    const uint64_t length = transfer.size();
     if (error_ == 0 && copied_ < length) return nullptr;
     transfer.error = std::exchange(error_, 0);
     copied_ = transfer.error ? 0 : copied_ - length;

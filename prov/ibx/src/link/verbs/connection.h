@@ -11,6 +11,7 @@
 namespace ibx::verbs {
 
 constexpr char kPeerGone[] = "the peer closed the connection or died";
+constexpr char kNoAnswer[] = "no RDMA adapter answered at the peer's address";
 
 ConnectionTraits traits_on(bool iwarp);
 

@@ -127,7 +127,7 @@ void VerbsConnection::on_cm_event(const CmEvent& event) noexcept try {
             return go_down(FI_EHOSTUNREACH, "no RDMA route from ", setup_->local, ": ",
                            text_of(event.status));
         case RDMA_CM_EVENT_UNREACHABLE:
-            return go_down(FI_ETIMEDOUT, "no RDMA adapter answered at the peer's address");
+            return go_down(FI_ETIMEDOUT, kNoAnswer);
         case RDMA_CM_EVENT_CONNECT_ERROR:
             return go_down(FI_ECONNRESET, kBrokenOff, ": ", text_of(event.status));
         case RDMA_CM_EVENT_DISCONNECTED:

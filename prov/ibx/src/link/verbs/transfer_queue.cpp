@@ -99,10 +99,7 @@ bool TransferQueue::add_if_inline(Transfer& transfer) {
 }
 
 void TransferQueue::push(Transfer& transfer) {
-    uint64_t size = 0;
-    for (const Fragment& fragment : std::span(transfer.remote, transfer.remote_count))
-        size += fragment.length;
-    new (transfer.link_state) Progress{.size = size};
+    new (transfer.link_state) Progress{.size = transfer.size()};
     transfer.error = 0;
     waiting_.push_back(transfer);
 }
