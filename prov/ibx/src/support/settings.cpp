@@ -106,6 +106,19 @@ constexpr SettingSpec kSpecs[] = {
      }},
     {"TOS", "auto", "The type-of-service byte of RoCE connections, from 0 to 255.",
      [](Text text, Settings& to) { to.type_of_service = size_or_auto(text, 0, 255); }},
+    {"SERVICE_LEVEL", "auto",
+     "The service level of InfiniBand connections, from 0 to 15. With auto, the subnet manager chooses.",
+     [](Text text, Settings& to) { to.service_level = size_or_auto(text, 0, 15); }},
+    {"RELAXED_ORDERING", "auto",
+     "Let the adapter reorder its writes to ibx's buffers and to those of large messages. Regions for RMA "
+     "keep their order.",
+     [](Text text, Settings& to) {
+         to.relaxed_ordering = or_auto(text, [&] { return parse_switch(text); });
+     }},
+    {"MLX5_DIRECT", "0",
+     "On mlx5 adapters, write work requests and read completions without the driver, which is faster. It "
+     "has not run on hardware, so try it with ibx_info --check first.",
+     [](Text text, Settings& to) { to.mlx5_direct = parse_switch(text); }},
     {"NUMA_NODE", "adapter",
      "Where registered buffer pools lie: a node number, adapter, or thread for the node of the thread "
      "that opens the domain.",

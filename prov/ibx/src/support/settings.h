@@ -47,6 +47,9 @@ struct Settings {
     std::optional<size_t> credits;
     ReceiveBuffers receive_buffers;
     std::optional<size_t> type_of_service;
+    std::optional<size_t> service_level;
+    std::optional<bool> relaxed_ordering;
+    bool mlx5_direct;
 
     NodeChoice numa_node;
     bool move_pages;
