@@ -311,12 +311,13 @@ int rdma_migrate_id(rdma_cm_id* id, rdma_event_channel* channel) {
     return 0;
 }
 
-int rdma_set_option(rdma_cm_id* /*id*/, int level, int option, void* /*value*/, size_t size) {
+int rdma_set_option(rdma_cm_id* id, int level, int option, void* value, size_t size) {
     const Call call;
     if (fault_strikes(__func__)) return fail_with(ENOMEM);
     if (level != RDMA_OPTION_ID || (option != RDMA_OPTION_ID_TOS && option != RDMA_OPTION_ID_ACK_TIMEOUT))
         return fail_with(ENOSYS);
     if (size != sizeof(uint8_t)) return fail_with(EINVAL);
+    if (option == RDMA_OPTION_ID_TOS) id_of(id).type_of_service = *static_cast<uint8_t*>(value);
     return 0;
 }
 

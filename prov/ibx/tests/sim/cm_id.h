@@ -61,6 +61,7 @@ struct CmId : rdma_cm_id, Actor {
     uint32_t pair_number = 0;
     uint32_t peer_number = 0;
     uint32_t first_psn;
+    uint8_t type_of_service = 0;
     Offer peer_offer;
 
 private:

@@ -45,6 +45,13 @@ Personality personality_from_environment() {
     return name == "iwarp" ? Personality::iwarp : Personality::infiniband;
 }
 
+Quirks quirks_from_environment() {
+    const char* value = std::getenv("IBX_SIM_QUIRKS");
+    if (!value) return {};
+    if (std::string_view(value) != "mana") misuse("IBX_SIM_QUIRKS must be mana");
+    return {.no_inline = true, .zero_message_size = true, .refuses_relaxed_ordering = true};
+}
+
 void reset(const Config& config) {
     const Call call;
     const LiveObjects live = world().live;
@@ -82,7 +89,8 @@ std::vector<QueuePairInfo> queue_pairs() {
     for (const auto& [number, pair] : every_queue_pair()) {
         infos.push_back({number, pair->peer_number, pair->adapter().index, pair->state == IBV_QPS_RTS,
                          pair->connector, pair->listener_port, pair->sends_posted - pair->sends_retired,
-                         pair->unsignalled_tail, pair->receives().requests.size()});
+                         pair->unsignalled_tail, pair->receives().requests.size(), pair->service_level,
+                         pair->type_of_service});
     }
     return infos;
 }

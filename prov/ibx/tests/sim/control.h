@@ -46,6 +46,27 @@ struct PortShape {
     int segment = 0;
 };
 
+// What becomes of a queue pair with a shared receive queue when it enters the error state.
+enum class LastWqe {
+    at_once, // IBV_EVENT_QP_LAST_WQE_REACHED is raised
+    late,    // it has taken a buffer. After 1 ms of pass_time() that is flushed, and the event follows
+    never,   // there is no event
+};
+
+// Ways in which real drivers differ from the rest.
+struct Quirks {
+    // Claims to be MANA, and like it grants any inline size, ignores IBV_SEND_INLINE and uses the local key.
+    bool no_inline = false;
+    bool zero_message_size = false; // the port reports a max_msg_sz of 0
+    bool refuses_relaxed_ordering = false;
+    // Claims to be irdma, and with `retry_stretch` waits an hour for each acknowledgement.
+    bool ignores_ack_timeout = false;
+    LastWqe last_wqe = LastWqe::at_once;
+};
+
+// IBX_SIM_QUIRKS=mana gives the first three; there are none when it is unset.
+Quirks quirks_from_environment();
+
 struct Config {
     Personality personality = personality_from_environment();
     Limits limits = limits_of(personality);
@@ -73,6 +94,7 @@ struct Config {
     // By the clock of pass_time(), an adapter moves at most PortShape::gigabits each way. Its queue pairs
     // take turns.
     bool limit_rates = false;
+    Quirks quirks = quirks_from_environment();
 };
 
 // Starts afresh, with no counts, faults or hooks. No verbs or rdma_cm object may be alive, except event
@@ -99,6 +121,7 @@ struct Counters {
     uint64_t completions_polled;
     uint64_t arms;
     uint64_t registrations;
+    uint64_t relaxed_registrations; // with IBV_ACCESS_RELAXED_ORDERING
     uint64_t connections;
     uint64_t rnr_waits;
     uint64_t slow_rnr_waits; // with the RNR timer at its default of 655 ms
@@ -136,6 +159,8 @@ struct QueuePairInfo {
     size_t send_slots_used;
     size_t unsignalled_tail; // work requests after the last signalled one that are not inline
     size_t receives_posted;  // on its shared queue, if it has one
+    uint8_t service_level;
+    uint8_t type_of_service; // the connecting id's
 };
 
 // Oldest first.

@@ -21,6 +21,16 @@ constexpr uint8_t kPhysicalLinkUp = 5;
 constexpr uint8_t kPhysicalDisabled = 3;
 constexpr uint8_t kWidth4x = 2;
 constexpr uint32_t kSoftRoceVendor = 0xffffff;
+constexpr uint32_t kManaVendor = 0x1414;
+constexpr uint32_t kIrdmaVendor = 0x8086;
+
+uint32_t vendor_id() {
+    const Config& config = world().config;
+    if (config.soft_roce) return kSoftRoceVendor;
+    if (config.quirks.ignores_ack_timeout) return kIrdmaVendor;
+    // In the kernels where MANA reports no message size, it reports no vendor either.
+    return config.quirks.no_inline && !config.quirks.zero_message_size ? kManaVendor : 0;
+}
 
 // Of four lanes.
 uint8_t speed_code(unsigned gigabits) {
@@ -240,7 +250,7 @@ int ibv_query_device(ibv_context* context, ibv_device_attr* attributes) {
         .node_guid = htobe64(adapter_of(context).index + 1),
         .max_mr_size = ~0ULL,
         .page_size_cap = static_cast<uint64_t>(getpagesize()),
-        .vendor_id = world().config.soft_roce ? kSoftRoceVendor : 0,
+        .vendor_id = vendor_id(),
         .max_qp = limits().queue_pairs,
         .max_qp_wr = limits().queue_entries,
         .device_cap_flags = is_iwarp() ? 0U : unsigned{IBV_DEVICE_RC_RNR_NAK_GEN},
@@ -275,7 +285,7 @@ int(ibv_query_port)(ibv_context* context, uint8_t port, _compat_ibv_port_attr* r
     attributes.state = up ? IBV_PORT_ACTIVE : IBV_PORT_DOWN;
     attributes.phys_state = up ? kPhysicalLinkUp : kPhysicalDisabled;
     attributes.max_mtu = attributes.active_mtu = IBV_MTU_4096;
-    attributes.max_msg_sz = limits().message_bytes;
+    attributes.max_msg_sz = world().config.quirks.zero_message_size ? 0 : limits().message_bytes;
     attributes.active_width = kWidth4x;
     attributes.active_speed = speed_code(shape.gigabits);
     attributes.link_layer =

@@ -280,6 +280,7 @@ int rdma_connect(rdma_cm_id* handle, rdma_conn_param* parameters) {
     const auto offer = configure(id, parameters, kConnectDataBytes, limits().read_depth);
     if (!offer) return fail_with(EINVAL);
     id.queue_pair()->connector = true;
+    id.queue_pair()->type_of_service = id.type_of_service;
     id.queue_pair()->listener_port = ntohs(rdma_get_dst_port(&id));
     id.state = State::connecting;
     id.later([offer](CmId& self) { keep_sending_request(self, *offer); });

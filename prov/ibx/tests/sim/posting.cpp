@@ -82,6 +82,7 @@ int enqueue(QueuePair& pair, const ibv_send_wr& request) {
     const auto work =
         std::make_shared<Work>(Work{request, {request.sg_list, request.sg_list + request.num_sge}});
     if (pair.signals_all) work->request.send_flags |= IBV_SEND_SIGNALED;
+    if (world().config.quirks.no_inline) work->request.send_flags &= ~IBV_SEND_INLINE;
     for (const auto check : {check_opcode, check_size, check_queue}) {
         if (const int error = check(pair, *work)) return error;
     }

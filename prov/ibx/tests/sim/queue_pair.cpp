@@ -52,14 +52,14 @@ void ReceiveQueue::wake_senders() {
 void QueuePair::set_state(ibv_qp_state next) {
     if (state == IBV_QPS_ERR) return;
     if (next == IBV_QPS_ERR) leave_late_packets();
-    state = next;
+    const bool was_receiving = std::exchange(state, next) >= IBV_QPS_RTR;
     if (QueuePair* peer = find_queue_pair(peer_number)) peer->wake();
     if (state != IBV_QPS_ERR) return;
     flush();
     if (is_iwarp()) {
         close_stream_of(id_number);
     } else if (srq) {
-        raise(IBV_EVENT_QP_LAST_WQE_REACHED);
+        reach_last_wqe(was_receiving);
     }
 }
 
@@ -86,6 +86,7 @@ int QueuePair::move_on(ibv_qp_state next, const ibv_qp_attr& attributes, int mas
         received.first = attributes.rq_psn;
         responder_resources = attributes.max_dest_rd_atomic;
         rnr_timer = attributes.min_rnr_timer;
+        service_level = attributes.ah_attr.sl;
     } else if (next == IBV_QPS_RTS) {
         sent.first = attributes.sq_psn;
         initiator_depth = attributes.max_rd_atomic;

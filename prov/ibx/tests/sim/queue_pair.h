@@ -90,6 +90,7 @@ struct QueuePair : ibv_qp, Actor {
     // An error that the owner did not ask for.
     void break_down(ibv_event_type event);
     void flush();
+    void reach_last_wqe(bool was_receiving);
     // What TCP has taken still arrives after an orderly close.
     void drain_wire();
     // As this queue pair stops, hands some of what is on the wire to the peer, to land later.
@@ -118,6 +119,8 @@ struct QueuePair : ibv_qp, Actor {
     uint8_t rnr_timer = 0;
     uint8_t ack_timeout = 0;
     uint8_t retries = 0;
+    uint8_t service_level = 0;
+    uint8_t type_of_service = 0;
 
     Psns sent;
     Psns received;

@@ -142,7 +142,8 @@ ibv_mr* ibv_reg_mr_iova2(ibv_pd* domain, void* address, size_t size, uint64_t io
         violation("access-rights", "remote write access needs local write access");
         return null_with(EINVAL);
     }
-    if (size == 0) return null_with(EINVAL);
+    const bool relaxed = access & IBV_ACCESS_RELAXED_ORDERING;
+    if (size == 0 || (relaxed && world().config.quirks.refuses_relaxed_ordering)) return null_with(EINVAL);
     const auto pages = pages_of(address, size);
     LiveObjects& live = world().live;
     if (pages.size() > world().config.memlock_bytes - live.registered_bytes) return null_with(ENOMEM);
@@ -157,6 +158,7 @@ ibv_mr* ibv_reg_mr_iova2(ibv_pd* domain, void* address, size_t size, uint64_t io
     ++live.regions;
     live.registered_bytes += pages.size();
     ++world().counters.registrations;
+    world().counters.relaxed_registrations += relaxed;
     return region;
 }
 

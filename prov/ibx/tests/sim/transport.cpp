@@ -221,6 +221,7 @@ bool QueuePair::waits_for_retry() {
 }
 
 Span QueuePair::retry_wait() const {
+    if (world().config.quirks.ignores_ack_timeout) return std::chrono::hours(1);
     return Span((int64_t{4096} << ack_timeout) * world().config.retry_stretch);
 }
 
@@ -452,6 +453,20 @@ void QueuePair::flush() {
             {{.wr_id = receive.id, .status = IBV_WC_WR_FLUSH_ERR, .opcode = IBV_WC_RECV, .qp_num = qp_num}});
     }
     own_receives.requests.clear();
+}
+
+// A buffer that is still taken when its queue pair is destroyed is lost.
+void QueuePair::reach_last_wqe(bool was_receiving) {
+    const LastWqe when = world().config.quirks.last_wqe;
+    if (when == LastWqe::never) return;
+    if (when == LastWqe::at_once || !was_receiving || receives().requests.empty())
+        return raise(IBV_EVENT_QP_LAST_WQE_REACHED);
+    run_at(world().clock + std::chrono::milliseconds(1), [number = qp_num, id = take_receive(*this).id] {
+        QueuePair* pair = find_queue_pair(number);
+        if (!pair) return;
+        queue_of(pair->recv_cq).add({{.wr_id = id, .status = IBV_WC_WR_FLUSH_ERR, .qp_num = number}});
+        pair->raise(IBV_EVENT_QP_LAST_WQE_REACHED);
+    });
 }
 
 } // namespace ibx::sim
