@@ -6,7 +6,7 @@ guest_packages=(qemu-system-x86 busybox-static cpio kmod xz-utils iproute2 ibver
 # Debian's cloud kernels are built without rdma_rxe.
 guest_kernel=linux-image-6.12-amd64
 guest_modules=(qemu_fw_cfg vmgenid 9pnet_virtio 9p overlay virtio_net veth sch_netem
-    crc32_generic rdma_rxe rdma_ucm)
+    crc32_generic crc32c_intel libcrc32c rdma_rxe rdma_ucm)
 # Hardening and accounting only cost time under emulation. NUMA balancing would move tested pages.
 guest_kernel_options=(console=ttyS0 quiet panic=-1 mitigations=off init_on_alloc=0 hardened_usercopy=off
     randomize_kstack_offset=off apparmor=0 audit=0 cgroup_disable=memory nowatchdog tsc=reliable
@@ -54,10 +54,9 @@ machine_options() {
     fi
 }
 
-download_kernel() {
-    apt-get -o APT::Sandbox::User="$(id -un)" download \
-        "$(apt-cache depends "$guest_kernel" | awk '/Depends: linux-image/ {print $2}')"
-}
+download_packages() { apt-get -o APT::Sandbox::User="$(id -un)" download "$@"; }
+
+download_kernel() { download_packages "$(apt-cache depends "$guest_kernel" | awk '/Depends: linux-image/ {print $2}')"; }
 
 build_image() (
     step "Fetching the guest's kernel (once)"
@@ -67,6 +66,7 @@ build_image() (
     cp boot/vmlinuz-* ../vmlinuz
     local version module order=100
     version=$(ls lib/modules)
+    echo "$version $(dpkg-deb --field linux-image-*.deb Version)" >../version
     depmod -b . "$version"
     for module in $(modprobe -d . -S "$version" --show-depends -a "${guest_modules[@]}" |
         awk '$1 == "insmod" && !seen[$2]++ {print $2}'); do
