@@ -1,6 +1,7 @@
 foreach(program ibx_bench_cache ibx_bench_cache_on_sim)
     add_executable(${program} cache.cpp)
-    target_link_libraries(${program} PRIVATE ibx_verbs ibx_memory ibx_support ibx_runtime benchmark::benchmark)
+    target_link_libraries(${program} PRIVATE ibx_verbs ibx_memory ibx_support ibx_runtime ibx_harness
+        benchmark::benchmark)
 endforeach()
 target_link_libraries(ibx_bench_cache PRIVATE PkgConfig::VERBS)
 target_link_libraries(ibx_bench_cache_on_sim PRIVATE ibx_sim)

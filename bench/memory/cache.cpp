@@ -7,8 +7,11 @@
 #include <cstring>
 #include <future>
 #include <thread>
+#include <vector>
 
+#include "harness/system_calls.h"
 #include "link/device.h"
+#include "memory/mappings.h"
 #include "memory/registration_cache.h"
 #include "support/failure.h"
 #include "support/handles.h"
@@ -25,11 +28,10 @@ Device open_device() {
 }
 
 // Takes turns between two buffers, with room in the cache for `entries`.
-void lease_in_turns(benchmark::State& state, const char* entries) {
+void lease_in_turns(benchmark::State& state, const char* entries, const Mapping& buffers) {
     setenv("FI_MR_CACHE_MAX_COUNT", entries, 1);
     const auto device = open_device();
-    const size_t size = state.range(0);
-    const Mapping buffers(2 * size, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_POPULATE);
+    const size_t size = buffers.size() / 2;
     size_t offset = 0;
     for ([[maybe_unused]] auto iteration : state) {
         offset = size - offset;
@@ -41,6 +43,15 @@ void lease_in_turns(benchmark::State& state, const char* entries) {
     device.cache->report(statistics);
     state.counters["registrations"] = {double(statistics.find("registrations").value()),
                                        benchmark::Counter::kAvgIterations};
+    state.counters["scans"] = double(statistics.find("mapping_scans").value());
+}
+
+Mapping populated(size_t size, int sharing = MAP_PRIVATE) {
+    return {size, PROT_READ | PROT_WRITE, sharing | MAP_ANONYMOUS | MAP_POPULATE};
+}
+
+void lease_in_turns(benchmark::State& state, const char* entries) {
+    lease_in_turns(state, entries, populated(2 * state.range(0)));
 }
 
 void hit(benchmark::State& state) { lease_in_turns(state, "2"); }
@@ -54,14 +65,44 @@ void hit_beside_a_thread(benchmark::State& state) {
     finished.set_value();
 }
 
+// As many further mappings as the benchmark's argument says. They lie before what was mapped earlier.
+Mapping crowd(const benchmark::State& state) {
+    Mapping pages(state.range(0) * page_size(), PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS);
+    for (size_t offset = 0; offset < pages.size(); offset += 2 * page_size())
+        mprotect(pages.data() + offset, page_size(), PROT_READ);
+    return pages;
+}
+
+void one_scan(benchmark::State& state) {
+    const Mapping buffer = populated(page_size()), others = crowd(state);
+    for ([[maybe_unused]] auto iteration : state)
+        benchmark::DoNotOptimize(OwnMappings::scan(PageRange::around(buffer.data(), 1)));
+}
+
+// In a thread, since the ioctl stays denied for as long as that lives.
+void crowded_miss(benchmark::State& state, int sharing, bool old_kernel) {
+    std::async(std::launch::async, [&] {
+        if (old_kernel) test::deny_mapping_query();
+        const Mapping buffers = populated(2 * page_size(), sharing), others = crowd(state);
+        lease_in_turns(state, "1", buffers);
+    }).get();
+}
+
 void sizes(benchmark::internal::Benchmark* benchmark) {
     benchmark->Arg(64 << 10)->Arg(1 << 20)->UseRealTime();
 }
+
+void crowds(benchmark::internal::Benchmark* benchmark) { benchmark->Arg(50)->Arg(500)->Arg(5000); }
 
 BENCHMARK(hit)->Apply(sizes);
 BENCHMARK(hit_beside_a_thread)->Apply(sizes);
 BENCHMARK(miss)->Apply(sizes);
 BENCHMARK(no_cache)->Apply(sizes);
+BENCHMARK(one_scan)->Apply(crowds);
+BENCHMARK_CAPTURE(crowded_miss, watched, MAP_PRIVATE, false)->Apply(crowds);
+BENCHMARK_CAPTURE(crowded_miss, refused, MAP_SHARED, false)->Apply(crowds);
+BENCHMARK_CAPTURE(crowded_miss, watched_on_old_kernel, MAP_PRIVATE, true)->Apply(crowds);
+BENCHMARK_CAPTURE(crowded_miss, refused_on_old_kernel, MAP_SHARED, true)->Apply(crowds);
 
 } // namespace
 } // namespace ibx

@@ -87,7 +87,7 @@ void RegistrationCache::service() noexcept {
     if (!lock || !monitor_) return;
     while (const auto lost = monitor_->next(unmaps_seen_)) {
         for (unsigned access = 0; access <= unsigned(kFullAccess); ++access)
-            invalidate(*lost, Access(access));
+            invalidate(lost->pages, Access(access));
     }
 }
 
@@ -109,6 +109,7 @@ void RegistrationCache::report(Statistics& statistics) const {
     statistics.add("cache_hits", counts_.hits);
     statistics.add("cache_evictions", counts_.evictions);
     statistics.add("cache_invalidations", counts_.invalidations);
+    statistics.add("mapping_scans", counts_.scans);
     statistics.add("cached_bytes", cached_bytes_);
     statistics.add("near_bytes", counts_.near_bytes);
     statistics.add("far_bytes", counts_.far_bytes);
@@ -142,7 +143,7 @@ bool RegistrationCache::watch(PageRange pages) {
         if (!monitor_) return false;
         unmaps_seen_ = monitor_->position();
     }
-    return monitor_->watch(pages);
+    return monitor_->watch(pages, counts_.scans) == UnmapMonitor::Watch::watched;
 }
 
 bool RegistrationCache::make_room(size_t bytes) noexcept {

@@ -116,7 +116,7 @@ private:
     bool warned_ = false;
 
     struct {
-        uint64_t registrations, failures, hits, evictions, invalidations, near_bytes, far_bytes;
+        uint64_t registrations, failures, hits, evictions, invalidations, scans, near_bytes, far_bytes;
     } counts_{};
 };
 

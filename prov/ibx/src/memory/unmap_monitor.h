@@ -4,7 +4,7 @@
 #include <atomic>
 #include <mutex>
 
-#include "memory/mappings.h"
+#include "memory/known_areas.h"
 
 // The process's one userfaultfd and its thread, which tell the registration caches what has been unmapped.
 namespace ibx {
@@ -21,12 +21,25 @@ public:
     using Position = uint64_t;
     static constexpr PageRange kEverything{0, UINTPTR_MAX};
     static constexpr size_t kJournalLength = 4096;
+    // Nothing tells when another userfaultfd lets go of an area, so every so many misses look again.
+    static constexpr unsigned kRefusalsBetweenScans = 1024;
+
+    struct Loss {
+        PageRange pages;
+        bool unmapped; // or else discarded, and still watched
+    };
+
+    enum class Watch : uint8_t {
+        watched,
+        refused, // not private anonymous memory, or another userfaultfd has it
+        unsure,  // for now, as an unmap is under way
+    };
 
     // The process's monitor. Null, after one warning, if it cannot have one.
     static UnmapMonitor* instance();
 
-    // False if the pages are not private anonymous memory, or another userfaultfd has them.
-    bool watch(PageRange pages) const;
+    // Adds to `scans` how often it had to read /proc/self/maps.
+    Watch watch(PageRange pages, uint64_t& scans);
 
     // True if no unmap is under way, so that the journal has every range that the caller may have been given
     // anew.
@@ -35,7 +48,7 @@ public:
     Position position() const noexcept { return written_; }
 
     // The next lost range, and kEverything for a reader that fell too far behind.
-    std::optional<PageRange> next(Position& reader) const noexcept {
+    std::optional<Loss> next(Position& reader) const noexcept {
         if (!reading_ && reader == written_) return std::nullopt;
         return next_under_lock(reader);
     }
@@ -43,7 +56,11 @@ public:
 private:
     void start();
     void read_events() noexcept;
-    std::optional<PageRange> next_under_lock(Position& reader) const noexcept;
+    std::optional<Loss> next_under_lock(Position& reader) const noexcept;
+    bool subscribe(const MappedArea& area) const;
+    const MappedArea* first_refused(const MappedAreas& areas) const;
+    std::optional<Watch> recall(PageRange pages);
+    Watch learn(PageRange pages, uint64_t& scans);
 
     std::once_flag started_;
     UniqueFd events_;
@@ -51,10 +68,15 @@ private:
     std::atomic<bool> running_ = false;
     const unsigned* thread_count_ = nullptr;
 
+    // Only for a kernel that cannot be asked about one address. The monitor's thread never takes this lock.
+    std::mutex known_mutex_;
+    KnownAreas known_;
+    Position known_position_ = 0;
+
     mutable std::mutex mutex_;
     std::atomic<bool> reading_ = false; // an unmap may have returned that is not yet written
     std::atomic<Position> written_ = 0;
-    std::array<PageRange, kJournalLength> journal_;
+    std::array<Loss, kJournalLength> journal_;
 };
 
 } // namespace ibx

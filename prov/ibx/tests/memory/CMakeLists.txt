@@ -11,9 +11,12 @@ add_library(ibx_memory_test_tools STATIC machine.cpp)
 target_include_directories(ibx_memory_test_tools PUBLIC .)
 target_link_libraries(ibx_memory_test_tools PUBLIC ibx_harness)
 
-add_executable(memory_unit_test cache_test.cpp fixtures.cpp memlock_test.cpp pool_test.cpp topology_test.cpp)
+add_executable(memory_unit_test
+    areas_test.cpp cache_test.cpp fixtures.cpp memlock_test.cpp pool_test.cpp topology_test.cpp)
 target_link_libraries(memory_unit_test PRIVATE ibx_memory ibx_support ibx_runtime ibx_memory_test_tools)
 add_memory_test(unit shm native memory_unit_test)
+add_memory_test(unit.old_kernel shm native deny_call PROCMAP_QUERY $<TARGET_FILE:memory_unit_test>
+    --gtest_filter=Cache*)
 add_memory_test(unit.threads shm threads memory_unit_test --gtest_filter=CacheThreads.*)
 
 add_library(memory_transfer_tests OBJECT transfer_test.cpp)
@@ -23,6 +26,8 @@ add_executable(memory_sim_test networks_test.cpp sim_test.cpp)
 target_include_directories(memory_sim_test PRIVATE ..)
 target_link_libraries(memory_sim_test PRIVATE memory_transfer_tests ibx_on_sim)
 add_memory_test(sim sim native memory_sim_test)
+add_memory_test(sim.old_kernel sim native deny_call PROCMAP_QUERY $<TARGET_FILE:memory_sim_test>
+    --gtest_filter=*.NoStaleBytes*)
 
 add_executable(memory_verbs_test fork_test.cpp)
 target_link_libraries(memory_verbs_test PRIVATE memory_transfer_tests)

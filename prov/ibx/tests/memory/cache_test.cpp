@@ -7,7 +7,6 @@
 #include <linux/userfaultfd.h>
 
 #include <cstring>
-#include <fstream>
 #include <thread>
 
 #include "fixtures.h"
@@ -250,21 +249,6 @@ TEST(CacheInAChild, UnmappingInheritedMemoryTouchesOnlyTheChild) {
     rig.hits(buffer, 4 * kPage);
     EXPECT_EXIT(_exit(munmap(buffer, 4 * kPage)), testing::ExitedWithCode(0), "");
     EXPECT_TRUE(rig.hits(buffer, 4 * kPage));
-}
-
-TEST(Mappings, TheTextAndTheQueryAgree) {
-    std::byte* guarded = map_pages(5);
-    mprotect(guarded + kPage, 3 * kPage, PROT_READ);
-    void* shared = mmap(nullptr, kPage, PROT_READ, MAP_SHARED | MAP_ANONYMOUS, -1, 0);
-    const std::pair<uintptr_t, std::optional<MappedArea>> cases[] = {
-        {uintptr_t(guarded + 2 * kPage), {{PageRange::around(guarded + kPage, 3 * kPage), true}}},
-        {uintptr_t(shared), {{PageRange::around(shared, kPage), false}}},
-        {kPage, {}}};
-    for (const auto& [address, area] : cases) {
-        std::ifstream maps("/proc/self/maps");
-        EXPECT_TRUE(scan_for_area(maps, address) == area);
-        EXPECT_TRUE(OwnMappings().area_at(address) == area);
-    }
 }
 
 } // namespace
