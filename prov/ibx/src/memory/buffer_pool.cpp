@@ -63,7 +63,7 @@ void BufferPool::add_step(size_t count) {
     madvise(memory.data(), memory.size(), huge ? MADV_HUGEPAGE : MADV_NOHUGEPAGE);
     cache_.placement().bind(memory.data(), memory.size());
 
-    Registration registration = cache_.pin(start, size, Access::local_write);
+    Registration registration = cache_.pin(start, size, Access::local_write | Access::relaxed);
     if (!registration) fail(FI_ENOMEM, shape_.purpose, ": ", explain_pin_failure(registration.error(), size));
     const AdapterKeys keys = registration.keys();
     const size_t first = capacity();

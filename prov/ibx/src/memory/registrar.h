@@ -7,8 +7,9 @@
 // Memory registration (ibv_reg_mr) as the layers that include no verbs header see it.
 namespace ibx {
 
-// What a registration allows beyond local reads.
-enum class Access : unsigned { none = 0, local_write = 1, remote_read = 2, remote_write = 4 };
+// What a registration allows beyond local reads. With `relaxed`, the adapter may reorder its writes to the
+// memory, so nobody may look at it before a completion, and no two transfers may overlap in it.
+enum class Access : unsigned { none = 0, local_write = 1, remote_read = 2, remote_write = 4, relaxed = 8 };
 
 constexpr Access operator|(Access left, Access right) { return Access(unsigned(left) | unsigned(right)); }
 constexpr bool allows(Access granted, Access wanted) { return (granted | wanted) == granted; }

@@ -104,14 +104,17 @@ constexpr SettingSpec kSpecs[] = {
      [](Text text, Settings& to) {
          to.receive_buffers = ReceiveBuffers(parse_word(text, {"auto", "shared", "strict"}));
      }},
-    {"TOS", "auto", "The type-of-service byte of RoCE connections, from 0 to 255.",
+    {"TOS", "auto",
+     "The type-of-service byte of RoCE connections, from 0 to 255. With auto, it is four times the DSCP in "
+     "the application's tclass, or else the port's default.",
      [](Text text, Settings& to) { to.type_of_service = size_or_auto(text, 0, 255); }},
     {"SERVICE_LEVEL", "auto",
-     "The service level of InfiniBand connections, from 0 to 15. With auto, the subnet manager chooses.",
+     "The service level of InfiniBand connections, from 0 to 15. Each side sets it for the packets that it "
+     "sends. With auto, the subnet manager chooses.",
      [](Text text, Settings& to) { to.service_level = size_or_auto(text, 0, 15); }},
     {"RELAXED_ORDERING", "auto",
      "Let the adapter reorder its writes to ibx's buffers and to those of large messages. Regions for RMA "
-     "keep their order.",
+     "keep their order. With auto, this is on with AMD processors, which need it to reach the line rate.",
      [](Text text, Settings& to) {
          to.relaxed_ordering = or_auto(text, [&] { return parse_switch(text); });
      }},

@@ -100,6 +100,25 @@ TEST_F(Outage, ALongOneIsNoticedWithinTheTimeout) {
     });
 }
 
+TEST_F(Outage, TheTimeoutHoldsOnAnAdapterThatIgnoresIt) {
+    for (const Duration timeout : {1s, 30s, 600s}) {
+        for (const Traffic traffic : {Traffic::idle, Traffic::burst, Traffic::trickle}) {
+            SCOPED_TRACE(concat(timeout / 1s, " s, traffic ", int(traffic)));
+            sim::Config config{.adapters = 2, .retry_stretch = 1, .quirks = {.ignores_ack_timeout = true}};
+            config.limits.shared_receive_queues = false;
+            sim::reset(config);
+            TimedPair pair(timeout);
+            pair.run_for(timeout * 8 / 7, traffic);
+            sim::set_cable(1, false);
+            pair.run_for(timeout * 55 / 100, traffic);
+            EXPECT_EQ(pair.left->fault.reason + pair.right->fault.reason, "");
+            pair.run_for(timeout * 45 / 100, traffic);
+            EXPECT_EQ(pair.left->fault.code, FI_ETIMEDOUT);
+            EXPECT_EQ(pair.right->fault.code, FI_ETIMEDOUT);
+        }
+    }
+}
+
 TEST_F(Outage, ALostFrameDoesNotWaitForTheAdaptersRetry) {
     sim::reset({.adapters = 2, .retry_stretch = 1});
     TimedPair pair(1h);

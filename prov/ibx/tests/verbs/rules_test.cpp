@@ -22,31 +22,6 @@ Data frame_of(FrameType type, uint16_t credits, size_t size = verbs::kFrameHeade
     return frame;
 }
 
-struct Crowd : Network {
-    Crowd(size_t count, const Settings& settings) : Network(settings), callers(count), callees(count) {
-        for (End& end : callers) dial(end);
-        for (End& end : callees) end.adopt(b.link->accept(await_request(), bytes_of("welcome")));
-        run_until([&] { return callers.back().up && callees.back().up; });
-    }
-
-    // Every caller sends as fast as it may.
-    void flood(size_t frames, size_t size) {
-        std::vector<size_t> sent(callers.size());
-        run_until([&] {
-            size_t arrived = 0;
-            for (size_t index = 0; index < callers.size(); ++index) {
-                while (sent[index] < frames && callers[index].try_send(pattern(size, sent[index])))
-                    ++sent[index];
-                arrived += callees[index].frames.size();
-            }
-            return arrived == frames * callers.size();
-        });
-    }
-
-    std::deque<End> callers;
-    std::deque<End> callees;
-};
-
 TEST_F(Rules, PortsHaveTheirAddresses) {
     sim::reset({.adapters = 2});
     const Port port = port_of_adapter(1);

@@ -13,7 +13,10 @@ namespace {
 constexpr uint32_t kSoftRoceVendor = 0xffffff;
 constexpr uint32_t kSoftIwarpVendor = 0x626d74;
 constexpr uint32_t kOmniPathVendor = 0x001175; // and TrueScale
+constexpr uint32_t kManaVendor = 0x1414;
+constexpr uint32_t kIrdmaVendor = 0x8086;
 constexpr uint32_t kMaxWrBytes = 1U << 30;
+constexpr uint32_t kShortWrBytes = 1U << 20;
 constexpr int kFewestCompletions = 256;
 
 // Soft-RoCE's send slots take 512 bytes each, so its QPs get only this many.
@@ -21,6 +24,15 @@ constexpr unsigned kFewestSendSlots = 31;
 
 // Every iWARP adapter can send this much inline. Some report a higher limit that they cannot keep.
 constexpr uint32_t kIwarpInlineBytes = 48;
+
+// AMD's hosts take ordered writes from an adapter well below its line rate.
+bool host_prefers_relaxed_ordering() {
+#ifdef __x86_64__
+    return __builtin_cpu_is("amd");
+#else
+    return false;
+#endif
+}
 
 void forward_event(const AdapterEvent& event, EventInbox& inbox) noexcept try {
     inbox.copies.push_back(event);
@@ -67,6 +79,7 @@ Adapter::Adapter(const Port& port, const Settings& settings)
     : port_(port),
       context_(open_context(AdapterList().named(port.device))),
       attributes_(query_device(context())),
+      relaxes_ordering_(settings.relaxed_ordering.value_or(host_prefers_relaxed_ordering())),
       cache_(*this, {locate_adapter(port.device, port.interface), settings}, settings) {
     if (attributes_.max_qp_wr < int(kFewestSendSlots) || attributes_.max_cqe < kFewestCompletions ||
         attributes_.max_qp_rd_atom < 1 || attributes_.max_qp_init_rd_atom < 1) {
@@ -79,6 +92,8 @@ Adapter::Adapter(const Port& port, const Settings& settings)
 }
 
 bool Adapter::is_soft_roce() const { return attributes_.vendor_id == kSoftRoceVendor; }
+
+bool Adapter::ignores_ack_timeout() const { return attributes_.vendor_id == kIrdmaVendor && !is_iwarp(); }
 
 bool Adapter::is_gone() const noexcept {
     ibv_port_attr attributes{};
@@ -115,8 +130,8 @@ std::optional<AdapterEvent> Adapter::next_event(EventInbox& inbox) noexcept {
     for (ibv_async_event event; ibv_get_async_event(context(), &event) == 0;) {
         const ibv_event_type type = event.event_type;
         const bool of_port = type == IBV_EVENT_PORT_ACTIVE || type == IBV_EVENT_PORT_ERR;
-        const bool of_qp =
-            type == IBV_EVENT_QP_FATAL || type == IBV_EVENT_QP_REQ_ERR || type == IBV_EVENT_QP_ACCESS_ERR;
+        const bool of_qp = type == IBV_EVENT_QP_FATAL || type == IBV_EVENT_QP_REQ_ERR ||
+                           type == IBV_EVENT_QP_ACCESS_ERR || type == IBV_EVENT_QP_LAST_WQE_REACHED;
         const AdapterEvent copy{type, of_qp ? event.element.qp->qp_num : 0, event.element.cq};
         ibv_ack_async_event(&event);
         if (of_port && unsigned(event.element.port_num) != port_.number) continue;
@@ -134,10 +149,19 @@ Registrar::Pin Adapter::pin(void* start, size_t size, Access access) noexcept {
     if (allows(access, Access::remote_read)) flags |= IBV_ACCESS_REMOTE_READ;
     // On iWARP a READ's response arrives as a write, so its buffer needs remote write access. No peer is ever
     // given the key of such a registration.
-    if (allows(access, Access::remote_write) || (is_iwarp() && access == Access::local_write)) {
+    if (allows(access, Access::remote_write) || (is_iwarp() && flags == IBV_ACCESS_LOCAL_WRITE)) {
         flags |= IBV_ACCESS_LOCAL_WRITE | IBV_ACCESS_REMOTE_WRITE;
     }
-    ibv_mr* region = ibv_reg_mr_iova2(pd(), start, size, reinterpret_cast<uintptr_t>(start), flags);
+    const auto register_with = [&](unsigned optional) {
+        return ibv_reg_mr_iova2(pd(), start, size, reinterpret_cast<uintptr_t>(start), flags | optional);
+    };
+    const bool relaxed = allows(access, Access::relaxed) && relaxes_ordering_;
+    ibv_mr* region = register_with(relaxed ? IBV_ACCESS_RELAXED_ORDERING : 0);
+    // A driver should ignore an optional flag that it does not know, but some refuse it.
+    if (!region && relaxed && (errno == EINVAL || errno == EOPNOTSUPP)) {
+        region = register_with(0);
+        if (region) relaxes_ordering_ = false;
+    }
     if (!region) return {.error = errno ? errno : ENOMEM};
     return {region, {region->lkey, region->rkey}};
 }
@@ -158,14 +182,29 @@ ibv_qp_init_attr Adapter::qp_init_attr(const SendLimits& limits, ibv_cq* queue) 
             .qp_type = IBV_QPT_RC};
 }
 
+// MANA grants any size, and then ignores IBV_SEND_INLINE. In Linux 6.12 it has no vendor id, and only its
+// message size of 0 gives it away.
+uint32_t Adapter::most_inline_bytes(const ibv_port_attr& port) const {
+    if (attributes_.vendor_id == kManaVendor || port.max_msg_sz == 0 || port_.device.starts_with("mana"))
+        return 0;
+    return is_iwarp() ? kIwarpInlineBytes : kMostInlineBytes;
+}
+
+// Where the link itself times a path out, only completions show that it works. Short WRs keep them coming.
+uint32_t Adapter::most_wr_bytes(const ibv_port_attr& port) const {
+    if (port.max_msg_sz == 0) return kShortWrBytes;
+    return std::min(port.max_msg_sz, ignores_ack_timeout() ? kShortWrBytes : kMaxWrBytes);
+}
+
 SendLimits Adapter::probe_limits(ibv_cq* queue) const {
+    const ibv_port_attr port = query_port(context(), port_.number);
     const bool small_queue = is_soft_roce() || attributes_.max_qp_wr < int(kMostSendSlots);
     const int sges = std::min<int>(attributes_.max_sge, kMaxFragments);
     SendLimits limits{.slots = small_queue ? kFewestSendSlots : kMostSendSlots,
-                      .inline_bytes = is_iwarp() ? kIwarpInlineBytes : uint32_t(kMostInlineBytes),
+                      .inline_bytes = most_inline_bytes(port),
                       .sges = sges,
                       .read_sges = std::clamp(attributes_.max_sge_rd, 1, sges),
-                      .bytes = std::min(query_port(context(), port_.number).max_msg_sz, kMaxWrBytes)};
+                      .bytes = most_wr_bytes(port)};
     for (;; limits.inline_bytes = (limits.inline_bytes - 1) / 16 * 16) {
         ibv_qp_init_attr init_attr = qp_init_attr(limits, queue);
         if (Handle<ibv_qp, ibv_destroy_qp>(ibv_create_qp(pd(), &init_attr))) {

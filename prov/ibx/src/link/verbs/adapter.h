@@ -1,5 +1,6 @@
 #pragma once
 
+#include <atomic>
 #include <deque>
 #include <mutex>
 
@@ -36,7 +37,7 @@ struct SendLimits {
 // An asynchronous event, which has been acknowledged.
 struct AdapterEvent {
     ibv_event_type type;
-    uint32_t qp_num;   // its number, if the event is a queue pair's failure
+    uint32_t qp_num;   // its number, if the event is a queue pair's failure or its last WQE
     const void* queue; // the CQ or the SRQ, if the event is about one
 };
 
@@ -72,17 +73,22 @@ public:
     const ibv_device_attr& attributes() const { return attributes_; }
     bool is_iwarp() const { return context_->device->transport_type == IBV_TRANSPORT_IWARP; }
     bool is_soft_roce() const;
-    bool is_gone() const noexcept; // removed, so that this context is of no more use
+    bool ignores_ack_timeout() const; // irdma on RoCE, which keeps timers of its own
+    bool is_gone() const noexcept;    // removed, so that this context is of no more use
 
     // The driver's ibv_post_send, which pthread_cancel cannot interrupt.
     using PostSend = int (*)(ibv_qp*, ibv_send_wr*, ibv_send_wr**);
     PostSend post_send() const;
 
 private:
+    uint32_t most_inline_bytes(const ibv_port_attr& port) const;
+    uint32_t most_wr_bytes(const ibv_port_attr& port) const;
+
     Port port_;
     std::shared_ptr<ibv_context> context_;
     ibv_device_attr attributes_;
     std::shared_ptr<ibv_pd> pd_;
+    std::atomic<bool> relaxes_ordering_;
     RegistrationCache cache_;
     std::mutex events_mutex_;
     List<EventInbox> inboxes_;

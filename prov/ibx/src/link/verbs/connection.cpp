@@ -9,6 +9,7 @@ namespace ibx::verbs {
 namespace {
 
 constexpr size_t kHelloSize = kFrameHeaderSize + Scratch::kWireSize;
+constexpr char kSilent[] = "the peer's adapter has not answered within FI_IBX_PEER_TIMEOUT";
 
 } // namespace
 
@@ -238,8 +239,11 @@ void VerbsConnection::keep_alive() noexcept {
     if (state_ != State::connected) return;
     const bool advanced = std::exchange(retired_at_sweep_, sends_.retired()) != sends_.retired();
     if (link_.send_path.iwarp) return keep_alive_iwarp(advanced);
-    silent_sweeps_ = advanced ? 0 : silent_sweeps_ + 1;
     const unsigned last = link_.timeouts.silent_sweeps;
+    // While the last probe waits for room, silence says nothing about the path.
+    silent_sweeps_ = advanced ? 0 : silent_sweeps_ + (silent_sweeps_ <= last || sends_.awaits_completion());
+    if (times_out_itself_ && silent_sweeps_ >= link_.timeouts.final_sweeps)
+        return go_down(FI_ETIMEDOUT, kSilent);
     // The adapter waits long before it resends. A later request makes the peer ask at once for what it
     // missed.
     const bool may_have_lost = sends_.unretired() > 0 && std::has_single_bit(silent_sweeps_);
@@ -257,7 +261,7 @@ void VerbsConnection::keep_alive_iwarp(bool advanced) noexcept {
     const bool stalled = !advanced && (sends_.awaits_completion() || awaits_hello_);
     silent_sweeps_ = stalled ? silent_sweeps_ + 1 : 0;
     if (silent_sweeps_ >= link_.timeouts.silent_sweeps) {
-        go_down(FI_ETIMEDOUT, "the peer's adapter has not answered within FI_IBX_PEER_TIMEOUT");
+        go_down(FI_ETIMEDOUT, kSilent);
     } else if (!sends_.awaits_read()) {
         probe();
     }

@@ -120,6 +120,11 @@ public:
     }
     void report_down() noexcept;
 
+    // These are for a closed connection in the list `draining`.
+    uint32_t draining_qp() const { return owned_qp_->qp_num; }
+    bool has_drained_too_long() { return ++silent_sweeps_ >= link_.timeouts.drain_sweeps; } // at each sweep
+    void destroy_qp() noexcept;
+
 private:
     // States only advance. The state dump prints these names.
     enum class State : uint8_t {
@@ -211,7 +216,7 @@ private:
     void enter_failed() noexcept;
     void halt() noexcept;
     void stop_qp() noexcept;
-    void destroy_qp(bool had_stopped) noexcept;
+    void let_go_of_qp(bool had_stopped) noexcept;
 
     Resources& link_;
     ibv_qp* qp_ = nullptr;
@@ -237,6 +242,9 @@ private:
     bool drops_frames_ = false; // the peer has broken a rule, or `down` has been reported
     bool terminated_ = false;   // iWARP's only sign that the peer refused a write
     bool heard_ = false;        // a frame has come
+    bool times_out_itself_ : 1 =
+        false; // the adapter would not, and the peer never makes it wait with RNR NAKs
+    bool awaits_last_wqe_ : 1 = false; // the QP may hold a shared buffer
     unsigned silent_sweeps_ = 0;
     uint32_t first_psn_ = 0; // of the peer's packets
     uint64_t retired_at_sweep_ = 0;

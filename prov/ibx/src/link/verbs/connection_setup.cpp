@@ -176,8 +176,14 @@ bool VerbsConnection::modify_qp(ibv_qp_state state) {
     attributes.min_rnr_timer = kRnrDelayCode;
     attributes.retry_cnt = Timeouts::kRetries;
     attributes.timeout = link_.timeouts.ack_timeout;
+    // On RoCE this field is the VLAN priority, which the kernel derives from the type of service.
+    if (link_.settings.service_level && link_.adapter->port().transport == "InfiniBand")
+        attributes.ah_attr.sl = *link_.settings.service_level;
     check_verb(ibv_modify_qp(qp_, &attributes, mask), "setting up a queue pair");
+    if (state == IBV_QPS_RTS)
+        times_out_itself_ = link_.timeouts.final_sweeps > 0 && attributes.rnr_retry == 0;
     if (state != IBV_QPS_RTR) return true;
+    awaits_last_wqe_ = !link_.strict;
     first_psn_ = attributes.rq_psn;
     sends_.mtu_shift = 7 + attributes.path_mtu;
     // When packets are lost or reordered, Soft-RoCE (Linux 6.12) ends a long READ short yet as a success,
@@ -302,6 +308,10 @@ void VerbsConnection::on_rejected(const CmEvent& event) {
 // Ending
 
 void VerbsConnection::on_qp_event(ibv_event_type type) noexcept {
+    if (type == IBV_EVENT_QP_LAST_WQE_REACHED) {
+        awaits_last_wqe_ = false;
+        return;
+    }
     terminated_ = link_.adapter->is_iwarp();
     if (type == IBV_EVENT_QP_ACCESS_ERR) {
         go_down(FI_ECONNRESET, "the peer used a wrong key or range, which ends the connection");
@@ -376,17 +386,14 @@ void VerbsConnection::close() noexcept {
     owner = nullptr;
     const bool had_stopped = state_ == State::down;
     enter(State::closed);
+    WorkLists& work = link_.work;
+    if (work.next_to_sweep == this) work.next_to_sweep = work.alive.after(*this);
     Hook<Alive>::unlink();
-    if (qp_) destroy_qp(had_stopped);
+    if (qp_) let_go_of_qp(had_stopped);
     if (id_) id_->context = nullptr;
     id_.reset();
     transfers_.abandon();
-    sends_.abandon();
-    WorkLists& work = link_.work;
-    work.before_poll = true;
-    if (work.starved.empty()) return;
-    work.after_poll = true;
-    link_.wake_event.signal();
+    link_.note_freed_room();
 }
 
 // On iWARP rdma_disconnect waits for the handshake to end. Until then, destroying the id tells the peer.
@@ -399,19 +406,33 @@ void VerbsConnection::stop_qp() noexcept {
     link_.fetch_completions();
 }
 
-// Some drivers drop a destroyed QP's completions, which would lose the SRQ buffers that they name. Others
-// keep them and reuse the QP number. So the CQ is drained before and after the QP is destroyed.
-void VerbsConnection::destroy_qp(bool had_stopped) noexcept {
+// A QP in ERR may still hold a shared buffer, which would be lost with it. So it lives until the adapter
+// reports its last WQE, and keeps its share of the CQ meanwhile. Its completions are orphans from here on.
+void VerbsConnection::let_go_of_qp(bool had_stopped) noexcept {
     stop_qp();
-    const uint32_t number = std::exchange(qp_, nullptr)->qp_num;
+    link_.qps.remove(std::exchange(qp_, nullptr)->qp_num);
+    link_.may_have_orphans = true;
     // An iWARP driver holds on to the queue pair until the connect ends. Soft-RoCE does so until its last
     // packets have left, which on a dead path takes seconds.
     const bool may_block = link_.adapter->is_iwarp() ? request_open_ : had_stopped && sends_.probes_by_read;
     if (may_block) id_.destroy_with_id(owned_qp_);
+    if (may_block || !awaits_last_wqe_ || link_.fatal_error) return destroy_qp();
+    silent_sweeps_ = 0;
+    link_.work.draining.move_to_back(*this);
+}
+
+// Some drivers drop a destroyed QP's completions, which would lose the SRQ buffers that they name. Others
+// keep them and reuse the QP number. So the CQ is drained before and after the QP is destroyed.
+void VerbsConnection::destroy_qp() noexcept {
+    assert(state_ == State::closed);
+    const Uncancellable uncancellable;
+    link_.fetch_completions();
     owned_qp_.reset();
     link_.fetch_completions();
-    link_.qps.remove(number);
     link_.may_have_orphans = true;
+    sends_.abandon();
+    link_.work.closed.move_to_back(*this);
+    link_.note_freed_room();
 }
 
 std::string VerbsConnection::describe() const {

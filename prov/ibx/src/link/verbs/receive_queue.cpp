@@ -10,7 +10,9 @@ namespace {
 
 constexpr unsigned kUsualSharedBuffers = 144; // a window, and a batch that waits to be reposted
 constexpr unsigned kMostSharedBuffers = 4095;
-constexpr unsigned kSrqLimit = 8;
+constexpr unsigned kLowestSrqLimit = 8;
+constexpr unsigned kGrowthFactor = 6;   // each step can cost the senders an RNR delay, and two reach the most
+constexpr unsigned kPostedAtOnce = 256; // about one of the pool's registrations
 
 // Half of the memlock limit is left for the application's buffers.
 unsigned most_shared_buffers(const Adapter& adapter, const Cq& cq) {
@@ -32,26 +34,35 @@ Srq::Srq(const Adapter& adapter, Cq& cq, BufferPool& pool)
     // Under a low memlock limit, the process's other domains must be able to start too.
     add_buffers(std::clamp(most_ / 8, kFewestBuffers, kUsualSharedBuffers));
     repost();
-    arm_limit();
 }
 
+// Senders may be waiting, so new buffers do not wait for a poll as spent ones must. Any that the adapter
+// refuses join those.
 void Srq::add_buffers(size_t wanted) noexcept {
-    for (; size_ < std::min<size_t>(wanted, most_); ++size_) {
-        PoolBuffer* buffer = pool_.take();
-        if (!buffer) return;
-        buffers_[size_].adopt(*buffer);
-        spent_.push(buffers_[size_]);
+    wanted = std::min<size_t>(wanted, most_);
+    while (size_ < wanted) {
+        ReceiveChain fresh;
+        for (PoolBuffer* buffer; size_ < wanted && fresh.size() < kPostedAtOnce && (buffer = pool_.take());) {
+            buffers_[size_].adopt(*buffer);
+            fresh.push(buffers_[size_++]);
+        }
+        const bool pool_has_more = fresh.size() == kPostedAtOnce;
+        fresh.post(get());
+        while (fresh.size() > 0) spent_.push(fresh.pop());
+        if (!pool_has_more) return;
     }
 }
 
-void Srq::grow(size_t credits) noexcept {
-    add_buffers(std::min<size_t>(size_ + size_ / 2, credits + kRepostBatch + Cq::kBatch));
+void Srq::grow(size_t peers, unsigned window) noexcept {
+    add_buffers(std::min<size_t>(size_t{size_} * kGrowthFactor, enough_for(peers * window)));
     limit_armed_ = false;
 }
 
-void Srq::arm_limit() noexcept {
-    if (limit_armed_ || size_ == most_) return;
-    ibv_srq_attr level{.srq_limit = kSrqLimit};
+// The limit is as high as it can be while one peer alone stays well clear of it.
+void Srq::arm_limit(size_t peers, unsigned window) noexcept {
+    if (limit_armed_ || size_ >= std::min<size_t>(most_, enough_for(peers * window))) return;
+    const unsigned spare = size_ - std::min<size_t>(size_, enough_for(window));
+    ibv_srq_attr level{.srq_limit = std::max(spare / 2, kLowestSrqLimit)};
     limit_armed_ = ibv_modify_srq(get(), &level, IBV_SRQ_LIMIT) == 0;
 }
 

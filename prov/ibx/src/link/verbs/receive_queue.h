@@ -33,6 +33,10 @@ public:
         buffer.wr.next = std::exchange(first_, &buffer.wr);
         ++size_;
     }
+    ReceiveBuffer& pop() {
+        --size_;
+        return *reinterpret_cast<ReceiveBuffer*>(std::exchange(first_, first_->next)->wr_id);
+    }
     unsigned size() const { return size_; }
 
     // Each posts all, or gives false and keeps the rest.
@@ -68,11 +72,10 @@ public:
     }
     void repost() noexcept { spent_.post(get()); }
 
-    // Handles the SRQ limit event. It never grows much past `credits`, the most frames that peers can have in
-    // flight.
-    void grow(size_t credits) noexcept;
-    // Asks for the limit event, which fires only once.
-    void arm_limit() noexcept;
+    // Handles the SRQ limit event. It never grows much past the frames that the peers can have in flight.
+    void grow(size_t peers, unsigned window) noexcept;
+    // Asks for the limit event, which fires only once, if there is a reason to grow.
+    void arm_limit(size_t peers, unsigned window) noexcept;
 
     ibv_srq* get() const { return srq_.get(); }
     // Keeps the CQ alive too, and so all that a queue pair needs.
@@ -82,6 +85,7 @@ public:
 private:
     static constexpr unsigned kRepostBatch = 16;
 
+    static size_t enough_for(size_t credits) { return credits + kRepostBatch + Cq::kBatch; }
     void add_buffers(size_t wanted) noexcept;
 
     BufferPool& pool_;

@@ -50,6 +50,7 @@ const Adapter& checked_for_memlock(const Adapter& adapter, size_t receive_buffer
 
 constexpr Duration kShortestSweep = std::chrono::milliseconds(1);
 constexpr Duration kLongestSweep = std::chrono::seconds(1);
+constexpr Duration kLongestDrain = std::chrono::seconds(1);
 
 // The longest ACK timeout whose retries all fit in `limit`. Hardware may wait twice as long as it is told,
 // and the kernel's timers, which Soft-RoCE uses, an eighth longer.
@@ -72,6 +73,8 @@ Timeouts::Timeouts(const Adapter& adapter, Duration peer_timeout) {
     }
     sweep = std::clamp(tenth / 2, kShortestSweep, kLongestSweep);
     silent_sweeps = std::max<int64_t>(tenth / sweep - 1, 1); // after the one that sees the last progress
+    if (adapter.ignores_ack_timeout()) final_sweeps = std::max<int64_t>(7 * tenth / sweep, silent_sweeps + 2);
+    drain_sweeps = kLongestDrain / sweep + 1;
     ack_timeout = ack_timeout_within(peer_timeout - tenth, adapter.is_soft_roce());
     least_silence = (kRetries + 1) * Duration(int64_t{4096} << ack_timeout);
 }
@@ -92,6 +95,13 @@ Resources::Resources(std::shared_ptr<Adapter> shared_adapter, const Settings& li
         fail(scratch_registration.error(), explain_pin_failure(scratch_registration.error(), 1));
     }
     if (!strict) srq.emplace(*adapter, cq, receive_buffers);
+}
+
+void Resources::note_freed_room() noexcept {
+    work.before_poll = true;
+    if (work.starved.empty()) return;
+    work.after_poll = true;
+    wake_event.signal();
 }
 
 void Resources::fetch_completions() noexcept {

@@ -19,6 +19,10 @@ struct Timeouts {
     Duration sweep; // between two looks at each connection
     // After this many sweeps with no progress, iWARP gives up, and other adapters get their last probe.
     unsigned silent_sweeps;
+    // After this many, the link gives up in place of an adapter that ignores `ack_timeout`. 0 for others.
+    unsigned final_sweeps = 0;
+    unsigned drain_sweeps =
+        0; // for which a closed QP waits for its last WQE, since not every driver reports it
     uint8_t ack_timeout = 0; // the adapter waits 4.096 µs times two to this power for each of its tries
     Duration least_silence;  // the path has been dead for this long when a connection times out
 };
@@ -31,6 +35,8 @@ struct Resources {
         if (srq->give_back(buffer)) work.before_poll = true;
     }
 
+    // A closed connection has given back buffers or budget, which others may be waiting for.
+    void note_freed_room() noexcept;
     // Moves all that the adapter has reported into the completion queue's backlog.
     void fetch_completions() noexcept;
     // An orphan is a completion whose queue pair is gone. It may hold a shared buffer.

@@ -10,6 +10,7 @@ namespace {
 
 constexpr unsigned kMostConnectsInFlight = 64;
 constexpr Duration kConnectRound = std::chrono::milliseconds(50); // for the next 64 in the queue
+constexpr size_t kSweptAtOnce = 128;
 
 } // namespace
 
@@ -39,6 +40,7 @@ VerbsLink::VerbsLink(std::shared_ptr<Adapter> adapter, const Settings& settings,
 VerbsLink::~VerbsLink() {
     shared_.adapter->unsubscribe(inbox_);
     for (VerbsConnection& connection : work().alive) connection.close();
+    for (VerbsConnection& connection : work().draining) connection.destroy_qp();
     delete_all(work().closed);
     unwatch();
 }
@@ -108,11 +110,12 @@ TimePoint VerbsLink::service(TimePoint now) noexcept {
     }
     pace_connects(now);
     while (!work().unsignalled.empty()) work().unsignalled.pop_front().flush_transfers();
-    if (now >= next_sweep_) sweep(now);
+    if (now >= next_sweep_) start_sweep(now);
+    if (now >= next_slice_) sweep_slice(now);
     // The caller may still be reading frames in spent buffers, so only the next poll reposts them.
     work().before_poll = true;
-    if (shared_.srq) shared_.srq->arm_limit();
-    return std::min(next_sweep_, next_connect_round_);
+    if (shared_.srq) shared_.srq->arm_limit(shared_.qps.size(), shared_.window);
+    return std::min({next_sweep_, next_slice_, next_connect_round_});
 }
 
 void VerbsLink::report(Statistics& statistics) const {
@@ -236,7 +239,7 @@ void VerbsLink::progress_connections() noexcept {
         const bool of_own_srq = shared_.srq && event->queue == shared_.srq->get();
         switch (event->type) {
             case IBV_EVENT_SRQ_LIMIT_REACHED:
-                if (of_own_srq) shared_.srq->grow(shared_.qps.size() * shared_.window);
+                if (of_own_srq) shared_.srq->grow(shared_.qps.size(), shared_.window);
                 break;
             case IBV_EVENT_PORT_ERR:
             case IBV_EVENT_PORT_ACTIVE:
@@ -254,8 +257,17 @@ void VerbsLink::progress_connections() noexcept {
             default:
                 if (VerbsConnection* connection = shared_.qps.find(event->qp_num)) {
                     connection->on_qp_event(event->type);
+                } else if (event->type == IBV_EVENT_QP_LAST_WQE_REACHED) {
+                    end_drain(event->qp_num);
                 }
         }
+    }
+}
+
+// The events come in about the order of the list.
+void VerbsLink::end_drain(uint32_t qp_num) noexcept {
+    for (VerbsConnection& connection : work().draining) {
+        if (connection.draining_qp() == qp_num) return connection.destroy_qp();
     }
 }
 
@@ -280,11 +292,27 @@ void VerbsLink::fail_link(const char* why, bool adapter_lost) noexcept {
     }
 }
 
-void VerbsLink::sweep(TimePoint now) noexcept {
+// What is left of the last sweep goes first, so that a late call never delays a timeout.
+void VerbsLink::start_sweep(TimePoint now) noexcept {
     const bool first = next_sweep_ == TimePoint();
     next_sweep_ = now + shared_.timeouts.sweep;
     if (first) return;
-    for (VerbsConnection& connection : work().alive) connection.keep_alive();
+    for (VerbsConnection& connection : work().draining) {
+        if (connection.has_drained_too_long()) connection.destroy_qp();
+    }
+    while (work().next_to_sweep) sweep_slice(now);
+    work().next_to_sweep = work().alive.first();
+    next_slice_ = now;
+}
+
+// Probing thousands of idle peers at once would stall the application, which waits for the same lock. So a
+// sweep is spread over half of its period.
+void VerbsLink::sweep_slice(TimePoint now) noexcept {
+    VerbsConnection*& next = work().next_to_sweep;
+    for (size_t left = kSweptAtOnce; left > 0 && next; --left)
+        std::exchange(next, work().alive.after(*next))->keep_alive();
+    const int64_t slices = shared_.qps.size() / kSweptAtOnce + 1;
+    next_slice_ = next ? now + shared_.timeouts.sweep / (2 * slices) : kNever;
 }
 
 } // namespace ibx::verbs

@@ -67,13 +67,16 @@ private:
     void handle_adapter_events() noexcept;
     void on_port_change(bool down) noexcept;
     void fail_link(const char* why, bool adapter_lost = false) noexcept;
-    void sweep(TimePoint now) noexcept;
+    void end_drain(uint32_t qp_num) noexcept;
+    void start_sweep(TimePoint now) noexcept;
+    void sweep_slice(TimePoint now) noexcept;
     void unwatch() noexcept;
 
     Resources shared_;
     EventInbox inbox_;
     Frontend& frontend_;
     TimePoint next_sweep_{};
+    TimePoint next_slice_ = kNever;
     TimePoint next_connect_round_ = kNever;
 };
 

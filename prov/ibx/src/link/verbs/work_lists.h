@@ -109,9 +109,11 @@ struct WorkLists {
     List<VerbsConnection, Waiting> replied;   // move to RTS once their owner has seen `up`
     List<VerbsConnection, Waiting> starved;   // wait for send buffers or CQ budget
     List<VerbsConnection, Waiting> halted;    // go down once their last completions are handled
+    List<VerbsConnection, Waiting> draining;  // are closed, and their QPs may still hold shared buffers
     List<VerbsConnection, Waiting> closed;    // are freed when the batch in hand comes back
 
     unsigned connects_in_flight = 0;
+    VerbsConnection* next_to_sweep = nullptr; // in `alive`; null between sweeps
 };
 
 } // namespace ibx::verbs
