@@ -88,6 +88,25 @@ void crowded_miss(benchmark::State& state, int sharing, bool old_kernel) {
     }).get();
 }
 
+// The two copies of a message that goes by frames, the sender's and the receiver's. Each goes round more
+// memory than the processor's caches hold if the second argument is 1.
+void copy_through_frames(benchmark::State& state) {
+    constexpr size_t kFrame = 8 << 10;
+    const size_t size = state.range(0), span = state.range(1) ? size_t{128} << 20 : size;
+    const Mapping source = populated(span), sent = populated(size), received = populated(span),
+                  sink = populated(span);
+    size_t start = 0;
+    for ([[maybe_unused]] auto iteration : state) {
+        // A stride that the prefetcher does not follow from one message to the next.
+        start = (start + 37 * size) % span;
+        for (size_t offset = 0; offset < size; offset += kFrame) {
+            std::memcpy(sent.data() + offset, source.data() + start + offset, kFrame);
+            std::memcpy(sink.data() + start + offset, received.data() + start + offset, kFrame);
+        }
+        benchmark::ClobberMemory();
+    }
+}
+
 void sizes(benchmark::internal::Benchmark* benchmark) {
     benchmark->Arg(64 << 10)->Arg(1 << 20)->UseRealTime();
 }
@@ -98,6 +117,7 @@ BENCHMARK(hit)->Apply(sizes);
 BENCHMARK(hit_beside_a_thread)->Apply(sizes);
 BENCHMARK(miss)->Apply(sizes);
 BENCHMARK(no_cache)->Apply(sizes);
+BENCHMARK(copy_through_frames)->ArgsProduct({{16 << 10, 32 << 10, 64 << 10, 128 << 10, 256 << 10}, {0, 1}});
 BENCHMARK(one_scan)->Apply(crowds);
 BENCHMARK_CAPTURE(crowded_miss, watched, MAP_PRIVATE, false)->Apply(crowds);
 BENCHMARK_CAPTURE(crowded_miss, refused, MAP_SHARED, false)->Apply(crowds);

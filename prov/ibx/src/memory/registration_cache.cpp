@@ -1,10 +1,11 @@
 #include "memory/registration_cache.h"
 
+#include <sys/mman.h>
+
 #include <cassert>
 #include <cstdlib>
 
 #include "memory/memlock.h"
-#include "memory/unmap_monitor.h"
 #include "support/failure.h"
 #include "support/log.h"
 #include "support/parse.h"
@@ -12,6 +13,8 @@
 
 namespace ibx {
 namespace {
+
+using Watch = UnmapMonitor::Watch;
 
 constexpr size_t kDefaultCount = 4096;
 constexpr Access kFullAccess = Access::local_write | Access::remote_read | Access::remote_write;
@@ -47,24 +50,47 @@ RegistrationCache::RegistrationCache(Registrar& registrar, const Placement& plac
 RegistrationCache::~RegistrationCache() {
     other_ = nullptr;
     evict();
-    assert(index_.empty() && cached_bytes_ == 0 && "a lease outlives its cache");
+    drop_spare_buffers();
+    assert(index_.empty() && cached_bytes_ == 0 && bounce_buffers_ == 0 && "a lease outlives its cache");
 }
 
-RegistrationCache::Lease RegistrationCache::acquire(const void* start, size_t size, Access access) noexcept
-    try {
+RegistrationCache::Lease RegistrationCache::acquire(const void* start, size_t size, Access access,
+                                                    IfUncached choice) noexcept try {
     const PageRange pages = PageRange::around(start, size);
     if (pages.end <= pages.start) return {};
     const std::lock_guard lock(mutex_);
     const bool trusted = index_.empty() || monitor_->settled();
     service();
     Entry* entry = find(pages, access);
-    if (!entry || !trusted) return register_on_miss(pages, access, !entry);
+    if (!entry || !trusted) return register_on_miss(pages, access, !entry, choice);
     ++counts_.hits;
     assert(entry->cached && entry->linked() == (entry->users == 0));
     entry->unlink();
     return Lease(*entry);
 } catch (const std::bad_alloc&) {
     return {};
+}
+
+RegistrationCache::Lease RegistrationCache::lend_bounce_buffer() noexcept try {
+    const std::lock_guard lock(mutex_);
+    if (!spare_.empty()) return Lease(spare_.pop_front());
+    if (bounce_buffers_ == kMostBounceBuffers) return {};
+    const Uncancellable uncancellable;
+    Mapping memory(kCopyLimit, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS);
+    placement_.bind(memory.data(), memory.size());
+    Registration registration = pin(memory.data(), memory.size(), Access::local_write);
+    if (!registration) return {};
+    Lease lease(*new Entry{{}, *this, {}, Access::local_write, std::move(memory), std::move(registration)});
+    ++bounce_buffers_;
+    return lease;
+} catch (const std::exception&) {
+    return {};
+}
+
+bool RegistrationCache::drop_spare_buffers() noexcept {
+    const bool any = !spare_.empty();
+    for (; !spare_.empty(); --bounce_buffers_) delete &spare_.pop_front();
+    return any;
 }
 
 Registration RegistrationCache::register_exactly(void* start, size_t size, Access access) noexcept {
@@ -93,7 +119,7 @@ void RegistrationCache::service() noexcept {
 
 bool RegistrationCache::evict(size_t bytes) noexcept {
     const std::lock_guard lock(mutex_);
-    if (idle_.empty()) return other_ && other_->evict(bytes);
+    if (idle_.empty()) return (bytes > 0 && drop_spare_buffers()) || (other_ && other_->evict(bytes));
     const size_t before = cached_bytes_;
     do {
         forget(idle_.pop_front());
@@ -106,11 +132,13 @@ void RegistrationCache::report(Statistics& statistics) const {
     const std::lock_guard lock(mutex_);
     statistics.add("registrations", counts_.registrations);
     statistics.add("failed_registrations", counts_.failures);
+    statistics.add("declined_registrations", counts_.declined);
     statistics.add("cache_hits", counts_.hits);
     statistics.add("cache_evictions", counts_.evictions);
     statistics.add("cache_invalidations", counts_.invalidations);
     statistics.add("mapping_scans", counts_.scans);
     statistics.add("cached_bytes", cached_bytes_);
+    statistics.add("pool_bytes", bounce_buffers_ * kCopyLimit);
     statistics.add("near_bytes", counts_.near_bytes);
     statistics.add("far_bytes", counts_.far_bytes);
 }
@@ -125,25 +153,30 @@ RegistrationCache::Entry* RegistrationCache::find(PageRange pages, Access access
 // Only the pages asked for are pinned, and never merged with a neighbouring entry. The kernel reports a
 // discard before it happens, so pages that the caller is not using could be pinned after the report and then
 // lost unnoticed.
-RegistrationCache::Lease RegistrationCache::register_on_miss(PageRange pages, Access access, bool may_cache) {
+RegistrationCache::Lease RegistrationCache::register_on_miss(PageRange pages, Access access, bool may_cache,
+                                                             IfUncached choice) {
     const Uncancellable uncancellable;
     // Watching comes first, or an unmap just after the pin would go unreported.
-    const bool watched = may_cache && watch(pages);
+    const Watch watching = may_cache ? watch(pages) : Watch::unsure;
+    if (watching == Watch::refused && choice == IfUncached::decline) {
+        ++counts_.declined;
+        return {};
+    }
     Registration registration = pin_for_application(pages.data(), pages.size(), access);
     if (!registration) return {};
-    Lease lease(*new Entry{{}, *this, pages, access, std::move(registration)});
-    if (watched) insert(*lease.entry_);
+    Lease lease(*new Entry{{}, *this, pages, access, {}, std::move(registration)});
+    if (watching == Watch::watched) insert(*lease.entry_);
     return lease;
 }
 
-bool RegistrationCache::watch(PageRange pages) {
-    if (limits_.count == 0 || pages.size() > limits_.bytes) return false;
+Watch RegistrationCache::watch(PageRange pages) {
+    if (limits_.count == 0 || pages.size() > limits_.bytes) return Watch::refused;
     if (!monitor_) {
         monitor_ = UnmapMonitor::instance();
-        if (!monitor_) return false;
+        if (!monitor_) return Watch::refused;
         unmaps_seen_ = monitor_->position();
     }
-    return monitor_->watch(pages, counts_.scans) == UnmapMonitor::Watch::watched;
+    return monitor_->watch(pages, counts_.scans);
 }
 
 bool RegistrationCache::make_room(size_t bytes) noexcept {
@@ -190,6 +223,8 @@ void RegistrationCache::release(Entry& entry) noexcept {
     if (--entry.users > 0) return;
     if (entry.cached) {
         idle_.push_back(entry);
+    } else if (entry.own_memory.data()) {
+        spare_.push_front(entry);
     } else {
         delete &entry;
     }

@@ -7,14 +7,13 @@
 #include "memory/pages.h"
 #include "memory/placement.h"
 #include "memory/registrar.h"
+#include "memory/unmap_monitor.h"
 #include "support/list.h"
 #include "support/statistics.h"
 
 // A device's memory registration (MR) cache. It never gives out a registration whose pages the application
 // has unmapped.
 namespace ibx {
-
-class UnmapMonitor;
 
 // libfabric's FI_MR_CACHE_* variables.
 struct CacheLimits {
@@ -31,12 +30,20 @@ class RegistrationCache {
     struct Entry;
 
 public:
+    // Copying this much on both sides costs less than one registration. docs/memory.md has the measurement.
+    static constexpr size_t kCopyLimit = 64 << 10;
+    static constexpr size_t kMostBounceBuffers = 64;
+
+    // What to do about memory that cannot be cached.
+    enum class IfUncached : bool { pin, decline };
+
     // Keeps a range registered.
     class Lease {
     public:
         Lease() = default;
         explicit operator bool() const { return bool(entry_); }
         AdapterKeys keys() const { return entry_->registration.keys(); }
+        std::byte* bounce_buffer() const { return entry_->own_memory.data(); } // or null
 
     private:
         friend class RegistrationCache;
@@ -53,9 +60,14 @@ public:
     RegistrationCache(const RegistrationCache&) = delete;
     ~RegistrationCache();
 
-    // False means that the data must be copied instead. Memory that cannot be watched is registered
-    // for this lease only.
-    Lease acquire(const void* start, size_t size, Access access) noexcept;
+    // False means that the data must be copied instead. Memory that cannot be cached is registered
+    // for this lease only, or declined.
+    Lease acquire(const void* start, size_t size, Access access,
+                  IfUncached choice = IfUncached::pin) noexcept;
+
+    // kCopyLimit registered bytes of ibx's own, for either end of a transfer. False if there are none to
+    // spare.
+    Lease lend_bounce_buffer() noexcept;
 
     // For fi_mr_reg: never cached, so its bounds are exact and destroying it revokes its keys.
     Registration register_exactly(void* start, size_t size, Access access) noexcept;
@@ -78,10 +90,12 @@ public:
 
 private:
     // Owned by the index while it is cached, and by its leases after that. Linked while it is idle.
+    // A bounce buffer is owned by its lease or by `spare_`.
     struct Entry : Hook<> {
         RegistrationCache& cache;
         PageRange pages;
         Access access;
+        Mapping own_memory; // only of a bounce buffer
         Registration registration;
         unsigned users = 0;
         bool cached = false;
@@ -91,8 +105,9 @@ private:
     using Index = std::map<std::pair<Access, uintptr_t>, Entry*>;
 
     Entry* find(PageRange pages, Access access) const noexcept;
-    Lease register_on_miss(PageRange pages, Access access, bool may_cache);
-    bool watch(PageRange pages);
+    Lease register_on_miss(PageRange pages, Access access, bool may_cache, IfUncached choice);
+    UnmapMonitor::Watch watch(PageRange pages);
+    bool drop_spare_buffers() noexcept;
     bool make_room(size_t bytes) noexcept;
     void insert(Entry& entry);
     void invalidate(PageRange lost, Access access) noexcept;
@@ -113,10 +128,13 @@ private:
     Index index_;
     List<Entry> idle_;
     size_t cached_bytes_ = 0;
+    List<Entry> spare_;
+    size_t bounce_buffers_ = 0;
     bool warned_ = false;
 
     struct {
-        uint64_t registrations, failures, hits, evictions, invalidations, scans, near_bytes, far_bytes;
+        uint64_t registrations, failures, declined, hits, evictions, invalidations, scans, near_bytes,
+            far_bytes;
     } counts_{};
 };
 

@@ -37,7 +37,7 @@ UniqueFd open_userfaultfd() {
                                UFFD_FEATURE_EVENT_REMAP | UFFD_FEATURE_PAGEFAULT_FLAG_WP};
     if (events && ioctl(events.get(), UFFDIO_API, &api) == 0) return events;
     fail(FI_ENOSYS, "userfaultfd is not available (", std::strerror(errno),
-         "), so buffers are registered anew for each transfer; it takes Linux 5.11 or later with "
+         "), so buffers are copied or registered anew for each transfer; it takes Linux 5.11 or later with "
          "write-protect support, and a seccomp profile that allows the call");
 }
 

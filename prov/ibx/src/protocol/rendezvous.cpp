@@ -53,11 +53,27 @@ bool send_cts(Operation& sink) {
 
 // Prefers the region that the application named, and else takes a lease from the cache.
 std::optional<AdapterKeys> keys_for(const Regions& regions, RegistrationCache& cache,
-                                    const Buffer::Part& part, Access access,
+                                    const Buffer::Part& part, Access access, IfUncached choice,
                                     RegistrationCache::Lease& lease) {
     if (const std::optional<AdapterKeys> keys = regions.keys_for(part, access, cache)) return keys;
-    lease = cache.acquire(part.start, part.size, access);
+    lease = cache.acquire(part.start, part.size, access, choice);
     return lease ? std::optional(lease.keys()) : std::nullopt;
+}
+
+// A side of a rendezvous can always fall back on frames.
+bool register_side(Operation& operation, size_t length, Access access) {
+    return prepare_zero_copy(operation, length, access, if_uncached(*operation.peer, length));
+}
+
+ZeroCopy& attach_blank_zero_copy(Operation& operation, bool bounced) {
+    Operations& operations = operation.peer->table.operations;
+    operations.drop_zero_copy(operation);
+    ZeroCopy& copy = operations.attach_zero_copy(operation);
+    copy.local_count = 0;
+    copy.lease_count = operation.buffer.parts().size();
+    copy.bounced = bounced;
+    copy.visible = copy.quiet = copy.more = copy.once = false;
+    return copy;
 }
 
 const char* describe_transfer_error(int error) {
@@ -67,7 +83,7 @@ const char* describe_transfer_error(int error) {
            "was not repeated";
 }
 
-// After a transfer that failed, or that is part of a rendezvous.
+// After a transfer that failed, or whose memory was registered.
 [[gnu::noinline]] void continue_after_transfer(Operation& operation, int error) {
     if (!error) operation.peer->table.counts.direct_bytes += operation.wanted();
     const char* const reason = describe_transfer_error(error);
@@ -75,6 +91,9 @@ const char* describe_transfer_error(int error) {
     const bool by_frames = error == FI_EOPNOTSUPP;
     if (operation.remote_cookie == wire::Cookie::none) { // one-sided
         if (by_frames) return reply(operation, operation.resume);
+        const std::byte* const bounced = bounce_buffer_of(*operation.zero_copy);
+        if (bounced && !error && operation.role == Role::read)
+            operation.buffer.store(0, {bounced, operation.length});
         return finish(operation, error, reason);
     }
 
@@ -90,14 +109,10 @@ const char* describe_transfer_error(int error) {
 
 } // namespace
 
-bool prepare_zero_copy(Operation& operation, size_t length, std::optional<Access> access) noexcept try {
+bool prepare_zero_copy(Operation& operation, size_t length, std::optional<Access> access,
+                       IfUncached choice) noexcept try {
     const PeerTable& table = operation.peer->table;
-    table.operations.drop_zero_copy(operation);
-    ZeroCopy& copy = table.operations.attach_zero_copy(operation);
-    copy.local_count = 0;
-    copy.lease_count = operation.buffer.parts().size();
-    copy.bounced = !access;
-    copy.visible = copy.quiet = copy.more = copy.once = false;
+    ZeroCopy& copy = attach_blank_zero_copy(operation, !access);
 
     RegistrationCache* cache = access ? operation.peer->session.connection->device->cache : nullptr;
     const bool for_peer =
@@ -106,9 +121,9 @@ bool prepare_zero_copy(Operation& operation, size_t length, std::optional<Access
         if (length == 0) break;
         part.size = std::min(part.size, length);
         length -= part.size;
-        const auto keys = cache
-                              ? keys_for(table.regions, *cache, part, *access, copy.leases[copy.local_count])
-                              : AdapterKeys{};
+        const auto keys =
+            cache ? keys_for(table.regions, *cache, part, *access, choice, copy.leases[copy.local_count])
+                  : AdapterKeys{};
         if (!keys) {
             table.operations.drop_zero_copy(operation);
             return false;
@@ -116,6 +131,21 @@ bool prepare_zero_copy(Operation& operation, size_t length, std::optional<Access
         copy.local[copy.local_count++] = {reinterpret_cast<uintptr_t>(part.start), part.size,
                                           for_peer ? keys->remote : keys->local, keys->serial};
     }
+    return true;
+} catch (const std::bad_alloc&) {
+    return false;
+}
+
+bool prepare_bounce_buffer(Operation& request) noexcept try {
+    assert(request.length == request.buffer.size() && request.length <= RegistrationCache::kCopyLimit);
+    RegistrationCache* cache = request.peer->session.connection->device->cache;
+    RegistrationCache::Lease lease = cache ? cache->lend_bounce_buffer() : RegistrationCache::Lease();
+    if (!lease) return false;
+    ZeroCopy& copy = attach_blank_zero_copy(request, false);
+    if (request.role == Role::write) request.buffer.load_all(lease.bounce_buffer());
+    copy.local[copy.local_count++] = {reinterpret_cast<uintptr_t>(lease.bounce_buffer()), request.length,
+                                      lease.keys().local, lease.keys().serial};
+    copy.leases[0] = std::move(lease);
     return true;
 } catch (const std::bad_alloc&) {
     return false;
@@ -138,7 +168,7 @@ void start_transfer(Operation& operation, Direction direction, std::span<const F
 PackedRemoteBuffer prepare_rts(Operation& source) noexcept {
     const bool is_first_try = std::exchange(source.rts, Rts::open) == Rts::none;
     if (is_first_try && source.status == wire::Status::ok && is_zero_copy(*source.peer, source.length))
-        prepare_zero_copy(source, source.length, Access::remote_read);
+        register_side(source, source.length, Access::remote_read);
     return {source.cookie(), source.length, local_fragments(source)};
 }
 
@@ -155,9 +185,9 @@ void answer_rts(Operation& sink, const RemoteBuffer& source) noexcept {
         const bool source_writes = peer.table.settings.rendezvous == RendezvousMode::write &&
                                    link.can_write && sink.role != Role::serve_write;
         if (source_writes) {
-            prepare_zero_copy(sink, wanted, Access::local_write | Access::remote_write);
+            register_side(sink, wanted, Access::local_write | Access::remote_write);
         } else if (link.can_read && source.fragment_count > 0 &&
-                   prepare_zero_copy(sink, wanted, Access::local_write)) {
+                   register_side(sink, wanted, Access::local_write)) {
             return start_transfer(sink, Direction::read, source.span());
         }
     }
@@ -215,7 +245,7 @@ void on_cts(Peer& peer, FrameReader frame) {
     source.moved = 0;
     const bool may_write = sink.fragment_count > 0 && peer.session.connection->traits.can_write &&
                            source.status == wire::Status::ok;
-    if (may_write && prepare_zero_copy(source, sink.length, Access::none))
+    if (may_write && register_side(source, sink.length, Access::none))
         return start_transfer(source, Direction::write, sink.span());
     reply(source, send_data);
 }
@@ -253,8 +283,8 @@ void on_fin(Peer& peer, const wire::Header& header, FrameReader frame) {
 void on_transferred(Transfer& transfer) noexcept {
     Operation& operation = *static_cast<ZeroCopy&>(transfer).operation;
     assert(operation.step == Step::await_transfer);
-    const bool one_sided = operation.remote_cookie == wire::Cookie::none;
-    if (!one_sided || transfer.error != 0) return continue_after_transfer(operation, transfer.error);
+    assert(!transfer.bounced || operation.remote_cookie == wire::Cookie::none);
+    if (!transfer.bounced || transfer.error != 0) return continue_after_transfer(operation, transfer.error);
     operation.peer->table.counts.direct_bytes += operation.length;
     finish_request(operation);
 }

@@ -7,19 +7,38 @@
 // it.
 //
 // The source sends an RTS. The sink READs the data, or sends a CTS, after which the source WRITEs it or
-// streams it in data frames. The sink's FIN ends it. A side whose memory cannot be registered names none, and
-// the data then goes by frames, so a failed registration costs only speed.
+// streams it in data frames. The sink's FIN ends it. A side whose memory cannot be registered, or is not
+// worth it, names none, and the data then goes by frames, so a failed registration costs only speed.
 namespace ibx {
+
+using IfUncached = RegistrationCache::IfUncached;
 
 // Whether that much data is worth moving without frames.
 inline bool is_zero_copy(const Peer& peer, size_t length) {
     return peer.session.connection->traits.has_descriptors && length >= peer.session.flow.zero_copy_limit;
 }
 
+// Memory that the cache cannot keep is not worth registering for a short transfer, unless the user has set
+// the limit.
+inline IfUncached if_uncached(const Peer& peer, size_t length) {
+    const bool copies = length <= RegistrationCache::kCopyLimit && !peer.table.settings.direct_limit;
+    return copies ? IfUncached::decline : IfUncached::pin;
+}
+
 // Gives the operation a ZeroCopy whose local side is its first `length` bytes. They are registered with
 // `access`, where Access::none allows only local reads. With std::nullopt they are not registered, and the
-// link uses a bounce buffer. False if the registration fails.
-bool prepare_zero_copy(Operation& operation, size_t length, std::optional<Access> access) noexcept;
+// link uses a bounce buffer. False if the registration fails or is declined.
+bool prepare_zero_copy(Operation& operation, size_t length, std::optional<Access> access,
+                       IfUncached choice) noexcept;
+
+// Likewise for a one-sided request of up to RegistrationCache::kCopyLimit bytes, which is copied through one
+// of the cache's bounce buffers.
+bool prepare_bounce_buffer(Operation& request) noexcept;
+
+// That buffer, or null.
+inline std::byte* bounce_buffer_of(const ZeroCopy& copy) {
+    return copy.leases[0] ? copy.leases[0].bounce_buffer() : nullptr;
+}
 
 // Starts a READ or a WRITE between that memory and as much of `remote`.
 void start_transfer(Operation& operation, Transfer::Direction direction,

@@ -35,15 +35,26 @@ bool send_instead_of_transfer(Operation& request);
     copy.operation->resume = send_instead_of_transfer;
 }
 
+// Frames would need the target's software, so memory that is not worth registering goes through a bounce
+// buffer.
+bool prepare_local_side(Operation& request) {
+    const size_t length = request.length;
+    if (length <= kMaxBouncedTransfer)
+        return prepare_zero_copy(request, length, std::nullopt, IfUncached::pin);
+    const Access access = request.role == Role::write ? Access::none : Access::local_write;
+    const IfUncached choice = if_uncached(*request.peer, length);
+    if (prepare_zero_copy(request, length, access, choice)) return true;
+    return choice == IfUncached::decline &&
+           (prepare_bounce_buffer(request) || prepare_zero_copy(request, length, access, IfUncached::pin));
+}
+
 bool start_one_sided(Operation& request) {
     Peer& peer = *request.peer;
     if (!may_go_one_sided(peer, request.length, request.flags) ||
         !std::ranges::all_of(request.targets, has_adapter_key))
         return false;
     const bool writes = request.role == Role::write;
-    std::optional<Access> access;
-    if (request.length > kMaxBouncedTransfer) access = writes ? Access::none : Access::local_write;
-    if (!prepare_zero_copy(request, request.length, access)) return false;
+    if (!prepare_local_side(request)) return false;
     set_completion(*request.zero_copy, peer, request.flags);
 
     Fragment remote[kMaxIov];
@@ -88,10 +99,13 @@ bool send_instead_of_transfer(Operation& request) try {
     const ZeroCopy& copy = *request.zero_copy;
     request.targets.resize(copy.remote_count);
     std::transform(copy.remote, copy.remote + copy.remote_count, request.targets.begin(), target_of);
-    request.buffer.clear();
-    for (const Fragment& part : std::span(copy.local, copy.local_count))
-        request.buffer.append(reinterpret_cast<void*>(part.address), part.length, nullptr);
-    request.length = request.buffer.size();
+    if (request.role == Role::write) { // only what has not landed; a read starts again
+        request.buffer.clear();
+        for (const Fragment& part : std::span(copy.local, copy.local_count))
+            request.buffer.append(reinterpret_cast<void*>(part.address), part.length, nullptr);
+        request.length = request.buffer.size();
+        if (bounce_buffer_of(copy)) request.keep_own_copy();
+    }
     request.peer->table.operations.drop_zero_copy(request);
     request.data = 0;
     request.resume = send_served_rma;

@@ -195,6 +195,32 @@ TEST(Cache, AnExactRegistrationBypassesIt) {
     EXPECT_EQ(rig.registrar.live.size(), 1U);
 }
 
+TEST(Cache, DeclinesOnlyWhatItCannotKeep) {
+    constexpr auto kDecline = RegistrationCache::IfUncached::decline;
+    Rig rig;
+    void* shared = mmap(nullptr, kPage, PROT_READ, MAP_SHARED | MAP_ANONYMOUS, -1, 0);
+    EXPECT_FALSE(rig.cache.acquire(shared, kPage, Access::none, kDecline));
+    EXPECT_TRUE(rig.cache.acquire(map_pages(1), kPage, Access::none, kDecline));
+    EXPECT_EQ(rig.count("declined_registrations"), 1U);
+    EXPECT_EQ(rig.registrar.attempts, 1U);
+}
+
+TEST(Cache, BounceBuffersAreReusedBoundedAndGivenUpUnderALowLimit) {
+    constexpr size_t kMost = RegistrationCache::kMostBounceBuffers;
+    Rig rig;
+    for (int round = 0; round < 2; ++round) {
+        std::vector<Lease> lent;
+        while (Lease lease = rig.cache.lend_bounce_buffer()) lent.push_back(std::move(lease));
+        EXPECT_EQ(lent.size(), kMost);
+    }
+    EXPECT_EQ(rig.registrar.attempts, kMost);
+    EXPECT_EQ(rig.count("pool_bytes"), rig.registrar.pinned_bytes);
+    const Lease busy = rig.cache.lend_bounce_buffer();
+    rig.registrar.limit = rig.registrar.pinned_bytes;
+    EXPECT_FALSE(rig.hits(map_pages(1), kPage));
+    EXPECT_EQ(rig.registrar.pinned_bytes, RegistrationCache::kCopyLimit + kPage);
+}
+
 // The kernel hands out an address again before it reports that the address was unmapped.
 TEST(CacheThreads, AnAddressReusedDuringAnotherThreadsUnmapIsNotStale) {
     Rig rig;

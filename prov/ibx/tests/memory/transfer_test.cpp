@@ -1,11 +1,13 @@
 // The cache as an application meets it. These run on the simulated adapter and on a kernel's.
 #include <sys/mman.h>
+#include <sys/syscall.h>
 
 #include <cstdlib>
 #include <mutex>
 #include <random>
 
 #include "harness/harness.h"
+#include "harness/system_calls.h"
 
 namespace ibx::test {
 namespace {
@@ -158,6 +160,72 @@ TEST_F(Registrations, TheCacheCanBeTurnedOff) {
         for (uint64_t seed : {1, 2, 3}) transfer(pair, from, to, seed);
         EXPECT_EQ(pair.a.statistic("registrations"), 3U) << name;
     }
+}
+
+constexpr size_t kCopyLimit = 64 * kKiB;
+
+TEST(UncachedMemory, IsCopiedUpToTheLimitOnEitherSide) {
+    for (const char* mode : {"read", "write"}) {
+        const Setting rendezvous("FI_IBX_RENDEZVOUS", mode);
+        Pair pair;
+        const Buffer shared = map(2 * kCopyLimit, nullptr, MAP_SHARED), own = map(2 * kCopyLimit);
+        transfer(pair, shared.first(kCopyLimit), own, 1);
+        EXPECT_EQ(pair.a.statistic("registrations"), 0U) << mode;
+        const uint64_t before = pair.b.statistic("registrations");
+        transfer(pair, own.first(kCopyLimit), shared, 2);
+        EXPECT_EQ(pair.b.statistic("registrations"), before) << mode;
+        EXPECT_EQ(pair.b.statistic("copied_bytes"), 2 * kCopyLimit) << mode;
+
+        transfer(pair, shared.first(kCopyLimit + 1), own, 3);
+        transfer(pair, own.first(kCopyLimit + 1), shared, 4);
+        transfer(pair, own.first(kCopyLimit), own.last(kCopyLimit), 5);
+        EXPECT_EQ(pair.b.statistic("copied_bytes"), 2 * kCopyLimit) << mode;
+    }
+}
+
+TEST(UncachedMemory, MovesDirectlyFromALimitThatTheUserSets) {
+    const Setting direct("FI_IBX_DIRECT_LIMIT", "32k");
+    Pair pair;
+    transfer(pair, map(32 * kKiB, nullptr, MAP_SHARED), map(32 * kKiB, nullptr, MAP_SHARED), 1);
+    EXPECT_EQ(pair.b.statistic("direct_bytes"), 32 * kKiB);
+}
+
+TEST(UncachedMemory, IsAllThereIsWithoutUserfaultfd) {
+    Child([](Pipe&) {
+        deny_call(SYS_userfaultfd);
+        const LogCapture log;
+        Pair pair;
+        const Buffer from = map(2 * kCopyLimit), to = map(2 * kCopyLimit);
+        transfer(pair, from.first(kCopyLimit), to, 1);
+        EXPECT_EQ(total(pair, "registrations"), 0U);
+        transfer(pair, from, to, 2);
+        EXPECT_EQ(pair.b.statistic("direct_bytes"), 2 * kCopyLimit);
+    }).join();
+}
+
+// There are more requests at once than bounce buffers.
+TEST(UncachedMemory, StaysOneSidedThroughBounceBuffers) {
+    constexpr size_t kCount = 80, kSize = 5000;
+    Pair pair;
+    pair.warm_up();
+    const Buffer shared = map(kCount * kSize, nullptr, MAP_SHARED), window = map(shared.size());
+    const Region region = pair.b.expose(window);
+
+    fill(shared.first(kCopyLimit), 1);
+    pair.a.finish(pair.a.write(pair.to_b, shared.first(kCopyLimit), region.remote, FI_DELIVERY_COMPLETE));
+    check_pattern(window.first(kCopyLimit), 1);
+    pair.a.finish(pair.a.read(pair.to_b, shared.last(kCopyLimit), region.remote));
+    check_pattern(shared.last(kCopyLimit), 1);
+    EXPECT_EQ(pair.a.statistic("registrations"), 0U);
+
+    fill(window, 2);
+    std::vector<Operation> reads;
+    for (size_t offset = 0; offset < shared.size(); offset += kSize)
+        reads.push_back(pair.a.read(pair.to_b, shared.subspan(offset, kSize), region.remote + offset));
+    for (Operation read : reads) pair.a.finish(read);
+    check_pattern(shared, 2);
+    EXPECT_EQ(pair.a.statistic("one_sided_ops"), kCount + 2);
+    EXPECT_EQ(pair.b.statistic("served_rma_ops"), 0U);
 }
 
 } // namespace

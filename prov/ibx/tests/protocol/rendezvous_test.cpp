@@ -2,6 +2,7 @@
 
 #include "protocol/rendezvous.h"
 
+#include "protocol/rma.h"
 #include "rig.h"
 
 namespace ibx {
@@ -25,7 +26,14 @@ class Rendezvous : WithRegistration, public Scripted {
 protected:
     using Block = std::array<uint64_t, 16>; // above the scripted link's limit for zero copy
 
-    Rendezvous() { connect(); }
+    // The scripted device caches nothing, so without a limit it would copy so little.
+    static Settings registering() {
+        Settings settings = Settings::defaults();
+        settings.direct_limit = 64;
+        return settings;
+    }
+
+    explicit Rendezvous(const Settings& settings = registering()) : Scripted(settings) { connect(); }
 
     Buffer buffer() { return {&memory, sizeof memory, nullptr}; }
 
@@ -173,6 +181,64 @@ TEST_F(Rendezvous, AFinThatFindsNoRoomWaitsButTheReceiveDoesNot) {
     link.deliver(LinkEvent::Kind::writable);
     progress();
     expect_fin(wire::Status::ok);
+}
+
+// One-sided requests whose memory the cache does not keep.
+class BouncedRma : public Rendezvous {
+protected:
+    static constexpr size_t kHalf = 2 * kMinFrame;
+
+    BouncedRma() : Rendezvous(Settings::defaults()) { peer.session.flow.one_sided = true; }
+
+    Transfer& start(uint64_t direction) {
+        Buffer parts(bytes.data(), 100, nullptr);
+        parts.append(bytes.data() + 100, bytes.size() - 100, nullptr);
+        const Target target{kTheirAddress, bytes.size(), Regions::kHasAdapterKey | kTheirKey};
+        post_rma(peer, parts,
+                 {.flags = FI_RMA | FI_COMPLETION | direction, .context = this, .targets = {&target, 1}});
+        return const_cast<Transfer&>(*link.open_transfer());
+    }
+    static std::byte* local_side(const Transfer& transfer) {
+        return reinterpret_cast<std::byte*>(transfer.local[0].address);
+    }
+
+    std::vector<std::byte> bytes = std::vector(2 * kHalf, std::byte{1});
+};
+
+TEST_F(BouncedRma, AReadThatFailsLeavesTheBufferAlone) {
+    std::fill_n(local_side(start(FI_READ)), bytes.size(), std::byte{2});
+    finish_transfer(FI_EACCES);
+    EXPECT_EQ(queue.take_error().code, FI_EACCES);
+    EXPECT_EQ(bytes, std::vector(2 * kHalf, std::byte{1}));
+}
+
+TEST_F(BouncedRma, AReadThatTheLinkGivesBackLandsInTheApplicationsBuffer) {
+    ASSERT_NE(local_side(start(FI_READ)), bytes.data());
+    finish_transfer(FI_EOPNOTSUPP);
+    FrameReader request(link.last_frame());
+    EXPECT_EQ(request.take<wire::Header>().type, Type::read);
+    const auto cookie = request.take<wire::Cookie>();
+    std::array<std::byte, kHalf / 4> piece;
+    piece.fill(std::byte{3});
+    for (int count = 0; count < 8; ++count) hear(wire::Reference{{Type::data}, cookie}, piece);
+    EXPECT_EQ(completion().op_context, this);
+    EXPECT_EQ(bytes, std::vector(2 * kHalf, std::byte{3}));
+}
+
+TEST_F(BouncedRma, TheRestOfAWriteOutlivesItsBounceBuffer) {
+    bytes.back() = std::byte{7};
+    Transfer& write = start(FI_WRITE);
+    std::byte* const bounce_buffer = local_side(write);
+    ASSERT_NE(bounce_buffer, bytes.data());
+    for (Fragment* side : {write.local, write.remote}) select_range({side, 1}, bytes.size() - 1, 1, side);
+    link.room = 0;
+    finish_transfer(FI_EOPNOTSUPP);
+    std::fill_n(bounce_buffer, bytes.size(), std::byte{0}); // as its next user would
+    link.room = 1;
+    link.deliver(LinkEvent::Kind::writable);
+    progress();
+    EXPECT_EQ(last_said<wire::Header>().type, Type::write);
+    EXPECT_EQ(link.last_frame().back(), std::byte{7});
 }
 
 } // namespace
