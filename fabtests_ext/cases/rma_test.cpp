@@ -265,6 +265,27 @@ TEST(RmaFault, LeavesOtherPeersAloneAndTheInitiatorCanGoOn) {
     }
 }
 
+TEST(RmaFault, IsNamedAndFailsNoReadAroundIt) {
+    Pair pair;
+    pair.warm_up();
+    for (const size_t size : {kSmall, kLarge}) {
+        const Window window(pair.b, size, 1);
+        const Remote outside = window.remote + size;
+        for (const bool writes : {false, true}) {
+            Bytes before(size), own(size), after(size);
+            const Operation earlier = pair.a.read(pair.to_b, before, window.remote);
+            const Operation refused = writes ? pair.a.write(pair.to_b, own, outside, FI_DELIVERY_COMPLETE)
+                                             : pair.a.read(pair.to_b, own, outside);
+            const Operation later = pair.a.read(pair.to_b, after, window.remote);
+            EXPECT_EQ(pair.a.outcome(refused).err, FI_EACCES) << size << (writes ? " written" : " read");
+            pair.a.finish(earlier);
+            pair.a.finish(later);
+            check_pattern(before, 1);
+            check_pattern(after, 1);
+        }
+    }
+}
+
 TEST(Regions, AnApplicationKeyIsUsedOnceAtATime) {
     Node node({.mr_mode = kApplicationKeys});
     Bytes memory(kSmall);
@@ -293,6 +314,7 @@ TEST(Regions, AClosedProviderKeyDoesNotOpenItsSuccessor) {
 }
 
 TEST(Regions, ClosingOneEndsAllAccessThoughTransfersAreUnderWay) {
+    bool unchecked = false;
     for (const int mr_mode : {kProviderKeys, kApplicationKeys}) {
         for (const int polls : {0, 2}) {
             Pair pair({.mr_mode = mr_mode});
@@ -309,11 +331,18 @@ TEST(Regions, ClosingOneEndsAllAccessThoughTransfersAreUnderWay) {
             fill(read.bytes, 3);
             EXPECT_EQ(try_close(written.region.mr), 0);
             fill(written.bytes, 3);
-            if (pair.a.outcome(reading).err == 0) check_pattern(sink, 2);
+            const int read_error = pair.a.outcome(reading).err;
             pair.a.outcome(writing);
+            if (mr_mode == kProviderKeys && std::string(pair.b.info().domain_attr->name).starts_with("siw")) {
+                unchecked = true;
+                continue;
+            }
+            if (read_error == 0) check_pattern(sink, 2);
             check_pattern(written.bytes, 3);
         }
     }
+    if (unchecked)
+        GTEST_SKIP() << "with provider keys: soft iWARP finishes what it began before deregistration";
 }
 
 TEST(Regions, ClosingOneWaitsForAReaderThatWasOfferedItsMemory) {

@@ -25,9 +25,14 @@ ibv_wc_status bad_local_key(const std::string& memory) {
 }
 
 // Applications can cause this with a wrong key, so it is an error and not a violation.
-ibv_wc_status refuse_access(QueuePair& responder) {
-    responder.break_down(IBV_EVENT_QP_ACCESS_ERR);
+ibv_wc_status refuse_access(QueuePair& responder, ibv_event_type event = IBV_EVENT_QP_ACCESS_ERR) {
+    responder.break_down(event);
     return IBV_WC_REM_ACCESS_ERR;
+}
+
+bool is_responders_error(ibv_wc_status status) {
+    return status == IBV_WC_REM_ACCESS_ERR || status == IBV_WC_REM_INV_REQ_ERR ||
+           status == IBV_WC_REM_OP_ERR || status == IBV_WC_RNR_RETRY_EXC_ERR;
 }
 
 ReceiveQueue::Request take_receive(QueuePair& pair) {
@@ -79,6 +84,17 @@ Extents slice(const Extents& whole, size_t start, size_t end) {
 
 bool may_read(const Work& work, const QueuePair& responder) {
     return remote_extents(responder.pd, work.remote_range(), IBV_ACCESS_REMOTE_READ).has_value();
+}
+
+// iWARP checks each packet of a WRITE by itself, so those before the first that is out of bounds land.
+void land_packets_within_bounds(const Work& work, const Extents& source, const ibv_pd* domain) {
+    ibv_sge range = work.remote_range();
+    for (range.length = kMtu; range.length < work.size; range.length += kMtu) {
+        const auto sink = remote_extents(domain, range, IBV_ACCESS_REMOTE_WRITE);
+        if (!sink) return;
+        const size_t start = std::max<size_t>(range.length - kMtu, work.landed);
+        copy(slice(source, start, range.length), slice(*sink, start, range.length));
+    }
 }
 
 std::shared_ptr<Work> pop(WorkList& list) {
@@ -400,6 +416,7 @@ ibv_wc_status QueuePair::take_send(const Work& work, const Extents& source) {
 
 bool QueuePair::take_write(Work& work, const Extents& source, uint32_t end) {
     const auto sink = remote_extents(pd, work.remote_range(), IBV_ACCESS_REMOTE_WRITE);
+    if (!sink && is_iwarp()) land_packets_within_bounds(work, source, pd);
     if (!sink) return false;
     copy(slice(source, work.landed, end), slice(*sink, work.landed, end));
     received.used += packets_in(end - work.landed);
@@ -414,7 +431,7 @@ ibv_wc_status QueuePair::fetch(const Work& work) {
     QueuePair* peer = responder();
     if (!peer) return IBV_WC_RETRY_EXC_ERR;
     const auto source = remote_extents(peer->pd, work.remote_range(), IBV_ACCESS_REMOTE_READ);
-    if (!source) return refuse_access(*peer);
+    if (!source) return refuse_access(*peer, is_iwarp() ? IBV_EVENT_QP_REQ_ERR : IBV_EVENT_QP_ACCESS_ERR);
     // On iWARP the answer to a READ arrives as a WRITE.
     const auto sink =
         local_extents(pd, work.entries, is_iwarp() ? IBV_ACCESS_REMOTE_WRITE : IBV_ACCESS_LOCAL_WRITE);
@@ -427,10 +444,13 @@ ibv_wc_status QueuePair::fetch(const Work& work) {
 // An answer or a refusal acknowledges all that came before it.
 void QueuePair::finish(Work& work, ibv_wc_status status) {
     if (status != IBV_WC_RETRY_EXC_ERR) take_acknowledgements(work.sequence);
+    // Soft iWARP keeps the reason for a termination to itself, so the requester sees only the stream close.
+    const bool only_flushes = is_iwarp() && is_responders_error(status);
+    if (only_flushes) status = IBV_WC_WR_FLUSH_ERR;
     const bool has_completion_to_come = !work.outcome && !work.injected;
     if (has_completion_to_come) work.outcome = status;
     if (status == IBV_WC_SUCCESS) return;
-    if (!has_completion_to_come) raise(IBV_EVENT_QP_FATAL);
+    if (!has_completion_to_come && !only_flushes) raise(IBV_EVENT_QP_FATAL);
     on_wire.clear();
     set_state(IBV_QPS_ERR);
 }

@@ -329,7 +329,7 @@ private:
     uint64_t digest_ = 0;
     size_t faults_ = 0;
     Stage stage_;
-    Ledger ledger_{keys_ == kProviderKeys, on_iwarp()};
+    Ledger ledger_{keys_ == kProviderKeys};
     std::deque<Member> members_;
 };
 

@@ -29,7 +29,7 @@ TEST(Failover, AWriteGoesOnFromWhereThePsnSaysAndNeverLandsTwice) {
             const int error = job.write_through([&] { fault.set(adapter, false); });
             const bool target_removed =
                 fault.set == set_adapter && (adapter == kFirstOfB || adapter == kSecondOfB);
-            const bool in_doubt = error == FI_ECONNABORTED || (iwarp && error == FI_EACCES);
+            const bool in_doubt = error == FI_ECONNABORTED;
             EXPECT_TRUE(error == 0 || (in_doubt && (iwarp || !reports_psn || target_removed)))
                 << fi_strerror(error);
             job.stream(Traffic::writes);
@@ -266,6 +266,50 @@ TEST(Failover, ARefusedWriteFailsNoOther) {
     EXPECT_EQ(job.a->outcome(refused).err, FI_EACCES);
     job.a->finish(allowed);
     check_pattern(remote, 1);
+}
+
+// iWARP shows a refusal only as a broken connection. The larger size is striped.
+TEST(Failover, ARefusedTransferGetsItsErrorAndFailsNoRead) {
+    for (const size_t size : {size_t{8}, kMiB}) {
+        Bytes local = pattern(size, 1), remote = pattern(size, 2);
+        Job job;
+        job.warm_up();
+        const Region region = job.b->expose(remote);
+        const Region for_reads = job.b->expose(remote, FI_REMOTE_READ);
+        const Region for_writes = job.b->expose(remote, FI_REMOTE_WRITE);
+        const auto closed = job.b->expose(remote).remote;
+        const auto expect_refusal = [&](const std::function<Operation()>& post) {
+            Bytes before = blank(size), after = blank(size);
+            const Operation earlier = job.a->read(job.to_b, before, region.remote);
+            const Operation refused = post();
+            const Operation later = job.a->read(job.to_b, after, region.remote);
+            EXPECT_EQ(job.a->outcome(refused).err, FI_EACCES) << size;
+            job.a->finish(earlier);
+            job.a->finish(later);
+            check_pattern(before, 2);
+            check_pattern(after, 2);
+        };
+        for (const auto target : {closed, for_reads.remote, region.remote + size})
+            expect_refusal([&] { return job.a->write(job.to_b, local, target, FI_DELIVERY_COMPLETE); });
+        for (const auto source : {closed, for_writes.remote, region.remote + 1})
+            expect_refusal([&] { return job.a->read(job.to_b, local, source); });
+        job.expect_no_error_entry();
+    }
+}
+
+TEST(Failover, AFailedQueuePairIsNoRefusal) {
+    Bytes local = blank(kMiB), remote = pattern(kMiB, 1);
+    for (const bool at_target : {false, true}) {
+        Job job({.ports = {1, 1}});
+        job.warm_up();
+        const Region region = job.b->expose(remote);
+        const Operation read = job.a->read(job.to_b, local, region.remote);
+        const Operation written = job.start_write(kMiB);
+        sim::fail_queue_pair(queue_pair_of(at_target ? *job.b : *job.a));
+        job.a->finish(read);
+        check_pattern(local, 1);
+        EXPECT_EQ(job.a->outcome(written).err, on_iwarp() ? FI_ECONNABORTED : 0);
+    }
 }
 
 TEST(Failover, FindsAPeerDeadAsSoonAsAShortOutageEnds) {

@@ -102,15 +102,11 @@ bool Ledger::is_doubted(size_t from, size_t to) const {
            });
 }
 
-bool Ledger::means_doubt(int error) const {
-    return error == FI_ECONNABORTED || (on_iwarp_ && error == FI_EACCES);
-}
-
 // The failure of an inject, or the report of a gap, which names the other member by its address.
 void Ledger::note_unowned_error(size_t member, const Completion& entry) {
     require(entry.err != 0, "an entry with no context is an error");
     const std::string_view text(static_cast<const char*>(entry.err_data), entry.err_data_size);
-    if ((entry.flags & FI_WRITE) && means_doubt(entry.err) && is_doubted(member, kAnyMember)) {
+    if ((entry.flags & FI_WRITE) && entry.err == FI_ECONNABORTED && is_doubted(member, kAnyMember)) {
         ++unowned_write_errors_[member];
         return;
     }
@@ -136,7 +132,8 @@ void Ledger::complete(size_t member, const Completion& entry) {
     record.failed = entry.err != 0 && entry.err != FI_ETRUNC;
     if (record.failed) {
         if (record.kind == Kind::receive && entry.tag != 0) records_.at(entry.tag).failed_a_receive = true;
-        if (record.kind == Kind::write && means_doubt(entry.err) && is_doubted(member, record.peer)) return;
+        if (record.kind == Kind::write && entry.err == FI_ECONNABORTED && is_doubted(member, record.peer))
+            return;
         if (record.kind == Kind::read || (record.kind == Kind::receive && !record.cancelled))
             reuse_buffer(record, record.local.size());
         const bool half_received = record.peer == kAnyMember && any_excuse();

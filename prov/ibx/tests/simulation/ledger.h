@@ -37,7 +37,7 @@ constexpr size_t kAnyMember = ~size_t{0};
 // so.
 class Ledger {
 public:
-    Ledger(bool provider_keys, bool on_iwarp) : provider_keys_(provider_keys), on_iwarp_(on_iwarp) {}
+    explicit Ledger(bool provider_keys) : provider_keys_(provider_keys) {}
 
     // The record's address is the operation's context. Its number is a message's tag and the seed of its
     // data.
@@ -71,7 +71,6 @@ public:
 private:
     [[nodiscard]] bool is_excused(const Record& record) const;
     [[nodiscard]] bool is_doubted(size_t from, size_t to) const;
-    [[nodiscard]] bool means_doubt(int error) const;
     void watch(Record& write) const;
     void check_arrival(const Record& receive, const Completion& entry);
     void check_order(const Record& receive, const Record& send);
@@ -79,7 +78,6 @@ private:
     [[nodiscard]] const char* unreported_loss(const Record& send) const;
 
     bool provider_keys_;
-    bool on_iwarp_;
     // The first is a blank, so that no message has the tag 0 of a receive that matched nothing.
     std::deque<Record> records_{{.kind = Record::Kind::receive, .ended = true}};
     size_t round_start_ = 0;

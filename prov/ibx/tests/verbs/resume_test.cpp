@@ -180,6 +180,8 @@ TEST_F(Resume, RefusesMalformedNotices) {
     expect(rails::bytes_of(Fence{NoticeType::fence}), "malformed fence"); // of the lane that carries it
     expect(rails::bytes_of(Sync{NoticeType::ports}), "malformed list");
     expect(rails::bytes_of(KeyNotice{NoticeType::key, KeyStatus{9}}), "unknown status");
+    expect(rails::bytes_of(Sync{NoticeType::ask_access}), "wrong length");
+    expect(rails::bytes_of(rails::AccessQuestion{.count = kMaxFragments + 1}), "too many ranges");
 }
 
 TEST_F(Resume, OutlivesRandomNotices) {
@@ -190,7 +192,7 @@ TEST_F(Resume, OutlivesRandomNotices) {
         for (int count = 0; count < 20 && !channel.down; ++count) {
             channel.try_send(pattern(20, count));
             rails::Notice notice{};
-            notice[0] = std::byte(2 + random() % 8);
+            notice[0] = std::byte(2 + random() % 10);
             for (const size_t at : {1, 2, 3, 4, 8, 12}) notice[at] = std::byte(random() % (at == 4 ? 6 : 2));
             const End& via = random() % 3 ? lanes[random() % 2] : puppet;
             if (!via.down) queue_pair_of(via).send_notice(notice);
@@ -227,6 +229,29 @@ TEST_F(Resume, GivesNoKeyOfMemoryThatIsNotForPeers) {
     };
     EXPECT_EQ(status_of(Access::remote_read), KeyStatus::ok);
     EXPECT_EQ(status_of(Access::local_write), KeyStatus::unknown);
+}
+
+TEST_F(Resume, SaysWhetherEveryRangeIsOpenToPeers) {
+    Data memory(100);
+    const auto start = reinterpret_cast<uintptr_t>(memory.data());
+    const Registration readable =
+        net->b.device.cache->register_exactly(memory.data(), 100, Access::remote_read);
+    const uint32_t key = readable.keys().remote;
+    const auto allows = [&](const Fragment& second, bool writes = false) {
+        puppet.notices.clear();
+        tell(puppet, rails::bytes_of(rails::AccessQuestion{
+                         .writes = writes, .count = 2, .number = 7, .ranges = {{start, 1, key}, second}}));
+        net->run_until([&] { return !puppet.notices.empty(); });
+        const auto answer = read_as<rails::AccessAnswer>(puppet.notices.front()).value();
+        EXPECT_EQ(answer.number, 7U);
+        return answer.allowed;
+    };
+    EXPECT_TRUE(allows({start, 100, key}));
+    EXPECT_FALSE(allows({start, 100, key}, true));
+    EXPECT_FALSE(allows({start, 100, key + 1}));
+    EXPECT_FALSE(allows({start + 1, 100, key}));
+    EXPECT_FALSE(allows({start - 1, 2, key}));
+    EXPECT_FALSE(allows({start + 1, UINT64_MAX, key}));
 }
 
 } // namespace

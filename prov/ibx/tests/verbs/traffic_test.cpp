@@ -213,9 +213,14 @@ TEST(Traffic, ARefusedTransferFailsBeforeTheConnection) {
         job.transfer.remote[0].address += 1;
         job.transfer.once = direction == kWrite;
         const Data before = job.remote.joined();
-        pair.run(job.transfer);
-        EXPECT_EQ(job.transfer.error, FI_EACCES);
+        pair.left->start(job.transfer);
         pair.run_until([&] { return pair.left.down && pair.right.down; });
+        // iWARP need not give a reason. The transfer then stays unfinished, and its channel asks the peer.
+        if (!pair.a.is_iwarp() || !pair.left.finished.empty()) {
+            EXPECT_EQ(pair.left.finished.size(), 1U);
+            EXPECT_EQ(job.transfer.error, FI_EACCES);
+        }
+        pair.left.connection.reset();
         EXPECT_TRUE(job.remote.joined() == before);
         pair.send(other_left, pattern(8, 1));
         pair.run_until([&] { return other_right.frames.size() == 1; });

@@ -82,6 +82,15 @@ Adapters::Translation Adapters::translate(Side side, uint32_t key, verbs::Adapte
     }
 }
 
+bool Adapters::grants(const Fragment& remote, Access access) noexcept {
+    const std::lock_guard lock(mutex_);
+    const auto found = by_remote_key_.find(remote.key);
+    if (found == by_remote_key_.end()) return false;
+    const Range& range = *found->second;
+    const uint64_t offset = remote.address - reinterpret_cast<uintptr_t>(range.start); // wraps if it is below
+    return allows(range.access, access) && offset <= range.size && remote.length <= range.size - offset;
+}
+
 uint32_t Adapters::unused_key() const {
     for (;;) {
         const auto key = uint32_t(random_bits());

@@ -34,6 +34,8 @@ public:
     enum class Side { local, remote };
     // What stands for a key on another adapter.
     Translation translate(Side side, uint32_t key, verbs::Adapter& adapter) noexcept;
+    // Whether a live registration gives peers that access to the whole range.
+    bool grants(const Fragment& remote, Access access) noexcept;
 
     Pin pin(void* start, size_t size, Access access) noexcept override;
     void unpin(void* handle) noexcept override;

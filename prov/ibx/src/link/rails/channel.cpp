@@ -215,6 +215,10 @@ void Channel::on_notice(Lane& lane, Bytes notice) {
         case ask_key:
         case key:
             return on_key_notice(lane, notice_as<KeyNotice>(notice));
+        case ask_access:
+            return on_access_question(lane, notice_as<AccessQuestion>(notice));
+        case access:
+            return striper_.on_access_answer(link_, notice_as<AccessAnswer>(notice));
         default:
             fail(EPROTO, "the peer sent a notice of an unknown type");
     }
@@ -230,6 +234,15 @@ void Channel::on_key_notice(Lane& lane, const KeyNotice& notice) {
     if (!lane.extras) return;
     const auto entry = lane.extras->keys.find(name_of(notice));
     if (entry != lane.extras->keys.end()) entry->second = {notice.status, notice.key_on_lane};
+}
+
+void Channel::on_access_question(Lane& lane, const AccessQuestion& question) {
+    if (question.count > kMaxFragments) fail(EPROTO, "the peer sent a question about too many ranges");
+    const Access access = question.writes ? Access::remote_write : Access::remote_read;
+    const auto is_granted = [&](const Fragment& range) { return link_.adapters->grants(range, access); };
+    lane.queue(
+        AccessAnswer{.allowed = std::all_of(question.ranges, question.ranges + question.count, is_granted),
+                     .number = question.number});
 }
 
 // Events

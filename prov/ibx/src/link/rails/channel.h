@@ -110,6 +110,7 @@ private:
     bool send_ports(Lane& lane);
     void on_notice(Lane& lane, Bytes notice);
     void on_key_notice(Lane& lane, const KeyNotice& notice);
+    void on_access_question(Lane& lane, const AccessQuestion& question);
     void take_ack(uint32_t count);
     void set_gates();
     void free_idle_memory(Lane& lane, Duration since_last);

@@ -10,6 +10,14 @@ namespace ibx::rails {
 class Channel;
 struct OnLane;
 
+// iWARP may show the peer's refusal of a transfer only as a broken queue pair. So a transfer that was under
+// way there waits until the peer has said whether it allows it.
+struct Doubt {
+    int error_if_allowed; // 0 if it can go again
+    uint32_t question = 0;
+    std::optional<LaneNumber> asked_on;
+};
+
 // A part of a caller's transfer, with the keys of the lane that it is on.
 struct Piece : Transfer, Pooled, Hook<OnLane> {
     Transfer* whole;
@@ -17,6 +25,7 @@ struct Piece : Transfer, Pooled, Hook<OnLane> {
     uint64_t size;
     bool striped;
     std::optional<uint32_t> refused_key;
+    std::optional<Doubt> doubt;
     Piece* next_left_over;
 };
 

@@ -50,6 +50,7 @@ struct Shared {
     BlockPool blocks;
     Pool<Piece> pieces;
     size_t pieces_in_flight = 0;
+    uint32_t last_question = 0;
 
     verbs::EventBatch events;
     WakeEvent wake_event; // wakes a sleeper for a channel that is scheduled

@@ -16,6 +16,7 @@ struct Job {
     uint64_t cut = 0; // bytes that have been given to pieces, or had landed before
     unsigned pieces = 0;
     Piece* left_over = nullptr; // of a write that no lane can take, by their offsets
+    std::optional<int> doubt;   // its next piece's Doubt::error_if_allowed
 };
 static_assert(sizeof(Job) <= sizeof(Transfer::link_state));
 
@@ -73,6 +74,19 @@ void start_on(Shared& link, Lane& lane, Piece& piece, const Fragment& remote) {
     ++link.pieces_in_flight;
     link.poll_all_soon();
     lane.qp->start(piece);
+}
+
+// The question is about the whole transfer, and is put again if the carrier changes.
+void ask_for_access(Shared& link, Lane& carrier, Piece& piece) {
+    if (piece.doubt->asked_on == carrier.number) return;
+    const Transfer& whole = *piece.whole;
+    AccessQuestion question{.writes = whole.direction == Transfer::Direction::write,
+                            .count = whole.remote_count,
+                            .number = ++link.last_question};
+    std::copy_n(whole.remote, whole.remote_count, question.ranges);
+    if (!carrier.qp->send_notice(bytes_of(question))) return;
+    piece.doubt->question = question.number;
+    piece.doubt->asked_on = carrier.number;
 }
 
 // Leaves in a write only the ranges that have not landed. False if they take too many fragments.
@@ -143,6 +157,8 @@ void Striper::pump(Shared& link, const Lanes& lanes) noexcept try {
         piece.offset = job.cut;
         piece.striped = job.size >= kShortestStriped && (lanes.stripes & lanes.carrier.route->bit);
         piece.refused_key.reset();
+        piece.doubt.reset();
+        if (const std::optional<int> error = std::exchange(job.doubt, {})) piece.doubt = Doubt{*error};
         // A piece has one remote key.
         piece.size = remote_from(*piece.whole, job.cut).length;
         if (piece.striped)
@@ -163,6 +179,10 @@ bool Striper::place(Shared& link, const Lanes& lanes, Piece& piece) {
         return true;
     };
     if (piece.whole->error) return ends(piece.whole->error);
+    if (piece.doubt) {
+        ask_for_access(link, lanes.carrier, piece);
+        return false;
+    }
     Fragment remote = remote_from(*piece.whole, piece.offset);
     remote.length = piece.size;
 
@@ -249,20 +269,34 @@ size_t Striper::recover(Shared& link, Lane& lane, verbs::Arrivals at_peer) noexc
         const std::optional<uint64_t> known = transfer->once ? stranded.landed(*transfer, at_peer) : 0;
         const uint64_t landed = known.value_or(0);
         const int error = known ? 0 : FI_ECONNABORTED;
-        const bool ends = error || landed == transfer->size();
-        repeated += !ends;
+        const bool goes_again = !error && landed < transfer->size();
+        const bool in_doubt = stranded.may_be_refused(*transfer);
+        const bool ends = !goes_again && !in_doubt;
+        repeated += goes_again;
         if (Piece* piece = take_off_lane(link, lane, *transfer)) {
             piece->offset += landed;
             piece->size -= landed;
+            if (in_doubt) piece->doubt = Doubt{error};
             unplaced_.push_front(*piece);
             if (ends) end_piece(link, *piece, error);
         } else {
             begin_job(*transfer, landed);
-            transfer->error = error;
+            if (in_doubt) job_of(*transfer).doubt = error;
+            if (ends) transfer->error = error;
             (ends ? finished_ : whole_).push_front(*transfer);
         }
     }
     return repeated;
+}
+
+void Striper::on_access_answer(Shared& link, const AccessAnswer& answer) noexcept {
+    for (Piece& piece : unplaced_) {
+        if (!piece.doubt || !piece.doubt->asked_on || piece.doubt->question != answer.number) continue;
+        const int error = answer.allowed ? piece.doubt->error_if_allowed : FI_EACCES;
+        piece.doubt.reset();
+        if (error) end_piece(link, piece, error);
+        return;
+    }
 }
 
 void Striper::abandon(Shared& link, Lane& lane) noexcept {

@@ -32,6 +32,7 @@ public:
     // Takes up what a broken lane left, from where the peer's fence shows that it stopped. Says how many
     // transfers go again.
     size_t recover(Shared& link, Lane& lane, verbs::Arrivals at_peer) noexcept;
+    void on_access_answer(Shared& link, const AccessAnswer& answer) noexcept;
 
     // These let go of the caller's transfers.
     static void abandon(Shared& link, Lane& lane) noexcept;

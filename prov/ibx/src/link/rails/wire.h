@@ -56,9 +56,21 @@ struct Join {
 // The greeting of a reject that means "no such channel". One with no greeting means "not now".
 constexpr std::byte kUnknownChannel[] = {std::byte{verbs::kWireVersion}};
 
-enum class NoticeType : uint8_t { ports = 1, sync, synced, fence, forget, ask_key, key, spare, suspect };
+enum class NoticeType : uint8_t {
+    ports = 1,
+    sync,
+    synced,
+    fence,
+    forget,
+    ask_key,
+    key,
+    spare,
+    suspect,
+    ask_access,
+    access
+};
 
-// Each notice but `ports` is one of the structures below.
+// Each notice but `ports` is one of the structures below, and all but `ask_access` have this size.
 using Notice = std::array<std::byte, 16>;
 
 // Asks how many data frames have arrived, or answers that. As `spare`: "this side has no use for this lane".
@@ -90,6 +102,23 @@ struct KeyNotice {
     uint32_t key;
     uint32_t serial;
     uint32_t key_on_lane = 0;
+};
+
+// "Would your adapter let me read, or write, these ranges?" The keys are the first port's.
+struct AccessQuestion {
+    NoticeType type = NoticeType::ask_access;
+    uint8_t writes;
+    uint8_t count;
+    uint8_t reserved = 0;
+    uint32_t number;
+    Fragment ranges[kMaxFragments]{};
+};
+
+struct AccessAnswer {
+    NoticeType type = NoticeType::access;
+    uint8_t allowed;
+    uint8_t reserved[10]{};
+    uint32_t number; // the question's
 };
 
 template <typename Part>

@@ -240,7 +240,6 @@ private:
     bool probe_due_ : 1 = false;
     bool paused_ : 1 = false;   // sends nothing until all that is signalled has completed
     bool drops_frames_ = false; // the peer has broken a rule, or `down` has been reported
-    bool terminated_ = false;   // iWARP's only sign that the peer refused a write
     bool heard_ = false;        // a frame has come
     bool times_out_itself_ : 1 =
         false; // the adapter would not, and the peer never makes it wait with RNR NAKs

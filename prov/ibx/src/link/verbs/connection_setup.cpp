@@ -312,7 +312,6 @@ void VerbsConnection::on_qp_event(ibv_event_type type) noexcept {
         awaits_last_wqe_ = false;
         return;
     }
-    terminated_ = link_.adapter->is_iwarp();
     if (type == IBV_EVENT_QP_ACCESS_ERR) {
         go_down(FI_ECONNRESET, "the peer used a wrong key or range, which ends the connection");
     } else {
@@ -350,7 +349,6 @@ void VerbsConnection::enter_failed() noexcept {
 }
 
 [[gnu::cold, gnu::noinline]] void VerbsConnection::report_down() noexcept {
-    if (std::exchange(terminated_, false)) transfers_.refuse_writes();
     if (!report_finished()) return;
     receiving_ = false;
     drops_frames_ = true;

@@ -226,19 +226,12 @@ void TransferQueue::refuse_wr(uint64_t sequence) {
     }
 }
 
-void TransferQueue::refuse_writes() {
-    for (Transfer& transfer : in_flight_) {
-        if (!transfer.once || progress_of(transfer).sequence <= sends_.answered()) continue;
-        transfer.unlink();
-        refused_.push_back(transfer);
-    }
-}
-
 void TransferQueue::strand(Stranded& stranded) {
     stranded.packets_ = sends_.packets();
     stranded.max_wr_bytes_ = sends_.max_wr_bytes;
     stranded.sges_ = path_.limits.sges;
     stranded.mtu_shift_ = sends_.mtu_shift;
+    stranded.iwarp_ = path_.iwarp;
     stranded.most_missing_ =
         sends_.refused_packets + uint64_t{sends_.unretired()} * packets_for(kBufferSize, sends_.mtu_shift);
     for (Transfers* list : {&in_flight_, &waiting_}) {
@@ -248,6 +241,10 @@ void TransferQueue::strand(Stranded& stranded) {
             stranded.transfers.push_back(transfer);
         }
     }
+}
+
+bool Stranded::may_be_refused(const Transfer& transfer) const {
+    return iwarp_ && progress_of(transfer).added > 0;
 }
 
 // Packets land in order, so the peer's count of them marks a point in the WRs. This cuts the write again as

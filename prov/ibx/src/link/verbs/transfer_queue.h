@@ -21,6 +21,8 @@ class Stranded {
 public:
     // How many of a write's first bytes have landed, if that can be known.
     std::optional<uint64_t> landed(const Transfer& write, Arrivals at_peer) const;
+    // Whether the queue pair may have broken because the peer refused this one. iWARP need not say so.
+    bool may_be_refused(const Transfer& transfer) const;
 
     List<Transfer, Transfer> transfers;
 
@@ -32,6 +34,7 @@ private:
     uint32_t max_wr_bytes_ = 0;
     int sges_ = 0;
     uint8_t mtu_shift_ = 0;
+    bool iwarp_ = false;
 };
 
 class TransferQueue {
@@ -56,10 +59,8 @@ public:
     // The oldest transfer if it has finished, or else any that the peer has refused.
     Transfer* take_finished();
 
-    // These mark transfers as refused by the peer's adapter: the one that a WR belongs to, or on iWARP, which
-    // does not say which, every one-sided write that no READ has confirmed.
+    // Marks the transfer that this WR belongs to as refused by the peer's adapter.
     void refuse_wr(uint64_t sequence);
-    void refuse_writes();
 
     // The queue pair has stopped, and all that finished has been taken.
     void strand(Stranded& stranded);

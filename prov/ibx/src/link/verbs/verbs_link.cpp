@@ -228,7 +228,6 @@ void VerbsLink::progress_connections() noexcept {
             lists.after_poll = !lists.halted.empty();
             return;
         } else {
-            if (shared_.send_path.iwarp) handle_adapter_events();
             lists.halted.front().report_down();
         }
     }

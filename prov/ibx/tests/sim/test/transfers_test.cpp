@@ -114,6 +114,30 @@ TEST_F(SimTransfers, AReadNeedsTheRemoteRight) {
     EXPECT_EQ(client.outcome(), IBV_WC_REM_ACCESS_ERR);
 }
 
+TEST_F(SimTransfers, OnIwarpARefusedReadIsOnlyFlushed) {
+    start_iwarp();
+    connect();
+    auto entry = client.bytes(0, 8);
+    client.post(rdma(IBV_WR_RDMA_READ, entry, server.memory.size()));
+    EXPECT_EQ(client.outcome(), IBV_WC_WR_FLUSH_ERR);
+    EXPECT_EQ(client.async_events(), Events{});
+    EXPECT_EQ(server.async_events(), Events{IBV_EVENT_QP_REQ_ERR});
+}
+
+TEST_F(SimTransfers, OnIwarpARefusedWriteSucceedsAndLandsInPart) {
+    start_iwarp();
+    connect();
+    client.memory[0] = client.memory[4096] = 'a';
+    auto entry = client.bytes(0, 4096 + 2);
+    const size_t offset = server.memory.size() - 4096 - 1;
+    client.post(rdma(IBV_WR_RDMA_WRITE, entry, offset));
+    EXPECT_EQ(client.outcome(), IBV_WC_SUCCESS);
+    EXPECT_EQ(client.next_event().type, RDMA_CM_EVENT_DISCONNECTED);
+    EXPECT_EQ(client.async_events(), Events{});
+    EXPECT_EQ(server.memory[offset], 'a');
+    EXPECT_EQ(server.memory.back(), '.');
+}
+
 TEST_F(SimTransfers, OnIwarpAReadSinkNeedsRemoteWriteAndLatePostsNeverFlush) {
     start_iwarp();
     connect();
