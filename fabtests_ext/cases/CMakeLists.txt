@@ -28,6 +28,8 @@ set(native_only "Misuse*:WrongState*:Settings.*Value*:Settings.*Spellings*:Setti
 string(APPEND native_only ":CompletionQueue*:Atomics.EveryType*:Matching*:MultiReceive*:*Natively*")
 add_blackbox_run(verbs THROUGH ${PROJECT_SOURCE_DIR}/scripts/on-verbs FILTER "-${native_only}"
     LABELS verbs SETTINGS ${provider} FI_IBX_LINK=verbs GUEST_TIMEOUT=800)
+add_blackbox_run(siw THROUGH ${PROJECT_SOURCE_DIR}/scripts/on-verbs FILTER "-${native_only}"
+    LABELS verbs SETTINGS ${provider} FI_IBX_LINK=verbs GUEST_TIMEOUT=800 GUEST_ADAPTER=siw FI_IBX_DEVICES=siw0)
 
 add_test(NAME blackbox.exports COMMAND ${CMAKE_NM} --dynamic --defined-only $<TARGET_FILE:ibx>)
 set_tests_properties(blackbox.exports PROPERTIES

@@ -28,3 +28,9 @@ add_test(NAME verbs_link.kernel
             "$0 --gtest_brief=1 && FI_IBX_RECEIVE_BUFFERS=strict $0 --gtest_brief=1 --gtest_filter='Traffic.*'"
             $<TARGET_FILE:verbs_link_test>)
 set_tests_properties(verbs_link.kernel PROPERTIES LABELS verbs TIMEOUT 600)
+
+# The tests take the first port, so they run only if there is no other.
+add_test(NAME verbs_link.siw
+    COMMAND ${PROJECT_SOURCE_DIR}/scripts/guest
+            "test $(ls /sys/class/infiniband) = siw0 && $<TARGET_FILE:verbs_link_test> --gtest_brief=1")
+set_tests_properties(verbs_link.siw PROPERTIES LABELS verbs TIMEOUT 600 ENVIRONMENT GUEST_ADAPTER=siw)
