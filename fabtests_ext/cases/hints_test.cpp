@@ -21,7 +21,12 @@ constexpr Wish kImpossible[] = {
     {"receive contexts", [](fi_info& info) { info.domain_attr->rx_ctx_cnt = 1 << 20; }},
     {"error data", [](fi_info& info) { info.domain_attr->max_err_data = 257; }},
     {"a priority", [](fi_info& info) { info.domain_attr->tclass = FI_TC_DEDICATED_ACCESS; }},
-    {"a DSCP", [](fi_info& info) { info.tx_attr->tclass = fi_tc_dscp_set(26); }},
+    {"a DSCP of seven bits", [](fi_info& info) { info.tx_attr->tclass = fi_tc_dscp_set(64); }},
+    {"two DSCPs",
+     [](fi_info& info) {
+         info.domain_attr->tclass = fi_tc_dscp_set(10);
+         info.tx_attr->tclass = fi_tc_dscp_set(26);
+     }},
     {"a later provider", [](fi_info& info) { info.fabric_attr->prov_version = FI_VERSION(999, 0); }},
     {"a third kind of vector", [](fi_info& info) { info.domain_attr->av_type = fi_av_type(3); }},
     {"a receive's flag for sends", [](fi_info& info) { info.tx_attr->op_flags = FI_MULTI_RECV; }},

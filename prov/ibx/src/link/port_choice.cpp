@@ -8,9 +8,18 @@
 namespace ibx {
 namespace {
 
-// Applies FI_IBX_DEVICES to a list of ports. A port knows the interface and the subnet of its first address
-// only. Those of the others are looked up, which finds nothing for a proxy's client in another network
-// namespace.
+// A port knows the interface and the subnet of its first address only. Those of the others are looked up,
+// which finds nothing for a proxy's client in another network namespace.
+InterfaceAddress home_among(const std::vector<InterfaceAddress>& interfaces, const Port& port,
+                            const Address& address) {
+    for (const InterfaceAddress& known : interfaces) {
+        if (known.address.same_host(address)) return known;
+    }
+    const bool like_first = !port.addresses.empty() && address.family() == port.addresses.front().family();
+    return {address, port.interface, like_first ? port.prefix_length : 64};
+}
+
+// Applies FI_IBX_DEVICES to a list of ports.
 class Selection {
 public:
     Selection(const std::vector<Port>& ports, const DeviceList& list) : ports_(ports), list_(list) {}
@@ -59,12 +68,7 @@ public:
 
 private:
     InterfaceAddress home_of(const Port& port, const Address& address) const {
-        for (const InterfaceAddress& known : interfaces_) {
-            if (known.address.same_host(address)) return known;
-        }
-        const bool like_first =
-            !port.addresses.empty() && address.family() == port.addresses.front().family();
-        return {address, port.interface, like_first ? port.prefix_length : 64};
+        return home_among(interfaces_, port, address);
     }
 
     bool names(const DevicePattern& pattern, const Port& port, const Address& address) const {
@@ -115,6 +119,27 @@ std::vector<Port> select_ports(const std::vector<Port>& ports, const DeviceList&
              selection.inventory());
     }
     return selected;
+}
+
+// An interface that has only a link-local address is no network of its own.
+std::vector<Port> split_by_interface(const Port& port) {
+    if (port.addresses.size() < 2) return {port};
+    const std::vector<InterfaceAddress> interfaces = visible_interface_addresses();
+    std::vector<Port> parts{port};
+    parts.front().addresses.resize(1);
+    for (const Address& address : std::span(port.addresses).subspan(1)) {
+        const InterfaceAddress home = home_among(interfaces, port, address);
+        auto part = std::ranges::find(parts, home.interface, &Port::interface);
+        if (address.is_link_local() && part == parts.end()) part = parts.begin();
+        if (part == parts.end()) {
+            part = parts.insert(part, port);
+            part->interface = home.interface;
+            part->prefix_length = home.prefix_length;
+            part->addresses.clear();
+        }
+        part->addresses.push_back(address);
+    }
+    return parts;
 }
 
 NetworkRank::NetworkRank(const Port& port)

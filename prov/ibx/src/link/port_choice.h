@@ -12,6 +12,10 @@ namespace ibx {
 // what there is, if an item matches nothing or no usable port is left.
 std::vector<Port> select_ports(const std::vector<Port>& ports, const DeviceList& list);
 
+// The port once for each of its interfaces, such as VLANs and partitions, with the addresses of that one. The
+// interface of its first address comes first.
+std::vector<Port> split_by_interface(const Port& port);
+
 // The subnet of the port's first address, which it must have.
 inline Subnet subnet_of(const Port& port) { return {port.addresses.front(), port.prefix_length}; }
 

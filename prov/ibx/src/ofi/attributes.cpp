@@ -68,7 +68,7 @@ uint32_t traffic_class(uint32_t asked, const Settings& settings) {
         settings.type_of_service && asked == fi_tc_dscp_set(*settings.type_of_service >> 2);
     demand(asked == FI_TC_UNSPEC || asked == FI_TC_BEST_EFFORT || asked == FI_TC_LOW_LATENCY ||
                asked == FI_TC_BULK_DATA || is_own_dscp,
-           "tclass; for a DSCP, set FI_IBX_TOS to four times its value");
+           "tclass; a domain has one DSCP, which FI_IBX_TOS gives if it is set, as four times its value");
     return asked;
 }
 
@@ -214,6 +214,17 @@ uint64_t with_implied_directions(uint64_t caps) {
     if ((caps & kMessageCaps) && !(caps & kMessageDirections)) caps |= kMessageDirections;
     if ((caps & kMemoryCaps) && !(caps & kMemoryDirections)) caps |= kMemoryDirections;
     return caps;
+}
+
+// The proxy's daemon makes the connections, with settings of its own.
+Settings with_traffic_class(Settings settings, const fi_info* info) {
+    constexpr uint8_t kHighestDscp = 63;
+    if (!info || settings.link == LinkChoice::proxy) return settings;
+    for (const uint32_t tclass : {or_blank(info->domain_attr).tclass, or_blank(info->tx_attr).tclass}) {
+        if (!settings.type_of_service && (tclass & FI_TC_DSCP) && fi_tc_dscp_get(tclass) <= kHighestDscp)
+            settings.type_of_service = fi_tc_dscp_get(tclass) << 2;
+    }
+    return settings;
 }
 
 InfoHandle negotiate(uint32_t version, const fi_info* hints, fi_ep_type type, const Settings& settings) {

@@ -14,6 +14,9 @@ constexpr uint64_t kReceiveOpFlags = FI_COMPLETION | FI_MULTI_RECV | kAllLevels;
 // What a shared receive context does not support.
 constexpr uint64_t kUnsharedCaps = FI_TAGGED | FI_DIRECTED_RECV | FI_MULTI_RECV;
 
+// Unless FI_IBX_TOS is set, takes the type of service from a DSCP in the fi_info, which may be null.
+Settings with_traffic_class(Settings settings, const fi_info* info);
+
 // All of an fi_info but its names and addresses. Throws FI_ENODATA, naming the hint that cannot be met.
 InfoHandle negotiate(uint32_t version, const fi_info* hints, fi_ep_type type, const Settings& settings);
 

@@ -15,7 +15,7 @@ using namespace std::chrono_literals;
 ibx::Domain open_core(const Fabric& fabric, const fi_info* info) {
     fabric.refuse_if_inherited();
     require(info && info->domain_attr, "fi_domain needs an fi_info from fi_getinfo");
-    const Settings settings = Settings::from_environment();
+    const Settings settings = with_traffic_class(Settings::from_environment(), info);
     require_granted(fabric.api_version, *info, settings);
     KeyMode keys = key_mode(*info);
     keys.domain_key =

@@ -159,6 +159,18 @@ void prefer_ways_to_destination(std::vector<Candidate>& candidates) {
     });
 }
 
+// A port is offered once: on its first interface that fits, unless another leads to the destination.
+std::optional<Candidate> fit_an_interface(const Port& port, const Query& query) {
+    std::vector<Candidate> candidates;
+    for (const Port& part : split_by_interface(port)) {
+        if (auto candidate = fit(part, query)) candidates.push_back(std::move(*candidate));
+    }
+    if (candidates.empty()) return std::nullopt;
+    if (candidates.size() > 1 && candidates.front().destination) prefer_ways_to_destination(candidates);
+    prefer(candidates, [](const Candidate& candidate) { return !candidate.source.is_link_local(); });
+    return std::move(candidates.front());
+}
+
 // MPIs choose among the entries by distance, or use them all, so only those of one network may be offered.
 void keep_best_network_nearest_first(std::vector<Candidate>& candidates) {
     if (candidates.size() < 2) return;
@@ -174,7 +186,7 @@ void keep_best_network_nearest_first(std::vector<Candidate>& candidates) {
 std::vector<Candidate> find_candidates(const Query& query, const fi_info* hints, const Settings& settings) {
     std::vector<Candidate> candidates;
     for (const Port& port : offered_ports(query.domain, settings)) {
-        if (auto candidate = fit(port, query)) candidates.push_back(std::move(*candidate));
+        if (auto candidate = fit_an_interface(port, query)) candidates.push_back(std::move(*candidate));
     }
     keep_best_network_nearest_first(candidates);
 
@@ -197,9 +209,11 @@ bool could_serve(const Domain& domain, const fi_info& granted) {
            (!domain.serialised || granted.domain_attr->threading == FI_THREAD_DOMAIN);
 }
 
-std::vector<InfoHandle> negotiate_types(uint32_t version, const fi_info* hints, const Settings& settings) {
+std::vector<InfoHandle> negotiate_types(uint32_t version, const fi_info* hints, Settings settings) {
     std::vector<InfoHandle> entries_by_type;
     const Domain* domain = hinted_domain(hints);
+    settings = with_traffic_class(std::move(settings), hints);
+    if (domain) settings.type_of_service = domain->core.settings.type_of_service;
     for (const fi_ep_type type : {FI_EP_RDM, FI_EP_MSG}) {
         try {
             InfoHandle granted = negotiate(version, hints, type, settings);

@@ -20,6 +20,7 @@ class PassiveEndpoint final : Service::Task {
 public:
     PassiveEndpoint(Fabric& fabric, const fi_info* info)
         : fabric_(fabric),
+          settings_(with_traffic_class(Settings::from_environment(), info)),
           info_(copy_if_granted(info)),
           port_(find_port(info->domain_attr->name, settings_)),
           address_(source_address(*info, port_)),
@@ -140,7 +141,7 @@ private:
     bool goes_last() const override { return true; }
 
     const Use<Fabric> fabric_;
-    const Settings settings_ = Settings::from_environment();
+    const Settings settings_;
     const InfoHandle info_;
     const Port port_;
     Address address_;

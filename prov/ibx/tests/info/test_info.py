@@ -167,6 +167,20 @@ class InGuest(Case):
         last = table("protocols", overview)[-1]
         self.assertEqual((last["link"], last["protocol"]), ("verbs rxe0:1", "rendezvous, direct"))
 
+    def test_a_class_of_traffic(self) -> None:
+        self.expect_finding(info("-cj", FI_IBX_LINK="verbs"), "note", "traffic_class", "rxe0", "DSCP 0", "FI_IBX_TOS")
+        self.expect_finding(info("-cj", FI_IBX_LINK="verbs", FI_IBX_TOS="106"), "ok", "traffic_class", "DSCP 26")
+        folder = "/sys/kernel/config/rdma_cm/rxe0"
+        self.alter(f"mount -t configfs none /sys/kernel/config && mkdir {folder}",
+                   f"echo 0 >{folder}/ports/1/default_roce_tos && rmdir {folder} && umount /sys/kernel/config")
+        Path(folder, "ports/1/default_roce_tos").write_text("96")
+        self.expect_finding(info("-cj", FI_IBX_LINK="verbs"), "ok", "traffic_class", "default", "DSCP 24")
+
+    def test_a_further_interface(self) -> None:
+        self.alter("ip address add 10.2.0.1/24 dev eth0 label eth0:7", "ip address delete 10.2.0.1/24 dev eth0")
+        self.expect_finding(info("-cj", FI_IBX_LINK="verbs"), "note", "interface", "10.2.0.0/24",
+                            "FI_IBX_DEVICES=eth0:7")
+
     def test_low_memlock(self) -> None:
         self.expect_finding(info("-cj", through=self.without_capabilities(8 << 20)), "warning", "memlock",
                             "8 MiB", "ulimit -l")

@@ -1,4 +1,6 @@
 // Which network fi_getinfo offers, on hosts whose ports are not alike.
+#include <arpa/inet.h>
+
 #include "harness/harness.h"
 #include "machine.h"
 #include "sim/control.h"
@@ -65,6 +67,71 @@ TEST(Networks, AProgramGetsThePortThatItNames) {
         EXPECT_EQ(offered(hints, "10.0.0.1", FI_SOURCE), "sim0");
         EXPECT_EQ(offered(hints, "10.0.0.77"), "sim0");
         EXPECT_EQ(offered(hints, "fd00:c::77"), "sim2");
+    });
+}
+
+void set_up_a_child_interface() {
+    sim::reset({.ports = {{.interface = "ib0", .ipv4 = "192.0.2.1", .child_ipv4 = "198.51.100.1"}}});
+}
+
+std::string network_and_source(const Info& hints, const char* node = nullptr, uint64_t flags = 0) {
+    const Info info = first_info(hints.get(), node, nullptr, flags);
+    const auto* source = static_cast<const sockaddr_in*>(info->src_addr);
+    return std::string(info->fabric_attr->name) + " " + inet_ntoa(source->sin_addr);
+}
+
+TEST(Networks, AProgramGetsTheChildInterfaceThatItNames) {
+    on_node(0, [](int) {
+        set_up_a_child_interface();
+        const char* const parent = "192.0.2.0/24 192.0.2.1";
+        const char* const child = "198.51.100.0/24 198.51.100.1";
+        const Info hints = hints_for({});
+        EXPECT_EQ(network_and_source(hints), parent);
+        EXPECT_EQ(network_and_source(hints, "192.0.2.77"), parent);
+        EXPECT_EQ(network_and_source(hints, "198.51.100.77"), child);
+        EXPECT_EQ(network_and_source(hints, "198.51.100.1", FI_SOURCE), child);
+        hints->fabric_attr->name = strdup("198.51.100.0/24");
+        ASSERT_EQ(network_and_source(hints), child);
+
+        const auto domain = std::make_shared<Domain>(first_info(hints.get()));
+        Node sender(domain, {}), receiver(domain, {});
+        EXPECT_EQ(receiver.name().host(), "198.51.100.1");
+    });
+}
+
+TEST(Devices, AChildInterfaceCarriesTheJobThatNamesIt) {
+    on_node(0, [](int) {
+        for (const char* list : {"ib0.100", "198.51.100.0/24", "^ib0"}) {
+            set_up_a_child_interface();
+            const Setting devices("FI_IBX_DEVICES", list);
+            Pair pair;
+            EXPECT_EQ(pair.a.name().host(), "198.51.100.1") << list;
+            pair.warm_up();
+        }
+    });
+}
+
+TEST(TrafficClass, ADscpInTheHintsIsThatOfTheWholeDomain) {
+    on_node(0, [](int) {
+        for (const bool of_domain : {true, false}) {
+            sim::reset({.ports = {{.ethernet = true}}});
+            const Options msg{.type = FI_EP_MSG};
+            const Info hints = hints_for(msg);
+            (of_domain ? hints->domain_attr->tclass : hints->tx_attr->tclass) = fi_tc_dscp_set(26);
+            const auto domain = std::make_shared<Domain>(first_info(hints.get()));
+            Listener listener(msg, first_info(hints.get()));
+            Node client(domain, msg);
+            const auto server = connect(client, listener, listener.name());
+            EXPECT_EQ(sim::queue_pairs().at(0).type_of_service, 104);
+
+            const Info other = first_info(hints_for(msg).get());
+            other->tx_attr->tclass = fi_tc_dscp_set(10);
+            Owned<fid_ep> ep;
+            EXPECT_EQ(fi_endpoint(domain->domain.get(), other.get(), out(ep), nullptr), -FI_EINVAL);
+
+            const Setting type_of_service("FI_IBX_TOS", "40");
+            EXPECT_EQ(offered(hints), "nothing");
+        }
     });
 }
 

@@ -178,6 +178,8 @@ Adapter* adapter_with(const sockaddr& address) {
     for (Adapter* adapter : adapters()) {
         if (is_loopback(address) || host_of(address_on(*adapter, address.sa_family)) == host_of(address))
             return adapter;
+        const auto& child = reinterpret_cast<const sockaddr&>(adapter->child_ipv4);
+        if (child.sa_family == address.sa_family && host_of(child) == host_of(address)) return adapter;
     }
     return nullptr;
 }

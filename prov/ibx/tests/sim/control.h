@@ -44,6 +44,8 @@ struct PortShape {
     std::string ipv6;
     bool forbidden = false; // the user may not open the adapter
     int segment = 0;
+    // Unless it is empty, the address of a VLAN or a partition. Its interface's name ends in ".100".
+    std::string child_ipv4;
 };
 
 // What becomes of a queue pair with a shared receive queue when it enters the error state.

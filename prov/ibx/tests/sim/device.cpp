@@ -106,6 +106,10 @@ void Adapter::reset() {
     if (shape.interface.empty()) shape.interface = name;
     inet_pton(AF_INET, (shape.ipv4.empty() ? ipv4_address(index) : shape.ipv4).c_str(), &ipv4.sin_addr);
     inet_pton(AF_INET6, (shape.ipv6.empty() ? ipv6_address(index) : shape.ipv6).c_str(), &ipv6.sin6_addr);
+    child_interface = shape.interface + ".100";
+    child_ipv4 = {};
+    if (inet_pton(AF_INET, shape.child_ipv4.c_str(), &child_ipv4.sin_addr) == 1)
+        child_ipv4.sin_family = AF_INET;
     node_type = is_iwarp() ? IBV_NODE_RNIC : IBV_NODE_CA;
     transport_type = is_iwarp() ? IBV_TRANSPORT_IWARP : IBV_TRANSPORT_IB;
     cable_connected = port_up = true;
@@ -223,14 +227,16 @@ int getifaddrs(ifaddrs** list) noexcept {
     *list = nullptr;
     for (Adapter* adapter : adapters()) {
         const unsigned flags = IFF_UP | (adapter->port_up ? IFF_RUNNING : 0);
-        const std::pair<void*, void*> both[] = {{&adapter->ipv4, &adapter->ipv4_mask},
-                                                {&adapter->ipv6, &adapter->ipv6_mask}};
-        for (const auto& [address, mask] : both) {
-            *list = new ifaddrs{nullptr, adapter->shape.interface.data(), flags,
-                                static_cast<sockaddr*>(address), static_cast<sockaddr*>(mask)};
+        const auto add = [&](std::string& interface, void* address, void* mask) {
+            *list = new ifaddrs{nullptr, interface.data(), flags, static_cast<sockaddr*>(address),
+                                static_cast<sockaddr*>(mask)};
             list = &(*list)->ifa_next;
             ++world().live.lists;
-        }
+        };
+        add(adapter->shape.interface, &adapter->ipv4, &adapter->ipv4_mask);
+        add(adapter->shape.interface, &adapter->ipv6, &adapter->ipv6_mask);
+        if (adapter->child_ipv4.sin_family)
+            add(adapter->child_interface, &adapter->child_ipv4, &adapter->ipv4_mask);
     }
     return 0;
 }

@@ -49,6 +49,8 @@ struct Adapter : ibv_device {
     sockaddr_in ipv4_mask{};
     sockaddr_in6 ipv6{};
     sockaddr_in6 ipv6_mask{};
+    sockaddr_in child_ipv4{}; // of no family if there is no child interface
+    std::string child_interface;
     bool cable_connected = true;
     bool port_up = true;
     bool removed = false;

@@ -10,6 +10,7 @@
 #include <sstream>
 
 #include "info/choice.h"
+#include "link/port_choice.h"
 #include "link/shm/cma_copier.h"
 #include "memory/memlock.h"
 #include "memory/unmap_monitor.h"
@@ -117,6 +118,51 @@ void check_adapters(const Machine& machine, Findings& findings) {
          "load the adapter's driver, or add Soft-RoCE: rdma link add rxe0 type rxe netdev eth0"});
 }
 
+void check_child_interfaces(const Port& port, Findings& findings) {
+    const std::vector<Port> parts = split_by_interface(port);
+    for (const Port& child : std::span(parts).subspan(1)) {
+        findings.push_back(
+            {note, "interface",
+             concat("jobs use ", port.device, " port ", port.number, " through ", port.interface,
+                    ", and not through ", child.interface, " on ", subnet_of(child).text()),
+             concat("if that is the VLAN or the partition for RDMA, set FI_IBX_DEVICES=", child.interface)});
+    }
+}
+
+// The kernel shows a port's default only while somebody keeps the adapter's folder in configfs.
+std::optional<unsigned> default_type_of_service(const Port& port) {
+    unsigned value = 0;
+    std::ifstream file(
+        concat("/sys/kernel/config/rdma_cm/", port.device, "/ports/", port.number, "/default_roce_tos"));
+    return file >> value ? std::optional(value) : std::nullopt;
+}
+
+// Switches that pause by DSCP keep only one class lossless, and that is seldom class 0.
+Finding check_traffic_class(const Port& port, const Settings& settings) {
+    const std::string subject = concat("RoCE traffic on ", port.device, " port ", port.number, " runs in ");
+    const auto class_of = [](size_t value) {
+        return concat("DSCP ", value >> 2, " (type of service ", value, ")");
+    };
+    if (settings.type_of_service)
+        return {ok, "traffic_class", concat(subject, class_of(*settings.type_of_service), ", by FI_IBX_TOS")};
+    const std::optional<unsigned> usual = default_type_of_service(port);
+    const std::string detail = concat(subject, "the port's default class, ",
+                                      usual ? class_of(*usual) : "DSCP 0 if the site has set none",
+                                      ", unless the program's tclass names a DSCP");
+    if (usual.value_or(0) != 0) return {ok, "traffic_class", detail};
+    return {note, "traffic_class", detail,
+            "if the switches keep another class lossless, set FI_IBX_TOS to four times its DSCP: 104 for "
+            "DSCP 26"};
+}
+
+void check_classes_and_interfaces(const Machine& machine, Findings& findings) {
+    for (const Port& port : machine.selected) {
+        if (!is_usable(port)) continue;
+        check_child_interfaces(port, findings);
+        if (port.transport == "RoCE") findings.push_back(check_traffic_class(port, machine.settings));
+    }
+}
+
 Finding check_memlock(Verdict if_low) {
     const auto limit = memlock_limit();
     const std::string detail = concat("the memlock limit is ", limit ? size_text(*limit) : "unlimited");
@@ -162,6 +208,7 @@ Findings run_checks(const Machine& machine) {
     const bool loaded = findings.front().verdict == ok;
     if (machine.wants_adapter()) {
         check_adapters(machine, findings);
+        check_classes_and_interfaces(machine, findings);
         const Verdict if_limited = machine.ports.empty() ? note : warning;
         findings.push_back(check_memlock(if_limited));
         findings.push_back(check_userfaultfd(if_limited));
