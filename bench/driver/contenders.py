@@ -11,6 +11,7 @@ from pathlib import Path
 ROOT = Path(__file__).resolve().parents[2]
 LINKS = ("shm", "verbs")
 SIMULATED = "simulated"  # The verbs link on the tests' simulated adapter, which only ibx can use.
+MLX5 = "mlx5"  # The real libmlx5, on the tests' model of its adapter.
 
 
 class BenchError(Exception):
@@ -44,6 +45,8 @@ class Contender:
         used = set(re.findall(r"\b(verbs|shm|proxy)_frames=[1-9]", log))
         if used != {link}:
             raise BenchError(f"{self.name} was to use the {link} link, but its statistics show {sorted(used)}")
+        if self.settings.get("FI_IBX_MLX5_DIRECT") == "1" and not re.search(r"\bverbs_mlx5_doorbells=[1-9]", log):
+            raise BenchError(f"{self.name} was to use the direct mlx5 path, but its statistics do not show it")
 
 
 def provider(name: str, library: str, provider_name: str, **settings: str) -> Contender:
@@ -102,6 +105,23 @@ def verbs_peers(libfabric2: Path | None) -> list[Contender]:
     return [raw, ucx(transports), rxm, *under_libfabric_2(rxm, libfabric2)]
 
 
+def on_mlx5_model(build: Path, libfabric2: Path | None) -> list[Contender]:
+    own = ibx("verbs", build)
+    rxm = provider("rxm", "rxm", "verbs;ofi_rxm")
+    known = [
+        own,
+        own.tuned("direct", own.skips, FI_IBX_MLX5_DIRECT="1"),
+        Contender("raw", "raw", "ibx_bench_verbs"),
+        # The model has no datagrams, so UCX sets its connections up through shared memory.
+        ucx("rc_verbs,posix:aux"),
+        replace(ucx("rc_mlx5,posix:aux"), name="ucx-mlx5"),
+        rxm,
+        *under_libfabric_2(rxm, libfabric2),
+    ]
+    model = {"LD_PRELOAD": str(build / "mlx5/libmlx5_model.so")}
+    return [replace(each, settings=each.settings | model) for each in known]
+
+
 def variant(description: str, known: list[Contender]) -> Contender:
     """Reads 'NAME SETTING=VALUE...'. A name that is not a contender's is a libfabric provider's."""
     name, *assignments = shlex.split(description) or [""]
@@ -116,7 +136,10 @@ def variant(description: str, known: list[Contender]) -> Contender:
 def choose(link: str, options: argparse.Namespace) -> list[Contender]:
     if link == SIMULATED:
         return [ibx("verbs", options.build / "sim")]
-    known = [ibx(link, options.build), *(shm_peers if link == "shm" else verbs_peers)(options.libfabric2)]
+    if link == MLX5:
+        known = on_mlx5_model(options.build, options.libfabric2)
+    else:
+        known = [ibx(link, options.build), *(shm_peers if link == "shm" else verbs_peers)(options.libfabric2)]
     chosen = [contender for contender in known if is_built(contender, options.build)]
     if options.only is None and not any(contender.library == "ucx" for contender in chosen):
         print("SKIPPED: UCX, and with it every target that names it; configure with -DUCX_ROOT=PREFIX", file=sys.stderr)

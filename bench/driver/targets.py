@@ -75,10 +75,20 @@ def count_verdicts(counts: Counts) -> Iterator[Verdict]:
 
     message = counts.get("instructions per message", {})
     if "ibx" in message and "raw" in message:
-        yield Verdict("instructions per message above raw verbs", message["ibx"] - message["raw"], "<=", 450)
+        yield Verdict("instructions per message above raw verbs", message["ibx"] - message["raw"], "<=", 400)
     for operation in ("delivered message", "write", "transmitted write", "empty poll"):
         yield from against_peers(f"instructions per {operation}", "<")
     if doorbells := counts.get("doorbells per burst", {}).get("ibx"):
         yield Verdict("doorbells per burst", doorbells, "<=", 4)
     for item in ("frames", "cq entries"):
         yield from against_peers(f"{item} per large message", "<=")
+
+
+def model_verdicts(counts: Counts) -> Iterator[Verdict]:
+    """For a message on the mlx5 model."""
+    message = counts.get("instructions per message", {})
+    bounds = [("ibx", "raw", "<=", 250), ("ibx-direct", "raw", "<", 0), ("ibx-direct", "ucx-mlx5", "<", 0),
+              *(("ibx", peer, "<", 0) for peer in ("ucx", "ucx-mlx5", "rxm", "rxm2"))]
+    for own, peer, relation, margin in bounds:
+        if own in message and peer in message:
+            yield Verdict(f"{own}: instructions per message above {peer}", message[own] - message[peer], relation, margin)

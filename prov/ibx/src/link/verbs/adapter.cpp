@@ -41,11 +41,6 @@ void forward_event(const AdapterEvent& event, EventInbox& inbox) noexcept try {
     // The copy is lost. A failed queue still shows in its WRs' completions, and the keepalive finds the rest.
 }
 
-int post_uncancellably(ibv_qp* qp, ibv_send_wr* first, ibv_send_wr** bad) {
-    const Uncancellable uncancellable;
-    return ibv_post_send(qp, first, bad);
-}
-
 } // namespace
 
 void check_verb(int result, const char* action) {
@@ -103,10 +98,9 @@ bool Adapter::is_gone() const noexcept {
 
 // These drivers post by write(), which is a cancellation point; Omni-Path's does so where the kernel has no
 // ioctl for it. The others store to a doorbell page.
-Adapter::PostSend Adapter::post_send() const {
+bool Adapter::posts_by_system_call() const {
     const uint32_t vendor = attributes_.vendor_id;
-    const bool by_system_call = is_soft_roce() || vendor == kSoftIwarpVendor || vendor == kOmniPathVendor;
-    return by_system_call ? post_uncancellably : context_->ops.post_send;
+    return is_soft_roce() || vendor == kSoftIwarpVendor || vendor == kOmniPathVendor;
 }
 
 void Adapter::subscribe(EventInbox& inbox) {

@@ -75,10 +75,7 @@ public:
     bool is_soft_roce() const;
     bool ignores_ack_timeout() const; // irdma on RoCE, which keeps timers of its own
     bool is_gone() const noexcept;    // removed, so that this context is of no more use
-
-    // The driver's ibv_post_send, which pthread_cancel cannot interrupt.
-    using PostSend = int (*)(ibv_qp*, ibv_send_wr*, ibv_send_wr**);
-    PostSend post_send() const;
+    bool posts_by_system_call() const;
 
 private:
     uint32_t most_inline_bytes(const ibv_port_attr& port) const;

@@ -148,16 +148,14 @@ void VerbsConnection::create_qp() {
     init_attr.srq = link_.strict ? nullptr : link_.srq->get();
     init_attr.cap.max_recv_wr = link_.strict ? link_.window + Credits::kNoopReserve : 0;
     link_.drop_orphans();
-    ibv_qp* created = nullptr;
-    while (!(created = ibv_create_qp(link_.adapter->pd(), &init_attr))) {
+    const auto queues = link_.strict ? std::shared_ptr<const void>(link_.cq.shared()) : link_.srq->shared();
+    while (!(owned_qp_ = link_.data_path->create_qp(init_attr, queues))) {
         const int error = errno;
         if (error == ENOMEM && link_.adapter->cache().evict()) continue;
         errno = error;
         fail_to_create("a queue pair");
     }
-    owned_qp_ = share<ibv_destroy_qp>(
-        created, link_.strict ? std::shared_ptr<const void>(link_.cq.shared()) : link_.srq->shared());
-    qp_ = created;
+    qp_ = owned_qp_.get();
     link_.qps.add(qp_->qp_num, *this);
 }
 

@@ -15,17 +15,17 @@ constexpr unsigned kCapacityForPrivateReceives = 32767;
 
 } // namespace
 
-Cq::Cq(const Adapter& adapter, bool private_receives)
+Cq::Cq(const Adapter& adapter, DataPath& path, bool private_receives)
     : channel_(share<ibv_destroy_comp_channel>(
           checked(ibv_create_comp_channel(adapter.context()), "creating a completion channel"),
           adapter.shared_pd())),
+      path_(path),
       most_(adapter.attributes().max_cqe),
       capacity_(std::min(most_, private_receives ? kCapacityForPrivateReceives : kUsualCapacity)),
       send_budget_(std::min(kSendBudget, (capacity_ + 1) / 2)),
       entries_(new ibv_wc[capacity_]) {
-    ibv_cq* cq = ibv_create_cq(adapter.context(), capacity_, nullptr, channel_.get(), 0);
-    if (!cq) fail_to_create("a completion queue");
-    cq_ = share<ibv_destroy_cq>(cq, channel_);
+    cq_ = path.create_cq(capacity_, channel_);
+    poll_ = path.calls().poll;
     adopt_descriptor(fd());
 }
 
@@ -49,7 +49,7 @@ bool Cq::fetch_all() noexcept {
     for (;;) {
         if (!has_backlog() || backlog_end_ == end) move_backlog_to(entries_.get());
         if (backlog_end_ == end) return false;
-        const int count = ibv_poll_cq(get(), end - backlog_end_, backlog_end_);
+        const int count = poll_(get(), end - backlog_end_, backlog_end_);
         unreadable_ |= count < 0;
         if (count <= 0) return true;
         backlog_end_ += count;
@@ -59,8 +59,9 @@ bool Cq::fetch_all() noexcept {
 bool Cq::arm() noexcept {
     ibv_cq* cq = nullptr;
     void* context = nullptr;
-    while (ibv_get_cq_event(channel_.get(), &cq, &context) == 0) ibv_ack_cq_events(cq, 1);
-    return ibv_req_notify_cq(get(), 0) == 0;
+    unsigned events = 0;
+    for (; ibv_get_cq_event(channel_.get(), &cq, &context) == 0; ++events) ibv_ack_cq_events(cq, 1);
+    return path_.arm(get(), events);
 }
 
 void Cq::hold_for_receives(unsigned count) {

@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <cassert>
 
-#include "link/verbs/adapter.h"
+#include "link/verbs/data_path.h"
 
 // A link's one completion queue (CQ), for the sends and receives of all its QPs, with its completion channel.
 // It cannot overrun: an unsignalled WR completes too when it fails, so an entry is set aside for every
@@ -14,7 +14,7 @@ class Cq {
 public:
     static constexpr int kBatch = 32;
 
-    Cq(const Adapter& adapter, bool private_receives);
+    Cq(const Adapter& adapter, DataPath& path, bool private_receives);
     ~Cq();
 
     // The next batch, oldest first. It is valid until the next call of any function here that polls.
@@ -25,7 +25,7 @@ public:
     // The same in two steps, when there is known to be no backlog. A negative count is a failure.
     int poll() noexcept {
         assert(!has_backlog());
-        return ibv_poll_cq(get(), kBatch, entries_.get());
+        return poll_(get(), kBatch, entries_.get());
     }
     std::span<const ibv_wc> polled(int count) noexcept {
         if (count < 0) unreadable_ = true;
@@ -62,6 +62,8 @@ private:
     void move_backlog_to(ibv_wc* start) noexcept;
 
     std::shared_ptr<ibv_comp_channel> channel_;
+    DataPath& path_;
+    DataCalls::Poll poll_;
     std::shared_ptr<ibv_cq> cq_;
     unsigned most_;
     unsigned capacity_;

@@ -24,12 +24,12 @@ unsigned most_shared_buffers(const Adapter& adapter, const Cq& cq) {
 
 } // namespace
 
-Srq::Srq(const Adapter& adapter, Cq& cq, BufferPool& pool)
-    : pool_(pool), most_(most_shared_buffers(adapter, cq)), buffers_(new ReceiveBuffer[most_]) {
-    ibv_srq_init_attr init_attr{.attr = {.max_wr = most_, .max_sge = 1}};
-    ibv_srq* srq = ibv_create_srq(adapter.pd(), &init_attr);
-    if (!srq) fail_to_create("a shared receive queue");
-    srq_ = share<ibv_destroy_srq>(srq, cq.shared());
+Srq::Srq(const Adapter& adapter, DataPath& path, Cq& cq, BufferPool& pool)
+    : pool_(pool),
+      post_(path.calls().post_shared),
+      most_(most_shared_buffers(adapter, cq)),
+      buffers_(new ReceiveBuffer[most_]) {
+    srq_ = path.create_srq(most_, cq.shared());
     cq.hold_for_receives(most_);
     // Under a low memlock limit, the process's other domains must be able to start too.
     add_buffers(std::clamp(most_ / 8, kFewestBuffers, kUsualSharedBuffers));
@@ -47,7 +47,7 @@ void Srq::add_buffers(size_t wanted) noexcept {
             fresh.push(buffers_[size_++]);
         }
         const bool pool_has_more = fresh.size() == kPostedAtOnce;
-        fresh.post(get());
+        fresh.post(post_, get());
         while (fresh.size() > 0) spent_.push(fresh.pop());
         if (!pool_has_more) return;
     }

@@ -40,7 +40,7 @@ public:
     unsigned size() const { return size_; }
 
     // Each posts all, or gives false and keeps the rest.
-    bool post(ibv_srq* queue) noexcept { return post_with(ibv_post_srq_recv, queue); }
+    bool post(DataCalls::PostShared verb, ibv_srq* queue) noexcept { return post_with(verb, queue); }
     bool post(ibv_qp* queue) noexcept { return post_with(ibv_post_recv, queue); }
 
 private:
@@ -63,14 +63,14 @@ class Srq {
 public:
     static constexpr unsigned kFewestBuffers = 32;
 
-    Srq(const Adapter& adapter, Cq& cq, BufferPool& pool);
+    Srq(const Adapter& adapter, DataPath& path, Cq& cq, BufferPool& pool);
 
     // True when enough buffers have come back to call repost().
     bool give_back(ReceiveBuffer& buffer) {
         spent_.push(buffer);
         return spent_.size() >= kRepostBatch;
     }
-    void repost() noexcept { spent_.post(get()); }
+    void repost() noexcept { spent_.post(post_, get()); }
 
     // Handles the SRQ limit event. It never grows much past the frames that the peers can have in flight.
     void grow(size_t peers, unsigned window) noexcept;
@@ -89,6 +89,7 @@ private:
     void add_buffers(size_t wanted) noexcept;
 
     BufferPool& pool_;
+    DataCalls::PostShared post_;
     ReceiveChain spent_;
     unsigned most_;
     unsigned size_ = 0;

@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "link/verbs/credits.h"
+#include "link/verbs/mlx5/direct_path.h"
 #include "memory/memlock.h"
 #include "support/failure.h"
 
@@ -29,6 +30,11 @@ unsigned choose_window(const Adapter& adapter, const Settings& settings, bool st
     if (!strict) return settings.credits.value_or(kSharedWindow);
     return std::min<size_t>(settings.credits.value_or(kStrictWindow),
                             adapter.attributes().max_qp_wr - Credits::kNoopReserve);
+}
+
+std::shared_ptr<DataPath> choose_data_path(const Adapter& adapter, const Settings& settings, bool strict) {
+    if (settings.mlx5_direct && mlx5::drives(adapter)) return mlx5::open_direct_path(adapter, strict);
+    return std::make_shared<DataPath>(adapter);
 }
 
 size_t first_receive_buffers(bool strict, unsigned window) {
@@ -85,8 +91,9 @@ Resources::Resources(std::shared_ptr<Adapter> shared_adapter, const Settings& li
       timeouts(*adapter, settings.peer_timeout),
       strict(choose_strict(*adapter, settings)),
       window(choose_window(*adapter, settings, strict)),
-      cq(checked_for_memlock(*adapter, first_receive_buffers(strict, window)), strict),
-      send_path(*adapter, adapter->probe_limits(cq.get()), cq.send_budget()),
+      data_path(choose_data_path(*adapter, settings, strict)),
+      cq(checked_for_memlock(*adapter, first_receive_buffers(strict, window)), *data_path, strict),
+      send_path(*adapter, *data_path, data_path->probe_limits(cq.get()), cq.send_budget()),
       scratch_registration(adapter->cache().pin(send_path.scratch_buffer.data, 1, Access::remote_read)),
       scratch{reinterpret_cast<uintptr_t>(send_path.scratch_buffer.data), scratch_registration.keys().remote},
       receive_buffers(adapter->cache(),
@@ -94,7 +101,7 @@ Resources::Resources(std::shared_ptr<Adapter> shared_adapter, const Settings& li
     if (!scratch_registration) {
         fail(scratch_registration.error(), explain_pin_failure(scratch_registration.error(), 1));
     }
-    if (!strict) srq.emplace(*adapter, cq, receive_buffers);
+    if (!strict) srq.emplace(*adapter, *data_path, cq, receive_buffers);
 }
 
 void Resources::note_freed_room() noexcept {

@@ -1,6 +1,7 @@
 #pragma once
 
 #include "link/verbs/cm.h"
+#include "link/verbs/qp_table.h"
 #include "link/verbs/receive_queue.h"
 #include "link/verbs/send_queue.h"
 #include "link/verbs/work_lists.h"
@@ -50,6 +51,7 @@ struct Resources {
     const bool strict; // each credit is backed by a buffer of the connection's own
     const unsigned window;
 
+    const std::shared_ptr<DataPath> data_path;
     Cq cq;
     SendPath send_path;
     Registration scratch_registration;
@@ -61,7 +63,7 @@ struct Resources {
     WakeEvent wake_event; // wakes a sleeper for an event that no completion announces
     EventFd service_event;
 
-    QpTable qps;
+    QpTable<VerbsConnection> qps;
     WorkLists work;
     EventBatch events;
     bool may_have_orphans = false;

@@ -13,8 +13,9 @@ uint64_t lowest_bits(unsigned count) { return (uint64_t{1} << count) - 1; }
 
 } // namespace
 
-SendPath::SendPath(Adapter& adapter, SendLimits send_limits, unsigned budget)
-    : post_send(adapter.post_send()),
+SendPath::SendPath(Adapter& adapter, const DataPath& data_path, SendLimits send_limits, unsigned budget)
+    : post_chain(data_path.calls().post_chain),
+      post_frame(data_path.calls().post_frame),
       budget_left(budget),
       budget_low(budget / 2),
       limits(send_limits),
@@ -43,7 +44,7 @@ int SendQueue::post_signalled_single_frame(ibv_qp* qp) {
     --path_.budget_left;
     ++path_.counts.signalled;
     allow_single_frames(true);
-    return post(qp, wr);
+    return post(path_.post_frame, qp, wr);
 }
 
 void SendQueue::chain_single_frame() {

@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <cassert>
 
-#include "link/verbs/adapter.h"
+#include "link/verbs/data_path.h"
 #include "link/verbs/wire.h"
 #include "memory/buffer_pool.h"
 
@@ -21,6 +21,7 @@ inline uint64_t sequence_of(const ibv_wc& completion) { return completion.wr_id 
 // How many packet sequence numbers (PSNs) a WR takes. A frame that goes inline is shorter than any MTU.
 constexpr uint32_t packets_for(uint32_t bytes, unsigned mtu_shift) { return ((bytes - 1) >> mtu_shift) + 1; }
 static_assert(kMostInlineBytes <= 256);
+static_assert(std::min(kMostInlineBytes, sizeof(ShortFrame)) >= DataCalls::kReadAhead);
 
 // What the send queues of a link share: one prebuilt chain of WRs, which one queue fills at a time and posts
 // with one doorbell, the send and bounce buffers, and the budget of unretired WRs.
@@ -31,7 +32,7 @@ struct SendPath {
         alignas(8) std::byte inline_frame[kMostInlineBytes];
     };
 
-    SendPath(Adapter& adapter, SendLimits send_limits, unsigned budget);
+    SendPath(Adapter& adapter, const DataPath& data_path, SendLimits send_limits, unsigned budget);
     SendPath(const SendPath&) = delete;
 
     static constexpr size_t kFewestBuffers = 8;
@@ -40,7 +41,8 @@ struct SendPath {
     bool chain_is_empty() const { return chain_end == chain.data(); }
     bool chain_is_long() const { return chain_end >= &chain[kLongChain]; }
 
-    Adapter::PostSend post_send;
+    DataCalls::PostSend post_chain;
+    DataCalls::PostSend post_frame;
     Slot* chain_end;
     unsigned budget_left;
     // Below this every doorbell is signalled, so idle queues never hold more than half of the budget.
@@ -90,7 +92,7 @@ public:
         assert(has_room(1) && path_.chain_is_empty());
         ++posted_;
         --path_.budget_left;
-        return post(qp, path_.single.wr);
+        return post(path_.post_frame, qp, path_.single.wr);
     }
     // The same for the frame whose turn it is to be signalled.
     bool takes_signalled_single_frame(size_t size) const {
@@ -146,7 +148,7 @@ public:
         ibv_send_wr& last = path_.chain_end[-1].wr;
         ibv_send_wr* const unused = std::exchange(last.next, nullptr);
         path_.chain_end = path_.chain.data();
-        const int error = post(qp, path_.chain[0].wr);
+        const int error = post(path_.post_chain, qp, path_.chain[0].wr);
         last.next = unused;
         return error;
     }
@@ -188,9 +190,9 @@ private:
         *wr.sg_list = {reinterpret_cast<uintptr_t>(data), uint32_t(size), key};
     }
 
-    int post(ibv_qp* qp, ibv_send_wr& first) {
+    int post(DataCalls::PostSend verb, ibv_qp* qp, ibv_send_wr& first) {
         ++path_.counts.doorbells;
-        return path_.post_send(qp, &first, &path_.bad_wr);
+        return verb(qp, &first, &path_.bad_wr);
     }
 
     uint64_t last_slot() const { return uint64_t{1} << (unretired() - 1); }

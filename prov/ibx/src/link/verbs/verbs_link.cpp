@@ -124,6 +124,8 @@ void VerbsLink::report(Statistics& statistics) const {
     statistics.add("verbs_work_requests", path.counts.retired + unretired);
     statistics.add("verbs_signalled", path.counts.signalled);
     statistics.add("verbs_doorbells", path.counts.doorbells);
+    if (const char* name = shared_.data_path->doorbell_statistic())
+        statistics.add(name, path.counts.doorbells);
     statistics.add("verbs_cq_entries", shared_.counts.completions);
     statistics.add("verbs_noops", shared_.counts.noops);
     statistics.add("verbs_probes", shared_.counts.probes);

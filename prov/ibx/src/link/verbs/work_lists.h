@@ -2,11 +2,10 @@
 
 #include <array>
 #include <cassert>
-#include <unordered_map>
 
 #include "link/link.h"
 
-// The tables through which a link and its connections find each other: the batch of events, the QP numbers,
+// The tables through which a link and its connections find each other: the batch of events
 // and the lists of connections that need work. A connection puts itself in a list, and never calls the link.
 namespace ibx::verbs {
 
@@ -40,48 +39,6 @@ private:
 
     std::array<LinkEvent, kCapacity> events_;
     LinkEvent* end_ = events_.data();
-};
-
-// Finds a connection by its QP number, which is all that a completion from an SRQ tells. A small
-// direct-mapped cache stands before the hash table.
-class QpTable {
-public:
-    void add(uint32_t number, VerbsConnection& connection) { all_.emplace(number, &connection); }
-
-    void remove(uint32_t number) {
-        all_.erase(number);
-        recent_[number % recent_.size()] = {};
-    }
-
-    VerbsConnection* find(uint32_t number) {
-        Entry& entry = recent_[number % recent_.size()];
-        if (entry.number != number) [[unlikely]] {
-            entry = look_up(number);
-        }
-        return entry.connection;
-    }
-
-    // Null unless find() has seen this number lately.
-    VerbsConnection* find_recent(uint32_t number) const {
-        const Entry& entry = recent_[number % recent_.size()];
-        return entry.number == number ? entry.connection : nullptr;
-    }
-
-    size_t size() const { return all_.size(); }
-
-private:
-    struct Entry {
-        uint32_t number = 0;
-        VerbsConnection* connection = nullptr;
-    };
-
-    [[gnu::noinline]] Entry look_up(uint32_t number) const {
-        const auto found = all_.find(number);
-        return found == all_.end() ? Entry{} : Entry{number, found->second};
-    }
-
-    std::array<Entry, 256> recent_{};
-    std::unordered_map<uint32_t, VerbsConnection*> all_;
 };
 
 // Tags for the lists that a connection can stand in at the same time.
