@@ -41,7 +41,8 @@ Limits limits_of(Personality personality) {
 Personality personality_from_environment() {
     const char* value = std::getenv("IBX_SIM");
     const std::string_view name = value ? value : "infiniband";
-    if (name != "infiniband" && name != "iwarp") misuse("IBX_SIM must be infiniband or iwarp");
+    if (name != "infiniband" && name != "iwarp" && name != "mlx5")
+        misuse("IBX_SIM must be infiniband or iwarp, or mlx5 with that model preloaded");
     return name == "iwarp" ? Personality::iwarp : Personality::infiniband;
 }
 
