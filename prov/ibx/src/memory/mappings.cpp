@@ -12,12 +12,9 @@ namespace ibx {
 namespace {
 
 constexpr char kMapsPath[] = "/proc/self/maps";
-constexpr std::string_view kAnonymousHugeName = "/anon_hugepage (deleted)";
 
 // The argument of PROCMAP_QUERY, which is in Linux from 6.11 on and missing from older headers.
 struct AreaQuery {
-    static constexpr uint64_t kShared = 8; // in `flags`
-
     uint64_t size = sizeof(AreaQuery);
     uint64_t options, address;
     uint64_t start, end, flags, page_size, offset, inode;
@@ -30,18 +27,13 @@ constexpr unsigned long kQueryArea = _IOWR('f', 17, AreaQuery);
 bool has_no_file(uint64_t inode, unsigned major, unsigned minor) { return (inode | major | minor) == 0; }
 
 std::optional<MappedArea> parse_area(const std::string& line) {
-    MappedArea area{.backing = Backing::file};
-    char sharing = 0;
+    PageRange pages{};
     unsigned major = 0, minor = 0;
     uint64_t inode = 0;
-    int name_at = 0;
-    if (std::sscanf(line.c_str(), "%" SCNxPTR "-%" SCNxPTR " %*3c%c %*s %x:%x %" SCNu64 " %n",
-                    &area.pages.start, &area.pages.end, &sharing, &major, &minor, &inode, &name_at) != 6)
-        return std::nullopt;
-    if (has_no_file(inode, major, minor)) area.backing = Backing::anonymous;
-    if (sharing == 'p' && major == 0 && std::string_view(line).substr(name_at) == kAnonymousHugeName)
-        area.backing = Backing::anonymous_huge;
-    return area;
+    const int fields = std::sscanf(line.c_str(), "%" SCNxPTR "-%" SCNxPTR " %*s %*s %x:%x %" SCNu64,
+                                   &pages.start, &pages.end, &major, &minor, &inode);
+    if (fields != 5) return std::nullopt;
+    return MappedArea{pages, has_no_file(inode, major, minor)};
 }
 
 } // namespace
@@ -56,23 +48,10 @@ std::optional<MappedAreas> OwnMappings::query(PageRange pages) const {
         AreaQuery area{.address = address};
         if (ioctl(maps_.get(), kQueryArea, &area) != 0)
             return errno == ENOENT ? std::optional(MappedAreas{}) : std::nullopt;
-        Backing backing = Backing::file;
-        if (has_no_file(area.inode, area.device_major, area.device_minor)) {
-            backing = Backing::anonymous;
-        } else if (area.page_size > page_size() && !(area.flags & AreaQuery::kShared) &&
-                   is_anonymous_huge(address)) {
-            backing = Backing::anonymous_huge;
-        }
-        areas.push_back({{area.start, area.end}, backing});
+        areas.push_back(
+            {{area.start, area.end}, has_no_file(area.inode, area.device_major, area.device_minor)});
     }
     return areas;
-}
-
-// A longer name fails the query.
-bool OwnMappings::is_anonymous_huge(uintptr_t address) const {
-    char name[kAnonymousHugeName.size() + 1]{};
-    AreaQuery area{.address = address, .name_size = sizeof name, .name = reinterpret_cast<uintptr_t>(name)};
-    return ioctl(maps_.get(), kQueryArea, &area) == 0 && name == kAnonymousHugeName;
 }
 
 MappedAreas OwnMappings::scan(PageRange pages) {

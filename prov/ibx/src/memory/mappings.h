@@ -10,16 +10,13 @@
 // kernel reports.
 namespace ibx {
 
-enum class Backing : uint8_t {
-    anonymous,      // and private
-    anonymous_huge, // and private: its hugetlbfs file has no name or descriptor by which to cut it
-    file,           // or shared memory. Its pages can go with no event, as when a hole is punched
-};
-
 // One entry in the kernel's list of a process's mappings.
 struct MappedArea {
     PageRange pages;
-    Backing backing;
+    // Files and shared memory can lose their pages with no event, as when a hole is punched. MAP_HUGETLB
+    // counts as a file: a page that stays pinned is missing from the pool, so a later fault or fork could
+    // fail.
+    bool private_anonymous;
 
     bool operator==(const MappedArea&) const = default;
 };
@@ -41,8 +38,6 @@ public:
     bool has_file_at(PageRange area) const;
 
 private:
-    bool is_anonymous_huge(uintptr_t address) const;
-
     UniqueFd maps_;
     UniqueFd files_;
 };

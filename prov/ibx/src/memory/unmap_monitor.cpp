@@ -77,12 +77,12 @@ void UnmapMonitor::read_events() noexcept {
 // Write-protect mode with nothing protected gives the events and never a fault. Whole areas are
 // watched because watching a part splits the area, and the application's mremap of it would then fail.
 bool UnmapMonitor::subscribe(const MappedArea& area) const {
-    if (area.backing == Backing::file) return false;
+    if (!area.private_anonymous) return false;
     uffdio_register request{.range = {area.pages.start, area.pages.size()}, .mode = UFFDIO_REGISTER_MODE_WP};
     if (ioctl(events_.get(), UFFDIO_REGISTER, &request) != 0) return false;
     // shmat replaces memory with no event. The kernel refuses a segment here unless it has huge pages, and
     // those show by having no zero page.
-    return area.backing == Backing::anonymous_huge || (request.ioctls & (1 << _UFFDIO_ZEROPAGE));
+    return request.ioctls & (1 << _UFFDIO_ZEROPAGE);
 }
 
 // Subscribes to all areas before that one.
@@ -108,8 +108,8 @@ std::optional<UnmapMonitor::Watch> UnmapMonitor::recall(PageRange pages) {
     bool all_known = true;
     while (KnownArea* area = known_.first_in(pages)) {
         if (!area->watched) {
-            const bool holds = area->backing == Backing::anonymous ? ++area->refusals < kRefusalsBetweenScans
-                                                                   : mappings_.has_file_at(area->pages);
+            const bool holds = area->private_anonymous ? ++area->refusals < kRefusalsBetweenScans
+                                                       : mappings_.has_file_at(area->pages);
             if (holds) return Watch::refused;
             known_.forget(area->pages);
             return std::nullopt;

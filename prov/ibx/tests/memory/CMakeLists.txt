@@ -33,8 +33,9 @@ add_executable(memory_verbs_test fork_test.cpp)
 target_link_libraries(memory_verbs_test PRIVATE memory_transfer_tests)
 add_memory_test(verbs verbs verbs ${PROJECT_SOURCE_DIR}/scripts/on-verbs $<TARGET_FILE:memory_verbs_test>)
 
-add_executable(memory_numa_test numa_test.cpp)
+add_executable(memory_numa_test hugetlb_test.cpp numa_test.cpp)
 target_include_directories(memory_numa_test PRIVATE ../../src)
 target_link_libraries(memory_numa_test PRIVATE ibx_harness ${CMAKE_DL_LIBS})
 target_link_options(memory_numa_test PRIVATE LINKER:--export-dynamic-symbol=ibv_reg_mr_iova2)
-add_memory_test(numa verbs verbs ${PROJECT_SOURCE_DIR}/scripts/guest $<TARGET_FILE:memory_numa_test>)
+add_memory_test(numa verbs verbs ${PROJECT_SOURCE_DIR}/scripts/guest
+    "echo 2 >/proc/sys/vm/nr_hugepages && $<TARGET_FILE:memory_numa_test>")

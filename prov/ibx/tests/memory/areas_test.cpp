@@ -52,8 +52,8 @@ TEST(Mappings, TheTextAndTheQueryAgree) {
     map_shared(1, pages + 3 * kPage);
     const OwnMappings mappings;
     munmap(pages + 4 * kPage, kPage);
-    const MappedArea own{PageRange::around(pages, 3 * kPage), Backing::anonymous},
-        shared{PageRange::around(pages + 3 * kPage, kPage), Backing::file};
+    const MappedArea own{PageRange::around(pages, 3 * kPage), true},
+        shared{PageRange::around(pages + 3 * kPage, kPage), false};
     const std::pair<PageRange, MappedAreas> cases[] = {{PageRange::around(pages + kPage, 1), {own}},
                                                        {shared.pages, {shared}},
                                                        {PageRange::around(pages, 4 * kPage), {own, shared}},
@@ -237,34 +237,21 @@ TEST(OldKernelInAChild, WhatTheParentKnewIsNotTrusted) {
     EXPECT_EXIT(replace_unwatched(), testing::ExitedWithCode(0), "");
 }
 
-// With MAP_NORESERVE no huge page need exist, as long as none is touched.
-TEST(Mappings, OnlyHugePagesThatArePrivateAndAnonymousAreWatched) {
+// With SHM_NORESERVE no huge page need exist, as long as none is touched.
+TEST(OldKernel, ASegmentOfHugePagesOverAWatchedAreaIsRefused) {
     constexpr size_t kHuge = 2 << 20;
-    const UniqueFd file(memfd_create("anon_hugepage", MFD_HUGETLB));
-    const auto map_huge = [](int flags, int fd) {
-        return mmap(nullptr, kHuge, PROT_READ | PROT_WRITE, flags | MAP_HUGETLB | MAP_NORESERVE, fd, 0);
-    };
-    void* const own = map_huge(MAP_PRIVATE | MAP_ANONYMOUS, -1);
-    uffdio_register trial{.range = {uintptr_t(own), kHuge}, .mode = UFFDIO_REGISTER_MODE_WP};
-    if (own == MAP_FAILED || ioctl(open_userfaultfd().get(), UFFDIO_REGISTER, &trial) != 0)
-        GTEST_SKIP() << "it takes hugetlbfs with 2 MiB pages, and Linux 5.19 to watch them";
-    const std::pair<void*, Watch> cases[] = {{own, Watch::watched},
-                                             {map_huge(MAP_SHARED | MAP_ANONYMOUS, -1), Watch::refused},
-                                             {map_huge(MAP_PRIVATE, file.get()), Watch::refused},
-                                             {map_huge(MAP_SHARED, file.get()), Watch::refused}};
-    UnmapMonitor& monitor = *UnmapMonitor::instance();
-    const auto check = [&] {
+    const int segment = shmget(IPC_PRIVATE, kHuge, SHM_HUGETLB | SHM_NORESERVE | 0600);
+    if (segment < 0) GTEST_SKIP() << "it takes hugetlbfs with 2 MiB pages, and the right to use them";
+    on_old_kernel([=](Rig&) {
+        UnmapMonitor& monitor = *UnmapMonitor::instance();
+        const uintptr_t start = align_up(uintptr_t(map_apart(2 * kHuge / kPage)), kHuge);
+        const PageRange page{start, start + kPage};
         uint64_t scans = 0;
-        for (const auto& [start, watch] : cases) {
-            ASSERT_NE(start, MAP_FAILED);
-            EXPECT_EQ(monitor.watch(PageRange::around(start, 1), scans), watch);
-        }
-    };
-    check();
-    on_old_kernel([&](Rig&) { check(), check(); });
-    UnmapMonitor::Position position = monitor.position();
-    for (const auto& [start, watch] : cases) munmap(start, kHuge);
-    EXPECT_TRUE(monitor.next(position).value().pages == PageRange::around(own, kHuge));
+        EXPECT_EQ(monitor.watch(page, scans), Watch::watched);
+        EXPECT_EQ(shmat(segment, page.data(), SHM_REMAP), page.data());
+        EXPECT_EQ(monitor.watch(page, scans), Watch::refused);
+    });
+    shmctl(segment, IPC_RMID, nullptr);
 }
 
 } // namespace
