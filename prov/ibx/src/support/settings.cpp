@@ -68,7 +68,7 @@ constexpr SettingSpec kSpecs[] = {
      [](Text text, Settings& to) { to.eager_limit = size_or_auto(text, 0, size_t{1} << 30); }},
     {"DIRECT_LIMIT", "auto",
      "The smallest rendezvous payload that moves straight between the two buffers. Smaller ones are "
-     "copied through frames.",
+     "copied through frames. With auto, so is up to 64k of memory whose registration cannot be cached.",
      [](Text text, Settings& to) { to.direct_limit = size_or_auto(text, 0, SIZE_MAX); }},
     {"RENDEZVOUS", "read",
      "How this process takes in a large message: read it from the sender, have the sender write it, or "
