@@ -17,7 +17,8 @@ namespace {
 using Watch = UnmapMonitor::Watch;
 
 constexpr size_t kDefaultCount = 4096;
-constexpr Access kFullAccess = Access::local_write | Access::remote_read | Access::remote_write;
+constexpr Access kFullAccess =
+    Access::local_write | Access::remote_read | Access::remote_write | Access::relaxed;
 
 std::string_view variable(const char* name) {
     const char* text = std::getenv(name);

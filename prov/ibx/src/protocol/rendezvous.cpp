@@ -51,12 +51,15 @@ bool send_cts(Operation& sink) {
     return true;
 }
 
-// Prefers the region that the application named, and else takes a lease from the cache.
-std::optional<AdapterKeys> keys_for(const Regions& regions, RegistrationCache& cache,
+// Prefers the region that the application named, and else takes a lease from the cache. Nobody looks at a
+// message before its completion, while RMA operations may overlap and be promised an order.
+std::optional<AdapterKeys> keys_for(const Operation& operation, RegistrationCache& cache,
                                     const Buffer::Part& part, Access access, IfUncached choice,
                                     RegistrationCache::Lease& lease) {
+    const Regions& regions = operation.peer->table.regions;
     if (const std::optional<AdapterKeys> keys = regions.keys_for(part, access, cache)) return keys;
-    lease = cache.acquire(part.start, part.size, access, choice);
+    const bool is_message = operation.role == Role::send || operation.role == Role::receive;
+    lease = cache.acquire(part.start, part.size, is_message ? access | Access::relaxed : access, choice);
     return lease ? std::optional(lease.keys()) : std::nullopt;
 }
 
@@ -122,7 +125,7 @@ bool prepare_zero_copy(Operation& operation, size_t length, std::optional<Access
         part.size = std::min(part.size, length);
         length -= part.size;
         const auto keys =
-            cache ? keys_for(table.regions, *cache, part, *access, choice, copy.leases[copy.local_count])
+            cache ? keys_for(operation, *cache, part, *access, choice, copy.leases[copy.local_count])
                   : AdapterKeys{};
         if (!keys) {
             table.operations.drop_zero_copy(operation);

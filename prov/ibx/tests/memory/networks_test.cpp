@@ -135,6 +135,30 @@ TEST(TrafficClass, ADscpInTheHintsIsThatOfTheWholeDomain) {
     });
 }
 
+TEST(RelaxedOrdering, IsForMessagesAndNotForRma) {
+    on_node(0, [](int) {
+        const Setting relaxed("FI_IBX_RELAXED_ORDERING", "1");
+        sim::reset();
+        Pair pair;
+        pair.warm_up();
+        const auto registered_by = [](const auto& action) {
+            const sim::Counters before = sim::counters();
+            action();
+            const sim::Counters after = sim::counters();
+            return std::pair<int, int>(after.registrations - before.registrations,
+                                       after.relaxed_registrations - before.relaxed_registrations);
+        };
+        EXPECT_EQ(registered_by([&] { exchange(pair.a, pair.to_b, pair.b, kMiB); }), std::pair(2, 2));
+        Bytes target(kMiB);
+        const Bytes source = pattern(kMiB, 1);
+        const auto write = [&] {
+            const Region region = pair.b.expose(target);
+            pair.a.finish(pair.a.write(pair.to_b, source, region.remote, FI_DELIVERY_COMPLETE));
+        };
+        EXPECT_EQ(registered_by(write), std::pair(2, 0));
+    });
+}
+
 TEST(Devices, AreChosenAsPeopleTypeThem) {
     on_node(1, [](int) {
         const std::pair<const char*, const char*> cases[] = {
