@@ -102,6 +102,19 @@ TEST(Failover, WithNoRailLeftOperationsFailAfterThePeerTimeout) {
     }
 }
 
+TEST(Failover, KeepsThePeerTimeoutOnAnAdapterThatIgnoresItsOwn) {
+    for (const char* buffers : {"auto", "strict"}) {
+        const Setting mode("FI_IBX_RECEIVE_BUFFERS", buffers);
+        Job job({.ports = {1, 1}, .quirks = {.ignores_ack_timeout = true}});
+        job.warm_up();
+        sim::set_cable(kFirstOfB, false);
+        const Span start = elapsed();
+        EXPECT_EQ(job.a->outcome(job.a->send(job.to_b, {}, 1, FI_DELIVERY_COMPLETE)).err, FI_ETIMEDOUT);
+        EXPECT_GE(elapsed() - start, 30s) << buffers;
+        EXPECT_LE(elapsed() - start, 40s) << buffers;
+    }
+}
+
 TEST(Failover, NeedsNoCallFromThePeer) {
     Job job;
     job.warm_up();

@@ -27,6 +27,7 @@ struct Plan {
     uint16_t port_of_b = 0;
     bool reports_psn = true;
     size_t memlock = SIZE_MAX; // for both nodes together
+    sim::Quirks quirks;
 };
 
 enum class Traffic { messages, reads, writes };
@@ -56,7 +57,8 @@ public:
                                    .memlock_bytes = plan.memlock,
                                    .retry_stretch = 1,
                                    .reports_psn = plan.reports_psn,
-                                   .limit_rates = true})) {
+                                   .limit_rates = true,
+                                   .quirks = plan.quirks})) {
         stage_.set("FI_IBX_PEER_TIMEOUT", "30s");
         a = open(0);
         if (plan.type == FI_EP_RDM) {

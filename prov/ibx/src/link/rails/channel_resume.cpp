@@ -73,6 +73,13 @@ void Channel::watch(Lane& lane, TimePoint now, Duration since_last) {
     }
     lane.qp->forget_setup();
     lane.judged = false;
+    // Where the adapter keeps no timeout, its link cannot tell a cut from a peer that is out of shared
+    // buffers.
+    const verbs::Timeouts& timeouts = lane.rail().link()->resources().timeouts;
+    if (timeouts.final_sweeps > 0 && lane.stalled >= timeouts.least_silence &&
+        lane.route->ask(now - lane.stalled, now) == Verdict::silent) {
+        return lane.qp->go_down(FI_ETIMEDOUT, kCut);
+    }
     if (!host_->has_choice()) return;
     if (awaited && !stalls) lane.qp->probe(); // or its last WR may be unsignalled
     const bool silent =

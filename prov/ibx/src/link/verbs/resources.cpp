@@ -79,10 +79,12 @@ Timeouts::Timeouts(const Adapter& adapter, Duration peer_timeout) {
     }
     sweep = std::clamp(tenth / 2, kShortestSweep, kLongestSweep);
     silent_sweeps = std::max<int64_t>(tenth / sweep - 1, 1); // after the one that sees the last progress
-    if (adapter.ignores_ack_timeout()) final_sweeps = std::max<int64_t>(7 * tenth / sweep, silent_sweeps + 2);
     drain_sweeps = kLongestDrain / sweep + 1;
     ack_timeout = ack_timeout_within(peer_timeout - tenth, adapter.is_soft_roce());
     least_silence = (kRetries + 1) * Duration(int64_t{4096} << ack_timeout);
+    if (!adapter.ignores_ack_timeout()) return;
+    final_sweeps = std::max<int64_t>(7 * tenth / sweep, silent_sweeps + 2);
+    least_silence = 6 * tenth;
 }
 
 Resources::Resources(std::shared_ptr<Adapter> shared_adapter, const Settings& link_settings)
