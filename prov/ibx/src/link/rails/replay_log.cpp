@@ -6,6 +6,9 @@ namespace {
 // One word more than the largest entry, since a block is never filled to its last byte.
 size_t capacity_of(bool large) { return large ? BlockPool::kLarge + sizeof(uint64_t) : BlockPool::kSmall; }
 
+// Blocks come and stay in sets. A set of small ones holds a window of short frames.
+size_t set_size(bool large) { return large ? 1 : 3; }
+
 } // namespace
 
 BlockPool::~BlockPool() {
@@ -15,19 +18,20 @@ BlockPool::~BlockPool() {
 
 LogBlock* BlockPool::take(bool large) noexcept {
     Spares& spares = spares_[large];
-    LogBlock* block = spares.first;
-    if (block) {
-        spares.first = block->next;
-        spares.fewest = std::min(spares.fewest, --spares.count);
-    } else {
-        try {
-            block = new (operator new(sizeof(LogBlock) + capacity_of(large))) LogBlock{.large = large};
-        } catch (const std::bad_alloc&) {
-            return nullptr;
-        }
-    }
+    if (!spares.first) add_spares(large);
+    LogBlock* const block = spares.first;
+    if (!block) return nullptr;
+    spares.first = block->next;
+    spares.fewest = std::min(spares.fewest, --spares.count);
     bytes_in_use_ += capacity_of(large);
     return block;
+}
+
+[[gnu::noinline]] void BlockPool::add_spares(bool large) noexcept try {
+    for (Spares& spares = spares_[large]; spares.count < set_size(large); ++spares.count)
+        spares.first =
+            new (operator new(sizeof(LogBlock) + capacity_of(large))) LogBlock{spares.first, 0, large};
+} catch (const std::bad_alloc&) { // take() makes do with what there is
 }
 
 void BlockPool::give(LogBlock* block) noexcept {
@@ -42,10 +46,11 @@ void BlockPool::free(Spares& spares, size_t count) noexcept {
         operator delete(std::exchange(spares.first, spares.first->next));
 }
 
-// One of each size stays, so that a program which sends now and then never allocates.
+// One set of each size stays, so that a program which sends now and then never allocates.
 void BlockPool::trim() noexcept {
-    for (Spares& spares : spares_) {
-        if (spares.fewest > 1) free(spares, spares.fewest - 1);
+    for (const bool large : {false, true}) {
+        Spares& spares = spares_[large];
+        if (spares.fewest > set_size(large)) free(spares, spares.fewest - set_size(large));
         spares.fewest = spares.count;
     }
 }

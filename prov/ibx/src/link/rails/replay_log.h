@@ -37,6 +37,7 @@ private:
         size_t count = 0;
         size_t fewest = 0;
     };
+    void add_spares(bool large) noexcept;
     static void free(Spares& spares, size_t count) noexcept;
 
     Spares spares_[2]; // by LogBlock::large

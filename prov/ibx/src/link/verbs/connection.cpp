@@ -45,7 +45,7 @@ std::byte* VerbsConnection::add_frame(size_t size) noexcept {
 
 void VerbsConnection::commit(FrameFlags flags) noexcept {
     if (flags.more || flags.confirm || frame_in_chain_) return commit_slow(flags);
-    if (const int error = sends_.post_single_frame(qp_)) on_post_error(error);
+    if (const int error = sends_.post_single_frame(qp_, sends_.begun_single_frame())) on_post_error(error);
 }
 
 [[gnu::noinline]] void VerbsConnection::commit_slow(FrameFlags flags) noexcept {
@@ -64,8 +64,8 @@ bool VerbsConnection::send(ShortFrame& frame) noexcept {
 [[gnu::noinline]] bool VerbsConnection::send_slow(ShortFrame& frame) noexcept {
     if (!sends_.takes_signalled_single_frame(kFrameHeaderSize + frame.size) || !may_post_single())
         return Connection::send(frame);
-    make_single_frame(frame);
-    if (const int error = sends_.post_signalled_single_frame(qp_)) on_post_error(error);
+    if (const int error = sends_.post_signalled_single_frame(qp_, make_single_frame(frame)))
+        on_post_error(error);
     return true;
 }
 

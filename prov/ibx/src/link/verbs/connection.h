@@ -54,9 +54,9 @@ public:
         return takes_single_frame(kFrameHeaderSize + frame.size);
     }
     [[gnu::always_inline]] void send_at_once(ShortFrame& frame, auto before_posting) noexcept {
-        make_single_frame(frame);
+        const Bytes whole = make_single_frame(frame);
         before_posting();
-        if (const int error = sends_.post_single_frame(qp_)) on_post_error(error);
+        if (const int error = sends_.post_single_frame(qp_, whole)) on_post_error(error);
     }
 
     const Handshake& peer_handshake() const { return setup_->peer; }
@@ -172,11 +172,11 @@ private:
     void put_data_header(std::byte* frame) {
         FrameHeader{FrameType::data, credits_.send_data(), stream_->received}.store(frame);
     }
-    void make_single_frame(ShortFrame& frame) noexcept {
+    Bytes make_single_frame(ShortFrame& frame) noexcept {
         static_assert(sizeof frame.headroom == kFrameHeaderSize);
-        auto* start = reinterpret_cast<std::byte*>(&frame);
-        sends_.set_single_frame(start, kFrameHeaderSize + frame.size);
-        put_data_header(start);
+        const std::span whole(reinterpret_cast<std::byte*>(&frame), kFrameHeaderSize + frame.size);
+        put_data_header(whole.data());
+        return whole;
     }
     bool may_post_single() const { return credits_.can_send() && !link_.work.doorbell_holder; }
     bool takes_single_frame(size_t size) const {

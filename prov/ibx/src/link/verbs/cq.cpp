@@ -20,12 +20,13 @@ Cq::Cq(const Adapter& adapter, DataPath& path, bool private_receives)
           checked(ibv_create_comp_channel(adapter.context()), "creating a completion channel"),
           adapter.shared_pd())),
       path_(path),
+      calls_(path.calls()),
       most_(adapter.attributes().max_cqe),
       capacity_(std::min(most_, private_receives ? kCapacityForPrivateReceives : kUsualCapacity)),
       send_budget_(std::min(kSendBudget, (capacity_ + 1) / 2)),
       entries_(new ibv_wc[capacity_]) {
     cq_ = path.create_cq(capacity_, channel_);
-    poll_ = path.calls().poll;
+    usual_poll_ = calls_.poll;
     adopt_descriptor(fd());
 }
 
@@ -49,7 +50,7 @@ bool Cq::fetch_all() noexcept {
     for (;;) {
         if (!has_backlog() || backlog_end_ == end) move_backlog_to(entries_.get());
         if (backlog_end_ == end) return false;
-        const int count = poll_(get(), end - backlog_end_, backlog_end_);
+        const int count = calls_.poll(get(), end - backlog_end_, backlog_end_);
         unreadable_ |= count < 0;
         if (count <= 0) return true;
         backlog_end_ += count;

@@ -20,12 +20,20 @@ public:
     // The next batch, oldest first. It is valid until the next call of any function here that polls.
     std::span<const ibv_wc> take() noexcept {
         if (has_backlog()) return take_from_backlog();
-        return polled(poll());
+        return polled(calls_.poll(get(), kBatch, entries_.get()));
     }
-    // The same in two steps, when there is known to be no backlog. A negative count is a failure.
+    // The same in two steps, when there is known to be no backlog. A negative count is a failure. While
+    // completions come singly, this does not look for a second.
     int poll() noexcept {
         assert(!has_backlog());
-        return poll_(get(), kBatch, entries_.get());
+        return usual_poll_(get(), usual_batch_, entries_.get());
+    }
+    // Tells of a batch that is not the usual single frame. Now and then a lone completion makes poll() look
+    // further, or it would not notice when a stream of them begins.
+    void note_batch(size_t size) noexcept {
+        const bool singly = size == 1 && ++lone_batches_ % kLoneBatchesBeforeLook != 0;
+        usual_poll_ = singly ? calls_.poll_one : calls_.poll;
+        usual_batch_ = singly ? 1 : kBatch;
     }
     std::span<const ibv_wc> polled(int count) noexcept {
         if (count < 0) unreadable_ = true;
@@ -58,12 +66,17 @@ public:
     const std::shared_ptr<ibv_cq>& shared() const { return cq_; }
 
 private:
+    static constexpr unsigned kLoneBatchesBeforeLook = 16;
+
     std::span<const ibv_wc> take_from_backlog() noexcept;
     void move_backlog_to(ibv_wc* start) noexcept;
 
     std::shared_ptr<ibv_comp_channel> channel_;
     DataPath& path_;
-    DataCalls::Poll poll_;
+    const DataCalls& calls_;
+    DataCalls::Poll usual_poll_ = nullptr;
+    int usual_batch_ = kBatch;
+    unsigned lone_batches_ = 0;
     std::shared_ptr<ibv_cq> cq_;
     unsigned most_;
     unsigned capacity_;

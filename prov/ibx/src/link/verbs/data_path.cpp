@@ -24,28 +24,38 @@ bool may_skip_locks(const Adapter& adapter) { return !adapter.is_iwarp() && !ada
 // probe_limits() has seen that the two are at one address.
 ibv_qp_ex* extended(ibv_qp* qp) { return reinterpret_cast<ibv_qp_ex*>(qp); }
 
-int post_frame_extended(ibv_qp* handle, ibv_send_wr* wr, ibv_send_wr** /*bad*/) {
+int post_frame_plain(ibv_qp* qp, const std::byte* frame, size_t size, ibv_send_wr& prebuilt) {
+    ibv_send_wr* refused;
+    prebuilt.sg_list->addr = reinterpret_cast<uintptr_t>(frame);
+    prebuilt.sg_list->length = size;
+    return ibv_post_send(qp, &prebuilt, &refused);
+}
+
+int post_frame_extended(ibv_qp* handle, const std::byte* frame, size_t size, ibv_send_wr& /*prebuilt*/) {
     ibv_qp_ex* const qp = extended(handle);
     ibv_wr_start(qp);
-    qp->wr_id = wr->wr_id;
-    qp->wr_flags = wr->send_flags;
+    qp->wr_id = DataCalls::kFrameId;
+    qp->wr_flags = IBV_SEND_INLINE;
     ibv_wr_send(qp);
-    ibv_wr_set_inline_data(qp, reinterpret_cast<void*>(wr->sg_list->addr), wr->sg_list->length);
+    ibv_wr_set_inline_data(qp, const_cast<std::byte*>(frame), size);
     return ibv_wr_complete(qp);
 }
 
 // For a driver whose doorbell is a system call, at which pthread_cancel could act.
-template <DataCalls::PostSend post>
-int uncancellably(ibv_qp* qp, ibv_send_wr* wr, ibv_send_wr** bad) {
+template <auto post, typename... Arguments>
+int uncancellably(Arguments... arguments) {
     const Uncancellable uncancellable;
-    return post(qp, wr, bad);
+    return post(arguments...);
 }
 
 DataCalls plain_calls(const Adapter& adapter) {
     const ibv_context_ops& driver = adapter.context()->ops;
-    const DataCalls::PostSend post =
-        adapter.posts_by_system_call() ? uncancellably<ibv_post_send> : driver.post_send;
-    return {post, post, driver.post_srq_recv, driver.poll_cq};
+    DataCalls calls{driver.post_send, post_frame_plain, driver.post_srq_recv, driver.poll_cq, driver.poll_cq};
+    if (adapter.posts_by_system_call()) {
+        calls.post_chain = uncancellably<ibv_post_send>;
+        calls.post_frame = uncancellably<post_frame_plain>;
+    }
+    return calls;
 }
 
 [[gnu::noinline]] void set_pieces(ibv_qp_ex* qp, const ibv_send_wr& wr) {
@@ -83,19 +93,21 @@ int post_chain_extended(ibv_qp* handle, ibv_send_wr* wr, ibv_send_wr** /*bad*/) 
 }
 
 // A poll that has been started must be ended, even after an error.
+template <bool only_one>
 int poll_extended(ibv_cq* handle, int most, ibv_wc* completions) {
     auto* const cq = reinterpret_cast<ibv_cq_ex*>(handle);
     static constinit ibv_poll_cq_attr no_options{};
     int result = ibv_start_poll(cq, &no_options);
-    if (result != 0) return result == ENOENT ? 0 : -1;
+    if (result == ENOENT) return 0;
+    if (result != 0) return -1;
     int count = 0;
     do {
-        ibv_wc& completion = completions[count];
+        ibv_wc& completion = completions[count++];
         completion.wr_id = cq->wr_id;
         completion.status = cq->status;
         completion.qp_num = ibv_wc_read_qp_num(cq);
         completion.byte_len = ibv_wc_read_byte_len(cq);
-    } while (++count < most && (result = ibv_next_poll(cq)) == 0);
+    } while (!only_one && count < most && (result = ibv_next_poll(cq)) == 0);
     ibv_end_poll(cq);
     return result == 0 || result == ENOENT ? count : -1;
 }
@@ -119,7 +131,8 @@ ibv_cq_init_attr_ex DataPath::extended_cq_attr(unsigned entries, ibv_comp_channe
 ibv_cq* DataPath::open_cq(unsigned entries, ibv_comp_channel* channel) {
     ibv_cq_init_attr_ex wanted = extended_cq_attr(entries, channel);
     if (ibv_cq_ex* cq = may_skip_locks(adapter_) ? ibv_create_cq_ex(adapter_.context(), &wanted) : nullptr) {
-        calls_.poll = poll_extended;
+        calls_.poll = poll_extended<false>;
+        calls_.poll_one = poll_extended<true>;
         return ibv_cq_ex_to_cq(cq);
     }
     return ibv_create_cq(adapter_.context(), int(entries), nullptr, channel, 0);
@@ -143,9 +156,12 @@ SendLimits DataPath::probe_limits(ibv_cq* cq) {
 
 // Before rdma-core 64, Soft-RoCE's setters of lists miscount lengths, so its chains go the plain way.
 void DataPath::use_extended_sends() {
-    calls_.post_frame =
-        adapter_.posts_by_system_call() ? uncancellably<post_frame_extended> : post_frame_extended;
-    if (!adapter_.posts_by_system_call()) calls_.post_chain = post_chain_extended;
+    if (adapter_.posts_by_system_call()) {
+        calls_.post_frame = uncancellably<post_frame_extended>;
+    } else {
+        calls_.post_frame = post_frame_extended;
+        calls_.post_chain = post_chain_extended;
+    }
 }
 
 std::shared_ptr<ibv_srq> DataPath::create_srq(unsigned entries, const std::shared_ptr<ibv_cq>& cq) {

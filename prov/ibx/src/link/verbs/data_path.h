@@ -7,18 +7,24 @@
 // mlx5/ has one that needs none.
 namespace ibx::verbs {
 
-// They have the form of the verbs that they stand for, so the plainest ones are the driver's own.
+// Most have the form of the verbs that they stand for, so the plainest ones are the driver's own.
 struct DataCalls {
-    using PostSend = int (*)(ibv_qp*, ibv_send_wr*, ibv_send_wr**);
+    using PostChain = int (*)(ibv_qp*, ibv_send_wr*, ibv_send_wr**);
+    // An unsignalled inline SEND, with the wr_id kFrameId. `prebuilt` is one, but for its only SGE. Whatever
+    // the size, kReadAhead bytes of the frame may be read.
+    using PostFrame = int (*)(ibv_qp*, const std::byte* frame, size_t size, ibv_send_wr& prebuilt);
     using PostShared = int (*)(ibv_srq*, ibv_recv_wr*, ibv_recv_wr**);
+    // Sets only wr_id, status, qp_num and, for a receive that succeeded, byte_len.
     using Poll = int (*)(ibv_cq*, int, ibv_wc*);
 
+    static constexpr uint64_t kFrameId = 1;
     static constexpr size_t kReadAhead = 64;
 
-    PostSend post_chain;
-    PostSend post_frame; // one inline SEND of one piece, of which kReadAhead bytes may be read in any case
+    PostChain post_chain;
+    PostFrame post_frame;
     PostShared post_shared;
-    Poll poll; // sets only wr_id, status, qp_num and, for a receive that succeeded, byte_len
+    Poll poll;
+    Poll poll_one; // for a count of 1
 };
 
 // All of its queues are used under one lock. Each keeps it alive. What is not noexcept throws Failure.

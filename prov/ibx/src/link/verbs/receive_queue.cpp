@@ -8,7 +8,7 @@
 namespace ibx::verbs {
 namespace {
 
-constexpr unsigned kUsualSharedBuffers = 144; // a window, and a batch that waits to be reposted
+constexpr unsigned kUsualSharedBuffers = 160; // a window, and a batch that waits to be reposted
 constexpr unsigned kMostSharedBuffers = 4095;
 constexpr unsigned kLowestSrqLimit = 8;
 constexpr unsigned kGrowthFactor = 6;   // each step can cost the senders an RNR delay, and two reach the most
@@ -49,6 +49,7 @@ void Srq::add_buffers(size_t wanted) noexcept {
         const bool pool_has_more = fresh.size() == kPostedAtOnce;
         fresh.post(post_, get());
         while (fresh.size() > 0) spent_.push(fresh.pop());
+        repost_batch_ = std::clamp(size_ / 5, kShortestRepost, kLongestRepost);
         if (!pool_has_more) return;
     }
 }

@@ -68,7 +68,7 @@ public:
     // True when enough buffers have come back to call repost().
     bool give_back(ReceiveBuffer& buffer) {
         spent_.push(buffer);
-        return spent_.size() >= kRepostBatch;
+        return spent_.size() >= repost_batch_;
     }
     void repost() noexcept { spent_.post(post_, get()); }
 
@@ -83,14 +83,16 @@ public:
     unsigned size() const { return size_; }
 
 private:
-    static constexpr unsigned kRepostBatch = 16;
+    static constexpr unsigned kShortestRepost = 16;
+    static constexpr unsigned kLongestRepost = 32;
 
-    static size_t enough_for(size_t credits) { return credits + kRepostBatch + Cq::kBatch; }
+    static size_t enough_for(size_t credits) { return credits + kLongestRepost + Cq::kBatch; }
     void add_buffers(size_t wanted) noexcept;
 
     BufferPool& pool_;
     DataCalls::PostShared post_;
     ReceiveChain spent_;
+    unsigned repost_batch_ = kShortestRepost;
     unsigned most_;
     unsigned size_ = 0;
     std::unique_ptr<ReceiveBuffer[]> buffers_; // room for the most

@@ -9,6 +9,8 @@ namespace {
 // use them after a later WR has completed.
 constexpr size_t kZeroCopyPayload = 4096;
 
+constexpr unsigned kShortestSignalInterval = 20;
+
 uint64_t lowest_bits(unsigned count) { return (uint64_t{1} << count) - 1; }
 
 } // namespace
@@ -19,6 +21,7 @@ SendPath::SendPath(Adapter& adapter, const DataPath& data_path, SendLimits send_
       budget_left(budget),
       budget_low(budget / 2),
       limits(send_limits),
+      signal_interval(std::max(limits.slots / 2, kShortestSignalInterval)),
       iwarp(adapter.is_iwarp()),
       buffers(adapter.cache(), {"send buffers", kBufferSize, kFewestBuffers}),
       scratch_buffer(*buffers.take()) {
@@ -34,23 +37,23 @@ SendPath::SendPath(Adapter& adapter, const DataPath& data_path, SendLimits send_
     }
 }
 
-int SendQueue::post_signalled_single_frame(ibv_qp* qp) {
-    assert(has_room(1) && path_.chain_is_empty());
-    ibv_send_wr wr = path_.single.wr;
-    signalled_ = ++posted_;
-    signal_due_ = posted_ + kSignalInterval;
-    wr.wr_id = id_of(posted_);
-    wr.send_flags |= IBV_SEND_SIGNALED;
-    --path_.budget_left;
+int SendQueue::post_signalled_single_frame(ibv_qp* qp, Bytes frame) {
+    count_single_frame(frame);
+    signalled_ = posted_;
+    signal_due_ = posted_ + path_.signal_interval;
     ++path_.counts.signalled;
     allow_single_frames(true);
-    return post(path_.post_frame, qp, wr);
+    ibv_sge sge{reinterpret_cast<uintptr_t>(frame.data()), uint32_t(frame.size())};
+    ibv_send_wr wr = path_.single.wr;
+    wr.wr_id = id_of(posted_);
+    wr.sg_list = &sge;
+    wr.send_flags |= IBV_SEND_SIGNALED;
+    return path_.post_chain(qp, &wr, &path_.bad_wr);
 }
 
 void SendQueue::chain_single_frame() {
-    const size_t size = path_.single.sges[0].length;
-    path_.counts.bytes -= size;
-    std::memcpy(add_frame(size), path_.single.inline_frame, size);
+    const Bytes frame = begun_single_frame();
+    std::memcpy(add_frame(frame.size()), frame.data(), frame.size());
 }
 
 std::byte* SendQueue::add_frame(size_t size) {
@@ -102,7 +105,7 @@ bool SendQueue::ends_in_probe() const {
 }
 
 void SendQueue::signal_now() {
-    signal_due_ = posted_ + kSignalInterval;
+    signal_due_ = posted_ + path_.signal_interval;
     if (std::exchange(signalled_, posted_) == posted_) return;
     path_.chain_end[-1].wr.send_flags |= IBV_SEND_SIGNALED;
     ++path_.counts.signalled;

@@ -15,6 +15,7 @@ namespace ibx::verbs {
 // A send's wr_id is odd, which tells it from a receive's. The other bits are the WR's sequence number on its
 // QP, counted from 1. An unsignalled single frame has 0 there, since its WR is built once.
 constexpr uint64_t id_of(uint64_t sequence) { return sequence << 1 | 1; }
+static_assert(id_of(0) == DataCalls::kFrameId);
 inline bool is_send(const ibv_wc& completion) { return completion.wr_id & 1; }
 inline uint64_t sequence_of(const ibv_wc& completion) { return completion.wr_id >> 1; }
 
@@ -41,13 +42,14 @@ struct SendPath {
     bool chain_is_empty() const { return chain_end == chain.data(); }
     bool chain_is_long() const { return chain_end >= &chain[kLongChain]; }
 
-    DataCalls::PostSend post_chain;
-    DataCalls::PostSend post_frame;
+    DataCalls::PostChain post_chain;
+    DataCalls::PostFrame post_frame;
     Slot* chain_end;
     unsigned budget_left;
     // Below this every doorbell is signalled, so idle queues never hold more than half of the budget.
     unsigned budget_low;
     SendLimits limits;
+    unsigned signal_interval; // one WR in so many is signalled in any case
     bool iwarp;
     bool replenished = false; // budget or buffers have come back since anyone last found none
     struct {
@@ -65,9 +67,8 @@ struct SendPath {
 // polled, so they are counted here, and a full queue always has a signalled request in it.
 class SendQueue {
 public:
-    static constexpr unsigned kSignalInterval = 20;
-
-    explicit SendQueue(SendPath& path) : max_wr_bytes(path.limits.bytes), path_(path) {}
+    explicit SendQueue(SendPath& path)
+        : max_wr_bytes(path.limits.bytes), path_(path), signal_due_(path.signal_interval) {}
 
     // One more slot is always kept, for a trailing READ.
     bool has_slots(unsigned count) const { return unretired() + count < path_.limits.slots; }
@@ -79,27 +80,21 @@ public:
         return posted_ < single_until_ && size <= path_.limits.inline_bytes &&
                path_.budget_left > path_.budget_low;
     }
-    void set_single_frame(const std::byte* frame, size_t size) {
-        path_.single.sges[0].addr = reinterpret_cast<uintptr_t>(frame);
-        path_.single.sges[0].length = size;
-        path_.counts.bytes += size;
-    }
     std::byte* begin_single_frame(size_t size) {
-        set_single_frame(path_.single.inline_frame, size);
+        path_.single.sges[0].length = size;
         return path_.single.inline_frame;
     }
-    int post_single_frame(ibv_qp* qp) {
-        assert(has_room(1) && path_.chain_is_empty());
-        ++posted_;
-        --path_.budget_left;
-        return post(path_.post_frame, qp, path_.single.wr);
+    Bytes begun_single_frame() const { return {path_.single.inline_frame, path_.single.sges[0].length}; }
+    int post_single_frame(ibv_qp* qp, Bytes frame) {
+        count_single_frame(frame);
+        return path_.post_frame(qp, frame.data(), frame.size(), path_.single.wr);
     }
     // The same for the frame whose turn it is to be signalled.
     bool takes_signalled_single_frame(size_t size) const {
         return single_until_ != 0 && posted_ + 1 >= signal_due_ && has_room(1) &&
                size <= path_.limits.inline_bytes;
     }
-    int post_signalled_single_frame(ibv_qp* qp);
+    int post_signalled_single_frame(ibv_qp* qp, Bytes frame);
     void chain_single_frame();
     void allow_single_frames(bool allowed) {
         single_until_ =
@@ -148,7 +143,8 @@ public:
         ibv_send_wr& last = path_.chain_end[-1].wr;
         ibv_send_wr* const unused = std::exchange(last.next, nullptr);
         path_.chain_end = path_.chain.data();
-        const int error = post(path_.post_chain, qp, path_.chain[0].wr);
+        ++path_.counts.doorbells;
+        const int error = path_.post_chain(qp, &path_.chain[0].wr, &path_.bad_wr);
         last.next = unused;
         return error;
     }
@@ -190,9 +186,12 @@ private:
         *wr.sg_list = {reinterpret_cast<uintptr_t>(data), uint32_t(size), key};
     }
 
-    int post(DataCalls::PostSend verb, ibv_qp* qp, ibv_send_wr& first) {
+    void count_single_frame(Bytes frame) {
+        assert(has_room(1) && path_.chain_is_empty());
+        ++posted_;
+        --path_.budget_left;
         ++path_.counts.doorbells;
-        return verb(qp, &first, &path_.bad_wr);
+        path_.counts.bytes += frame.size();
     }
 
     uint64_t last_slot() const { return uint64_t{1} << (unretired() - 1); }
@@ -207,14 +206,14 @@ private:
     // Sequence numbers of WRs.
     uint64_t posted_ = 0; // the last one added
     uint64_t retired_ = 0;
-    uint64_t signal_due_ = kSignalInterval; // a chain that reaches this one is signalled
-    uint64_t single_until_ = 0;             // single frames may go up to this one
-    uint64_t signalled_ = 0;                // the last one signalled
-    uint64_t completed_ = 0;                // the highest that a completion has named
-    uint64_t read_completed_ = 0;           // the same among READs
-    uint64_t answered_ = 0;                 // the last retired READ
-    uint32_t further_packets_ = 0;          // beyond one for each WR
-    bool read_due_ = false;                 // a write awaits a READ of the scratch byte
+    uint64_t signal_due_;          // a chain that reaches this one is signalled
+    uint64_t single_until_ = 0;    // single frames may go up to this one
+    uint64_t signalled_ = 0;       // the last one signalled
+    uint64_t completed_ = 0;       // the highest that a completion has named
+    uint64_t read_completed_ = 0;  // the same among READs
+    uint64_t answered_ = 0;        // the last retired READ
+    uint32_t further_packets_ = 0; // beyond one for each WR
+    bool read_due_ = false;        // a write awaits a READ of the scratch byte
 
     // One bit for each unretired request, the oldest lowest.
     uint64_t read_slots_ = 0;

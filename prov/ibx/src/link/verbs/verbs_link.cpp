@@ -74,7 +74,7 @@ QpHandle VerbsLink::accept(Request& request, Bytes greeting, const Preamble& pre
 
 // Latency depends on two cases, an empty CQ and a single data frame, so both are handled here.
 [[gnu::noinline]] std::span<const LinkEvent> VerbsLink::poll() noexcept {
-    if (work().before_poll || work().after_poll) [[unlikely]]
+    if (work().has_work_for_poll()) [[unlikely]]
         return handle({});
     const int count = shared_.cq.poll();
     if (count == 0) return {};
@@ -196,6 +196,7 @@ void VerbsLink::pace_connects(TimePoint now) noexcept {
             completions = shared_.cq.take();
             if (completions.empty() && !work().after_poll) return {};
         }
+        if (!completions.empty()) shared_.cq.note_batch(completions.size());
         shared_.counts.completions += completions.size();
         for (const ibv_wc& completion : completions) {
             VerbsConnection* connection = shared_.qps.find(completion.qp_num);

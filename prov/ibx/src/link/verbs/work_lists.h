@@ -50,6 +50,14 @@ struct Unsignalled;
 
 // What the link has to do for its connections.
 struct WorkLists {
+    // Tests the next two with one instruction.
+    bool has_work_for_poll() const {
+        static_assert(offsetof(WorkLists, after_poll) == sizeof before_poll);
+        uint16_t both = 0;
+        std::memcpy(&both, static_cast<const void*>(this), sizeof both);
+        return both != 0;
+    }
+
     // A held doorbell, a CQ backlog, receives to repost, or connections to finish connecting or to free.
     bool before_poll = false;
     bool after_poll = false; // connections are scheduled, halted or starved

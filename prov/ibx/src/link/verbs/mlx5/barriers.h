@@ -17,16 +17,20 @@ inline void order_stores() { asm volatile("" ::: "memory"); }
 inline void flush_stores() { asm volatile("sfence" ::: "memory"); }
 // Later loads see what the adapter wrote before the value just loaded.
 inline void order_loads() { asm volatile("lfence" ::: "memory"); }
+// Earlier loads are done before the adapter sees a later store, which lets it overwrite what they read.
+inline void order_loads_before_stores() { asm volatile("" ::: "memory"); }
 #elif defined(__aarch64__)
 constexpr bool kHasBarriers = true;
 inline void order_stores() { asm volatile("dsb st" ::: "memory"); }
 inline void flush_stores() { asm volatile("dsb st" ::: "memory"); }
 inline void order_loads() { asm volatile("dsb ld" ::: "memory"); }
+inline void order_loads_before_stores() { order_loads(); }
 #else
 constexpr bool kHasBarriers = false;
 inline void order_stores() {}
 inline void flush_stores() {}
 inline void order_loads() {}
+inline void order_loads_before_stores() {}
 #endif
 
 // A doorbell record is a word in memory, from which the adapter learns how far a ring has come.

@@ -1,9 +1,10 @@
 #include "link/verbs/mlx5/completion_ring.h"
 
+#include <bit>
 #include <cstring>
 #include <span>
 
-#include "link/verbs/send_queue.h"
+#include "link/verbs/data_path.h"
 
 namespace ibx::verbs::mlx5 {
 namespace {
@@ -44,20 +45,19 @@ ibv_wc_status status_of(const mlx5_cqe64& failed) {
 // bit alone tells a new entry.
 void CompletionRing::attach(const mlx5dv_cq& queue) {
     entries_ = static_cast<Cqe*>(queue.buf);
-    count_ = queue.cqe_cnt;
-    mask_ = count_ - 1;
+    count_shift_ = std::countr_zero(queue.cqe_cnt);
+    mask_ = queue.cqe_cnt - 1;
     number_ = queue.cqn;
     records_ = queue.dbrec;
     doorbell_page_ = static_cast<std::byte*>(queue.cq_uar);
-    for (Cqe& entry : std::span(entries_, count_)) entry.fields.op_own |= MLX5_CQE_OWNER_MASK;
+    for (Cqe& entry : std::span(entries_, queue.cqe_cnt)) entry.fields.op_own |= MLX5_CQE_OWNER_MASK;
 }
 
-inline const CompletionRing::Cqe* CompletionRing::written(uint32_t index) const {
-    const Cqe& entry = entries_[index & mask_];
-    const bool owner = __atomic_load_n(&entry.fields.op_own, __ATOMIC_ACQUIRE) & MLX5_CQE_OWNER_MASK;
-    if (owner != bool(index & count_)) return nullptr;
+inline bool CompletionRing::has_entry() const {
+    const uint8_t last_byte = __atomic_load_n(&next_entry().fields.op_own, __ATOMIC_ACQUIRE);
+    if ((last_byte ^ consumed_ >> count_shift_) & MLX5_CQE_OWNER_MASK) return false;
     order_loads();
-    return &entry;
+    return true;
 }
 
 // A frame in the CQE is copied out, since the adapter may write there again before the frame is used.
@@ -67,7 +67,7 @@ inline void CompletionRing::read_receive(const Cqe& entry, ibv_wc& completion) {
     completion.status = IBV_WC_SUCCESS;
     completion.byte_len = be32toh(entry.fields.byte_cnt);
     completion.qp_num = qp_num_of(entry.fields);
-    if (entry.fields.op_own & MLX5_INLINE_SCATTER_64) {
+    if (entry.fields.op_own & MLX5_INLINE_SCATTER_64) [[likely]] {
         std::memcpy(receives.buffer_of(index), entry.long_scatter, sizeof entry.long_scatter);
     } else if (entry.fields.op_own & MLX5_INLINE_SCATTER_32) {
         std::memcpy(receives.buffer_of(index), &entry.fields, kShortScatter);
@@ -82,7 +82,7 @@ bool CompletionRing::read_other(const Cqe& entry, ibv_wc& completion) {
     completion.qp_num = qp_num_of(fields);
     if (opcode == MLX5_CQE_REQ || opcode == MLX5_CQE_REQ_ERR) {
         const SendRing* const ring = sends.find(completion.qp_num);
-        completion.wr_id = ring ? ring->id_at(be16toh(fields.wqe_counter)) : id_of(0);
+        completion.wr_id = ring ? ring->id_at(be16toh(fields.wqe_counter)) : DataCalls::kFrameId;
         completion.status = opcode == MLX5_CQE_REQ ? IBV_WC_SUCCESS : status_of(fields);
     } else if (opcode == MLX5_CQE_RESP_ERR) {
         completion.wr_id = receives.take_back(be16toh(fields.wqe_counter));
@@ -95,32 +95,42 @@ bool CompletionRing::read_other(const Cqe& entry, ibv_wc& completion) {
     return true;
 }
 
-// Goes on from `count` completions. The next entry has been written.
-[[gnu::noinline]] int CompletionRing::read_batch(int count, int most, ibv_wc* completions) {
-    const Cqe* entry = &entries_[consumed_ & mask_];
+// The first has been written.
+[[gnu::noinline]] int CompletionRing::read_entries(int most, ibv_wc* completions) {
+    int count = 0;
     do {
-        if (opcode_of(entry->fields) == MLX5_CQE_RESP_SEND) {
-            read_receive(*entry, completions[count]);
-        } else if (!read_other(*entry, completions[count])) {
+        const Cqe& entry = next_entry();
+        if (opcode_of(entry.fields) == MLX5_CQE_RESP_SEND) {
+            read_receive(entry, completions[count]);
+        } else if (!read_other(entry, completions[count])) {
             return -1;
         }
         ++consumed_;
-    } while (++count < most && (entry = written(consumed_)));
-    set_record(&records_[kConsumerRecord], consumed_ & kLow24Bits);
+    } while (++count < most && has_entry());
+    release_entries();
     return count;
 }
 
-// An empty ring and a single frame are handled here.
 int CompletionRing::poll(ibv_cq* cq, int most, ibv_wc* completions) {
     CompletionRing& ring = *static_cast<CompletionRing*>(cq->cq_context);
-    const Cqe* const entry = ring.written(ring.consumed_);
-    if (!entry) return 0;
-    if (opcode_of(entry->fields) != MLX5_CQE_RESP_SEND) return ring.read_batch(0, most, completions);
-    ring.read_receive(*entry, *completions);
-    const uint32_t next = ++ring.consumed_;
-    if (ring.written(next) && most > 1) return ring.read_batch(1, most, completions);
-    set_record(&ring.records_[kConsumerRecord], next & kLow24Bits);
+    return ring.has_entry() ? ring.read_entries(most, completions) : 0;
+}
+
+int CompletionRing::poll_one(ibv_cq* cq, int /*most*/, ibv_wc* completion) {
+    CompletionRing& ring = *static_cast<CompletionRing*>(cq->cq_context);
+    const Cqe& entry = ring.next_entry();
+    if (!ring.has_entry()) return 0;
+    if (opcode_of(entry.fields) != MLX5_CQE_RESP_SEND) [[unlikely]]
+        return ring.read_entries(1, completion);
+    ring.read_receive(entry, *completion);
+    ++ring.consumed_;
+    ring.release_entries();
     return 1;
+}
+
+inline void CompletionRing::release_entries() {
+    order_loads_before_stores();
+    set_record(&records_[kConsumerRecord], consumed_ & kLow24Bits);
 }
 
 // The adapter ignores an arming that does not carry the number of its events so far, modulo 4.

@@ -19,6 +19,7 @@ public:
 
     // For DataCalls. The CQ's context is its ring.
     static int poll(ibv_cq* cq, int most, ibv_wc* completions);
+    static int poll_one(ibv_cq* cq, int most, ibv_wc* completion);
     void arm(unsigned events);
 
     // The queues that complete here. A send ring goes with its QP.
@@ -26,13 +27,15 @@ public:
     QpTable<SendRing> sends;
 
 private:
-    inline const Cqe* written(uint32_t index) const;
+    const Cqe& next_entry() const { return entries_[consumed_ & mask_]; }
+    inline bool has_entry() const;
     inline void read_receive(const Cqe& entry, ibv_wc& completion);
     bool read_other(const Cqe& entry, ibv_wc& completion);
-    int read_batch(int count, int most, ibv_wc* completions);
+    int read_entries(int most, ibv_wc* completions);
+    inline void release_entries();
 
     Cqe* entries_ = nullptr;
-    uint32_t count_ = 0;
+    uint32_t count_shift_ = 0;
     uint32_t mask_ = 0;
     uint32_t consumed_ = 0;
     uint32_t events_ = 0;

@@ -11,7 +11,8 @@ public:
     explicit DirectPath(const Adapter& adapter) : DataPath(adapter) {
         // The driver's own lock would have to guard a register that other QPs share.
         require(has_thread_domain(), "the adapter has no doorbell register left for a thread domain");
-        calls_ = {SendRing::post_chain, SendRing::post_frame, ReceiveRing::post, CompletionRing::poll};
+        calls_ = {SendRing::post_chain, SendRing::post_frame, ReceiveRing::post, CompletionRing::poll,
+                  CompletionRing::poll_one};
     }
 
     bool arm(ibv_cq* /*cq*/, unsigned events) noexcept override {

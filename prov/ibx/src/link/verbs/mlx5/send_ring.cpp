@@ -47,7 +47,7 @@ SendRing::SendRing(const mlx5dv_qp& queue, uint32_t qp_num, DoorbellRegister& do
     : blocks_(static_cast<Block*>(queue.sq.buf)),
       end_(blocks_->bytes + size_t{queue.sq.wqe_cnt} * sizeof(Block)),
       mask_(queue.sq.wqe_cnt - 1),
-      qp_num_(qp_num),
+      qp_field_(qp_num << 8),
       record_(queue.dbrec + MLX5_SND_DBR),
       doorbell_(doorbell),
       ids_(new uint64_t[queue.sq.wqe_cnt]) {
@@ -57,35 +57,48 @@ SendRing::SendRing(const mlx5dv_qp& queue, uint32_t qp_num, DoorbellRegister& do
 }
 
 // A copy of fixed length is the shortest. The adapter reads no further than the frame's size.
-inline void SendRing::add_frame(const ibv_send_wr& wr) {
-    const ibv_sge& frame = *wr.sg_list;
-    const uint32_t size = frame.length;
-    if (size > kInlineInOneBlock) return add_chain(&wr);
-    Block& wqe = block(counter_);
-    std::memcpy(wqe.bytes + kSegmentSize + kInlineHeader, reinterpret_cast<void*>(frame.addr),
-                kInlineInOneBlock);
+int SendRing::post_frame(ibv_qp* qp, const std::byte* frame, size_t size, ibv_send_wr& prebuilt) {
+    SendRing& self = *static_cast<SendRing*>(qp->qp_context);
+    if (size > kInlineInOneBlock) [[unlikely]] {
+        *prebuilt.sg_list = {reinterpret_cast<uintptr_t>(frame), uint32_t(size)};
+        return post_chain(qp, &prebuilt, nullptr);
+    }
+    const uint16_t counter = self.counter_++;
+    Block& wqe =
+        self.add_control(counter, DataCalls::kFrameId, MLX5_OPCODE_SEND, 1 + inline_segments(size), 0);
     put(wqe.bytes + kSegmentSize, htobe32(size | MLX5_INLINE_SEG));
-    add_control(wr, MLX5_OPCODE_SEND, 1 + inline_segments(size));
-    ++counter_;
-    ring(wqe, 1);
+    std::memcpy(wqe.bytes + kSegmentSize + kInlineHeader, frame, kInlineInOneBlock);
+    self.ring(wqe, 1);
+    return 0;
 }
 
-[[gnu::noinline]] void SendRing::add_chain(const ibv_send_wr* wr) {
-    const bool alone = !wr->next;
-    for (;; wr = wr->next) {
-        Block& wqe = block(counter_);
-        unsigned segments = 1;
-        if (wr->opcode != IBV_WR_SEND) {
-            put(wqe.bytes + kSegmentSize,
-                mlx5_wqe_raddr_seg{htobe64(wr->wr.rdma.remote_addr), htobe32(wr->wr.rdma.rkey)});
-            ++segments;
-        }
-        std::byte* const data = wqe.bytes + size_t{segments} * kSegmentSize;
-        segments += wr->send_flags & IBV_SEND_INLINE ? add_inline_data(*wr, data) : add_pointers(*wr, data);
-        add_control(*wr, wqe_opcode(wr->opcode), segments);
-        counter_ += blocks_for(segments);
-        if (!wr->next) return ring(wqe, alone ? blocks_for(segments) : 0);
+[[gnu::noinline]] int SendRing::post_chain(ibv_qp* qp, ibv_send_wr* first, ibv_send_wr** /*bad*/) {
+    SendRing& self = *static_cast<SendRing*>(qp->qp_context);
+    for (const ibv_send_wr* wr = first;; wr = wr->next) {
+        const Block& wqe = self.block(self.counter_);
+        const unsigned blocks = self.add(*wr);
+        if (wr->next) continue;
+        self.ring(wqe, wr == first ? blocks : 0);
+        return 0;
     }
+}
+
+// Gives the number of its blocks.
+inline unsigned SendRing::add(const ibv_send_wr& wr) {
+    assert((wr.send_flags & ~(IBV_SEND_INLINE | IBV_SEND_SIGNALED)) == 0);
+    std::byte* const start = block(counter_).bytes;
+    unsigned segments = 1;
+    if (wr.opcode != IBV_WR_SEND) {
+        put(start + kSegmentSize,
+            mlx5_wqe_raddr_seg{htobe64(wr.wr.rdma.remote_addr), htobe32(wr.wr.rdma.rkey)});
+        ++segments;
+    }
+    std::byte* const data = start + size_t{segments} * kSegmentSize;
+    segments += wr.send_flags & IBV_SEND_INLINE ? add_inline_data(wr, data) : add_pointers(wr, data);
+    add_control(counter_, wr.wr_id, wqe_opcode(wr.opcode), segments,
+                wr.send_flags & IBV_SEND_SIGNALED ? MLX5_WQE_CTRL_CQ_UPDATE : 0);
+    counter_ += blocks_for(segments);
+    return blocks_for(segments);
 }
 
 // Each gives the number of its segments, which may wrap round the end of the ring.
@@ -120,13 +133,14 @@ inline unsigned SendRing::add_pointers(const ibv_send_wr& wr, std::byte* at) con
     return wr.num_sge;
 }
 
-inline void SendRing::add_control(const ibv_send_wr& wr, uint8_t opcode, unsigned segments) {
-    assert((wr.send_flags & ~(IBV_SEND_INLINE | IBV_SEND_SIGNALED)) == 0);
-    const uint32_t counter = counter_;
-    ids_[counter & mask_] = wr.wr_id;
-    const uint64_t flags = wr.send_flags & IBV_SEND_SIGNALED ? MLX5_WQE_CTRL_CQ_UPDATE : 0;
-    const uint64_t head = uint64_t{counter << 8 | opcode} << 32 | qp_num_ << 8 | segments;
-    put(block(counter).bytes, std::array{htobe64(head), htobe64(flags << 32)});
+inline SendRing::Block& SendRing::add_control(uint16_t counter, uint64_t id, uint8_t opcode,
+                                              unsigned segments, uint8_t flags) {
+    const size_t index = counter & mask_;
+    Block& wqe = blocks_[index];
+    ids_[index] = id;
+    const uint64_t head = (uint64_t{counter} << 40 | uint64_t{opcode} << 32 | qp_field_) + segments;
+    put(wqe.bytes, std::array{htobe64(head), htobe64(uint64_t{flags} << 32)});
+    return wqe;
 }
 
 // With no blocks to copy, or too many, the first 8 bytes of the last WQE are the doorbell.
@@ -134,7 +148,7 @@ inline void SendRing::add_control(const ibv_send_wr& wr, uint8_t opcode, unsigne
     set_record(record_, counter_);
     flush_stores();
     const auto [half, half_size] = doorbell_;
-    if (blocks_to_copy == 0 || blocks_to_copy * sizeof(Block) > half_size) {
+    if (blocks_to_copy == 0 || blocks_to_copy * sizeof(Block) > half_size) [[unlikely]] {
         uint64_t head = 0;
         std::memcpy(&head, first.bytes, sizeof head);
         *reinterpret_cast<volatile uint64_t*>(half) = head;
@@ -145,16 +159,6 @@ inline void SendRing::add_control(const ibv_send_wr& wr, uint8_t opcode, unsigne
     }
     flush_stores();
     doorbell_.next_half = half ^ half_size;
-}
-
-int SendRing::post_frame(ibv_qp* qp, ibv_send_wr* wr, ibv_send_wr** /*bad*/) {
-    static_cast<SendRing*>(qp->qp_context)->add_frame(*wr);
-    return 0;
-}
-
-int SendRing::post_chain(ibv_qp* qp, ibv_send_wr* first, ibv_send_wr** /*bad*/) {
-    static_cast<SendRing*>(qp->qp_context)->add_chain(first);
-    return 0;
 }
 
 } // namespace ibx::verbs::mlx5

@@ -20,7 +20,7 @@ public:
     SendRing(const mlx5dv_qp& queue, uint32_t qp_num, DoorbellRegister& doorbell);
 
     // For DataCalls. The QP's context is its ring.
-    static int post_frame(ibv_qp* qp, ibv_send_wr* wr, ibv_send_wr** bad);
+    static int post_frame(ibv_qp* qp, const std::byte* frame, size_t size, ibv_send_wr& prebuilt);
     static int post_chain(ibv_qp* qp, ibv_send_wr* first, ibv_send_wr** bad);
 
     uint64_t id_at(uint16_t counter) const { return ids_[counter & mask_]; }
@@ -32,18 +32,18 @@ private:
 
     Block& block(uint32_t counter) const { return blocks_[counter & mask_]; }
     std::byte* wrapped(std::byte* at) const { return at == end_ ? blocks_->bytes : at; }
-    inline void add_frame(const ibv_send_wr& wr);
-    void add_chain(const ibv_send_wr* wr);
+    inline unsigned add(const ibv_send_wr& wr);
     inline unsigned add_inline_data(const ibv_send_wr& wr, std::byte* at) const;
     inline unsigned add_pointers(const ibv_send_wr& wr, std::byte* at) const;
-    inline void add_control(const ibv_send_wr& wr, uint8_t opcode, unsigned segments);
+    inline Block& add_control(uint16_t counter, uint64_t id, uint8_t opcode, unsigned segments,
+                              uint8_t flags);
     inline void ring(const Block& first, unsigned blocks_to_copy);
 
     Block* blocks_;
     std::byte* end_;
     uint32_t mask_;
     uint16_t counter_ = 0; // of blocks
-    uint32_t qp_num_;
+    uint64_t qp_field_;    // its number, placed as in a control segment
     __be32* record_;
     DoorbellRegister& doorbell_;
     std::unique_ptr<uint64_t[]> ids_; // of each WQE, at its first block
