@@ -1,7 +1,7 @@
 file(GLOB cases CONFIGURE_DEPENDS *.cpp)
 add_executable(ibx_blackbox ${cases})
 target_link_libraries(ibx_blackbox PRIVATE ibx_harness)
-add_dependencies(ibx_blackbox ibx ibx_on_sim)
+add_dependencies(ibx_blackbox ibx ibx_on_sim mlx5_model)
 
 function(add_blackbox_run name)
     cmake_parse_arguments(PARSE_ARGV 1 run "" "FILTER;THROUGH" "LABELS;SETTINGS")
@@ -19,6 +19,12 @@ foreach(link shm infiniband iwarp)
     add_blackbox_run(${link} FILTER "-*Threads*.*:*InTheKernel*.*" LABELS native SETTINGS ${${link}})
     add_blackbox_run(${link}.threads FILTER "*Threads*.*" LABELS native threads SETTINGS ${${link}})
 endforeach()
+# A sanitizer's library has to be loaded first, so there the model is tested only by programs that link it.
+if(NOT IBX_SANITIZE)
+    set(mlx5 ${provider} FI_IBX_LINK=verbs IBX_SIM=mlx5 LD_PRELOAD=$<TARGET_FILE:mlx5_model>)
+    add_blackbox_run(mlx5 FILTER "-*InTheKernel*.*" LABELS native SETTINGS ${mlx5})
+    add_blackbox_run(mlx5.direct FILTER "-*InTheKernel*.*" LABELS native SETTINGS ${mlx5} FI_IBX_MLX5_DIRECT=1)
+endif()
 # The way of a large message on shm depends on the processor, so each is also tested by itself.
 set(large "Rendezvous.*:Messages.*:Model.*:Matching.*:MultiReceive.*:Rma*:Levels.*:Peer*")
 add_blackbox_run(shm.frames FILTER ${large} LABELS native SETTINGS ${shm} FI_IBX_EAGER_LIMIT=256k FI_IBX_DIRECT_LIMIT=1024g)

@@ -132,7 +132,7 @@ private:
     void wait(Node& first, const std::function<bool()>& done) {
         if (done()) return;
         Node& second = &first == &target_ ? initiator_ : target_;
-        const bool adapter_takes_time = !on_shm() && !on_simulator();
+        const bool adapter_takes_time = (!on_shm() && !on_simulator()) || on_mlx5_model();
         unsigned polls = 0;
         wait_until("the program can go on", [&] {
             if (++polls <= kPollsAlone && adapter_takes_time) usleep(100);

@@ -94,6 +94,7 @@ void confine_if_asked() {
 }
 
 bool on_simulator() { return !variable("IBX_SIM").empty(); }
+bool on_mlx5_model() { return variable("IBX_SIM") == "mlx5"; }
 bool long_run() { return variable("IBX_TEST_LONG") == "1"; }
 
 size_t scaled(size_t slow, size_t quick, size_t full) {

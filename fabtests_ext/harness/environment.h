@@ -36,6 +36,8 @@ std::string peer_link(bool in_this_process);
 void confine_if_asked();
 // IBX_SIM is set: the adapter is simulated and reaches no other process.
 bool on_simulator();
+// IBX_SIM is mlx5: the simulated adapter lies beneath the real libmlx5, and works on a thread of its own.
+bool on_mlx5_model();
 // IBX_TEST_LONG=1 asks for the full counts and sizes.
 bool long_run();
 // How often to repeat: `quick` by default, `full` in a long run, and `slow` on a kernel's adapter, which may

@@ -36,6 +36,8 @@ std::vector<Port> adapter_ports(const Settings& settings) {
     return network_driver(settings)->ports(settings);
 }
 
+bool makes_own_connections(const Settings& settings) { return settings.link != LinkChoice::proxy; }
+
 std::vector<Device> open_devices(std::span<const Port> ports, const Settings& settings) {
     std::vector<Device> devices;
     devices.push_back(open_self_device());

@@ -8,6 +8,9 @@ namespace ibx {
 // The adapter ports that FI_IBX_LINK lets this process use, whatever their state.
 std::vector<Port> adapter_ports(const Settings& settings);
 
+// False where a daemon makes the connections, with settings of its own.
+bool makes_own_connections(const Settings& settings);
+
 // The devices that a domain on these ports needs, in the order in which they are tried for a new peer.
 std::vector<Device> open_devices(std::span<const Port> ports, const Settings& settings);
 

@@ -1,5 +1,6 @@
 #include "ofi/attributes.h"
 
+#include "link/drivers.h"
 #include "ofi/addresses.h"
 #include "ofi/auth_keys.h"
 #include "ofi/error_data.h"
@@ -216,10 +217,9 @@ uint64_t with_implied_directions(uint64_t caps) {
     return caps;
 }
 
-// The proxy's daemon makes the connections, with settings of its own.
 Settings with_traffic_class(Settings settings, const fi_info* info) {
     constexpr uint8_t kHighestDscp = 63;
-    if (!info || settings.link == LinkChoice::proxy) return settings;
+    if (!info || !makes_own_connections(settings)) return settings;
     for (const uint32_t tclass : {or_blank(info->domain_attr).tclass, or_blank(info->tx_attr).tclass}) {
         if (!settings.type_of_service && (tclass & FI_TC_DSCP) && fi_tc_dscp_get(tclass) <= kHighestDscp)
             settings.type_of_service = fi_tc_dscp_get(tclass) << 2;

@@ -13,4 +13,9 @@ set_tests_properties(info PROPERTIES
     LABELS native ENVIRONMENT "FI_PROVIDER_PATH=${PROJECT_BINARY_DIR};FI_IBX_LINK=shm" TIMEOUT 400)
 set_tests_properties(info.guest PROPERTIES
     LABELS verbs ENVIRONMENT FI_PROVIDER_PATH=${PROJECT_BINARY_DIR} TIMEOUT 400)
+if(NOT IBX_SANITIZE)
+    add_test(NAME info.mlx5 COMMAND ${script} ${programs} OnMlx5Model)
+    set_tests_properties(info.mlx5 PROPERTIES LABELS native TIMEOUT 400
+        ENVIRONMENT "FI_PROVIDER_PATH=${PROJECT_BINARY_DIR};LD_PRELOAD=$<TARGET_FILE:mlx5_model>")
+endif()
 set_tests_properties(info.man_page PROPERTIES LABELS native TIMEOUT 60)

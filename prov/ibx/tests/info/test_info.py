@@ -1,7 +1,7 @@
 #!/usr/bin/python3
 """Runs ibx_info as a user would.
 
-Usage: test_info.py IBX_INFO DENY_CALL WRONG_TAG Anywhere|InGuest
+Usage: test_info.py IBX_INFO DENY_CALL WRONG_TAG Anywhere|OnMlx5Model|InGuest
 InGuest breaks the adapter in each way that --check knows, so it is for scripts/guest only.
 """
 
@@ -147,6 +147,17 @@ class Anywhere(Case):
             self.assertRegex(dump, r"posted receive .*tag=0x600d .*waited=\d+s")
             lines = [row["line"] for row in table("state", info("--json", "--pid", sender))]
             self.assertRegex("\n".join(lines), r"send tag=0xbad .*post a matching receive")
+
+
+class OnMlx5Model(Case):
+    def test_the_direct_path_is_tried_whether_it_is_set_or_not(self) -> None:
+        self.expect_finding(info("--check", "--json"), "ok", "mlx5", "mlx5_0:1", "FI_IBX_MLX5_DIRECT=1 turns it on")
+        self.expect_finding(info("--check", "--json", FI_IBX_MLX5_DIRECT="On"), "ok", "mlx5", "carried")
+
+    def test_a_direct_path_that_is_set_and_not_used_gives_a_warning(self) -> None:
+        result = info("--check", "--json", FI_IBX_MLX5_DIRECT="1", FI_IBX_RECEIVE_BUFFERS="strict")
+        self.expect_finding(result, "warning", "mlx5", "cannot be used")
+        self.expect(result, 0, "needs shared receive buffers")
 
 
 class InGuest(Case):

@@ -10,6 +10,7 @@
 #include <sstream>
 
 #include "info/choice.h"
+#include "info/mlx5.h"
 #include "link/port_choice.h"
 #include "link/shm/cma_copier.h"
 #include "memory/memlock.h"
@@ -217,6 +218,10 @@ Findings run_checks(const Machine& machine) {
     if (machine.wants_shared_memory()) findings.push_back(check_direct_copies(machine));
     if (!loaded) return findings;
     for (const Route& route : machine.routes()) findings.push_back(check_transfers(route, machine.settings));
+    for (const Route& route : machine.routes()) {
+        if (const std::optional<Finding> direct = check_direct_path(route, machine.settings))
+            findings.push_back(*direct);
+    }
     return findings;
 }
 

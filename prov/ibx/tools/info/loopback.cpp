@@ -1,5 +1,6 @@
 #include "info/loopback.h"
 
+#include <poll.h>
 #include <rdma/fi_cm.h>
 #include <rdma/fi_ext_ibx.h>
 #include <rdma/fi_tagged.h>
@@ -15,6 +16,7 @@ namespace {
 
 constexpr uint32_t kApiVersion = FI_VERSION(1, 17);
 constexpr auto kPatience = std::chrono::seconds(30);
+constexpr int kWakeUpMilliseconds = 250; // well below the second after which the service thread looks
 
 void must(ssize_t result, const char* call) {
     if (result < 0) fail(-result, call, ": ", fi_strerror(-result));
@@ -57,7 +59,7 @@ bool provider_is_loaded() {
 
 Loopback::Loopback(const Route& route) : link_(route.link), info_(info_for(route)) {
     fi_av_attr av_attributes{.type = FI_AV_TABLE};
-    fi_cq_attr cq_attributes{.format = FI_CQ_FORMAT_CONTEXT};
+    fi_cq_attr cq_attributes{.format = FI_CQ_FORMAT_CONTEXT, .wait_obj = FI_WAIT_FD};
     open(fabric_, "fi_fabric", fi_fabric, info_->fabric_attr);
     open(domain_, "fi_domain", fi_domain, fabric_.get(), info_.get());
     open(av_, "fi_av_open", fi_av_open, domain_.get(), &av_attributes);
@@ -103,6 +105,19 @@ std::string Loopback::transfer(size_t size) {
     if (statistic(link_ + "_frames") == 0) fail(FI_EIO, "another link carried the message");
     if (statistic("eager_sends") != eager) return "eager";
     return statistic("copied_bytes") != copied ? "rendezvous, copied" : "rendezvous, direct";
+}
+
+bool Loopback::wakes_sleeper() {
+    const TimePoint deadline = now() + kPatience;
+    int due = 1;
+    pollfd wakeup{.events = POLLIN};
+    must(fi_control(&cq_->fid, FI_GETWAIT, &wakeup.fd), "FI_GETWAIT");
+    must(fi_trecv(receiver_.get(), nullptr, 0, nullptr, FI_ADDR_UNSPEC, 0, 0, nullptr), "fi_trecv");
+    for (fid* queue = &cq_->fid; fi_trywait(fabric_.get(), &queue, 1) == -FI_EAGAIN;) progress(due, deadline);
+    must(fi_tinject(sender_.get(), nullptr, 0, receiver_address_, 0), "fi_tinject");
+    const bool woke = poll(&wakeup, 1, kWakeUpMilliseconds) > 0;
+    while (due > 0) progress(due, deadline);
+    return woke;
 }
 
 void Loopback::progress(int& completions_due, TimePoint deadline) {

@@ -34,6 +34,9 @@ public:
     // Sends a message, checks that it arrived whole over the route's link, and names the protocol that
     // the provider's statistics show.
     std::string transfer(size_t size);
+    // Whether a message wakes a process that sleeps on the completion queue, without the service thread.
+    bool wakes_sleeper();
+    uint64_t statistic(const std::string& name) const; // of both endpoints
 
 private:
     template <typename T>
@@ -41,7 +44,6 @@ private:
 
     Owned<fid_ep> open_endpoint();
     void progress(int& completions_due, TimePoint deadline);
-    uint64_t statistic(const std::string& name) const;
 
     std::string link_;
     std::vector<uint8_t> sent_, received_; // outlive the endpoints, which a failed transfer leaves busy

@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <cassert>
 
-#include "link/verbs/data_path.h"
+#include "link/verbs/paths/data_path.h"
 
 // A link's one completion queue (CQ), for the sends and receives of all its QPs, with its completion channel.
 // It cannot overrun: an unsignalled WR completes too when it fails, so an entry is set aside for every

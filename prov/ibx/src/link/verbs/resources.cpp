@@ -3,9 +3,10 @@
 #include <algorithm>
 
 #include "link/verbs/credits.h"
-#include "link/verbs/mlx5/direct_path.h"
+#include "link/verbs/paths/mlx5/direct_path.h"
 #include "memory/memlock.h"
 #include "support/failure.h"
+#include "support/log.h"
 
 namespace ibx::verbs {
 namespace {
@@ -33,7 +34,11 @@ unsigned choose_window(const Adapter& adapter, const Settings& settings, bool st
 }
 
 std::shared_ptr<DataPath> choose_data_path(const Adapter& adapter, const Settings& settings, bool strict) {
-    if (settings.mlx5_direct && mlx5::drives(adapter)) return mlx5::open_direct_path(adapter, strict);
+    try {
+        if (settings.mlx5_direct && mlx5::drives(adapter)) return mlx5::open_direct_path(adapter, strict);
+    } catch (const Failure& failure) {
+        log::error(failure.what(), ", so ", adapter.port().device, " is driven by libmlx5");
+    }
     return std::make_shared<DataPath>(adapter);
 }
 

@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <cassert>
 
-#include "link/verbs/data_path.h"
+#include "link/verbs/paths/data_path.h"
 #include "link/verbs/wire.h"
 #include "memory/buffer_pool.h"
 

@@ -124,8 +124,10 @@ void VerbsLink::report(Statistics& statistics) const {
     statistics.add("verbs_work_requests", path.counts.retired + unretired);
     statistics.add("verbs_signalled", path.counts.signalled);
     statistics.add("verbs_doorbells", path.counts.doorbells);
-    if (const char* name = shared_.data_path->doorbell_statistic())
-        statistics.add(name, path.counts.doorbells);
+    const DataPath::Posting posting = shared_.data_path->posting();
+    statistics.add("verbs_extended_doorbells",
+                   posting == DataPath::Posting::extended ? path.counts.doorbells : 0);
+    statistics.add("verbs_mlx5_doorbells", posting == DataPath::Posting::mlx5 ? path.counts.doorbells : 0);
     statistics.add("verbs_cq_entries", shared_.counts.completions);
     statistics.add("verbs_noops", shared_.counts.noops);
     statistics.add("verbs_probes", shared_.counts.probes);

@@ -1,10 +1,10 @@
-#include "link/verbs/mlx5/completion_ring.h"
+#include "link/verbs/paths/mlx5/completion_ring.h"
 
 #include <bit>
 #include <cstring>
 #include <span>
 
-#include "link/verbs/data_path.h"
+#include "link/verbs/paths/data_path.h"
 
 namespace ibx::verbs::mlx5 {
 namespace {

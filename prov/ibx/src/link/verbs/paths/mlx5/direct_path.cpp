@@ -1,6 +1,6 @@
-#include "link/verbs/mlx5/direct_path.h"
+#include "link/verbs/paths/mlx5/direct_path.h"
 
-#include "link/verbs/mlx5/completion_ring.h"
+#include "link/verbs/paths/mlx5/completion_ring.h"
 #include "support/failure.h"
 
 namespace ibx::verbs::mlx5 {
@@ -19,10 +19,10 @@ public:
         completions_.arm(events);
         return true;
     }
-    const char* doorbell_statistic() const override { return "verbs_mlx5_doorbells"; }
+    Posting posting() const override { return Posting::mlx5; }
 
     static void require(bool holds, const char* cause) {
-        if (!holds) fail(FI_EOPNOTSUPP, "FI_IBX_MLX5_DIRECT cannot be used, because ", cause, "; unset it");
+        if (!holds) fail(FI_EOPNOTSUPP, "FI_IBX_MLX5_DIRECT cannot be used: ", cause);
     }
 
 private:

@@ -1,7 +1,7 @@
 #pragma once
 
-#include "link/verbs/mlx5/receive_ring.h"
-#include "link/verbs/mlx5/send_ring.h"
+#include "link/verbs/paths/mlx5/receive_ring.h"
+#include "link/verbs/paths/mlx5/send_ring.h"
 #include "link/verbs/qp_table.h"
 
 // The CQ. Its entries are of the long kind, so a frame of up to 64 bytes arrives inside its CQE ("inline

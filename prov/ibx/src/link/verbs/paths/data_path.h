@@ -43,8 +43,8 @@ public:
     // As ibv_req_notify_cq, after `events` more have been read from the CQ's channel.
     virtual bool arm(ibv_cq* cq, unsigned events) noexcept;
     const DataCalls& calls() const { return calls_; }
-    // The statistic that counts the doorbells of this path. Null for the plain one.
-    virtual const char* doorbell_statistic() const;
+    enum class Posting { plain, extended, mlx5 };
+    virtual Posting posting() const { return extended_sends_ ? Posting::extended : Posting::plain; }
 
 protected:
     bool has_thread_domain() const { return pd_ != adapter_.shared_pd(); }

@@ -1,12 +1,12 @@
-#include "link/verbs/mlx5/send_ring.h"
+#include "link/verbs/paths/mlx5/send_ring.h"
 
 #include <array>
 #include <cassert>
 #include <cstring>
 #include <span>
 
-#include "link/verbs/data_path.h"
-#include "link/verbs/mlx5/barriers.h"
+#include "link/verbs/paths/data_path.h"
+#include "link/verbs/paths/mlx5/barriers.h"
 
 namespace ibx::verbs::mlx5 {
 namespace {

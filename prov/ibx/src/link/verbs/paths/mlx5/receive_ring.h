@@ -5,7 +5,7 @@
 #include <cassert>
 #include <memory>
 
-#include "link/verbs/mlx5/barriers.h"
+#include "link/verbs/paths/mlx5/barriers.h"
 
 // The SRQ. Its WQEs complete in any order, so they form a list. The adapter follows it from one posted WQE to
 // the next, and the unposted ones continue it. The last of all is never posted, as it has no successor yet.

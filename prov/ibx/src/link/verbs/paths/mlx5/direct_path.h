@@ -1,6 +1,6 @@
 #pragma once
 
-#include "link/verbs/data_path.h"
+#include "link/verbs/paths/data_path.h"
 
 // FI_IBX_MLX5_DIRECT: libmlx5 creates the queues, and the link writes their work queue entries (WQEs) and
 // reads their completion queue entries (CQEs) itself. It has not run on hardware.

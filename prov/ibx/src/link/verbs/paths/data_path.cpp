@@ -1,4 +1,4 @@
-#include "link/verbs/data_path.h"
+#include "link/verbs/paths/data_path.h"
 
 #include <algorithm>
 
@@ -18,7 +18,7 @@ std::shared_ptr<ibv_pd> with_thread_domain(const Adapter& adapter) {
     return parent ? share<ibv_dealloc_pd>(parent, domain) : adapter.shared_pd();
 }
 
-// On iWARP a reaper thread may destroy a QP, and the driver then cleans its CQ, which takes that lock.
+// On iWARP and Soft-RoCE a reaper thread may destroy a QP while the link polls its CQ.
 bool may_skip_locks(const Adapter& adapter) { return !adapter.is_iwarp() && !adapter.is_soft_roce(); }
 
 // probe_limits() has seen that the two are at one address.
@@ -196,9 +196,5 @@ std::shared_ptr<ibv_qp> DataPath::create_qp(const ibv_qp_init_attr& wanted,
 }
 
 bool DataPath::arm(ibv_cq* cq, unsigned /*events*/) noexcept { return ibv_req_notify_cq(cq, 0) == 0; }
-
-const char* DataPath::doorbell_statistic() const {
-    return extended_sends_ ? "verbs_extended_doorbells" : nullptr;
-}
 
 } // namespace ibx::verbs

@@ -1,0 +1,64 @@
+// The provider on the mlx5 model, through libfabric.
+#include "harness/harness.h"
+#include "sim/control.h"
+
+namespace ibx::test {
+namespace {
+
+class Mlx5 : public testing::TestWithParam<bool> {
+protected:
+    const Setting direct_{"FI_IBX_MLX5_DIRECT", GetParam() ? "yes" : nullptr};
+};
+
+TEST_P(Mlx5, TheStatisticsShowThePath) {
+    Pair pair;
+    pair.warm_up();
+    const uint64_t doorbells = total(pair, "verbs_doorbells");
+    EXPECT_GT(doorbells, 0U);
+    EXPECT_GE(total(pair, GetParam() ? "verbs_mlx5_doorbells" : "verbs_extended_doorbells"), doorbells);
+    EXPECT_EQ(total(pair, GetParam() ? "verbs_extended_doorbells" : "verbs_mlx5_doorbells"), 0U);
+}
+
+// Each break leaves entries of a destroyed QP in the CQ, and buffers to be put back in the SRQ's list.
+TEST_P(Mlx5, MessagesSurviveQueuePairsThatBreak) {
+    constexpr size_t kBreaks = 12;
+    constexpr size_t kBurst = 100;
+    const auto size_of = [](size_t number) { return number % 25 == 0 ? 100'000 : number * 7 % 300; };
+    Pair pair;
+    pair.warm_up();
+    for (size_t round = 0; round < kBreaks; ++round) {
+        const std::vector<sim::QueuePairInfo> before = sim::queue_pairs();
+        std::vector<Bytes> messages(kBurst);
+        std::vector<Bytes> buffers(kBurst);
+        std::vector<std::pair<Operation, Operation>> operations;
+        for (size_t number = 0; number < kBurst; ++number) {
+            messages[number] = pattern(size_of(number), round + number);
+            buffers[number] = blank(size_of(number));
+            operations.emplace_back(pair.b.receive(buffers[number], 0),
+                                    pair.a.send(pair.to_b, messages[number], 0));
+            if (number == round * 7) sim::fail_queue_pair(before.at(before.size() - 1 - round % 2).number);
+        }
+        for (const auto& [receive, send] : operations) {
+            pair.b.finish(receive);
+            pair.a.finish(send);
+        }
+        ASSERT_TRUE(buffers == messages);
+        ASSERT_GT(sim::queue_pairs().back().number, before.back().number);
+    }
+}
+
+INSTANTIATE_TEST_SUITE_P(, Mlx5, testing::Bool(),
+                         [](const auto& test) { return test.param ? "Direct" : "Default"; });
+
+TEST(Mlx5Direct, GivesWayToStrictReceiveBuffers) {
+    const Setting direct("FI_IBX_MLX5_DIRECT", "1");
+    const Setting strict("FI_IBX_RECEIVE_BUFFERS", "strict");
+    const LogCapture log;
+    Pair pair;
+    pair.warm_up();
+    EXPECT_EQ(total(pair, "verbs_mlx5_doorbells"), 0U);
+    EXPECT_FALSE(log.lines_with("needs shared receive buffers").empty());
+}
+
+} // namespace
+} // namespace ibx::test

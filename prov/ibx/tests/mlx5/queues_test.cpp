@@ -1,0 +1,126 @@
+// What each data path does with the model's queues, and so what the model does.
+#include <array>
+
+#include "mlx5/loop.h"
+#include "sim/control.h"
+
+namespace ibx::verbs::test {
+namespace {
+
+class Queues : public testing::TestWithParam<Way> {
+protected:
+    Queues() {
+        frame.fill(std::byte{'f'});
+        sender.connect_to(loop);
+        loop.connect_to(sender);
+    }
+
+    void send(size_t size) { sender.post_frame(std::span(frame).first(size)); }
+    void consume() {
+        for (const ibv_wc& completion : loop.take_completions()) loop.post_receive(completion.wr_id >> 1);
+    }
+    bool holds_frame(uint64_t buffer, size_t size) {
+        return std::memcmp(bed.buffer(buffer), frame.data(), size) == 0;
+    }
+
+    Bed bed;
+    Loop sender{bed, GetParam()};
+    Loop loop{bed, GetParam()};
+    std::array<std::byte, kMostInlineBytes> frame{};
+};
+
+TEST_P(Queues, ASendQueuePins16KiB) { EXPECT_EQ(loop.sends.sq.wqe_cnt * loop.sends.sq.stride, 16U << 10); }
+
+// The link's header, a tagged message's, its CQ data and 8 bytes make 40.
+TEST_P(Queues, AShortFrameArrivesInItsCqe) {
+    const size_t room = GetParam() == Way::direct ? 64 : 32;
+    uint64_t buffer = 0;
+    for (const size_t size : {1, 32, 33, 40, 64, 65}) {
+        SCOPED_TRACE(size);
+        send(size);
+        settle();
+        EXPECT_EQ(holds_frame(buffer, size), size > room);
+        const std::vector<ibv_wc> completions = loop.take_completions();
+        ASSERT_EQ(completions.size(), 1U);
+        EXPECT_EQ(completions[0].byte_len, size);
+        EXPECT_TRUE(holds_frame(buffer++, size));
+    }
+}
+
+TEST_P(Queues, OnlyAnArmedCqWakesAndOnlyOnce) {
+    for (int round = 0; round < 9; ++round) {
+        loop.arm();
+        EXPECT_FALSE(loop.woke());
+        send(8);
+        EXPECT_TRUE(loop.woke());
+        send(8);
+        EXPECT_FALSE(loop.woke());
+        consume();
+    }
+}
+
+TEST_P(Queues, AnArmingWithAnUnreadWakeUpIsLost) {
+    loop.arm();
+    send(8);
+    consume();
+    loop.arm();
+    EXPECT_TRUE(loop.woke());
+    send(8);
+    EXPECT_FALSE(loop.woke());
+}
+
+TEST_P(Queues, AnEntryThatWasNotPolledWakesAtTheArming) {
+    send(8);
+    settle();
+    loop.arm();
+    EXPECT_TRUE(loop.woke());
+}
+
+TEST_P(Queues, AWrongKeyFailsItsRequestAndFlushesTheRest) {
+    ibv_sge source = bed.piece(0, 8);
+    ibv_send_wr write{.wr_id = 7,
+                      .sg_list = &source,
+                      .num_sge = 1,
+                      .opcode = IBV_WR_RDMA_WRITE,
+                      .wr = {.rdma = {source.addr, bed.region->rkey + 1}}};
+    sender.post_chain(write);
+    sender.post_frame(frame);
+    const std::vector<ibv_wc> completions = sender.take_completions();
+    ASSERT_EQ(completions.size(), 2U);
+    EXPECT_EQ(std::pair(completions[0].wr_id, completions[0].status), std::pair(7UL, IBV_WC_REM_ACCESS_ERR));
+    EXPECT_EQ(std::pair(completions[1].wr_id, completions[1].status),
+              std::pair(DataCalls::kFrameId, IBV_WC_WR_FLUSH_ERR));
+    EXPECT_EQ(completions[0].qp_num, sender.qp()->qp_num);
+}
+
+TEST_P(Queues, AMessageThatIsTooLongGivesItsBufferBack) {
+    sim::inject_frame(loop.qp()->qp_num, std::vector<std::byte>(Bed::kBufferSize + 1));
+    const std::vector<ibv_wc> completions = loop.take_completions();
+    ASSERT_EQ(completions.size(), 1U);
+    EXPECT_EQ(std::pair(completions[0].wr_id, completions[0].status), std::pair(0UL, IBV_WC_LOC_LEN_ERR));
+    loop.post_receive(0);
+}
+
+std::string name_of(const testing::TestParamInfo<Way>& test) {
+    return std::array{"Plain", "Extended", "Direct"}[int(test.param)];
+}
+INSTANTIATE_TEST_SUITE_P(, Queues, testing::Values(Way::plain, Way::extended, Way::direct), name_of);
+
+// Private receives make the link grow its CQ.
+TEST(ExtendedCq, KeepsItsEntriesWhenItGrows) {
+    Bed bed;
+    Loop loop(bed, Way::extended);
+    loop.connect_to(loop);
+    const std::array<std::byte, kMostInlineBytes> frame{};
+    for (size_t size = 1; size <= 20; ++size) {
+        loop.post_frame(std::span(frame).first(size));
+        if (size != 10) continue;
+        ASSERT_EQ(ibv_resize_cq(loop.cq(), 2 * Loop::kCqEntries + 1), 0);
+    }
+    size_t size = 0;
+    for (const ibv_wc& completion : loop.take_completions()) EXPECT_EQ(completion.byte_len, ++size);
+    EXPECT_EQ(size, 20U);
+}
+
+} // namespace
+} // namespace ibx::verbs::test
