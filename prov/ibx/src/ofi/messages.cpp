@@ -194,7 +194,8 @@ ssize_t receive_iovecs(Ep& ep, const iovec* iov, void** descriptors, size_t coun
         // The context alone names a claimed message.
         if ((flags & (FI_PEEK | FI_CLAIM)) == FI_CLAIM) wanted.source = FI_ADDR_UNSPEC;
 
-        if (flags & FI_PEEK) ep.worker.poll(); // before the source is looked up, as it can merge two peers
+        // Before the source is looked up, as that can merge two peers. One poll may take only one message.
+        if ((flags & FI_PEEK) && ep.worker.poll()) ep.worker.catch_up();
         Operation& receive = *take_receive<Tier::general>(ep, ep.worker.operations, wanted);
         receive.buffer = buffer;
         if (flags & FI_PEEK) {

@@ -17,9 +17,9 @@ constexpr char kUnauthorized[] =
     "it is not the endpoint that this name came from, or has another authorization key; use the name exactly "
     "as fi_getname wrote it, and the same key or FI_IBX_JOB_KEY on both sides";
 
-void say_who_is_awaited(Peer& peer, const char* why) {
+void say_who_is_awaited(Peer& peer, const auto&... why) {
     if (std::exchange(peer.said_to_be_late, true)) return;
-    log::error("still waiting for ", peer.name, " after FI_IBX_CONNECT_TIMEOUT: ", why);
+    log::error("still waiting for ", peer.name, " after FI_IBX_CONNECT_TIMEOUT: ", why...);
 }
 
 // With no adapter, retrying helps only if the address could be on this host.
@@ -110,8 +110,9 @@ bool is_half_out_of_time(const Peer& peer) {
 }
 
 // Each sign is good for half of the timeout, so by the second a whole one has passed.
-void on_sign_of_life(Peer& peer) {
-    if (std::exchange(peer.showed_life, true)) say_who_is_awaited(peer, "it is alive, and may be stopped");
+void on_sign_of_life(Peer& peer, std::string_view doubt = {}) {
+    if (std::exchange(peer.showed_life, true))
+        say_who_is_awaited(peer, "it is alive, and may be stopped", doubt.empty() ? "" : "; ", doubt);
     peer.dialling.patience = Countdown(peer.table.settings.connect_timeout);
     peer.dialling.left_at_ping = peer.dialling.patience.left();
 }
@@ -222,7 +223,7 @@ void on_attempt_down(Peer& peer, const Fault& fault) {
     // Only a listener that is there can have a full backlog. Over the network, another program's reject
     // looks the same, and FI_EP_MSG may have been given any address.
     const bool is_ours = !peer.table.is_msg || peer.session.connection->device->traits.is_local;
-    if (fault.code == FI_EAGAIN && is_ours && is_half_out_of_time(peer)) on_sign_of_life(peer);
+    if (fault.code == FI_EAGAIN && is_ours && is_half_out_of_time(peer)) on_sign_of_life(peer, fault.reason);
     attempt_failed(peer, fault.code, fault.reason);
 }
 

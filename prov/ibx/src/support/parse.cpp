@@ -52,6 +52,7 @@ size_t parse_size(std::string_view text, size_t least, size_t most) {
                                             {{"g", "gb", "gi", "gib"}, 0x1p30},
                                             {{"t", "tb", "ti", "tib"}, 0x1p40}});
     if (!size || (*size < 1024 && *size != std::floor(*size))) {
+        if (most < 1024) fail(FI_EINVAL, "expected a whole number from ", least, " to ", most);
         fail(FI_EINVAL, "expected a whole number such as 4096, 64k or 1MiB");
     }
     if (*size < static_cast<double>(least)) fail(FI_EINVAL, "the least allowed is ", least);

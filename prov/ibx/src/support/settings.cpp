@@ -114,13 +114,13 @@ constexpr SettingSpec kSpecs[] = {
      [](Text text, Settings& to) { to.service_level = size_or_auto(text, 0, 15); }},
     {"RELAXED_ORDERING", "auto",
      "Let the adapter reorder its writes to ibx's buffers and to those of large messages. Regions for RMA "
-     "keep their order. With auto, this is on with AMD processors, which need it to reach the line rate.",
+     "keep their order. With auto, this is on with AMD processors, which are reported to gain by it.",
      [](Text text, Settings& to) {
          to.relaxed_ordering = or_auto(text, [&] { return parse_switch(text); });
      }},
     {"MLX5_DIRECT", "0",
-     "On mlx5 adapters, write work requests and read completions without the driver, which is faster. It "
-     "has not run on hardware, so try it with ibx_info --check first.",
+     "On mlx5 adapters, write work requests and read completions without the driver, in fewer "
+     "instructions. It has not run on hardware, so try it with ibx_info --check first.",
      [](Text text, Settings& to) { to.mlx5_direct = parse_switch(text); }},
     {"NUMA_NODE", "adapter",
      "Where registered buffer pools lie: a node number, adapter, or thread for the node of the thread "

@@ -31,9 +31,9 @@ public:
         return anything;
     }
     // The same for the application, which keeps the service thread away by calling it.
-    [[gnu::always_inline]] void poll() noexcept {
+    [[gnu::always_inline]] bool poll() noexcept {
         polled_.store(true, std::memory_order_relaxed);
-        progress();
+        return progress();
     }
     // The same until nothing more comes, but not for long, as the application may want the lock.
     bool catch_up() noexcept;

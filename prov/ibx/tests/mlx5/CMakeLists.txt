@@ -5,6 +5,7 @@ add_executable(mlx5_path_test differential_test.cpp loop.cpp queues_test.cpp)
 target_compile_options(mlx5_path_test PRIVATE -O1)
 target_link_libraries(mlx5_path_test PRIVATE
     mlx5_model ibx_verbs ibx_memory ibx_support ibx_runtime PkgConfig::VERBS GTest::gtest_main)
+target_link_options(mlx5_path_test PRIVATE LINKER:--version-script=${CMAKE_CURRENT_SOURCE_DIR}/path_test.map)
 add_test(NAME mlx5.paths COMMAND mlx5_path_test --gtest_brief=1)
 
 add_executable(mlx5_provider_test provider_test.cpp)

@@ -97,6 +97,7 @@ public:
         while (counter_ != trace.record) trace.wqes.push_back(take_wqe());
         for (const size_t half : {size_t{0}, doorbell.size() / 2})
             normalise_doorbell(std::span(trace.doorbell).subspan(half, doorbell.size() / 2));
+        loop_.swap_arrivals();
         take_completions(trace);
         trace.transferred = {sinks.begin(), sinks.end()};
         const auto* ring = static_cast<std::byte*>(loop_.receives.buf);
@@ -196,6 +197,13 @@ TEST(Differential, TheDirectPathWritesWhatLibmlx5Writes) {
         EXPECT_EQ(found.receive_ring, expected.receive_ring);
         EXPECT_EQ(found.receive_record, expected.receive_record);
     });
+}
+
+TEST(Differential, NeitherCopiesAWqeToTheRegisterIfToldNotTo) {
+    setenv("MLX5_SHUT_UP_BF", "1", 1);
+    run(Way::direct, 200,
+        [](const Trace& found, const Trace& expected) { EXPECT_EQ(found.doorbell, expected.doorbell); });
+    unsetenv("MLX5_SHUT_UP_BF");
 }
 
 // Their WQEs differ only in a field that no request of ibx's uses, which they leave as it was.

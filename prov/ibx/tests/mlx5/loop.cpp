@@ -40,8 +40,8 @@ Loop::Loop(Bed& bed, Way way)
         calls_.post_chain = ibv_post_send;
         calls_.poll = calls_.poll_one = ibv_poll_cq;
     }
-    mlx5dv_obj queues{.qp = {qp(), &sends}, .srq = {srq_.get(), &receives}};
-    EXPECT_EQ(mlx5dv_init_obj(&queues, MLX5DV_OBJ_QP | MLX5DV_OBJ_SRQ), 0);
+    mlx5dv_obj queues{.qp = {qp(), &sends}, .cq = {cq(), &completions}, .srq = {srq_.get(), &receives}};
+    EXPECT_EQ(mlx5dv_init_obj(&queues, MLX5DV_OBJ_QP | MLX5DV_OBJ_CQ | MLX5DV_OBJ_SRQ), 0);
     for (unsigned buffer = 0; buffer < Bed::kBuffers; ++buffer) post_receive(buffer);
 }
 
@@ -97,6 +97,20 @@ std::vector<ibv_wc> Loop::take_completions() {
         if (count <= 0) return taken;
         taken.insert(taken.end(), batch, batch + count);
     }
+}
+
+void Loop::swap_arrivals() const {
+    settle();
+    const uint32_t oldest = be32toh(*completions.dbrec);
+    const size_t size = completions.cqe_size;
+    if ((oldest + 1) % completions.cqe_cnt == 0) return; // their owner bits would differ
+    uint8_t* const first = static_cast<uint8_t*>(completions.buf) + oldest % completions.cqe_cnt * size;
+    const auto is_new_receive = [&](uint8_t last_byte) {
+        return last_byte >> 4 == MLX5_CQE_RESP_SEND &&
+               (last_byte & MLX5_CQE_OWNER_MASK) == oldest / completions.cqe_cnt % 2;
+    };
+    if (is_new_receive(first[size - 1]) && is_new_receive(first[2 * size - 1]))
+        std::swap_ranges(first, first + size, first + size);
 }
 
 bool Loop::woke() {

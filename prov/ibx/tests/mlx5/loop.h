@@ -42,6 +42,10 @@ public:
     void post_receive(uint64_t buffer);
     // All that have come, by polls for one and for many in turn.
     std::vector<ibv_wc> take_completions();
+    // Exchanges the two oldest CQEs if both are receives, as if they had come from two peers in the other
+    // order.
+    void swap_arrivals() const;
+    void destroy_qp() { qp_.reset(); }
     // Whether the CQ has woken its channel since the last call.
     bool woke();
     void arm();
@@ -51,6 +55,7 @@ public:
 
     mlx5dv_qp sends{};
     mlx5dv_srq receives{};
+    mlx5dv_cq completions{};
 
 private:
     Bed& bed_;

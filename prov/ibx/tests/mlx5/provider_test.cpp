@@ -1,5 +1,10 @@
 // The provider on the mlx5 model, through libfabric.
 #include "harness/harness.h"
+
+#include <sys/resource.h>
+
+#include <thread>
+
 #include "sim/control.h"
 
 namespace ibx::test {
@@ -50,14 +55,56 @@ TEST_P(Mlx5, MessagesSurviveQueuePairsThatBreak) {
 INSTANTIATE_TEST_SUITE_P(, Mlx5, testing::Bool(),
                          [](const auto& test) { return test.param ? "Direct" : "Default"; });
 
-TEST(Mlx5Direct, GivesWayToStrictReceiveBuffers) {
+void expect_default_path_because(const char* cause) {
     const Setting direct("FI_IBX_MLX5_DIRECT", "1");
-    const Setting strict("FI_IBX_RECEIVE_BUFFERS", "strict");
     const LogCapture log;
     Pair pair;
     pair.warm_up();
-    EXPECT_EQ(total(pair, "verbs_mlx5_doorbells"), 0U);
-    EXPECT_FALSE(log.lines_with("needs shared receive buffers").empty());
+    EXPECT_EQ(pair.a.statistic("verbs_mlx5_doorbells"), 0U);
+    EXPECT_FALSE(log.lines_with(cause).empty());
+}
+
+TEST(Mlx5Direct, GivesWayToStrictReceiveBuffers) {
+    const Setting strict("FI_IBX_RECEIVE_BUFFERS", "strict");
+    expect_default_path_because("needs shared receive buffers");
+}
+
+TEST(Mlx5Direct, GivesWayToSignatures) {
+    const Setting signs("MLX5_SRQ_SIGNATURE", "1");
+    expect_default_path_because("MLX5_SRQ_SIGNATURE is set");
+}
+
+TEST(Mlx5Direct, GivesWayIfItsCqIsRefused) {
+    const Setting direct("FI_IBX_MLX5_DIRECT", "1");
+    const Node loads_the_providers;
+    sim::fail_call(1, "ibv_create_cq");
+    expect_default_path_because("is ignored on mlx5_0: creating a completion queue");
+}
+
+TEST(Mlx5Default, APeekSeesAllThatHasArrived) {
+    constexpr uint64_t kLast = 10;
+    const Setting no_standby("FI_IBX_PROGRESS_INTERVAL", "600s");
+    Pair pair;
+    for (int count = 0; count < 40; ++count) pair.warm_up(); // so that completions come singly
+    pair.b.pause();
+    for (uint64_t tag = 1; tag <= kLast; ++tag) pair.a.inject(pair.to_b, {}, tag);
+    std::this_thread::sleep_for(1us);
+    const fi_msg_tagged wanted{.addr = FI_ADDR_UNSPEC, .tag = kLast, .context = pair.b.operation()};
+    check(fi_trecvmsg(pair.b.ep(), &wanted, FI_PEEK | FI_COMPLETION));
+    pair.b.resume();
+    pair.b.finish(wanted.context);
+}
+
+TEST(Mlx5Default, AMemlockLimitMustHoldTheCqToo) {
+    Child([](Pipe&) {
+        const Node loads_the_providers;
+        const rlimit limit{512 << 10, 512 << 10};
+        check_system(setrlimit(RLIMIT_MEMLOCK, &limit));
+        become_ordinary_user();
+        const LogCapture log;
+        EXPECT_ANY_THROW(const Node node);
+        EXPECT_EQ(log.lines_with("needs 851 KiB of locked memory").size(), 1U);
+    }).join();
 }
 
 } // namespace

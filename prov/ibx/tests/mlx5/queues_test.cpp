@@ -4,6 +4,13 @@
 #include "mlx5/loop.h"
 #include "sim/control.h"
 
+namespace {
+bool passes_for_mlx5 = true;
+}
+
+// In this program it takes the place of libmlx5's.
+bool mlx5dv_is_supported(ibv_device* /*device*/) { return passes_for_mlx5; }
+
 namespace ibx::verbs::test {
 namespace {
 
@@ -48,8 +55,12 @@ TEST_P(Queues, AShortFrameArrivesInItsCqe) {
 }
 
 TEST_P(Queues, OnlyAnArmedCqWakesAndOnlyOnce) {
-    for (int round = 0; round < 9; ++round) {
+    const auto* doorbell =
+        static_cast<const __be64*>(loop.completions.cq_uar) + MLX5_CQ_DOORBELL / sizeof(__be64);
+    for (uint64_t round = 0; round < 9; ++round) {
         loop.arm();
+        // The model does not read the register: the events so far, the entries consumed, and the CQ's number.
+        EXPECT_EQ(be64toh(*doorbell), round % 4 << 60 | 2 * round << 32 | loop.completions.cqn);
         EXPECT_FALSE(loop.woke());
         send(8);
         EXPECT_TRUE(loop.woke());
@@ -105,6 +116,60 @@ std::string name_of(const testing::TestParamInfo<Way>& test) {
     return std::array{"Plain", "Extended", "Direct"}[int(test.param)];
 }
 INSTANTIATE_TEST_SUITE_P(, Queues, testing::Values(Way::plain, Way::extended, Way::direct), name_of);
+
+// Sends a signalled frame to the loop itself.
+void send_signalled(Bed& bed, Loop& loop) {
+    ibv_sge source = bed.piece(0, 8);
+    ibv_send_wr send{.wr_id = 7,
+                     .sg_list = &source,
+                     .num_sge = 1,
+                     .opcode = IBV_WR_SEND,
+                     .send_flags = IBV_SEND_INLINE | IBV_SEND_SIGNALED};
+    loop.post_chain(send);
+}
+
+TEST(DirectPath, KeepsItsRecordsRightPast16Bits) {
+    constexpr uint32_t kBurst = 30;
+    Bed bed;
+    Loop loop(bed, Way::direct);
+    loop.connect_to(loop);
+    for (uint32_t sent = kBurst; sent < 66'000; sent += kBurst) {
+        for (uint32_t count = 1; count < kBurst; ++count) loop.post_frame({bed.buffer(Bed::kBuffers), 8});
+        send_signalled(bed, loop);
+        for (const ibv_wc& completion : loop.take_completions()) {
+            if (completion.wr_id % 2 == 0) loop.post_receive(completion.wr_id >> 1);
+        }
+        ASSERT_EQ(be32toh(*loop.receives.dbrec), uint16_t(Bed::kBuffers + sent));
+        ASSERT_EQ(be32toh(*loop.completions.dbrec), sent + sent / kBurst);
+    }
+}
+
+TEST(DirectPath, ReadsTheEntriesOfADestroyedQp) {
+    Bed bed;
+    Loop loop(bed, Way::direct);
+    loop.connect_to(loop);
+    send_signalled(bed, loop);
+    loop.destroy_qp();
+    const std::vector<ibv_wc> completions = loop.take_completions();
+    ASSERT_EQ(completions.size(), 2U);
+    EXPECT_EQ(completions[0].wr_id, 0U);
+    EXPECT_EQ(completions[1].wr_id, DataCalls::kFrameId);
+}
+
+// The model's driver has all the extended verbs, so it can stand for another that has them.
+TEST(OtherDrivers, GetThePlainVerbs) {
+    Bed bed;
+    passes_for_mlx5 = false;
+    const auto path = std::make_shared<DataPath>(bed.adapter);
+    const std::shared_ptr<ibv_cq> cq = path->create_cq(Loop::kCqEntries, nullptr);
+    const std::shared_ptr<ibv_qp> qp =
+        path->create_qp(Adapter::qp_init_attr(path->probe_limits(cq.get()), cq.get()), cq);
+    passes_for_mlx5 = true;
+    EXPECT_EQ(path->posting(), DataPath::Posting::plain);
+    EXPECT_EQ(path->calls().post_chain, bed.adapter.context()->ops.post_send);
+    EXPECT_EQ(path->calls().poll, bed.adapter.context()->ops.poll_cq);
+    EXPECT_EQ(qp->pd, bed.adapter.pd());
+}
 
 // Private receives make the link grow its CQ.
 TEST(ExtendedCq, KeepsItsEntriesWhenItGrows) {

@@ -211,6 +211,7 @@ bool is_inside();
 // never fail. Each work request of a chain counts as a call, so a post can fail midway; on iWARP a "doorbell"
 // follows, which fails with the chain queued. Polls and reads of events count when there is something to get.
 void fail_call(uint64_t nth, std::string_view name = {});
+constexpr std::string_view kStopQueuePair = "move to ERR"; // fails only when it is named
 // The name of the call that has failed since fail_call(), or empty.
 std::string failed_call();
 

@@ -234,6 +234,20 @@ TEST(NoMemory, LosesNoCompletionOfAReceive) {
     }
 }
 
+TEST(RejectingPeer, IsWaitedForWithALineThatNamesBothCauses) {
+    constexpr int kConsumerReject = 28;
+    const Stage stage({.personality = sim::Personality::infiniband, .adapters = 2});
+    const LogCapture log;
+    Node a(on_adapter(0));
+    const Node b(on_adapter(1));
+    sim::refuse_requests(1, kConsumerReject);
+    const Operation sent = a.send(a.insert(b.name()), {}, 1);
+    pass(3 * kConnectTimeout);
+    EXPECT_EQ(log.lines_with("several ports on a subnet").size(), 1U) << log.text();
+    sim::refuse_requests(1, 0);
+    a.finish(sent);
+}
+
 // An endpoint that has a name and is not enabled takes no request, as one in a stopped process does not.
 TEST(SilentPeer, IsWaitedForWhileItsHostAnswersAndNoLonger) {
     const Stage stage({.adapters = 2});

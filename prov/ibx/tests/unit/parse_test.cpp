@@ -20,6 +20,14 @@ TEST(Parse, SizesAsPeopleTypeThem) {
     EXPECT_THROW(parse_size("9", 2, 8), Failure);
 }
 
+TEST(Parse, ASmallNumberIsNotCalledASize) {
+    try {
+        ADD_FAILURE() << parse_size("-1", 0, 15);
+    } catch (const Failure& failure) {
+        EXPECT_STREQ(failure.what(), "expected a whole number from 0 to 15");
+    }
+}
+
 TEST(Parse, DurationsAsPeopleTypeThem) {
     for (const char* text : {"90", "90s", "90000ms", "1.5min", "1.5 M", "90 seconds"}) {
         EXPECT_EQ(parse_duration(text), 90s) << text;

@@ -76,6 +76,15 @@ TEST_F(SharedReceives, ALastWqeThatNeverComesLeaksNothing) {
     EXPECT_EQ(sim::queue_pairs().size(), 1U); // and the right one goes with its link
 }
 
+TEST_F(SharedReceives, AQueuePairThatWillNotStopIsDestroyedAtOnce) {
+    sim::reset({.quirks = {.last_wqe = sim::LastWqe::late}});
+    Pair pair;
+    sim::fail_call(1, sim::kStopQueuePair);
+    pair.left.connection.reset();
+    EXPECT_EQ(sim::failed_call(), sim::kStopQueuePair);
+    EXPECT_EQ(sim::queue_pairs().size(), 1U);
+}
+
 TEST_F(SharedReceives, AnIncastGrowsTheQueueInTwoSteps) {
     Crowd crowd(32, Settings::from_environment());
     for (int step = 0; step < 2; ++step) {
@@ -164,6 +173,17 @@ TEST_F(OnInfiniBand, TheServiceLevelReachesBothQueuePairs) {
         for (const sim::QueuePairInfo& queue : sim::queue_pairs())
             EXPECT_EQ(queue.service_level, roce ? 0 : 5);
     }
+}
+
+TEST_F(OnInfiniBand, ARejectWithNoDataNamesBothOfItsCauses) {
+    const Network network;
+    sim::refuse_requests(0, 28);
+    End end;
+    network.dial(end);
+    network.run_until([&] { return end.down; });
+    EXPECT_EQ(end->fault.code, FI_EAGAIN);
+    for (const char* text : {"backlog", "several ports on a subnet", "FI_IBX_DEVICES"})
+        EXPECT_NE(end->fault.reason.find(text), std::string::npos) << end->fault.reason;
 }
 
 TEST_F(OnInfiniBand, OnlyOneReasonOfARejectMeansThatNobodyListens) {

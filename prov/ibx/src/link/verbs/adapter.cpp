@@ -1,5 +1,7 @@
 #include "link/verbs/adapter.h"
 
+#include <infiniband/mlx5dv.h>
+
 #include <algorithm>
 
 #include "memory/memlock.h"
@@ -87,6 +89,8 @@ Adapter::Adapter(const Port& port, const Settings& settings)
 }
 
 bool Adapter::is_soft_roce() const { return attributes_.vendor_id == kSoftRoceVendor; }
+
+bool Adapter::is_mlx5() const { return mlx5dv_is_supported(context_->device); }
 
 bool Adapter::ignores_ack_timeout() const { return attributes_.vendor_id == kIrdmaVendor && !is_iwarp(); }
 

@@ -73,6 +73,7 @@ public:
     const ibv_device_attr& attributes() const { return attributes_; }
     bool is_iwarp() const { return context_->device->transport_type == IBV_TRANSPORT_IWARP; }
     bool is_soft_roce() const;
+    bool is_mlx5() const;
     bool ignores_ack_timeout() const; // irdma on RoCE, which keeps timers of its own
     bool is_gone() const noexcept;    // removed, so that this context is of no more use
     bool posts_by_system_call() const;

@@ -149,7 +149,7 @@ void VerbsConnection::create_qp() {
     init_attr.cap.max_recv_wr = link_.strict ? link_.window + Credits::kNoopReserve : 0;
     link_.drop_orphans();
     const auto queues = link_.strict ? std::shared_ptr<const void>(link_.cq.shared()) : link_.srq->shared();
-    while (!(owned_qp_ = link_.data_path->create_qp(init_attr, queues))) {
+    while (!(owned_qp_ = link_.cq.path().create_qp(init_attr, queues))) {
         const int error = errno;
         if (error == ENOMEM && link_.adapter->cache().evict()) continue;
         errno = error;
@@ -281,7 +281,8 @@ void VerbsConnection::on_established() {
     link_.wake_event.signal();
 }
 
-// When a backlog is full, the kernel sends a consumer reject with no private data.
+// The kernel sends a consumer reject with no private data when a backlog is full, and when a request arrives
+// on a port other than the one that its address is routed through.
 void VerbsConnection::on_rejected(const CmEvent& event) {
     if (state_ == State::connected) return go_down(FI_ECONNRESET, kPeerGone);
     if (state_ != State::dialling) return go_down(FI_ECONNRESET, "the peer gave up connecting");
@@ -294,7 +295,9 @@ void VerbsConnection::on_rejected(const CmEvent& event) {
     } else if (!event.handshake.absent()) {
         go_down(FI_ECONNREFUSED, kOtherVersion);
     } else if (event.status == kRejectedByConsumer || event.status == kRejectedAsStale) {
-        go_down(FI_EAGAIN, "the peer's backlog of connection requests is full");
+        go_down(FI_EAGAIN,
+                "the peer's backlog of connection requests is full, or they reach it on the wrong one of "
+                "several ports on a subnet; if so, name one port in FI_IBX_DEVICES");
     } else if (event.status == kRejectedForNoListener || link_.adapter->is_iwarp()) {
         go_down(FI_ECONNREFUSED, "nobody listens at the peer's address");
     } else {
@@ -396,7 +399,8 @@ void VerbsConnection::close() noexcept {
 void VerbsConnection::stop_qp() noexcept {
     if (!established_ || !link_.adapter->is_iwarp()) {
         ibv_qp_attr attributes{.qp_state = IBV_QPS_ERR};
-        ibv_modify_qp(qp_, &attributes, IBV_QP_STATE);
+        // A QP that goes on running must not outlive the memory of its requests.
+        if (ibv_modify_qp(qp_, &attributes, IBV_QP_STATE) != 0) awaits_last_wqe_ = false;
     }
     if (established_) rdma_disconnect(id_.get());
     link_.fetch_completions();

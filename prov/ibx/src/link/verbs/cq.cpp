@@ -1,6 +1,8 @@
 #include "link/verbs/cq.h"
 
+#include "link/verbs/paths/mlx5/direct_path.h"
 #include "support/failure.h"
+#include "support/log.h"
 #include "support/threads/fork.h"
 
 namespace ibx::verbs {
@@ -13,21 +15,40 @@ constexpr unsigned kSendBudget = 4096;
 constexpr unsigned kUsualCapacity = 8191;
 constexpr unsigned kCapacityForPrivateReceives = 32767;
 
+unsigned first_capacity(const Adapter& adapter, bool private_receives) {
+    return std::min<unsigned>(adapter.attributes().max_cqe,
+                              private_receives ? kCapacityForPrivateReceives : kUsualCapacity);
+}
+
 } // namespace
 
-Cq::Cq(const Adapter& adapter, DataPath& path, bool private_receives)
+Cq::Cq(const Adapter& adapter, const Settings& settings, bool private_receives)
     : channel_(share<ibv_destroy_comp_channel>(
           checked(ibv_create_comp_channel(adapter.context()), "creating a completion channel"),
           adapter.shared_pd())),
-      path_(path),
-      calls_(path.calls()),
       most_(adapter.attributes().max_cqe),
-      capacity_(std::min(most_, private_receives ? kCapacityForPrivateReceives : kUsualCapacity)),
+      capacity_(first_capacity(adapter, private_receives)),
       send_budget_(std::min(kSendBudget, (capacity_ + 1) / 2)),
       entries_(new ibv_wc[capacity_]) {
-    cq_ = path.create_cq(capacity_, channel_);
-    usual_poll_ = calls_.poll;
+    try {
+        if (settings.mlx5_direct && adapter.is_mlx5())
+            open_on(mlx5::open_direct_path(adapter, private_receives));
+    } catch (const Failure& failure) {
+        log::error("FI_IBX_MLX5_DIRECT is ignored on ", adapter.port().device, ": ", failure.what());
+    }
+    if (!cq_) open_on(std::make_shared<DataPath>(adapter));
     adopt_descriptor(fd());
+}
+
+void Cq::open_on(std::shared_ptr<DataPath> path) {
+    cq_ = path->create_cq(capacity_, channel_);
+    path_ = std::move(path);
+    usual_poll_ = path_->calls().poll;
+}
+
+size_t Cq::pinned_bytes(const Adapter& adapter, bool private_receives) {
+    constexpr size_t kMlx5EntrySize = 64;
+    return adapter.is_mlx5() ? (first_capacity(adapter, private_receives) + 1) * kMlx5EntrySize : 0;
 }
 
 Cq::~Cq() { close_in_children(fd(), false); }
@@ -50,7 +71,7 @@ bool Cq::fetch_all() noexcept {
     for (;;) {
         if (!has_backlog() || backlog_end_ == end) move_backlog_to(entries_.get());
         if (backlog_end_ == end) return false;
-        const int count = calls_.poll(get(), end - backlog_end_, backlog_end_);
+        const int count = path_->calls().poll(get(), end - backlog_end_, backlog_end_);
         unreadable_ |= count < 0;
         if (count <= 0) return true;
         backlog_end_ += count;
@@ -62,7 +83,7 @@ bool Cq::arm() noexcept {
     void* context = nullptr;
     unsigned events = 0;
     for (; ibv_get_cq_event(channel_.get(), &cq, &context) == 0; ++events) ibv_ack_cq_events(cq, 1);
-    return path_.arm(get(), events);
+    return path_->arm(get(), events);
 }
 
 void Cq::hold_for_receives(unsigned count) {

@@ -14,13 +14,16 @@ class Cq {
 public:
     static constexpr int kBatch = 32;
 
-    Cq(const Adapter& adapter, DataPath& path, bool private_receives);
+    // Chooses the link's data path too, as that may need a CQ which the adapter refuses.
+    Cq(const Adapter& adapter, const Settings& settings, bool private_receives);
     ~Cq();
+    // What the memlock limit counts for it, where that is known.
+    static size_t pinned_bytes(const Adapter& adapter, bool private_receives);
 
     // The next batch, oldest first. It is valid until the next call of any function here that polls.
     std::span<const ibv_wc> take() noexcept {
         if (has_backlog()) return take_from_backlog();
-        return polled(calls_.poll(get(), kBatch, entries_.get()));
+        return polled(path_->calls().poll(get(), kBatch, entries_.get()));
     }
     // The same in two steps, when there is known to be no backlog. A negative count is a failure. While
     // completions come singly, this does not look for a second.
@@ -32,7 +35,7 @@ public:
     // further, or it would not notice when a stream of them begins.
     void note_batch(size_t size) noexcept {
         const bool singly = size == 1 && ++lone_batches_ % kLoneBatchesBeforeLook != 0;
-        usual_poll_ = singly ? calls_.poll_one : calls_.poll;
+        usual_poll_ = singly ? path_->calls().poll_one : path_->calls().poll;
         usual_batch_ = singly ? 1 : kBatch;
     }
     std::span<const ibv_wc> polled(int count) noexcept {
@@ -61,6 +64,7 @@ public:
         receives_ -= count;
     }
 
+    DataPath& path() const { return *path_; }
     ibv_cq* get() const { return cq_.get(); }
     // Keeps the adapter's protection domain alive too, and so all that a queue pair with no SRQ needs.
     const std::shared_ptr<ibv_cq>& shared() const { return cq_; }
@@ -68,12 +72,12 @@ public:
 private:
     static constexpr unsigned kLoneBatchesBeforeLook = 16;
 
+    void open_on(std::shared_ptr<DataPath> path);
     std::span<const ibv_wc> take_from_backlog() noexcept;
     void move_backlog_to(ibv_wc* start) noexcept;
 
     std::shared_ptr<ibv_comp_channel> channel_;
-    DataPath& path_;
-    const DataCalls& calls_;
+    std::shared_ptr<DataPath> path_;
     DataCalls::Poll usual_poll_ = nullptr;
     int usual_batch_ = kBatch;
     unsigned lone_batches_ = 0;

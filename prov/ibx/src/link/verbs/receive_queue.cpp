@@ -24,12 +24,12 @@ unsigned most_shared_buffers(const Adapter& adapter, const Cq& cq) {
 
 } // namespace
 
-Srq::Srq(const Adapter& adapter, DataPath& path, Cq& cq, BufferPool& pool)
+Srq::Srq(const Adapter& adapter, Cq& cq, BufferPool& pool)
     : pool_(pool),
-      post_(path.calls().post_shared),
+      post_(cq.path().calls().post_shared),
       most_(most_shared_buffers(adapter, cq)),
       buffers_(new ReceiveBuffer[most_]) {
-    srq_ = path.create_srq(most_, cq.shared());
+    srq_ = cq.path().create_srq(most_, cq.shared());
     cq.hold_for_receives(most_);
     // Under a low memlock limit, the process's other domains must be able to start too.
     add_buffers(std::clamp(most_ / 8, kFewestBuffers, kUsualSharedBuffers));

@@ -63,7 +63,7 @@ class Srq {
 public:
     static constexpr unsigned kFewestBuffers = 32;
 
-    Srq(const Adapter& adapter, DataPath& path, Cq& cq, BufferPool& pool);
+    Srq(const Adapter& adapter, Cq& cq, BufferPool& pool);
 
     // True when enough buffers have come back to call repost().
     bool give_back(ReceiveBuffer& buffer) {

@@ -3,10 +3,8 @@
 #include <algorithm>
 
 #include "link/verbs/credits.h"
-#include "link/verbs/paths/mlx5/direct_path.h"
 #include "memory/memlock.h"
 #include "support/failure.h"
-#include "support/log.h"
 
 namespace ibx::verbs {
 namespace {
@@ -33,24 +31,16 @@ unsigned choose_window(const Adapter& adapter, const Settings& settings, bool st
                             adapter.attributes().max_qp_wr - Credits::kNoopReserve);
 }
 
-std::shared_ptr<DataPath> choose_data_path(const Adapter& adapter, const Settings& settings, bool strict) {
-    try {
-        if (settings.mlx5_direct && mlx5::drives(adapter)) return mlx5::open_direct_path(adapter, strict);
-    } catch (const Failure& failure) {
-        log::error(failure.what(), ", so ", adapter.port().device, " is driven by libmlx5");
-    }
-    return std::make_shared<DataPath>(adapter);
-}
-
 size_t first_receive_buffers(bool strict, unsigned window) {
     return strict ? window + Credits::kNoopReserve : Srq::kFewestBuffers;
 }
 
 // Checks the memlock limit against all that the link needs, since a failed registration would name only its
 // own size.
-const Adapter& checked_for_memlock(const Adapter& adapter, size_t receive_buffers) {
+const Adapter& checked_for_memlock(const Adapter& adapter, bool strict, unsigned window) {
     constexpr size_t kRounding = 16 << 10;
-    const size_t needed = (SendPath::kFewestBuffers + receive_buffers) * kBufferSize + kRounding;
+    const size_t needed = (SendPath::kFewestBuffers + first_receive_buffers(strict, window)) * kBufferSize +
+                          kRounding + Cq::pinned_bytes(adapter, strict);
     if (const std::optional<size_t> limit = memlock_limit(); limit && *limit < needed) {
         fail(FI_ENOMEM, "the verbs link needs ", needed / 1024 + 1,
              " KiB of locked memory to start, and the memlock limit is ", *limit / 1024, " KiB; ",
@@ -98,9 +88,8 @@ Resources::Resources(std::shared_ptr<Adapter> shared_adapter, const Settings& li
       timeouts(*adapter, settings.peer_timeout),
       strict(choose_strict(*adapter, settings)),
       window(choose_window(*adapter, settings, strict)),
-      data_path(choose_data_path(*adapter, settings, strict)),
-      cq(checked_for_memlock(*adapter, first_receive_buffers(strict, window)), *data_path, strict),
-      send_path(*adapter, *data_path, data_path->probe_limits(cq.get()), cq.send_budget()),
+      cq(checked_for_memlock(*adapter, strict, window), settings, strict),
+      send_path(*adapter, cq.path(), cq.path().probe_limits(cq.get()), cq.send_budget()),
       scratch_registration(adapter->cache().pin(send_path.scratch_buffer.data, 1, Access::remote_read)),
       scratch{reinterpret_cast<uintptr_t>(send_path.scratch_buffer.data), scratch_registration.keys().remote},
       receive_buffers(adapter->cache(),
@@ -108,7 +97,7 @@ Resources::Resources(std::shared_ptr<Adapter> shared_adapter, const Settings& li
     if (!scratch_registration) {
         fail(scratch_registration.error(), explain_pin_failure(scratch_registration.error(), 1));
     }
-    if (!strict) srq.emplace(*adapter, *data_path, cq, receive_buffers);
+    if (!strict) srq.emplace(*adapter, cq, receive_buffers);
 }
 
 void Resources::note_freed_room() noexcept {

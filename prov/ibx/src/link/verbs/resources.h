@@ -51,7 +51,6 @@ struct Resources {
     const bool strict; // each credit is backed by a buffer of the connection's own
     const unsigned window;
 
-    const std::shared_ptr<DataPath> data_path;
     Cq cq;
     SendPath send_path;
     Registration scratch_registration;

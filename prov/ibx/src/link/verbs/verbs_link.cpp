@@ -124,7 +124,7 @@ void VerbsLink::report(Statistics& statistics) const {
     statistics.add("verbs_work_requests", path.counts.retired + unretired);
     statistics.add("verbs_signalled", path.counts.signalled);
     statistics.add("verbs_doorbells", path.counts.doorbells);
-    const DataPath::Posting posting = shared_.data_path->posting();
+    const DataPath::Posting posting = shared_.cq.path().posting();
     statistics.add("verbs_extended_doorbells",
                    posting == DataPath::Posting::extended ? path.counts.doorbells : 0);
     statistics.add("verbs_mlx5_doorbells", posting == DataPath::Posting::mlx5 ? path.counts.doorbells : 0);

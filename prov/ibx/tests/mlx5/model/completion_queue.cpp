@@ -82,6 +82,7 @@ void Cq::take_arming() {
     if (__atomic_load_n(&doorbells_[kArmDoorbell], __ATOMIC_ACQUIRE) == kArmingTaken) return;
     const uint32_t arming =
         be32toh(__atomic_exchange_n(&doorbells_[kArmDoorbell], kArmingTaken, __ATOMIC_ACQ_REL));
+    if (arming & MLX5_CQ_DB_REQ_NOT_SOL) sim::violation("not-simulated", "arming for solicited events only");
     if (arming >> 28 == wakeups_ % 4) armed_at_ = arming & kIndexMask;
 }
 

@@ -7,6 +7,7 @@ namespace {
 
 using namespace std::chrono_literals;
 
+constexpr uint32_t kFirstNumber = 0xab0000; // so that a QP's number fills its 24 bits
 constexpr auto kBusyFor = 300us;
 constexpr auto kShortestPause = 20us;
 constexpr auto kLongestPause = 1ms;
@@ -58,6 +59,7 @@ Engine& engine() {
         config.limits.inline_bytes = kLargestWqe;
         config.limits.queue_entries = kLongestQueue;
         sim::reset(config);
+        sim::world().last_number = kFirstNumber;
         sim::on_frame([](sim::Frame& frame) { Qp::numbered(frame.to).scatter_inline(frame.bytes); });
         return true;
     }();

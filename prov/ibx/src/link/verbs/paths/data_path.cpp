@@ -18,9 +18,6 @@ std::shared_ptr<ibv_pd> with_thread_domain(const Adapter& adapter) {
     return parent ? share<ibv_dealloc_pd>(parent, domain) : adapter.shared_pd();
 }
 
-// On iWARP and Soft-RoCE a reaper thread may destroy a QP while the link polls its CQ.
-bool may_skip_locks(const Adapter& adapter) { return !adapter.is_iwarp() && !adapter.is_soft_roce(); }
-
 // probe_limits() has seen that the two are at one address.
 ibv_qp_ex* extended(ibv_qp* qp) { return reinterpret_cast<ibv_qp_ex*>(qp); }
 
@@ -117,7 +114,7 @@ int poll_extended(ibv_cq* handle, int most, ibv_wc* completions) {
 DataPath::DataPath(const Adapter& adapter)
     : adapter_(adapter),
       calls_(plain_calls(adapter)),
-      pd_(may_skip_locks(adapter) ? with_thread_domain(adapter) : adapter.shared_pd()) {}
+      pd_(adapter.is_mlx5() ? with_thread_domain(adapter) : adapter.shared_pd()) {}
 
 ibv_cq_init_attr_ex DataPath::extended_cq_attr(unsigned entries, ibv_comp_channel* channel) {
     return {.cqe = entries,
@@ -127,10 +124,9 @@ ibv_cq_init_attr_ex DataPath::extended_cq_attr(unsigned entries, ibv_comp_channe
             .flags = IBV_CREATE_CQ_ATTR_SINGLE_THREADED};
 }
 
-// Before rdma-core 59, Soft-RoCE's extended polling overruns its ring, or releases its lock twice.
 ibv_cq* DataPath::open_cq(unsigned entries, ibv_comp_channel* channel) {
     ibv_cq_init_attr_ex wanted = extended_cq_attr(entries, channel);
-    if (ibv_cq_ex* cq = may_skip_locks(adapter_) ? ibv_create_cq_ex(adapter_.context(), &wanted) : nullptr) {
+    if (ibv_cq_ex* cq = adapter_.is_mlx5() ? ibv_create_cq_ex(adapter_.context(), &wanted) : nullptr) {
         calls_.poll = poll_extended<false>;
         calls_.poll_one = poll_extended<true>;
         return ibv_cq_ex_to_cq(cq);
@@ -148,6 +144,7 @@ std::shared_ptr<ibv_cq> DataPath::create_cq(unsigned entries,
 
 SendLimits DataPath::probe_limits(ibv_cq* cq) {
     const SendLimits limits = adapter_.probe_limits(cq);
+    if (!adapter_.is_mlx5() && !adapter_.is_soft_roce()) return limits;
     const Handle<ibv_qp, ibv_destroy_qp> qp(open_qp(Adapter::qp_init_attr(limits, cq), true));
     extended_sends_ = qp && ibv_qp_to_qp_ex(qp.get()) == extended(qp.get());
     if (extended_sends_) use_extended_sends();
@@ -156,7 +153,7 @@ SendLimits DataPath::probe_limits(ibv_cq* cq) {
 
 // Before rdma-core 64, Soft-RoCE's setters of lists miscount lengths, so its chains go the plain way.
 void DataPath::use_extended_sends() {
-    if (adapter_.posts_by_system_call()) {
+    if (adapter_.is_soft_roce()) {
         calls_.post_frame = uncancellably<post_frame_extended>;
     } else {
         calls_.post_frame = post_frame_extended;

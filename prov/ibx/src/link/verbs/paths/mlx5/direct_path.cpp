@@ -1,16 +1,29 @@
 #include "link/verbs/paths/mlx5/direct_path.h"
 
+#include <cstdlib>
+
 #include "link/verbs/paths/mlx5/completion_ring.h"
 #include "support/failure.h"
 
 namespace ibx::verbs::mlx5 {
 namespace {
 
+void require(bool holds, const char* cause) {
+    if (!holds) fail(FI_EOPNOTSUPP, cause);
+}
+
+// As libmlx5 reads its own settings.
+bool is_set(const char* variable) {
+    const char* value = std::getenv(variable);
+    return value && std::string_view(value) != "0";
+}
+
 class DirectPath final : public DataPath {
 public:
     explicit DirectPath(const Adapter& adapter) : DataPath(adapter) {
         // The driver's own lock would have to guard a register that other QPs share.
-        require(has_thread_domain(), "the adapter has no doorbell register left for a thread domain");
+        require(has_thread_domain(), "the adapter grants no thread domain");
+        if (is_set("MLX5_SHUT_UP_BF")) doorbell_.longest_copy = 0;
         calls_ = {SendRing::post_chain, SendRing::post_frame, ReceiveRing::post, CompletionRing::poll,
                   CompletionRing::poll_one};
     }
@@ -20,10 +33,6 @@ public:
         return true;
     }
     Posting posting() const override { return Posting::mlx5; }
-
-    static void require(bool holds, const char* cause) {
-        if (!holds) fail(FI_EOPNOTSUPP, "FI_IBX_MLX5_DIRECT cannot be used: ", cause);
-    }
 
 private:
     // Lives until its QP has been destroyed.
@@ -83,13 +92,12 @@ private:
 
 } // namespace
 
-bool drives(const Adapter& adapter) { return mlx5dv_is_supported(adapter.context()->device); }
-
 // Private receives make the CQ grow, which only the driver can do, and only for a CQ that it polls.
 std::shared_ptr<DataPath> open_direct_path(const Adapter& adapter, bool private_receives) {
-    DirectPath::require(kHasBarriers, "it needs an x86-64 or 64-bit Arm processor");
-    DirectPath::require(!private_receives,
-                        "it needs shared receive buffers, and FI_IBX_RECEIVE_BUFFERS is strict");
+    require(kHasBarriers, "it needs an x86-64 or 64-bit Arm processor");
+    require(!private_receives, "it needs shared receive buffers, and FI_IBX_RECEIVE_BUFFERS is strict");
+    require(!std::getenv("MLX5_QP_SIGNATURE") && !std::getenv("MLX5_SRQ_SIGNATURE"),
+            "it signs no WQEs, and MLX5_QP_SIGNATURE or MLX5_SRQ_SIGNATURE is set");
     return std::make_shared<DirectPath>(adapter);
 }
 

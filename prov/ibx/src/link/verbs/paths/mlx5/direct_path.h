@@ -6,8 +6,7 @@
 // reads their completion queue entries (CQEs) itself. It has not run on hardware.
 namespace ibx::verbs::mlx5 {
 
-bool drives(const Adapter& adapter);
-// Throws Failure if the link cannot have that path.
+// For an mlx5 adapter. Throws Failure if the link cannot have that path.
 std::shared_ptr<DataPath> open_direct_path(const Adapter& adapter, bool private_receives);
 
 } // namespace ibx::verbs::mlx5

@@ -1,5 +1,6 @@
 #include "link/verbs/paths/mlx5/send_ring.h"
 
+#include <algorithm>
 #include <array>
 #include <cassert>
 #include <cstring>
@@ -51,7 +52,9 @@ SendRing::SendRing(const mlx5dv_qp& queue, uint32_t qp_num, DoorbellRegister& do
       record_(queue.dbrec + MLX5_SND_DBR),
       doorbell_(doorbell),
       ids_(new uint64_t[queue.sq.wqe_cnt]) {
-    if (doorbell.next_half == 0) doorbell = {reinterpret_cast<uintptr_t>(queue.bf.reg), queue.bf.size};
+    if (doorbell.next_half == 0)
+        doorbell = {reinterpret_cast<uintptr_t>(queue.bf.reg), queue.bf.size,
+                    std::min(doorbell.longest_copy, queue.bf.size)};
     assert((doorbell.next_half | doorbell.half_size) ==
            (reinterpret_cast<uintptr_t>(queue.bf.reg) | queue.bf.size));
 }
@@ -147,8 +150,8 @@ inline SendRing::Block& SendRing::add_control(uint16_t counter, uint64_t id, uin
 [[gnu::always_inline]] inline void SendRing::ring(const Block& first, unsigned blocks_to_copy) {
     set_record(record_, counter_);
     flush_stores();
-    const auto [half, half_size] = doorbell_;
-    if (blocks_to_copy == 0 || blocks_to_copy * sizeof(Block) > half_size) [[unlikely]] {
+    const auto [half, half_size, longest_copy] = doorbell_;
+    if (blocks_to_copy == 0 || blocks_to_copy * sizeof(Block) > longest_copy) [[unlikely]] {
         uint64_t head = 0;
         std::memcpy(&head, first.bytes, sizeof head);
         *reinterpret_cast<volatile uint64_t*>(half) = head;

@@ -12,7 +12,8 @@ namespace ibx::verbs::mlx5 {
 // copied there whole ("BlueFlame") saves the adapter a read across the bus.
 struct DoorbellRegister {
     uintptr_t next_half = 0;
-    uint32_t half_size = 0; // 0 if it takes no WQEs
+    uint32_t half_size = 0;
+    uint32_t longest_copy = UINT32_MAX;
 };
 
 class SendRing {
