@@ -28,7 +28,7 @@ endif()
 find_package(Threads REQUIRED)
 find_package(PkgConfig REQUIRED)
 pkg_check_modules(FABRIC REQUIRED IMPORTED_TARGET libfabric>=1.17)
-pkg_check_modules(VERBS REQUIRED IMPORTED_TARGET libibverbs librdmacm libmlx5)
+pkg_check_modules(VERBS REQUIRED IMPORTED_TARGET libibverbs librdmacm)
 pkg_check_modules(HWLOC REQUIRED IMPORTED_TARGET hwloc>=2.0)
 
 if(BUILD_TESTING)

@@ -40,3 +40,7 @@ add_blackbox_run(siw THROUGH ${PROJECT_SOURCE_DIR}/scripts/on-verbs FILTER "-${n
 add_test(NAME blackbox.exports COMMAND ${CMAKE_NM} --dynamic --defined-only $<TARGET_FILE:ibx>)
 set_tests_properties(blackbox.exports PROPERTIES
     PASS_REGULAR_EXPRESSION "^[0-9a-f]+ T fi_prov_ini\n$" LABELS native TIMEOUT 60)
+# libmlx5 loads only beside the libibverbs of its own release, and an MPI may bring another.
+add_test(NAME blackbox.imports COMMAND ${CMAKE_NM} --dynamic --undefined-only $<TARGET_FILE:ibx>)
+set_tests_properties(blackbox.imports PROPERTIES
+    PASS_REGULAR_EXPRESSION ibv_open_device FAIL_REGULAR_EXPRESSION "mlx5dv_|IBVERBS_PRIVATE" LABELS native TIMEOUT 60)

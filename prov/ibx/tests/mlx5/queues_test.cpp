@@ -4,13 +4,6 @@
 #include "mlx5/loop.h"
 #include "sim/control.h"
 
-namespace {
-bool passes_for_mlx5 = true;
-}
-
-// In this program it takes the place of libmlx5's.
-bool mlx5dv_is_supported(ibv_device* /*device*/) { return passes_for_mlx5; }
-
 namespace ibx::verbs::test {
 namespace {
 
@@ -158,13 +151,13 @@ TEST(DirectPath, ReadsTheEntriesOfADestroyedQp) {
 
 // The model's driver has all the extended verbs, so it can stand for another that has them.
 TEST(OtherDrivers, GetThePlainVerbs) {
+    setenv("IBX_SIM_VENDOR", "0x14e4", 1);
     Bed bed;
-    passes_for_mlx5 = false;
+    unsetenv("IBX_SIM_VENDOR");
     const auto path = std::make_shared<DataPath>(bed.adapter);
     const std::shared_ptr<ibv_cq> cq = path->create_cq(Loop::kCqEntries, nullptr);
     const std::shared_ptr<ibv_qp> qp =
         path->create_qp(Adapter::qp_init_attr(path->probe_limits(cq.get()), cq.get()), cq);
-    passes_for_mlx5 = true;
     EXPECT_EQ(path->posting(), DataPath::Posting::plain);
     EXPECT_EQ(path->calls().post_chain, bed.adapter.context()->ops.post_send);
     EXPECT_EQ(path->calls().poll, bed.adapter.context()->ops.poll_cq);

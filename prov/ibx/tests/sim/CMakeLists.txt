@@ -1,7 +1,7 @@
 # Linked in place of libibverbs and librdmacm. Its symbols are hidden, so libfabric's own providers keep the
 # real libraries in the same process.
 add_library(ibx_sim OBJECT
-    cm_id.cpp completion_queue.cpp control.cpp device.cpp extensions.cpp handshake.cpp names.cpp pinned_pages.cpp
+    cm_id.cpp completion_queue.cpp control.cpp device.cpp handshake.cpp names.cpp pinned_pages.cpp
     posting.cpp queue_pair.cpp region.cpp transport.cpp world.cpp)
 target_include_directories(ibx_sim PUBLIC .. ${VERBS_INCLUDE_DIRS})
 target_link_libraries(ibx_sim PUBLIC Threads::Threads)

@@ -158,6 +158,9 @@ ibv_qp* ibv_create_qp(ibv_pd* domain, ibv_qp_init_attr* attributes) {
     return create_queue_pair(__func__, domain, *attributes);
 }
 
+// The simulated adapter has the plain verbs alone.
+ibv_qp_ex* ibv_qp_to_qp_ex(ibv_qp* /*pair*/) { return nullptr; }
+
 int ibv_destroy_qp(ibv_qp* pair) {
     const Call call;
     CmId* id = find_id(pair_of(pair).id_number);

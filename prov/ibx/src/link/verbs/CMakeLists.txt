@@ -3,7 +3,9 @@ ibx_layer(ibx_verbs
     adapter.cpp cm.cpp connection.cpp connection_setup.cpp contexts.cpp cq.cpp fork_guard.cpp
     listener.cpp ports.cpp reaper.cpp receive_queue.cpp resources.cpp send_queue.cpp
     transfer_queue.cpp verbs_link.cpp wire.cpp
-    paths/data_path.cpp paths/mlx5/completion_ring.cpp paths/mlx5/direct_path.cpp paths/mlx5/send_ring.cpp)
+    paths/data_path.cpp paths/mlx5/completion_ring.cpp paths/mlx5/direct_path.cpp paths/mlx5/library.cpp
+    paths/mlx5/send_ring.cpp)
+target_link_libraries(ibx_verbs PUBLIC ${CMAKE_DL_LIBS})
 file(GLOB rails CONFIGURE_DEPENDS ../rails/*.cpp)
 target_sources(ibx_verbs PRIVATE ${rails})
 # The verbs driver applies FI_IBX_DEVICES itself, so that it holds in ibx_proxyd too.

@@ -1,7 +1,5 @@
 #include "link/verbs/adapter.h"
 
-#include <infiniband/mlx5dv.h>
-
 #include <algorithm>
 
 #include "memory/memlock.h"
@@ -15,6 +13,7 @@ namespace {
 constexpr uint32_t kSoftRoceVendor = 0xffffff;
 constexpr uint32_t kSoftIwarpVendor = 0x626d74;
 constexpr uint32_t kOmniPathVendor = 0x001175; // and TrueScale
+constexpr uint32_t kMellanoxVendor = 0x02c9;
 constexpr uint32_t kManaVendor = 0x1414;
 constexpr uint32_t kIrdmaVendor = 0x8086;
 constexpr uint32_t kMaxWrBytes = 1U << 30;
@@ -76,6 +75,7 @@ Adapter::Adapter(const Port& port, const Settings& settings)
     : port_(port),
       context_(open_context(AdapterList().named(port.device))),
       attributes_(query_device(context())),
+      mlx5_(attributes_.vendor_id == kMellanoxVendor ? mlx5::Library::of(context_->device) : std::nullopt),
       relaxes_ordering_(settings.relaxed_ordering.value_or(host_prefers_relaxed_ordering())),
       cache_(*this, {locate_adapter(port.device, port.interface), settings}, settings) {
     if (attributes_.max_qp_wr < int(kFewestSendSlots) || attributes_.max_cqe < kFewestCompletions ||
@@ -89,8 +89,6 @@ Adapter::Adapter(const Port& port, const Settings& settings)
 }
 
 bool Adapter::is_soft_roce() const { return attributes_.vendor_id == kSoftRoceVendor; }
-
-bool Adapter::is_mlx5() const { return mlx5dv_is_supported(context_->device); }
 
 bool Adapter::ignores_ack_timeout() const { return attributes_.vendor_id == kIrdmaVendor && !is_iwarp(); }
 

@@ -6,6 +6,7 @@
 
 #include "link/device.h"
 #include "link/verbs/contexts.h"
+#include "link/verbs/paths/mlx5/library.h"
 #include "memory/registration_cache.h"
 
 // What the links of one verbs Device share: the context, the PD, the registration cache and the asynchronous
@@ -73,7 +74,8 @@ public:
     const ibv_device_attr& attributes() const { return attributes_; }
     bool is_iwarp() const { return context_->device->transport_type == IBV_TRANSPORT_IWARP; }
     bool is_soft_roce() const;
-    bool is_mlx5() const;
+    bool is_mlx5() const { return mlx5_.has_value(); }
+    const mlx5::Library& mlx5_library() const { return *mlx5_; }
     bool ignores_ack_timeout() const; // irdma on RoCE, which keeps timers of its own
     bool is_gone() const noexcept;    // removed, so that this context is of no more use
     bool posts_by_system_call() const;
@@ -85,6 +87,7 @@ private:
     Port port_;
     std::shared_ptr<ibv_context> context_;
     ibv_device_attr attributes_;
+    std::optional<mlx5::Library> mlx5_;
     std::shared_ptr<ibv_pd> pd_;
     std::atomic<bool> relaxes_ordering_;
     RegistrationCache cache_;

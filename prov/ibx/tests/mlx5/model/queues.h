@@ -9,18 +9,12 @@
 
 #include "mlx5/model/files.h"
 #include "sim/world.h"
+#include "support/handles.h"
 
 namespace ibx::mlx5_model {
 
 constexpr uint16_t kLargestWqe = 1024;
 constexpr uint32_t kLongestQueue = 32768;
-
-template <auto release>
-struct Releaser {
-    void operator()(auto* object) const { release(object); }
-};
-template <typename T, auto release>
-using Owned = std::unique_ptr<T, Releaser<release>>;
 
 // What an event can be about. It is the context of its object in the simulated adapter.
 struct Subject {
@@ -56,7 +50,7 @@ private:
     void publish(mlx5_cqe64& entry, uint8_t opcode, uint8_t flags);
     void take_arming();
 
-    Owned<ibv_cq, ibv_destroy_cq> simulated_;
+    Handle<ibv_cq, ibv_destroy_cq> simulated_;
     std::shared_ptr<CompletionChannel> channel_;
     std::byte* ring_;
     __be32* doorbells_;
@@ -89,7 +83,7 @@ public:
     ibv_srq* simulated() const { return simulated_.get(); }
 
 private:
-    Owned<ibv_srq, ibv_destroy_srq> simulated_;
+    Handle<ibv_srq, ibv_destroy_srq> simulated_;
     ReceiveRing ring_;
     uint16_t head_ = 0;
 };
@@ -112,7 +106,7 @@ public:
 private:
     std::vector<std::byte> copy_next_wqe() const;
 
-    Owned<ibv_qp, ibv_destroy_qp> simulated_;
+    Handle<ibv_qp, ibv_destroy_qp> simulated_;
     ReceiveRing receives_;
     const std::byte* sends_;
     uint32_t send_blocks_;

@@ -19,7 +19,7 @@ using Request = std::span<const std::byte>;
 
 // It is the context of its id in the simulated adapter. Its user handle is 0 until a request is accepted.
 struct Id : Subject {
-    Owned<rdma_cm_id, rdma_destroy_id> simulated;
+    Handle<rdma_cm_id, rdma_destroy_id> simulated;
 };
 
 // By their numbers in the simulated adapter.
@@ -204,7 +204,7 @@ private:
         while (is_readable(channel_->fd)) {
             rdma_cm_event* fetched = nullptr;
             if (rdma_get_cm_event(channel_.get(), &fetched) != 0) return errno;
-            const Owned<rdma_cm_event, rdma_ack_cm_event> event(fetched);
+            const Handle<rdma_cm_event, rdma_ack_cm_event> event(fetched);
             Id& owner = *static_cast<Id*>((event->listen_id ? event->listen_id : event->id)->context);
             if (!owner.user_handle) continue;
             ++owner.events_reported;
@@ -219,7 +219,7 @@ private:
         return EAGAIN;
     }
 
-    Owned<rdma_event_channel, rdma_destroy_event_channel> channel_;
+    Handle<rdma_event_channel, rdma_destroy_event_channel> channel_;
     Ids ids_;
     size_t response_size_ = 0;
 };

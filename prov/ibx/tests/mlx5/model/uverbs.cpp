@@ -25,6 +25,12 @@ int respond(uint64_t address, const Common& common, const Own&... own) {
     return 0;
 }
 
+// A test can have the adapter pass for another vendor's.
+uint32_t vendor_id() {
+    const char* other = std::getenv("IBX_SIM_VENDOR");
+    return other ? std::stoul(other, nullptr, 0) : kMellanox;
+}
+
 Subject* subject_of(const ibv_async_event& event) {
     switch (event.event_type) {
         case IBV_EVENT_PORT_ACTIVE:
@@ -132,7 +138,7 @@ private:
                                                    .sys_image_guid = from.node_guid,
                                                    .max_mr_size = from.max_mr_size,
                                                    .page_size_cap = from.page_size_cap,
-                                                   .vendor_id = kMellanox,
+                                                   .vendor_id = vendor_id(),
                                                    .vendor_part_id = kConnectX6,
                                                    .max_qp = uint32_t(from.max_qp),
                                                    .max_qp_wr = uint32_t(from.max_qp_wr),
@@ -321,8 +327,8 @@ private:
 
     // Closing the file destroys them in reverse order.
     std::shared_ptr<ibv_context> context_;
-    std::map<uint32_t, Owned<ibv_pd, ibv_dealloc_pd>> domains_;
-    std::map<uint32_t, Owned<ibv_mr, ibv_dereg_mr>> regions_;
+    std::map<uint32_t, Handle<ibv_pd, ibv_dealloc_pd>> domains_;
+    std::map<uint32_t, Handle<ibv_mr, ibv_dereg_mr>> regions_;
     std::map<uint32_t, Cq> cqs_;
     std::map<uint32_t, Srq> srqs_;
     std::map<uint32_t, Qp> qps_;

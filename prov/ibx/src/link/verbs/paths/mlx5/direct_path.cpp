@@ -50,8 +50,8 @@ private:
         std::shared_ptr<const void> queues;
     };
 
-    static void expose(mlx5dv_obj queue, mlx5dv_obj_type kind) {
-        require(mlx5dv_init_obj(&queue, kind) == 0, "libmlx5 does not expose its queues");
+    void expose(mlx5dv_obj queue, mlx5dv_obj_type kind) const {
+        require(adapter_.mlx5_library().init_obj(&queue, kind) == 0, "libmlx5 does not expose its queues");
     }
 
     ibv_cq* open_cq(unsigned entries, ibv_comp_channel* channel) override {
@@ -60,7 +60,7 @@ private:
         mlx5dv_cq_init_attr long_entries{.comp_mask = MLX5DV_CQ_INIT_ATTR_MASK_CQE_SIZE,
                                          .cqe_size = sizeof(CompletionRing::Cqe)};
         Handle<ibv_cq, ibv_destroy_cq> cq(
-            ibv_cq_ex_to_cq(mlx5dv_create_cq(adapter_.context(), &wanted, &long_entries)));
+            ibv_cq_ex_to_cq(adapter_.mlx5_library().create_cq(adapter_.context(), &wanted, &long_entries)));
         if (!cq) return nullptr;
         mlx5dv_cq queue{};
         expose({.cq = {cq.get(), &queue}}, MLX5DV_OBJ_CQ);
