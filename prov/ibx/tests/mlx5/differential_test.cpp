@@ -77,7 +77,7 @@ struct Trace {
     ByteVector doorbell; // both halves of the register
     std::vector<std::tuple<uint64_t, ibv_wc_status, ByteVector>> completions;
     ByteVector transferred;
-    ByteVector receive_ring;
+    ByteVector receives;
     uint32_t receive_record;
 };
 
@@ -100,8 +100,7 @@ public:
         loop_.swap_arrivals();
         take_completions(trace);
         trace.transferred = {sinks.begin(), sinks.end()};
-        const auto* ring = static_cast<std::byte*>(loop_.receives.buf);
-        trace.receive_ring = {ring, ring + size_t{loop_.receives.tail + 1} * loop_.receives.stride};
+        trace.receives = take_receives();
         trace.receive_record = *loop_.receives.dbrec;
         return trace;
     }
@@ -146,6 +145,18 @@ private:
         std::ranges::fill(half.subspan(defined, (kBlock - defined % kBlock) % kBlock), std::byte{0});
     }
 
+    // The new WQEs of the SRQ, as the adapter finds them. Releases of libmlx5 differ in which free one they
+    // take next, so the links are left out.
+    ByteVector take_receives() {
+        ByteVector wqes;
+        for (; receives_taken_ != be32toh(*loop_.receives.dbrec); ++receives_taken_) {
+            const auto* wqe = reinterpret_cast<const std::byte*>(&loop_.receive_wqe(next_receive_));
+            wqes.insert(wqes.end(), wqe + 4, wqe + loop_.receives.stride);
+            next_receive_ = be16toh(loop_.receive_wqe(next_receive_).next_wqe_index);
+        }
+        return wqes;
+    }
+
     void take_completions(Trace& trace) {
         for (const ibv_wc& completion : loop_.take_completions()) {
             EXPECT_EQ(completion.qp_num, loop_.qp()->qp_num);
@@ -162,6 +173,8 @@ private:
     Bed& bed_;
     Loop loop_;
     uint16_t counter_ = 0;
+    uint16_t receives_taken_ = 0;
+    uint16_t next_receive_ = 0;
 };
 
 // Gives `compare` the traces of `way` and of libmlx5's plain verbs, until so many blocks have been posted.
@@ -194,7 +207,7 @@ TEST(Differential, TheDirectPathWritesWhatLibmlx5Writes) {
         EXPECT_EQ(found.wqes, expected.wqes);
         EXPECT_EQ(found.record, expected.record);
         EXPECT_EQ(found.doorbell, expected.doorbell);
-        EXPECT_EQ(found.receive_ring, expected.receive_ring);
+        EXPECT_EQ(found.receives, expected.receives);
         EXPECT_EQ(found.receive_record, expected.receive_record);
     });
 }

@@ -50,6 +50,10 @@ public:
     bool woke();
     void arm();
 
+    const mlx5_wqe_srq_next_seg& receive_wqe(size_t index) const {
+        return *reinterpret_cast<mlx5_wqe_srq_next_seg*>(static_cast<std::byte*>(receives.buf) +
+                                                         index * receives.stride);
+    }
     ibv_cq* cq() const { return cq_.get(); }
     ibv_qp* qp() const { return qp_.get(); }
 

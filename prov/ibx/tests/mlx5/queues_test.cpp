@@ -137,6 +137,17 @@ TEST(DirectPath, KeepsItsRecordsRightPast16Bits) {
     }
 }
 
+TEST(DirectPath, LinksSharedWqesInTheOrderInWhichTheyComplete) {
+    Bed bed;
+    Loop loop(bed, Way::direct);
+    loop.connect_to(loop);
+    for (int count = 0; count < 2; ++count) loop.post_frame({bed.buffer(Bed::kBuffers), 8});
+    loop.swap_arrivals();
+    ASSERT_EQ(loop.take_completions().size(), 2U);
+    EXPECT_EQ(be16toh(loop.receive_wqe(loop.receives.tail).next_wqe_index), 1);
+    EXPECT_EQ(be16toh(loop.receive_wqe(1).next_wqe_index), 0);
+}
+
 TEST(DirectPath, ReadsTheEntriesOfADestroyedQp) {
     Bed bed;
     Loop loop(bed, Way::direct);
