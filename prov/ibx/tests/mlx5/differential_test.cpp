@@ -83,7 +83,10 @@ struct Trace {
 
 class Tracer {
 public:
-    Tracer(Bed& bed, Way way) : bed_(bed), loop_(bed, way) { loop_.connect_to(loop_); }
+    Tracer(Bed& bed, Way way) : bed_(bed), loop_(bed, way) {
+        loop_.connect_to(loop_);
+        take_receives(); // the first ones, which will be overwritten
+    }
 
     Trace trace(Post& post) {
         const std::span doorbell(static_cast<std::byte*>(loop_.sends.bf.reg), 2 * loop_.sends.bf.size);
