@@ -1,4 +1,8 @@
 // What each data path does with the model's queues, and so what the model does.
+#include <fcntl.h>
+#include <rdma/rdma_user_cm.h>
+#include <unistd.h>
+
 #include <array>
 
 #include "mlx5/loop.h"
@@ -173,6 +177,17 @@ TEST(OtherDrivers, GetThePlainVerbs) {
     EXPECT_EQ(path->calls().post_chain, bed.adapter.context()->ops.post_send);
     EXPECT_EQ(path->calls().poll, bed.adapter.context()->ops.poll_cq);
     EXPECT_EQ(qp->pd, bed.adapter.pd());
+}
+
+// librdmacm asks about an id as it hands over its event, when a reaper thread may just have destroyed it.
+TEST(Model, RefusesACommandForAnIdThatIsGone) {
+    const UniqueFd channel(open("/dev/infiniband/rdma_cm", O_RDWR));
+    const struct {
+        rdma_ucm_cmd_hdr header{.cmd = RDMA_USER_CM_CMD_QUERY_ROUTE};
+        rdma_ucm_query query{.id = 1};
+    } command;
+    EXPECT_EQ(write(channel.get(), &command, sizeof command), -1);
+    EXPECT_EQ(errno, ENOENT);
 }
 
 // Private receives make the link grow its CQ.

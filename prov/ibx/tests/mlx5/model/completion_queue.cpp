@@ -15,7 +15,7 @@ constexpr uint32_t kIndexMask = (1 << 24) - 1;
 constexpr __be32 kArmingTaken = ~0U;
 
 uint8_t syndrome_of(ibv_wc_status status) {
-    static const std::map<ibv_wc_status, uint8_t> kSyndromes{
+    static const auto& kSyndromes = *new std::map<ibv_wc_status, uint8_t>{
         {IBV_WC_LOC_LEN_ERR, MLX5_CQE_SYNDROME_LOCAL_LENGTH_ERR},
         {IBV_WC_LOC_PROT_ERR, MLX5_CQE_SYNDROME_LOCAL_PROT_ERR},
         {IBV_WC_WR_FLUSH_ERR, MLX5_CQE_SYNDROME_WR_FLUSH_ERR},

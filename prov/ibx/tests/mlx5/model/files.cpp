@@ -9,6 +9,7 @@
 
 #include <atomic>
 #include <cstdarg>
+#include <stdexcept>
 #include <utility>
 
 #include "mlx5/model/engine.h"
@@ -50,6 +51,11 @@ void forget_parent() {
     pthread_atfork([] { pthread_mutex_lock(&mutex); }, [] { pthread_mutex_unlock(&mutex); }, forget_parent);
 }
 
+// One thread may destroy an object while another's command names it, which a kernel refuses.
+int answer(File& file, auto call) try { return call(file); } catch (const std::out_of_range&) {
+    return ENOENT;
+}
+
 // What the driver rang for before a command takes effect before it, and its results are there after it.
 ssize_t run(int fd, size_t size, auto call) {
     for (;;) {
@@ -57,7 +63,7 @@ ssize_t run(int fd, size_t size, auto call) {
         {
             const Lock lock;
             engine().run();
-            if (const std::shared_ptr<File> file = file_at(fd)) error = call(*file);
+            if (const std::shared_ptr<File> file = file_at(fd)) error = answer(*file, call);
             engine().run();
         }
         if (error == 0) return ssize_t(size);

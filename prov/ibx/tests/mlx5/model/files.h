@@ -1,4 +1,5 @@
 // The model's device files. libibverbs, libmlx5 and librdmacm open them, and write their commands there.
+// They go on doing so while the process exits, so no static object of the model has a destructor.
 #pragma once
 
 #include <cerrno>

@@ -53,7 +53,7 @@ public:
 
     // Without the commands for InfiniBand's own addresses, librdmacm makes do with these.
     int write(Request request) override {
-        static const std::map<uint32_t, int (Ucma::*)(Request)> kCommands{
+        static const auto& kCommands = *new std::map<uint32_t, int (Ucma::*)(Request)>{
             {RDMA_USER_CM_CMD_CREATE_ID, &Ucma::create_id},
             {RDMA_USER_CM_CMD_DESTROY_ID, &Ucma::destroy_id},
             {RDMA_USER_CM_CMD_MIGRATE_ID, &Ucma::migrate_id},

@@ -72,7 +72,7 @@ public:
 
     // Without the other extended commands, the driver makes do with these.
     int write(Command command) override {
-        static const std::map<uint32_t, int (Uverbs::*)(Command)> kCommands{
+        static const auto& kCommands = *new std::map<uint32_t, int (Uverbs::*)(Command)>{
             {IB_USER_VERBS_CMD_GET_CONTEXT, &Uverbs::get_context},
             {IB_USER_VERBS_CMD_QUERY_DEVICE, &Uverbs::query_device},
             {IB_USER_VERBS_CMD_QUERY_PORT, &Uverbs::query_port},

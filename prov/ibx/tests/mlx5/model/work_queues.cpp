@@ -24,11 +24,12 @@ ibv_sge entry_of(const mlx5_wqe_data_seg& segment) {
 
 // Hardware does nothing for a NOP but complete it in turn, as it does for an empty WRITE.
 ibv_wr_opcode verbs_opcode(uint8_t opcode) {
-    static const std::map<uint8_t, ibv_wr_opcode> kOpcodes{{MLX5_OPCODE_NOP, IBV_WR_RDMA_WRITE},
-                                                           {MLX5_OPCODE_SEND, IBV_WR_SEND},
-                                                           {MLX5_OPCODE_SEND_IMM, IBV_WR_SEND_WITH_IMM},
-                                                           {MLX5_OPCODE_RDMA_WRITE, IBV_WR_RDMA_WRITE},
-                                                           {MLX5_OPCODE_RDMA_READ, IBV_WR_RDMA_READ}};
+    static const auto& kOpcodes =
+        *new std::map<uint8_t, ibv_wr_opcode>{{MLX5_OPCODE_NOP, IBV_WR_RDMA_WRITE},
+                                              {MLX5_OPCODE_SEND, IBV_WR_SEND},
+                                              {MLX5_OPCODE_SEND_IMM, IBV_WR_SEND_WITH_IMM},
+                                              {MLX5_OPCODE_RDMA_WRITE, IBV_WR_RDMA_WRITE},
+                                              {MLX5_OPCODE_RDMA_READ, IBV_WR_RDMA_READ}};
     require(kOpcodes.contains(opcode), "the model has only SEND, READ, WRITE and NOP");
     return kOpcodes.at(opcode);
 }
