@@ -135,6 +135,8 @@ struct Fault {
     }
 };
 
+class Dormant;
+
 class Connection {
 public:
     // Room for a frame of `size` bytes, 8-byte aligned, to fill and commit() at once. Null when the
@@ -168,6 +170,10 @@ public:
     // FI_IBX_PEER_TIMEOUT.
     virtual bool awaits_path() noexcept { return false; }
 
+    // For an owner that expects nothing of the peer. Unless it gives null, this connection is gone, as after
+    // close(), and the peer notices nothing. A link that has more than a few counts to keep gives null.
+    virtual Dormant* fall_dormant() noexcept { return nullptr; }
+
     // On return the link has let go of every Transfer and its memory, the peer can write here no more, and
     // `owner` is null. The object stays valid for the batch of events in hand, and the link then frees it.
     virtual void close() noexcept = 0;
@@ -192,11 +198,27 @@ struct ConnectionCloser {
 };
 using ConnectionHandle = std::unique_ptr<Connection, ConnectionCloser>;
 
+// The little that a link keeps of a quiet connection. It costs no time, as nobody watches its peer.
+class Dormant {
+public:
+    // Each is the end of this object. wake() gives the connection, which is up. If it throws bad_alloc,
+    // nothing has changed.
+    virtual ConnectionHandle wake() = 0;
+    virtual void close() noexcept = 0;
+
+    // When the peer stirs, the link reports `woken` for a connection with this owner, ahead of its other
+    // events. wake() then gives that very connection, and cannot fail.
+    void* owner = nullptr;
+
+protected:
+    ~Dormant() = default;
+};
+
 // For each connection: `up`, then the others in order, and `down` last. All frames that reached this
 // side come before `down`. A connection that never came up has only `down`.
 struct LinkEvent {
     // A notice is a frame of the link's own, which its caller never sees.
-    enum class Kind : uint8_t { frame, transferred, confirmed, writable, up, down, notice };
+    enum class Kind : uint8_t { frame, transferred, confirmed, writable, up, down, woken, notice };
 
     Connection* connection;
     union {
@@ -244,6 +266,10 @@ public:
     // both greetings are non-empty. If `local` has port 0, the link picks one.
     virtual ConnectionHandle connect(const Address& local, const Address& remote, Bytes greeting) = 0;
     virtual ConnectionHandle accept(std::unique_ptr<Request> request, Bytes greeting) = 0;
+
+    // Says whether it has told the caller to ask again in a way that costs this side less. accept() serves a
+    // request also without this.
+    virtual bool redirect(Request& /*request*/) noexcept { return false; }
 
     // Releases the last batch of events, rings any doorbell that `more` held back, and gives the next batch.
     // The batch stays as it is through every other call. An empty one after arm() or service() means that
