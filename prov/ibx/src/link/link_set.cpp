@@ -48,6 +48,13 @@ ConnectionHandle LinkSet::accept(std::unique_ptr<Request> request, Bytes greetin
          "the request came by a link that this domain lacks; open the domain from the request's fi_info");
 }
 
+bool LinkSet::redirect(Request& request) noexcept {
+    for (const Member& member : members_) {
+        if (member.device->traits.kind == request.kind()) return member.link->redirect(request);
+    }
+    return false;
+}
+
 void LinkSet::hold_back(std::span<const LinkEvent> events) noexcept {
     const Device* device = events.front().connection->device;
     Member& member =

@@ -19,6 +19,8 @@ public:
     ConnectionHandle connect(const Address& local, const Address& remote, bool to_self,
                              const Greeter& greeting);
     ConnectionHandle accept(std::unique_ptr<Request> request, Bytes greeting);
+    // Link::redirect() of the link that the request came by.
+    bool redirect(Request& request) noexcept;
 
     // Gives `handle` one batch of events from each link that has any, and says whether one had.
     [[gnu::always_inline]] bool poll(auto handle) noexcept {

@@ -89,7 +89,13 @@ void answer(PeerTable& table, Caller caller) {
         return caller.request->reject(own_hello(table, verdict).encode(caller.credentials));
     Peer& peer = known ? *known : table.add(caller.hello.name);
     if (peer.is_up()) end_old_connection(peer, caller.hello);
-    accept_caller(peer, std::move(caller));
+    try {
+        accept_caller(peer, std::move(caller));
+    } catch (const Failure& failure) {
+        if (!known) destroy(peer);
+        // With FI_EAGAIN the link has told the caller to ask again.
+        if (failure.code() != FI_EAGAIN) throw;
+    }
 }
 
 } // namespace
@@ -100,8 +106,8 @@ void answer_requests(PeerTable& table) noexcept {
         if (!request) return;
         const Address from = request->remote_address();
         try {
-            if (std::optional<Caller> caller = table.gate.screen(std::move(request)))
-                answer(table, std::move(*caller));
+            std::optional<Caller> caller = table.gate.screen(std::move(request));
+            if (caller && !table.links.redirect(*caller->request)) answer(table, std::move(*caller));
         } catch (const std::exception& caught) {
             table.gate.log.error("cannot accept a connection from ", from, ": ", caught.what());
         }
