@@ -74,7 +74,7 @@ bool port_is_taken(const CmId& id, in_port_t port) {
     const auto [first, last] = ports().equal_range(port);
     return std::any_of(first, last, [&](const PortTable::value_type& entry) {
         const CmId& other = *entry.second;
-        if (&other == &id || other.is_dead()) return false;
+        if (&other == &id || other.ps != id.ps || other.is_dead()) return false;
         return covers(id, other.route.addr.src_addr) || covers(other, id.route.addr.src_addr);
     });
 }
@@ -176,6 +176,7 @@ CmId* find_id(uint32_t number) {
 
 Adapter* adapter_with(const sockaddr& address) {
     for (Adapter* adapter : adapters()) {
+        if (!adapter->has_ip()) continue;
         if (is_loopback(address) || host_of(address_on(*adapter, address.sa_family)) == host_of(address))
             return adapter;
         const auto& child = reinterpret_cast<const sockaddr&>(adapter->child_ipv4);
@@ -184,10 +185,11 @@ Adapter* adapter_with(const sockaddr& address) {
     return nullptr;
 }
 
-CmId* listener_at(const sockaddr& address) {
+CmId* listener_at(rdma_port_space space, const sockaddr& address) {
     for (auto [entry, last] = ports().equal_range(port_of(address)); entry != last; ++entry) {
         CmId* id = entry->second;
-        if (id->state == State::listening && !id->is_dead() && covers(*id, address)) return id;
+        if (id->ps == space && id->state == State::listening && !id->is_dead() && covers(*id, address))
+            return id;
     }
     return nullptr;
 }
@@ -198,8 +200,11 @@ int call_error(std::string_view call, const CmId& id, State needed) {
     return id.state == needed ? 0 : EINVAL;
 }
 
-CmId::CmId(rdma_event_channel* events, void* owner)
-    : rdma_cm_id{.channel = events, .context = owner, .ps = RDMA_PS_TCP, .qp_type = IBV_QPT_RC},
+CmId::CmId(rdma_event_channel* events, void* owner, rdma_port_space space)
+    : rdma_cm_id{.channel = events,
+                 .context = owner,
+                 .ps = space,
+                 .qp_type = space == RDMA_PS_UDP ? IBV_QPT_UD : IBV_QPT_RC},
       first_psn(choose_psn()) {
     every_id()[number] = this;
     ++channel_of(channel).users;
@@ -220,6 +225,20 @@ CmId::~CmId() {
 void CmId::attach(Adapter& adapter) {
     verbs = &adapter.cm_context();
     port_num = kPort;
+    rdma_ib_addr& fabric = route.addr.addr.ibaddr;
+    fabric.sgid = gid_for(adapter, route.addr.src_addr).gid;
+    fabric.pkey = htobe16(adapter.shape.pkeys[pkey_index()]);
+    const Adapter* target = is_ip(route.addr.dst_addr) ? adapter_with(route.addr.dst_addr) : nullptr;
+    if (target) fabric.dgid = gid_for(*target, route.addr.dst_addr).gid;
+    peer_adapter = target;
+}
+
+uint16_t CmId::pkey_index() const { return pkey_index_for(adapter_of(verbs), route.addr.src_addr); }
+
+ibv_ah_attr CmId::path() const {
+    if (!peer_adapter) return {};
+    return path_between(adapter_of(verbs), route.addr.src_addr, *peer_adapter, route.addr.dst_addr,
+                        type_of_service);
 }
 
 QueuePair* CmId::queue_pair() const { return find_queue_pair(pair_number); }
@@ -230,6 +249,7 @@ void CmId::report(rdma_cm_event_type type, int status, const Offer& offer, CmId*
                   offer.private_data};
     // An event shows the depths as its reader has to pass them on.
     std::swap(event.param.conn.initiator_depth, event.param.conn.responder_resources);
+    if (offer.service) event.param.ud = *offer.service;
     channel_of(channel).events.push(std::move(event), listener ? listener : this);
 }
 
@@ -265,7 +285,7 @@ bool CmId::step() {
 rdma_event_channel* rdma_create_event_channel() {
     const Call call;
     if (fault_strikes(__func__)) return null_with(EMFILE);
-    if (world().config.adapters == 0) return null_with(ENODEV);
+    if (world().config.adapters == 0 || !world().config.rdma_cm) return null_with(ENODEV);
     auto* channel = new EventChannel{};
     channel->fd = channel->events.descriptor();
     ++world().live.event_channels;
@@ -282,9 +302,10 @@ void rdma_destroy_event_channel(rdma_event_channel* channel) {
 int rdma_create_id(rdma_event_channel* channel, rdma_cm_id** result, void* owner, rdma_port_space space) {
     const Call call;
     if (fault_strikes(__func__)) return fail_with(ENOMEM);
-    if (space != RDMA_PS_TCP) return fail_with(EINVAL);
+    if (!world().config.rdma_cm) return fail_with(ENODEV);
+    if (space != RDMA_PS_TCP && space != RDMA_PS_UDP) return fail_with(EINVAL);
     // An id without a channel can be bound. The blocking calls that it would also allow are not simulated.
-    *result = new CmId(channel ? channel : &immortal<EventChannel>(), owner);
+    *result = new CmId(channel ? channel : &immortal<EventChannel>(), owner, space);
     return 0;
 }
 
@@ -334,6 +355,7 @@ int rdma_listen(rdma_cm_id* handle, int backlog) {
     CmId& id = id_of(handle);
     if (const int error = call_error(__func__, id, State::bound)) return fail_with(error);
     if (port_is_taken(id, port_of(id.route.addr.src_addr))) return fail_with(EADDRINUSE);
+    if (id.ps == RDMA_PS_UDP && is_iwarp()) return fail_with(EOPNOTSUPP);
     id.backlog_left = backlog > 0 ? std::min(backlog, limits().backlog) : limits().backlog;
     id.state = State::listening;
     return 0;
@@ -358,6 +380,7 @@ int rdma_resolve_route(rdma_cm_id* id, int timeout_ms) {
     const Call call;
     if (const int error = call_error(__func__, id_of(id), State::address_resolved)) return fail_with(error);
     id_of(id).state = State::resolving;
+    world().counters.path_queries += adapter_of(id->verbs).is_infiniband();
     resolve(id_of(id), timeout_ms, try_to_resolve_route, fail_to_resolve_route);
     return 0;
 }

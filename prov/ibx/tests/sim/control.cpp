@@ -53,6 +53,21 @@ Quirks quirks_from_environment() {
     return {.no_inline = true, .zero_message_size = true, .refuses_relaxed_ordering = true};
 }
 
+bool flag_from_environment(const char* name) {
+    const char* value = std::getenv(name);
+    return value && std::string_view(value) == "1";
+}
+
+DatagramFaults datagram_faults_from_environment() {
+    const char* value = std::getenv("IBX_SIM_DATAGRAM_FAULTS");
+    if (!value) return {};
+    char* end = nullptr;
+    const double probability = std::strtod(value, &end);
+    if (*end != '\0' || probability < 0 || probability > 1)
+        misuse("IBX_SIM_DATAGRAM_FAULTS must be from 0 to 1");
+    return {probability, probability, probability};
+}
+
 void reset(const Config& config) {
     const Call call;
     const LiveObjects live = world().live;
@@ -91,7 +106,7 @@ std::vector<QueuePairInfo> queue_pairs() {
         infos.push_back({number, pair->peer_number, pair->adapter().index, pair->state == IBV_QPS_RTS,
                          pair->connector, pair->listener_port, pair->sends_posted - pair->sends_retired,
                          pair->unsignalled_tail, pair->receives().requests.size(), pair->service_level,
-                         pair->type_of_service});
+                         pair->type_of_service, pair->is_datagram()});
     }
     return infos;
 }
@@ -121,6 +136,11 @@ void on_point(std::function<void(Point)> hook) {
 void on_frame(std::function<void(Frame&)> hook) {
     const Call call;
     world().frame_hook = std::move(hook);
+}
+
+void on_datagram(std::function<bool(Frame&)> hook) {
+    const Call call;
+    world().datagram_hook = std::move(hook);
 }
 
 void on_accept(std::function<void(std::vector<std::byte>&)> hook) {
@@ -153,6 +173,30 @@ void inject_frame(uint32_t to, std::vector<std::byte> bytes) {
     sender->on_wire.push_back(std::make_shared<Work>(
         Work{.request = {.opcode = IBV_WR_SEND}, .payload = std::move(bytes), .injected = true}));
     sender->wake();
+}
+
+void inject_datagram(uint32_t to, std::vector<std::byte> bytes, uint32_t from) {
+    const Call call;
+    QueuePair* receiver = find_queue_pair(to);
+    if (!receiver || !receiver->is_datagram()) misuse("inject_datagram() needs a UD queue pair");
+    const QueuePair* sender = find_queue_pair(from);
+    const Adapter& target = receiver->adapter();
+    const Adapter& source = sender ? sender->adapter() : target;
+    const ibv_ah_attr path = path_between(source, reinterpret_cast<const sockaddr&>(source.ipv4), target,
+                                          reinterpret_cast<const sockaddr&>(target.ipv4), 0);
+    Datagram datagram = make_datagram(from, source, path, std::move(bytes));
+    datagram.forged = true;
+    receiver->expect(std::move(datagram), false);
+}
+
+void set_datagram_faults(const DatagramFaults& faults) {
+    const Call call;
+    world().config.datagram_faults = faults;
+}
+
+void refuse_queue_pairs(int adapter, bool refuse) {
+    const Call call;
+    adapter_at(adapter).refuses_queue_pairs = refuse;
 }
 
 void set_cable(int adapter, bool connected) {

@@ -27,12 +27,18 @@ struct Limits {
     int queue_entries = 1 << 14;
     int completion_entries = (1 << 22) - 1;
     int backlog = 1024; // of connection requests, for each listener
+    // Unless it is 0, the max_qp that an adapter reports, and holds each of its contexts to.
+    int queue_pairs_per_context = 0;
+    bool datagrams = true; // UD queue pairs, which iWARP never has
 };
 
 Limits limits_of(Personality personality);
 
 // IBX_SIM=infiniband|iwarp; InfiniBand when it is unset.
 Personality personality_from_environment();
+
+// Whether this variable is 1.
+bool flag_from_environment(const char* name);
 
 // What an adapter's port looks like. It reaches every port of its segment, whatever their subnets are.
 struct PortShape {
@@ -46,7 +52,22 @@ struct PortShape {
     int segment = 0;
     // Unless it is empty, the address of a VLAN or a partition. Its interface's name ends in ".100".
     std::string child_ipv4;
+    uint32_t mtu = 4096; // of datagrams: 256, 512, 1024, 2048 or 4096
+    // The port has no interface and no IP address, so rdma_cm cannot use it.
+    bool no_ip = flag_from_environment("IBX_SIM_NO_IP");
+    // The interface is in the first partition, and its child in the last.
+    std::vector<uint16_t> pkeys = {0xffff};
 };
+
+// Probabilities, for each datagram.
+struct DatagramFaults {
+    double loss = 0;
+    double duplication = 0;
+    double reordering = 0; // it lands after up to four later ones, or after 1 ms of pass_time()
+};
+
+// IBX_SIM_DATAGRAM_FAULTS gives the probability of all three; there are none when it is unset.
+DatagramFaults datagram_faults_from_environment();
 
 // What becomes of a queue pair with a shared receive queue when it enters the error state.
 enum class LastWqe {
@@ -97,6 +118,9 @@ struct Config {
     // take turns.
     bool limit_rates = false;
     Quirks quirks = quirks_from_environment();
+    DatagramFaults datagram_faults = datagram_faults_from_environment();
+    // Otherwise it is as if /dev/infiniband/rdma_cm were missing.
+    bool rdma_cm = !flag_from_environment("IBX_SIM_NO_RDMA_CM");
 };
 
 // Starts afresh, with no counts, faults or hooks. No verbs or rdma_cm object may be alive, except event
@@ -127,6 +151,10 @@ struct Counters {
     uint64_t connections;
     uint64_t rnr_waits;
     uint64_t slow_rnr_waits; // with the RNR timer at its default of 655 ms
+    uint64_t datagrams;      // sent, whatever became of them
+    uint64_t datagrams_without_receive;
+    uint64_t service_lookups; // accepted requests in RDMA_PS_UDP
+    uint64_t path_queries;    // calls of rdma_resolve_route on an InfiniBand link layer
 };
 
 Counters counters();
@@ -145,6 +173,7 @@ struct LiveObjects {
     size_t ids;
     size_t lists; // of devices and of interfaces
     size_t contexts;
+    size_t address_handles;
 
     bool operator==(const LiveObjects&) const = default;
 };
@@ -163,6 +192,7 @@ struct QueuePairInfo {
     size_t receives_posted;  // on its shared queue, if it has one
     uint8_t service_level;
     uint8_t type_of_service; // the connecting id's
+    bool datagram;
 };
 
 // Oldest first.
@@ -199,7 +229,11 @@ struct Frame {
 // Sees each SEND as it arrives, and may change its bytes. It must not call into the simulated adapter.
 void on_frame(std::function<void(Frame&)> hook);
 
-// The same for the private data of each accept.
+// Sees each datagram as it leaves, and may change it. False drops it. It must not call into the adapter
+// either.
+void on_datagram(std::function<bool(Frame&)> hook);
+
+// As on_frame(), for the private data of each accept.
 void on_accept(std::function<void(std::vector<std::byte>&)> hook);
 
 // True while this thread runs the simulated adapter's own code, whose allocations a test should not fail.
@@ -217,6 +251,12 @@ std::string failed_call();
 
 // Delivers a SEND that the peer of this queue pair never posted.
 void inject_frame(uint32_t to, std::vector<std::byte> bytes);
+// Delivers a datagram that nobody posted, as if from the queue pair `from`. If there is none of that number,
+// it comes from the receiver's own port.
+void inject_datagram(uint32_t to, std::vector<std::byte> bytes, uint32_t from = 0);
+void set_datagram_faults(const DatagramFaults& faults);
+// The adapter refuses new RC queue pairs with ENOMEM, as when other processes hold them all.
+void refuse_queue_pairs(int adapter, bool refuse);
 // Nothing enters or leaves the adapter, and no event says so. InfiniBand senders run out of retries; iWARP
 // connections stall until the cable is back.
 void set_cable(int adapter, bool connected);

@@ -6,10 +6,12 @@
 #include <rdma/rdma_cma.h>
 
 #include <algorithm>
+#include <bit>
 #include <cstdio>
 #include <memory>
 #include <utility>
 
+#include "sim/addressing.h"
 #include "sim/completion_queue.h"
 #include "sim/queue_pair.h"
 
@@ -113,7 +115,8 @@ void Adapter::reset() {
     node_type = is_iwarp() ? IBV_NODE_RNIC : IBV_NODE_CA;
     transport_type = is_iwarp() ? IBV_TRANSPORT_IWARP : IBV_TRANSPORT_IB;
     cable_connected = port_up = true;
-    removed = false;
+    removed = refuses_queue_pairs = false;
+    gids = make_gid_table(*this);
     bytes_moved = 0;
     sending_until = receiving_until = {};
     while (cm_contexts.size() > 1) cm_contexts.pop_back();
@@ -167,7 +170,7 @@ ibv_context** rdma_get_devices(int* count) {
     if (count) *count = 0;
     if (fault_strikes(__func__)) return null_with(ENOMEM);
     const auto present = adapters();
-    if (present.empty()) return null_with(ENODEV);
+    if (present.empty() || !world().config.rdma_cm) return null_with(ENODEV);
     auto** list = new ibv_context*[present.size() + 1]();
     std::transform(present.begin(), present.end(), list,
                    [](Adapter* adapter) { return &adapter->cm_context(); });
@@ -226,6 +229,7 @@ int getifaddrs(ifaddrs** list) noexcept {
     if (fault_strikes(__func__)) return fail_with(ENOMEM);
     *list = nullptr;
     for (Adapter* adapter : adapters()) {
+        if (!adapter->has_ip()) continue;
         const unsigned flags = IFF_UP | (adapter->port_up ? IFF_RUNNING : 0);
         const auto add = [&](std::string& interface, void* address, void* mask) {
             *list = new ifaddrs{nullptr, interface.data(), flags, static_cast<sockaddr*>(address),
@@ -257,7 +261,8 @@ int ibv_query_device(ibv_context* context, ibv_device_attr* attributes) {
         .max_mr_size = ~0ULL,
         .page_size_cap = static_cast<uint64_t>(getpagesize()),
         .vendor_id = vendor_id(),
-        .max_qp = limits().queue_pairs,
+        .max_qp =
+            limits().queue_pairs_per_context > 0 ? limits().queue_pairs_per_context : limits().queue_pairs,
         .max_qp_wr = limits().queue_entries,
         .device_cap_flags = is_iwarp() ? 0U : unsigned{IBV_DEVICE_RC_RNR_NAK_GEN},
         .max_sge = limits().sges,
@@ -270,6 +275,8 @@ int ibv_query_device(ibv_context* context, ibv_device_attr* attributes) {
         .max_res_rd_atom = limits().read_depth * limits().queue_pairs,
         .max_qp_init_rd_atom = limits().read_depth,
         .atomic_cap = IBV_ATOMIC_NONE,
+        .max_ah = has_datagrams() ? std::numeric_limits<int>::max() : 0,
+        .max_pkeys = uint16_t(adapter_of(context).shape.pkeys.size()),
         .phys_port_cnt = 1,
     };
     if (limits().shared_receive_queues) {
@@ -290,7 +297,11 @@ int(ibv_query_port)(ibv_context* context, uint8_t port, _compat_ibv_port_attr* r
     auto& attributes = *reinterpret_cast<ibv_port_attr*>(result);
     attributes.state = up ? IBV_PORT_ACTIVE : IBV_PORT_DOWN;
     attributes.phys_state = up ? kPhysicalLinkUp : kPhysicalDisabled;
-    attributes.max_mtu = attributes.active_mtu = IBV_MTU_4096;
+    attributes.max_mtu = IBV_MTU_4096;
+    attributes.active_mtu = ibv_mtu(IBV_MTU_256 + std::countr_zero(shape.mtu / 256));
+    attributes.lid = adapter_of(context).lid();
+    attributes.gid_tbl_len = gid_table_length(adapter_of(context));
+    attributes.pkey_tbl_len = shape.pkeys.size();
     attributes.max_msg_sz = world().config.quirks.zero_message_size ? 0 : limits().message_bytes;
     attributes.active_width = kWidth4x;
     attributes.active_speed = speed_code(shape.gigabits);

@@ -27,6 +27,7 @@ struct Context : ibv_context {
     std::list<Context*>::iterator place;
     EventQueue<ibv_async_event> events;
     size_t users = 0;
+    int queue_pairs = 0;
     bool dead = false; // its adapter was removed, and may be back
 };
 
@@ -38,6 +39,10 @@ struct Adapter : ibv_device {
     bool reaches(const Adapter& other) const {
         return reachable() && other.reachable() && shape.segment == other.shape.segment;
     }
+    bool is_roce() const { return shape.ethernet && !is_iwarp(); }
+    bool is_infiniband() const { return !shape.ethernet && !is_iwarp(); }
+    bool has_ip() const { return !shape.no_ip; }
+    uint16_t lid() const { return is_infiniband() ? index + 1 : 0; }
     void raise(ibv_event_type type);
     Context& cm_context() { return cm_contexts.back(); }
     // Takes the next free time of both ports for so many bytes, and says when they will have arrived.
@@ -51,6 +56,8 @@ struct Adapter : ibv_device {
     sockaddr_in6 ipv6_mask{};
     sockaddr_in child_ipv4{}; // of no family if there is no child interface
     std::string child_interface;
+    std::vector<ibv_gid_entry> gids;
+    bool refuses_queue_pairs = false;
     bool cable_connected = true;
     bool port_up = true;
     bool removed = false;

@@ -13,22 +13,7 @@ namespace {
 constexpr size_t kConnectDataBytes = 56;
 constexpr size_t kAcceptDataBytes = 196;
 constexpr size_t kRejectDataBytes = 148;
-constexpr int kRejectedForNoListener = 8;
 constexpr int kRejectedByConsumer = 28;
-constexpr Span kResendPeriod = std::chrono::seconds(4);
-constexpr Span kResendLimit = std::chrono::seconds(60);
-
-// InfiniBand's limits hold for both personalities, but only InfiniBand loses the length.
-std::optional<Offer> make_offer(const rdma_conn_param& parameters, size_t room) {
-    if (parameters.private_data_len > room) {
-        violation("private-data", "only " + std::to_string(room) + " bytes of private data fit");
-        return std::nullopt;
-    }
-    Offer offer{parameters, std::vector<std::byte>(is_iwarp() ? parameters.private_data_len : room)};
-    std::copy_n(static_cast<const std::byte*>(parameters.private_data), parameters.private_data_len,
-                offer.private_data.begin());
-    return offer;
-}
 
 bool settle_depth(uint8_t& depth, int most) {
     if (depth == RDMA_MAX_INIT_DEPTH) depth = most;
@@ -76,11 +61,6 @@ void make_ready(const CmId& id) {
 void mark_established(CmId& id) {
     id.state = State::established;
     if (QueuePair* pair = id.queue_pair()) pair->established = true;
-}
-
-bool reaches_peers_host(const CmId& id) {
-    const Adapter* target = adapter_with(id.route.addr.dst_addr);
-    return target && !id.is_dead() && adapter_of(id.verbs).reaches(*target);
 }
 
 // False when the message cannot get there.
@@ -173,21 +153,11 @@ void keep_sending_reply(CmId& id, const Offer& offer) {
 void take_request(CmId& id, const Offer& offer) {
     const rdma_addr& route = id.route.addr;
     Adapter* target = adapter_with(route.dst_addr);
-    CmId* listener = listener_at(route.dst_addr);
+    CmId* listener = listener_at(id.ps, route.dst_addr);
     if (!listener) return id.later(rejection(kRejectedForNoListener));
     if (const int reason = world().refusals[target->index]) return id.later(rejection(reason));
     if (listener->backlog_left == 0) return id.later(rejection(kRejectedByConsumer));
-    --listener->backlog_left;
-
-    auto* acceptor = new CmId(listener->channel, listener->context);
-    acceptor->attach(*target);
-    acceptor->route.addr.src_storage = route.dst_storage;
-    acceptor->route.addr.dst_storage = route.src_storage;
-    acceptor->state = State::requested;
-    acceptor->peer_offer = offer;
-    acceptor->peer_number = id.number;
-    id.peer_number = acceptor->number;
-    acceptor->report(RDMA_CM_EVENT_CONNECT_REQUEST, 0, offer, listener);
+    hand_to_listener(id, *listener, offer);
 }
 
 void keep_sending_request(CmId& id, const Offer& offer) {
@@ -228,6 +198,37 @@ bool expect_ready(const CmId& id) {
 
 namespace ibx::sim {
 
+// InfiniBand's limits hold for both personalities, but only InfiniBand loses the length.
+std::optional<Offer> make_offer(const rdma_conn_param& parameters, size_t room) {
+    if (parameters.private_data_len > room) {
+        violation("private-data", "only " + std::to_string(room) + " bytes of private data fit");
+        return std::nullopt;
+    }
+    Offer offer{parameters, std::vector<std::byte>(is_iwarp() ? parameters.private_data_len : room)};
+    std::copy_n(static_cast<const std::byte*>(parameters.private_data), parameters.private_data_len,
+                offer.private_data.begin());
+    return offer;
+}
+
+bool reaches_peers_host(const CmId& id) {
+    const Adapter* target = adapter_with(id.route.addr.dst_addr);
+    return target && !id.is_dead() && adapter_of(id.verbs).reaches(*target);
+}
+
+void hand_to_listener(CmId& caller, CmId& listener, const Offer& offer) {
+    --listener.backlog_left;
+    const rdma_addr& route = caller.route.addr;
+    auto* acceptor = new CmId(listener.channel, listener.context, listener.ps);
+    acceptor->route.addr.src_storage = route.dst_storage;
+    acceptor->route.addr.dst_storage = route.src_storage;
+    acceptor->attach(*adapter_with(route.dst_addr));
+    acceptor->state = State::requested;
+    acceptor->peer_offer = offer;
+    acceptor->peer_number = caller.number;
+    caller.peer_number = acceptor->number;
+    acceptor->report(RDMA_CM_EVENT_CONNECT_REQUEST, 0, offer, &listener);
+}
+
 rdma_cm_event_type finish_connecting(CmId& id) {
     if (id.state != State::replied || !id.queue_pair() || id.queue_pair()->state == IBV_QPS_ERR)
         return RDMA_CM_EVENT_CONNECT_ERROR;
@@ -242,6 +243,10 @@ void await_answer(const CmId& id) {
 }
 
 void abandon(CmId& id) {
+    if (id.ps == RDMA_PS_UDP) {
+        if (id.state == State::requested) sidr::reject(id, nullptr, 0);
+        return;
+    }
     if (is_connecting(id)) answer_peer(id, rejection(kRejectedByConsumer));
     start_disconnecting(id);
 }
@@ -255,10 +260,13 @@ void close_stream_of(uint32_t id_number) {
 int rdma_create_qp(rdma_cm_id* handle, ibv_pd* domain, ibv_qp_init_attr* attributes) {
     const Call call;
     CmId& id = id_of(handle);
-    if (id.qp || !domain || domain->context != id.verbs) return fail_with(EINVAL);
+    if (id.qp || !domain || domain->context != id.verbs || attributes->qp_type != id.qp_type)
+        return fail_with(EINVAL);
     QueuePair* pair = create_queue_pair(__func__, domain, *attributes);
     if (!pair) return -1;
-    pair->state = IBV_QPS_INIT;
+    pair->state = pair->is_datagram() ? IBV_QPS_RTS : IBV_QPS_INIT;
+    pair->pkey_index = id.pkey_index();
+    pair->qkey = RDMA_UDP_QKEY;
     pair->id_number = id.number;
     id.pair_number = pair->qp_num;
     id.qp = pair;
@@ -277,6 +285,7 @@ int rdma_connect(rdma_cm_id* handle, rdma_conn_param* parameters) {
     const Call call;
     CmId& id = id_of(handle);
     if (const int error = call_error(__func__, id, State::route_resolved)) return fail_with(error);
+    if (id.ps == RDMA_PS_UDP) return sidr::connect(id, parameters);
     const auto offer = configure(id, parameters, kConnectDataBytes, limits().read_depth);
     if (!offer) return fail_with(EINVAL);
     id.queue_pair()->connector = true;
@@ -291,6 +300,7 @@ int rdma_accept(rdma_cm_id* handle, rdma_conn_param* parameters) {
     const Call call;
     CmId& id = id_of(handle);
     if (const int error = call_error(__func__, id, State::requested)) return fail_with(error);
+    if (id.ps == RDMA_PS_UDP) return sidr::accept(id, parameters);
     auto offer = configure(id, parameters, kAcceptDataBytes, id.peer_offer.parameters.responder_resources);
     if (offer && world().accept_hook) world().accept_hook(offer->private_data);
     if (!offer || id.queue_pair()->state == IBV_QPS_ERR) return fail_with(EINVAL);
@@ -312,12 +322,15 @@ int rdma_init_qp_attr(rdma_cm_id* handle, ibv_qp_attr* attributes, int* mask) {
     if (const int error = call_error(__func__, id, may_ask ? id.state : State::replied))
         return fail_with(error);
     const rdma_conn_param& theirs = id.peer_offer.parameters;
-    *mask = attributes_needed_for(state);
+    *mask = attributes_needed_for(id.qp_type, state);
     *attributes = {.qp_state = state,
                    .path_mtu = IBV_MTU_4096,
+                   .qkey = RDMA_UDP_QKEY,
                    .rq_psn = id.peer_offer.first_psn,
                    .sq_psn = id.first_psn,
                    .dest_qp_num = theirs.qp_num,
+                   .ah_attr = id.path(),
+                   .pkey_index = id.pkey_index(),
                    .max_rd_atomic = theirs.responder_resources,
                    .max_dest_rd_atomic = theirs.initiator_depth,
                    .port_num = kPort,
@@ -337,6 +350,7 @@ int rdma_reject(rdma_cm_id* handle, const void* private_data, uint8_t size) {
     const Call call;
     CmId& id = id_of(handle);
     if (const int error = call_error(__func__, id, State::requested)) return fail_with(error);
+    if (id.ps == RDMA_PS_UDP) return sidr::reject(id, private_data, size);
     const auto offer = make_offer({private_data, size}, kRejectDataBytes);
     if (!offer) return fail_with(EINVAL);
     id.state = State::closed;
@@ -357,6 +371,7 @@ int rdma_notify(rdma_cm_id* handle, ibv_event_type event) {
 int rdma_disconnect(rdma_cm_id* handle) {
     const Call call;
     CmId& id = id_of(handle);
+    if (id.ps == RDMA_PS_UDP) return fail_with(EINVAL);
     await_answer(id);
     if (QueuePair* pair = id.queue_pair(); pair && moves_queue_pair(id)) {
         if (is_iwarp()) pair->drain_wire();

@@ -44,6 +44,15 @@ int check_size(const QueuePair& pair, const Work& work) {
     return 0;
 }
 
+int check_datagram(const QueuePair& pair, const Work& work) {
+    if (!pair.is_datagram()) return 0;
+    if (!work.is_send()) return refuse(EINVAL, "opcode", "a UD queue pair can only SEND");
+    if (!work.path) return refuse(EINVAL, "address-handle", "a datagram needs a live one of its own domain");
+    if (total_size(work.entries) > pair.adapter().shape.mtu)
+        return refuse(EINVAL, "message-size", "a datagram is past the port's MTU");
+    return 0;
+}
+
 int check_queue(const QueuePair& pair, const Work& work) {
     if (pair.state < IBV_QPS_RTS) return refuse(EINVAL, "qp-state", "a send was posted before connecting");
     const bool working = pair.state == IBV_QPS_RTS;
@@ -83,7 +92,8 @@ int enqueue(QueuePair& pair, const ibv_send_wr& request) {
         std::make_shared<Work>(Work{request, {request.sg_list, request.sg_list + request.num_sge}});
     if (pair.signals_all) work->request.send_flags |= IBV_SEND_SIGNALED;
     if (world().config.quirks.no_inline) work->request.send_flags &= ~IBV_SEND_INLINE;
-    for (const auto check : {check_opcode, check_size, check_queue}) {
+    if (pair.is_datagram()) work->path = path_of(request.wr.ud.ah, pair.pd);
+    for (const auto check : {check_datagram, check_opcode, check_size, check_queue}) {
         if (const int error = check(pair, *work)) return error;
     }
     work->size = total_size(work->entries);

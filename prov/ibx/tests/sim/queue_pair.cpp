@@ -21,10 +21,26 @@ bool is_valid(const ibv_pd* domain, const ibv_qp_init_attr& attributes) {
     const auto is_local = [domain](const ibv_cq* queue) {
         return queue && queue->context == domain->context;
     };
-    return attributes.qp_type == IBV_QPT_RC && is_local(attributes.send_cq) && is_local(attributes.recv_cq) &&
+    return (attributes.qp_type == IBV_QPT_RC || attributes.qp_type == IBV_QPT_UD) &&
+           is_local(attributes.send_cq) && is_local(attributes.recv_cq) &&
            queue_fits(wanted.max_send_wr, wanted.max_send_sge) &&
            wanted.max_inline_data <= limits().inline_bytes &&
            (attributes.srq || queue_fits(wanted.max_recv_wr, wanted.max_recv_sge));
+}
+
+bool has_room(const Context& context, ibv_qp_type type) {
+    const int most = limits().queue_pairs_per_context;
+    if (std::ssize(every_queue_pair()) >= limits().queue_pairs || (most > 0 && context.queue_pairs >= most))
+        return false;
+    return type != IBV_QPT_RC || !context.adapter.refuses_queue_pairs;
+}
+
+// A number has 24 bits, and 0 and 1 are the management queue pairs'.
+uint32_t free_number() {
+    for (;;) {
+        const uint32_t number = next_number() & kPsnMask;
+        if (number > 1 && !find_queue_pair(number)) return number;
+    }
 }
 
 } // namespace
@@ -63,7 +79,11 @@ void QueuePair::set_state(ibv_qp_state next) {
     }
 }
 
-int attributes_needed_for(ibv_qp_state state) {
+int attributes_needed_for(ibv_qp_type type, ibv_qp_state state) {
+    if (type == IBV_QPT_UD) {
+        if (state == IBV_QPS_INIT) return IBV_QP_STATE | IBV_QP_PKEY_INDEX | IBV_QP_PORT | IBV_QP_QKEY;
+        return state == IBV_QPS_RTR ? IBV_QP_STATE : IBV_QP_STATE | IBV_QP_SQ_PSN;
+    }
     if (state == IBV_QPS_INIT) return IBV_QP_STATE | IBV_QP_ACCESS_FLAGS | IBV_QP_PKEY_INDEX | IBV_QP_PORT;
     if (is_iwarp()) return IBV_QP_PORT;
     if (state == IBV_QPS_RTR) {
@@ -77,11 +97,20 @@ int attributes_needed_for(ibv_qp_state state) {
 // On iWARP the connection manager makes the later steps itself.
 int QueuePair::move_on(ibv_qp_state next, const ibv_qp_attr& attributes, int mask) {
     const bool in_order = next == state + 1 || (next == IBV_QPS_INIT && state == next);
-    if (!in_order || next > (is_iwarp() ? IBV_QPS_INIT : IBV_QPS_RTS) || mask != attributes_needed_for(next))
+    if (!in_order || next > (is_iwarp() ? IBV_QPS_INIT : IBV_QPS_RTS) ||
+        mask != attributes_needed_for(qp_type, next))
         return EINVAL;
     if (std::max(attributes.max_dest_rd_atomic, attributes.max_rd_atomic) > limits().read_depth)
         return EINVAL;
-    if (next == IBV_QPS_RTR) {
+    if (next == IBV_QPS_INIT) {
+        if (attributes.port_num != kPort || attributes.pkey_index >= adapter().shape.pkeys.size())
+            return EINVAL;
+        if (is_datagram() && (attributes.qkey & kControlledQkey)) return EPERM;
+        pkey_index = attributes.pkey_index;
+        qkey = attributes.qkey;
+    } else if (next == IBV_QPS_RTR && !is_datagram()) {
+        if (const int error = path_error(adapter(), attributes.ah_attr)) return error;
+        path = attributes.ah_attr;
         peer_number = attributes.dest_qp_num;
         received.first = attributes.rq_psn;
         responder_resources = attributes.max_dest_rd_atomic;
@@ -106,7 +135,8 @@ void QueuePair::break_down(ibv_event_type event) {
 QueuePair* create_queue_pair(std::string_view call, ibv_pd* domain, ibv_qp_init_attr& attributes) {
     if (const int error = creation_error(call, domain->context)) return null_with(error);
     if (!is_valid(domain, attributes)) return null_with(EINVAL);
-    if (std::ssize(every_queue_pair()) >= limits().queue_pairs) return null_with(ENOMEM);
+    if (attributes.qp_type == IBV_QPT_UD && !has_datagrams()) return null_with(EOPNOTSUPP);
+    if (!has_room(context_of(domain->context), attributes.qp_type)) return null_with(ENOMEM);
 
     auto* pair = new QueuePair;
     static_cast<ibv_qp&>(*pair) = {.context = domain->context,
@@ -115,9 +145,9 @@ QueuePair* create_queue_pair(std::string_view call, ibv_pd* domain, ibv_qp_init_
                                    .send_cq = attributes.send_cq,
                                    .recv_cq = attributes.recv_cq,
                                    .srq = attributes.srq,
-                                   .qp_num = next_number(),
+                                   .qp_num = free_number(),
                                    .state = IBV_QPS_RESET,
-                                   .qp_type = IBV_QPT_RC};
+                                   .qp_type = attributes.qp_type};
     pair->capacities = attributes.cap;
     pair->signals_all = attributes.sq_sig_all;
     pair->own_receives = {attributes.cap.max_recv_wr, attributes.cap.max_recv_sge};
@@ -126,6 +156,7 @@ QueuePair* create_queue_pair(std::string_view call, ibv_pd* domain, ibv_qp_init_
     ++queue_of(pair->send_cq).users;
     ++queue_of(pair->recv_cq).users;
     if (pair->srq) ++shared_queue_of(pair->srq).users;
+    ++context_of(pair->context).queue_pairs;
     ++world().live.queue_pairs;
     return pair;
 }
@@ -147,6 +178,7 @@ void destroy_queue_pair(QueuePair* pair) {
     }
     if (pair->srq) --shared_queue_of(pair->srq).users;
     --users_of(pair->pd);
+    --context_of(pair->context).queue_pairs;
     --world().live.queue_pairs;
     delete pair;
 }
@@ -193,17 +225,20 @@ int ibv_query_qp(ibv_qp* handle, ibv_qp_attr* attributes, int /*mask*/, ibv_qp_i
     *attributes = {.qp_state = pair.state,
                    .cur_qp_state = pair.state,
                    .path_mtu = IBV_MTU_4096,
+                   .qkey = pair.qkey,
                    .rq_psn = pair.received.reported(),
                    .sq_psn = pair.sent.reported(),
                    .dest_qp_num = pair.peer_number,
                    .cap = pair.capacities,
+                   .ah_attr = pair.path,
+                   .pkey_index = pair.pkey_index,
                    .max_rd_atomic = pair.initiator_depth,
                    .max_dest_rd_atomic = pair.responder_resources,
                    .min_rnr_timer = pair.rnr_timer,
                    .port_num = kPort,
                    .rnr_retry = pair.rnr_retries};
     *initial = {pair.qp_context, pair.send_cq, pair.recv_cq,    pair.srq,
-                pair.capacities, IBV_QPT_RC,   pair.signals_all};
+                pair.capacities, pair.qp_type, pair.signals_all};
     return 0;
 }
 

@@ -1,11 +1,12 @@
-// Reliable connected queue pairs. queue_pair.cpp has their life cycle, posting.cpp checks work requests, and
-// transport.cpp carries them out.
+// RC and UD queue pairs. queue_pair.cpp has their life cycle, and posting.cpp checks work requests.
+// transport.cpp carries out those of RC, and datagram.cpp those of UD.
 #pragma once
 
 #include <algorithm>
 #include <map>
 #include <memory>
 
+#include "sim/addressing.h"
 #include "sim/device.h"
 #include "sim/region.h"
 
@@ -13,6 +14,8 @@ namespace ibx::sim {
 
 constexpr uint8_t kEndlessRetries = 7;
 constexpr uint32_t kPsnMask = (1U << 24) - 1;
+// Only root may give a queue pair such a Q_Key. In a work request it stands for the sender's own.
+constexpr uint32_t kControlledQkey = 1U << 31;
 
 inline uint32_t packets_in(size_t size) { return std::max<size_t>(1, (size + kMtu - 1) / kMtu); }
 
@@ -25,7 +28,7 @@ struct Psns {
 };
 
 // What a move to this state has to set, and may set.
-int attributes_needed_for(ibv_qp_state state);
+int attributes_needed_for(ibv_qp_type type, ibv_qp_state state);
 
 struct ReceiveQueue {
     struct Request {
@@ -65,6 +68,7 @@ struct Work {
     uint64_t sequence = 0;
     // Set once the adapter has its own copy.
     std::optional<std::vector<std::byte>> payload;
+    std::shared_ptr<const ibv_ah_attr> path; // of a datagram, until it leaves
     bool lent = false;
     bool injected = false;
     unsigned rnr_retries = 0;
@@ -78,10 +82,23 @@ struct Work {
 
 using WorkList = std::list<std::shared_ptr<Work>>;
 
+struct Datagram {
+    ibv_wc completion; // as far as the sender decides it
+    Grh grh;
+    std::vector<std::byte> bytes;
+    bool solicited = false;
+    bool forged = false; // by a test, so that it is nobody's fault if it does not fit
+};
+
+Datagram make_datagram(uint32_t from, const Adapter& adapter, const ibv_ah_attr& path,
+                       std::vector<std::byte> bytes);
+
 struct QueuePair : ibv_qp, Actor {
     QueuePair() : ibv_qp{} {}
 
     Adapter& adapter() const { return adapter_of(context); }
+    bool is_datagram() const { return qp_type == IBV_QPT_UD; }
+    uint16_t pkey() const { return adapter().shape.pkeys[pkey_index]; }
     ReceiveQueue& receives() { return srq ? static_cast<SharedReceiveQueue*>(srq)->receives : own_receives; }
     void raise(ibv_event_type event) { context_of(context).raise(event, static_cast<ibv_qp*>(this)); }
     void set_state(ibv_qp_state next);
@@ -101,11 +118,16 @@ struct QueuePair : ibv_qp, Actor {
     void run_retry_timer(Span span);
     Span time_to_retry() const;
     void note_doorbell();
+    // A datagram is on its way to this queue pair.
+    void expect(Datagram datagram, bool on_detour);
 
     ibv_qp_cap capacities{};
     bool signals_all = false;
     FetchedEvents fetched;
     ReceiveQueue own_receives;
+    uint16_t pkey_index = 0;
+    uint32_t qkey = 0;
+    ibv_ah_attr path{};
 
     // Settled by the connection manager.
     uint32_t id_number = 0;
@@ -149,6 +171,16 @@ private:
     bool report_next();
     bool land_late_packets();
 
+    bool step_datagrams();
+    bool send_datagram();
+    bool land_datagram();
+    bool admits(const QueuePair& sender, const Work& work, const ibv_ah_attr& taken) const;
+    void end_detours();
+    std::list<Datagram> arriving_;
+    std::list<Datagram> detoured_;
+    uint64_t overtakers_left_ = 0;
+    bool detour_timer_runs_ = false;
+
     // The oldest request, or the answer to it, was lost.
     struct Loss {
         bool awaits_retry = false;
@@ -161,6 +193,7 @@ private:
     Span late_until_{};
 
     QueuePair* responder() const;
+    bool is_set_up_for(const QueuePair& peer) const;
     Span retry_wait() const;
     bool waits_for_retry();
     uint32_t carry(Work& work, Adapter& from, Adapter& to) const;
@@ -184,6 +217,7 @@ private:
 std::map<uint32_t, QueuePair*>& every_queue_pair();
 QueuePair* find_queue_pair(uint32_t number);
 inline QueuePair& pair_of(ibv_qp* pair) { return *static_cast<QueuePair*>(pair); }
+ReceiveQueue::Request take_receive(QueuePair& pair);
 
 // These two expect the lock to be held.
 QueuePair* create_queue_pair(std::string_view call, ibv_pd* domain, ibv_qp_init_attr& attributes);

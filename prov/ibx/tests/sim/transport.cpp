@@ -35,18 +35,6 @@ bool is_responders_error(ibv_wc_status status) {
            status == IBV_WC_REM_OP_ERR || status == IBV_WC_RNR_RETRY_EXC_ERR;
 }
 
-ReceiveQueue::Request take_receive(QueuePair& pair) {
-    auto& requests = pair.receives().requests;
-    ReceiveQueue::Request request = std::move(requests.front());
-    requests.pop_front();
-    auto* shared = static_cast<SharedReceiveQueue*>(pair.srq);
-    if (shared && requests.size() < shared->limit) {
-        shared->limit = 0;
-        context_of(pair.context).raise(IBV_EVENT_SRQ_LIMIT_REACHED, pair.srq);
-    }
-    return request;
-}
-
 void report_receive(QueuePair& pair, uint64_t id, const Work& work, size_t size, ibv_wc_status status) {
     ibv_wc completion{.wr_id = id, .status = status, .byte_len = static_cast<uint32_t>(size)};
     completion.opcode = work.is_send() ? IBV_WC_RECV : IBV_WC_RECV_RDMA_WITH_IMM;
@@ -116,11 +104,24 @@ void blame_oldest(const WorkList& works) {
 
 } // namespace
 
+ReceiveQueue::Request take_receive(QueuePair& pair) {
+    auto& requests = pair.receives().requests;
+    ReceiveQueue::Request request = std::move(requests.front());
+    requests.pop_front();
+    auto* shared = static_cast<SharedReceiveQueue*>(pair.srq);
+    if (shared && requests.size() < shared->limit) {
+        shared->limit = 0;
+        context_of(pair.context).raise(IBV_EVENT_SRQ_LIMIT_REACHED, pair.srq);
+    }
+    return request;
+}
+
 // Unstepped, the order is fixed so that a later SEND or WRITE always overtakes a READ of the same doorbell.
 bool QueuePair::step() {
     static constexpr std::array kStages{&QueuePair::start_next,       &QueuePair::deliver_next,
                                         &QueuePair::acknowledge_next, &QueuePair::report_next,
                                         &QueuePair::answer_read,      &QueuePair::land_late_packets};
+    if (is_datagram()) return step_datagrams();
     if (state != IBV_QPS_RTS) return false;
     const size_t first = world().config.stepped ? random_below(kStages.size()) : 0;
     for (size_t tried = 0; tried < kStages.size(); ++tried) {
@@ -297,7 +298,17 @@ bool QueuePair::report_next() {
 // The peer, if packets reach it and it answers them.
 QueuePair* QueuePair::responder() const {
     QueuePair* peer = find_queue_pair(peer_number);
-    return peer && peer->state != IBV_QPS_ERR && adapter().reaches(peer->adapter()) ? peer : nullptr;
+    if (!peer || peer->state == IBV_QPS_ERR || !adapter().reaches(peer->adapter())) return nullptr;
+    if (id_number != 0 || is_iwarp()) return peer;
+    // Without rdma_cm, nothing has checked that the two sides agree.
+    if (peer->state < IBV_QPS_RTR) return has_timeouts() ? nullptr : peer;
+    const bool agree =
+        is_set_up_for(*peer) && peer->is_set_up_for(*this) && peer->received.first == sent.first;
+    return agree ? peer : nullptr;
+}
+
+bool QueuePair::is_set_up_for(const QueuePair& peer) const {
+    return peer_number == peer.qp_num && leads_to(path, peer.adapter()) && pkeys_match(pkey(), peer.pkey());
 }
 
 // Books the next burst when the last has arrived, and gives the bytes that have crossed the wire by now.
@@ -314,7 +325,8 @@ uint32_t QueuePair::carry(Work& work, Adapter& from, Adapter& to) const {
 }
 
 void QueuePair::note_arrival(Adapter& from) {
-    if (!heard_from_peer && !established && !is_iwarp()) raise(IBV_EVENT_COMM_EST);
+    const bool awaited = id_number != 0 ? !established : state == IBV_QPS_RTR;
+    if (!heard_from_peer && awaited && !is_iwarp()) raise(IBV_EVENT_COMM_EST);
     heard_from_peer = true;
     peer_adapter_ = &from;
 }

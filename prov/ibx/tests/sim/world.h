@@ -62,6 +62,7 @@ struct World {
     std::vector<std::string> violations;
     std::function<void(Point)> point_hook;
     std::function<void(Frame&)> frame_hook;
+    std::function<bool(Frame&)> datagram_hook;
     std::function<void(std::vector<std::byte>&)> accept_hook;
     std::unordered_map<int, int> refusals; // by adapter
     uint64_t calls_until_failure = 0;
@@ -79,6 +80,7 @@ World& world();
 
 inline const Limits& limits() { return world().config.limits; }
 inline bool is_iwarp() { return world().config.personality == Personality::iwarp; }
+inline bool has_datagrams() { return limits().datagrams && !is_iwarp(); }
 inline bool has_timeouts() { return world().config.retry_stretch > 0; }
 // For queue pairs, ids and keys. None is used twice, so a stale one finds nothing.
 inline uint32_t next_number() { return ++world().last_number; }

@@ -58,6 +58,7 @@ Engine& engine() {
         sim::Config config{.personality = sim::Personality::infiniband};
         config.limits.inline_bytes = kLargestWqe;
         config.limits.queue_entries = kLongestQueue;
+        config.limits.datagrams = false;
         sim::reset(config);
         sim::world().last_number = kFirstNumber;
         sim::on_frame([](sim::Frame& frame) { Qp::numbered(frame.to).scatter_inline(frame.bytes); });

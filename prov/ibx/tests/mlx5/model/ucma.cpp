@@ -94,6 +94,7 @@ private:
 
     int create_id(Request request) {
         const auto wanted = take<rdma_ucm_create_id>(request);
+        if (wanted.ps != uint16_t(::RDMA_PS_TCP)) return EINVAL; // the model has no datagrams
         rdma_cm_id* simulated = nullptr;
         if (rdma_create_id(channel_.get(), &simulated, nullptr, rdma_port_space(wanted.ps)) != 0)
             return errno;
@@ -162,7 +163,9 @@ private:
                                                          .rq_psn = from.rq_psn,
                                                          .sq_psn = from.sq_psn,
                                                          .dest_qp_num = from.dest_qp_num,
-                                                         .ah_attr = {.sl = from.ah_attr.sl},
+                                                         .ah_attr = {.dlid = from.ah_attr.dlid,
+                                                                     .sl = from.ah_attr.sl,
+                                                                     .port_num = from.ah_attr.port_num},
                                                          .max_rd_atomic = from.max_rd_atomic,
                                                          .max_dest_rd_atomic = from.max_dest_rd_atomic,
                                                          .port_num = from.port_num,

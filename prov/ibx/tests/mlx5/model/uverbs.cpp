@@ -163,18 +163,17 @@ private:
         const auto query = take<ib_uverbs_query_port>(command);
         ibv_port_attr from{};
         if (const int error = ibv_query_port(context_.get(), query.port_num, &from)) return error;
-        return respond(query.response,
-                       ib_uverbs_query_port_resp{.max_msg_sz = from.max_msg_sz,
-                                                 .gid_tbl_len = 1,
-                                                 .pkey_tbl_len = 1,
-                                                 .lid = uint16_t(sim::adapter_of(context_.get()).index + 1),
-                                                 .state = uint8_t(from.state),
-                                                 .max_mtu = uint8_t(from.max_mtu),
-                                                 .active_mtu = uint8_t(from.active_mtu),
-                                                 .active_width = from.active_width,
-                                                 .active_speed = from.active_speed,
-                                                 .phys_state = from.phys_state,
-                                                 .link_layer = from.link_layer});
+        return respond(query.response, ib_uverbs_query_port_resp{.max_msg_sz = from.max_msg_sz,
+                                                                 .gid_tbl_len = 1,
+                                                                 .pkey_tbl_len = 1,
+                                                                 .lid = from.lid,
+                                                                 .state = uint8_t(from.state),
+                                                                 .max_mtu = uint8_t(from.max_mtu),
+                                                                 .active_mtu = uint8_t(from.active_mtu),
+                                                                 .active_width = from.active_width,
+                                                                 .active_speed = from.active_speed,
+                                                                 .phys_state = from.phys_state,
+                                                                 .link_layer = from.link_layer});
     }
 
     int alloc_pd(Command command) {
@@ -290,18 +289,20 @@ private:
 
     int modify_qp(Command command) {
         const auto wanted = take<ib_uverbs_modify_qp>(command);
-        ibv_qp_attr attributes{.qp_state = ibv_qp_state(wanted.qp_state),
-                               .path_mtu = ibv_mtu(wanted.path_mtu),
-                               .rq_psn = wanted.rq_psn,
-                               .sq_psn = wanted.sq_psn,
-                               .dest_qp_num = wanted.dest_qp_num,
-                               .ah_attr = {.sl = wanted.dest.sl},
-                               .max_rd_atomic = wanted.max_rd_atomic,
-                               .max_dest_rd_atomic = wanted.max_dest_rd_atomic,
-                               .min_rnr_timer = wanted.min_rnr_timer,
-                               .timeout = wanted.timeout,
-                               .retry_cnt = wanted.retry_cnt,
-                               .rnr_retry = wanted.rnr_retry};
+        ibv_qp_attr attributes{
+            .qp_state = ibv_qp_state(wanted.qp_state),
+            .path_mtu = ibv_mtu(wanted.path_mtu),
+            .rq_psn = wanted.rq_psn,
+            .sq_psn = wanted.sq_psn,
+            .dest_qp_num = wanted.dest_qp_num,
+            .ah_attr = {.dlid = wanted.dest.dlid, .sl = wanted.dest.sl, .port_num = wanted.dest.port_num},
+            .max_rd_atomic = wanted.max_rd_atomic,
+            .max_dest_rd_atomic = wanted.max_dest_rd_atomic,
+            .min_rnr_timer = wanted.min_rnr_timer,
+            .port_num = wanted.port_num,
+            .timeout = wanted.timeout,
+            .retry_cnt = wanted.retry_cnt,
+            .rnr_retry = wanted.rnr_retry};
         return ibv_modify_qp(qps_.at(wanted.qp_handle).simulated(), &attributes, int(wanted.attr_mask));
     }
 

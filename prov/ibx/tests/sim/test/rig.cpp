@@ -85,7 +85,8 @@ Event Side::next_event() const {
                event->status,
                event->id,
                event->param.conn,
-               {data, data + event->param.conn.private_data_len}};
+               {data, data + event->param.conn.private_data_len},
+               event->param.ud};
     rdma_ack_cm_event(event);
     return copy;
 }

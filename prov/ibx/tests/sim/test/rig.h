@@ -20,6 +20,7 @@ struct Event {
     rdma_cm_id* id;
     rdma_conn_param parameters;
     std::string private_data;
+    rdma_ud_param service;
 };
 
 bool readable(int fd);
