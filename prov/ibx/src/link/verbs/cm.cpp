@@ -6,6 +6,11 @@
 #include "support/threads/fork.h"
 
 namespace ibx::verbs {
+namespace {
+
+constexpr int kResolveMilliseconds = 2000;
+
+} // namespace
 
 EventChannel::EventChannel() {
     ForkGuard::require_clean_fork();
@@ -23,24 +28,30 @@ std::optional<CmEvent> EventChannel::next() const noexcept {
     const ForkGuard guard;
     rdma_cm_event* event = nullptr;
     if (rdma_get_cm_event(channel_.get(), &event) != 0) return std::nullopt;
-    const rdma_conn_param& conn_param = event->param.conn;
-    const Bytes data(static_cast<const std::byte*>(conn_param.private_data),
-                     conn_param.private_data ? conn_param.private_data_len : 0);
-    const CmEvent copy{event->event,
-                       event->status,
-                       event->id,
-                       event->id->context,
-                       conn_param.responder_resources,
-                       conn_param.initiator_depth,
-                       Handshake(data)};
+    const auto handshake_in = [](const auto& parameters) {
+        return Handshake({static_cast<const std::byte*>(parameters.private_data),
+                          parameters.private_data ? parameters.private_data_len : size_t{0}});
+    };
+    CmEvent copy{event->event, event->status, event->id, event->id->context};
+    if (event->id->ps == RDMA_PS_UDP) {
+        copy.handshake = handshake_in(event->param.ud);
+        copy.service = Service::datagram;
+        copy.path = event->param.ud.ah_attr;
+        copy.qp_num = event->param.ud.qp_num;
+    } else {
+        copy.handshake = handshake_in(event->param.conn);
+        copy.responder_resources = event->param.conn.responder_resources;
+        copy.initiator_depth = event->param.conn.initiator_depth;
+    }
     rdma_ack_cm_event(event);
     return copy;
 }
 
-CmId::CmId(const SharedChannel& channel, void* context) : held_(new IdResources) {
+CmId::CmId(const SharedChannel& channel, void* context, Service service) : held_(new IdResources) {
     held_->channel = channel;
     const ForkGuard guard;
-    checked(rdma_create_id(channel->get(), &held_->id, context, RDMA_PS_TCP), "creating an rdma_cm id");
+    const rdma_port_space space = service == Service::datagram ? RDMA_PS_UDP : RDMA_PS_TCP;
+    checked(rdma_create_id(channel->get(), &held_->id, context, space), "creating an rdma_cm id");
 }
 
 CmId CmId::of_request(const SharedChannel& channel, rdma_cm_id* id) {
@@ -56,6 +67,15 @@ CmId CmId::of_request(const SharedChannel& channel, rdma_cm_id* id) {
 bool CmId::bind(const Address& address) const noexcept {
     const ForkGuard guard;
     return rdma_bind_addr(get(), const_cast<sockaddr*>(address.get())) == 0;
+}
+
+bool CmId::resolve_address(const Address& local, const Address& remote) const noexcept {
+    return rdma_resolve_addr(get(), const_cast<sockaddr*>(local.get()), const_cast<sockaddr*>(remote.get()),
+                             kResolveMilliseconds) == 0;
+}
+
+void CmId::resolve_route() const {
+    checked(rdma_resolve_route(get(), kResolveMilliseconds), "resolving a route");
 }
 
 void CmId::move_to(const SharedChannel& channel) {

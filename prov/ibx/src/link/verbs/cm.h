@@ -13,6 +13,9 @@ namespace ibx::verbs {
 constexpr char kOtherVersion[] =
     "the peer does not speak this version of ibx; install the same release on both";
 
+// What an id is for. One for datagrams only exchanges a request and its answer, and needs no queue pair.
+enum class Service : uint8_t { connected, datagram };
+
 // A copy of an event, which has been acknowledged.
 struct CmEvent {
     rdma_cm_event_type type;
@@ -22,6 +25,10 @@ struct CmEvent {
     uint8_t responder_resources; // both are from this side's point of view
     uint8_t initiator_depth;
     Handshake handshake;
+    Service service;
+    // These two are from the accept of a datagram request: where the peer's UD queue pair is.
+    ibv_ah_attr path;
+    uint32_t qp_num;
 };
 
 class EventChannel {
@@ -44,7 +51,8 @@ using SharedChannel = std::shared_ptr<const EventChannel>;
 class CmId {
 public:
     CmId() = default;
-    explicit CmId(const SharedChannel& channel, void* context = nullptr);
+    explicit CmId(const SharedChannel& channel, void* context = nullptr,
+                  Service service = Service::connected);
     static CmId of_request(const SharedChannel& channel, rdma_cm_id* id);
 
     rdma_cm_id* get() const { return held_->id; }
@@ -53,6 +61,9 @@ public:
 
     // False, with errno set, if it fails.
     bool bind(const Address& address) const noexcept;
+    // Each of these two ends in an event. The first is false, with errno set, if it fails at once.
+    bool resolve_address(const Address& local, const Address& remote) const noexcept;
+    void resolve_route() const;
     void move_to(const SharedChannel& channel);
     void destroy_with_id(std::shared_ptr<ibv_qp> qp) noexcept { held_->qp = std::move(qp); }
     void reset() noexcept { held_.reset(); }

@@ -1,31 +1,18 @@
 #pragma once
 
 #include "link/verbs/credits.h"
+#include "link/verbs/lane_connection.h"
 #include "link/verbs/listener.h"
 #include "link/verbs/resources.h"
-#include "link/verbs/transfer_queue.h"
 
 // One RC queue pair (QP) to one peer, with its rdma_cm id, credits, send slots and transfers. It delivers
 // frames in order, and checks all that the peer sends. connection.cpp has its traffic, and
 // connection_setup.cpp its start and end.
 namespace ibx::verbs {
 
-constexpr char kPeerGone[] = "the peer closed the connection or died";
-constexpr char kNoAnswer[] = "no RDMA adapter answered at the peer's address";
-
 ConnectionTraits traits_on(bool iwarp);
 
-// A connection whose data frames are numbered by counting, modulo 2^32. Several QPs may serve one.
-class Stream : public Connection {
-public:
-    uint32_t received = 0;
-    uint32_t acked = 0; // the peer's `received`, as a frame's header last gave it; unchecked
-
-protected:
-    ~Stream() = default;
-};
-
-class VerbsConnection final : public Stream,
+class VerbsConnection final : public LaneConnection,
                               public Hook<Alive>,
                               public Hook<Scheduled>,
                               public Hook<Waiting>,
@@ -44,11 +31,22 @@ public:
     Address local_address() const override { return setup_->local; }
     std::string describe() const override;
 
-    // From here on, data frames are counted in `stream`, and their events name it.
-    void serve(Stream& stream) { stream_ = &stream; }
-    Stream& stream() const { return *stream_; }
-    // False if there is no room, as with a frame.
-    bool send_notice(Bytes notice) noexcept;
+    bool send_notice(Bytes notice) noexcept override;
+    void withhold_credits(bool withhold) noexcept override;
+    unsigned peer_window() const override { return credits_.peer_window(); }
+    const Handshake& peer_handshake() const override { return setup_->peer; }
+    void forget_setup() override {
+        if (established_) setup_.reset();
+    }
+    bool awaits_turn_or_route() const override { return state_ == State::undialled || resolving_route_; }
+    void probe() noexcept override;
+    std::optional<uint64_t> awaited_after() const override {
+        return sends_.delivered() ? std::nullopt : std::optional(sends_.last_delivered());
+    }
+    void break_off(int code, const char* reason) noexcept override { go_down(code, reason); }
+    bool has_failed() const override { return state_ >= State::failed; }
+    Arrivals arrivals() const noexcept override;
+
     // send() in two steps, for a caller that has it inlined.
     bool takes_at_once(const ShortFrame& frame) const {
         return takes_single_frame(kFrameHeaderSize + frame.size);
@@ -59,24 +57,11 @@ public:
         if (const int error = sends_.post_single_frame(qp_, whole)) on_post_error(error);
     }
 
-    const Handshake& peer_handshake() const { return setup_->peer; }
-    // Frees the handshakes and the addresses, once the connection is established and its owner has read them.
-    void forget_setup() {
-        if (established_) setup_.reset();
-    }
-    bool awaits_turn_or_route() const { return state_ == State::undialled || resolving_route_; }
-    bool has_failed() const { return state_ >= State::failed; }
-    unsigned peer_window() const { return credits_.peer_window(); }
-    // Grows whenever the peer's adapter answers. Nothing if it has answered all.
-    std::optional<uint64_t> awaited_after() const {
-        return sends_.delivered() ? std::nullopt : std::optional(sends_.last_delivered());
-    }
     // Whether the driver's PSN says how far the peer's writes have come. The peer's is taken to be like it.
     bool counts_packets() const noexcept { return packets_received().value_or(0) != 0; }
     bool has_write_in_flight() const { return transfers_.has_write_in_flight(); } // of one that is `once`
-    // These two are for after `down`.
-    Arrivals arrivals() const noexcept;
-    void strand(Stranded& stranded) { transfers_.strand(stranded); }
+    bool has_transfers() const { return transfers_.has_waiting() || transfers_.has_started(); }
+    void strand(Stranded& stranded) { transfers_.strand(stranded); } // after `down`
 
     void queue_connect(Bytes greeting, const Preamble& preamble);
     void start_connect() noexcept;
@@ -107,9 +92,7 @@ public:
     void progress() noexcept;
     void ring() noexcept;
     void repost_receives() noexcept;
-    void probe() noexcept;
     void flush_transfers() noexcept;
-    void withhold_credits(bool withhold) noexcept;
     void keep_alive() noexcept; // at each sweep
 
     // The first fault is the one reported. `down` follows from a later poll.
@@ -220,7 +203,6 @@ private:
 
     Resources& link_;
     ibv_qp* qp_ = nullptr;
-    Stream* stream_ = this;
     Credits credits_;
     State state_ = State::undialled;
     bool sending_ = false;        // connected, and past the hello

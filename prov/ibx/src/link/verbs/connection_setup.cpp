@@ -9,7 +9,6 @@
 namespace ibx::verbs {
 namespace {
 
-constexpr int kResolveMilliseconds = 2000;
 constexpr int kMostReadsInFlight = 16;
 constexpr uint8_t kEndlessRnrRetries = 7;
 constexpr uint8_t kRnrDelayCode = 14; // 1.28 ms, where the default is 655
@@ -69,8 +68,7 @@ void VerbsConnection::start_connect() noexcept try {
     ++link_.work.connects_in_flight;
     id_ = CmId(link_.channel, this);
     set_type_of_service(id_.get(), link_.settings.type_of_service);
-    if (rdma_resolve_addr(id_.get(), const_cast<sockaddr*>(setup_->local.get()),
-                          const_cast<sockaddr*>(setup_->remote.get()), kResolveMilliseconds) != 0) {
+    if (!id_.resolve_address(setup_->local, setup_->remote)) {
         const int error = errno;
         go_down(error == ENOMEM ? FI_ENOMEM : FI_EHOSTUNREACH, "no route from ", setup_->local, ": ",
                 text_of(-error));
@@ -103,7 +101,7 @@ void VerbsConnection::on_cm_event(const CmEvent& event) noexcept try {
                                link_.adapter->port().device);
             }
             setup_->local = local_address_of(id_.get());
-            checked(rdma_resolve_route(id_.get(), kResolveMilliseconds), "resolving a route");
+            id_.resolve_route();
             resolving_route_ = true;
             return;
         case RDMA_CM_EVENT_ROUTE_RESOLVED: {
@@ -288,8 +286,8 @@ void VerbsConnection::on_rejected(const CmEvent& event) {
     if (state_ != State::dialling) return go_down(FI_ECONNRESET, "the peer gave up connecting");
     setup_->peer = event.handshake;
     answered_ = true;
-    if (event.handshake.well_formed() && event.handshake.window() == Handshake::kAskAgain) {
-        go_down(FI_EAGAIN, "the peer's adapter is not ready");
+    if (event.handshake.puts_off()) {
+        go_down(FI_EAGAIN, "the peer's adapter is not ready, or has no queue pair to spare");
     } else if (event.handshake.well_formed()) {
         go_down(FI_ECONNREFUSED, "the peer rejected the connection");
     } else if (!event.handshake.absent()) {

@@ -31,11 +31,13 @@ public:
         if (address.is_any() && !settings.devices.empty())
             allowed_ports_ = select_ports(find_ports(), settings.devices);
         address_ = address.with_port(ntohs(rdma_get_src_port(id_.get())));
+        listen_for_datagram_callers();
     }
 
     // Another process may be waiting to take a well-known port over.
     ~VerbsListener() override {
         id_.reset();
+        datagram_id_.reset();
         if (well_known_port_) await_reaping_of(well_known_port_, kPortHandover);
     }
 
@@ -55,6 +57,7 @@ public:
             } else if (event->type == RDMA_CM_EVENT_DEVICE_REMOVAL && id_ && event->id == id_.get()) {
                 log::warning("not listening at ", address_, " until its adapter is back");
                 id_.reset();
+                datagram_id_.reset();
             }
         }
         return nullptr;
@@ -73,9 +76,26 @@ private:
         CmId id(channel_);
         if (!id.bind(address_)) return id.destroy_now();
         set_type_of_service(id.get(), type_of_service_);
-        if (rdma_listen(id.get(), kBacklog) == 0) id_ = std::move(id);
+        if (rdma_listen(id.get(), kBacklog) != 0) return;
+        id_ = std::move(id);
+        listen_for_datagram_callers();
     } catch (const std::exception& caught) {
         log::info("cannot listen at ", address_, " yet: ", caught.what());
+    }
+
+    // iWARP has no such service. A caller that finds none here asks for a queue pair instead.
+    void listen_for_datagram_callers() noexcept try {
+        if (id_->verbs && id_->verbs->device->transport_type == IBV_TRANSPORT_IWARP) return;
+        CmId id(channel_, nullptr, Service::datagram);
+        if (!id.bind(address_)) {
+            id.destroy_now();
+            fail_from_errno("binding");
+        }
+        set_type_of_service(id.get(), type_of_service_);
+        checked(rdma_listen(id.get(), kBacklog), "listening");
+        datagram_id_ = std::move(id);
+    } catch (const std::exception& caught) {
+        log::info("taking no datagrams at ", address_, ": ", caught.what());
     }
 
     bool may_serve(const Address& dialled) const {
@@ -86,8 +106,9 @@ private:
     std::unique_ptr<Request> admit(const CmEvent& event) noexcept try {
         CmId id = CmId::of_request(channel_, event.id);
         const Address remote = remote_address_of(id.get());
-        if (!event.handshake.has_usable_limits() || event.handshake.greeting().empty() ||
-            event.initiator_depth == 0 || event.responder_resources == 0) {
+        const bool lacks_reads = event.service == Service::connected &&
+                                 (event.initiator_depth == 0 || event.responder_resources == 0);
+        if (!event.handshake.has_usable_limits() || event.handshake.greeting().empty() || lacks_reads) {
             refusals_.error("refused a connection from ", remote, ": ", kOtherVersion);
         } else if (const Address dialled = local_address_of(id.get()); !may_serve(dialled)) {
             refusals_.error("refused a connection from ", remote, ": FI_IBX_DEVICES leaves out ",
@@ -106,6 +127,7 @@ private:
     const std::optional<size_t> type_of_service_;
     SharedChannel channel_ = std::make_shared<EventChannel>();
     CmId id_{channel_};
+    CmId datagram_id_;
     std::optional<std::vector<Port>> allowed_ports_; // set if it listens on the wildcard under FI_IBX_DEVICES
     RationedLog refusals_;
     Address address_;
@@ -118,8 +140,8 @@ void VerbsRequest::reject(Bytes greeting) noexcept {
     id_.reset();
 }
 
-void VerbsRequest::put_off() noexcept {
-    if (id_) send_reject(id_.get(), {}, Handshake::kAskAgain);
+void VerbsRequest::put_off(unsigned how) noexcept {
+    if (id_) send_reject(id_.get(), {}, how);
     id_.reset();
 }
 

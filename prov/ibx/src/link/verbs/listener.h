@@ -21,7 +21,9 @@ public:
     Address remote_address() const override { return remote_; }
     void reject(Bytes greeting) noexcept override;
 
-    void put_off() noexcept; // the caller takes it like a full backlog
+    // The caller takes it like a full backlog, or asks for the other service at once.
+    void put_off(unsigned how = Handshake::kAskAgain) noexcept;
+    Service service() const { return event_.service; }
     std::string_view adapter() const { return id_ ? adapter_name_of(id_) : ""; }
     const CmEvent& event() const { return event_; }
     // The id no longer depends on the listener's channel after this. Throws Failure.

@@ -8,7 +8,8 @@ namespace {
 
 constexpr size_t kWindowOffset = 2;
 constexpr size_t kJoinPortOffset = 4;
-constexpr unsigned kNativeKeys = 1 << 15; // beside the window
+constexpr unsigned kNativeKeys = 1 << 15; // these two stand beside the window
+constexpr unsigned kInsists = 1 << 14;
 
 void store_number(std::byte* to, size_t size, uint64_t number) {
     const uint64_t word = htole64(number);
@@ -36,7 +37,8 @@ Handshake::Handshake(unsigned window, Bytes greeting, const Preamble& preamble, 
     greeting = greeting.first(std::min(greeting.size(), kMaxGreeting));
     bytes_[0] = std::byte{kWireVersion};
     bytes_[1] = std::byte(greeting.size());
-    store_number(&bytes_[kWindowOffset], 2, window | (preamble.native_keys ? kNativeKeys : 0));
+    store_number(&bytes_[kWindowOffset], 2,
+                 window | (preamble.native_keys ? kNativeKeys : 0) | (preamble.insists ? kInsists : 0));
     store_number(&bytes_[kJoinPortOffset], 2, preamble.join_port);
     std::copy(greeting.begin(), greeting.end(), &bytes_[kHeaderSize]);
     size_ = kHeaderSize + greeting.size();
@@ -62,11 +64,14 @@ bool Handshake::has_usable_limits() const {
     return well_formed() && window() >= 2 && window() <= kMostCredits;
 }
 
-unsigned Handshake::window() const { return load_number(&bytes_[kWindowOffset], 2) & ~kNativeKeys; }
+unsigned Handshake::window() const {
+    return load_number(&bytes_[kWindowOffset], 2) & ~(kNativeKeys | kInsists);
+}
 
 Preamble Handshake::preamble() const {
-    Preamble preamble{uint16_t(load_number(&bytes_[kJoinPortOffset], 2)),
-                      bool(load_number(&bytes_[kWindowOffset], 2) & kNativeKeys)};
+    const uint64_t flags = load_number(&bytes_[kWindowOffset], 2);
+    Preamble preamble{uint16_t(load_number(&bytes_[kJoinPortOffset], 2)), bool(flags & kNativeKeys),
+                      bool(flags & kInsists)};
     const size_t start = kHeaderSize + greeting_size() + Scratch::kWireSize + 1;
     if (well_formed() && start <= size_ && size_t(bytes_[start - 1]) <= size_ - start)
         preamble.trailer = {bytes_.data() + start, size_t(bytes_[start - 1])};

@@ -10,7 +10,7 @@
 // All that the verbs link puts on the wire, little-endian. docs/links-verbs.md describes it.
 namespace ibx::verbs {
 
-constexpr uint8_t kWireVersion = 0xb2;
+constexpr uint8_t kWireVersion = 0xb3;
 constexpr size_t kFrameHeaderSize = 8;
 constexpr size_t kBufferSize = 8256; // 8 KiB of payload, and a cache line for all headers
 constexpr size_t kMaxFrame = kBufferSize - kFrameHeaderSize;
@@ -51,13 +51,17 @@ struct Preamble {
 
     uint16_t join_port = 0;   // where the sender takes further queue pairs
     bool native_keys = false; // its keys are valid as they are on this queue pair
+    bool insists = false;     // in a connect only: it has tried datagrams, and must have a queue pair
     Bytes trailer;            // in an accept only
 };
 
 // The private data of a connect, an accept or a reject. Only an accept has room for the scratch byte.
 class Handshake {
 public:
-    static constexpr unsigned kAskAgain = 1; // as the window of a reject
+    // These two stand for the window in a reject. The second asks for datagrams in place of a queue pair, or
+    // the reverse.
+    static constexpr unsigned kAskAgain = 1;
+    static constexpr unsigned kAskOtherService = 2;
     static constexpr size_t kHeaderSize = 6;
     static constexpr size_t kMaxSize =
         kHeaderSize + kMaxGreeting + Scratch::kWireSize + 1 + Preamble::kMaxTrailer;
@@ -72,6 +76,9 @@ public:
     bool absent() const { return bytes_[0] == std::byte{0}; }
     bool well_formed() const;
     bool has_usable_limits() const;
+
+    bool puts_off() const { return well_formed() && (window() == kAskAgain || redirects()); } // of a reject
+    bool redirects() const { return well_formed() && window() == kAskOtherService; }
 
     unsigned window() const;
     Preamble preamble() const;
