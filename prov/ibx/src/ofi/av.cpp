@@ -126,6 +126,7 @@ int remove(fid_av* handle, fi_addr_t* indices, size_t count, uint64_t flags) {
                 continue;
             }
             const Address name = *av.table.at(index);
+            for (Endpoint& endpoint : av.endpoints) endpoint.peers.find(name); // wakes it, which may fail
             av.table.remove(index);
             tell_endpoints(av, &PeerTable::on_address_removed, name, index);
         }

@@ -29,12 +29,8 @@ void on_up(Peer& peer, const Connection& connection) {
         table.routes.assign(1, &peer);
     }
 
-    const Settings& settings = table.settings;
     flow.one_sided &= link.checks_keys && table.ordering != Ordering::after_sends;
-    flow.eager_limit = std::max(settings.eager_limit.value_or(link.eager_limit), kInjectSize);
-    flow.zero_copy_limit = settings.rendezvous == RendezvousMode::copy
-                               ? SIZE_MAX
-                               : std::max<size_t>(settings.direct_limit.value_or(link.direct_limit), 1);
+    flow.set_limits(link, table.settings);
 
     peer.dialling.close_probes();
     peer.transition(PeerEvent::link_up);

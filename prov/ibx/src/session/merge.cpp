@@ -30,7 +30,7 @@ void merge(Peer& from, Peer& to) {
     set_address(from, FI_ADDR_NOTAVAIL);
     if (to.name.token() == Token::none) set_token(to, from.name.token());
     merge_tallies(from, to);
-    std::ranges::replace(from.table.routes, &from, &to);
+    reroute(to, from, &to);
 
     for (Operation& request : from.session.requests) {
         from.session.retire(request);

@@ -29,7 +29,7 @@ struct Dialling {
 };
 
 // Another endpoint, known by the name at which it listens. It is made on first use, and outlives its
-// connections.
+// connections. While it is quiet, a DormantPeer may stand in for it.
 struct Peer : Hook<>, Hook<FlushTag> {
     Peer(PeerTable& owner, const Address& listening_name, Timers<Peer>& timers)
         : table(owner), timer(timers, *this), name(listening_name) {}
@@ -56,6 +56,7 @@ struct Peer : Hook<>, Hook<FlushTag> {
     Dialling dialling;
 
     Address name;
+    uint32_t frames_at_sweep = 0;
     std::vector<Address> aliases; // its other addresses, if it listens on the wildcard
     // For its completions, while it is not in the address vector.
     std::shared_ptr<const UnknownSender> unknown_sender;
@@ -69,6 +70,7 @@ struct Peer : Hook<>, Hook<FlushTag> {
     bool ever_connected = false;
     bool showed_life = false; // these two are cleared when a connection comes up
     bool said_to_be_late = false;
+    uint8_t quiet_sweeps = 0; // in a row
 
 private:
     PeerState state_ = PeerState::idle;

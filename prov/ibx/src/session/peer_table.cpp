@@ -6,7 +6,30 @@ namespace ibx {
 namespace {
 
 void forget_name(Peer& peer, const Address& name) {
-    if (peer.table.find(name) == &peer) peer.table.by_name.erase(name);
+    if (peer.table.find_awake(name) == &peer) peer.table.by_name.erase(name);
+}
+
+std::shared_ptr<const UnknownSender> make_unknown_sender(const PeerTable& table, const Address& name,
+                                                         std::span<const Address> aliases) noexcept try {
+    UnknownSender sender{table.addresses->weak_from_this(), {name}, table.reporter.reports_unknown_senders};
+    sender.names.insert(sender.names.end(), aliases.begin(), aliases.end());
+    return std::make_shared<const UnknownSender>(std::move(sender));
+} catch (const std::bad_alloc&) {
+    return nullptr;
+}
+
+void resume_connection(Peer& peer, const Device* device) noexcept {
+    PeerTable& table = peer.table;
+    Connection& connection = *peer.session.connection;
+    Flow& flow = peer.session.flow;
+    connection.owner = &peer;
+    connection.device = device;
+    flow.set_limits(connection.traits, table.settings);
+    if (table.says_goodbye) flow.disconnect_to_tell = wire::Disconnect::closing;
+    table.counts.frames[size_t(connection.traits.kind)] -= flow.frames(); // the flow counts them again
+    peer.transition(PeerEvent::accept);
+    peer.transition(PeerEvent::link_up);
+    flush_soon(peer);
 }
 
 } // namespace
@@ -28,9 +51,33 @@ Peer& PeerTable::add(const Address& peer_name) {
     return *peer.release();
 }
 
-Peer* PeerTable::find(const Address& peer_name) const {
+Peer* PeerTable::find_awake(const Address& peer_name) const {
     const auto found = by_name.find(peer_name);
     return found == by_name.end() ? nullptr : found->second;
+}
+
+Peer* PeerTable::find(const Address& peer_name) {
+    if (Peer* awake = find_awake(peer_name)) return awake;
+    DormantPeer* record = dormant.find(peer_name);
+    return record ? &wake(*record) : nullptr;
+}
+
+Peer& PeerTable::wake(DormantPeer& record) {
+    Peer& peer = add(record.name);
+    try {
+        if (record.extras) peer.aliases = record.extras->aliases;
+        for (const Address& alias : peer.aliases) by_name[alias] = &peer;
+        if (record.link) peer.session.connection = record.link->wake();
+    } catch (...) {
+        destroy(peer);
+        throw;
+    }
+    std::ignore = record.link.release(); // waking was its end
+    if (!peer.aliases.empty()) look_up_address(peer);
+    record.restore(peer);
+    if (peer.session.connection) resume_connection(peer, record.device);
+    dormant.remove(record);
+    return peer;
 }
 
 Peer& PeerTable::route(fi_addr_t address) {
@@ -46,7 +93,12 @@ Peer& PeerTable::route(fi_addr_t address) {
 }
 
 void PeerTable::on_address_inserted(const Address& peer_name, fi_addr_t address) const noexcept {
-    Peer* peer = find(peer_name);
+    if (DormantPeer* record = dormant.find(peer_name)) {
+        end_tenancy(*record); // its index is looked up when it wakes, and may be this one
+        record->removed = false;
+        if (peer_name.token() != Token::none) record->name = record->name.with_token(peer_name.token());
+    }
+    Peer* peer = find_awake(peer_name);
     if (!peer) return;
     set_address(*peer, std::min(peer->address, address));
     peer->removed = false;
@@ -54,8 +106,9 @@ void PeerTable::on_address_inserted(const Address& peer_name, fi_addr_t address)
 }
 
 void PeerTable::on_address_removed(const Address& peer_name, fi_addr_t address) noexcept {
+    assert(!dormant.find(peer_name));
     if (address < routes.size()) routes[address] = nullptr;
-    Peer* peer = find(peer_name);
+    Peer* peer = find_awake(peer_name);
     if (!peer) return;
     look_up_address(*peer);
     if (peer->address != FI_ADDR_NOTAVAIL) return;
@@ -65,21 +118,21 @@ void PeerTable::on_address_removed(const Address& peer_name, fi_addr_t address) 
     destroy_if_unused(*peer);
 }
 
+void PeerTable::trim() noexcept try {
+    constexpr size_t kBucketsKept = 1024;
+    if (by_name.bucket_count() > kBucketsKept + 8 * by_name.size()) by_name.rehash(2 * by_name.size());
+} catch (const std::bad_alloc&) {
+    // It stays as large as it is.
+}
+
 void set_token(Peer& peer, Token token) noexcept {
     peer.name = peer.name.with_token(token);
     peer.unknown_sender.reset();
 }
 
-const std::shared_ptr<const UnknownSender>* describe_unknown_sender(Peer& peer) noexcept try {
-    if (!peer.unknown_sender) {
-        UnknownSender sender{
-            peer.table.addresses->weak_from_this(), {peer.name}, peer.table.reporter.reports_unknown_senders};
-        sender.names.insert(sender.names.end(), peer.aliases.begin(), peer.aliases.end());
-        peer.unknown_sender = std::make_shared<const UnknownSender>(std::move(sender));
-    }
-    return &peer.unknown_sender;
-} catch (const std::bad_alloc&) {
-    return nullptr;
+const std::shared_ptr<const UnknownSender>* describe_unknown_sender(Peer& peer) noexcept {
+    if (!peer.unknown_sender) peer.unknown_sender = make_unknown_sender(peer.table, peer.name, peer.aliases);
+    return peer.unknown_sender ? &peer.unknown_sender : nullptr;
 }
 
 void end_tenancy(Peer& peer) noexcept {
@@ -87,6 +140,15 @@ void end_tenancy(Peer& peer) noexcept {
     if (peer.address != FI_ADDR_NOTAVAIL && peer.ever_connected && queue && queue->has_entries())
         queue->end_tenancy(peer.tenancy, describe_unknown_sender(peer));
     peer.tenancy = Tenancy(++peer.table.scheduler.tenancies);
+}
+
+void end_tenancy(DormantPeer& peer) noexcept {
+    CompletionQueue* queue = peer.table->reporter.receive_queue;
+    if (peer.ever_connected && queue && queue->has_entries()) {
+        const auto sender = make_unknown_sender(*peer.table, peer.name, peer.aliases());
+        queue->end_tenancy(peer.tenancy, sender ? &sender : nullptr);
+    }
+    peer.tenancy = Tenancy(++peer.table->scheduler.tenancies);
 }
 
 void set_address(Peer& peer, fi_addr_t address) noexcept {
@@ -103,11 +165,22 @@ void look_up_address(Peer& peer) {
     set_address(peer, lowest);
 }
 
-void destroy_if_unused(Peer& peer) noexcept {
-    if (peer.state() == PeerState::idle && peer.address == FI_ADDR_NOTAVAIL && peer.unexpected == 0 &&
-        peer.session.at_rest() && !peer.session.tally.owes_notice() && !peer.table.is_msg) {
-        destroy(peer);
-    }
+void reroute(const Peer& named, const Peer& from, Peer* to) noexcept {
+    PeerTable& table = named.table;
+    if (!table.addresses) return;
+    const auto change = [&](fi_addr_t index) {
+        if (table.known_route(index) == &from) table.routes[index] = to;
+    };
+    table.addresses->for_each_index(named.name, change);
+    for (const Address& alias : named.aliases) table.addresses->for_each_index(alias, change);
+}
+
+bool destroy_if_unused(Peer& peer) noexcept {
+    const bool is_unused = peer.state() == PeerState::idle && peer.address == FI_ADDR_NOTAVAIL &&
+                           peer.unexpected == 0 && peer.session.at_rest() &&
+                           !peer.session.tally.owes_notice() && !peer.table.is_msg;
+    if (is_unused) destroy(peer);
+    return is_unused;
 }
 
 void destroy(Peer& peer) noexcept {

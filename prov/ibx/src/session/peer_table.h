@@ -4,6 +4,7 @@
 #include "completion/reporter.h"
 #include "link/drivers.h"
 #include "link/link_set.h"
+#include "session/dormant_peers.h"
 #include "session/gate.h"
 #include "session/scheduler.h"
 
@@ -48,7 +49,7 @@ enum class Ordering : uint8_t {
 };
 
 struct EndpointCounts {
-    uint64_t frames[kLinkKinds]; // of connections that have closed
+    uint64_t frames[kLinkKinds]; // of connections that have closed or are dormant
     uint64_t eager_sends, rendezvous_sends, copied_bytes, direct_bytes;
     uint64_t one_sided_ops, served_rma_ops, served_atomics;
     uint64_t queued_ops, refused_ops, connections, connect_retries, peers_lost;
@@ -59,27 +60,34 @@ struct PeerTable : WorkerParts {
               const AuthKey& key);
 
     Peer& add(const Address& peer_name);
-    Peer* find(const Address& peer_name) const;
+    Peer* find_awake(const Address& peer_name) const;
+    // These two wake a dormant peer. If they throw bad_alloc, it stays dormant.
+    Peer* find(const Address& peer_name);
+    Peer& wake(DormantPeer& record);
 
-    // The peer at an address of the address vector. The first gives null before its first use, and the second
-    // throws Failure if there is no such address.
+    // The peer at an address of the address vector. The first gives null before its first use and while it is
+    // dormant. The second throws Failure if there is no such address.
     Peer* known_route(fi_addr_t address) const {
         address &= route_mask;
         return address < routes.size() ? routes[address] : nullptr;
     }
     Peer& route(fi_addr_t address);
 
-    // The address vector has changed.
+    // The address vector has changed. A peer must be awake when one of its addresses is removed.
     void on_address_inserted(const Address& peer_name, fi_addr_t address) const noexcept;
     void on_address_removed(const Address& peer_name, fi_addr_t address) noexcept;
+
+    // For each sweep. Shrinks the index of names once a crowd has gone dormant.
+    void trim() noexcept;
 
     Reporter& reporter;
     PeerObserver& observer;
 
     std::vector<Peer*> routes;  // by fi_addr_t
     const fi_addr_t route_mask; // 0 for FI_EP_MSG, which ignores addresses
-    List<Peer> all;             // owned
+    List<Peer> all;             // that are awake; owned
     std::unordered_map<Address, Peer*> by_name;
+    DormantPeers dormant;
     const AddressTable* addresses = nullptr;
     EndpointCounts counts{};
     ContextIndex cancellable; // requests that have not begun, and sends whose RTS is out
@@ -90,7 +98,8 @@ struct PeerTable : WorkerParts {
     size_t queue_size = kDefaultQueueSize;
 
     bool closing = false;
-    bool lingers = false; // the application has let go of it, so it only delivers what it has accepted
+    bool says_goodbye = false; // to each peer that wakes
+    bool lingers = false;      // the application has let go of it, so it only delivers what it has accepted
 
     // Who this side is, to its peers.
     Address name;
@@ -108,11 +117,14 @@ void set_token(Peer& peer, Token token) noexcept;
 const std::shared_ptr<const UnknownSender>* describe_unknown_sender(Peer& peer) noexcept;
 // Its unread completions can no longer rely on its index.
 void end_tenancy(Peer& peer) noexcept;
+void end_tenancy(DormantPeer& peer) noexcept;
 void set_address(Peer& peer, fi_addr_t address) noexcept;
 // Finds the peer's place in the address vector again, after its names have changed.
 void look_up_address(Peer& peer);
-// Frees a peer that nothing refers to any more.
-void destroy_if_unused(Peer& peer) noexcept;
+// Among the addresses of `named`, the routes that lead to `from` now lead to `to`.
+void reroute(const Peer& named, const Peer& from, Peer* to) noexcept;
+// Frees a peer that nothing refers to any more, and says whether it did.
+bool destroy_if_unused(Peer& peer) noexcept;
 void destroy(Peer& peer) noexcept;
 
 // The peer is owed an ack, which holds nothing else up. It goes at the end of the call or the batch in hand.

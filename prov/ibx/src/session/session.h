@@ -43,6 +43,12 @@ struct Flow {
     size_t zero_copy_limit = 0; // FI_IBX_DIRECT_LIMIT
     size_t rma_launched = 0;    // this side's reads, writes and atomics, from their first frame to their end
     size_t replies_owed = 0;    // records made for the peer's requests
+    void set_limits(const ConnectionTraits& link, const Settings& settings) {
+        eager_limit = std::max(settings.eager_limit.value_or(link.eager_limit), kInjectSize);
+        zero_copy_limit = settings.rendezvous == RendezvousMode::copy
+                              ? SIZE_MAX
+                              : std::max<size_t>(settings.direct_limit.value_or(link.direct_limit), 1);
+    }
 
     // These three are the matcher's. The eager message whose tail is still coming has a receive, or is
     // unexpected.
@@ -95,6 +101,7 @@ struct Tally {
 
     bool owes_notice() const { return !presumed_dead && (in_doubt > 0 || unsent > 0); }
     uint32_t to_report() const { return presumed_dead ? 0 : unconfirmed; }
+    bool operator==(const Tally&) const = default;
 };
 
 inline Bytes bytes_at(const void* start, size_t size) { return {static_cast<const std::byte*>(start), size}; }

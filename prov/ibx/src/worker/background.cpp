@@ -7,6 +7,7 @@
 #include "session/backoff.h"
 #include "session/dialling.h"
 #include "session/disconnect.h"
+#include "session/dormancy.h"
 #include "session/loss.h"
 #include "session/tally.h"
 #include "worker/closing.h"
@@ -18,6 +19,7 @@ using namespace std::chrono_literals;
 
 // How long the service thread waits for a worker's lock before it turns to the others.
 constexpr std::chrono::milliseconds kServicePatience = 2ms;
+constexpr size_t kPeersWorthATrim = 1024; // about 2 MiB
 
 void on_timer(Peer& peer, TimePoint now) noexcept {
     if (peer.state() == PeerState::leaving) return continue_leaving(peer, now);
@@ -27,24 +29,31 @@ void on_timer(Peer& peer, TimePoint now) noexcept {
 
 bool is_unwatched(const Peer& peer) { return peer.state() == PeerState::idle && !peer.left; }
 
-// Frees the peers that are no longer needed. It also dials those that a receive is directed at, since only a
-// connection can tell that they have died.
-void look_after_peers(Endpoint& endpoint) noexcept {
+// Only a connection can tell that a peer has died, so those that a receive is directed at are dialled.
+void watch_awaited_peers(const Endpoint& endpoint) noexcept {
+    for (const Inbox& inbox : endpoint.matcher.inboxes) {
+        inbox.posted.for_each([](const Operation& receive) {
+            if (receive.peer && is_unwatched(*receive.peer)) dial_soon(*receive.peer);
+        });
+    }
+}
+
+// Visits the peers that are awake, and frees those that are quiet or no longer needed. Says how many have
+// gone dormant.
+size_t look_after_peers(Endpoint& endpoint) noexcept {
     bool any_unwatched = false;
+    size_t fell_dormant = 0;
     for (Peer& peer : endpoint.peers.all) {
         try_to_confirm_tally(peer);
         if (peer.removed || peer.session.flow.peer_asks_to_disconnect || !peer.session.requests.empty())
             flush_soon(peer);
         dial_to_compare_tallies(peer);
         any_unwatched |= is_unwatched(peer);
-        destroy_if_unused(peer);
+        if (!destroy_if_unused(peer)) fell_dormant += try_to_fall_dormant(peer);
     }
-    if (!any_unwatched || endpoint.peers.closing) return;
-    for (const Inbox& inbox : endpoint.matcher.inboxes) {
-        inbox.posted.for_each([](const Operation& receive) {
-            if (receive.peer && is_unwatched(*receive.peer)) dial_soon(*receive.peer);
-        });
-    }
+    if (any_unwatched && !endpoint.peers.closing) watch_awaited_peers(endpoint);
+    endpoint.peers.trim();
+    return fell_dormant;
 }
 
 } // namespace
@@ -54,13 +63,15 @@ void Upkeep::sweep(TimePoint now) noexcept {
     worker_.scheduler.age_in_seconds = (now - opened_) / 1s;
     bool freed_much = worker_.operations.trim();
     for (Endpoint& endpoint : worker_.endpoints) {
-        look_after_peers(endpoint);
+        dormant_since_trim_ += look_after_peers(endpoint);
         if (endpoint.peers.listeners && endpoint.peers.listeners->is_deaf()) answer_requests(endpoint.peers);
         freed_much |= endpoint.matcher.budget.review();
         for (CompletionQueue* queue : {endpoint.reporter.transmit_queue, endpoint.reporter.receive_queue})
             freed_much |= queue && queue->trim();
     }
-    if (freed_much) malloc_trim(0); // the allocator keeps small blocks otherwise
+    if (!freed_much && dormant_since_trim_ < kPeersWorthATrim) return;
+    dormant_since_trim_ = 0;
+    malloc_trim(0); // the allocator keeps small blocks otherwise
 }
 
 TimePoint Upkeep::serve(TimePoint now, bool) noexcept {

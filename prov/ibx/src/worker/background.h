@@ -21,6 +21,7 @@ private:
     const TimePoint opened_ = now();
     TimePoint next_sweep_{};
     TimePoint next_lingering_{};
+    size_t dormant_since_trim_ = 0;
     Service::Membership membership_{*this, worker_.upkeep_fds};
 };
 

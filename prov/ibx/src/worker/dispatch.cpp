@@ -114,13 +114,27 @@ void on_up_or_down(Peer& peer, const LinkEvent& event) noexcept try {
     lose(peer, code_of(caught), caught.what());
 }
 
+// The owner is a Peer already if this side has woken it since the link did.
+[[gnu::noinline]] void on_woken(void* owner, Connection& connection) {
+    DormantPeer* record = DormantPeer::from_owner(owner);
+    if (!record) return;
+    connection.device = record->device; // for holding the event back
+    record->table->wake(*record);
+}
+
+// The owner is a Peer, except perhaps in a `woken` event.
 template <Tier tier>
-[[gnu::always_inline]] inline bool on_event(Peer& peer, const LinkEvent& event) {
+[[gnu::always_inline]] inline bool on_event(void* owner, const LinkEvent& event) {
     using enum LinkEvent::Kind;
     if (event.kind == frame) [[likely]]
-        return on_frame<tier>(peer, {event.frame, event.size});
+        return on_frame<tier>(*static_cast<Peer*>(owner), {event.frame, event.size});
     if (tier != Tier::general && (event.kind != transferred || !CompletionQueue::all_have_room()))
         return false;
+    if (event.kind == woken) {
+        on_woken(owner, *event.connection);
+        return true;
+    }
+    Peer& peer = *static_cast<Peer*>(owner);
     if (tier == Tier::general && (event.kind == transferred || event.kind == confirmed))
         need_room_for_reports(peer); // a link confirms fewer frames at once than there is room kept for
     if (event.kind == transferred) {
@@ -136,33 +150,38 @@ template <Tier tier>
 }
 
 // False if there was no memory for it.
-[[gnu::noinline]] bool on_any_event(Peer& peer, const LinkEvent& event) noexcept try {
-    return on_event<Tier::general>(peer, event);
+[[gnu::noinline]] bool on_any_event(void* owner, const LinkEvent& event) noexcept try {
+    return on_event<Tier::general>(owner, event);
 } catch (const std::bad_alloc&) {
     return false;
 } catch (const std::exception& caught) {
-    lose(peer, code_of(caught), caught.what());
+    lose(*static_cast<Peer*>(owner), code_of(caught), caught.what());
     return true;
 }
 
 // Null if the connection was closed earlier in this batch.
-Peer* owner_of(const LinkEvent& event) { return static_cast<Peer*>(event.connection->owner); }
+void* owner_of(const LinkEvent& event) { return event.connection->owner; }
+
+const PeerTable& table_of(void* owner) {
+    const DormantPeer* record = DormantPeer::from_owner(owner);
+    return record ? *record->table : static_cast<Peer*>(owner)->table;
+}
 
 [[gnu::always_inline]] inline std::span<const LinkEvent> dispatch_events(
     std::span<const LinkEvent> events) noexcept {
     for (const LinkEvent& event : events) {
-        Peer* peer = owner_of(event);
-        if (!peer || on_event<Tier::inject>(*peer, event) || on_event<Tier::immediate>(*peer, event))
+        void* owner = owner_of(event);
+        if (!owner || on_event<Tier::inject>(owner, event) || on_event<Tier::immediate>(owner, event))
             continue;
-        if (!on_any_event(*peer, event)) [[unlikely]]
+        if (!on_any_event(owner, event)) [[unlikely]]
             return {&event, events.data() + events.size()};
     }
     return {};
 }
 
 // A look-up among hashed receives is a call. Apart from it, dispatch_one() need save no register.
-[[gnu::noinline]] void dispatch_among_hashed(Peer& peer, const LinkEvent& event) noexcept {
-    if (!on_event<Tier::inject>(peer, event)) dispatch({&event, 1});
+[[gnu::noinline]] void dispatch_among_hashed(void* owner, const LinkEvent& event) noexcept {
+    if (!on_event<Tier::inject>(owner, event)) dispatch({&event, 1});
 }
 
 } // namespace
@@ -170,17 +189,18 @@ Peer* owner_of(const LinkEvent& event) { return static_cast<Peer*>(event.connect
 [[gnu::noinline]] void dispatch(std::span<const LinkEvent> events) noexcept {
     const std::span<const LinkEvent> rest = dispatch_events(events);
     if (rest.empty()) return;
-    const PeerTable& table = owner_of(rest.front())->table;
+    const PeerTable& table = table_of(owner_of(rest.front()));
     table.links.hold_back(rest);
     table.scheduler.wake_upkeep_by(now() + LinkSet::kRetryInterval);
 }
 
 void dispatch_one(const LinkEvent& event) noexcept {
-    Peer* peer = owner_of(event);
-    if (!peer) return;
-    if (event.kind == LinkEvent::Kind::frame && Endpoint::of(*peer).matcher.inbox(true).posted.has_hashed())
-        return dispatch_among_hashed(*peer, event);
-    if (!on_event<Tier::inject>(*peer, event)) dispatch({&event, 1});
+    void* owner = owner_of(event);
+    if (!owner) return;
+    if (event.kind == LinkEvent::Kind::frame &&
+        Endpoint::of(*static_cast<Peer*>(owner)).matcher.inbox(true).posted.has_hashed())
+        return dispatch_among_hashed(owner, event);
+    if (!on_event<Tier::inject>(owner, event)) dispatch({&event, 1});
 }
 
 std::span<const LinkEvent> dispatch_while_possible(std::span<const LinkEvent> events) noexcept {

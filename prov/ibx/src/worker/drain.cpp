@@ -44,7 +44,7 @@ void Drain::note_traffic() {
 bool Drain::advance() noexcept {
     note_traffic();
     const bool out_of_time = limit_.expired();
-    if (!said_goodbye_) {
+    if (!endpoint->peers.says_goodbye) {
         const bool patient = !silence_.expired();
         const auto busy = [patient](Peer& peer) {
             return has_undelivered(peer) || (patient && has_unanswered(peer));
@@ -59,8 +59,12 @@ bool Drain::advance() noexcept {
             flush_soon(peer);
         }
         flush_peers(endpoint->peers.scheduler);
-        said_goodbye_ = true;
+        endpoint->peers.says_goodbye = true;
         silence_ = Countdown(out_of_time ? std::min(patience_, kLastWords) : patience_);
+    }
+    if (dormant_.advance(endpoint->peers)) {
+        silence_ = Countdown(patience_);
+        return false;
     }
     return silence_.expired() || !any_peer([](Peer& peer) {
                return peer.is_up() && (peer.session.flow.disconnect_to_tell || link_holds_frames(peer));

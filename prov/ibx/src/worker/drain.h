@@ -1,6 +1,7 @@
 #pragma once
 
 #include "worker/endpoint.h"
+#include "worker/goodbyes.h"
 
 namespace ibx {
 
@@ -28,7 +29,7 @@ private:
     Countdown limit_;
     Countdown silence_{patience_};
     uint64_t frames_seen_ = 0;
-    bool said_goodbye_ = false;
+    DormantGoodbyes dormant_;
 };
 
 inline bool link_holds_frames(Peer& peer) { return peer.is_up() && !peer.session.connection->drained(); }

@@ -15,6 +15,7 @@ Endpoint::~Endpoint() {
 void Endpoint::stop_reporting(bool but_for_receives) noexcept {
     peers.closing = true;
     for (Peer& peer : peers.all) end_tenancy(peer);
+    for (size_t cursor = 0; DormantPeer* peer = peers.dormant.next(cursor);) end_tenancy(*peer);
     reporter.transmit_queue = nullptr;
     if (!but_for_receives) reporter.receive_queue = nullptr;
     reporter.counters = {.receive = but_for_receives ? reporter.counters.receive : nullptr};

@@ -1,11 +1,13 @@
 #include "worker/inspect.h"
 
+#include "session/dormancy.h"
 #include "support/text.h"
 
 namespace ibx {
 namespace {
 
 constexpr size_t kMaxLines = 50; // for each list
+constexpr size_t kMaxSettledPeers = 1000;
 
 constexpr const char* kStateNames[] = {"idle",      "dialling", "backing_off", "accepting",
                                        "connected", "leaving",  "ended"};
@@ -59,6 +61,16 @@ void dump_peer(std::string& text, const Peer& peer) {
     }
 }
 
+void dump_peers(std::string& text, const PeerTable& table) {
+    size_t settled = 0;
+    for (const Peer& peer : table.all) {
+        if (!is_settled(peer) || ++settled <= kMaxSettledPeers) dump_peer(text, peer);
+    }
+    if (settled > kMaxSettledPeers)
+        text += concat("  ... and ", settled - kMaxSettledPeers, " more peers with nothing under way\n");
+    if (table.dormant.size() > 0) text += concat("  dormant_peers=", table.dormant.size(), "\n");
+}
+
 std::string describe_unexpected(const Endpoint& endpoint, const Unexpected& message, const char* kind) {
     return concat(kind, " message from=", message.peer->name,
                   message.flags & wire::kTagged ? " tag=" + hex(message.tag) : "", " length=", message.length,
@@ -72,7 +84,8 @@ Statistics gather_statistics(const Endpoint& endpoint) {
     Statistics statistics;
     for (size_t kind = 0; kind < kLinkKinds; ++kind)
         statistics.add(kLinkNames[kind].frames, counts.frames[kind]);
-    statistics.add("peers", 0);
+    statistics.add("peers", endpoint.peers.dormant.size());
+    statistics.add("dormant_peers", endpoint.peers.dormant.size());
     for (const Peer& peer : endpoint.peers.all) {
         statistics.add("peers", 1);
         if (const Connection* connection = peer.session.connection.get())
@@ -103,7 +116,7 @@ std::string dump(const Endpoint& endpoint) {
     std::string text =
         concat("endpoint ", endpoint.peers.name, " type=", endpoint.peers.is_msg ? "FI_EP_MSG" : "FI_EP_RDM",
                " device=", endpoint.peers.port.device, "\n", endpoint.peers.links.describe());
-    for (const Peer& peer : endpoint.peers.all) dump_peer(text, peer);
+    dump_peers(text, endpoint.peers);
     text += concat("  matching unexpected_messages=", endpoint.matcher.budget.messages(),
                    " unexpected_bytes=", endpoint.matcher.budget.bytes(), "\n");
     for (const Inbox& inbox : endpoint.matcher.inboxes) {

@@ -63,6 +63,21 @@ void check_peer(Peer& peer, Totals totals) {
     assert(flow.messages_confirmed <= flow.messages_sent);
 }
 
+// Nothing may still point to the Peer of one that is dormant.
+void check_dormant(const PeerTable& table, const std::unordered_map<const Peer*, Totals>& referred_to) {
+    size_t count = 0;
+    for (size_t cursor = 0; DormantPeer* peer = table.dormant.next(cursor); ++count) {
+        assert(peer->table == &table && !table.is_msg);
+        assert(table.dormant.find(peer->name) == peer && !table.find_awake(peer->name));
+        for (const Address& alias : peer->aliases())
+            assert(table.dormant.find(alias) == peer && !table.find_awake(alias));
+        assert(!peer->link || peer->link->owner == peer->as_owner());
+    }
+    assert(count == table.dormant.size());
+    assert(referred_to.size() == table.all.size());
+    for (const Peer* peer : table.routes) assert(!peer || referred_to.contains(peer));
+}
+
 void check_endpoint(Endpoint& endpoint) {
     std::unordered_map<const Peer*, Totals> totals;
     size_t messages = 0, bytes = 0;
@@ -78,6 +93,7 @@ void check_endpoint(Endpoint& endpoint) {
         for (const Unexpected& message : inbox.unexpected.arrivals()) count(message);
         inbox.posted.for_each([&](const Operation& receive) {
             assert(receive.role == Role::receive && receive.step == Step::posted);
+            if (receive.peer) totals.try_emplace(receive.peer);
             for (const Unexpected& message : inbox.unexpected.arrivals()) {
                 const bool matches = ((message.tag ^ receive.tag()) & ~receive.as_receive().ignore) == 0;
                 assert(!matches || (receive.peer && receive.peer != message.peer));
@@ -94,6 +110,7 @@ void check_endpoint(Endpoint& endpoint) {
     }
     for (Peer& peer : endpoint.peers.all) check_peer(peer, totals[&peer]);
     for (const auto& [name, peer] : endpoint.peers.by_name) assert(&peer->table == &endpoint.peers);
+    check_dormant(endpoint.peers, totals);
 }
 
 } // namespace

@@ -52,7 +52,16 @@ public:
     const Transfer* open_transfer() const { return transfers_.first(); }
     Bytes last_frame() const { return outgoing_; }
 
+    // The peer stirs while the connection is dormant.
+    void stir() {
+        owner = record_.owner;
+        deliver(LinkEvent::Kind::woken);
+    }
+
     size_t room = SIZE_MAX; // in frames
+    bool stays_awake = false;
+    bool fails_to_wake = false; // for want of memory
+    bool is_dormant = false;
 
     std::byte* reserve(size_t size) noexcept override {
         if (room == 0) return nullptr;
@@ -64,6 +73,13 @@ public:
     void commit(FrameFlags) noexcept override {}
     void start(Transfer& transfer) noexcept override { transfers_.push_back(transfer); }
     bool drained() noexcept override { return true; }
+    Dormant* fall_dormant() noexcept override {
+        if (stays_awake) return nullptr;
+        close();
+        device = nullptr;
+        is_dormant = true;
+        return &record_;
+    }
     void close() noexcept override {
         owner = nullptr;
         while (!transfers_.empty()) transfers_.pop_front();
@@ -93,6 +109,22 @@ public:
     void report(Statistics&) const override {}
 
 private:
+    struct Record final : Dormant {
+        explicit Record(ScriptedLink& its_link) : link(its_link) {}
+        ConnectionHandle wake() override {
+            if (link.fails_to_wake) throw std::bad_alloc();
+            link.is_dormant = false;
+            return ConnectionHandle(&link);
+        }
+        void close() noexcept override {
+            link.is_dormant = false;
+            link.close();
+        }
+
+        ScriptedLink& link;
+    };
+
+    Record record_{*this};
     std::optional<LinkEvent> next_;
     LinkEvent batch_{};
     std::vector<std::byte> outgoing_;
