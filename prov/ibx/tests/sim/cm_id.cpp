@@ -1,5 +1,7 @@
 #include "sim/cm_id.h"
 
+#include <infiniband/sa.h>
+
 #include <algorithm>
 #include <cstring>
 
@@ -143,10 +145,62 @@ void fail_to_resolve_address(CmId& id) {
     id.report(RDMA_CM_EVENT_ADDR_ERROR, -ETIMEDOUT);
 }
 
-bool try_to_resolve_route(CmId& id, bool cached) {
-    if (!cached && !adapter_of(id.verbs).reachable()) return false;
+// What the subnet administrator would answer now.
+ibv_sa_path_rec path_record_for(const CmId& id) {
+    constexpr uint8_t kExactly = 2;
+    constexpr uint8_t kPacketLifetime = 18;
+    const rdma_ib_addr& ends = id.route.addr.addr.ibaddr;
+    return {.dgid = ends.dgid,
+            .sgid = ends.sgid,
+            .dlid = htobe16(id.peer_adapter->lid()),
+            .slid = htobe16(adapter_of(id.verbs).lid()),
+            .traffic_class = id.type_of_service,
+            .reversible = 1,
+            .numb_path = 1,
+            .pkey = ends.pkey,
+            .mtu_selector = kExactly,
+            .mtu = IBV_MTU_4096,
+            .rate_selector = kExactly,
+            .rate = IBV_RATE_100_GBPS,
+            .packet_life_time_selector = kExactly,
+            .packet_life_time = kPacketLifetime};
+}
+
+void finish_route(CmId& id) {
+    if (adapter_of(id.verbs).is_infiniband()) {
+        id.route.path_rec = &id.path_record;
+        id.route.num_paths = 1;
+    }
     id.state = State::route_resolved;
     id.report(RDMA_CM_EVENT_ROUTE_RESOLVED);
+}
+
+// A record may be out of date in its LIDs, and then leads nowhere.
+int set_path(CmId& id, const ibv_path_data& given) {
+    constexpr uint32_t kFlags = IBV_PATH_FLAG_GMP | IBV_PATH_FLAG_PRIMARY | IBV_PATH_FLAG_BIDIRECTIONAL;
+    if (id.is_dead()) return fail_with(ENODEV);
+    if (given.flags != kFlags || id.state != State::address_resolved) return fail_with(EINVAL);
+    const ibv_sa_path_rec right = path_record_for(id);
+    const ibv_path_record& path = given.path;
+    const bool fits = adapter_of(id.verbs).is_infiniband() &&
+                      std::ranges::equal(path.dgid.raw, right.dgid.raw) &&
+                      std::ranges::equal(path.sgid.raw, right.sgid.raw) && path.pkey == right.pkey &&
+                      path.tclass == right.traffic_class && path.reversible_numpath >> 7 &&
+                      path.mtu == (right.mtu_selector << 6 | right.mtu) &&
+                      path.rate == (right.rate_selector << 6 | right.rate) &&
+                      path.packetlifetime == (right.packet_life_time_selector << 6 | right.packet_life_time);
+    if (!fits) violation("path-record", "an id was given a record that is not of its own InfiniBand path");
+    id.path_record = right;
+    id.path_record.dlid = path.dlid;
+    id.path_record.slid = path.slid;
+    finish_route(id);
+    return 0;
+}
+
+bool try_to_resolve_route(CmId& id, bool cached) {
+    if (!cached && !adapter_of(id.verbs).reachable()) return false;
+    id.path_record = path_record_for(id);
+    finish_route(id);
     return true;
 }
 
@@ -337,6 +391,9 @@ int rdma_migrate_id(rdma_cm_id* id, rdma_event_channel* channel) {
 int rdma_set_option(rdma_cm_id* id, int level, int option, void* value, size_t size) {
     const Call call;
     if (fault_strikes(__func__)) return fail_with(ENOMEM);
+    if (level == RDMA_OPTION_IB && option == RDMA_OPTION_IB_PATH)
+        return size == sizeof(ibv_path_data) ? set_path(id_of(id), *static_cast<ibv_path_data*>(value))
+                                             : fail_with(EINVAL);
     if (level != RDMA_OPTION_ID || (option != RDMA_OPTION_ID_TOS && option != RDMA_OPTION_ID_ACK_TIMEOUT))
         return fail_with(ENOSYS);
     if (size != sizeof(uint8_t)) return fail_with(EINVAL);

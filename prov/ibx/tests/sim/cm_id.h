@@ -75,6 +75,7 @@ struct CmId : rdma_cm_id, Actor {
     const Adapter* peer_adapter = nullptr;
     uint32_t first_psn;
     uint8_t type_of_service = 0;
+    ibv_sa_path_rec path_record{}; // on InfiniBand, once the route is resolved
     Offer peer_offer;
 
 private:

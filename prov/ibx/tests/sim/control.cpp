@@ -249,6 +249,12 @@ void set_port(int adapter, bool up) {
     note_changed_paths();
 }
 
+void change_lid(int adapter, uint16_t lid, bool with_event) {
+    const Call call;
+    adapter_at(adapter).assigned_lid = lid;
+    if (with_event) adapter_at(adapter).raise(IBV_EVENT_LID_CHANGE);
+}
+
 void fail_queue_pair(uint32_t number) {
     const Call call;
     QueuePair* pair = find_queue_pair(number);

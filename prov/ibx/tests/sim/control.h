@@ -267,6 +267,8 @@ void hold_teardowns(size_t count);
 size_t held_teardowns();
 // As set_cable(), with the port's state and events.
 void set_port(int adapter, bool up);
+// The subnet manager gives the port another LID. Without the event, it is as if it were another host's.
+void change_lid(int adapter, uint16_t lid, bool with_event = true);
 // Requests to the adapter's listeners are rejected with that reason and no data, until it is 0. With 8, which
 // means that nobody listens, it is as if another host had the address.
 void refuse_requests(int adapter, int reason);

@@ -50,6 +50,7 @@ FetchedEvents* fetched_events_of(const ibv_async_event& event) {
             return &static_cast<SharedReceiveQueue*>(event.element.srq)->fetched;
         case IBV_EVENT_PORT_ACTIVE:
         case IBV_EVENT_PORT_ERR:
+        case IBV_EVENT_LID_CHANGE:
         case IBV_EVENT_DEVICE_FATAL:
             return nullptr;
         default:
@@ -116,6 +117,7 @@ void Adapter::reset() {
     transport_type = is_iwarp() ? IBV_TRANSPORT_IWARP : IBV_TRANSPORT_IB;
     cable_connected = port_up = true;
     removed = refuses_queue_pairs = false;
+    assigned_lid = index + 1;
     gids = make_gid_table(*this);
     bytes_moved = 0;
     sending_until = receiving_until = {};

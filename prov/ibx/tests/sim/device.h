@@ -42,7 +42,7 @@ struct Adapter : ibv_device {
     bool is_roce() const { return shape.ethernet && !is_iwarp(); }
     bool is_infiniband() const { return !shape.ethernet && !is_iwarp(); }
     bool has_ip() const { return !shape.no_ip; }
-    uint16_t lid() const { return is_infiniband() ? index + 1 : 0; }
+    uint16_t lid() const { return is_infiniband() ? assigned_lid : 0; }
     void raise(ibv_event_type type);
     Context& cm_context() { return cm_contexts.back(); }
     // Takes the next free time of both ports for so many bytes, and says when they will have arrived.
@@ -57,6 +57,7 @@ struct Adapter : ibv_device {
     sockaddr_in child_ipv4{}; // of no family if there is no child interface
     std::string child_interface;
     std::vector<ibv_gid_entry> gids;
+    uint16_t assigned_lid = 0;
     bool refuses_queue_pairs = false;
     bool cable_connected = true;
     bool port_up = true;

@@ -212,6 +212,7 @@ std::optional<Offer> make_offer(const rdma_conn_param& parameters, size_t room) 
 
 bool reaches_peers_host(const CmId& id) {
     const Adapter* target = adapter_with(id.route.addr.dst_addr);
+    if (target && id.route.path_rec && be16toh(id.route.path_rec->dlid) != target->lid()) return false;
     return target && !id.is_dead() && adapter_of(id.verbs).reaches(*target);
 }
 

@@ -5,8 +5,8 @@ target_link_libraries(verbs_link_rig PUBLIC ibx_support GTest::gtest_main)
 set(layers verbs_link_rig ibx_verbs ibx_memory ibx_support ibx_runtime)
 
 add_executable(verbs_link_sim_test
-    drivers_test.cpp failing_new.cpp faults_test.cpp outage_test.cpp resume_test.cpp rules_test.cpp
-    shared_device_test.cpp simulated.cpp teardown_test.cpp)
+    drivers_test.cpp failing_new.cpp faults_test.cpp outage_test.cpp path_cache_test.cpp resume_test.cpp
+    rules_test.cpp shared_device_test.cpp simulated.cpp teardown_test.cpp)
 target_link_libraries(verbs_link_sim_test PRIVATE ${layers} ibx_sim)
 
 add_executable(verbs_link_test kernel_test.cpp)

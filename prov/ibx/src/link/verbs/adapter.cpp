@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "link/verbs/path_cache.h"
 #include "memory/memlock.h"
 #include "memory/topology.h"
 #include "support/failure.h"
@@ -40,6 +41,11 @@ void forward_event(const AdapterEvent& event, EventInbox& inbox) noexcept try {
     inbox.arrival->signal();
 } catch (const std::bad_alloc&) {
     // The copy is lost. A failed queue still shows in its WRs' completions, and the keepalive finds the rest.
+}
+
+bool changes_paths(ibv_event_type type) {
+    return type == IBV_EVENT_LID_CHANGE || type == IBV_EVENT_PKEY_CHANGE || type == IBV_EVENT_SM_CHANGE ||
+           type == IBV_EVENT_CLIENT_REREGISTER;
 }
 
 } // namespace
@@ -88,6 +94,9 @@ Adapter::Adapter(const Port& port, const Settings& settings)
     pd_ = share<ibv_dealloc_pd>(checked(ibv_alloc_pd(context()), "allocating a protection domain"), context_);
 }
 
+// Nobody may be left to hear of changes to the port.
+Adapter::~Adapter() { forget_paths(); }
+
 bool Adapter::is_soft_roce() const { return attributes_.vendor_id == kSoftRoceVendor; }
 
 bool Adapter::ignores_ack_timeout() const { return attributes_.vendor_id == kIrdmaVendor && !is_iwarp(); }
@@ -130,6 +139,7 @@ std::optional<AdapterEvent> Adapter::next_event(EventInbox& inbox) noexcept {
                            type == IBV_EVENT_QP_ACCESS_ERR || type == IBV_EVENT_QP_LAST_WQE_REACHED;
         const AdapterEvent copy{type, of_qp ? event.element.qp->qp_num : 0, event.element.cq};
         ibv_ack_async_event(&event);
+        if (of_port || changes_paths(type)) forget_paths();
         if (of_port && unsigned(event.element.port_num) != port_.number) continue;
         for (EventInbox& other : inboxes_) {
             if (&other != &inbox) forward_event(copy, other);

@@ -52,6 +52,7 @@ struct EventInbox : Hook<> {
 class Adapter final : public Registrar {
 public:
     Adapter(const Port& port, const Settings& settings);
+    ~Adapter();
 
     Pin pin(void* start, size_t size, Access access) noexcept override;
     void unpin(void* handle) noexcept override;

@@ -74,8 +74,16 @@ bool CmId::resolve_address(const Address& local, const Address& remote) const no
                              kResolveMilliseconds) == 0;
 }
 
-void CmId::resolve_route() const {
-    checked(rdma_resolve_route(get(), kResolveMilliseconds), "resolving a route");
+void CmId::resolve_route(const Port& port, std::optional<size_t> type_of_service) {
+    if (port.transport == "InfiniBand") {
+        path_request_ = std::make_unique<PathRequest>(get(), type_of_service, kResolveMilliseconds);
+    } else {
+        checked(rdma_resolve_route(get(), kResolveMilliseconds), "resolving a route");
+    }
+}
+
+void CmId::note_event(const CmEvent& event) noexcept {
+    if (path_request_ && path_request_->on_event(event.type, event.status)) path_request_.reset();
 }
 
 void CmId::move_to(const SharedChannel& channel) {

@@ -2,6 +2,8 @@
 
 #include <rdma/rdma_cma.h>
 
+#include "link/device.h"
+#include "link/verbs/path_cache.h"
 #include "link/verbs/reaper.h"
 #include "link/verbs/wire.h"
 #include "support/handles.h"
@@ -12,6 +14,11 @@ namespace ibx::verbs {
 
 constexpr char kOtherVersion[] =
     "the peer does not speak this version of ibx; install the same release on both";
+
+// The status of a reject, as InfiniBand numbers it.
+constexpr int kRejectedForNoListener = 8;
+constexpr int kRejectedAsStale = 10;
+constexpr int kRejectedByConsumer = 28;
 
 // What an id is for. One for datagrams only exchanges a request and its answer, and needs no queue pair.
 enum class Service : uint8_t { connected, datagram };
@@ -63,15 +70,18 @@ public:
     bool bind(const Address& address) const noexcept;
     // Each of these two ends in an event. The first is false, with errno set, if it fails at once.
     bool resolve_address(const Address& local, const Address& remote) const noexcept;
-    void resolve_route() const;
+    void resolve_route(const Port& port, std::optional<size_t> type_of_service);
+    // Call with each event of an id that resolves a route.
+    void note_event(const CmEvent& event) noexcept;
     void move_to(const SharedChannel& channel);
     void destroy_with_id(std::shared_ptr<ibv_qp> qp) noexcept { held_->qp = std::move(qp); }
-    void reset() noexcept { held_.reset(); }
+    void reset() noexcept { *this = {}; }
     // For an id that has neither listened nor connected, whose destruction cannot block.
     void destroy_now() noexcept { delete held_.release(); }
 
 private:
     Handle<IdResources, reap> held_;
+    std::unique_ptr<PathRequest> path_request_;
 };
 
 // Empty if the id is tied to no adapter.

@@ -12,9 +12,6 @@ namespace {
 constexpr int kMostReadsInFlight = 16;
 constexpr uint8_t kEndlessRnrRetries = 7;
 constexpr uint8_t kRnrDelayCode = 14; // 1.28 ms, where the default is 655
-constexpr int kRejectedForNoListener = 8;
-constexpr int kRejectedAsStale = 10;
-constexpr int kRejectedByConsumer = 28;
 
 // Up to a few frames, copying twice costs less than a rendezvous's round trip.
 constexpr size_t kEagerLimit = 16 << 10;
@@ -93,6 +90,7 @@ void VerbsConnection::free_connect_slot() noexcept {
 
 void VerbsConnection::on_cm_event(const CmEvent& event) noexcept try {
     if (event.type != RDMA_CM_EVENT_ADDR_CHANGE) request_open_ = false;
+    id_.note_event(event);
     if (state_ >= State::failed) return;
     switch (event.type) {
         case RDMA_CM_EVENT_ADDR_RESOLVED:
@@ -101,7 +99,7 @@ void VerbsConnection::on_cm_event(const CmEvent& event) noexcept try {
                                link_.adapter->port().device);
             }
             setup_->local = local_address_of(id_.get());
-            id_.resolve_route();
+            id_.resolve_route(link_.adapter->port(), link_.settings.type_of_service);
             resolving_route_ = true;
             return;
         case RDMA_CM_EVENT_ROUTE_RESOLVED: {

@@ -47,6 +47,26 @@ rdma_ucm_conn_param parameters_of(const rdma_conn_param& from) {
     return to;
 }
 
+// The GIDs and the P_Key are known before the route is.
+ib_user_path_rec path_of(const sim::CmId& id) {
+    const ibv_sa_path_rec& from = id.path_record;
+    const rdma_ib_addr& ends = id.route.addr.addr.ibaddr;
+    ib_user_path_rec to{.dlid = from.dlid,
+                        .slid = from.slid,
+                        .reversible = uint32_t(from.reversible),
+                        .mtu = from.mtu,
+                        .pkey = ends.pkey,
+                        .traffic_class = from.traffic_class,
+                        .mtu_selector = from.mtu_selector,
+                        .rate_selector = from.rate_selector,
+                        .rate = from.rate,
+                        .packet_life_time_selector = from.packet_life_time_selector,
+                        .packet_life_time = from.packet_life_time};
+    std::ranges::copy(ends.dgid.raw, to.dgid);
+    std::ranges::copy(ends.sgid.raw, to.sgid);
+    return to;
+}
+
 class Ucma final : public File {
 public:
     explicit Ucma(rdma_event_channel* channel) : channel_(channel) {}
@@ -148,7 +168,7 @@ private:
                                         .port_num = asked.port_num,
                                         .ibdev_index = ~0U};
         if (asked.verbs) route.node_guid = htobe64(sim::adapter_of(asked.verbs).index + 1);
-        route.ib_route[0].pkey = 0xffff;
+        route.ib_route[0] = path_of(asked);
         return respond(query.response, route);
     }
 
