@@ -344,10 +344,10 @@ TEST_F(Rules, SharedBuffersAreRefusedWhereTheyCannotWork) {
 
 TEST(Handshake, OnlyAWholeOneOfThisVersionIsWellFormed) {
     const verbs::Scratch scratch{0x0102030405060708, 0x0a0b0c0d};
-    const verbs::Handshake whole(0x0140, bytes_of("hi"), {0x2038, true, bytes_of("end")}, &scratch);
+    const verbs::Handshake whole(0x0140, bytes_of("hi"), {0x2038, true, false, bytes_of("end")}, &scratch);
     const Bytes wire(whole.data(), whole.size());
     EXPECT_EQ(text_of(wire),
-              "\xb2\x02\x40\x81\x38\x20hi\x08\x07\x06\x05\x04\x03\x02\x01\x0d\x0c\x0b\x0a\x03"
+              "\xb3\x02\x40\x81\x38\x20hi\x08\x07\x06\x05\x04\x03\x02\x01\x0d\x0c\x0b\x0a\x03"
               "end");
     for (size_t size = 0; size <= wire.size(); ++size) {
         const verbs::Handshake part(wire.first(size));

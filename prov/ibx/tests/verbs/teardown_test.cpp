@@ -56,7 +56,9 @@ TEST_F(Teardown, NoCallOfTheLinkWaitsForTheKernel) {
         pair.dial(unanswered);
         pair.run_until([&] { return is_readable(pair.listener->fd()); });
     }
-    await([] { return sim::held_teardowns() == 10; });
+    // Except on iWARP, a listener has a second id for datagrams.
+    const size_t waiting = sim::personality_from_environment() == sim::Personality::iwarp ? 10 : 11;
+    await([&] { return sim::held_teardowns() == waiting; });
     EXPECT_EQ(sim::live_objects().regions, 0U);
 }
 
