@@ -1,5 +1,6 @@
 #include "harness/domain.h"
 
+#include <arpa/inet.h>
 #include <netdb.h>
 #include <netinet/in.h>
 #include <rdma/fi_cm.h>
@@ -7,6 +8,15 @@
 #include <cstring>
 
 namespace ibx::test {
+
+namespace {
+
+// Where things stand in a sockaddr_ib.
+constexpr size_t kIbSize = 48;
+constexpr size_t kIbPort = 30;
+constexpr size_t kIbScope = 40;
+
+} // namespace
 
 Address Address::parse(const char* host, uint16_t port) {
     const addrinfo hints{.ai_flags = AI_NUMERICHOST};
@@ -26,18 +36,35 @@ Address Address::of(fid* object) {
     return address;
 }
 
+Address Address::without_token() const {
+    if (storage.ss_family != AF_IB) return parse(host().c_str(), port());
+    Address bare = *this;
+    auto* bytes = reinterpret_cast<std::byte*>(&bare.storage);
+    std::memset(bytes + kIbScope, 0, 6); // the LID follows
+    return bare;
+}
+
 size_t Address::size() const {
+    if (storage.ss_family == AF_IB) return kIbSize;
     return storage.ss_family == AF_INET6 ? sizeof(sockaddr_in6) : sizeof(sockaddr_in);
 }
 
 std::string Address::host() const {
     char host[NI_MAXHOST] = "";
+    if (storage.ss_family == AF_IB) // its GID stands where an IPv6 address does
+        return inet_ntop(AF_INET6, &reinterpret_cast<const sockaddr_in6*>(&storage)->sin6_addr, host,
+                         sizeof host);
     getnameinfo(reinterpret_cast<const sockaddr*>(&storage), size(), host, sizeof host, nullptr, 0,
                 NI_NUMERICHOST);
     return host;
 }
 
-uint16_t Address::port() const { return ntohs(reinterpret_cast<const sockaddr_in*>(&storage)->sin_port); }
+uint16_t Address::port() const {
+    const size_t offset = storage.ss_family == AF_IB ? kIbPort : offsetof(sockaddr_in, sin_port);
+    uint16_t number = 0;
+    std::memcpy(&number, reinterpret_cast<const std::byte*>(&storage) + offset, sizeof number);
+    return ntohs(number);
+}
 
 Info hints_for(const Options& options) {
     Info hints(fi_allocinfo());
@@ -63,7 +90,10 @@ Info hints_for(const Options& options) {
     set_key(*hints->ep_attr, options.endpoint_key);
     set_key(*hints->domain_attr, options.domain_key);
     if (const Address& source = options.source; source.storage.ss_family != AF_UNSPEC) {
-        hints->addr_format = source.storage.ss_family == AF_INET6 ? FI_SOCKADDR_IN6 : FI_SOCKADDR_IN;
+        const sa_family_t family = source.storage.ss_family;
+        hints->addr_format = family == AF_IB      ? FI_SOCKADDR_IB
+                             : family == AF_INET6 ? FI_SOCKADDR_IN6
+                                                  : FI_SOCKADDR_IN;
         hints->src_addrlen = source.size();
         hints->src_addr = std::memcpy(std::malloc(source.size()), &source.storage, source.size());
     }

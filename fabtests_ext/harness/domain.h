@@ -25,7 +25,7 @@ struct Address {
     static Address of(fid* object);
 
     // What a stranger knows of it.
-    [[nodiscard]] Address without_token() const { return parse(host().c_str(), port()); }
+    [[nodiscard]] Address without_token() const;
 
     [[nodiscard]] size_t size() const;
     [[nodiscard]] std::string host() const;

@@ -24,11 +24,16 @@ struct Port {
     uint32_t vendor_id = 0;
     uint32_t device_id = 0;
     std::string firmware;
+    bool uses_rdma_cm = true; // or else its connections are made by datagrams, and its names have a locator
 
     bool has_adapter() const { return device != "shm"; } // the one port of a host with none is called that
 };
 
 inline bool is_usable(const Port& port) { return port.up && !port.addresses.empty(); }
+
+inline bool has_ip_address(const Port& port) {
+    return !port.addresses.empty() && port.addresses.front().family() != AF_IB;
+}
 
 // "mlx5_0", "mlx5_0:2" for a second port, or "shm".
 inline std::string domain_name(const Port& port) {
@@ -68,6 +73,11 @@ public:
 
     // The address may be the wildcard, and port 0 picks a free one. FI_EADDRINUSE if it is taken.
     virtual std::unique_ptr<Listener> listen(const Address& address, const Settings& settings) const = 0;
+    // The same, for a driver to which the address alone does not tell how to listen.
+    virtual std::unique_ptr<Listener> listen_through(const Port& /*port*/, const Address& address,
+                                                     const Settings& settings) const {
+        return listen(address, settings);
+    }
 
 protected:
     ~Driver() = default;

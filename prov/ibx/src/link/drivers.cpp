@@ -19,11 +19,12 @@ std::vector<const Driver*> drivers_for(const Port& port, const Settings& setting
 }
 
 // The adapter's link goes first, and picks the port number if there is none.
-std::vector<std::unique_ptr<Listener>> listen_on_all(std::vector<const Driver*> drivers, Address address,
+std::vector<std::unique_ptr<Listener>> listen_on_all(const Port& port, Address address,
                                                      const Settings& settings) {
     std::vector<std::unique_ptr<Listener>> listeners;
-    for (; !drivers.empty(); drivers.pop_back()) {
-        listeners.push_back(drivers.back()->listen(address, settings));
+    for (std::vector<const Driver*> drivers = drivers_for(port, settings); !drivers.empty();
+         drivers.pop_back()) {
+        listeners.push_back(drivers.back()->listen_through(port, address, settings));
         address = listeners.back()->address();
     }
     return listeners;
@@ -76,7 +77,7 @@ Listeners::Listeners(const Port& port, const Address& address, const Settings& s
 // A rail whose adapter is gone is passed over. If it is the first, the endpoint is named after the next.
 void Listeners::listen_at(const Port& port, const Address& host, const Settings& settings, bool is_last) try {
     if (listeners_.empty()) {
-        listeners_ = listen_on_all(drivers_for(port, settings), host, settings);
+        listeners_ = listen_on_all(port, host, settings);
     } else {
         listeners_.push_back(network_driver(settings)->listen(host.with_port(address().port()), settings));
     }

@@ -115,7 +115,7 @@ std::vector<Port> select_ports(const std::vector<Port>& ports, const DeviceList&
         if (std::optional<Port> kept = selection.narrowed(port)) selected.push_back(std::move(*kept));
     }
     if (!ports.empty() && std::none_of(selected.begin(), selected.end(), is_usable)) {
-        fail(FI_ENODEV, "FI_IBX_DEVICES leaves no RDMA port that is up with an IP address; ",
+        fail(FI_ENODEV, "FI_IBX_DEVICES leaves no RDMA port that is up with an address; ",
              selection.inventory());
     }
     return selected;
@@ -143,7 +143,8 @@ std::vector<Port> split_by_interface(const Port& port) {
 }
 
 NetworkRank::NetworkRank(const Port& port)
-    : transport(port.transport == "InfiniBand" ? 0
+    : without_rdma_cm(!port.uses_rdma_cm),
+      transport(port.transport == "InfiniBand" ? 0
                 : port.transport == "RoCE"     ? 1
                                                : 2),
       slowness(-int64_t(port.bits_per_second)) {
@@ -152,7 +153,8 @@ NetworkRank::NetworkRank(const Port& port)
     link_local = base.is_link_local();
     ipv6 = base.family() == AF_INET6;
     subnet = base.ip();
-    if (link_local) link = concat(port.device, ":", port.number);
+    const bool has_default_prefix = base.family() == AF_IB && subnet == Address::Ip{0xfe, 0x80};
+    if (link_local || has_default_prefix) link = concat(port.device, ":", port.number);
 }
 
 } // namespace ibx

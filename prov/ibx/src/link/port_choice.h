@@ -28,14 +28,17 @@ inline bool has_address(const Port& port, const Address& address) {
 struct NetworkRank {
     explicit NetworkRank(const Port& port);
 
+    bool without_rdma_cm;
     bool link_local = false; // it has no address but the one that every interface gets
     int transport;
     int64_t slowness;
     bool ipv6 = false;
     Address::Ip subnet{};
-    std::string link; // all link-local addresses share a subnet, whatever their cables lead to
+    std::string link; // link-local addresses and default GIDs share a subnet, whatever their cables lead to
 
-    auto key() const { return std::tie(link_local, transport, slowness, ipv6, subnet, link); }
+    auto key() const {
+        return std::tie(without_rdma_cm, link_local, transport, slowness, ipv6, subnet, link);
+    }
     bool operator<(const NetworkRank& other) const { return key() < other.key(); }
     bool operator==(const NetworkRank&) const = default;
 };

@@ -14,7 +14,7 @@ std::vector<Port> offered_ports(const std::optional<std::string>& domain, const 
     if (domain == "shm" && settings.link == LinkChoice::automatic) return {};
     std::vector<Port> ports = allowed_ports(settings);
     if (settings.link == LinkChoice::verbs && std::ranges::none_of(ports, is_usable))
-        fail(FI_ENODEV, "FI_IBX_LINK=verbs, but no RDMA port is up with an IP address; run ibx_info --check");
+        fail(FI_ENODEV, "FI_IBX_LINK=verbs, but no RDMA port is up with an address; run ibx_info --check");
     return ports;
 }
 
@@ -59,6 +59,7 @@ Address public_name(const Port& port, const Address& bound) {
     return default_address(port, bound.family())
         .value_or(bound)
         .with_port(bound.port())
+        .with_locator(bound.locator())
         .with_token(bound.token());
 }
 

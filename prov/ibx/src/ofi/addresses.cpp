@@ -1,8 +1,10 @@
 #include "ofi/addresses.h"
 
+#include <arpa/inet.h>
 #include <netdb.h>
 
 #include <algorithm>
+#include <charconv>
 #include <cstring>
 
 #include "link/ports.h"
@@ -13,10 +15,27 @@ namespace {
 
 constexpr uint32_t kSockaddrIp = 17; // FI_SOCKADDR_IP, which only later headers have
 
+// "[GID]:P_Key:port space:scope:port", of which only the first and the last count.
+std::vector<Address> resolve_gid(std::string_view text) {
+    const size_t end = text.find(']');
+    if (!text.starts_with('[') || end == text.npos || std::ranges::count(text.substr(end), ':') != 4)
+        return {};
+    const std::string gid(text.substr(1, end - 1));
+    const std::string_view digits = text.substr(text.rfind(':') + 1);
+    Address::Ip bytes{};
+    uint16_t port = 0;
+    const auto [rest, error] = std::from_chars(digits.begin(), digits.end(), port);
+    if (error != std::errc{} || rest != digits.end() || inet_pton(AF_INET6, gid.c_str(), bytes.data()) != 1)
+        return {};
+    return {Address(AF_IB, bytes, port)};
+}
+
 // Splits "fi_sockaddr_in6://[::1]:7" into its host and port.
 std::vector<Address> resolve_string(std::string_view text, sa_family_t family) {
     const std::string_view format = text.substr(0, text.find("://"));
     text.remove_prefix(format.size() + 3);
+    if (format == "fi_sockaddr_ib" && (family == AF_IB || family == AF_UNSPEC)) return resolve_gid(text);
+    if (family == AF_IB) return {};
     if (format == "fi_sockaddr_in" && family != AF_INET6) {
         family = AF_INET;
     } else if (format == "fi_sockaddr_in6" && family != AF_INET) {
@@ -39,10 +58,17 @@ std::vector<Address> resolve_string(std::string_view text, sa_family_t family) {
 sa_family_t family_of_format(uint32_t format) {
     if (format == FI_SOCKADDR_IN) return AF_INET;
     if (format == FI_SOCKADDR_IN6) return AF_INET6;
+    if (format == FI_SOCKADDR_IB) return AF_IB;
     if (format == FI_FORMAT_UNSPEC || format == FI_SOCKADDR || format == kSockaddrIp) return AF_UNSPEC;
 
-    fail(FI_ENODATA, "cannot meet the hint addr_format; ibx has IPv4 and IPv6 socket addresses");
+    fail(FI_ENODATA, "cannot meet the hint addr_format; ibx has IPv4, IPv6 and InfiniBand socket addresses");
 }
+
+uint32_t format_of_family(sa_family_t family) {
+    return family == AF_INET ? FI_SOCKADDR_IN : family == AF_IB ? FI_SOCKADDR_IB : FI_SOCKADDR_IN6;
+}
+
+bool format_needs_ip(uint32_t format) { return format == kSockaddrIp; }
 
 std::vector<Address> resolve(const char* node, const char* service, sa_family_t family, bool numeric) {
     if (node && std::string_view(node).starts_with("fi_sockaddr") && std::strstr(node, "://")) {
@@ -67,6 +93,10 @@ std::vector<Address> resolve(const char* node, const char* service, sa_family_t 
 }
 
 std::string address_string(const Address& address) {
+    if (address.family() == AF_IB) {
+        return concat("fi_sockaddr_ib://[", address.host(), "]:", hex(address.locator().pkey),
+                      ":0x106:0x0:", address.port());
+    }
     return concat(address.family() == AF_INET ? "fi_sockaddr_in://" : "fi_sockaddr_in6://", address);
 }
 
@@ -88,13 +118,13 @@ Address check_source(const Port& port, const Address& address, const Settings& s
 }
 
 int copy_name_out(const Address& address, void* to, size_t* size) {
-    const sockaddr_in6 name = address.name();
+    const SocketName name = address.name();
     return copy_out(&name, address.size(), to, size);
 }
 
 void set_address(void*& field, size_t& size, const Address& address) {
     void* copy = checked(std::malloc(address.size()), "allocating an address");
-    const sockaddr_in6 name = address.name();
+    const SocketName name = address.name();
     std::free(std::exchange(field, std::memcpy(copy, &name, address.size())));
     size = address.size();
 }

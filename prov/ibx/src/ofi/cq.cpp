@@ -90,7 +90,7 @@ void give_reason(Cq& cq, const CompletionQueue::Error& error, fi_cq_err_entry& e
 }
 
 void give_source(Cq& cq, const Address& source, fi_cq_err_entry& entry) {
-    const sockaddr_in6 name = source.name();
+    const SocketName name = source.name();
     cq.error_data.give(std::as_bytes(std::span(&name, 1)).first(source.size()),
                        cq.domain->fabric->api_version, entry.err_data, entry.err_data_size);
 }

@@ -22,6 +22,7 @@ constexpr uint64_t kRescan = uint64_t{1} << 35; // FI_RESCAN of later headers; e
 // The addresses that a query names. Each list has the choices in order, and is empty if the query names none.
 struct Query {
     sa_family_t family = AF_UNSPEC;
+    bool needs_ip = false;
     std::vector<Address> sources;
     std::vector<Address> destinations;
     std::optional<std::string> domain;
@@ -76,12 +77,15 @@ Query read_query(const char* node, const char* service, uint64_t flags, const fi
     const bool names_destination = (node || service) && !names_source;
     if (hints) {
         query.family = family_of_format(hints->addr_format);
+        query.needs_ip = format_needs_ip(hints->addr_format);
         if (!names_source) query.sources = hinted_address(hints->src_addr, hints->src_addrlen, query.family);
         if (!names_destination)
             query.destinations = hinted_address(hints->dest_addr, hints->dest_addrlen, query.family);
         read_names(query, *hints);
-        if (const std::optional<Address> name = name_of_passive_endpoint(hints->handle))
-            query.sources = hinted_address(name->get(), name->size(), query.family);
+        if (const std::optional<Address> name = name_of_passive_endpoint(hints->handle)) {
+            const SocketName bytes = name->with_token(Token::none).name();
+            query.sources = hinted_address(&bytes, name->size(), query.family);
+        }
     }
     if (!node && !service) return query;
     std::vector<Address>& named = names_source ? query.sources : query.destinations;
@@ -110,6 +114,7 @@ std::optional<Address> choose_source(const Port& port, const Query& query, sa_fa
 std::optional<Candidate> fit(const Port& port, const Query& query) {
     if (!port.up || (query.domain && domain_name(port) != query.domain)) return std::nullopt;
     if (query.fabric && fabric_name(port) != query.fabric) return std::nullopt;
+    if (query.needs_ip && !has_ip_address(port)) return std::nullopt;
     if (query.destinations.empty()) {
         const auto source = choose_source(port, query, query.family);
         return source ? std::optional(Candidate{port, *source}) : std::nullopt;
@@ -253,7 +258,7 @@ InfoHandle list_entries(uint32_t version, const std::vector<InfoHandle>& entries
 } // namespace
 
 void place_on_port(fi_info& info, const Port& port, const Address& source) {
-    info.addr_format = source.family() == AF_INET ? FI_SOCKADDR_IN : FI_SOCKADDR_IN6;
+    info.addr_format = format_of_family(source.family());
     set_address(info.src_addr, info.src_addrlen, source);
     std::free(std::exchange(info.domain_attr->name, copy_string(domain_name(port))));
     std::free(std::exchange(info.fabric_attr->name, copy_string(fabric_name(port))));

@@ -197,8 +197,7 @@ int set_pep_name(fid* handle, void* address, size_t size) {
 
 int get_pep_name(fid* handle, void* address, size_t* size) {
     return Pep::with(handle, [&](PassiveEndpoint& endpoint) {
-        const Address name = endpoint.name();
-        return copy_out(name.get(), name.size(), address, size);
+        return copy_name_out(endpoint.name().with_token(Token::none), address, size);
     });
 }
 

@@ -141,6 +141,7 @@ void remember_hello(Peer& peer, const Hello& hello) {
         }
         forget_tally(peer);
     }
+    if (hello.name == peer.name) peer.name = peer.name.with_locator(hello.name.locator());
     peer.serial = hello.serial;
     peer.session.flow.one_sided = hello.one_sided;
 }

@@ -96,12 +96,14 @@ void PeerTable::on_address_inserted(const Address& peer_name, fi_addr_t address)
     if (DormantPeer* record = dormant.find(peer_name)) {
         end_tenancy(*record); // its index is looked up when it wakes, and may be this one
         record->removed = false;
+        if (peer_name.locator()) record->name = record->name.with_locator(peer_name.locator());
         if (peer_name.token() != Token::none) record->name = record->name.with_token(peer_name.token());
     }
     Peer* peer = find_awake(peer_name);
     if (!peer) return;
     set_address(*peer, std::min(peer->address, address));
     peer->removed = false;
+    if (peer_name.locator()) peer->name = peer->name.with_locator(peer_name.locator());
     if (peer_name.token() != Token::none) set_token(*peer, peer_name.token());
 }
 

@@ -4,6 +4,7 @@
 
 #include <algorithm>
 #include <atomic>
+#include <charconv>
 #include <cstdlib>
 
 #include "support/failure.h"
@@ -36,6 +37,18 @@ NodeChoice parse_node(Text text) {
         fail(FI_EINVAL, "expected adapter, thread or the number of a NUMA node");
     }
     return {number, static_cast<unsigned>(parse_size(text, 0, 1023))};
+}
+
+// Tools print a P_Key in hexadecimal, and some leave out the 0x, as in ib0.8001. So four digits are always
+// read that way.
+size_t parse_pkey(Text text) {
+    const bool has_prefix = equal_ignoring_case(text.substr(0, 2), "0x");
+    const int base = has_prefix || text.size() == 4 ? 16 : 10;
+    uint16_t pkey = 0;
+    const auto [rest, error] = std::from_chars(text.begin() + (has_prefix ? 2 : 0), text.end(), pkey, base);
+    if (error != std::errc{} || rest != text.end() || (pkey & 0x7fff) == 0)
+        fail(FI_EINVAL, "expected a P_Key such as 0x8001 or 0xffff");
+    return pkey;
 }
 
 constexpr SettingSpec kSpecs[] = {
@@ -110,8 +123,21 @@ constexpr SettingSpec kSpecs[] = {
      [](Text text, Settings& to) { to.type_of_service = size_or_auto(text, 0, 255); }},
     {"SERVICE_LEVEL", "auto",
      "The service level of InfiniBand connections, from 0 to 15. Each side sets it for the packets that it "
-     "sends. With auto, the subnet manager chooses.",
+     "sends. With auto, the subnet manager chooses, and without rdma_cm it is 0.",
      [](Text text, Settings& to) { to.service_level = size_or_auto(text, 0, 15); }},
+    {"RDMA_CM", "1",
+     "Connect through rdma_cm wherever it is there and the port has an IP address. With 0, all connections "
+     "are "
+     "made by datagrams. Set that for a job in which only some hosts have rdma_cm or IPoIB.",
+     [](Text text, Settings& to) { to.rdma_cm = parse_switch(text); }},
+    {"PKEY", "auto",
+     "The InfiniBand partition of connections that are made without rdma_cm, by its P_Key, such as 0x8001. "
+     "With auto, it is the first in the port's table.",
+     [](Text text, Settings& to) { to.pkey = or_auto(text, [&] { return parse_pkey(text); }); }},
+    {"GID_INDEX", "auto",
+     "The entry of the port's GID table for connections that are made without rdma_cm, from 0 to 255. With "
+     "auto, it is 0 on InfiniBand, and on RoCE the entry of the endpoint's IP address, RoCE v2 first.",
+     [](Text text, Settings& to) { to.gid_index = size_or_auto(text, 0, 255); }},
     {"RELAXED_ORDERING", "auto",
      "Let the adapter reorder its writes to ibx's buffers and to those of large messages. Regions for RMA "
      "keep their order. With auto, this is on with AMD processors, which are reported to gain by it.",

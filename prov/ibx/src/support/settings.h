@@ -48,6 +48,9 @@ struct Settings {
     ReceiveBuffers receive_buffers;
     std::optional<size_t> type_of_service;
     std::optional<size_t> service_level;
+    bool rdma_cm;
+    std::optional<size_t> pkey;
+    std::optional<size_t> gid_index;
     std::optional<bool> relaxed_ordering;
     bool mlx5_direct;
 

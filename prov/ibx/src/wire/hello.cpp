@@ -22,14 +22,14 @@ struct Identity {
     uint64_t incarnation;
     uint32_t serial;
     uint16_t port;
-    uint8_t ip_version;
-    uint8_t reserved;
+    uint8_t family;
+    uint8_t has_locator; // which then follows
     Address::Ip ip;
 };
 
 using Proof = uint64_t;
 
-static_assert(sizeof(Opening) + sizeof(Identity) + sizeof(Proof) <= kMaxGreeting);
+static_assert(sizeof(Opening) + sizeof(Identity) + sizeof(Locator) + sizeof(Proof) <= kMaxGreeting);
 static_assert(sizeof(Opening) + kMaxConnectionData == kMaxGreeting);
 
 // A greeting's first bytes tell a request from its answer, so neither's proof passes for the other's.
@@ -67,8 +67,10 @@ std::vector<std::byte> Hello::encode(const Credentials& credentials) const {
         if (proves) writer.put(id());
         writer.put_bytes(data);
     } else if (is_proven()) {
-        writer.put(Identity{incarnation, serial, name.port(), uint8_t(name.family() == AF_INET ? 4 : 6), 0,
-                            name.ip()});
+        const Locator locator = name.locator();
+        writer.put(
+            Identity{incarnation, serial, name.port(), family_code(name.family()), bool(locator), name.ip()});
+        if (locator) writer.put(locator);
     }
     if (proves) writer.put(prove(credentials, {greeting, writer.skip(0)}));
     return {greeting, writer.skip(0)};
@@ -100,9 +102,10 @@ Hello Hello::decode(Bytes greeting) {
         hello.data.assign(body.rest().begin(), body.rest().end());
     } else if (hello.is_proven()) {
         const auto identity = body.take<Identity>();
-        if (identity.ip_version != 4 && identity.ip_version != 6)
-            violation("a hello names an unknown kind of address");
-        hello.name = Address(identity.ip_version == 4 ? AF_INET : AF_INET6, identity.ip, identity.port);
+        const sa_family_t family = family_of_code(identity.family);
+        if (family == AF_UNSPEC) violation("a hello names an unknown kind of address");
+        hello.name = Address(family, identity.ip, identity.port);
+        if (identity.has_locator) hello.name = hello.name.with_locator(body.take<Locator>());
         hello.incarnation = identity.incarnation;
         hello.serial = identity.serial;
     }

@@ -212,7 +212,9 @@ class InGuest(Case):
 
     def test_no_connection_manager(self) -> None:
         self.alter("mv /dev/infiniband/rdma_cm /dev/hidden", "mv /dev/hidden /dev/infiniband/rdma_cm")
-        self.expect_finding(info("-cj", FI_IBX_LINK="verbs"), "fault", "access", "rdma_cm", "modprobe rdma_ucm")
+        result = info("-cj", FI_IBX_LINK="verbs")
+        self.expect_finding(result, "note", "rdma_cm", "rxe0 port 1 connects by datagrams", "modprobe rdma_ucm")
+        self.expect_finding(result, "ok", "loopback", "rxe0")
 
     def test_no_driver(self) -> None:
         self.alter("mount -t tmpfs none /etc/libibverbs.d", "umount /etc/libibverbs.d")

@@ -13,7 +13,7 @@ void settle() {
 }
 
 Bed::Bed()
-    : adapter(find_ports().at(0), Settings::defaults()),
+    : adapter(find_ports(Settings::defaults()).at(0), Settings::defaults()),
       memory(size_t{2} * kBuffers * kBufferSize),
       region(ibv_reg_mr(adapter.pd(), memory.data(), memory.size(),
                         IBV_ACCESS_LOCAL_WRITE | IBV_ACCESS_REMOTE_READ | IBV_ACCESS_REMOTE_WRITE)) {}

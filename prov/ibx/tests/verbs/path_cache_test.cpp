@@ -2,7 +2,7 @@
 #include <arpa/inet.h>
 #include <poll.h>
 
-#include "link/verbs/path_cache.h"
+#include "link/verbs/cm/path_cache.h"
 #include "simulated.h"
 
 namespace ibx::verbs_test {

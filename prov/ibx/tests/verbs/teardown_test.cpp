@@ -5,6 +5,7 @@
 #include <thread>
 
 #include "link/verbs/cm.h"
+#include "link/verbs/cm/reaper.h"
 #include "simulated.h"
 #include "support/failure.h"
 
@@ -90,14 +91,14 @@ TEST_F(Teardown, AListenersPortCanBeTakenAgainAtOnce) {
 TEST_F(Teardown, AnIdThatGetsItsPortLateIsNotTakenForItsHolder) {
     constexpr size_t kThreads = 128; // all that the reaper has, so the next id waits
     constexpr uint16_t kPort = 4711;
-    const auto channel = std::make_shared<verbs::EventChannel>();
+    const auto channel = verbs::open_rdma_cm_channel();
     const Settings settings = Settings::defaults();
     const Address anywhere = Address::any(AF_INET);
     sim::hold_teardowns(kThreads);
     for (size_t count = 0; count < kThreads; ++count) verbs_driver().listen(anywhere, settings).reset();
     await([] { return sim::held_teardowns() == kThreads; });
-    verbs::CmId late(channel);
-    sockaddr_in& source = late->route.addr.src_sin;
+    verbs::CmId late = channel->create_id();
+    sockaddr_in& source = static_cast<rdma_cm_id*>(const_cast<void*>(late->handle()))->route.addr.src_sin;
     late.reset();
     source = {.sin_family = AF_INET, .sin_port = htons(kPort)};
     sim::hold_teardowns(0);

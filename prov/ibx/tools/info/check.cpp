@@ -70,6 +70,9 @@ std::string device_file_of(const std::string& adapter) {
 
 // For an adapter that the kernel lists and the verbs link does not.
 Finding explain_hidden_adapter(const Machine& machine, const std::string& adapter, Verdict verdict) {
+    if (!machine.ports_failure.empty() && (machine.settings.pkey || machine.settings.gid_index))
+        return {verdict, "access", machine.ports_failure,
+                "correct FI_IBX_PKEY or FI_IBX_GID_INDEX, or unset it"};
     for (const std::string& file : {device_file_of(adapter), std::string("/dev/infiniband/rdma_cm")}) {
         if (access(file.c_str(), R_OK | W_OK) == 0) continue;
         const int error = errno;
@@ -92,9 +95,13 @@ Finding check_port(const Port& port, Verdict if_unusable) {
                     ? "check the cable, and that a subnet manager runs"
                     : "check the cable, and bring up the interface that 'rdma link' names for it"};
     }
+    if (port.addresses.empty() && !port.uses_rdma_cm) {
+        return {if_unusable, "address", name + " has no usable GID or P_Key",
+                "correct FI_IBX_GID_INDEX and FI_IBX_PKEY if they are set; ibv_devinfo -v lists the GIDs"};
+    }
     if (port.addresses.empty()) {
         return {if_unusable, "address", name + " has no IP address",
-                "ibx connects by IP: give its interface (on InfiniBand, its IPoIB one) an address"};
+                "give the interface that 'rdma link' names for it an address"};
     }
     return {ok, "port", concat(name, " is up at ", port.addresses.front().host())};
 }
@@ -146,7 +153,7 @@ Finding check_traffic_class(const Port& port, const Settings& settings) {
     };
     if (settings.type_of_service)
         return {ok, "traffic_class", concat(subject, class_of(*settings.type_of_service), ", by FI_IBX_TOS")};
-    const std::optional<unsigned> usual = default_type_of_service(port);
+    const std::optional<unsigned> usual = port.uses_rdma_cm ? default_type_of_service(port) : 0;
     const std::string detail = concat(subject, "the port's default class, ",
                                       usual ? class_of(*usual) : "DSCP 0 if the site has set none",
                                       ", unless the program's tclass names a DSCP");
@@ -156,10 +163,24 @@ Finding check_traffic_class(const Port& port, const Settings& settings) {
             "DSCP 26"};
 }
 
+Finding explain_datagram_connections(const Port& port, const Settings& settings) {
+    const std::string detail =
+        concat(port.device, " port ", port.number,
+               " connects by datagrams, on one rail, and peers need the names that fi_getname gives");
+    if (!settings.rdma_cm) return {ok, "rdma_cm", detail};
+    return {note, "rdma_cm", detail,
+            concat("MPI needs no more. To connect by host and port, ",
+                   access("/dev/infiniband/rdma_cm", R_OK | W_OK) == 0
+                       ? "give the port an IPoIB address"
+                       : "run 'modprobe rdma_ucm', and let this user open /dev/infiniband/rdma_cm",
+                   ". If only some hosts are so, set FI_IBX_RDMA_CM=0 on all")};
+}
+
 void check_classes_and_interfaces(const Machine& machine, Findings& findings) {
     for (const Port& port : machine.selected) {
         if (!is_usable(port)) continue;
         check_child_interfaces(port, findings);
+        if (!port.uses_rdma_cm) findings.push_back(explain_datagram_connections(port, machine.settings));
         if (port.transport == "RoCE") findings.push_back(check_traffic_class(port, machine.settings));
     }
 }

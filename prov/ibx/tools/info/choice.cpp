@@ -21,12 +21,13 @@ std::vector<Port> usable_best_first(const Machine& machine) {
 std::string why_it_beats(const Port& winner, const Port& loser) {
     const NetworkRank better(winner), worse(loser);
     const std::string other = name_of(loser);
+    if (better.without_rdma_cm != worse.without_rdma_cm) return concat(other, " has no IP address");
     if (better.link_local != worse.link_local) return concat(other, " has only a link-local address");
     if (better.transport != worse.transport)
         return concat(winner.transport, " ranks above the ", loser.transport, " of ", other);
     if (better.slowness != worse.slowness) return concat(name_of(winner), " is faster than ", other);
     if (better.ipv6 != worse.ipv6) return concat(other, " has no IPv4 address");
-    if (better.link_local) return concat(name_of(winner), " has a lower name than ", other);
+    if (!better.link.empty()) return concat(name_of(winner), " has a lower name than ", other);
     return concat(name_of(winner), " is as fast as ", other, ", and has the lower subnet");
 }
 
@@ -57,7 +58,7 @@ Table choice_table(const Machine& machine) {
         const bool chosen = allowed && is_usable(port) && NetworkRank(port) == NetworkRank(usable.front());
         const auto reason = [&]() -> std::string {
             if (!allowed) return "FI_IBX_DEVICES leaves it out";
-            if (!is_usable(port)) return port.up ? "it has no IP address" : "it is down";
+            if (!is_usable(port)) return port.up ? "it has no address" : "it is down";
             return chosen ? why_chosen(machine, usable) : why_it_beats(usable.front(), port);
         };
         table.rows.push_back({port.device, port.number,
@@ -79,11 +80,12 @@ std::optional<Finding> check_choice(const Machine& machine) {
         concat("jobs use the ", usable.front().transport, " network ", subnet_of(usable.front()).text());
     for (const Port& port : machine.selected) {
         const NetworkRank rank(port);
-        if (is_usable(port) ||
+        if ((is_usable(port) && rank.without_rdma_cm == best.without_rdma_cm) ||
             std::pair(rank.transport, rank.slowness) >= std::pair(best.transport, best.slowness))
             continue;
         return Finding{Verdict::warning, "network",
-                       concat(choice, ", but a host where ", name_of(port), " is usable chooses that"),
+                       concat(choice, ", but a host where ", name_of(port),
+                              is_usable(port) ? " has an IP address" : " is usable", " chooses that"),
                        "mend that port, or name one network for all hosts in FI_IBX_DEVICES"};
     }
     const std::string detail = concat(choice, ": ", why_chosen(machine, usable));

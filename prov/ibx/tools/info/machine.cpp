@@ -13,7 +13,7 @@ Machine::Machine()
       sibling_read_error(try_reading_a_sibling()) {
     if (sibling_read_error) give_up_reading_memory();
     try {
-        ports = verbs::find_ports();
+        ports = verbs::find_ports(settings);
     } catch (const Failure& failure) {
         ports_failure = failure.what();
     }

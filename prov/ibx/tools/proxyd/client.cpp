@@ -172,7 +172,10 @@ bool Client::take_order(Conversation& conversation) {
 }
 
 void Client::list_ports(const Conversation& conversation) const {
-    const std::vector<Port> ports = verbs_driver().ports(around_.settings);
+    std::vector<Port> ports = verbs_driver().ports(around_.settings);
+    for (Port& port : ports) {
+        if (!port.uses_rdma_cm) port.addresses.clear(); // a client's names have no locator
+    }
     if (ports.empty()) fail(FI_ENODEV, "the daemon finds no RDMA adapter; run ibx_info --check beside it");
     conversation.socket.send(bytes_of(proxy::Reply{.port_count = uint16_t(ports.size())}));
     for (const Port& port : ports) conversation.socket.send(bytes_of(proxy::PortRecord::of(port)));

@@ -20,8 +20,9 @@ Adapters::Adapters(const Port& home, const Settings& settings)
       cache_(*this, {locate_adapter(home.device, home.interface), settings}, settings) {
     native_ = open(0).get();
     const bool has_others = native_->attributes().phys_port_cnt > 1 || verbs::AdapterList().all().size() > 1;
-    if (has_others && settings.rails != 1U)
-        ports_ = choose_rails(home, select_ports(verbs::find_ports(), settings.devices), settings);
+    // A name locates its process on one port only, so without rdma_cm there is one rail.
+    if (has_others && home.uses_rdma_cm && settings.rails != 1U)
+        ports_ = choose_rails(home, select_ports(verbs::find_ports(settings), settings.devices), settings);
 }
 
 std::shared_ptr<verbs::Adapter> Adapters::open(size_t rail) {

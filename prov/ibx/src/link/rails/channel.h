@@ -180,6 +180,7 @@ private:
     uint16_t unconfirmed_ = 0; // frames that asked for a `confirmed` event
     uint16_t confirmed_ = 0;   // of those, by the peer's fence
     uint16_t idle_milliseconds_ = 0;
+    Locator locator_;          // of the peer, if it does without rdma_cm
     uint16_t join_port_ = 0;   // the peer's
     uint16_t call_port_ = 0;   // see Join
     uint8_t proven_ports_ = 0; // a bit for each that has had a lane; at the others, a stranger may refuse

@@ -100,6 +100,7 @@ void Channel::learn_ports(Lane& via, const PortList& list) {
 
 void Channel::connect(const Address& remote, Bytes greeting) {
     host_ = link_.hosts.to_dial(remote);
+    locator_ = remote.locator();
     next_lane_ = 0;
     peer_next_lane_ = 1;
     dialling_ = std::make_unique<Dialling>(*this);
@@ -239,7 +240,8 @@ void Channel::attempt(Route& route, TimePoint now) try {
                          .lane = LaneNumber(next_lane_ += 2),
                          .id = ticket_.id};
         dialling.join.proof = dialling.join.prove(ticket_, source, route.remote.address, false);
-        qp = link.connect(source.with_port(0), route.remote.address.with_port(join_port_),
+        qp = link.connect(source.with_port(0),
+                          route.remote.address.with_port(join_port_).with_locator(locator_),
                           bytes_of(dialling.join), preamble_on(rail));
     }
     dialling.attempt = &add_lane(route, dialling.join.lane, std::move(qp));
@@ -380,6 +382,7 @@ void Channel::accept(verbs::VerbsRequest& request, Rail& rail, Bytes greeting) {
     host_ = link_.hosts.of_caller(request.remote_address(), rail);
     const verbs::Preamble theirs = request.event().handshake.preamble();
     join_port_ = theirs.join_port;
+    locator_ = request.remote_address().locator();
     call_port_ = request.remote_address().port();
 
     verbs::VerbsLink& link = open_to_accept(rail, request);
@@ -415,6 +418,7 @@ void Channel::accept_join(const Join& join, verbs::VerbsRequest& request, Rail& 
         remove(*dialling_->attempt);
     }
     peer_next_lane_ = number + 2;
+    locator_ = request.remote_address().locator(); // which is new if the peer's adapter has been reset
     const uint64_t proof = join.prove(ticket_, request.remote_address(), request.local_address(), true);
     verbs::VerbsLink& link = rail.open();
     Lane& lane = add_lane(route, join.lane, link.accept(request, bytes_of(proof), preamble_on(rail)));

@@ -223,7 +223,8 @@ private:
         if (slot) return;
         Settings unfiltered = shared_.settings; // a ticket is asked for, and rail_of() takes only the rails
         unfiltered.devices.clear();
-        std::unique_ptr<Listener> listener = verbs::listen_on(Address::any(family), unfiltered);
+        std::unique_ptr<Listener> listener =
+            verbs::listen_on(shared_.rails.front().port, Address::any(family), unfiltered);
         listener->watch(service_set, nullptr);
         shared_.join_port(family) = listener->address().port();
         slot = std::move(listener);
@@ -283,7 +284,7 @@ private:
 class VerbsDriver final : public Driver {
 public:
     std::vector<Port> ports(const Settings& settings) const override {
-        return select_ports(verbs::find_ports(), settings.devices);
+        return select_ports(verbs::find_ports(settings), settings.devices);
     }
 
     Device open(const Port& port, const Settings& settings) const override {
@@ -303,6 +304,11 @@ public:
 
     std::unique_ptr<Listener> listen(const Address& address, const Settings& settings) const override {
         return verbs::listen_on(address, settings);
+    }
+
+    std::unique_ptr<Listener> listen_through(const Port& port, const Address& address,
+                                             const Settings& settings) const override {
+        return verbs::listen_on(port, address, settings);
     }
 };
 

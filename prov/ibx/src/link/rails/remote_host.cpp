@@ -57,6 +57,7 @@ void Route::probe(TimePoint now) noexcept {
 }
 
 void Route::send_probe(verbs::QpHandle& slot, TimePoint now) noexcept {
+    if (!rail.port.uses_rdma_cm) return; // then no kernel answers for a host
     try {
         slot =
             rail.open().connect(Address::any(remote.address.family()), remote.address, kUnknownChannel, {});

@@ -8,7 +8,9 @@ namespace ibx::shm {
 namespace {
 
 std::string name_part(const Address& address) {
-    return concat("/", address.is_any() ? "any" : address.host(), "/", address.port());
+    // A link-local IPv6 address and a GID look alike.
+    return concat(address.family() == AF_IB ? "/gid/" : "/", address.is_any() ? "any" : address.host(), "/",
+                  address.port());
 }
 
 } // namespace

@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-#include "link/verbs/path_cache.h"
+#include "link/verbs/cm/path_cache.h"
 #include "memory/memlock.h"
 #include "memory/topology.h"
 #include "support/failure.h"

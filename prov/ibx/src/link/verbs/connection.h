@@ -38,7 +38,9 @@ public:
     void forget_setup() override {
         if (established_) setup_.reset();
     }
-    bool awaits_turn_or_route() const override { return state_ == State::undialled || resolving_route_; }
+    bool awaits_turn_or_route() const override {
+        return state_ == State::undialled || resolving_route_ || (id_ && id_->is_held_by_peer());
+    }
     void probe() noexcept override;
     std::optional<uint64_t> awaited_after() const override {
         return sends_.delivered() ? std::nullopt : std::optional(sends_.last_delivered());

@@ -63,9 +63,9 @@ void VerbsConnection::start_connect() noexcept try {
     enter(State::dialling);
     link_.work.dialling.push_back(*this);
     ++link_.work.connects_in_flight;
-    id_ = CmId(link_.channel, this);
-    set_type_of_service(id_.get(), link_.settings.type_of_service);
-    if (!id_.resolve_address(setup_->local, setup_->remote)) {
+    id_ = link_.channel->create_id(this);
+    id_->set_type_of_service(link_.settings.type_of_service);
+    if (!id_->resolve_address(setup_->local, setup_->remote)) {
         const int error = errno;
         go_down(error == ENOMEM ? FI_ENOMEM : FI_EHOSTUNREACH, "no route from ", setup_->local, ": ",
                 text_of(-error));
@@ -90,24 +90,23 @@ void VerbsConnection::free_connect_slot() noexcept {
 
 void VerbsConnection::on_cm_event(const CmEvent& event) noexcept try {
     if (event.type != RDMA_CM_EVENT_ADDR_CHANGE) request_open_ = false;
-    id_.note_event(event);
+    id_->note_event(event);
     if (state_ >= State::failed) return;
     switch (event.type) {
         case RDMA_CM_EVENT_ADDR_RESOLVED:
-            if (adapter_name_of(id_) != link_.adapter->port().device) {
+            if (id_->adapter_name() != link_.adapter->port().device) {
                 return go_down(FI_EHOSTUNREACH, "the route does not lead through ",
                                link_.adapter->port().device);
             }
-            setup_->local = local_address_of(id_.get());
-            id_.resolve_route(link_.adapter->port(), link_.settings.type_of_service);
+            setup_->local = id_->local_address();
+            id_->resolve_route(link_.adapter->port(), link_.settings.type_of_service);
             resolving_route_ = true;
             return;
         case RDMA_CM_EVENT_ROUTE_RESOLVED: {
             resolving_route_ = false;
             create_qp();
             if (!modify_qp(IBV_QPS_INIT)) return;
-            rdma_conn_param parameters = conn_param(setup_->own);
-            checked(rdma_connect(id_.get(), &parameters), "sending a connection request");
+            id_->connect(conn_param(setup_->own));
             request_open_ = true;
             return;
         }
@@ -160,7 +159,7 @@ void VerbsConnection::create_qp() {
 bool VerbsConnection::modify_qp(ibv_qp_state state) {
     ibv_qp_attr attributes{.qp_state = state};
     int mask = 0;
-    if (rdma_init_qp_attr(id_.get(), &attributes, &mask) != 0) {
+    if (!id_->qp_attributes(attributes, mask)) {
         go_down(FI_ECONNRESET, kBrokenOff, ": ", text_of(-errno));
         return false;
     }
@@ -221,8 +220,7 @@ void VerbsConnection::adopt_peer_limits(const CmEvent& event) {
 
 // The peer may have given up meanwhile, which is no failure of this side.
 void VerbsConnection::accept(VerbsRequest& request, Bytes greeting, const Preamble& preamble) {
-    id_ = request.move_to(link_.channel, link_.adapter->port().device);
-    id_->context = this;
+    id_ = request.move_to(link_.channel, link_.adapter->port().device, this);
     enter(State::accepting);
     awaits_hello_ = true;
     const CmEvent& event = request.event();
@@ -233,13 +231,13 @@ void VerbsConnection::accept(VerbsRequest& request, Bytes greeting, const Preamb
         if (!move_qp_to_rts()) return;
         post_receives();
     } catch (...) {
-        send_reject(id_.get(), {});
+        send_reject(*id_, {});
         throw;
     }
     rdma_conn_param parameters = conn_param(setup_->own);
     parameters.responder_resources = std::min(parameters.responder_resources, event.responder_resources);
     parameters.initiator_depth = std::min(parameters.initiator_depth, event.initiator_depth);
-    if (rdma_accept(id_.get(), &parameters) != 0) {
+    if (!id_->accept(parameters)) {
         go_down(FI_ECONNRESET, "accepting the connection: ", text_of(-errno));
     }
 }
@@ -261,7 +259,7 @@ void VerbsConnection::on_reply(const CmEvent& event) {
 void VerbsConnection::finish_connect() noexcept try {
     const Uncancellable uncancellable;
     if (!move_qp_to_rts()) return;
-    if (rdma_establish(id_.get()) != 0) return go_down(FI_ECONNRESET, kBrokenOff, ": ", text_of(-errno));
+    if (!id_->establish()) return go_down(FI_ECONNRESET, kBrokenOff, ": ", text_of(-errno));
     on_established();
 } catch (const std::exception& caught) {
     go_down(code_of(caught), caught.what());
@@ -385,7 +383,6 @@ void VerbsConnection::close() noexcept {
     if (work.next_to_sweep == this) work.next_to_sweep = work.alive.after(*this);
     Hook<Alive>::unlink();
     if (qp_) let_go_of_qp(had_stopped);
-    if (id_) id_->context = nullptr;
     id_.reset();
     transfers_.abandon();
     link_.note_freed_room();
@@ -398,7 +395,7 @@ void VerbsConnection::stop_qp() noexcept {
         // A QP that goes on running must not outlive the memory of its requests.
         if (ibv_modify_qp(qp_, &attributes, IBV_QP_STATE) != 0) awaits_last_wqe_ = false;
     }
-    if (established_) rdma_disconnect(id_.get());
+    if (established_) id_->disconnect();
     link_.fetch_completions();
 }
 
@@ -411,7 +408,7 @@ void VerbsConnection::let_go_of_qp(bool had_stopped) noexcept {
     // An iWARP driver holds on to the queue pair until the connect ends. Soft-RoCE does so until its last
     // packets have left, which on a dead path takes seconds.
     const bool may_block = link_.adapter->is_iwarp() ? request_open_ : had_stopped && sends_.probes_by_read;
-    if (may_block) id_.destroy_with_id(owned_qp_);
+    if (may_block) id_->destroy_with_id(owned_qp_);
     if (may_block || !awaits_last_wqe_ || link_.fatal_error) return destroy_qp();
     silent_sweeps_ = 0;
     link_.work.draining.move_to_back(*this);

@@ -1,6 +1,7 @@
 #include "link/verbs/listener.h"
 
 #include "link/port_choice.h"
+#include "link/verbs/cm/reaper.h"
 #include "link/verbs/contexts.h"
 #include "link/verbs/ports.h"
 #include "support/failure.h"
@@ -20,17 +21,20 @@ constexpr Duration kLongestWaitForPort = 1s;
 // bounded time for the reaper.
 class VerbsListener final : public Listener {
 public:
-    VerbsListener(const Address& address, const Settings& settings)
-        : well_known_port_(address.port()), type_of_service_(settings.type_of_service) {
-        if (!id_.bind(address)) {
+    VerbsListener(SharedChannel channel, const Address& address, const Settings& settings)
+        : well_known_port_(address.port()),
+          type_of_service_(settings.type_of_service),
+          channel_(std::move(channel)) {
+        if (!id_->bind(address)) {
             if (errno == EADDRINUSE) await_reaping_of(well_known_port_, kLongestWaitForPort);
-            if (!id_.bind(address)) refuse(address);
+            if (!id_->bind(address)) refuse(address);
         }
-        set_type_of_service(id_.get(), type_of_service_);
-        if (rdma_listen(id_.get(), kBacklog) != 0) refuse(address);
+        id_->set_type_of_service(type_of_service_);
+        if (!id_->listen(kBacklog)) refuse(address);
         if (address.is_any() && !settings.devices.empty())
-            allowed_ports_ = select_ports(find_ports(), settings.devices);
-        address_ = address.with_port(ntohs(rdma_get_src_port(id_.get())));
+            allowed_ports_ = select_ports(find_ports(settings), settings.devices);
+        const Address bound = id_->local_address();
+        address_ = address.with_port(bound.port()).with_locator(bound.locator());
         listen_for_datagram_callers();
     }
 
@@ -54,7 +58,7 @@ public:
             if (!event) break;
             if (event->type == RDMA_CM_EVENT_CONNECT_REQUEST) {
                 if (std::unique_ptr<Request> request = admit(*event)) return request;
-            } else if (event->type == RDMA_CM_EVENT_DEVICE_REMOVAL && id_ && event->id == id_.get()) {
+            } else if (event->type == RDMA_CM_EVENT_DEVICE_REMOVAL && id_ && event->id == id_->handle()) {
                 log::warning("not listening at ", address_, " until its adapter is back");
                 id_.reset();
                 datagram_id_.reset();
@@ -73,10 +77,10 @@ private:
 
     void listen_again() noexcept try {
         release_removed_adapters();
-        CmId id(channel_);
-        if (!id.bind(address_)) return id.destroy_now();
-        set_type_of_service(id.get(), type_of_service_);
-        if (rdma_listen(id.get(), kBacklog) != 0) return;
+        CmId id = channel_->create_id();
+        if (!id->bind(address_)) return id.release()->destroy_now();
+        id->set_type_of_service(type_of_service_);
+        if (!id->listen(kBacklog)) return;
         id_ = std::move(id);
         listen_for_datagram_callers();
     } catch (const std::exception& caught) {
@@ -85,14 +89,14 @@ private:
 
     // iWARP has no such service. A caller that finds none here asks for a queue pair instead.
     void listen_for_datagram_callers() noexcept try {
-        if (id_->verbs && id_->verbs->device->transport_type == IBV_TRANSPORT_IWARP) return;
-        CmId id(channel_, nullptr, Service::datagram);
-        if (!id.bind(address_)) {
-            id.destroy_now();
+        if (id_->is_on_iwarp()) return;
+        CmId id = channel_->create_id(nullptr, Service::datagram);
+        if (!id->bind(address_)) {
+            id.release()->destroy_now();
             fail_from_errno("binding");
         }
-        set_type_of_service(id.get(), type_of_service_);
-        checked(rdma_listen(id.get(), kBacklog), "listening");
+        id->set_type_of_service(type_of_service_);
+        if (!id->listen(kBacklog)) fail_from_errno("listening");
         datagram_id_ = std::move(id);
     } catch (const std::exception& caught) {
         log::info("taking no datagrams at ", address_, ": ", caught.what());
@@ -104,19 +108,19 @@ private:
     }
 
     std::unique_ptr<Request> admit(const CmEvent& event) noexcept try {
-        CmId id = CmId::of_request(channel_, event.id);
-        const Address remote = remote_address_of(id.get());
+        CmId id = channel_->id_of_request(event);
+        const Address remote = id->remote_address();
         const bool lacks_reads = event.service == Service::connected &&
                                  (event.initiator_depth == 0 || event.responder_resources == 0);
         if (!event.handshake.has_usable_limits() || event.handshake.greeting().empty() || lacks_reads) {
             refusals_.error("refused a connection from ", remote, ": ", kOtherVersion);
-        } else if (const Address dialled = local_address_of(id.get()); !may_serve(dialled)) {
+        } else if (const Address dialled = id->local_address(); !may_serve(dialled)) {
             refusals_.error("refused a connection from ", remote, ": FI_IBX_DEVICES leaves out ",
                             dialled.host());
         } else {
             return std::make_unique<VerbsRequest>(std::move(id), event);
         }
-        send_reject(id.get(), {});
+        send_reject(*id, {});
         return nullptr;
     } catch (const std::bad_alloc&) {
         refusals_.error("refused a connection for want of memory");
@@ -125,8 +129,8 @@ private:
 
     const uint16_t well_known_port_; // 0 if the kernel chose
     const std::optional<size_t> type_of_service_;
-    SharedChannel channel_ = std::make_shared<EventChannel>();
-    CmId id_{channel_};
+    const SharedChannel channel_;
+    CmId id_ = channel_->create_id();
     CmId datagram_id_;
     std::optional<std::vector<Port>> allowed_ports_; // set if it listens on the wildcard under FI_IBX_DEVICES
     RationedLog refusals_;
@@ -136,27 +140,31 @@ private:
 } // namespace
 
 void VerbsRequest::reject(Bytes greeting) noexcept {
-    if (id_) send_reject(id_.get(), greeting);
+    if (id_) send_reject(*id_, greeting);
     id_.reset();
 }
 
 void VerbsRequest::put_off(unsigned how) noexcept {
-    if (id_) send_reject(id_.get(), {}, how);
+    if (id_) send_reject(*id_, {}, how);
     id_.reset();
 }
 
-CmId VerbsRequest::move_to(const SharedChannel& channel, std::string_view adapter) {
+CmId VerbsRequest::move_to(const SharedChannel& channel, std::string_view adapter, void* context) {
     if (!id_) fail(FI_EINVAL, "the request from ", remote_, " has been rejected already");
-    if (adapter_name_of(id_) != adapter) {
-        fail(FI_EINVAL, "the request from ", remote_, " came through ", adapter_name_of(id_),
+    if (id_->adapter_name() != adapter) {
+        fail(FI_EINVAL, "the request from ", remote_, " came through ", id_->adapter_name(),
              ", and only a domain on that adapter can accept it");
     }
-    id_.move_to(channel);
+    id_->move_to(channel, context);
     return std::move(id_);
 }
 
 std::unique_ptr<Listener> listen_on(const Address& address, const Settings& settings) {
-    return std::make_unique<VerbsListener>(address, settings);
+    return std::make_unique<VerbsListener>(open_rdma_cm_channel(), address, settings);
+}
+
+std::unique_ptr<Listener> listen_on(const Port& port, const Address& address, const Settings& settings) {
+    return std::make_unique<VerbsListener>(open_channel(port, settings), address, settings);
 }
 
 } // namespace ibx::verbs

@@ -58,7 +58,7 @@ struct Resources {
     BufferPool receive_buffers;
     std::optional<Srq> srq;
 
-    const SharedChannel channel = std::make_shared<EventChannel>();
+    const SharedChannel channel = open_channel(adapter->port(), settings);
     WakeEvent wake_event; // wakes a sleeper for an event that no completion announces
     EventFd service_event;
 

@@ -136,6 +136,7 @@ void VerbsLink::report(Statistics& statistics) const {
     statistics.add("verbs_budget_waits", shared_.counts.budget_waits);
     statistics.add("verbs_buffer_waits", shared_.counts.buffer_waits);
     statistics.add("verbs_shared_receives", shared_.srq ? shared_.srq->size() : 0);
+    shared_.channel->report(statistics);
     path.buffers.report(statistics);
     shared_.receive_buffers.report(statistics);
     shared_.adapter->cache().report(statistics);

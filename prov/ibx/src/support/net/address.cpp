@@ -2,6 +2,7 @@
 
 #include <arpa/inet.h>
 
+#include <bit>
 #include <cstring>
 #include <utility>
 
@@ -11,12 +12,22 @@ namespace ibx {
 
 namespace {
 
-// sin_zero holds a token below a check value, which tells it from whatever a program has left there.
-// sin6_flowinfo has room for 32 bits and no check.
+// sin_zero holds 48 bits below a check value, which tells them from whatever a program has left there. They
+// are a token, or under the other check a 32-bit token and the high 16 bits of a QP number. sin6_flowinfo has
+// room for a 32-bit token and no check.
 constexpr int kTokenBits = 48;
 constexpr uint64_t kTokenMask = (uint64_t{1} << kTokenBits) - 1;
+constexpr uint64_t kCheckOfLocator = uint64_t{0x5bd1} << kTokenBits;
+
+// Stands above a QP number in a 32-bit field. No interface has so high an index.
+constexpr uint32_t kLocatorMark = 0xb1000000;
+constexpr uint32_t kQpNumMask = 0xffffff;
+
+constexpr uint64_t kTcpServiceIds = 0x01060000; // as rdma_cm makes one of a port
 
 uint64_t with_check(uint64_t token) { return token | (token * 0x9e3779b97f4a7c15 & ~kTokenMask); }
+
+uint32_t qp_num_in(uint32_t field) { return (field & ~kQpNumMask) == kLocatorMark ? field & kQpNumMask : 0; }
 
 } // namespace
 
@@ -32,38 +43,92 @@ Address::Address(sa_family_t family, const Ip& ip, uint16_t port) {
 
 std::optional<Address> Address::from(const void* socket_address, size_t size) {
     if (!socket_address || size < sizeof(sockaddr_in)) return std::nullopt;
-    Address address;
-    std::memcpy(&address.v6_, socket_address, offsetof(sockaddr_in, sin_zero));
-    if (address.family() == AF_INET) {
-        uint64_t spare_bytes;
-        std::memcpy(&spare_bytes, static_cast<const char*>(socket_address) + offsetof(sockaddr_in, sin_zero),
-                    sizeof spare_bytes);
-        return spare_bytes == with_check(spare_bytes & kTokenMask) ? address.with_token(Token(spare_bytes))
-                                                                   : address;
+    SocketName name{};
+    std::memcpy(&name.v4, socket_address, sizeof name.v4);
+    const sa_family_t family = name.v4.sin_family;
+    if (family == AF_INET) return from_ipv4(name.v4);
+    if (family == AF_IB && size >= sizeof name.ib) {
+        std::memcpy(&name.ib, socket_address, sizeof name.ib);
+        return from_ib(name.ib);
     }
-    if (address.family() != AF_INET6 || size < sizeof(sockaddr_in6)) return std::nullopt;
+    if (family != AF_INET6 || size < sizeof(sockaddr_in6)) return std::nullopt;
+    Address address;
     std::memcpy(&address.v6_, socket_address, sizeof(sockaddr_in6));
     const Token token{std::exchange(address.v6_.sin6_flowinfo, 0)};
     return address.with_token(token);
 }
 
+Address Address::from_ipv4(const sockaddr_in& name) {
+    Address address;
+    std::memcpy(&address.v6_, &name, offsetof(sockaddr_in, sin_zero));
+    const auto spare_bytes = std::bit_cast<uint64_t>(name.sin_zero);
+    const uint64_t content = spare_bytes & kTokenMask;
+    if (spare_bytes == with_check(content)) return address.with_token(Token(content));
+    if (spare_bytes != (with_check(content) ^ kCheckOfLocator)) return address;
+    const auto qp_num = uint32_t(content >> 32 << 8 | (address.port() & 0xff));
+    return address.with_locator({qp_num}).with_token(Token(content));
+}
+
+Address Address::from_ib(const SockaddrIb& name) {
+    const Address address(AF_IB, name.gid, uint16_t(be64toh(name.service_id)));
+    const uint64_t scope = be64toh(name.scope_id);
+    const uint32_t marked = be32toh(name.flowinfo);
+    if ((marked & ~kQpNumMask) != kLocatorMark) return address;
+    return address.with_locator({qp_num_in(marked), uint16_t(scope), be16toh(name.pkey)})
+        .with_token(Token(scope >> 16));
+}
+
 Address Address::with_token(Token token) const {
+    const bool is_short = family() == AF_INET6 || (family() == AF_INET && locator());
     Address changed = *this;
-    changed.token_ =
-        std::bit_cast<decltype(token_)>(uint64_t(token) & (family() == AF_INET ? kTokenMask : UINT32_MAX));
+    changed.token_low_ = uint32_t(token);
+    changed.token_high_ = is_short ? 0 : uint16_t(uint64_t(token) >> 32);
     return changed;
 }
 
-sockaddr_in6 Address::name() const {
-    if (token() == Token::none) return v6_;
-    Address marked = *this;
-    if (family() == AF_INET) {
-        const uint64_t spare_bytes = with_check(uint64_t(token()));
-        std::memcpy(marked.v4_.sin_zero, &spare_bytes, sizeof spare_bytes);
-    } else {
-        marked.v6_.sin6_flowinfo = static_cast<uint32_t>(token());
+Locator Address::locator() const {
+    return {qp_num_in(v6_.sin6_scope_id), lid_, uint16_t(family() == AF_IB ? v6_.sin6_flowinfo : 0)};
+}
+
+Address Address::with_locator(const Locator& locator) const {
+    if (!locator && !this->locator()) return *this;
+    Address changed = *this;
+    changed.v6_.sin6_scope_id = locator ? kLocatorMark | (locator.qp_num & kQpNumMask) : 0;
+    if (family() == AF_IB) {
+        changed.lid_ = locator.lid;
+        changed.v6_.sin6_flowinfo = locator.pkey;
     }
-    return marked.v6_;
+    return changed.with_token(token());
+}
+
+bool Address::name_holds_locator() const {
+    return locator() && (family() != AF_INET || uint8_t(port()) == uint8_t(locator().qp_num));
+}
+
+// libfabric prints the low byte of a sockaddr_ib's scope, so the LID stands there and not the token.
+SocketName Address::name() const {
+    const auto secret = uint64_t(token());
+    const Locator where = locator();
+    if (family() == AF_IB) {
+        return {.ib = {.family = AF_IB,
+                       .pkey = htobe16(where.pkey),
+                       .flowinfo = secret || where ? htobe32(kLocatorMark | where.qp_num) : 0,
+                       .gid = ip(),
+                       .service_id = htobe64(kTcpServiceIds | port()),
+                       .service_id_mask = UINT64_MAX,
+                       .scope_id = htobe64(secret << 16 | where.lid)}};
+    }
+    if (family() != AF_INET) {
+        SocketName marked{.v6 = v6_};
+        marked.v6.sin6_flowinfo = uint32_t(secret);
+        return marked;
+    }
+    const uint64_t spare_bytes =
+        name_holds_locator() ? with_check(secret | uint64_t{where.qp_num} >> 8 << 32) ^ kCheckOfLocator
+                             : with_check(secret);
+    SocketName marked{.v4 = v4_};
+    std::memcpy(marked.v4.sin_zero, &spare_bytes, sizeof spare_bytes);
+    return marked;
 }
 
 Address::Ip Address::ip() const {
@@ -77,7 +142,8 @@ Address::Ip Address::ip() const {
 }
 
 bool Address::is_loopback() const {
-    return family() == AF_INET ? ip()[0] == IN_LOOPBACKNET : IN6_IS_ADDR_LOOPBACK(&v6_.sin6_addr);
+    if (family() == AF_INET) return ip()[0] == IN_LOOPBACKNET;
+    return family() == AF_INET6 && IN6_IS_ADDR_LOOPBACK(&v6_.sin6_addr);
 }
 
 Address Address::with_port(uint16_t port) const {
@@ -88,18 +154,29 @@ Address Address::with_port(uint16_t port) const {
 
 Address Address::with_scope_of(const Address& local) const {
     Address changed = *this;
-    if (is_link_local() && local.family() == AF_INET6) changed.v6_.sin6_scope_id = local.v6_.sin6_scope_id;
+    if (is_link_local() && local.family() == AF_INET6 && !locator() && !local.locator())
+        changed.v6_.sin6_scope_id = local.v6_.sin6_scope_id;
     return changed;
 }
 
 std::string Address::host() const {
     char text[INET6_ADDRSTRLEN] = "none";
-    if (valid()) inet_ntop(family(), ip().data(), text, sizeof text);
+    if (valid()) inet_ntop(family() == AF_INET ? AF_INET : AF_INET6, ip().data(), text, sizeof text);
     return text;
 }
 
 std::string Address::text() const {
-    return family() == AF_INET6 ? concat("[", host(), "]:", port()) : concat(host(), ":", port());
+    const bool has_colons = family() == AF_INET6 || family() == AF_IB;
+    return has_colons ? concat("[", host(), "]:", port()) : concat(host(), ":", port());
+}
+
+uint8_t family_code(sa_family_t family) { return family == AF_INET ? 4 : family == AF_IB ? 27 : 6; }
+
+sa_family_t family_of_code(unsigned code) {
+    for (const sa_family_t family : {AF_INET, AF_INET6, AF_IB}) {
+        if (code == family_code(family)) return family;
+    }
+    return AF_UNSPEC;
 }
 
 } // namespace ibx

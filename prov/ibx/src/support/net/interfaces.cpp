@@ -69,6 +69,7 @@ std::vector<InterfaceAddress> visible_interface_addresses() try {
 }
 
 std::optional<Address> routed_source(const Address& destination) {
+    if (destination.family() == AF_IB) return std::nullopt;
     const UniqueFd probe(socket(destination.family(), SOCK_DGRAM | SOCK_CLOEXEC, 0));
     sockaddr_in6 source{};
     socklen_t size = sizeof source;

@@ -11,7 +11,7 @@
 // id still has under way, which can take over a minute. One id that waits holds up no other.
 namespace ibx::verbs {
 
-// An id, and what has to be destroyed with it.
+// An id, and what has to be destroyed with it. Without rdma_cm there is only the QP.
 struct IdResources : Hook<> {
     ~IdResources();
 

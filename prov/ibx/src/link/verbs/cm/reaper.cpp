@@ -1,4 +1,4 @@
-#include "link/verbs/reaper.h"
+#include "link/verbs/cm/reaper.h"
 
 #include <array>
 #include <condition_variable>
@@ -19,7 +19,7 @@ public:
         keep_one_thread_free();
         if (threads_ == 0) return false;
         waiting_.push_back(resources);
-        resources.port = ntohs(rdma_get_src_port(resources.id));
+        if (resources.id) resources.port = ntohs(rdma_get_src_port(resources.id));
         ++holders_of(resources.port);
         work_.notify_one();
         return true;
@@ -84,7 +84,7 @@ IdResources::~IdResources() {
 }
 
 void reap(IdResources* resources) noexcept {
-    Reaper* const taker = resources->id ? reaper() : nullptr;
+    Reaper* const taker = resources->id || resources->qp ? reaper() : nullptr;
     if (!taker || !taker->take(*resources)) delete resources;
 }
 

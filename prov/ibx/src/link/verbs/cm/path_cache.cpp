@@ -1,4 +1,4 @@
-#include "link/verbs/path_cache.h"
+#include "link/verbs/cm/path_cache.h"
 
 #include <infiniband/sa.h>
 
@@ -6,7 +6,7 @@
 #include <map>
 #include <mutex>
 
-#include "link/verbs/cm.h"
+#include "link/verbs/cm/id.h"
 #include "support/failure.h"
 #include "support/threads/fork.h"
 
