@@ -109,6 +109,10 @@ constexpr SettingSpec kSpecs[] = {
      [](Text text, Settings& to) {
          to.progress_interval = or_auto(text, [&] { return parse_duration(text); });
      }},
+    {"MAX_CONNECTIONS", "auto",
+     "How many peers of a domain have queue pairs of their own. The busiest get them, and the others share "
+     "one for datagrams. With 0, all do. auto is 256, or less on an adapter with few queue pairs.",
+     [](Text text, Settings& to) { to.max_connections = size_or_auto(text, 0, size_t{1} << 24); }},
     {"CREDITS", "auto", "The most frames that one peer may have on their way to this process.",
      [](Text text, Settings& to) { to.credits = size_or_auto(text, 2, kMostCredits); }},
     {"RECEIVE_BUFFERS", "auto",

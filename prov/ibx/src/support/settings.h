@@ -44,6 +44,7 @@ struct Settings {
     Duration close_timeout;
     std::optional<Duration> progress_interval;
 
+    std::optional<size_t> max_connections;
     std::optional<size_t> credits;
     ReceiveBuffers receive_buffers;
     std::optional<size_t> type_of_service;

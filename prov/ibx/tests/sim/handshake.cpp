@@ -319,7 +319,8 @@ int rdma_init_qp_attr(rdma_cm_id* handle, ibv_qp_attr* attributes, int* mask) {
     const CmId& id = id_of(handle);
     const ibv_qp_state state = attributes->qp_state;
     const bool knows_peer = id.state >= State::replied && id.state <= State::established;
-    const bool may_ask = knows_peer || (state == IBV_QPS_INIT && id.verbs && id.state < State::connecting);
+    const bool is_early = id.state < State::connecting || id.qp_type == IBV_QPT_UD;
+    const bool may_ask = knows_peer || (state == IBV_QPS_INIT && id.verbs && is_early);
     if (const int error = call_error(__func__, id, may_ask ? id.state : State::replied))
         return fail_with(error);
     const rdma_conn_param& theirs = id.peer_offer.parameters;

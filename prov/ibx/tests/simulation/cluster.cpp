@@ -61,6 +61,7 @@ public:
         stage_.set("FI_IBX_UNEXPECTED_MESSAGES", dice_.pick({"1M", "1M", "8"}));
         stage_.set("FI_IBX_EAGER_LIMIT", dice_.pick({"auto", "0", "40k"}));
         stage_.set("FI_IBX_RENDEZVOUS", dice_.pick({"read", "read", "write", "copy"}));
+        stage_.set("FI_IBX_MAX_CONNECTIONS", bound_);
         for (size_t index = 0; index < hosts_.size(); ++index) {
             const Options options{.mr_mode = keys_,
                                   .tx_size = dice_.pick<size_t>({0, 4}),
@@ -296,7 +297,7 @@ private:
 
     static void check_tails() {
         for (const sim::QueuePairInfo& pair : sim::queue_pairs()) {
-            require(!pair.ready || pair.unsignalled_tail == 0,
+            require(pair.datagram || !pair.ready || pair.unsignalled_tail == 0,
                     "only an inline request ends a doorbell unsignalled");
         }
     }
@@ -309,8 +310,11 @@ private:
                 connections[field(line, "queue_pair")] = line;
         }
         for (const sim::QueuePairInfo& pair : sim::queue_pairs()) {
-            require(connections.contains(pair.number) && connections.contains(pair.peer),
-                    "no connection is half open");
+            if (pair.datagram) continue;
+            // Past the bound, connections come and go for as long as any peer is watched.
+            const bool is_whole = connections.contains(pair.number) && connections.contains(pair.peer);
+            if (!is_whole && bound_ != std::string_view("auto")) continue;
+            require(is_whole, "no connection is half open");
             const std::string& receiver = connections[pair.number];
             const uint64_t accounted = field(connections[pair.peer], "credits") + field(receiver, "owed");
             const uint64_t slack =
@@ -324,6 +328,7 @@ private:
     sim::Config config_;
     size_t window_ = dice_.pick<size_t>({2, 3, 8, 32});
     int keys_ = dice_.pick({kProviderKeys, kApplicationKeys});
+    const char* bound_ = dice_.pick({"auto", "auto", "0", "1", "2"});
     Round round_ = Round::calm;
     bool shaken_ = false; // a fault has struck in this round
     uint64_t digest_ = 0;

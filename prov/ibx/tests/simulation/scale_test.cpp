@@ -58,6 +58,7 @@ TEST(Cycles, OfClientsLeaveAnUnconnectedServerFlat) {
 size_t bytes_of_an_idle_peer(size_t hosts, size_t endpoints_of_each) {
     Stage stage({.adapters = int(hosts)});
     stage.set("FI_IBX_CREDITS", "2");
+    stage.set("FI_IBX_MAX_CONNECTIONS", "2048");
     provider_holdings();
     std::deque<Node> nodes;
     for (size_t host = 0; host < hosts; ++host) {
@@ -83,8 +84,8 @@ TEST(IdlePeer, StaysWithinItsMemory) {
     if (on_iwarp()) GTEST_SKIP() << "on iWARP a peer's own receive buffers outweigh all else";
     const size_t among_others = bytes_of_an_idle_peer(3, 32), alone = bytes_of_an_idle_peer(34, 1);
     std::printf("an idle peer takes %zu bytes, and %zu as the only one on its host\n", among_others, alone);
-    EXPECT_LE(among_others, 2014U);
-    EXPECT_LE(alone, 2432U);
+    EXPECT_LE(among_others, 2070U);
+    EXPECT_LE(alone, 2488U);
 }
 
 // Every endpoint has a domain of its own, and every connect crosses another.

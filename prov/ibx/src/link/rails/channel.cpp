@@ -41,26 +41,54 @@ bool Channel::send(ShortFrame& frame) noexcept {
 }
 
 [[gnu::noinline]] bool Channel::send_slow(ShortFrame& frame) noexcept {
-    const bool sent =
-        for_frames_ && (log_.has_room_for_short() || make_room(frame.size)) && for_frames_->send(frame);
-    if (sent) log_.add_short(frame.bytes, frame.size);
-    if (!sent) blocked_ = true;
-    return sent;
+    const bool is_open =
+        (for_frames_ || for_datagrams_) && (log_.has_room_for_short() || make_room(frame.size));
+    if (!is_open || !(for_frames_ ? for_frames_->send(frame) : for_datagrams_->send(frame))) {
+        on_refused();
+        return false;
+    }
+    log_.add_short(frame.bytes, frame.size);
+    if (for_datagrams_) note_datagram_frame();
+    return true;
 }
 
 std::byte* Channel::reserve(size_t size) noexcept {
-    std::byte* room =
-        for_frames_ && (log_.has_room(size) || make_room(size)) ? for_frames_->reserve(size) : nullptr;
+    if (!for_frames_) [[unlikely]]
+        return reserve_slow(size);
+    std::byte* room = log_.has_room(size) || make_room(size) ? for_frames_->reserve(size) : nullptr;
     if (!room) blocked_ = true;
+    link_.reserved = {room, size};
+    return room;
+}
+
+[[gnu::noinline]] std::byte* Channel::reserve_slow(size_t size) noexcept {
+    std::byte* room =
+        for_datagrams_ && (log_.has_room(size) || make_room(size)) ? for_datagrams_->reserve(size) : nullptr;
+    if (!room) on_refused();
     link_.reserved = {room, size};
     return room;
 }
 
 // The copy is made while the frame is on its way. Its buffer is not reused before the next poll or post.
 void Channel::commit(FrameFlags flags) noexcept {
-    for_frames_->commit(flags);
+    if (for_frames_) [[likely]] {
+        for_frames_->commit(flags);
+    } else {
+        for_datagrams_->commit(flags);
+        note_datagram_frame();
+    }
     log_.add(link_.reserved, flags.confirm);
     unconfirmed_ += flags.confirm;
+}
+
+void Channel::note_datagram_frame() noexcept {
+    if (++datagram_frames_ == kFramesToEarn) [[unlikely]]
+        on_busy();
+}
+
+void Channel::on_refused() noexcept {
+    blocked_ = true;
+    if (parked_) schedule();
 }
 
 // Credits keep the log within the peer's window. The limit here is for a peer that returns them and
@@ -68,7 +96,7 @@ void Channel::commit(FrameFlags flags) noexcept {
 [[gnu::noinline]] bool Channel::make_room(size_t size) noexcept {
     log_.acknowledge(acked); // tick() refuses a false count
     log_.free_acked(link_.blocks);
-    if (log_.unacked() < 2 * for_frames_->peer_window()) return log_.add_block(link_.blocks, size);
+    if (log_.unacked() < 2 * carrier_->qp->peer_window()) return log_.add_block(link_.blocks, size);
     if (!awaits_synced_ && !owes_sync_) {
         owes_sync_ = true;
         schedule();
@@ -97,13 +125,14 @@ void Channel::start(Transfer& transfer) noexcept {
     } catch (const std::exception& caught) {
         go_down_for(caught);
     }
-    if (striper_.has_finished() || (blocked_ && for_frames_)) schedule();
+    if (striper_.has_finished() || (blocked_ && (for_frames_ || for_datagrams_))) schedule();
 }
 
 bool Channel::drained() noexcept {
     if (state_ != State::up) return true;
     if (striper_.has_waiting() || has_unsettled_lane()) return false;
     if (for_frames_ && !for_frames_->has_failed()) return for_frames_->drained();
+    if (for_datagrams_ && !for_datagrams_->has_failed()) return for_datagrams_->drained();
     log_.acknowledge(acked);
     return log_.unacked() == 0;
 }
@@ -117,6 +146,8 @@ void Channel::schedule() noexcept {
 void Channel::progress() noexcept {
     using enum LinkEvent::Kind;
     if (state_ == State::down) return;
+    if (owes_woken_) link_.events.add(this, woken);
+    owes_woken_ = false;
     try {
         if (state_ != State::failed) send_waiting();
     } catch (const std::exception& caught) {
@@ -130,7 +161,7 @@ void Channel::progress() noexcept {
     if (state_ == State::failed) {
         state_ = State::down;
         link_.events.add(this, down);
-    } else if (blocked_ && for_frames_) {
+    } else if (blocked_ && (for_frames_ || for_datagrams_)) {
         blocked_ = false;
         link_.events.add(this, writable);
     }
@@ -145,7 +176,9 @@ void Channel::send_waiting() {
     if (carrier_ && carrier_->is_ready()) {
         if (to_resend_ > 0) replay();
         // What a broken lane left goes ahead of later transfers.
-        if (striper_.has_waiting() && !has_unsettled_lane() && !carrier_->suspect) {
+        // Transfers go by frames on datagrams, unless a queue pair is about to take over.
+        const bool is_leaving = !carrier_->is_healthy() || (carrier_->is_datagram && moving_);
+        if (striper_.has_waiting() && !has_unsettled_lane() && !is_leaving) {
             striper_.pump(link_, {lanes_, *carrier_, host_->stripes,
                                   dialling_ && dialling_->rounds == 0 && wanted_routes()});
             for (Lane& lane : lanes_) send_notices(lane);
@@ -155,14 +188,25 @@ void Channel::send_waiting() {
             awaits_synced_ = true;
         }
     }
+    for (Lane& lane : lanes_) {
+        if (lane.retiring) continue_retiring(lane);
+    }
     set_gates();
+    try {
+        if (parked_ && (blocked_ || striper_.has_waiting())) unpark();
+        if (wants_queue_pair_ && !dialling_ && wanted_routes()) need_dialling();
+    } catch (const std::bad_alloc&) { // the next tick tries again
+    }
 }
 
 void Channel::set_gates() {
-    const bool open = state_ == State::up && carrier_ && carrier_->is_ready() && to_resend_ == 0 && !moving_;
+    const bool open = state_ == State::up && carrier_ && carrier_->is_ready() && to_resend_ == 0 &&
+                      !moving_ && !carrier_->retiring;
     const bool direct = open && !carrier_->suspect && carrier_->native_keys && carrier_->rail().native &&
                         !striper_.has_waiting() && !has_unsettled_lane();
-    for_frames_ = open ? carrier_->qp.get() : nullptr;
+    for_frames_ = open ? carrier_->rc() : nullptr;
+    for_datagrams_ = open ? carrier_->datagrams() : nullptr;
+    traits.has_descriptors = !carrier_ || !carrier_->is_datagram; // so that nothing is registered in vain
     for_transfers_ = direct ? for_frames_ : nullptr;
 }
 
@@ -206,12 +250,16 @@ void Channel::on_notice(Lane& lane, Bytes notice) {
             if (&lane == carrier_) awaits_synced_ = false;
             return take_ack(notice_as<Sync>(notice).frames);
         case spare:
-            if (is_spare(lane)) lane.qp->go_down(FI_ECONNRESET, "neither side needs this queue pair");
+            if (is_spare(lane)) lane.qp->break_off(FI_ECONNRESET, "neither side needs this queue pair");
             return;
         case fence:
         case forget:
         case suspect:
             return on_fence(lane, notice_as<Fence>(notice));
+        case ask_retire:
+        case retire:
+        case retired:
+            return on_retirement_notice(lane, notice_as<Sync>(notice).type);
         case ask_key:
         case key:
             return on_key_notice(lane, notice_as<KeyNotice>(notice));
@@ -258,7 +306,8 @@ void Channel::on_lane_event(Lane& lane, const LinkEvent& event) noexcept try {
             ++transfers_done_;
             if (striper_.on_transferred(link_, lane, *event.transfer)) break;
             link_.events.add(this, transferred).transfer = event.transfer;
-            return;
+            if (!lane.retiring) return;
+            break;
         case confirmed:
             unconfirmed_ -= event.size;
             link_.events.add(this, confirmed, event.size);
@@ -290,7 +339,12 @@ void Channel::tick(TimePoint now, Duration since_last) noexcept try {
     idle_milliseconds_ = idle ? std::min(idle_milliseconds_ + since_last / 1ms, kIdleBeforeSync.count()) : 0;
     owes_sync_ |= idle_milliseconds_ == kIdleBeforeSync.count() && !awaits_synced_;
 
-    bool in_order = for_frames_ && carrier_ == best_lane();
+    datagram_frames_ = 0;
+    if (for_frames_) is_quiet(now);
+    // The owner keeps it awake because it waits for the peer, whose death only a lane can show.
+    if (parked_ && lanes_.empty() && now - quiet_since_ >= link_.settings.peer_timeout / 3) unpark();
+
+    bool in_order = (parked_ || for_frames_ || for_datagrams_) && carrier_ == best_lane();
     for (Lane& lane : lanes_) {
         if (!lane.is_broken()) watch(lane, now, since_last);
         if (lane.is_up() && lane.extras) free_idle_memory(lane, since_last);
@@ -339,6 +393,7 @@ void Channel::remove(Lane& lane) noexcept {
     if (is_attempt(lane)) dialling_->attempt = nullptr;
     link_.poll_all_soon();
     delete &lane;
+    update_quota();
 }
 
 void Channel::close() noexcept {
@@ -362,11 +417,12 @@ std::string Channel::describe() const {
     const auto describe_lane = [](const Lane& lane) {
         return concat(lane.qp ? lane.qp->describe() : "state=broken", " lane=", uint32_t(lane.number),
                       " rail=", lane.rail().index, " to=", lane.route->remote.address.host(),
-                      lane.suspect ? " suspect=1" : "");
+                      lane.suspect ? " suspect=1" : "", lane.retiring ? " retiring=1" : "");
     };
     const Lane* const first = carrier_ ? carrier_ : lanes_.first();
     std::string text =
-        concat(first ? describe_lane(*first) : "state=no_lane", " kept_frames=", log_.unacked());
+        concat(first ? describe_lane(*first) : concat("state=", parked_ ? "parked" : "no_lane"),
+               " kept_frames=", log_.unacked());
     if (dialling_ && dialling_->outage)
         text += concat(" resuming_for=", dialling_->outage->left() / 1ms, "ms_more");
     for (const Lane& lane : lanes_) {

@@ -8,8 +8,8 @@
 // what it brought in a *fence*; only then does the rest go again on another. `down` comes only when the peer
 // is gone, has broken a rule, or has been out of reach for FI_IBX_PEER_TIMEOUT.
 //
-// channel.cpp has its traffic, channel_resume.cpp what follows a break, and channel_dialling.cpp how it gets
-// lanes.
+// channel.cpp has its traffic, channel_resume.cpp what follows a break, channel_dialling.cpp how it gets
+// lanes, and channel_moving.cpp how it gives queue pairs up.
 namespace ibx::rails {
 
 // The course of getting a lane. It goes in rounds, each of which tries every wanted route once.
@@ -20,6 +20,7 @@ struct Dialling : Waiter {
         tried = rounds = 0;
         next_round = {};
         unhurried = false;
+        service.reset();
     }
     void keep_answer(Bytes answer) {
         greeting.assign(answer.begin(), answer.end());
@@ -33,8 +34,10 @@ struct Dialling : Waiter {
 
     Lane* attempt = nullptr;
     Join join{};
-    TimePoint began{};           // the attempt
-    bool left_to_caller = false; // the only route works, so a first contact waits for its answer
+    TimePoint began{};                     // the attempt
+    bool left_to_caller = false;           // the only route works, so a first contact waits for its answer
+    std::optional<verbs::Service> service; // for the next attempt, as the other has been refused
+    TimePoint waiting_since = kNever;      // for room in the quota
     RouteSet tried = 0;
     TimePoint next_round{};
     unsigned rounds = 0;
@@ -55,7 +58,8 @@ struct Dialling : Waiter {
 class Channel final : public verbs::Stream,
                       public Hook<Alive>,
                       public Hook<Scheduled>,
-                      public Hook<ByTicket> {
+                      public Hook<ByTicket>,
+                      public Hook<Connected> {
 public:
     Channel(Shared& link, const Address& local);
 
@@ -65,6 +69,7 @@ public:
     void start(Transfer& transfer) noexcept override;
     bool drained() noexcept override;
     bool awaits_path() noexcept override;
+    Dormant* fall_dormant() noexcept override;
     void close() noexcept override;
     Bytes greeting() const override;
     Address local_address() const override { return local_; }
@@ -75,9 +80,23 @@ public:
     void connect(const Address& remote, Bytes greeting);
     void accept(verbs::VerbsRequest& request, Rail& rail, Bytes greeting);
     // Whether the request proves that it comes from this channel's peer.
-    bool is_joined_by(const Join& join, const Request& request) const;
+    bool is_joined_by(const Join& join, const Request& request) const {
+        return join.proves(ticket_, peer_next_lane_, request);
+    }
     void accept_join(const Join& join, verbs::VerbsRequest& request, Rail& rail); // throws
     bool is_calling_from(uint16_t port) const;
+    // For one that the peer has woken: its owner gets the `woken` event.
+    void announce_waking() noexcept {
+        owes_woken_ = true;
+        schedule();
+    }
+
+    // Tells a caller to ask for the other service, if this one cannot or should not be had. `channel` is the
+    // one that it would join, if any.
+    static bool redirect(Shared& link, Rail& rail, verbs::VerbsRequest& request,
+                         const Channel* channel) noexcept;
+    // Asks quiet channels to give up their queue pairs, until that many more would fit in the quota.
+    static void make_room_in(Shared& link, size_t wanted, TimePoint now) noexcept;
 
     // Makes the event of a lane its channel's, if nothing else is to be done about it.
     static bool adopt(LinkEvent& event) {
@@ -99,8 +118,15 @@ public:
     void continue_dialling(TimePoint now) noexcept;
 
 private:
+    friend class DormantChannel;
+
     enum class State : uint8_t { calling, accepting, up, failed, down };
 
+    static constexpr uint8_t kFramesToEarn = 128; // sent within one tick, they earn a queue pair
+
+    std::byte* reserve_slow(size_t size) noexcept;
+    inline void note_datagram_frame() noexcept;
+    void on_refused() noexcept;
     bool send_slow(ShortFrame& frame) noexcept;
     bool make_room(size_t size) noexcept;
     void start_slow(Transfer& transfer) noexcept;
@@ -123,6 +149,8 @@ private:
     void go_down_for(const std::exception& caught) noexcept;
 
     void on_lane_broken(Lane& lane);
+    void begin_outage(const Fault& why, Duration spent);
+    void resend_fences();
     void on_fence(Lane& via, const Fence& fence);
     void settle_broken_lanes();
     void settle(Lane& lane);
@@ -137,6 +165,7 @@ private:
     Lane* best_lane() const;
     bool has_healthy_lane() const;
     bool has_up_lane() const;
+    bool has_broken_lane() const;
     bool has_unsettled_lane() const;
     void remove(Lane& lane) noexcept;
 
@@ -147,20 +176,40 @@ private:
     Duration patience() const;
     bool keeps_waiting(TimePoint now);
     void attempt(Route& route, TimePoint now);
+    void on_attempt_down(Lane& lane);
     void end_round(TimePoint now);
     void on_lane_up(Lane& lane);
     bool read_welcome(Lane& lane);
     void on_attempt_failed(Route& route, const Fault& why, const verbs::Handshake* answer);
-    Lane& add_lane(Route& route, LaneNumber number, verbs::QpHandle qp);
+    Lane& add_lane(Route& route, LaneNumber number, verbs::Service service, verbs::LaneHandle qp);
+    Lane& add_lane(std::unique_ptr<Lane> lane, verbs::LaneHandle qp) noexcept;
+    void accept_lane(Route& route, LaneNumber number, verbs::VerbsRequest& request, Bytes greeting,
+                     const verbs::Preamble& preamble);
     void learn_ports(Lane& via, const PortList& list);
     PortList own_ports(const Rail& in_use) const;
     Address source_on(const Rail& rail) const;
     verbs::Preamble preamble_on(const Rail& rail) const;
     void file_ticket();
 
+    bool has_queue_pair(bool retiring_too = false) const;
+    void update_quota() noexcept;
+    std::optional<verbs::Service> choose_service(Route& route, TimePoint now);
+    bool tries_other_service(Route& route, verbs::Service asked, const Fault& why,
+                             const verbs::Handshake& answer);
+    void on_busy() noexcept;
+    bool is_quiet(TimePoint now);
+    bool could_retire() const;
+    bool asks_to_retire(TimePoint now) noexcept;
+    void on_retirement_notice(Lane& lane, NoticeType type);
+    void continue_retiring(Lane& lane);
+    void remove_retired(Lane& lane);
+    void unpark();
+    bool is_at_rest();
+
     // Each is the carrier's queue pair while the fast path may use it, and null otherwise.
     verbs::VerbsConnection* for_frames_ = nullptr;
     verbs::VerbsConnection* for_transfers_ = nullptr;
+    datagram::DatagramConnection* for_datagrams_ = nullptr; // as `for_frames_`
     ReplayLog log_;
     Shared& link_;
     Lane* carrier_ = nullptr; // stays while it is broken, until the peer's fence says what it brought
@@ -170,6 +219,9 @@ private:
     std::unique_ptr<Dialling> dialling_;
     Ticket ticket_{};
     Address local_;
+    uint32_t activity_when_quiet_ = 0;
+    TimePoint quiet_since_{};
+    uint32_t transfers_when_asked_ = 0; // to retire
 
     uint32_t next_lane_ = 0;
     uint32_t peer_next_lane_ = 0; // its lanes' numbers only grow
@@ -185,12 +237,16 @@ private:
     uint16_t call_port_ = 0;   // see Join
     uint8_t proven_ports_ = 0; // a bit for each that has had a lane; at the others, a stranger may refuse
     uint8_t fruitless_breaks_ = 0;
+    uint8_t datagram_frames_ = 0; // sent in this tick
     State state_ = State::calling;
     bool blocked_ : 1 = false; // a `writable` event is owed
     bool owes_sync_ : 1 = false;
     bool awaits_synced_ : 1 = false;
     bool moving_ : 1 = false; // to a better carrier, once the peer has all that the present one took
     bool wants_stripes_ : 1 = false;
+    bool wants_queue_pair_ : 1 = false;
+    bool parked_ : 1 = false; // it wants no lane
+    bool owes_woken_ : 1 = false;
     bool knows_ports_ : 1 = false;
     bool withholds_credits_ : 1 = false;
 };

@@ -11,6 +11,7 @@ namespace {
 using namespace std::chrono_literals;
 
 constexpr Duration kLookInterval = 50ms;
+constexpr Duration kLookIntervalForRoom = 5ms;
 
 constexpr Duration kFirstPatience = 500ms;
 constexpr Duration kPatienceOfACall = 1s;
@@ -27,10 +28,8 @@ Duration pause_after(unsigned rounds, bool urgent) {
 }
 
 // A plain reject would be taken for the peer's end, and a rail that has failed may soon be back.
-verbs::VerbsLink& open_to_accept(Rail& rail, verbs::VerbsRequest& request) try {
-    verbs::VerbsLink& link = rail.open();
-    link.require_working();
-    return link;
+void require_working(Rail& rail, verbs::VerbsRequest& request) try {
+    rail.open().require_working();
 } catch (const std::exception&) {
     request.put_off();
     throw;
@@ -65,17 +64,23 @@ verbs::Preamble Channel::preamble_on(const Rail& rail) const {
 }
 
 void Channel::file_ticket() {
-    constexpr size_t kPerBucket = 8; // look-ups are rare, and every peer pays for the table
-    link_.by_ticket.add(*this, link_.channels / kPerBucket,
+    link_.by_ticket.add(*this, link_.channels / kTicketsPerBucket,
                         [](const Channel& channel) { return channel.ticket_.id; });
 }
 
-Lane& Channel::add_lane(Route& route, LaneNumber number, verbs::QpHandle qp) {
-    Lane& lane = *new Lane(route, number);
+Lane& Channel::add_lane(Route& route, LaneNumber number, verbs::Service service, verbs::LaneHandle qp) {
+    auto lane = std::make_unique<Lane>(route, number);
+    lane->is_datagram = service == verbs::Service::datagram;
+    return add_lane(std::move(lane), std::move(qp));
+}
+
+Lane& Channel::add_lane(std::unique_ptr<Lane> owned, verbs::LaneHandle qp) noexcept {
+    Lane& lane = *owned.release();
     lanes_.push_back(lane);
     lane.qp = std::move(qp);
     lane.qp->owner = static_cast<QpOwner*>(&lane);
     lane.qp->serve(*this);
+    update_quota();
     link_.poll_all_soon();
     return lane;
 }
@@ -131,15 +136,17 @@ RouteSet Channel::wanted_routes() const {
         }
         return routes & host_->possible;
     }
+    if (parked_) return 0;
     RouteSet taken = 0;
     for (const Lane& lane : lanes_) {
-        if (lane.is_broken() || is_attempt(lane)) continue;
+        if (lane.is_broken() || lane.retiring || is_attempt(lane)) continue;
+        if (lane.is_datagram && lane.is_healthy() && (wants_queue_pair_ || for_frames_)) continue;
         if (lane.suspect && lane.route->is_usable()) continue; // a new lane is quicker than its next retry
         // One that is only accepted may never come up.
         if (lane.up || state_ == State::accepting || lane.stalled < kFirstPatience) taken |= lane.route->bit;
     }
     if (!has_healthy_lane()) return host_->possible & ~taken;
-    return (host_->best | (wants_stripes_ ? host_->stripes : 0)) & ~taken;
+    return (host_->best | (wants_stripes_ && !for_datagrams_ ? host_->stripes : 0)) & ~taken;
 }
 
 // One refusal may come from an adapter that is being removed, so the host's other ports get their say.
@@ -223,40 +230,70 @@ bool Channel::keeps_waiting(TimePoint now) {
 void Channel::attempt(Route& route, TimePoint now) try {
     const Uncancellable uncancellable;
     Dialling& dialling = *dialling_;
-    dialling.tried |= route.bit;
+    const RouteSet tried_before = std::exchange(dialling.tried, dialling.tried | route.bit);
     dialling.began = now;
     dialling.left_to_caller = false;
     Rail& rail = route.rail;
     verbs::VerbsLink& link = rail.open();
     if (rail.is_out()) fail(FI_EHOSTUNREACH, domain_name(rail.port), " does not work: ", rail.outage());
+    // With datagrams to go on with, a busy channel only asks for room, and tries again in the next round.
+    const bool would_only_gain = for_datagrams_ && carrier_->is_healthy() && carrier_->route == &route;
+    if (would_only_gain && !link_.quota.has_room()) return make_room_in(link_, 1, now);
+    const std::optional<verbs::Service> service = choose_service(route, now);
+    if (!service) {
+        dialling.tried = tried_before;
+        dialling.next_round = now + kLookIntervalForRoom;
+        return;
+    }
+
     const Address source = source_on(rail);
-    verbs::QpHandle qp;
+    verbs::Preamble preamble = preamble_on(rail);
+    preamble.insists = dialling.service == verbs::Service::connected;
+    const auto connect = [&](const Address& from, const Address& to, Bytes greeting) -> verbs::LaneHandle {
+        if (service == verbs::Service::connected) return link.connect(from, to, greeting, preamble);
+        return rail.datagrams()->connect(from, to, greeting, preamble);
+    };
+    verbs::LaneHandle qp;
     if (state_ == State::calling) {
         const Address remote =
             route.port_index == 0 ? dialling.remote : route.remote.address.with_port(dialling.remote.port());
-        qp = link.connect(source, remote, dialling.greeting, preamble_on(rail));
+        qp = connect(source, remote, dialling.greeting);
     } else {
         dialling.join = {.call_port = state_ == State::accepting ? call_port_ : uint16_t{0},
                          .lane = LaneNumber(next_lane_ += 2),
                          .id = ticket_.id};
         dialling.join.proof = dialling.join.prove(ticket_, source, route.remote.address, false);
-        qp = link.connect(source.with_port(0),
-                          route.remote.address.with_port(join_port_).with_locator(locator_),
-                          bytes_of(dialling.join), preamble_on(rail));
+        qp = connect(source.with_port(0), route.remote.address.with_port(join_port_).with_locator(locator_),
+                     bytes_of(dialling.join));
     }
-    dialling.attempt = &add_lane(route, dialling.join.lane, std::move(qp));
+    dialling.attempt = &add_lane(route, dialling.join.lane, *service, std::move(qp));
 } catch (const std::exception& caught) {
     Fault why;
     why.set(code_of(caught), caught.what());
     on_attempt_failed(route, why, nullptr);
 }
 
+void Channel::on_attempt_down(Lane& lane) {
+    Fault why = lane.qp->fault;
+    const verbs::Handshake answer = lane.qp->peer_handshake();
+    const verbs::Service asked = lane.is_datagram ? verbs::Service::datagram : verbs::Service::connected;
+    Route& route = *lane.route;
+    remove(lane);
+    if (why.code == verbs::kNoQueuePair) link_.quota.on_refusal(route.rail, now());
+    if (tries_other_service(route, asked, why, answer)) return;
+    if (why.code != verbs::kNoQueuePair) return on_attempt_failed(route, why, &answer);
+    why.code = FI_EAGAIN;
+    on_attempt_failed(route, why, nullptr);
+    if (state_ < State::failed) need_dialling();
+}
+
 // `answer` is null if the attempt never left this process.
 void Channel::on_attempt_failed(Route& route, const Fault& why, const verbs::Handshake* answer) {
     Dialling& dialling = *dialling_;
+    dialling.service.reset();
     const bool unanswered = answer && (why.code == FI_ETIMEDOUT || why.code == FI_EHOSTUNREACH);
     if (unanswered && !route.rail.is_out()) route.note_silence();
-    if (why.code == FI_ECONNREFUSED || why.code == FI_EAGAIN) route.note_answer();
+    if (answer && (why.code == FI_ECONNREFUSED || why.code == FI_EAGAIN)) route.note_answer();
     host_->plan();
     const Bytes greeting = answer && why.code == FI_ECONNREFUSED ? answer->greeting() : Bytes();
 
@@ -305,13 +342,13 @@ void Channel::end_round(TimePoint now) {
                        first.reason);
     for (const Lane& lane : lanes_) {
         if (!refused || !lane.is_up()) continue;
-        if (lane.suspect || lane.stalled > 0s) lane.qp->go_down(FI_ECONNRESET, verbs::kPeerGone);
+        if (lane.suspect || lane.stalled > 0s) lane.qp->break_off(FI_ECONNRESET, verbs::kPeerGone);
         lane.qp->probe(); // so that one which is dead and idle stalls too
     }
     dialling.unhurried = has_healthy_lane();
     dialling.tried = dialling.vague_refusals = 0;
     dialling.next_round = now + pause_after(dialling.rounds++, !dialling.unhurried);
-    wants_stripes_ = false; // until the next large transfer
+    wants_stripes_ = wants_queue_pair_ = false; // until the next large transfer, or the next burst
 }
 
 // False if the answer does not come from the peer.
@@ -329,9 +366,9 @@ bool Channel::read_welcome(Lane& lane) {
     const size_t split = std::min(preamble.trailer.size(), sizeof(Ticket));
     const std::optional<Ticket> ticket = read_as<Ticket>(preamble.trailer.first(split));
     const std::optional<PortList> list = PortList::decode(preamble.trailer.subspan(split), local_.family());
-    if (!ticket || !list) fail(EPROTO, verbs::kOtherVersion);
+    if (!ticket || !(list || lane.is_datagram)) fail(EPROTO, verbs::kOtherVersion);
     const bool failed_over = lane.route != host_->routes().front().get();
-    learn_ports(lane, *list);
+    if (list) learn_ports(lane, *list);
     if (Route& first = *host_->routes().front();
         failed_over && &first != lane.route && !first.rail.is_out()) {
         first.note_silence();
@@ -355,6 +392,9 @@ void Channel::on_lane_up(Lane& lane) {
         dialling_->attempt = nullptr;
     }
     lane.up = true;
+    parked_ = false;
+    if (!lane.is_datagram) wants_queue_pair_ = false;
+    quiet_since_ = now();
     proven_ports_ |= 1 << lane.route->port_index;
     lane.stalled = {};
     lane.awaits_answer = false;
@@ -380,20 +420,41 @@ void Channel::accept(verbs::VerbsRequest& request, Rail& rail, Bytes greeting) {
     ticket_ = {random_bits(), {random_bits(), random_bits()}};
     proven_ports_ = 1;
     host_ = link_.hosts.of_caller(request.remote_address(), rail);
-    const verbs::Preamble theirs = request.event().handshake.preamble();
-    join_port_ = theirs.join_port;
+    join_port_ = request.event().handshake.preamble().join_port;
     locator_ = request.remote_address().locator();
     call_port_ = request.remote_address().port();
 
-    verbs::VerbsLink& link = open_to_accept(rail, request);
+    require_working(rail, request);
     std::vector trailer(bytes_of(ticket_).begin(), bytes_of(ticket_).end());
-    own_ports(rail).encode(trailer);
+    // The answer to a datagram request has no room for the ports, which follow in a notice in any case.
+    if (request.service() == verbs::Service::connected) own_ports(rail).encode(trailer);
     verbs::Preamble preamble = preamble_on(rail);
     preamble.trailer = trailer;
-    Lane& lane = add_lane(host_->route(rail, 0), LaneNumber{0}, link.accept(request, greeting, preamble));
-    lane.native_keys = theirs.native_keys;
-    lane.owes_ports = true;
+    accept_lane(host_->route(rail, 0), LaneNumber{0}, request, greeting, preamble);
     file_ticket();
+}
+
+// Throws FI_EAGAIN if it has told the caller to ask for the other service.
+void Channel::accept_lane(Route& route, LaneNumber number, verbs::VerbsRequest& request, Bytes greeting,
+                          const verbs::Preamble& preamble) try {
+    Rail& rail = route.rail;
+    verbs::LaneHandle qp;
+    if (request.service() == verbs::Service::connected) {
+        qp = rail.open().accept(request, greeting, preamble);
+    } else if (datagram::DatagramLink* const datagrams = rail.open_datagrams()) {
+        qp = datagrams->accept(request, greeting, preamble);
+    } else {
+        request.put_off(verbs::Handshake::kAskOtherService);
+        fail(FI_EAGAIN, rail.port.device, " takes no datagrams, so the peer will ask again for a queue pair");
+    }
+    Lane& lane = add_lane(route, number, request.service(), std::move(qp));
+    lane.native_keys = request.event().handshake.preamble().native_keys;
+    lane.owes_ports = true;
+} catch (const Failure& failure) {
+    if (failure.code() != verbs::kNoQueuePair) throw;
+    link_.quota.on_refusal(route.rail, now());
+    make_room_in(link_, 1, now());
+    fail(FI_EAGAIN, failure.what(), "; the peer will ask again");
 }
 
 bool Channel::is_calling_from(uint16_t port) const {
@@ -401,17 +462,12 @@ bool Channel::is_calling_from(uint16_t port) const {
            dialling_->attempt->qp->local_address().port() == port;
 }
 
-// One link may hold both ends of a channel. They share the ticket, and only their lanes' parity differs.
-bool Channel::is_joined_by(const Join& join, const Request& request) const {
-    return join.id == ticket_.id && uint32_t(join.lane) % 2 == peer_next_lane_ % 2 &&
-           join.proof == join.prove(ticket_, request.remote_address(), request.local_address(), false);
-}
-
 // A request that is not accepted is rejected as "not now". Of two that cross, that of the side which called
 // first wins, unless it is so old that it has probably been lost.
 void Channel::accept_join(const Join& join, verbs::VerbsRequest& request, Rail& rail) {
     const auto number = uint32_t(join.lane);
-    if (number < peer_next_lane_ || lanes_.size() >= kMostLanes) return;
+    if (number < peer_next_lane_ || lanes_.size() >= kMostLanes || redirect(link_, rail, request, this))
+        return;
     Route& route = host_->route(rail, host_->port_at(request.remote_address()).value_or(0));
     if (dialling_ && dialling_->attempt && dialling_->attempt->route == &route) {
         if (next_lane_ % 2 == 0 && now() < dialling_->began + kFirstPatience) return;
@@ -420,10 +476,7 @@ void Channel::accept_join(const Join& join, verbs::VerbsRequest& request, Rail& 
     peer_next_lane_ = number + 2;
     locator_ = request.remote_address().locator(); // which is new if the peer's adapter has been reset
     const uint64_t proof = join.prove(ticket_, request.remote_address(), request.local_address(), true);
-    verbs::VerbsLink& link = rail.open();
-    Lane& lane = add_lane(route, join.lane, link.accept(request, bytes_of(proof), preamble_on(rail)));
-    lane.native_keys = request.event().handshake.preamble().native_keys;
-    lane.owes_ports = true;
+    accept_lane(route, join.lane, request, bytes_of(proof), preamble_on(rail));
 }
 
 } // namespace ibx::rails

@@ -19,11 +19,12 @@ constexpr uint8_t kBreaksPerTimeout = 6; // one that has taken the adapter's who
 
 Lane* Channel::best_lane() const {
     const auto rank = [](const Lane& lane) {
-        return std::tuple(bool(lane.suspect), !lane.route->is_usable(), lane.route->bit, lane.number);
+        return std::tuple(bool(lane.suspect), !lane.route->is_usable(), bool(lane.is_datagram),
+                          lane.route->bit, lane.number);
     };
     Lane* best = nullptr;
     for (Lane& lane : lanes_) {
-        if (lane.is_ready() && (!best || rank(lane) < rank(*best))) best = &lane;
+        if (lane.is_ready() && !lane.retiring && (!best || rank(lane) < rank(*best))) best = &lane;
     }
     return best;
 }
@@ -38,6 +39,13 @@ bool Channel::has_healthy_lane() const {
 bool Channel::has_up_lane() const {
     for (const Lane& lane : lanes_) {
         if (lane.up && !lane.is_broken()) return true;
+    }
+    return false;
+}
+
+bool Channel::has_broken_lane() const {
+    for (const Lane& lane : lanes_) {
+        if (lane.is_broken()) return true;
     }
     return false;
 }
@@ -68,17 +76,18 @@ void Channel::watch(Lane& lane, TimePoint now, Duration since_last) {
         std::chrono::duration_cast<decltype(lane.stalled)>(stalls ? lane.stalled + since_last : 0s);
     if (!lane.up) {
         if (lane.stalled >= kLongestAccept && state_ == State::up)
-            lane.qp->go_down(FI_ECONNRESET, "the handshake was broken off");
+            lane.qp->break_off(FI_ECONNRESET, "the handshake was broken off");
         return;
     }
     lane.qp->forget_setup();
     lane.judged = false;
+    if (lane.is_datagram) lane.datagrams()->keep_alive(since_last);
     // Where the adapter keeps no timeout, its link cannot tell a cut from a peer that is out of shared
     // buffers.
     const verbs::Timeouts& timeouts = lane.rail().link()->resources().timeouts;
     if (timeouts.final_sweeps > 0 && lane.stalled >= timeouts.least_silence &&
         lane.route->ask(now - lane.stalled, now) == Verdict::silent) {
-        return lane.qp->go_down(FI_ETIMEDOUT, kCut);
+        return lane.qp->break_off(FI_ETIMEDOUT, kCut);
     }
     if (!host_->has_choice()) return;
     if (awaited && !stalls) lane.qp->probe(); // or its last WR may be unsignalled
@@ -96,69 +105,83 @@ void Channel::stop_suspects() {
     if (!best || best->suspect) return;
     for (Lane& lane : lanes_) {
         if (!lane.suspect || !lane.is_up() || lane.judged) continue;
-        if (lane.qp->counts_packets()) {
-            lane.qp->go_down(FI_ETIMEDOUT, kCut);
+        if (lane.is_datagram || lane.rc()->counts_packets()) {
+            lane.qp->break_off(FI_ETIMEDOUT, kCut);
         } else {
             lane.judged =
-                lane.qp->has_write_in_flight() ||
+                lane.rc()->has_write_in_flight() ||
                 best->qp->send_notice(bytes_of(Fence{.type = NoticeType::suspect, .lane = lane.number}));
         }
     }
 }
 
-// It stood in for a rail that is back, or both sides dialled its route at once.
+// It stood in for a rail that is back or for a queue pair, or both sides dialled its route at once.
 bool Channel::is_spare(const Lane& lane) const {
-    const bool all_is_well = for_frames_ && carrier_->is_healthy() && carrier_->route->bit == host_->best;
-    if (!all_is_well || &lane == carrier_ || (lane.extras && lane.extras->piece_count > 0)) return false;
+    const bool all_is_well =
+        (for_frames_ || for_datagrams_) && carrier_->is_healthy() && carrier_->route->bit == host_->best;
+    if (!all_is_well || &lane == carrier_ || lane.retiring || (lane.extras && lane.extras->piece_count > 0))
+        return false;
+    if (lane.is_datagram != carrier_->is_datagram) return lane.is_datagram;
     for (const Lane& other : lanes_) {
-        if (other.is_healthy() && other.route == lane.route && other.number < lane.number) return true;
+        const bool is_twin = other.route == lane.route && other.is_datagram == lane.is_datagram;
+        if (is_twin && other.is_healthy() && other.number < lane.number) return true;
     }
-    return !(lane.route->bit & (host_->best | host_->stripes));
+    return !(lane.route->bit & (host_->best | (lane.is_datagram ? 0 : host_->stripes)));
 }
 
 void Channel::on_lane_broken(Lane& lane) {
     const Fault why = lane.qp->fault;
-    if (is_attempt(lane)) {
-        const verbs::Handshake answer = lane.qp->peer_handshake();
-        Route& route = *lane.route;
-        remove(lane);
-        return on_attempt_failed(route, why, &answer);
-    }
+    if (is_attempt(lane)) return on_attempt_down(lane);
     if (why.code == EPROTO) return go_down(EPROTO, why.reason);
+    if (lane.said_retired && lane.heard_retired) return remove_retired(lane);
+    parked_ = false;
 
     Lane::Extras& extras = lane.more();
     extras.arrivals = lane.qp->arrivals();
-    lane.qp->strand(extras.stranded);
+    if (lane.rc()) lane.rc()->strand(extras.stranded);
     const Duration silence =
         std::min<Duration>(lane.stalled, lane.rail().link()->resources().timeouts.least_silence);
     lane.qp.reset();
     extras.outbox.clear();
     set_gates();
+    update_quota();
 
-    lane.cut = why.code == FI_ETIMEDOUT || lane.rail().is_out();
-    if (why.code == FI_ETIMEDOUT && !lane.rail().is_out()) lane.route->note_silence();
+    // A stopped process answers no datagram either, so that silence says nothing of the route.
+    const bool timed_out = why.code == FI_ETIMEDOUT && !lane.is_datagram;
+    lane.cut = timed_out || lane.rail().is_out();
+    if (timed_out && !lane.rail().is_out()) lane.route->note_silence();
     host_->plan();
     const bool brought_anything = extras.arrivals.kind != verbs::Arrivals::Kind::none;
-    for (Lane& other : lanes_) {
-        if (other.is_broken()) other.extras->fence_sent = false; // it may have gone by this lane
-    }
+    resend_fences();
 
     const bool was_last = !has_up_lane();
     const bool mattered = &lane == carrier_ || was_last || !extras.stranded.transfers.empty();
     if (!lane.up && !brought_anything && !extras.peer_fence) {
         remove(lane);
     } else if (mattered) {
-        fruitless_breaks_ += why.code == FI_ETIMEDOUT && silence >= 1s ? kBreaksPerTimeout : 1;
+        fruitless_breaks_ += timed_out && silence >= 1s ? kBreaksPerTimeout : 1;
         if (fruitless_breaks_ >= kMostFruitlessBreaks)
             return go_down(why.code, why.reason,
                            "; each new connection broke before it had carried anything");
     }
-    if (!was_last && !wanted_routes()) return;
+    if (was_last) return begin_outage(why, why.code == FI_ETIMEDOUT ? silence : 0s);
+    if (wanted_routes()) need_dialling();
+}
+
+// No lane is up. `spent` is how long the peer has been out of reach already.
+void Channel::begin_outage(const Fault& why, Duration spent) {
     Dialling& dialling = need_dialling();
-    if (!was_last || dialling.outage) return;
+    if (dialling.outage) return;
     dialling.fault = why;
-    dialling.outage.emplace(link_.settings.peer_timeout - (why.code == FI_ETIMEDOUT ? silence : 0s));
+    dialling.outage.emplace(link_.settings.peer_timeout - spent);
     dialling.start_afresh();
+}
+
+// They may have gone by a lane that has ended.
+void Channel::resend_fences() {
+    for (Lane& lane : lanes_) {
+        if (lane.is_broken()) lane.extras->fence_sent = false;
+    }
 }
 
 void Channel::send_fences() {
@@ -182,7 +205,8 @@ void Channel::on_fence(Lane& via, const Fence& fence) {
     if (lane && is_attempt(*lane)) remove(*std::exchange(lane, nullptr));
 
     if (fence.type == NoticeType::suspect) {
-        if (lane && lane->qp && !lane->qp->has_write_in_flight()) lane->qp->go_down(FI_ETIMEDOUT, kCut);
+        const bool has_write = lane && lane->rc() && lane->rc()->has_write_in_flight();
+        if (lane && lane->qp && !has_write) lane->qp->break_off(FI_ETIMEDOUT, kCut);
         return;
     }
     if (fence.type == NoticeType::forget) {
@@ -202,7 +226,8 @@ void Channel::on_fence(Lane& via, const Fence& fence) {
         extras.fence_sent = false;
         if (fence.cut && lane->route != via.route) lane->route->note_silence();
     }
-    if (!lane->is_broken()) return lane->qp->go_down(FI_ECONNRESET, "the peer has given up this queue pair");
+    if (!lane->is_broken())
+        return lane->qp->break_off(FI_ECONNRESET, "the peer has given up this queue pair");
     if (!extras.settled) settle(*lane);
     if (!fence.heard) return;
     via.queue(Fence{.type = NoticeType::forget, .lane = fence.lane});
@@ -260,7 +285,7 @@ void Channel::rewind(uint32_t frames_at_peer) {
 }
 
 void Channel::replay() {
-    verbs::VerbsConnection& qp = *carrier_->qp;
+    verbs::LaneConnection& qp = *carrier_->qp;
     to_resend_ = std::min<uint32_t>(to_resend_, log_.unacked()); // the peer may claim what is yet to come
     log_.for_newest(to_resend_, [&](const ReplayLog::Entry& entry) {
         std::byte* room = qp.reserve(entry.size);
@@ -284,8 +309,9 @@ void Channel::set_carrier(Lane* lane) {
 void Channel::choose_carrier() {
     Lane* const best = best_lane();
     if (!carrier_) return set_carrier(best);
-    const bool is_better = best && best != carrier_ && best->route->bit == host_->best && !best->suspect;
-    if (!is_better || !carrier_->is_up()) {
+    const bool is_better = best && best != carrier_ && !best->suspect &&
+                           (best->route->bit == host_->best || (carrier_->is_datagram && !best->is_datagram));
+    if (!(is_better || carrier_->retiring) || !carrier_->is_up()) {
         moving_ = false;
     } else if (!moving_ && !awaits_synced_ && to_resend_ == 0) {
         moving_ = owes_sync_ = true;

@@ -3,8 +3,8 @@
 #include "link/rails/remote_host.h"
 #include "support/pool.h"
 
-// One queue pair of a channel. A lane that has broken stays, with no queue pair, until both sides have each
-// other's fence.
+// One queue pair of a channel, or one connection on datagrams. A lane that has broken stays, with neither,
+// until both sides have each other's fence.
 namespace ibx::rails {
 
 class Channel;
@@ -64,20 +64,28 @@ struct Lane final : QpOwner, Hook<> {
     void queue(const auto& notice) { more().outbox.push_back(std::bit_cast<Notice>(notice)); }
 
     Rail& rail() const { return route->rail; }
+    // Null on datagrams, and once it has broken.
+    verbs::VerbsConnection* rc() const {
+        return is_datagram ? nullptr : static_cast<verbs::VerbsConnection*>(qp.get());
+    }
+    datagram::DatagramConnection* datagrams() const {
+        return is_datagram ? static_cast<datagram::DatagramConnection*>(qp.get()) : nullptr;
+    }
     bool is_broken() const { return !qp; }
     bool is_up() const { return up && qp && !qp->has_failed(); }
-    bool is_healthy() const { return is_up() && !suspect; }
+    bool is_healthy() const { return is_up() && !suspect && !retiring; }
     // A frame has gone ahead of any transfer, which VerbsConnection::arrivals() relies on.
     bool is_ready() const { return is_up() && !owes_ports; }
 
     void on_event(const LinkEvent& event) noexcept override;
 
-    verbs::QpHandle qp;
+    verbs::LaneHandle qp;
     Route* route;
     std::unique_ptr<Extras> extras;
     LaneNumber number;
     uint32_t awaited_after = 0; // as VerbsConnection's at the last look
     std::chrono::duration<uint32_t, std::milli> stalled{};
+    bool is_datagram : 1 = false;
     bool up : 1 = false;
     bool awaits_answer : 1 = false;
     bool suspect : 1 = false;     // its port is down, or its route is silent
@@ -86,7 +94,11 @@ struct Lane final : QpOwner, Hook<> {
     bool owes_ports : 1 = false;
     bool owes_synced : 1 = false;
     bool said_spare : 1 = false;
-    bool judged : 1 = false; // as a suspect, since the last tick
+    bool judged : 1 = false;   // as a suspect, since the last tick
+    bool retiring : 1 = false; // it takes nothing new, and is closed when all that it took has arrived
+    bool owes_retire : 1 = false;
+    bool said_retired : 1 = false;
+    bool heard_retired : 1 = false;
 };
 
 } // namespace ibx::rails

@@ -35,12 +35,14 @@ void Rest::on_lost(TimePoint now) {
     span_ = forgiven ? 0s : std::clamp(2 * span_, kShortestRest, kLongestRest);
 }
 
-Rail::Rail(size_t rail_index, Adapters& adapters, const Settings& settings, verbs::Frontend& frontend)
+Rail::Rail(size_t rail_index, Adapters& adapters, const Settings& settings, verbs::Frontend& frontend,
+           datagram::Keeper& keeper)
     : index(rail_index),
       port(adapters.ports()[index]),
       adapters_(adapters),
       settings_(settings),
       frontend_(frontend),
+      keeper_(keeper),
       name_(domain_name(port)),
       was_up_(port.up) {
     per_process<LostRails>(); // so that no later call can fail
@@ -73,9 +75,27 @@ verbs::VerbsLink& Rail::open() {
     return *link_;
 }
 
+datagram::DatagramLink* Rail::open_datagrams() noexcept try {
+    if (datagrams_) return datagrams_->has_failed() ? nullptr : datagrams_.get();
+    if (transport_of(port) == Transport::iwarp || now() < reopen_datagrams_at_) return nullptr;
+    const Uncancellable uncancellable;
+    const verbs::VerbsLink& link = open();
+    link.require_working();
+    datagrams_ = std::make_unique<datagram::DatagramLink>(link, frontend_, keeper_, datagram_counts_);
+    if (may_have_sleeper_) datagrams_->arm();
+    return datagrams_.get();
+} catch (const std::exception& caught) {
+    const bool is_lacking = code_of(caught) == EOPNOTSUPP || code_of(caught) == ENOSYS;
+    if (reopen_datagrams_at_ == TimePoint())
+        log::warning("no datagrams on ", name_, " for now: ", caught.what());
+    reopen_datagrams_at_ = is_lacking ? kNever : now() + kLongestReopenPause;
+    return nullptr;
+}
+
 void Rail::arm() noexcept {
     may_have_sleeper_ = true;
     if (link_) link_->arm();
+    if (datagrams_) datagrams_->arm();
 }
 
 void Rail::set_outage(const char* cause, TimePoint now) noexcept {
@@ -102,6 +122,7 @@ bool Rail::tend(TimePoint now) noexcept {
     if (!link_) return false;
     const verbs::Resources& state = link_->resources();
     if (state.adapter_lost) adapters_.forget(*state.adapter);
+    if (state.fatal_error && datagrams_ && !datagrams_->has_failed()) datagrams_->fail(state.fatal_error);
     if (state.fatal_error || state.port_down) {
         set_outage(state.fatal_error ? state.fatal_error : "its port is down", now);
     } else if (is_out()) {
@@ -115,10 +136,15 @@ bool Rail::tend(TimePoint now) noexcept {
 }
 
 bool Rail::free_if_failed() noexcept {
-    if (!link_ || !link_->resources().fatal_error || !is_out() || link_->has_connections()) return false;
+    if (datagrams_ && datagrams_->has_failed() && !datagrams_->has_connections()) {
+        const Uncancellable uncancellable;
+        datagrams_.reset();
+    }
+    if (!link_ || !link_->resources().fatal_error || !is_out() || link_->has_connections() || datagrams_)
+        return false;
     const Uncancellable uncancellable;
     if (link_->resources().adapter_lost) adapters_.forget(adapter());
-    earlier_bytes_ = bytes();
+    earlier_bytes_ += link_->resources().send_path.counts.bytes;
     link_.reset();
     return true;
 }
@@ -142,7 +168,7 @@ void Rail::end_trouble(bool repaired) noexcept {
 }
 
 uint64_t Rail::bytes() const {
-    return earlier_bytes_ + (link_ ? link_->resources().send_path.counts.bytes : 0);
+    return earlier_bytes_ + datagram_counts_.bytes + (link_ ? link_->resources().send_path.counts.bytes : 0);
 }
 
 const char* Rail::health() const {
@@ -154,6 +180,8 @@ const char* Rail::health() const {
 
 void Rail::report(Statistics& statistics) const {
     if (link_) link_->report(statistics);
+    if (datagrams_) datagrams_->report(statistics);
+    datagram_counts_.report(statistics);
     const std::pair<const char*, uint64_t> counts[] = {
         {"bytes", bytes()}, {"resends", resends}, {"losses", losses_}, {"up", was_up_ && troubles_ == 0}};
     for (const auto& [what, value] : counts) statistics.add(concat("rail", index, "_", what), value);

@@ -1,7 +1,7 @@
 #pragma once
 
+#include "link/datagram/datagram_link.h"
 #include "link/rails/adapters.h"
-#include "link/verbs/verbs_link.h"
 #include "support/log.h"
 
 // One worker's use of one adapter port: its queues, which open when first needed and again after a failure,
@@ -31,13 +31,18 @@ protected:
 
 class Rail : public Hook<> {
 public:
-    Rail(size_t index, Adapters& adapters, const Settings& settings, verbs::Frontend& frontend);
+    Rail(size_t index, Adapters& adapters, const Settings& settings, verbs::Frontend& frontend,
+         datagram::Keeper& keeper);
     ~Rail();
 
     // Opens the link if need be. Throws Failure.
     verbs::VerbsLink& open();
     verbs::VerbsLink* link() const { return link_.get(); }
     verbs::Adapter& adapter() const { return *link_->resources().adapter; } // while the link is open
+    // The same for its datagrams, but null if they cannot be had. A job that stays within its bound on
+    // connections never opens them.
+    datagram::DatagramLink* open_datagrams() noexcept;
+    datagram::DatagramLink* datagrams() const { return datagrams_.get(); }
 
     void arm() noexcept; // also a link that opens later
 
@@ -63,8 +68,9 @@ public:
 
     const size_t index;
     const Port& port;
-    bool native = false;   // the application's keys are valid here as they are
-    unsigned carriers = 0; // lanes here that carry frames
+    bool native = false;          // the application's keys are valid here as they are
+    bool datagrams_first = false; // in the last poll
+    unsigned carriers = 0;        // lanes here that carry frames
     uint64_t resends = 0;
 
 private:
@@ -76,8 +82,12 @@ private:
     Adapters& adapters_;
     const Settings& settings_;
     verbs::Frontend& frontend_;
+    datagram::Keeper& keeper_;
     const std::string name_;
     std::unique_ptr<verbs::VerbsLink> link_;
+    datagram::Counts datagram_counts_{};
+    std::unique_ptr<datagram::DatagramLink> datagrams_; // needs `link_`
+    TimePoint reopen_datagrams_at_{};
     std::string outage_; // why it can carry nothing now
     Rest rest_;
     TimePoint reopen_at_{};

@@ -1,5 +1,5 @@
 #include "link/port_choice.h"
-#include "link/rails/channel.h"
+#include "link/rails/dormant_channel.h"
 #include "link/rails/rail_choice.h"
 #include "link/verbs/ports.h"
 #include "support/failure.h"
@@ -18,10 +18,10 @@ constexpr Duration kDiallingPassInterval = 2ms;
 constexpr int kPollsPerQuietPoll = 16;
 constexpr int kJoinsPerCall = 64;
 
-class RailsLink final : public Link, verbs::Frontend {
+class RailsLink final : public Link, verbs::Frontend, datagram::Keeper {
 public:
     RailsLink(std::shared_ptr<Adapters> adapters, const Settings& settings)
-        : shared_(std::move(adapters), settings, *this) {
+        : shared_(std::move(adapters), settings, *this, *this) {
         wake_set.add(shared_.wake_event.fd());
         service_set.add(shared_.service_event.fd());
         shared_.rails.front().open();
@@ -51,10 +51,15 @@ public:
         return channel;
     }
 
+    bool redirect(Request& request) noexcept override {
+        auto& call = static_cast<verbs::VerbsRequest&>(request);
+        return Channel::redirect(shared_, rail_of(call), call, nullptr);
+    }
+
     // With one rail in use, this is that rail's own poll. So it is for most polls while the others are quiet.
     std::span<const LinkEvent> poll() noexcept override {
         if (--shared_.quick_polls_left < 0) [[unlikely]]
-            return poll_all();
+            return poll_otherwise();
         return busiest_->poll();
     }
 
@@ -75,6 +80,7 @@ public:
         for (Rail& rail : shared_.rails) {
             if (rail.link()) next = std::min(next, rail.link()->service(now));
             rails_changed |= rail.tend(now);
+            if (rail.datagrams()) next = std::min(next, rail.datagrams()->service(now));
         }
         for (const auto& listener : join_listeners_) {
             if (listener) answer_joins(*listener);
@@ -95,6 +101,9 @@ public:
         for (const Rail& rail : shared_.rails) rail.report(statistics);
         shared_.adapters->cache().report(statistics);
         statistics.add("resumes", shared_.resumes);
+        statistics.add("connected_peers", shared_.quota.held());
+        statistics.add("retired_queue_pairs", shared_.retirements);
+        statistics.add("refused_queue_pairs", shared_.quota.refusals);
         statistics.add("replay_bytes", shared_.blocks.bytes_in_use());
     }
 
@@ -119,7 +128,8 @@ private:
                                                              const LinkEvent& first) noexcept {
         shared_.events.clear();
         for (const LinkEvent& event : events) {
-            if (&event < &first || event.kind == LinkEvent::Kind::frame) {
+            if (&event < &first || event.kind == LinkEvent::Kind::frame ||
+                event.kind == LinkEvent::Kind::woken) {
                 shared_.events.add(event.connection, event.kind) = event;
             } else if (event.connection->owner) {
                 static_cast<QpOwner*>(event.connection->owner)->on_event(event);
@@ -130,6 +140,26 @@ private:
         if (!shared_.events.empty() || polling_all_) return shared_.events.all();
         // This may free the link that has called, which has nothing left to do but return.
         return poll_all();
+    }
+
+    Connection* on_stirred(void* holder) noexcept override try {
+        return &static_cast<DormantChannel*>(holder)->stir();
+    } catch (const std::bad_alloc&) {
+        return nullptr;
+    }
+
+    [[gnu::noinline]] std::span<const LinkEvent> poll_otherwise() noexcept {
+        if (--shared_.datagram_polls_left < 0) return poll_all();
+        return poll_datagrams(*only_datagrams_);
+    }
+
+    [[gnu::always_inline]] std::span<const LinkEvent> poll_datagrams(datagram::DatagramLink& link) noexcept {
+        const std::span<LinkEvent> events = link.poll();
+        for (const LinkEvent& event : events) {
+            if (event.kind != LinkEvent::Kind::frame) [[unlikely]]
+                return review_from(events, event);
+        }
+        return events;
     }
 
     // Gives the first batch that any rail has, starting each time at another. The frames in a batch last only
@@ -147,6 +177,7 @@ private:
         const bool may_have_more = !events.empty() && (shared_.wants_full_poll || shared_.rails.size() > 1 ||
                                                        !shared_.scheduled.empty());
         shared_.quick_polls_left = may_have_more ? 0 : choose_busiest();
+        shared_.datagram_polls_left = !may_have_more && only_datagrams_ ? INT64_MAX : 0;
         return events;
     }
 
@@ -159,7 +190,7 @@ private:
             if (++next_rail_ == shared_.rails.size()) next_rail_ = 0;
             if (rail.free_if_failed()) shared_.service_event.signal();
             if (!rail.link()) continue;
-            const std::span<const LinkEvent> events = rail.link()->poll();
+            const std::span<const LinkEvent> events = poll_rail(rail);
             if (events.empty()) continue;
             if (events.front().kind == LinkEvent::Kind::frame) last_frame_on_ = &rail;
             return events;
@@ -167,17 +198,36 @@ private:
         return {};
     }
 
+    // Its queue pairs and its datagrams take turns to come first.
+    std::span<const LinkEvent> poll_rail(Rail& rail) noexcept {
+        datagram::DatagramLink* const datagrams = rail.datagrams();
+        if (!datagrams) return rail.link()->poll();
+        const bool datagrams_first = rail.datagrams_first = !rail.datagrams_first;
+        const std::span<const LinkEvent> events =
+            datagrams_first ? poll_datagrams(*datagrams) : rail.link()->poll();
+        if (events.empty()) return datagrams_first ? rail.link()->poll() : poll_datagrams(*datagrams);
+        shared_.wants_full_poll = true;
+        return events;
+    }
+
     // Says for how many polls that rail alone is looked at.
     int64_t choose_busiest() noexcept {
-        unsigned in_use = 0, busy = 0;
+        unsigned in_use = 0, busy = 0, with_datagrams = 0;
         busiest_ = nullptr;
+        only_datagrams_ = nullptr;
         for (const Rail& rail : shared_.rails) {
+            if (rail.datagrams() && rail.datagrams()->needs_polling()) {
+                ++with_datagrams;
+                only_datagrams_ = rail.datagrams();
+            }
             if (!rail.link() || !rail.link()->needs_polling()) continue;
             ++in_use;
             const bool is_busy = rail.carriers > 0 || &rail == last_frame_on_;
             busy += is_busy;
             if (is_busy || !busiest_) busiest_ = rail.link();
         }
+        if (with_datagrams > 1 || in_use > 0) only_datagrams_ = nullptr;
+        if (with_datagrams > 0) return 0;
         if (!busiest_) busiest_ = shared_.rails.front().link();
         if (!busiest_ || busy > 1 || shared_.pieces_in_flight > 0) return 0;
         return in_use > 1 ? kPollsPerQuietPoll : INT64_MAX;
@@ -212,6 +262,8 @@ private:
         const Duration since_last = std::min(now - std::exchange(last_tick_, now), period);
         for (RemoteHost& host : shared_.hosts.with_choice) host.tend(now);
         for (Channel& channel : shared_.alive) channel.tick(now, since_last);
+        shared_.quota.tick(now);
+        Channel::make_room_in(shared_, 0, now);
         if (now < next_trim_) return;
         next_trim_ = now + kTick;
         shared_.blocks.trim();
@@ -248,6 +300,7 @@ private:
             try {
                 answer_join(static_cast<verbs::VerbsRequest&>(*request));
             } catch (const std::exception& caught) {
+                if (code_of(caught) == FI_EAGAIN) continue;
                 log::warning("cannot accept a further queue pair from ", request->remote_address(), ": ",
                              caught.what());
             }
@@ -261,6 +314,12 @@ private:
             if (channel.is_joined_by(*join, request))
                 return channel.accept_join(*join, request, rail_of(request));
         }
+        for (DormantChannel& dormant : shared_.dormant_by_ticket[join->id]) {
+            if (!dormant.is_joined_by(*join, request)) continue;
+            Channel& channel = dormant.stir();
+            channel.announce_waking();
+            return channel.accept_join(*join, request, rail_of(request));
+        }
         // The ticket may be in an answer that this side has not read yet.
         if (join->call_port) {
             for (const Waiter& waiter : shared_.dialling_later) {
@@ -272,6 +331,7 @@ private:
 
     verbs::VerbsLink* busiest_ = nullptr;
     Shared shared_;
+    datagram::DatagramLink* only_datagrams_ = nullptr;        // if nothing else is in use
     std::array<std::unique_ptr<Listener>, 2> join_listeners_; // for IPv4 and IPv6
     const Rail* last_frame_on_ = nullptr;
     size_t next_rail_ = 0;

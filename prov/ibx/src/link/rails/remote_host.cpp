@@ -56,11 +56,16 @@ void Route::probe(TimePoint now) noexcept {
     send_probe(probes_[0], now);
 }
 
-void Route::send_probe(verbs::QpHandle& slot, TimePoint now) noexcept {
+void Route::send_probe(verbs::LaneHandle& slot, TimePoint now) noexcept {
     if (!rail.port.uses_rdma_cm) return; // then no kernel answers for a host
     try {
-        slot =
-            rail.open().connect(Address::any(remote.address.family()), remote.address, kUnknownChannel, {});
+        const Address any = Address::any(remote.address.family());
+        // Datagrams are open where queue pairs are scarce, and a request for them needs none.
+        if (datagram::DatagramLink* const datagrams = rail.datagrams()) {
+            slot = datagrams->connect(any, remote.address, kUnknownChannel, {});
+        } else {
+            slot = rail.open().connect(any, remote.address, kUnknownChannel, {});
+        }
         slot->owner = static_cast<QpOwner*>(this);
         unanswered_since_ = std::min(unanswered_since_, now);
     } catch (const std::exception& caught) {

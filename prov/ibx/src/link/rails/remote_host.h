@@ -48,12 +48,12 @@ public:
 private:
     void on_event(const LinkEvent& event) noexcept override;
     void probe(TimePoint now) noexcept;
-    void send_probe(verbs::QpHandle& slot, TimePoint now) noexcept;
+    void send_probe(verbs::LaneHandle& slot, TimePoint now) noexcept;
 
     bool silent_ = false;
     bool blamed_ = false;
-    bool reported_ = false;                 // until it has been repaired and has rested
-    std::array<verbs::QpHandle, 2> probes_; // the second is in case the first is merely lost
+    bool reported_ = false;                   // until it has been repaired and has rested
+    std::array<verbs::LaneHandle, 2> probes_; // the second is in case the first is merely lost
     TimePoint probed_at_{};
     TimePoint answered_at_{};
     TimePoint unanswered_since_ = kNever;

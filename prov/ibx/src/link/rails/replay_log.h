@@ -63,6 +63,7 @@ public:
         if (int32_t(count - acked_) > 0) acked_ = count;
         return true;
     }
+    void resume_at(uint32_t count) { sent_ = acked_ = count; } // of a new log
     void free_acked(BlockPool& pool) noexcept;
     void clear(BlockPool& pool) noexcept {
         acked_ = sent_;

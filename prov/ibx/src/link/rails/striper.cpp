@@ -193,8 +193,8 @@ bool Striper::place(Shared& link, const Lanes& lanes, Piece& piece) {
     size_t count = 0;
     for (Lane& lane : lanes.all) {
         const bool is_stripe =
-            piece.striped && (lanes.stripes & lane.route->bit) && lane.is_ready() && !lane.suspect;
-        if ((!is_stripe && &lane != &lanes.carrier) || count == able.size()) continue;
+            piece.striped && (lanes.stripes & lane.route->bit) && lane.is_ready() && lane.is_healthy();
+        if ((!is_stripe && &lane != &lanes.carrier) || lane.is_datagram || count == able.size()) continue;
         const auto [status, key] = remote_key_on(lane, remote);
         if (status == KeyStatus::unknown || (status == KeyStatus::ok && key == piece.refused_key))
             return ends(FI_EACCES);

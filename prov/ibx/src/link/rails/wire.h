@@ -44,6 +44,12 @@ enum class LaneNumber : uint32_t {};
 struct Join {
     // The addresses are part of a proof, so whoever is dialled in the peer's place cannot pass it on.
     uint64_t prove(const Ticket& ticket, const Address& caller, const Address& called, bool as_answer) const;
+    // Whether the request comes from the holder of that ticket. One link may hold both ends of a channel.
+    // They share the ticket, and only their lanes' parity differs.
+    bool proves(const Ticket& ticket, uint32_t peer_next_lane, const Request& request) const {
+        return id == ticket.id && uint32_t(lane) % 2 == peer_next_lane % 2 &&
+               proof == prove(ticket, request.remote_address(), request.local_address(), false);
+    }
 
     uint8_t version = verbs::kWireVersion;
     uint8_t reserved = 0;
@@ -67,13 +73,17 @@ enum class NoticeType : uint8_t {
     spare,
     suspect,
     ask_access,
-    access
+    access,
+    ask_retire,
+    retire,
+    retired
 };
 
 // Each notice but `ports` is one of the structures below, and all but `ask_access` have this size.
 using Notice = std::array<std::byte, 16>;
 
 // Asks how many data frames have arrived, or answers that. As `spare`: "this side has no use for this lane".
+// The three notices that retire a lane have this form too.
 struct Sync {
     NoticeType type;
     uint8_t reserved[11]{};

@@ -9,8 +9,8 @@ ibx_layer(ibx_verbs
     udcm/channel.cpp udcm/exchange.cpp udcm/manager.cpp udcm/message.cpp udcm/port_tables.cpp udcm/transport.cpp
     udcm/ud_qp.cpp)
 target_link_libraries(ibx_verbs PUBLIC ${CMAKE_DL_LIBS})
-file(GLOB rails CONFIGURE_DEPENDS ../rails/*.cpp)
-target_sources(ibx_verbs PRIVATE ${rails})
+file(GLOB above CONFIGURE_DEPENDS ../datagram/*.cpp ../rails/*.cpp)
+target_sources(ibx_verbs PRIVATE ${above})
 # The verbs driver applies FI_IBX_DEVICES itself, so that it holds in ibx_proxyd too.
 target_sources(ibx_verbs PRIVATE ../port_choice.cpp)
 target_include_directories(ibx_verbs SYSTEM PUBLIC ${VERBS_INCLUDE_DIRS})

@@ -147,8 +147,8 @@ void VerbsConnection::create_qp() {
     while (!(owned_qp_ = link_.cq.path().create_qp(init_attr, queues))) {
         const int error = errno;
         if (error == ENOMEM && link_.adapter->cache().evict()) continue;
-        errno = error;
-        fail_to_create("a queue pair");
+        const bool is_full = error != EIO && error != ENODEV; // drivers agree on no number for that
+        fail(is_full ? kNoQueuePair : error, "creating a queue pair: ", std::strerror(error));
     }
     qp_ = owned_qp_.get();
     link_.qps.add(qp_->qp_num, *this);
@@ -230,8 +230,8 @@ void VerbsConnection::accept(VerbsRequest& request, Bytes greeting, const Preamb
         create_qp();
         if (!move_qp_to_rts()) return;
         post_receives();
-    } catch (...) {
-        send_reject(*id_, {});
+    } catch (const std::exception& caught) {
+        send_reject(*id_, {}, code_of(caught) == kNoQueuePair ? Handshake::kAskOtherService : 0);
         throw;
     }
     rdma_conn_param parameters = conn_param(setup_->own);

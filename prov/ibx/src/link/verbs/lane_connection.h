@@ -8,6 +8,7 @@ namespace ibx::verbs {
 
 constexpr char kPeerGone[] = "the peer closed the connection or died";
 constexpr char kNoAnswer[] = "no RDMA adapter answered at the peer's address";
+constexpr int kNoQueuePair = EBUSY; // the code of a fault: the adapter has refused to create one
 
 // A connection whose data frames are numbered by counting, modulo 2^32. Several lanes may serve one.
 class Stream : public Connection {

@@ -10,9 +10,9 @@ namespace ibx::verbs {
 
 // A buffer with its work request, which is built once. The wr_id is the address of this.
 struct ReceiveBuffer {
-    void adopt(PoolBuffer& from_pool) {
+    void adopt(PoolBuffer& from_pool, uint32_t size = kBufferSize) {
         memory = &from_pool;
-        sge = {reinterpret_cast<uintptr_t>(memory->data), kBufferSize, memory->keys.local};
+        sge = {reinterpret_cast<uintptr_t>(memory->data), size, memory->keys.local};
         wr = {.wr_id = reinterpret_cast<uintptr_t>(this), .sg_list = &sge, .num_sge = 1};
     }
     const std::byte* data() const { return reinterpret_cast<const std::byte*>(sge.addr); }

@@ -55,10 +55,8 @@ void VerbsLink::unwatch() noexcept {
 
 QpHandle VerbsLink::connect(const Address& local, const Address& remote, Bytes greeting,
                             const Preamble& preamble) {
-    const bool own_host = remote.is_loopback() || means_here(remote);
-    const Address source = source_for(local, remote).with_port(local.port());
-    QpHandle connection =
-        create(source, own_host ? source.with_port(remote.port()) : remote.with_scope_of(source));
+    const auto [source, destination] = ends_for(local, remote);
+    QpHandle connection = create(source, destination);
     connection->queue_connect(greeting, preamble);
     start_queued_connects();
     if (!work().undialled.empty() && next_connect_round_ == kNever) shared_.service_event.signal();
@@ -151,6 +149,12 @@ void VerbsLink::require_working() const {
 QpHandle VerbsLink::create(const Address& local, const Address& remote) {
     require_working();
     return QpHandle(new VerbsConnection(shared_, local, remote));
+}
+
+std::pair<Address, Address> VerbsLink::ends_for(const Address& local, const Address& remote) const {
+    const bool own_host = remote.is_loopback() || means_here(remote);
+    const Address source = source_for(local, remote).with_port(local.port());
+    return {source, own_host ? source.with_port(remote.port()) : remote.with_scope_of(source)};
 }
 
 Address VerbsLink::source_for(const Address& local, const Address& remote) const {

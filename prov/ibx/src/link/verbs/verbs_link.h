@@ -45,6 +45,8 @@ public:
     int service_fd() const override { return frontend_.service_set.fd(); }
     void report(Statistics& statistics) const override;
 
+    // The addresses to call from and to. Throws Failure.
+    std::pair<Address, Address> ends_for(const Address& local, const Address& remote) const;
     void require_working() const; // throws Failure
     const Resources& resources() const { return shared_; }
     bool has_connections() const { return !shared_.work.alive.empty(); }

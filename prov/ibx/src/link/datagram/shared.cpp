@@ -1,0 +1,77 @@
+#include "link/datagram/shared.h"
+
+#include "support/failure.h"
+
+namespace ibx::datagram {
+namespace {
+
+constexpr size_t kFirstBuffers = 2 * kMostInFlight;
+constexpr size_t kBuffersPerPeer = 4; // its first window, and its reports
+
+} // namespace
+
+void Counts::report(Statistics& statistics) const {
+    statistics.add("datagram_frames", frames);
+    statistics.add("datagram_packets", packets);
+    statistics.add("datagram_resends", resends);
+    statistics.add("datagram_reports", reports);
+    statistics.add("datagram_drops", drops);
+    statistics.add("datagram_duplicates", duplicates);
+}
+
+Shared::Shared(std::shared_ptr<verbs::Adapter> its_adapter, const Settings& link_settings,
+               uint32_t inline_bytes, Counts& kept_counts)
+    : settings(link_settings),
+      adapter(std::move(its_adapter)),
+      counts(kept_counts),
+      qp(*adapter, inline_bytes),
+      channel(verbs::open_channel(adapter->port(), settings)) {}
+
+Slot Shared::add_association() {
+    if (size_t(first_free) == table.size()) table.push_back({.peer_slot = Slot(table.size() + 1)});
+    ++associations;
+    return std::exchange(first_free, table[size_t(first_free)].peer_slot);
+}
+
+void Shared::free_association(Slot slot) noexcept {
+    Association& association = table[size_t(slot)];
+    if (association.path) qp.paths.release(*association.path, qp.posted());
+    association = {.peer_slot = std::exchange(first_free, slot)};
+    --associations;
+}
+
+void Shared::start_for(verbs::Id& id) try {
+    ibv_qp_attr attributes{.qp_state = IBV_QPS_INIT};
+    int mask = 0;
+    if (!id.qp_attributes(attributes, mask)) fail_from_errno("asking for the partition");
+    qp.start({.qkey = attributes.qkey, .pkey_index = attributes.pkey_index, .port_num = attributes.port_num});
+    qp.grow_to(kFirstBuffers + kBuffersPerPeer * associations);
+} catch (const Failure& failure) {
+    if (qp.is_unreadable()) fail("it could not be set up");
+    ibx::fail(FI_EOPNOTSUPP, failure.what());
+}
+
+// On RoCE the service level is the VLAN priority, which the kernel derives from the type of service.
+Path& Shared::acquire_path(ibv_ah_attr attributes) {
+    if (settings.service_level && adapter->port().transport == "InfiniBand")
+        attributes.sl = *settings.service_level;
+    return qp.paths.acquire(attributes);
+}
+
+[[gnu::cold, gnu::noinline]] void Shared::fail(const char* why) noexcept {
+    if (!fatal_error) fatal_error = why;
+    need_poll();
+    remind();
+}
+
+[[gnu::noinline]] void Shared::note_sender() noexcept {
+    const size_t share = qp.buffers() / 2 / std::max(++senders, earlier_senders);
+    window = std::clamp<size_t>(share, 1, kMostInFlight);
+}
+
+void Shared::begin_epoch() noexcept {
+    ++epoch;
+    earlier_senders = std::exchange(senders, 0);
+}
+
+} // namespace ibx::datagram

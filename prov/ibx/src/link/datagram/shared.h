@@ -1,0 +1,105 @@
+#pragma once
+
+#include "link/datagram/queue_pair.h"
+#include "link/datagram/receiver.h"
+#include "link/datagram/sender.h"
+#include "link/datagram/timer_wheel.h"
+#include "link/verbs/cm.h"
+#include "link/verbs/work_lists.h"
+#include "support/rationed_log.h"
+
+// What the connections of one datagram link share. The link and its connections both work on this, so a
+// connection never calls the link.
+namespace ibx::datagram {
+
+class DatagramConnection;
+
+// All that the link keeps of a peer for good. While the connection is dormant, there is nothing else.
+struct Association {
+    uint64_t key = 0;       // 0 while the slot is free, or the peer has not accepted
+    void* holder = nullptr; // its DatagramConnection, or whoever keeps it dormant
+    Path* path = nullptr;   // null until the peer has been heard
+    Slot peer_slot{};       // or the next free one
+    uint32_t peer_qp : 24 = 0;
+    uint32_t mtu_units : 7 = 0;
+    uint32_t dormant : 1 = false;
+    // These three are up to date only while it is dormant.
+    Sender::Counts sent;
+    Receiver::Counts received;
+    uint32_t frames = 0;
+};
+
+struct Alive;
+struct Scheduled;
+struct Waiting;
+
+struct Counts {
+    void report(Statistics& statistics) const;
+
+    uint64_t frames, packets, resends, reports, drops, duplicates, bytes;
+};
+
+struct Shared {
+    Shared(std::shared_ptr<verbs::Adapter> its_adapter, const Settings& link_settings, uint32_t inline_bytes,
+           Counts& kept_counts);
+
+    Association* find(Slot slot) { return size_t(slot) < table.size() ? &table[size_t(slot)] : nullptr; }
+    Slot add_association(); // throws bad_alloc
+    void free_association(Slot slot) noexcept;
+    // Readies the queue pair for the partition of that id, and for one more peer. Throws Failure.
+    void start_for(verbs::Id& id);
+    Path& acquire_path(ibv_ah_attr attributes); // throws Failure
+
+    // The caller has checked QueuePair::can_send().
+    [[gnu::always_inline]] void post(const Association& to, const Header& header, Bytes payload) noexcept {
+        if (!qp.send(header, payload, *to.path, to.peer_qp)) [[unlikely]]
+            fail("it refused a work request");
+    }
+    void fail(const char* why) noexcept;
+    void need_poll() noexcept {
+        has_work = true;
+        wake_event.signal();
+    }
+    // Has service() run soon.
+    void remind() noexcept {
+        if (!std::exchange(reminded, true)) service_event.signal();
+    }
+
+    // Half of the buffers are shared out among the peers that have sent lately.
+    void note_sender() noexcept;
+    void begin_epoch() noexcept;
+
+    const Settings& settings;
+    const std::shared_ptr<verbs::Adapter> adapter;
+    Counts& counts;
+    QueuePair qp;
+    Chunks chunks;
+    const verbs::SharedChannel channel;
+    WakeEvent wake_event; // wakes a sleeper for an event that no completion announces
+    EventFd service_event;
+
+    std::deque<Association> table;
+    size_t associations = 0;
+    Slot first_free{}; // the end of the table if there is none
+
+    verbs::EventBatch events;
+    TimerWheel<DatagramConnection> timers;
+    List<DatagramConnection, Alive> alive;
+    List<DatagramConnection, Alive> closed;        // are freed when the batch in hand comes back
+    List<DatagramConnection, Scheduled> scheduled; // have events to give, or something to send
+    List<DatagramConnection, Waiting> starved;     // wait for a send slot or a buffer
+    List<DatagramConnection, Waiting> undialled;   // wait for the cap on calls in flight
+    size_t awake = 0;                              // the length of `alive`
+    unsigned calls_in_flight = 0;
+    bool reminded = false;
+    bool has_work = false; // for the next poll, other than the CQ
+    const char* fatal_error = nullptr;
+    RationedLog failures;
+
+    uint8_t window = 2; // for each peer
+    uint16_t epoch = 1;
+    unsigned senders = 0; // in this epoch
+    unsigned earlier_senders = 0;
+};
+
+} // namespace ibx::datagram

@@ -1,0 +1,41 @@
+#include "link/rails/quota.h"
+
+namespace ibx::rails {
+namespace {
+
+using namespace std::chrono_literals;
+
+constexpr size_t kUsualBound = 256;
+constexpr size_t kSharesOfAnAdapter = 256; // 128 ranks, each with two queue pairs for a peer
+constexpr size_t kFewestWanted = 16;
+constexpr Duration kLoweredFor = 10s;
+constexpr Duration kPatienceBetweenTurns = 100ms;
+constexpr Duration kLongestWait = 1s;
+
+} // namespace
+
+size_t most_connections(const Settings& settings, size_t max_qp) {
+    const size_t share = std::max(max_qp / kSharesOfAnAdapter, std::min(max_qp / 4, kFewestWanted));
+    return settings.max_connections.value_or(std::min(share, kUsualBound));
+}
+
+bool Quota::lets_in(TimePoint waiting_since, TimePoint now) {
+    if (has_room() || held_ == 0) return true;
+    if (now < std::max(waiting_since, last_turn_) + kPatienceBetweenTurns &&
+        now < waiting_since + kLongestWait)
+        return false;
+    last_turn_ = now;
+    return true;
+}
+
+void Quota::on_refusal(const Rail& rail, TimePoint now) noexcept {
+    ceiling_ = std::min(ceiling_, held_ * 3 / 4);
+    lowered_until_ = now + kLoweredFor;
+    if (refusals++ > 0) return;
+    log::error(
+        rail.port.device, " refuses a queue pair beside this domain's ", held_,
+        " connections, so the job goes on with fewer, and more slowly; lower FI_IBX_MAX_CONNECTIONS, or "
+        "raise the memlock limit");
+}
+
+} // namespace ibx::rails
