@@ -10,6 +10,7 @@
 namespace ibx {
 namespace {
 
+constexpr char kRestarted[] = "it has restarted";
 constexpr size_t kRequestsPerVisit = 64;
 constexpr uint8_t kMostCallsPutOff = 8; // a caller's backoff spreads them over about a quarter of a second
 
@@ -46,7 +47,7 @@ bool puts_off(Peer& peer, const Hello& hello) {
 
 void end_old_connection(Peer& peer, const Hello& hello) {
     if (hello.incarnation != peer.incarnation) {
-        lose(peer, FI_ECONNRESET, "it has restarted");
+        if (!lose_if_dormant_till_now(peer, kRestarted)) lose(peer, FI_ECONNRESET, kRestarted);
         // Its end went unnoticed, so the path may have failed before it did.
         peer.session.tally.was_reset = false;
     } else if (has_agreed_to_disconnect(peer)) {

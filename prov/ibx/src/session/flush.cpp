@@ -55,6 +55,7 @@ void on_flushed(Peer& peer, const wire::Header& header) {
     Flush& flush = flush_named_by(peer, header);
     if (!std::exchange(flush.out, false)) violation("a flush was answered that was not asked for");
     flush.messages_done = flush.messages_asked;
+    peer.session.flow.awaits_sign_of_life = false;
     // Only a flush that followed the cancel shows that the peer has seen it.
     if (FlushLevel(header.detail) == FlushLevel::delivered && !flush.wanted)
         peer.session.flow.cancel_deadline.reset();

@@ -55,6 +55,8 @@ void on_down(Peer& peer, const Connection& connection) {
         lose(peer, FI_ECONNRESET, "it has closed its endpoint");
     } else if (has_agreed_to_disconnect(peer) && fault.code == FI_ECONNRESET && rdm) {
         disconnect(peer);
+    } else if (fault.code == FI_ECONNRESET && lose_if_dormant_till_now(peer, fault.reason)) {
+        if (!peer.session.requests.empty()) dial_for_request(peer);
     } else {
         lose(peer, fault.code, fault.reason);
     }

@@ -104,6 +104,18 @@ void lose(Peer& peer, int error, std::string_view cause, Bytes reject_data, bool
     settle_after_failed_dial(peer, error, had_requests);
 }
 
+bool lose_if_dormant_till_now(Peer& peer, std::string_view cause) noexcept {
+    Session& session = peer.session;
+    if (!session.flow.awaits_sign_of_life) return false;
+    List<Operation> kept;
+    for (Operation& request : session.requests) kept.move_to_back(request);
+    const size_t queued = std::exchange(session.queued, 0);
+    lose(peer, FI_ECONNRESET, cause, {}, true);
+    for (Operation& request : kept) session.requests.move_to_back(request);
+    session.queued = queued;
+    return true;
+}
+
 void hang_up(Peer& peer) noexcept {
     PeerTable& table = peer.table;
     close_connection(peer);

@@ -22,4 +22,8 @@ void lose(Peer& peer, int error, std::string_view cause, Bytes reject_data = {},
 // Connects again with no request waiting, if the peer's tally calls for that.
 void dial_to_compare_tallies(Peer& peer) noexcept;
 
+// Takes the place of lose() if the peer has ended while it was dormant, and says so. The requests and
+// receives that woke it are for its successor, so they go on waiting, and the caller dials or accepts that.
+bool lose_if_dormant_till_now(Peer& peer, std::string_view cause) noexcept;
+
 } // namespace ibx

@@ -57,7 +57,7 @@ bool send_backpressure(Session& session) {
 
 bool send_requests(Peer& peer) {
     Session& session = peer.session;
-    if (session.flow.awaits_tally) return false;
+    if (session.flow.awaits_tally || session.flow.awaits_sign_of_life) return false;
     while (!session.requests.empty()) {
         if (has_agreed_to_disconnect(peer)) return false;
         if (is_held(session.requests.front())) {

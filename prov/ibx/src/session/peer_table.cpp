@@ -32,6 +32,16 @@ void resume_connection(Peer& peer, const Device* device) noexcept {
     flush_soon(peer);
 }
 
+// At a public port, another endpoint may have taken a dormant peer's place unnoticed. Requests are then for
+// that one, so none goes until the old one has answered.
+void ask_for_sign_of_life(Peer& peer) {
+    if (!peer.is_up() || peer.name.token() != Token::none) return;
+    Flow& flow = peer.session.flow;
+    flow.awaits_sign_of_life = flow.flush(wire::FlushLevel::delivered).wanted = true;
+    flush_soon(peer);
+    peer.table.scheduler.wake_standby();
+}
+
 } // namespace
 
 PeerTable::PeerTable(const WorkerParts& parts, Reporter& bindings, PeerObserver& endpoint, bool msg_type,
@@ -87,8 +97,10 @@ Peer& PeerTable::route(fi_addr_t address) {
     if (!peer_name)
         fail(FI_EINVAL, "address ", address, " is not in the address vector; use one from fi_av_insert");
     if (address >= routes.size()) routes.resize(address + 1);
+    const bool was_awake = find_awake(*peer_name);
     Peer* peer = find(*peer_name);
     if (peer && peer->name.token() == Token::none) set_token(*peer, peer_name->token());
+    if (peer && !was_awake) ask_for_sign_of_life(*peer);
     return *(routes[address] = peer ? peer : &add(*peer_name));
 }
 

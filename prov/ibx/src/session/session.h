@@ -75,7 +75,8 @@ struct Flow {
     bool owes_tally = false;
     bool awaits_tally = false; // no request goes until it has come
     bool heard_tally = false;
-    uint8_t calls_put_off = 0; // of a successor to the peer
+    bool awaits_sign_of_life = false; // nor until a peer that was dormant has answered a flush
+    uint8_t calls_put_off = 0;        // of a successor to the peer
 };
 
 // The counts of the session's connections that have ended, modulo 2^32. tally.h compares them with the

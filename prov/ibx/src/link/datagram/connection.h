@@ -33,7 +33,10 @@ public:
     unsigned peer_window() const override { return Sender::kMostQueued; }
     const verbs::Handshake& peer_handshake() const override { return setup_->peer; }
     void forget_setup() override;
-    bool awaits_turn_or_route() const override { return state_ == State::undialled || resolving_route_; }
+    bool awaits_turn_or_route() const override {
+        return state_ == State::undialled || resolving_route_ ||
+               (state_ == State::dialling && setup_->id->is_held_by_peer());
+    }
     void probe() noexcept override;
     std::optional<uint64_t> awaited_after() const override;
     void break_off(int code, const char* reason) noexcept override { go_down(code, reason); }
