@@ -41,6 +41,10 @@ sim::Config adapters_for(uint64_t seed, Dice& dice) {
     if (dice.one_in(4)) config.limits.read_depth = 1;
     // So few that the connections of a domain compete for them.
     if (dice.one_in(4)) config.limits.completion_entries = 511;
+    config.limits.datagrams = !dice.one_in(6);
+    const double chance = dice.pick({0.0, 0.01, 0.05});
+    config.datagram_faults = {.loss = chance, .duplication = chance, .reordering = chance};
+    config.ports.assign(1 + dice.below(3), {.mtu = dice.pick({1024U, 4096U})});
     return config;
 }
 
@@ -54,6 +58,11 @@ public:
         sim::on_frame([this](sim::Frame& frame) {
             for (const uint64_t value : {size_t{frame.from}, size_t{frame.to}, frame.bytes.size()})
                 mix(digest_, value);
+        });
+        sim::on_datagram([this](sim::Frame& packet) {
+            for (const uint64_t value : {size_t{packet.from}, size_t{packet.to}, packet.bytes.size()})
+                mix(digest_, value);
+            return true;
         });
         stage_.set("FI_IBX_CREDITS", std::to_string(window_));
         stage_.set("FI_IBX_RECEIVE_BUFFERS", dice_.pick({"auto", "auto", "strict"}));

@@ -43,6 +43,7 @@ Stage::~Stage() {
     while_waiting({});
     sim::on_point({});
     sim::on_frame({});
+    sim::on_datagram({});
     sim::on_accept({});
     const sim::LiveObjects live = sim::live_objects();
     EXPECT_TRUE(live == sim::LiveObjects{})
