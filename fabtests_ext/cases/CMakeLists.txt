@@ -19,6 +19,16 @@ foreach(link shm infiniband iwarp)
     add_blackbox_run(${link} FILTER "-*Threads*.*:*InTheKernel*.*" LABELS native SETTINGS ${${link}})
     add_blackbox_run(${link}.threads FILTER "*Threads*.*" LABELS native threads SETTINGS ${${link}})
 endforeach()
+# These build an address from a host and a port, or need a name to outlast its process's last domain.
+set(by_number "Addresses.*:Discovery.NodeAndService*:Discovery.ServiceAlone*:AddressVector.TakesNodeAndService")
+string(APPEND by_number ":Layering.WorksWhenAskedFor:Token.AChosenPortIsPublic:TokenOnVerbs.NorIf*:Close.*ListensLate")
+set(by_ip "Hints.AnAddressThatNode*:AddressVector.NoPartOfAText*:Peers.OneOnAnotherHost*")
+set(by_ipv4_port "Token*.AStrangerWith*:AuthorizationKey.AdmitsOnly*:Patience.ADirectedReceiveWaits*")
+add_blackbox_run(no_ip FILTER "-*InTheKernel*.*:${by_number}:${by_ip}"
+    LABELS native SETTINGS ${infiniband} IBX_SIM_NO_IP=1)
+add_blackbox_run(no_ip.threads FILTER "*Threads*.*" LABELS threads SETTINGS ${infiniband} IBX_SIM_NO_IP=1)
+add_blackbox_run(no_rdma_cm FILTER "-*InTheKernel*.*:${by_number}:${by_ipv4_port}"
+    LABELS native SETTINGS ${infiniband} IBX_SIM_ROCE=1 IBX_SIM_NO_RDMA_CM=1)
 # A sanitizer's library has to be loaded first, so there the model is tested only by programs that link it.
 if(NOT IBX_SANITIZE)
     set(mlx5 ${provider} FI_IBX_LINK=verbs IBX_SIM=mlx5 LD_PRELOAD=$<TARGET_FILE:mlx5_model>)

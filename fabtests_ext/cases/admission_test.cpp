@@ -34,8 +34,7 @@ TEST(TokenOverTheNetwork, AStrangerWithAddressAndPortReadsNothing) {
 
 TEST(TokenOverTheNetwork, AnotherEndpointsTokenIsNoUse) {
     Node owner, other, caller;
-    Address forged = other.name();
-    reinterpret_cast<sockaddr_in&>(forged.storage).sin_port = htons(owner.name().port());
+    const Address forged = other.name().with_port(owner.name().port());
     EXPECT_EQ(outcome_of_a_send(caller, forged), FI_EACCES);
     EXPECT_EQ(owner.statistic("peers"), 0U);
 }

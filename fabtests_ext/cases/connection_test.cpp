@@ -202,7 +202,7 @@ TEST_F(Connection, AClientConnectsFromThePortThatItWasGiven) {
 
 TEST_F(Connection, SettingANameChoosesAPortOrSaysWhyNot) {
     EXPECT_EQ(fi_setname(&client.ep()->fid, &name.storage, name.size()), -FI_EADDRINUSE);
-    Address any_port = Address::parse(name.host().c_str(), 0);
+    Address any_port = name.without_token().with_port(0);
     check(fi_setname(&client.ep()->fid, &any_port.storage, any_port.size()));
     const Address own = client.name();
     EXPECT_NE(own.port(), 0);

@@ -206,7 +206,8 @@ TEST(Discovery, RefusesASourceAddressThatIsCutShort) {
 // https://github.com/ofiwg/libfabric/issues/9443
 TEST(Field, AddressFormatFamilyAndLengthAgree) {
     size_t seen = 0;
-    for (const auto& [format, family] : {std::pair{FI_SOCKADDR_IN, AF_INET}, {FI_SOCKADDR_IN6, AF_INET6}}) {
+    for (const auto& [format, family] :
+         {std::pair{FI_SOCKADDR_IN, AF_INET}, {FI_SOCKADDR_IN6, AF_INET6}, {FI_SOCKADDR_IB, AF_IB}}) {
         const Info hints = hints_for({});
         hints->addr_format = format;
         const Answer answer(hints.get());

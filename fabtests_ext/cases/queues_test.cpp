@@ -153,7 +153,7 @@ TEST(EventQueue, HoldsWhatTheApplicationWritesAndLetsItPeek) {
 Bytes packed_addresses(const Node& node, size_t count) {
     Bytes packed;
     for (size_t port = 1; port <= count; ++port) {
-        Address address = Address::parse(node.name().host().c_str(), port);
+        Address address = node.name().without_token().with_port(port);
         const Buffer bytes = bytes_of(address.storage).first(address.size());
         packed.insert(packed.end(), bytes.begin(), bytes.end());
     }

@@ -16,6 +16,10 @@ constexpr size_t kIbSize = 48;
 constexpr size_t kIbPort = 30;
 constexpr size_t kIbScope = 40;
 
+size_t port_offset(const sockaddr_storage& storage) {
+    return storage.ss_family == AF_IB ? kIbPort : offsetof(sockaddr_in, sin_port);
+}
+
 } // namespace
 
 Address Address::parse(const char* host, uint16_t port) {
@@ -59,10 +63,17 @@ std::string Address::host() const {
     return host;
 }
 
+Address Address::with_port(uint16_t number) const {
+    Address changed = *this;
+    number = htons(number);
+    std::memcpy(reinterpret_cast<std::byte*>(&changed.storage) + port_offset(storage), &number,
+                sizeof number);
+    return changed;
+}
+
 uint16_t Address::port() const {
-    const size_t offset = storage.ss_family == AF_IB ? kIbPort : offsetof(sockaddr_in, sin_port);
     uint16_t number = 0;
-    std::memcpy(&number, reinterpret_cast<const std::byte*>(&storage) + offset, sizeof number);
+    std::memcpy(&number, reinterpret_cast<const std::byte*>(&storage) + port_offset(storage), sizeof number);
     return ntohs(number);
 }
 

@@ -26,6 +26,7 @@ struct Address {
 
     // What a stranger knows of it.
     [[nodiscard]] Address without_token() const;
+    [[nodiscard]] Address with_port(uint16_t number) const;
 
     [[nodiscard]] size_t size() const;
     [[nodiscard]] std::string host() const;

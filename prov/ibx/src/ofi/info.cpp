@@ -23,6 +23,7 @@ constexpr uint64_t kRescan = uint64_t{1} << 35; // FI_RESCAN of later headers; e
 struct Query {
     sa_family_t family = AF_UNSPEC;
     bool needs_ip = false;
+    bool is_layered = false;
     std::vector<Address> sources;
     std::vector<Address> destinations;
     std::optional<std::string> domain;
@@ -73,6 +74,7 @@ void read_names(Query& query, const fi_info& hints) {
 
 Query read_query(const char* node, const char* service, uint64_t flags, const fi_info* hints) {
     Query query;
+    query.is_layered = flags & kLayeredQuery;
     const bool names_source = (node || service) && (flags & FI_SOURCE);
     const bool names_destination = (node || service) && !names_source;
     if (hints) {
@@ -90,6 +92,10 @@ Query read_query(const char* node, const char* service, uint64_t flags, const fi
     if (!node && !service) return query;
     std::vector<Address>& named = names_source ? query.sources : query.destinations;
     named = resolve(node, service, query.family, flags & FI_NUMERICHOST);
+    // With a port number, a client would go on to name this host, which a GID cannot answer to.
+    if (names_source && !node && service == std::string_view("0") &&
+        (query.family == AF_UNSPEC || query.family == AF_IB))
+        named.push_back(Address::any(AF_IB));
     if (named.empty())
         fail(FI_ENODATA, "cannot resolve node ", quote(node ? node : ""), " and service ",
              quote(service ? service : ""));
@@ -103,7 +109,8 @@ std::optional<Address> choose_source(const Port& port, const Query& query, sa_fa
             continue;
         for (const Address& own : port.addresses) {
             // The port's own copy is used, because it has the IPv6 scope.
-            if (own.same_host(source)) return own.with_port(source.port()).with_token(source.token());
+            if (own.same_host(source))
+                return own.with_port(source.port()).with_token(source.token()).with_locator(source.locator());
         }
         if (source.is_any()) return source;
         if (!port.has_adapter() && (source.is_loopback() || is_seen_on_an_interface(source))) return source;
@@ -114,6 +121,7 @@ std::optional<Address> choose_source(const Port& port, const Query& query, sa_fa
 std::optional<Candidate> fit(const Port& port, const Query& query) {
     if (!port.up || (query.domain && domain_name(port) != query.domain)) return std::nullopt;
     if (query.fabric && fabric_name(port) != query.fabric) return std::nullopt;
+    if (query.is_layered && !port.uses_rdma_cm) return std::nullopt; // ofi_rxm refuses a name with a locator
     if (query.needs_ip && !has_ip_address(port)) return std::nullopt;
     if (query.destinations.empty()) {
         const auto source = choose_source(port, query, query.family);

@@ -136,7 +136,7 @@ constexpr SettingSpec kSpecs[] = {
      [](Text text, Settings& to) { to.rdma_cm = parse_switch(text); }},
     {"PKEY", "auto",
      "The InfiniBand partition of connections that are made without rdma_cm, by its P_Key, such as 0x8001. "
-     "With auto, it is the first in the port's table.",
+     "With auto, it is the first of which the port is a full member.",
      [](Text text, Settings& to) { to.pkey = or_auto(text, [&] { return parse_pkey(text); }); }},
     {"GID_INDEX", "auto",
      "The entry of the port's GID table for connections that are made without rdma_cm, from 0 to 255. With "

@@ -5,6 +5,7 @@
 #include "link/shm/handshake.h"
 #include "link/shm/layout.h"
 #include "link/shm/sealed_memory.h"
+#include "link/verbs/udcm/message.h"
 #include "link/verbs/wire.h"
 #include "wire/hello.h"
 
@@ -27,7 +28,7 @@ void check_verbs(Bytes private_data) {
     fuzz::expect(handshake.greeting().size() <= kMaxGreeting, "a greeting is within its limit");
     if (!handshake.well_formed()) return;
     handshake.scratch();
-    for (const sa_family_t family : {AF_INET, AF_INET6}) {
+    for (const sa_family_t family : {AF_INET, AF_INET6, AF_IB}) {
         const Bytes trailer = handshake.preamble().trailer;
         const std::optional<rails::PortList> list = rails::PortList::decode(trailer, family);
         std::vector<std::byte> again;
@@ -36,6 +37,22 @@ void check_verbs(Bytes private_data) {
     }
     fuzz::expect(!handshake.has_usable_limits() || handshake.window() >= 2, "usable limits are usable");
     check_hello(handshake.greeting());
+}
+
+// Chance would seldom find the first bytes, so they are also tried as given here.
+void check_datagram(Bytes bytes, Bytes opening = {}) {
+    using verbs::udcm::Message;
+    std::vector<std::byte> datagram(opening.begin(), opening.end());
+    datagram.insert(datagram.end(), bytes.begin(), bytes.end());
+    const std::optional<Message> message = Message::decode(datagram);
+    fuzz::expect(!message || !Message::is_of_other_version(datagram), "only this version is read");
+    if (!message) return;
+    std::byte again[Message::kMaxSize];
+    const std::optional<Message> copy = Message::decode({again, message->encode(again)});
+    fuzz::expect(copy && copy->id == message->id && copy->type == message->type &&
+                     copy->source == message->source && copy->handshake.size() == message->handshake.size(),
+                 "a message survives being encoded");
+    check_verbs({message->handshake.data(), message->handshake.size()});
 }
 
 void check_shm(fuzz::Input input) {
@@ -58,6 +75,9 @@ extern "C" int LLVMFuzzerTestOneInput(const uint8_t* data, size_t size) {
     const fuzz::Input input(data, size);
     fuzz::parse_or_refuse([&] { check_hello(input.rest()); });
     fuzz::parse_or_refuse([&] { check_verbs(input.rest()); });
+    constexpr uint8_t kReject[] = {'c', 'm', 1, 5, 0, 27};
+    fuzz::parse_or_refuse([&] { check_datagram(input.rest()); });
+    fuzz::parse_or_refuse([&] { check_datagram(input.rest(), std::as_bytes(std::span(kReject))); });
     fuzz::parse_or_refuse([&] { check_shm(input); });
     return 0;
 }

@@ -42,8 +42,8 @@ bool flag_from_environment(const char* name);
 
 // What an adapter's port looks like. It reaches every port of its segment, whatever their subnets are.
 struct PortShape {
-    bool ethernet = false;   // makes the InfiniBand personality RoCE
-    unsigned gigabits = 100; // 10, 20, 40, 56, 100, 200 or 400
+    bool ethernet = flag_from_environment("IBX_SIM_ROCE"); // makes the InfiniBand personality RoCE
+    unsigned gigabits = 100;                               // 10, 20, 40, 56, 100, 200 or 400
     // Empty for the adapter's name, ipv4_address() and ipv6_address(). The subnets are a /24 and a /64.
     std::string interface;
     std::string ipv4;

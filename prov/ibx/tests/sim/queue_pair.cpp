@@ -96,6 +96,11 @@ int attributes_needed_for(ibv_qp_type type, ibv_qp_state state) {
 
 // On iWARP the connection manager makes the later steps itself.
 int QueuePair::move_on(ibv_qp_state next, const ibv_qp_attr& attributes, int mask) {
+    if (next == IBV_QPS_RESET && mask == IBV_QP_STATE && is_datagram()) {
+        set_state(IBV_QPS_ERR);
+        state = IBV_QPS_RESET;
+        return 0;
+    }
     const bool in_order = next == state + 1 || (next == IBV_QPS_INIT && state == next);
     if (!in_order || next > (is_iwarp() ? IBV_QPS_INIT : IBV_QPS_RTS) ||
         mask != attributes_needed_for(qp_type, next))
@@ -116,6 +121,7 @@ int QueuePair::move_on(ibv_qp_state next, const ibv_qp_attr& attributes, int mas
         responder_resources = attributes.max_dest_rd_atomic;
         rnr_timer = attributes.min_rnr_timer;
         service_level = attributes.ah_attr.sl;
+        if (path.grh.traffic_class != 0) type_of_service = path.grh.traffic_class;
     } else if (next == IBV_QPS_RTS) {
         sent.first = attributes.sq_psn;
         initiator_depth = attributes.max_rd_atomic;

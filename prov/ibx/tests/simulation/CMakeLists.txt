@@ -15,7 +15,7 @@ set_target_properties(ibx_in_simulation PROPERTIES OUTPUT_NAME ibx-fi LIBRARY_OU
 add_executable(ibx_simulation
     adapter_events_test.cpp cluster.cpp cluster_test.cpp connections_test.cpp failover_test.cpp failure_test.cpp
     gap_test.cpp hosts.cpp ledger.cpp malformed_test.cpp member.cpp outages.cpp path_queries_test.cpp
-    rail_health_test.cpp scale_test.cpp stage.cpp striping_test.cpp wake_test.cpp)
+    rail_health_test.cpp scale_test.cpp stage.cpp striping_test.cpp wake_test.cpp without_ipoib_test.cpp)
 target_include_directories(ibx_simulation PRIVATE .. ../../src)
 target_compile_definitions(ibx_simulation PRIVATE IBX_SIMULATION_DIRECTORY="${folder}")
 target_link_libraries(ibx_simulation PRIVATE ibx_in_simulation ibx_harness)

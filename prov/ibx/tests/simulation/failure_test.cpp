@@ -125,5 +125,13 @@ TEST(EachFailure, OfAnAllocationConnected) { fail_each(connected_life, kAllocati
 TEST(EachFailure, OfACallUnconnected) { fail_each(unconnected_life, kCalls); }
 TEST(EachFailure, OfACallConnected) { fail_each(connected_life, kCalls); }
 
+TEST(EachFailure, WithoutIpoib) {
+    if (on_iwarp()) GTEST_SKIP() << "iWARP needs rdma_cm";
+    const Setting no_ip("IBX_SIM_NO_IP", "1");
+    fail_each(unconnected_life, kAllocations);
+    fail_each(connected_life, kAllocations);
+    fail_each(connected_life, kCalls);
+}
+
 } // namespace
 } // namespace ibx::simulation

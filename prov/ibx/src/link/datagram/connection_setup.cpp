@@ -8,7 +8,6 @@ namespace ibx::datagram {
 namespace {
 
 constexpr unsigned kTicksInCallSlot = 12; // peers that are stopped or gone must not keep other calls waiting
-constexpr int kNobodyListens = 1;         // the status of an answer
 
 } // namespace
 
@@ -129,7 +128,7 @@ void DatagramConnection::on_accepted(const verbs::CmEvent& event) {
 // The kernel refuses with no private data when a backlog is full.
 void DatagramConnection::on_refused(const verbs::CmEvent& event) {
     if (event.status < 0) return go_down(FI_ETIMEDOUT, verbs::kNoAnswer);
-    if (event.status == kNobodyListens)
+    if (event.status == verbs::kNobodyListens)
         return go_down(FI_ECONNREFUSED, "nobody listens at the peer's address");
     const verbs::Handshake& answer = setup_->peer = event.handshake;
     if (answer.absent()) return go_down(FI_EAGAIN, "the peer's backlog of connection requests is full");

@@ -19,6 +19,10 @@ constexpr int kRejectedForNoListener = 8;
 constexpr int kRejectedAsStale = 10;
 constexpr int kRejectedByConsumer = 28;
 
+// A request for datagrams is rejected by the event UNREACHABLE, with one of these.
+constexpr int kNobodyListens = 1;
+constexpr int kServiceRefused = 2;
+
 // What an id is for. One for datagrams only exchanges a request and its answer, and needs no queue pair.
 enum class Service : uint8_t { connected, datagram };
 

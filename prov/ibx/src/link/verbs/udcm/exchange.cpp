@@ -250,10 +250,7 @@ void Exchange::on_message(const Message& message) noexcept {
             raise(RDMA_CM_EVENT_ESTABLISHED);
             return enter(State::established);
         case MessageType::reject:
-            if (state_ != State::requesting) return;
-            peer_handshake_ = message.handshake;
-            raise(RDMA_CM_EVENT_REJECTED, message.reason);
-            return enter(State::ended);
+            return on_reject(message);
         case MessageType::disconnect:
             return on_disconnect();
         case MessageType::disconnected:
@@ -281,6 +278,18 @@ void Exchange::on_reply(const Message& reply) noexcept {
     enter(is_all ? State::ended : State::replied);
 }
 
+void Exchange::on_reject(const Message& reject) noexcept {
+    if (state_ != State::requesting) return;
+    peer_handshake_ = reject.handshake;
+    if (own_.service == Service::connected) {
+        raise(RDMA_CM_EVENT_REJECTED, reject.reason);
+    } else {
+        raise(RDMA_CM_EVENT_UNREACHABLE,
+              reject.reason == kRejectedForNoListener ? kNobodyListens : kServiceRefused);
+    }
+    enter(State::ended);
+}
+
 // A request that its listener has not read is withdrawn unseen.
 void Exchange::on_disconnect() noexcept {
     send_bare(MessageType::disconnected);
@@ -288,6 +297,8 @@ void Exchange::on_disconnect() noexcept {
     if (is_unread_request()) {
         drop_events();
         released_ = true;
+    } else if (state_ == State::requesting && own_.service == Service::datagram) {
+        raise(RDMA_CM_EVENT_UNREACHABLE, kServiceRefused);
     } else if (state_ <= State::established) {
         raise(RDMA_CM_EVENT_DISCONNECTED);
     }

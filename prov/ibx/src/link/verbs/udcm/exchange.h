@@ -75,6 +75,7 @@ private:
     void send_bare(MessageType type) noexcept;
     void on_request_again() noexcept;
     void on_reply(const Message& reply) noexcept;
+    void on_reject(const Message& reject) noexcept;
     void on_disconnect() noexcept;
 
     Transport& transport_;
