@@ -29,6 +29,10 @@ add_blackbox_run(no_ip FILTER "-*InTheKernel*.*:${by_number}:${by_ip}"
 add_blackbox_run(no_ip.threads FILTER "*Threads*.*" LABELS threads SETTINGS ${infiniband} IBX_SIM_NO_IP=1)
 add_blackbox_run(no_rdma_cm FILTER "-*InTheKernel*.*:${by_number}:${by_ipv4_port}"
     LABELS native SETTINGS ${infiniband} IBX_SIM_ROCE=1 IBX_SIM_NO_RDMA_CM=1)
+set(datagrams FI_IBX_MAX_CONNECTIONS=0)
+set(lossy ${infiniband} ${datagrams} IBX_SIM_DATAGRAM_FAULTS=0.01)
+add_blackbox_run(datagrams FILTER "-*Threads*.*:*InTheKernel*.*" LABELS native SETTINGS ${lossy})
+add_blackbox_run(datagrams.threads FILTER "*Threads*.*" LABELS native threads SETTINGS ${lossy})
 # A sanitizer's library has to be loaded first, so there the model is tested only by programs that link it.
 if(NOT IBX_SANITIZE)
     set(mlx5 ${provider} FI_IBX_LINK=verbs IBX_SIM=mlx5 LD_PRELOAD=$<TARGET_FILE:mlx5_model>)
@@ -44,6 +48,8 @@ set(native_only "Misuse*:WrongState*:Settings.*Value*:Settings.*Spellings*:Setti
 string(APPEND native_only ":CompletionQueue*:Atomics.EveryType*:Matching*:MultiReceive*:*Natively*")
 add_blackbox_run(verbs THROUGH ${PROJECT_SOURCE_DIR}/scripts/on-verbs FILTER "-${native_only}"
     LABELS verbs SETTINGS ${provider} FI_IBX_LINK=verbs GUEST_TIMEOUT=800)
+add_blackbox_run(verbs.datagrams THROUGH ${PROJECT_SOURCE_DIR}/scripts/on-verbs FILTER "-${native_only}"
+    LABELS verbs SETTINGS ${provider} FI_IBX_LINK=verbs GUEST_TIMEOUT=800 ${datagrams})
 add_blackbox_run(siw THROUGH ${PROJECT_SOURCE_DIR}/scripts/on-verbs FILTER "-${native_only}"
     LABELS verbs SETTINGS ${provider} FI_IBX_LINK=verbs GUEST_TIMEOUT=800 GUEST_ADAPTER=siw FI_IBX_DEVICES=siw0)
 

@@ -37,7 +37,7 @@ TEST_P(Rendezvous, FragmentsNeedNotLineUp) {
 
 TEST_P(Rendezvous, PayloadMovesAsTheSettingSays) {
     exchange(pair.a, pair.to_b, pair.b, kMiB);
-    const bool by_frames = std::string(GetParam()) == "copy";
+    const bool by_frames = std::string(GetParam()) == "copy" || on_datagrams();
     if (by_frames) {
         EXPECT_EQ(total(pair, "direct_bytes"), 0U);
         EXPECT_GE(total(pair, "copied_bytes"), kMiB);

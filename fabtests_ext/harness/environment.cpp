@@ -71,6 +71,8 @@ Setting::Setting(const char* name, const char* value) : name_(name) {
 Setting::~Setting() { assign(name_, before_ ? before_->c_str() : nullptr); }
 
 bool on_verbs() { return variable("FI_IBX_LINK") == "verbs"; }
+
+bool on_datagrams() { return on_verbs() && variable("FI_IBX_MAX_CONNECTIONS") == "0"; }
 bool on_shm() { return variable("FI_IBX_LINK") == "shm"; }
 
 std::string peer_link(bool in_this_process) {

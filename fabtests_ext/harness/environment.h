@@ -26,6 +26,8 @@ private:
 
 // FI_IBX_LINK is verbs, on a real or the simulated adapter.
 bool on_verbs();
+// And FI_IBX_MAX_CONNECTIONS is 0.
+bool on_datagrams();
 // FI_IBX_LINK is shm.
 bool on_shm();
 // The link of a Pair's second endpoint and of a Partner: IBX_TEST_PEER_LINK, or else FI_IBX_LINK. A

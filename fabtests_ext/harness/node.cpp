@@ -84,6 +84,9 @@ void Node::audit_links() const {
         else
             EXPECT_EQ(frames, 0U) << "frames went by " << link << " although FI_IBX_LINK is " << link_;
     }
+    if (link_ == "verbs" && on_datagrams() && variable("IBX_TEST_NEEDS_TRAFFIC") == "1") {
+        EXPECT_EQ(statistic("verbs_work_requests"), 0U) << "a queue pair was used in place of datagrams";
+    }
 }
 
 fi_addr_t Node::insert(const Address& address) {
