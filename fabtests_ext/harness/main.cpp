@@ -22,8 +22,11 @@ class LinkProof : public testing::Environment {
 // A word in a suite's name says where it applies. The rest are left out, and the run says so.
 void leave_out_what_does_not_apply() {
     const std::pair<const char*, bool> applies[] = {
-        {"*OnVerbs*.*", on_verbs()}, {"Cost*.*", !on_datagrams()}, // those are of queue pairs
-        {"*OnShm*.*", on_shm()},     {"*OverTheNetwork*.*", !on_shm()}, {"*Processes*.*", !on_simulator()},
+        {"*OnVerbs*.*", on_verbs()},
+        {"CostOnVerbs.*:RmaOnVerbsBetweenProcesses.*", !on_datagrams()},
+        {"*OnShm*.*", on_shm()},
+        {"*OverTheNetwork*.*", !on_shm()},
+        {"*Processes*.*", !on_simulator()},
         {"*Huge*.*", long_run()}};
     std::string filter = GTEST_FLAG_GET(filter);
     for (const auto& [suites, wanted] : applies)

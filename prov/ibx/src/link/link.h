@@ -170,6 +170,9 @@ public:
     // FI_IBX_PEER_TIMEOUT.
     virtual bool awaits_path() noexcept { return false; }
 
+    // There is a sign that the peer has died. A link that would be slow to notice that finds out now.
+    virtual void check_on_peer() noexcept {}
+
     // For an owner that expects nothing of the peer. Unless it gives null, this connection is gone, as after
     // close(), and the peer notices nothing. A link that has more than a few counts to keep gives null.
     virtual Dormant* fall_dormant() noexcept { return nullptr; }

@@ -42,6 +42,7 @@ bool puts_off(Peer& peer, const Hello& hello) {
     if (!peer.is_up() && peer.state() != PeerState::accepting) return false;
     if (peer.session.connection->device->traits.is_local) return true;
     if (hello.incarnation == peer.incarnation) return false;
+    if (peer.session.flow.calls_put_off == 0) peer.session.connection->check_on_peer();
     return peer.table.links.holds_back() || peer.session.flow.calls_put_off++ < kMostCallsPutOff;
 }
 

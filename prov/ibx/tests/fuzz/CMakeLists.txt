@@ -17,6 +17,7 @@ endfunction()
 
 set(links ibx_link ibx_proxy ibx_shm ibx_verbs PkgConfig::VERBS)
 add_fuzzer(addresses ibx_ofi ibx_core ${links})
+add_fuzzer(datagrams ibx_core ${links})
 add_fuzzer(descriptors ibx_core ${links})
 add_fuzzer(frames ibx_core ibx_invariants ibx_link)
 add_fuzzer(handshakes ibx_core ${links})

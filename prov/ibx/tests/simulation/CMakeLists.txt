@@ -13,8 +13,8 @@ target_link_options(ibx_in_simulation PRIVATE
 set_target_properties(ibx_in_simulation PROPERTIES OUTPUT_NAME ibx-fi LIBRARY_OUTPUT_DIRECTORY ${folder})
 
 add_executable(ibx_simulation
-    adapter_events_test.cpp cluster.cpp cluster_test.cpp connections_test.cpp failover_test.cpp failure_test.cpp
-    gap_test.cpp hosts.cpp ledger.cpp malformed_test.cpp member.cpp outages.cpp path_queries_test.cpp
+    adapter_events_test.cpp bound_test.cpp cluster.cpp cluster_test.cpp connections_test.cpp failover_test.cpp failure_test.cpp
+    datagram_test.cpp gap_test.cpp hosts.cpp ledger.cpp malformed_test.cpp member.cpp outages.cpp path_queries_test.cpp
     rail_health_test.cpp scale_test.cpp stage.cpp striping_test.cpp wake_test.cpp without_ipoib_test.cpp)
 target_include_directories(ibx_simulation PRIVATE .. ../../src)
 target_compile_definitions(ibx_simulation PRIVATE IBX_SIMULATION_DIRECTORY="${folder}")

@@ -13,6 +13,7 @@ constexpr size_t kActionsPerRound = 400;
 constexpr size_t kReceivesWhileDraining = 3;
 // Far below the keepalive period, whose sweep would get a stalled connection going again.
 constexpr Span kCalmRoundLimit = 200ms;
+constexpr Span kLossyRoundLimit = 900ms; // a last datagram that is lost takes a few ticks to find
 constexpr Span kFaultyRoundLimit = 2 * (kTooLongAnOutage + kConnectTimeout);
 
 enum class Round {
@@ -97,6 +98,7 @@ public:
 private:
     size_t any_index() { return dice_.below(members_.size()); }
     Member& any_member() { return members_[any_index()]; }
+    bool is_bounded() const { return bound_ != std::string_view("auto"); }
     bool on_iwarp() const { return config_.personality == sim::Personality::iwarp; }
 
     size_t any_size() {
@@ -283,7 +285,9 @@ private:
     }
 
     void drain() {
-        const Span deadline = elapsed() + (shaken_ ? kFaultyRoundLimit : kCalmRoundLimit);
+        const Span calm_limit =
+            is_bounded() && config_.datagram_faults.loss > 0 ? kLossyRoundLimit : kCalmRoundLimit;
+        const Span deadline = elapsed() + (shaken_ ? kFaultyRoundLimit : calm_limit);
         const Span stride = shaken_ ? 500ms : 5ms;
         for (settle(); !ledger_.unfinished().empty(); settle()) {
             if (elapsed() >= deadline) fail("no progress: " + ledger_.unfinished());
@@ -322,7 +326,7 @@ private:
             if (pair.datagram) continue;
             // Past the bound, connections come and go for as long as any peer is watched.
             const bool is_whole = connections.contains(pair.number) && connections.contains(pair.peer);
-            if (!is_whole && bound_ != std::string_view("auto")) continue;
+            if (!is_whole && is_bounded()) continue;
             require(is_whole, "no connection is half open");
             const std::string& receiver = connections[pair.number];
             const uint64_t accounted = field(connections[pair.peer], "credits") + field(receiver, "owed");

@@ -4,6 +4,7 @@
 #include <utility>
 
 #include "link/datagram/wire.h"
+#include "link/link.h"
 
 // The memory of frames that await their ack, and of packets that have come early. It is not registered, so a
 // peer that is stopped pins none.

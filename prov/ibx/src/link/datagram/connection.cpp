@@ -124,12 +124,8 @@ void DatagramConnection::withhold_credits(bool withhold) noexcept {
 // Receiving
 
 void DatagramConnection::on_datagram(const Header& header, Bytes payload, const ibv_wc& completion) noexcept {
-    const size_t fixed_size = header.type == PacketType::report ? sizeof(Report) : 0;
-    const bool is_whole =
-        is_sequenced(header.type) || (header.type <= PacketType::goodbye && header.type > PacketType::hello &&
-                                      payload.size() == fixed_size);
     const bool is_awaited = state_ == State::connected || state_ == State::accepting;
-    if (!is_whole || !is_awaited || !sender_.is_plausible(header)) return void(++link_.counts.drops);
+    if (!is_awaited || !sender_.is_plausible(header)) return void(++link_.counts.drops);
     if (state_ == State::accepting && !on_first_datagram(completion)) return;
 
     if (is_sequenced(header.type)) return on_sequenced(header, payload);
@@ -140,8 +136,10 @@ void DatagramConnection::on_datagram(const Header& header, Bytes payload, const 
         return report_soon();
     }
     answers_ += std::exchange(awaits_report_, false);
-    sender_.on_report(header.ack, load<Report>(payload.data()));
-    if (sender_.may_send()) schedule();
+    // With nothing more to send, only a probe can show that an overtaken packet is lost.
+    const bool is_overtaken = sender_.on_report(header.ack, load<Report>(payload.data()));
+    owes_probe_ |= is_overtaken && !sender_.may_send();
+    if (owes_probe_ || sender_.may_send()) schedule();
 }
 
 void DatagramConnection::on_sequenced(const Header& header, Bytes payload) noexcept {

@@ -156,12 +156,17 @@ void DatagramLink::on_received(const ibv_wc& completion) noexcept {
 
 [[gnu::noinline]] void DatagramLink::on_other_datagram(Association& association, const Header& header,
                                                        Bytes payload, const ibv_wc& completion) noexcept {
+    if (!is_well_formed(header, payload.size())) return void(++shared_.counts.drops);
     if (association.dormant && !wakes(association, header)) return;
     static_cast<DatagramConnection*>(association.holder)->on_datagram(header, payload, completion);
 }
 
 // Only a new packet needs the connection. A peer that is watching this side is answered without it.
 bool DatagramLink::wakes(Association& association, const Header& header) noexcept {
+    if (is_after(header.ack, association.sent.sequence)) {
+        ++shared_.counts.drops;
+        return false;
+    }
     const uint32_t ahead = header.sequence - association.received.expected;
     const bool is_duplicate = is_sequenced(header.type) && int32_t(ahead) < 0;
     if (is_sequenced(header.type) && ahead < kMostInFlight) {

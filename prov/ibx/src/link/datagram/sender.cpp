@@ -58,26 +58,32 @@ unsigned Sender::advance(uint32_t ack) noexcept {
 }
 
 // A report may be old. It still tells the truth about the transmissions up to its echo.
-void Sender::on_report(uint32_t ack, const Report& report) noexcept {
+bool Sender::on_report(uint32_t ack, const Report& report) noexcept {
     const uint32_t sent = next_ - acked_;
-    if (sent == 0) return;
+    if (sent == 0) return false;
     held_ |= without_lowest(report.held, acked_ - ack) & (UINT64_MAX >> (kMostInFlight - sent));
     lost_ &= ~held_;
 
-    bool backs_off = false;
+    bool backs_off = false, is_overtaken = false;
     Chunk* frame = oldest_;
     for (uint32_t sequence = acked_; sequence != next_; ++sequence) {
         if (sequence - frame->sequence == frame->packets) frame = frame->next;
         const uint64_t bit = uint64_t{1} << (sequence - acked_);
         const uint32_t stamp = stamp_of(*frame, sequence);
-        if (((held_ | lost_) & bit) || is_after(stamp + kReordering, report.echo)) continue;
-        lost_ |= bit;
-        backs_off |= is_after(stamp, stamp_at_backoff_);
+        if (((held_ | lost_) & bit) || !is_after(report.echo, stamp)) continue;
+        if (report.echo - stamp < kReordering) {
+            is_overtaken = true;
+        } else {
+            lost_ |= bit;
+            backs_off |= is_after(stamp, stamp_at_backoff_);
+        }
     }
-    if (!backs_off) return;
-    congestion_window_ = threshold_ = std::max<uint32_t>(window() / 2, 1);
-    acked_since_growth_ = 0;
-    stamp_at_backoff_ = stamp_;
+    if (backs_off) {
+        congestion_window_ = threshold_ = std::max<uint32_t>(window() / 2, 1);
+        acked_since_growth_ = 0;
+        stamp_at_backoff_ = stamp_;
+    }
+    return is_overtaken;
 }
 
 } // namespace ibx::datagram

@@ -85,7 +85,8 @@ public:
         peer_window_ = header.window;
         return header.ack == acked_ ? 0 : advance(header.ack);
     }
-    void on_report(uint32_t ack, const Report& report) noexcept; // after on_ack()
+    // After on_ack(). Says whether a packet has been overtaken, but does not count as lost yet.
+    bool on_report(uint32_t ack, const Report& report) noexcept;
     // After a pause, the windows say nothing about the path or the peer.
     void restart() { congestion_window_ = std::min(congestion_window_, kFirstWindow); }
 

@@ -1,10 +1,9 @@
 #pragma once
 
 #include <bit>
+#include <cstddef>
 #include <cstdint>
 #include <cstring>
-
-#include "link/link.h"
 
 // What the datagram link puts on the wire. docs/datagrams.md describes it.
 namespace ibx::datagram {
@@ -52,6 +51,13 @@ struct Report {
     uint32_t echo; // the latest stamp that has arrived
     uint32_t reserved;
 };
+
+constexpr bool is_well_formed(const Header& header, size_t payload_size) {
+    if (header.window > kMostInFlight) return false;
+    if (header.type == PacketType::report) return payload_size == sizeof(Report);
+    return is_sequenced(header.type) ||
+           ((header.type == PacketType::probe || header.type == PacketType::goodbye) && payload_size == 0);
+}
 
 // The caller has checked that the bytes are enough.
 template <typename Part>

@@ -20,7 +20,12 @@ struct Dialling : Waiter {
         tried = rounds = 0;
         next_round = {};
         unhurried = false;
+        host_answers = false;
+        choose_service_afresh();
+    }
+    void choose_service_afresh() {
         service.reset();
+        was_unheard = insists = false;
     }
     void keep_answer(Bytes answer) {
         greeting.assign(answer.begin(), answer.end());
@@ -37,6 +42,8 @@ struct Dialling : Waiter {
     TimePoint began{};                     // the attempt
     bool left_to_caller = false;           // the only route works, so a first contact waits for its answer
     std::optional<verbs::Service> service; // for the next attempt, as the other has been refused
+    bool was_unheard = false;              // a request for datagrams
+    bool insists = false;                  // as verbs::Preamble's
     TimePoint waiting_since = kNever;      // for room in the quota
     RouteSet tried = 0;
     TimePoint next_round{};
@@ -49,6 +56,7 @@ struct Dialling : Waiter {
     Fault fault;                     // of the lane that broke, or of a first contact's first attempt
     std::optional<Countdown> outage; // while no lane is up
     bool last_round = false;
+    bool host_answers = false; // and the peer does not, so that is stopped
 
     // A first contact's request, and then its answer.
     std::vector<std::byte> greeting;
@@ -69,6 +77,7 @@ public:
     void start(Transfer& transfer) noexcept override;
     bool drained() noexcept override;
     bool awaits_path() noexcept override;
+    void check_on_peer() noexcept override;
     Dormant* fall_dormant() noexcept override;
     void close() noexcept override;
     Bytes greeting() const override;

@@ -213,7 +213,8 @@ bool Channel::keeps_waiting(TimePoint now) {
     if (waited < limit / 2) return true;
 
     if (dialling.left_to_caller) return true;
-    if (route.ask(dialling.began, now) == Verdict::alive) {
+    dialling.host_answers = route.ask(dialling.began, now) == Verdict::alive;
+    if (dialling.host_answers) {
         dialling.left_to_caller = calling && std::has_single_bit(wanted_routes());
         // Its kernel would have refused the request if the process were gone.
         dialling.restart_outage(link_.settings.peer_timeout);
@@ -248,7 +249,7 @@ void Channel::attempt(Route& route, TimePoint now) try {
 
     const Address source = source_on(rail);
     verbs::Preamble preamble = preamble_on(rail);
-    preamble.insists = dialling.service == verbs::Service::connected;
+    preamble.insists = dialling.insists;
     const auto connect = [&](const Address& from, const Address& to, Bytes greeting) -> verbs::LaneHandle {
         if (service == verbs::Service::connected) return link.connect(from, to, greeting, preamble);
         return rail.datagrams()->connect(from, to, greeting, preamble);
@@ -290,7 +291,7 @@ void Channel::on_attempt_down(Lane& lane) {
 // `answer` is null if the attempt never left this process.
 void Channel::on_attempt_failed(Route& route, const Fault& why, const verbs::Handshake* answer) {
     Dialling& dialling = *dialling_;
-    dialling.service.reset();
+    dialling.choose_service_afresh();
     const bool unanswered = answer && (why.code == FI_ETIMEDOUT || why.code == FI_EHOSTUNREACH);
     if (unanswered && !route.rail.is_out()) route.note_silence();
     if (answer && (why.code == FI_ECONNREFUSED || why.code == FI_EAGAIN)) route.note_answer();

@@ -46,6 +46,7 @@ std::optional<verbs::Service> Channel::choose_service(Route& route, TimePoint no
     Dialling& dialling = *dialling_;
     if (dialling.service != datagram && (link_.quota.has_room() || has_queue_pair())) return connected;
     if (dialling.service != connected && route.rail.open_datagrams()) return datagram;
+    dialling.insists |= dialling.service != connected; // as this side has no datagrams
     dialling.service = connected;
     if (link_.quota.has_room() || has_queue_pair()) return connected;
     make_room_in(link_, 1, now);
@@ -61,13 +62,15 @@ bool Channel::tries_other_service(Route& route, verbs::Service asked, const Faul
                                   const verbs::Handshake& answer) {
     using enum verbs::Service;
     Dialling& dialling = *dialling_;
-    if (dialling.service == connected || has_healthy_lane()) return false;
+    if (dialling.insists || has_healthy_lane()) return false;
     const bool is_probe = state_ == State::calling && dialling.remote.port() == 0;
     const bool is_unheard = why.code == FI_ECONNREFUSED && answer.absent() && !is_probe;
     const bool cannot_start = why.code == FI_EOPNOTSUPP;
     const bool flips = asked == datagram ? answer.redirects() || is_unheard || cannot_start
                                          : answer.redirects() || why.code == verbs::kNoQueuePair;
     if (!flips) return false;
+    // A peer that was not there may have come meanwhile, so it gets one more chance to ask for datagrams.
+    dialling.insists = asked == datagram && (!is_unheard || std::exchange(dialling.was_unheard, true));
     dialling.service = asked == datagram ? connected : datagram;
     dialling.tried &= ~route.bit;
     need_dialling();

@@ -59,8 +59,16 @@ bool Channel::has_unsettled_lane() const {
 }
 
 bool Channel::awaits_path() noexcept {
-    if (!carrier_ || !carrier_->is_up()) return true;
+    if (!carrier_ || !carrier_->is_up()) return !(dialling_ && dialling_->host_answers);
     return !carrier_->qp->drained() && carrier_->stalled < link_.settings.peer_timeout;
+}
+
+// The peer's kernel ends a queue pair, but tells of its death otherwise only to a caller.
+void Channel::check_on_peer() noexcept try {
+    if (state_ != State::up) return;
+    if (parked_) unpark();
+    if (for_datagrams_) for_datagrams_->break_off(FI_ECONNRESET, verbs::kPeerGone);
+} catch (const std::bad_alloc&) { // the keepalive finds out later
 }
 
 // A lane also stalls when the peer's process is stopped, or the network is busy. Only a cut silences probes
