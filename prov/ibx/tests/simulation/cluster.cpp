@@ -14,6 +14,8 @@ constexpr size_t kReceivesWhileDraining = 3;
 // Far below the keepalive period, whose sweep would get a stalled connection going again.
 constexpr Span kCalmRoundLimit = 200ms;
 constexpr Span kLossyRoundLimit = 900ms; // a last datagram that is lost takes a few ticks to find
+// What an earlier fault did to a dormant peer shows only when that is next used.
+constexpr Span kSilenceOfDatagrams = 1100ms;
 constexpr Span kFaultyRoundLimit = 2 * (kTooLongAnOutage + kConnectTimeout);
 
 enum class Round {
@@ -284,10 +286,14 @@ private:
         }
     }
 
+    Span calm_limit() const {
+        if (!is_bounded()) return kCalmRoundLimit;
+        const Span limit = config_.datagram_faults.loss > 0 ? kLossyRoundLimit : kCalmRoundLimit;
+        return faults_ > 0 ? limit + kSilenceOfDatagrams : limit;
+    }
+
     void drain() {
-        const Span calm_limit =
-            is_bounded() && config_.datagram_faults.loss > 0 ? kLossyRoundLimit : kCalmRoundLimit;
-        const Span deadline = elapsed() + (shaken_ ? kFaultyRoundLimit : calm_limit);
+        const Span deadline = elapsed() + (shaken_ ? kFaultyRoundLimit : calm_limit());
         const Span stride = shaken_ ? 500ms : 5ms;
         for (settle(); !ledger_.unfinished().empty(); settle()) {
             if (elapsed() >= deadline) fail("no progress: " + ledger_.unfinished());
