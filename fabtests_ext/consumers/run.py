@@ -117,8 +117,9 @@ def judge(entry: Entry, lines: Iterator[str], site: Site, options: argparse.Name
     failed = [outcome for outcome in outcomes if outcome.fault()]
     fault = failed[0].fault() if failed else None
     if not fault and options.provider == "ibx":
-        fault = path_fault(totals, site.links, entry.row.evidence)
+        fault = path_fault(totals, site.links, (*entry.row.evidence, *((name,) for name in site.counted)))
     frames = ", ".join(f"{count} {link} frames" for link, count in frames_by_link(totals).items())
+    frames += "".join(f", {name}={totals[name]}" for name in site.counted)
     result = f"FAILED: {fault}" if fault else f"passed: {frames or options.provider}"
     jobs = f"{len(outcomes) - len(failed)}/{len(outcomes)}"
     seconds = f"{sum(outcome.seconds for outcome in outcomes):.1f}"

@@ -18,13 +18,15 @@ class Site:
     ranks: tuple[int, ...]
     shortened: bool = False
     hosts: tuple[str, ...] = ()
+    preparation: str = "true"  # runs in each of two guests, before the jobs
+    counted: tuple[str, ...] = ()  # statistics that must be above 0
 
     def command(self, environment: dict[str, str], script: str) -> list[str]:
         """The command that runs a shell script here."""
         exports = shlex.join(["export", *(f"{name}={value}" for name, value in environment.items())])
         if self.hosts:
             # The guests have no name service, so each is named after its address.
-            first, second = (f"{exports}; hostname {host}" for host in self.hosts)
+            first, second = (f"{exports}; hostname {host}; {self.preparation} || exit" for host in self.hosts)
             rsh = shlex.quote(str(CABLE_RSH))
             return [
                 str(SCRIPTS / "guest"),
@@ -36,12 +38,20 @@ class Site:
         return [str(SCRIPTS / "on-verbs"), *shell] if "verbs" in self.links else shell
 
 
+# Each rank has five peers and one connection, so most of its traffic goes by datagrams.
+LOSSY_CABLE = Site(
+    "lossy-cable", "verbs", frozenset({"verbs"}), ranks=(6,), shortened=True, hosts=GUESTS,
+    preparation="export FI_IBX_MAX_CONNECTIONS=1 && tc qdisc add dev eth0 root netem loss 1% delay 1ms reorder 25%",
+    counted=("datagram_frames", "datagram_resends"),
+)
+
 SITES = {
     site.name: site
     for site in (
         Site("shm", "shm", frozenset({"shm"}), ranks=(2, 4)),
         Site("verbs", "verbs", frozenset({"verbs"}), ranks=(2,), shortened=True),
         Site("two-guests", "auto", frozenset({"shm", "verbs"}), ranks=(4,), shortened=True, hosts=GUESTS),
+        LOSSY_CABLE,
     )
 }
 
