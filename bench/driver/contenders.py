@@ -45,6 +45,9 @@ class Contender:
         used = set(re.findall(r"\b(verbs|shm|proxy)_frames=[1-9]", log))
         if used != {link}:
             raise BenchError(f"{self.name} was to use the {link} link, but its statistics show {sorted(used)}")
+        frames, by_datagram = (sum(map(int, re.findall(rf"\b{kind}_frames=(\d+)", log))) for kind in ("verbs", "datagram"))
+        if self.settings.get("FI_IBX_MAX_CONNECTIONS") == "0" and by_datagram != frames:
+            raise BenchError(f"{self.name} was to use datagrams, but they carried {by_datagram} of {frames} frames")
         if self.settings.get("FI_IBX_MLX5_DIRECT") == "1" and not re.search(r"\bverbs_mlx5_doorbells=[1-9]", log):
             raise BenchError(f"{self.name} was to use the direct mlx5 path, but its statistics do not show it")
 
@@ -105,6 +108,17 @@ def verbs_peers(libfabric2: Path | None) -> list[Contender]:
     return [raw, ucx(transports), rxm, *under_libfabric_2(rxm, libfabric2)]
 
 
+def on_datagrams(build: Path) -> list[Contender]:
+    own = ibx("verbs", build)
+    # Or UCX would be charged for filling its receive queue, and for timers that an emulated guest lets expire.
+    steady = {"UCX_UD_VERBS_RX_QUEUE_LEN": "128", "UCX_UD_VERBS_TIMER_TICK": "1s", "UCX_UD_VERBS_ASYNC_TIMER_TICK": "10s",
+              "UCX_UD_VERBS_MIN_POKE_TIME": "10s"}
+    return [
+        replace(own.tuned("datagrams", own.skips, FI_IBX_MAX_CONNECTIONS="0"), library="ibx-datagrams"),
+        replace(ucx("ud_verbs").tuned("ud", own.skips, **steady), library="ucx-ud"),
+    ]
+
+
 def on_mlx5_model(build: Path, libfabric2: Path | None) -> list[Contender]:
     own = ibx("verbs", build)
     rxm = provider("rxm", "rxm", "verbs;ofi_rxm")
@@ -140,6 +154,8 @@ def choose(link: str, options: argparse.Namespace) -> list[Contender]:
         known = on_mlx5_model(options.build, options.libfabric2)
     else:
         known = [ibx(link, options.build), *(shm_peers if link == "shm" else verbs_peers)(options.libfabric2)]
+    if link == "verbs" and options.only is not None:
+        known += on_datagrams(options.build)
     chosen = [contender for contender in known if is_built(contender, options.build)]
     if options.only is None and not any(contender.library == "ucx" for contender in chosen):
         print("SKIPPED: UCX, and with it every target that names it; configure with -DUCX_ROOT=PREFIX", file=sys.stderr)

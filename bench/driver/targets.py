@@ -76,6 +76,11 @@ def count_verdicts(counts: Counts) -> Iterator[Verdict]:
     message = counts.get("instructions per message", {})
     if "ibx" in message and "raw" in message:
         yield Verdict("instructions per message above raw verbs", message["ibx"] - message["raw"], "<=", 400)
+    if datagrams := message.get("ibx-datagrams"):
+        if "ibx" in message:
+            yield Verdict("a message by datagram over one by connection", datagrams / message["ibx"], "<=", 1.3)
+        if "ucx-ud" in message:
+            yield Verdict("instructions per message by datagram, against ucx-ud", datagrams, "<", message["ucx-ud"])
     for operation in ("delivered message", "write", "transmitted write", "empty poll"):
         yield from against_peers(f"instructions per {operation}", "<")
     if doorbells := counts.get("doorbells per burst", {}).get("ibx"):

@@ -81,3 +81,9 @@ class LinkProof(unittest.TestCase):
         for log in ("", "ibx: verbs_frames=0 shm_frames=12", "ibx: verbs_frames=12 shm_frames=1"):
             with self.assertRaises(contenders.BenchError):
                 ibx.check_link(log)
+
+    def test_tells_datagrams_from_connections(self) -> None:
+        datagrams = contenders.on_datagrams(Path())[0]
+        datagrams.check_link("ibx: verbs_frames=12 datagram_frames=12")
+        with self.assertRaises(contenders.BenchError):
+            datagrams.check_link("ibx: verbs_frames=13 datagram_frames=12")
