@@ -1,7 +1,7 @@
 """The places where a job can run, and which links must carry it there."""
 
 import shlex
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 HERE = Path(__file__).resolve().parent
@@ -44,6 +44,10 @@ LOSSY_CABLE = Site(
     preparation="export FI_IBX_MAX_CONNECTIONS=1 && tc qdisc add dev eth0 root netem loss 1% delay 1ms reorder 25%",
     counted=("datagram_frames", "datagram_resends"),
 )
+NO_RDMA_CM = replace(
+    LOSSY_CABLE, name="no-rdma-cm", preparation=f"{LOSSY_CABLE.preparation} && rm /dev/infiniband/rdma_cm",
+    counted=(*LOSSY_CABLE.counted, "cm_datagrams"),
+)
 
 SITES = {
     site.name: site
@@ -52,6 +56,7 @@ SITES = {
         Site("verbs", "verbs", frozenset({"verbs"}), ranks=(2,), shortened=True),
         Site("two-guests", "auto", frozenset({"shm", "verbs"}), ranks=(4,), shortened=True, hosts=GUESTS),
         LOSSY_CABLE,
+        NO_RDMA_CM,
     )
 }
 
