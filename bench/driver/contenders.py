@@ -110,12 +110,12 @@ def verbs_peers(libfabric2: Path | None) -> list[Contender]:
 
 def on_datagrams(build: Path) -> list[Contender]:
     own = ibx("verbs", build)
-    # Or UCX would be charged for filling its receive queue, and for timers that an emulated guest lets expire.
+    # Under callgrind, timers would expire between every two messages. Nor is UCX charged for filling its queue.
     steady = {"UCX_UD_VERBS_RX_QUEUE_LEN": "128", "UCX_UD_VERBS_TIMER_TICK": "1s", "UCX_UD_VERBS_ASYNC_TIMER_TICK": "10s",
               "UCX_UD_VERBS_MIN_POKE_TIME": "10s"}
     return [
-        replace(own.tuned("datagrams", own.skips, FI_IBX_MAX_CONNECTIONS="0"), library="ibx-datagrams"),
-        replace(ucx("ud_verbs").tuned("ud", own.skips, **steady), library="ucx-ud"),
+        own.tuned("datagrams", own.skips, FI_IBX_MAX_CONNECTIONS="0", FI_IBX_DATAGRAM_TICK="10s"),
+        ucx("ud_verbs").tuned("ud", own.skips, **steady),
     ]
 
 
@@ -149,15 +149,15 @@ def variant(description: str, known: list[Contender]) -> Contender:
 
 def choose(link: str, options: argparse.Namespace) -> list[Contender]:
     if link == SIMULATED:
-        return [ibx("verbs", options.build / "sim")]
-    if link == MLX5:
+        known = [ibx("verbs", options.build / "sim"), on_datagrams(options.build / "sim")[0]]
+    elif link == MLX5:
         known = on_mlx5_model(options.build, options.libfabric2)
     else:
         known = [ibx(link, options.build), *(shm_peers if link == "shm" else verbs_peers)(options.libfabric2)]
     if link == "verbs" and options.only is not None:
         known += on_datagrams(options.build)
     chosen = [contender for contender in known if is_built(contender, options.build)]
-    if options.only is None and not any(contender.library == "ucx" for contender in chosen):
+    if options.only is None and link != SIMULATED and not any(contender.library == "ucx" for contender in chosen):
         print("SKIPPED: UCX, and with it every target that names it; configure with -DUCX_ROOT=PREFIX", file=sys.stderr)
     if options.only is not None:
         names = [name for name in options.only.split(",") if name]

@@ -45,6 +45,7 @@ struct Settings {
     std::optional<Duration> progress_interval;
 
     std::optional<size_t> max_connections;
+    Duration datagram_tick;
     std::optional<size_t> credits;
     ReceiveBuffers receive_buffers;
     std::optional<size_t> type_of_service;

@@ -10,6 +10,7 @@ using Timers = TimerWheel<DatagramConnection>;
 constexpr unsigned kTicksBeforeProbing = 2; // the peer's own timer may hold its ack for one
 constexpr unsigned kLongestProbePause = 32;
 constexpr Duration kLongestSilence = std::chrono::seconds(1);
+constexpr unsigned kFewestSilentTicks = 8;
 constexpr unsigned kSilencesPerStall = 4;
 
 } // namespace
@@ -230,7 +231,8 @@ void DatagramConnection::on_timer() noexcept {
 }
 
 unsigned DatagramConnection::most_silent_ticks() const {
-    return std::clamp(link_.settings.peer_timeout / 6, 8 * Timers::kTick, kLongestSilence) / Timers::kTick;
+    const Duration silence = std::min(link_.settings.peer_timeout / 6, kLongestSilence);
+    return std::max<unsigned>(silence / link_.settings.datagram_tick, kFewestSilentTicks);
 }
 
 // Nothing tells this side of a caller that has given up.

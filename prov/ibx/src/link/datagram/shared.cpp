@@ -25,7 +25,8 @@ Shared::Shared(std::shared_ptr<verbs::Adapter> its_adapter, const Settings& link
       adapter(std::move(its_adapter)),
       counts(kept_counts),
       qp(*adapter, inline_bytes),
-      channel(verbs::open_channel(adapter->port(), settings)) {}
+      channel(verbs::open_channel(adapter->port(), settings)),
+      timers(settings.datagram_tick) {}
 
 Slot Shared::add_association() {
     if (size_t(first_free) == table.size()) table.push_back({.peer_slot = Slot(table.size() + 1)});

@@ -14,8 +14,9 @@ struct Timed;
 template <typename Owner>
 class TimerWheel {
 public:
-    static constexpr Duration kTick = std::chrono::milliseconds(4);
     static constexpr unsigned kLongest = 127; // ticks
+
+    explicit TimerWheel(Duration tick) : tick_(tick) {}
 
     void set(Owner& owner, unsigned ticks) {
         assert(ticks >= 1 && ticks <= kLongest);
@@ -28,7 +29,7 @@ public:
     // so time stands still while the process is stopped.
     void advance(TimePoint now, auto expire) {
         if (stride_ == 0) last_tick_ = now;
-        const unsigned ticks = std::min<int64_t>((now - last_tick_) / kTick, stride_);
+        const unsigned ticks = std::min<int64_t>((now - last_tick_) / tick_, stride_);
         if (ticks > 0) last_tick_ = now;
         for (unsigned left = ticks; left > 0; --left) {
             Slot& due = slots_[++position_ % slots_.size()];
@@ -42,7 +43,7 @@ public:
         if (idle_ticks_ >= kTicksBeforeRest) {
             while (stride_ <= kLongest && slots_[(position_ + stride_) % slots_.size()].empty()) ++stride_;
         }
-        if (stride_ <= kLongest) return last_tick_ + stride_ * kTick;
+        if (stride_ <= kLongest) return last_tick_ + stride_ * tick_;
         stride_ = 0;
         return kNever;
     }
@@ -52,6 +53,7 @@ private:
 
     static constexpr unsigned kTicksBeforeRest = 4; // so that steady traffic never has to remind it
 
+    const Duration tick_;
     std::array<Slot, kLongest + 1> slots_;
     TimePoint last_tick_{};
     unsigned position_ = 0;
