@@ -120,7 +120,8 @@ constexpr SettingSpec kSpecs[] = {
      "one for datagrams. With 0, all do. auto is 256, or less on an adapter with few queue pairs.",
      [](Text text, Settings& to) { to.max_connections = size_or_auto(text, 0, size_t{1} << 24); }},
     {"DATAGRAM_TICK", "4ms",
-     "The period of the datagram link's timers, from 1ms to 10s. An acknowledgement may be held back for one, "
+     "The period of the datagram link's timers, from 1ms to 10s. An acknowledgement may be held back for "
+     "one, "
      "and a last datagram that is lost is sent again after about three.",
      [](Text text, Settings& to) { to.datagram_tick = parse_tick(text); }},
     {"CREDITS", "auto", "The most frames that one peer may have on their way to this process.",

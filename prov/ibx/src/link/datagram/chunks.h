@@ -36,6 +36,11 @@ public:
     Chunk* take(size_t room) noexcept {
         if (room > kSmall || !spares_) [[unlikely]]
             return allocate(room);
+        return take_spare();
+    }
+    // A spare one has room for a ShortFrame's bytes and their stamp.
+    bool has_spare() const { return spares_; }
+    Chunk* take_spare() noexcept {
         --spare_count_;
         return std::exchange(spares_, spares_->next);
     }

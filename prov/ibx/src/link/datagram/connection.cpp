@@ -32,7 +32,26 @@ void DatagramConnection::commit(FrameFlags flags) noexcept {
     transmit();
 }
 
-[[gnu::flatten]] bool DatagramConnection::send(ShortFrame& frame) noexcept {
+bool DatagramConnection::send(ShortFrame& frame) noexcept {
+    Shared& link = link_;
+    if (state_ != State::connected || timer_ticks_ != 1 || !sender_.takes_short() ||
+        !link.qp.takes_short(frame)) [[unlikely]]
+        return send_slow(frame);
+    const Sender::Packet packet = sender_.next_short(frame);
+    ++link.counts.frames;
+    ++link.counts.packets;
+    link.counts.bytes += frame.size;
+    Header& header = link.qp.short_header();
+    fill(header, PacketType::data);
+    header.sequence = packet.sequence;
+    header.stamp = packet.stamp;
+    header.wants_report = packet.wants_report;
+    if (!link.qp.send_short(frame, *peer_.path, peer_.peer_qp)) [[unlikely]]
+        link.fail(kRefused);
+    return true;
+}
+
+[[gnu::noinline, gnu::flatten]] bool DatagramConnection::send_slow(ShortFrame& frame) noexcept {
     std::byte* const room = reserve(frame.size);
     if (!room) return false;
     std::memcpy(room, frame.bytes, sizeof frame.bytes); // each small chunk has room for that

@@ -96,7 +96,7 @@ private:
         heard_ = true;
         if (is_after(header.frames, stream_->acked)) stream_->acked = header.frames;
         confirmed_ += sender_.on_ack(header);
-        if (confirmed_ > 0 || blocked_ || sender_.may_send()) schedule();
+        if (confirmed_ > 0 || blocked_ || (!sender_.is_drained() && sender_.may_send())) schedule();
     }
     [[gnu::always_inline]] void note_arrival(bool wants_report) noexcept {
         if (epoch_ != link_.epoch) [[unlikely]] {
@@ -120,16 +120,23 @@ private:
         if (!Hook<Scheduled>::linked()) link_.scheduled.push_back(*this);
     }
 
-    Header header_for(PacketType type) noexcept {
+    // With all that does not depend on the packet.
+    [[gnu::always_inline]] void fill(Header& header, PacketType type) noexcept {
         owes_ack_ = false;
-        return {.key = peer_.key,
-                .slot = peer_.peer_slot,
-                .ack = receiver_.expected(),
-                .frames = stream_->received,
-                .type = type,
-                .window = withholds_credits_ ? uint8_t{0} : link_.window};
+        header.key = peer_.key;
+        header.slot = peer_.peer_slot;
+        header.ack = receiver_.expected();
+        header.frames = stream_->received;
+        header.type = type;
+        header.window = withholds_credits_ ? uint8_t{0} : link_.window;
+    }
+    Header header_for(PacketType type) noexcept {
+        Header header{};
+        fill(header, type);
+        return header;
     }
 
+    bool send_slow(ShortFrame& frame) noexcept;
     inline void transmit() noexcept;
     bool find_slot() noexcept;
     void send_report_and_probe() noexcept;

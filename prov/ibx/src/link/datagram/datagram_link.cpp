@@ -92,13 +92,6 @@ void DatagramLink::drop(Slot slot, const void* holder) noexcept {
     if (dormant_at(slot, holder)) shared_.free_association(slot);
 }
 
-std::span<LinkEvent> DatagramLink::poll() noexcept {
-    if (shared_.has_work) [[unlikely]]
-        return handle({});
-    const std::span<const ibv_wc> completions = shared_.qp.poll();
-    return completions.empty() ? std::span<LinkEvent>() : handle(completions);
-}
-
 // Handles these completions, and polls for more until there are events or the CQ is empty.
 [[gnu::noinline]] std::span<LinkEvent> DatagramLink::handle(std::span<const ibv_wc> completions) noexcept {
     shared_.events.clear();

@@ -36,7 +36,12 @@ public:
     void drop(Slot slot, const void* holder) noexcept;
 
     // As Link's.
-    std::span<LinkEvent> poll() noexcept;
+    [[gnu::always_inline]] std::span<LinkEvent> poll() noexcept {
+        if (shared_.has_work) [[unlikely]]
+            return handle({});
+        const std::span<const ibv_wc> completions = shared_.qp.poll();
+        return completions.empty() ? std::span<LinkEvent>() : handle(completions);
+    }
     void arm() noexcept;
     TimePoint service(TimePoint now) noexcept;
     void report(Statistics& statistics) const { shared_.qp.report(statistics); }
@@ -51,7 +56,7 @@ private:
     DatagramHandle create();
     Association* dormant_at(Slot slot, const void* holder);
     std::span<LinkEvent> handle(std::span<const ibv_wc> completions) noexcept;
-    inline void on_received(const ibv_wc& completion) noexcept;
+    [[gnu::always_inline]] inline void on_received(const ibv_wc& completion) noexcept;
     void on_other_datagram(Association& association, const Header& header, Bytes payload,
                            const ibv_wc& completion) noexcept;
     bool wakes(Association& association, const Header& header) noexcept;

@@ -58,6 +58,10 @@ QueuePair::QueuePair(verbs::Adapter& adapter, uint32_t inline_bytes)
     verbs::adopt_descriptor(fd());
     wr_ = {.wr_id = verbs::id_of(0), .sg_list = sges_, .opcode = IBV_WR_SEND, .send_flags = IBV_SEND_INLINE};
     sges_[0].length = sizeof(Header);
+    short_.wr = wr_;
+    short_.wr.sg_list = &short_.sge;
+    short_.wr.num_sge = 1;
+    short_.sge.addr = reinterpret_cast<uintptr_t>(&short_.header);
     until_signal_ = std::min<int>(kSignalInterval, slots_);
 }
 
@@ -78,7 +82,7 @@ void QueuePair::start(ibv_qp_attr attributes) {
     move_to(IBV_QPS_RTS, IBV_QP_SQ_PSN);
     unreadable_ = false;
     pkey_index_ = attributes.pkey_index;
-    wr_.wr.ud.remote_qkey = attributes.qkey;
+    wr_.wr.ud.remote_qkey = short_.wr.wr.ud.remote_qkey = attributes.qkey;
 }
 
 // Spent buffers may hold frames that are still being read, so these are posted by themselves.

@@ -37,6 +37,22 @@ public:
             return send_slow(header, payload);
         return post_inline(header, payload);
     }
+    // The fast path, for a frame that goes inline and unsignalled. Its datagram is built in one piece.
+    bool takes_short(const ShortFrame& frame) const {
+        return until_signal_ > 1 && posted_ - completed_ < slots_ &&
+               sizeof(Header) + frame.size <= inline_bytes_;
+    }
+    Header& short_header() { return short_.header; }
+    [[gnu::always_inline]] bool send_short(const ShortFrame& frame, const Path& path,
+                                           uint32_t qp_num) noexcept {
+        short_.wr.wr.ud.ah = path.handle.get();
+        short_.wr.wr.ud.remote_qpn = qp_num;
+        short_.sge.length = sizeof(Header) + frame.size;
+        ++posted_;
+        --until_signal_;
+        copy_short(short_.payload, frame);
+        return post_(qp_.get(), &short_.wr, &refused_) == 0;
+    }
     void signal_next() { until_signal_ = 0; }
 
     // The batch is valid until the next call.
@@ -105,6 +121,12 @@ private:
 
     ibv_send_wr wr_{}; // prebuilt as an unsignalled inline SEND
     ibv_sge sges_[2]{};
+    struct {
+        ibv_send_wr wr;
+        ibv_sge sge;
+        Header header;
+        std::byte payload[sizeof ShortFrame::bytes];
+    } short_{};
     ibv_send_wr* refused_ = nullptr;
     uint64_t posted_ = 0;
     uint64_t completed_ = 0;

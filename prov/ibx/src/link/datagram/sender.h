@@ -56,6 +56,28 @@ public:
         if (!unsent_) unsent_ = frame;
     }
 
+    // The fast path, for a data frame that is one packet and can go at once. In place of reserve(), commit()
+    // and next().
+    bool takes_short() const {
+        return !unsent_ && !(lost_ | held_) && next_ - acked_ < window() && chunks_.has_spare();
+    }
+    [[gnu::always_inline]] Packet next_short(const ShortFrame& frame) noexcept {
+        assert(takes_short());
+        const size_t size = frame.size;
+        const uint32_t sequence = next_;
+        const uint32_t stamp = ++stamp_;
+        next_ = end_ = sequence + 1;
+        const bool wants_report = has_used_half_of_window();
+        Chunk* const kept = chunks_.take_spare();
+        *kept = {.sequence = sequence, .size = uint16_t(size), .packets = 1, .recycled = true};
+        kept->type = PacketType::data;
+        (oldest_ ? newest_->next : oldest_) = kept;
+        newest_ = kept;
+        copy_short(kept->data(), frame);
+        std::memcpy(kept->data() + padded(size), &stamp, sizeof stamp);
+        return {{}, sequence, stamp, PacketType::data, wants_report, false};
+    }
+
     // Whether the windows let a packet go. If so, next() gives it and counts it as sent.
     bool may_send() const {
         if (lost_ | held_) [[unlikely]]
@@ -69,8 +91,7 @@ public:
         Chunk& frame = *unsent_;
         Packet packet = transmit(frame, next_++);
         if (packet.type != PacketType::part) unsent_ = frame.next;
-        // By the time that the window is used up, its first half has been acknowledged.
-        packet.wants_report |= 2 * (next_ - acked_) >= window();
+        packet.wants_report |= has_used_half_of_window();
         return packet;
     }
     uint32_t stamp_probe() { return stamp_ += kReordering; }
@@ -102,6 +123,9 @@ private:
     static constexpr uint32_t kReordering =
         3; // transmissions that may pass a packet before it counts as lost
 
+    // A report is asked for from here on, so that the first half is acknowledged before the window is used
+    // up.
+    bool has_used_half_of_window() const { return 2 * (next_ - acked_) >= window(); }
     static size_t padded(size_t size) { return (size + 3) & ~size_t{3}; }
     // The stamp of each packet's last transmission lies behind the frame.
     static uint32_t& stamp_of(Chunk& frame, uint32_t sequence) {

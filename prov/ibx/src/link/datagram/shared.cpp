@@ -31,11 +31,11 @@ Shared::Shared(std::shared_ptr<verbs::Adapter> its_adapter, const Settings& link
 Slot Shared::add_association() {
     if (size_t(first_free) == table.size()) table.push_back({.peer_slot = Slot(table.size() + 1)});
     ++associations;
-    return std::exchange(first_free, table[size_t(first_free)].peer_slot);
+    return std::exchange(first_free, table[first_free].peer_slot);
 }
 
 void Shared::free_association(Slot slot) noexcept {
-    Association& association = table[size_t(slot)];
+    Association& association = table[slot];
     if (association.path) qp.paths.release(*association.path, qp.posted());
     association = {.peer_slot = std::exchange(first_free, slot)};
     --associations;

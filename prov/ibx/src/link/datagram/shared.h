@@ -14,6 +14,8 @@ namespace ibx::datagram {
 
 class DatagramConnection;
 
+constexpr char kRefused[] = "it refused a work request";
+
 // All that the link keeps of a peer for good. While the connection is dormant, there is nothing else.
 struct Association {
     uint64_t key = 0;       // 0 while the slot is free, or the peer has not accepted
@@ -27,6 +29,24 @@ struct Association {
     Sender::Counts sent;
     Receiver::Counts received;
     uint32_t frames = 0;
+};
+
+// Entries never move, as in a deque, but finding one takes only a shift and a mask.
+class AssociationTable {
+public:
+    size_t size() const { return size_; }
+    Association& operator[](Slot slot) { return (*blocks_[size_t(slot) / kBlock])[size_t(slot) % kBlock]; }
+    void push_back(const Association& association) {
+        if (size_ % kBlock == 0) blocks_.push_back(std::make_unique<Block>());
+        (*this)[Slot(size_++)] = association;
+    }
+
+private:
+    static constexpr size_t kBlock = 16;
+    using Block = std::array<Association, kBlock>;
+
+    std::vector<std::unique_ptr<Block>> blocks_;
+    size_t size_ = 0;
 };
 
 struct Alive;
@@ -43,7 +63,7 @@ struct Shared {
     Shared(std::shared_ptr<verbs::Adapter> its_adapter, const Settings& link_settings, uint32_t inline_bytes,
            Counts& kept_counts);
 
-    Association* find(Slot slot) { return size_t(slot) < table.size() ? &table[size_t(slot)] : nullptr; }
+    Association* find(Slot slot) { return size_t(slot) < table.size() ? &table[slot] : nullptr; }
     Slot add_association(); // throws bad_alloc
     void free_association(Slot slot) noexcept;
     // Readies the queue pair for the partition of that id, and for one more peer. Throws Failure.
@@ -53,7 +73,7 @@ struct Shared {
     // The caller has checked QueuePair::can_send().
     [[gnu::always_inline]] void post(const Association& to, const Header& header, Bytes payload) noexcept {
         if (!qp.send(header, payload, *to.path, to.peer_qp)) [[unlikely]]
-            fail("it refused a work request");
+            fail(kRefused);
     }
     void fail(const char* why) noexcept;
     void need_poll() noexcept {
@@ -78,7 +98,7 @@ struct Shared {
     WakeEvent wake_event; // wakes a sleeper for an event that no completion announces
     EventFd service_event;
 
-    std::deque<Association> table;
+    AssociationTable table;
     size_t associations = 0;
     Slot first_free{}; // the end of the table if there is none
 
