@@ -49,8 +49,9 @@ if(CMAKE_BUILD_TYPE STREQUAL Release AND NOT IBX_SANITIZE AND CMAKE_SYSTEM_PROCE
         set_tests_properties(bench.instructions.${link} bench.instructions.${link}.thread_safe
             PROPERTIES LABELS native TIMEOUT 300)
     endforeach()
+    add_test(NAME bench.instructions.datagrams COMMAND ${count} --link simulated --only ibx-datagrams)
     add_test(NAME bench.instructions.mlx5 COMMAND ${count} --link mlx5 --only ibx,ibx-direct,raw)
-    set_tests_properties(bench.instructions.mlx5 PROPERTIES LABELS native TIMEOUT 300)
+    set_tests_properties(bench.instructions.datagrams bench.instructions.mlx5 PROPERTIES LABELS native TIMEOUT 300)
 else()
     message(STATUS "bench.instructions is left out: its baseline is for GCC 12, Release, x86-64")
 endif()
