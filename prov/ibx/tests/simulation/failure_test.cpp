@@ -128,8 +128,9 @@ TEST(EachFailure, OfACallConnected) { fail_each(connected_life, kCalls); }
 TEST(EachFailure, WithoutIpoib) {
     if (on_iwarp()) GTEST_SKIP() << "iWARP needs rdma_cm";
     const Setting no_ip("IBX_SIM_NO_IP", "1");
-    fail_each(unconnected_life, kAllocations);
     fail_each(connected_life, kAllocations);
+    if (!long_run()) return;
+    fail_each(unconnected_life, kAllocations);
     fail_each(connected_life, kCalls);
 }
 

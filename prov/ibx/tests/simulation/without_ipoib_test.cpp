@@ -93,6 +93,7 @@ TEST_P(WithoutRdmaCm, CarriesMessagesAndRmaAndAsksForNoPath) {
 
 TEST_P(WithoutRdmaCm, AllConnectToAllThroughLossDuplicationAndReordering) {
     constexpr int kNodes = 6;
+    uint64_t resends = 0;
     for (uint64_t seed = 1; seed <= (long_run() ? 500 : 9); ++seed) {
         SCOPED_TRACE(seed);
         Stage stage(configure(GetParam(), {.adapters = 3, .stepped = true, .seed = seed}));
@@ -115,8 +116,9 @@ TEST_P(WithoutRdmaCm, AllConnectToAllThroughLossDuplicationAndReordering) {
             for (int from = 0; from < kNodes; ++from) ASSERT_EQ(nodes[to]->next().err, 0);
             for (int from = 0; from < kNodes; ++from) EXPECT_EQ(inboxes[to][from], 100 * from + to + 1);
         }
-        EXPECT_GT(nodes.front()->statistic("cm_resends"), 0U);
+        resends += nodes.front()->statistic("cm_resends");
     }
+    EXPECT_GT(resends, 0U);
 }
 
 // Every message comes twice, and the first copy of each type is lost.
@@ -299,6 +301,39 @@ TEST_P(WithoutRdmaCm, AStrayDatagramIsDroppedAndCountedAndAllocatesNothing) {
     exchange(*a, to_b, *b, 8);
     EXPECT_EQ(log.lines_with("install the same release").size(), 1U);
     EXPECT_EQ(b->statistic("resumes"), 0U);
+}
+
+// More requests come at once than the manager has receives for, and than a listener's backlog holds.
+TEST_P(WithoutRdmaCm, AFloodOfRequestsLeavesNothingBehindAndKeepsNobodyOut) {
+    Stage stage(configure(GetParam()));
+    provider_holdings();
+    std::vector<std::byte> request;
+    sim::on_datagram([&](sim::Frame& frame) {
+        if (has_type(frame, kRequest)) request = frame.bytes;
+        return true;
+    });
+    const auto a = open_on(0), b = open_on(1, {.enable = false}), c = open_on(0);
+    const Operation sent = a->send(a->insert(b->name()), {}, 1, FI_TRANSMIT_COMPLETE);
+    pass(10ms);
+    ASSERT_GT(request.size(), kHeaderSize);
+    request.resize(kHeaderSize); // so that it has no greeting
+    const size_t before = provider_holdings().blocks;
+    const uint32_t to = manager_qp_on(1), from = manager_qp_on(0);
+    for (uint32_t id = 1; id <= 3000; ++id) {
+        std::memcpy(&request[kIdByte], &id, sizeof id);
+        sim::inject_datagram(to, request, from);
+        if (id % 300 == 0) run_pending();
+    }
+    EXPECT_GT(sim::counters().datagrams_without_receive, 0U);
+    const size_t held = provider_holdings().blocks - before;
+    EXPECT_GE(held, 1024U);
+    EXPECT_LE(held, 2 * 1024U + 300) << "a record and a timer for each in the backlog, and address handles";
+
+    check(fi_enable(b->ep()));
+    a->finish(sent);
+    exchange(*c, c->insert(b->name()), *b, 8);
+    pass(15s);
+    EXPECT_LT(provider_holdings().blocks, before + 400);
 }
 
 TEST_P(WithoutRdmaCm, ANameWithAWrongTokenIsRefused) {

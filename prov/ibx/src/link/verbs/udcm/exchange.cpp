@@ -10,6 +10,7 @@ constexpr unsigned kMostDoublings = 6; // to 1.28 s
 constexpr unsigned kMostTries = 24;
 constexpr unsigned kMostDisconnects = 8;
 constexpr Duration kPauseForRoom = std::chrono::milliseconds(1);
+constexpr unsigned kMostWaitsForRoom = 100;
 constexpr Duration kHeldFor = std::chrono::seconds(3); // after a `pending`, which every repeat earns
 constexpr Duration kTimeWait = std::chrono::seconds(10);
 constexpr uint32_t kPsnBits = 0xffffff;
@@ -113,7 +114,7 @@ void Exchange::send_bare(MessageType type) noexcept {
 // A caller that has ended needs no record: the manager can answer for it.
 void Exchange::enter(State next) noexcept {
     state_ = next;
-    tries_ = 0;
+    tries_ = waits_for_room_ = 0;
     timer_.set(kNever);
     if (next == State::requesting || next == State::accepting || next == State::disconnecting)
         return repeat();
@@ -130,8 +131,12 @@ void Exchange::repeat() noexcept {
     if (tries_ >= (state_ == State::disconnecting ? kMostDisconnects : kMostTries)) return give_up(ETIMEDOUT);
     const Transport::Outcome outcome = transport_.send(own_, way_);
     if (outcome == Transport::Outcome::no_route) return give_up(EHOSTUNREACH);
-    if (outcome == Transport::Outcome::no_room) return timer_.set(now() + kPauseForRoom);
-    transport_.counts.resent += tries_ > 0;
+    // A send queue that stays full is as good as a loss, or its exchanges would never end.
+    if (outcome == Transport::Outcome::no_room && waits_for_room_ < kMostWaitsForRoom) {
+        ++waits_for_room_;
+        return timer_.set(now() + kPauseForRoom);
+    }
+    transport_.counts.resent += tries_ > 0 && outcome == Transport::Outcome::sent;
     timer_.set(now() + pause_after(tries_++));
 }
 

@@ -88,6 +88,7 @@ private:
     State state_;
     bool released_ = false;
     uint8_t tries_ = 0;
+    uint8_t waits_for_room_ = 0;
     uint32_t events_ = 0; // a bit for each type that is due
     int status_ = 0;      // of the one event that has any
     TimePoint held_until_{};
