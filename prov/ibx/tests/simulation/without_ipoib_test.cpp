@@ -230,6 +230,22 @@ TEST_P(WithoutRdmaCm, AShortCutCostsOnlyTimeAndALongOneFailsTheSend) {
     EXPECT_LE(elapsed() - start, kTooLongAnOutage);
 }
 
+// That is all that a peer sees of a process that is killed.
+TEST_P(WithoutRdmaCm, AReceiveThatIsDirectedAtASilentPeerFails) {
+    for (const char* bound : {"0", "1"}) {
+        Stage stage(configure(GetParam(), {.adapters = 2, .retry_stretch = 1}));
+        stage.set("FI_IBX_MAX_CONNECTIONS", bound);
+        const auto a = open_on(0), b = open_on(1);
+        const fi_addr_t to_b = a->insert(b->name());
+        exchange(*a, to_b, *b, 8);
+        const Operation directed = a->receive({}, 2, 0, to_b);
+        sim::set_cable(1, false);
+        const Span start = elapsed();
+        EXPECT_EQ(a->outcome(directed).err, FI_ETIMEDOUT);
+        EXPECT_LE((elapsed() - start) / 1ms, kTooLongAnOutage / 1ms) << bound;
+    }
+}
+
 TEST_P(WithoutRdmaCm, APeerThatIsGoneIsGivenUp) {
     Stage stage(configure(GetParam()));
     const auto a = open_on(0);
