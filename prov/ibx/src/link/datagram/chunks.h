@@ -10,6 +10,14 @@
 // peer that is stopped pins none.
 namespace ibx::datagram {
 
+// `to` has room for the longest. Copies of a fixed size need no call.
+[[gnu::always_inline]] inline void copy_short(std::byte* to, const ShortFrame& frame) {
+    constexpr size_t kUsual = 32;
+    const bool is_longer = frame.size > kUsual;
+    std::memcpy(to, frame.bytes, kUsual);
+    if (is_longer) std::memcpy(to + kUsual, frame.bytes + kUsual, sizeof frame.bytes - kUsual);
+}
+
 struct Chunk {
     std::byte* data() { return reinterpret_cast<std::byte*>(this + 1); }
 

@@ -1,7 +1,7 @@
 #pragma once
 
+#include "link/datagram/chunks.h"
 #include "link/datagram/paths.h"
-#include "link/datagram/wire.h"
 #include "link/verbs/receive_queue.h"
 
 // One unreliable datagram (UD) queue pair, with a completion queue and buffers of its own. The adapter drops

@@ -67,14 +67,6 @@ Part load(const std::byte* from) {
     return part;
 }
 
-// `to` has room for the longest. Copies of a fixed size need no call.
-[[gnu::always_inline]] inline void copy_short(std::byte* to, const ShortFrame& frame) {
-    constexpr size_t kUsual = 32;
-    const bool is_longer = frame.size > kUsual;
-    std::memcpy(to, frame.bytes, kUsual);
-    if (is_longer) std::memcpy(to + kUsual, frame.bytes + kUsual, sizeof frame.bytes - kUsual);
-}
-
 // Compares numbers that wrap.
 constexpr bool is_after(uint32_t one, uint32_t other) { return int32_t(one - other) > 0; }
 
