@@ -13,9 +13,10 @@ target_link_options(ibx_in_simulation PRIVATE
 set_target_properties(ibx_in_simulation PROPERTIES OUTPUT_NAME ibx-fi LIBRARY_OUTPUT_DIRECTORY ${folder})
 
 add_executable(ibx_simulation
-    adapter_events_test.cpp bound_test.cpp cluster.cpp cluster_test.cpp connections_test.cpp failover_test.cpp failure_test.cpp
-    datagram_test.cpp gap_test.cpp hosts.cpp ledger.cpp malformed_test.cpp member.cpp outages.cpp path_queries_test.cpp
-    rail_health_test.cpp scale_test.cpp stage.cpp striping_test.cpp wake_test.cpp without_ipoib_test.cpp)
+    adapter_events_test.cpp bound_test.cpp cluster.cpp cluster_test.cpp connections_test.cpp datagram_test.cpp
+    failover_test.cpp failure_test.cpp gap_test.cpp hosts.cpp large_job_test.cpp ledger.cpp malformed_test.cpp
+    member.cpp outages.cpp path_queries_test.cpp quiet_peers_test.cpp rail_health_test.cpp scale_test.cpp
+    stage.cpp striping_test.cpp wake_test.cpp without_ipoib_test.cpp)
 target_include_directories(ibx_simulation PRIVATE .. ../../src)
 target_compile_definitions(ibx_simulation PRIVATE IBX_SIMULATION_DIRECTORY="${folder}")
 target_link_libraries(ibx_simulation PRIVATE ibx_in_simulation ibx_harness)
@@ -27,3 +28,11 @@ foreach(personality infiniband iwarp)
     set_tests_properties(simulation.${personality} PROPERTIES
         ENVIRONMENT IBX_SIM=${personality} LABELS native TIMEOUT 1800)
 endforeach()
+if(NOT IBX_SANITIZE) # callgrind cannot run a sanitized program
+    set(profile ${CMAKE_CURRENT_BINARY_DIR}/callgrind)
+    add_test(NAME simulation.instructions
+        COMMAND valgrind -q --tool=callgrind --instr-atstart=no --callgrind-out-file=${profile}
+            $<TARGET_FILE:ibx_simulation> --gtest_brief=1 --gtest_filter=QuietPeers.AddNoInstructions*)
+    set_tests_properties(simulation.instructions PROPERTIES
+        ENVIRONMENT "IBX_SIM=infiniband;IBX_TEST_PROFILE=${profile}" LABELS native TIMEOUT 1800)
+endif()

@@ -3,6 +3,7 @@
 #include <sys/epoll.h>
 #include <sys/mman.h>
 
+#include <algorithm>
 #include <cerrno>
 #include <cstdlib>
 #include <new>
@@ -29,6 +30,8 @@ bool fails(const char* function, int error = ENOMEM) {
     return true;
 }
 
+size_t with_overhead(size_t size) { return size == 0 ? 0 : std::max<size_t>(32, (size + 8 + 15) / 16 * 16); }
+
 void* allocate(size_t size, auto real) {
     if (fails("operator new") || (out_of_memory && is_providers())) throw std::bad_alloc();
     void* block = real();
@@ -36,6 +39,7 @@ void* allocate(size_t size, auto real) {
     keeping_books = true;
     size_t& recorded = (*blocks)[block];
     held.block_bytes += size - recorded;
+    held.heap_bytes += with_overhead(size) - with_overhead(recorded);
     recorded = size;
     keeping_books = false;
     return block;
@@ -44,7 +48,10 @@ void* allocate(size_t size, auto real) {
 void* forget(void* block) {
     if (!blocks || keeping_books) return block;
     keeping_books = true;
-    if (const auto entry = blocks->extract(block)) held.block_bytes -= entry.mapped();
+    if (const auto entry = blocks->extract(block)) {
+        held.block_bytes -= entry.mapped();
+        held.heap_bytes -= with_overhead(entry.mapped());
+    }
     keeping_books = false;
     return block;
 }

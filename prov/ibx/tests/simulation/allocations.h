@@ -11,6 +11,7 @@ namespace ibx::simulation {
 struct Holdings {
     size_t blocks;
     size_t block_bytes;
+    size_t heap_bytes; // the same blocks, with what glibc's allocator adds to each
     size_t mapped_bytes;
 };
 

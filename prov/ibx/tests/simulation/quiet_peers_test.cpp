@@ -1,0 +1,172 @@
+// What a great many quiet peers cost one endpoint, in memory and in instructions.
+#include <valgrind/callgrind.h>
+
+#include <fstream>
+
+#include "simulation/allocations.h"
+#include "simulation/stage.h"
+
+namespace ibx::simulation {
+namespace {
+
+constexpr size_t kPeersOfAHost = 500;
+constexpr size_t kFullCount = 100'000;
+constexpr size_t kMostBytes = 512;
+constexpr Span kUntilDormant = 5s;
+
+// The peers come host by host, as descriptors would not suffice for all at once. Each host vanishes behind a
+// cut cable once its peers are dormant, so the hub still takes them for connected, and the provider's memory
+// is then the hub's alone.
+class QuietPeers : public testing::Test {
+protected:
+    QuietPeers() {
+        allow_all_descriptors();
+        stage.set("FI_IBX_MAX_CONNECTIONS", "0");
+    }
+    void SetUp() override {
+        if (on_iwarp()) GTEST_SKIP() << "iWARP has no datagrams";
+        before_hub = provider_holdings();
+        hub.emplace(on_adapter(0));
+    }
+
+    fi_addr_t meet(Node& peer) {
+        const fi_addr_t to_peer = hub->insert(peer.name()), to_hub = peer.insert(hub->name());
+        if (to_peer % 2 == 0) exchange(*hub, to_peer, peer, 64);
+        exchange(peer, to_hub, *hub, 64);
+        if (to_peer % 2 == 1) exchange(*hub, to_peer, peer, 64);
+        return to_peer;
+    }
+
+    void let_a_host_come_and_go(size_t peers) {
+        const int adapter = next_adapter++;
+        {
+            const Setting no_wait("FI_IBX_CLOSE_TIMEOUT", "1ms");
+            const auto domain = std::make_shared<Domain>(first_info(hints_for(on_adapter(adapter)).get()));
+            std::deque<Node> nodes;
+            while (nodes.size() < peers) {
+                meet(nodes.emplace_back(domain, on_adapter(adapter)));
+                if (nodes.size() > 1) nodes.back().pause(); // one queue progresses the whole domain
+            }
+            pass(kUntilDormant);
+            sim::set_cable(adapter, false);
+        }
+        pass(1s);
+    }
+
+    void let_the_crowd_come_and_go() {
+        for (size_t done = 0; done < count; done += kPeersOfAHost) let_a_host_come_and_go(kPeersOfAHost);
+    }
+
+    const size_t count = long_run() ? kFullCount : 2 * kPeersOfAHost;
+    Stage stage{{.adapters = int(count / kPeersOfAHost) + 3}};
+    int next_adapter = 1;
+    Holdings before_hub{};
+    std::optional<Node> hub;
+};
+
+size_t growth(const Holdings& before, const Holdings& after) {
+    return after.heap_bytes + after.mapped_bytes - before.heap_bytes - before.mapped_bytes;
+}
+
+TEST_F(QuietPeers, StayWithinTheirMemoryAndStillWork) {
+    let_a_host_come_and_go(1);
+    const size_t fixed = growth(before_hub, provider_holdings());
+
+    std::deque<Node> stayers;
+    std::vector<fi_addr_t> to_stayers;
+    const int stayers_adapter = next_adapter++;
+    while (stayers.size() < 4) to_stayers.push_back(meet(stayers.emplace_back(on_adapter(stayers_adapter))));
+    pass(kUntilDormant);
+
+    const Holdings before = provider_holdings();
+    const sim::LiveObjects objects = sim::live_objects();
+    let_the_crowd_come_and_go();
+    const Holdings after = provider_holdings();
+    const size_t heap = after.heap_bytes - before.heap_bytes;
+    const size_t buffers = after.mapped_bytes - before.mapped_bytes;
+    std::printf(
+        "%zu quiet peers take %zu bytes of heap each, and %zu KiB of buffers together; with the %zu KiB "
+        "of an endpoint that has one peer, that is %zu bytes for each\n",
+        count, heap / count, buffers / kKiB, fixed / kKiB, (heap + buffers + fixed) / count);
+    // The buffers stop growing at about a thousand peers, so they are spread over the full count.
+    EXPECT_LE(heap / count + (buffers + fixed) / kFullCount, kMostBytes);
+    EXPECT_EQ(hub->statistic("dormant_peers"), count + 1 + stayers.size());
+    EXPECT_EQ(sim::live_objects().queue_pairs, objects.queue_pairs);
+    EXPECT_EQ(sim::live_objects().ids, objects.ids);
+    EXPECT_LT(hub->dump().size(), 4 * kKiB);
+
+    for (size_t index = 0; index < stayers.size(); ++index) {
+        if (index % 2 == 0) exchange(*hub, to_stayers[index], stayers[index], 100 * kKiB);
+        exchange(stayers[index], 0, *hub, 64);
+    }
+    EXPECT_EQ(hub->statistic("connections"), count + 1 + stayers.size());
+    EXPECT_EQ(hub->statistic("peers_lost"), 0U);
+}
+
+// callgrind writes each count to the file that it was given, with a number appended.
+uint64_t instructions_of(const std::function<void()>& work) {
+    static int dumps = 0;
+    CALLGRIND_START_INSTRUMENTATION;
+    CALLGRIND_ZERO_STATS;
+    work();
+    CALLGRIND_DUMP_STATS;
+    CALLGRIND_STOP_INSTRUMENTATION;
+    std::ifstream dump(variable("IBX_TEST_PROFILE") + "." + std::to_string(++dumps));
+    std::string word;
+    while (dump >> word && word != "totals:") {
+    }
+    uint64_t total = 0;
+    require(bool(dump >> total) && total > 0, "callgrind has written its count");
+    return total;
+}
+
+TEST_F(QuietPeers, AddNoInstructionsToAPollOrASweep) {
+    if (!RUNNING_ON_VALGRIND) GTEST_SKIP() << "the test simulation.instructions runs this under callgrind";
+    constexpr int kPolls = 1000, kSweeps = 60;
+    const auto count_both = [&] {
+        const auto poll = [cq = hub->cq.get()] {
+            fi_cq_tagged_entry entry;
+            for (int done = 0; done < kPolls; ++done) fi_cq_read(cq, &entry, 1);
+        };
+        poll();
+        pass(kSweeps * 1s);
+        const uint64_t of_a_poll = instructions_of(poll) / kPolls;
+        return std::pair(of_a_poll, instructions_of([&] { pass(kSweeps * 1s); }) / kSweeps);
+    };
+    let_a_host_come_and_go(1);
+    const auto [poll_with_one, sweep_with_one] = count_both();
+    let_the_crowd_come_and_go();
+    const auto [poll, sweep] = count_both();
+    std::printf(
+        "instructions with 1 and %zu peers: %lu and %lu for an empty poll, %lu and %lu for an idle second\n",
+        count + 1, poll_with_one, poll, sweep_with_one, sweep);
+    EXPECT_EQ(hub->statistic("dormant_peers"), count + 1);
+    EXPECT_LE(poll, poll_with_one);
+    EXPECT_LE(sweep, sweep_with_one * 51 / 50);
+}
+
+// There are more of them than a closing endpoint wakes at once, and the first are dead.
+TEST_F(QuietPeers, AllHearTheGoodbye) {
+    let_a_host_come_and_go(300);
+    const Options options = on_adapter(next_adapter);
+    const auto domain = std::make_shared<Domain>(first_info(hints_for(options).get()));
+    std::deque<Node> nodes;
+    while (nodes.size() < 600) {
+        meet(nodes.emplace_back(domain, options));
+        if (nodes.size() > 1) nodes.back().pause();
+    }
+    pass(kUntilDormant);
+    ASSERT_EQ(hub->statistic("dormant_peers"), 900U);
+
+    // A peer that ends with no goodbye fails the receives that are directed at it.
+    for (Node& node : nodes) node.receive({}, 1, 0, 0);
+    hub.reset();
+    pass(kTooLongAnOutage);
+    for (Node& node : nodes) {
+        ASSERT_EQ(node.pending(), 0U);
+        ASSERT_EQ(node.statistic("peers_lost"), 0U);
+    }
+}
+
+} // namespace
+} // namespace ibx::simulation
