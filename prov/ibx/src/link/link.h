@@ -176,6 +176,8 @@ public:
     // For an owner that expects nothing of the peer. Unless it gives null, this connection is gone, as after
     // close(), and the peer notices nothing. A link that has more than a few counts to keep gives null.
     virtual Dormant* fall_dormant() noexcept { return nullptr; }
+    // Whether that is worth trying now, so that the owner prepares nothing in vain.
+    virtual bool may_fall_dormant() noexcept { return false; }
 
     // On return the link has let go of every Transfer and its memory, the peer can write here no more, and
     // `owner` is null. The object stays valid for the batch of events in hand, and the link then frees it.

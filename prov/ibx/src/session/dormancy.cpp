@@ -54,6 +54,7 @@ bool is_settled(const Peer& peer) {
 bool try_to_fall_dormant(Peer& peer) noexcept try {
     PeerTable& table = peer.table;
     if (table.is_msg || table.closing || !has_been_quiet(peer)) return false;
+    if (peer.is_up() && !peer.session.connection->may_fall_dormant()) return false;
     // Events that are held back may be for its connection. And nobody would notice the death of a dormant
     // peer, which a receive that is directed at it must hear of.
     if (table.links.holds_back() || table.find_awake(peer.name) != &peer || table.observer.is_awaited(peer))

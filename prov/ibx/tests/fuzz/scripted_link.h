@@ -73,6 +73,7 @@ public:
     void commit(FrameFlags) noexcept override {}
     void start(Transfer& transfer) noexcept override { transfers_.push_back(transfer); }
     bool drained() noexcept override { return true; }
+    bool may_fall_dormant() noexcept override { return true; }
     Dormant* fall_dormant() noexcept override {
         if (stays_awake) return nullptr;
         close();

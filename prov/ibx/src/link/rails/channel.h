@@ -79,6 +79,7 @@ public:
     bool awaits_path() noexcept override;
     void check_on_peer() noexcept override;
     Dormant* fall_dormant() noexcept override;
+    bool may_fall_dormant() noexcept override { return is_at_rest(); }
     void close() noexcept override;
     Bytes greeting() const override;
     Address local_address() const override { return local_; }
