@@ -7,6 +7,8 @@ namespace ibx {
 fi_addr_t AddressTable::insert(const Address& address, std::optional<fi_addr_t> user_id) {
     const fi_addr_t index = free_.empty() ? addresses_.size() : *free_.begin();
     by_hash_.reserve(index + 1, [this](size_t other) { return std::hash<Address>{}(addresses_[other]); });
+    // Doubling could leave more bytes unused than the rest of the table takes.
+    if (index == addresses_.capacity()) addresses_.reserve(index + index / 4 + 1);
     try {
         if (user_id) set_user_id(index, *user_id);
         if (free_.erase(index) == 0) addresses_.emplace_back();

@@ -188,7 +188,7 @@ public:
     virtual std::string describe() const = 0; // state, credits and queues, as lines of "name=value ..."
 
     void* owner = nullptr;
-    const Device* device = nullptr; // set by LinkSet
+    const Device* device = nullptr; // set by LinkSet, and kept through dormancy
     bool expects_end = false; // set by the owner: the peer has said goodbye, so a break is not worth mending
     bool by_guess = false;    // the link dialled another address of the host, so a stranger may have answered
     ConnectionTraits traits{};

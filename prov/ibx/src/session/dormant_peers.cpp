@@ -6,16 +6,18 @@ DormantPeer DormantPeer::of(const Peer& peer) {
     const Flow& flow = peer.session.flow;
     const Tally& tally = peer.session.tally;
     // The time of a loss means nothing while no message is counted.
-    const bool is_usual =
-        peer.aliases.empty() && tally == Tally{.epoch = flow.id, .last_loss = tally.last_loss};
+    const bool is_usual = peer.aliases.empty() &&
+                          std::max(flow.messages_sent, flow.messages_received) <= UINT32_MAX &&
+                          tally == Tally{.epoch = flow.id, .last_loss = tally.last_loss};
     return {.table = &peer.table,
-            .device = peer.session.connection ? peer.session.connection->device : nullptr,
-            .extras = is_usual ? nullptr : std::make_unique<Extras>(Extras{tally, peer.aliases}),
+            .extras = is_usual ? nullptr
+                               : std::make_unique<Extras>(
+                                     Extras{tally, peer.aliases, flow.messages_sent, flow.messages_received}),
             .incarnation = peer.incarnation,
             .flow_id = flow.id,
-            .messages_sent = flow.messages_sent,
-            .messages_received = flow.messages_received,
             .name = peer.name,
+            .messages_sent = static_cast<uint32_t>(flow.messages_sent),
+            .messages_received = static_cast<uint32_t>(flow.messages_received),
             .serial = peer.serial,
             .tenancy = peer.tenancy,
             .acks_received = flow.acks_received,
@@ -45,13 +47,13 @@ void DormantPeer::restore(Peer& peer) const noexcept {
 
     Flow& flow = peer.session.flow;
     flow.id = flow_id;
-    flow.messages_sent = flow.messages_confirmed = messages_sent;
-    flow.messages_received = messages_received;
+    flow.messages_sent = flow.messages_confirmed = extras ? extras->messages_sent : messages_sent;
+    flow.messages_received = extras ? extras->messages_received : messages_received;
     flow.acks_received = acks_received;
     flow.ack_to_send = flow.ack_sent = flow.delivered = delivered;
     flow.calls_put_off = calls_put_off;
     for (size_t level = 0; level < std::size(flushed); ++level)
-        flow.flushes[level].messages_done = flushed[level] ? messages_sent : 0;
+        flow.flushes[level].messages_done = flushed[level] ? flow.messages_sent : 0;
     flow.one_sided = one_sided;
     flow.heard_tally = heard_tally;
 }

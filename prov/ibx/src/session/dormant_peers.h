@@ -15,6 +15,8 @@ struct DormantPeer {
     struct Extras {
         Tally tally;
         std::vector<Address> aliases;
+        uint64_t messages_sent;
+        uint64_t messages_received;
     };
 
     // Throws bad_alloc. The peer must have nothing under way.
@@ -35,13 +37,12 @@ struct DormantPeer {
 
     PeerTable* table = nullptr;                   // null in a vacant place
     std::unique_ptr<Dormant, DormantCloser> link; // null if it has no connection
-    const Device* device = nullptr;
     std::unique_ptr<Extras> extras;
     uint64_t incarnation = 0;
     uint64_t flow_id = 0;
-    uint64_t messages_sent = 0;
-    uint64_t messages_received = 0;
     Address name;
+    uint32_t messages_sent = 0; // these two modulo 2^32
+    uint32_t messages_received = 0;
     uint32_t serial = 0; // in a vacant place, the next such
     Tenancy tenancy{};
     uint32_t acks_received = 0;
@@ -57,7 +58,7 @@ struct DormantPeer {
     bool said_to_be_late : 1 = false;
 };
 
-static_assert(sizeof(DormantPeer) <= 120, "a quiet peer has 512 bytes in all, of which this is one part");
+static_assert(sizeof(DormantPeer) <= 104, "a quiet peer has 512 bytes in all, of which this is one part");
 
 // An endpoint's dormant peers, by name. They lie side by side, so that they keep no page of freed Peers in
 // use, and they never move.

@@ -18,12 +18,11 @@ std::shared_ptr<const UnknownSender> make_unknown_sender(const PeerTable& table,
     return nullptr;
 }
 
-void resume_connection(Peer& peer, const Device* device) noexcept {
+void resume_connection(Peer& peer) noexcept {
     PeerTable& table = peer.table;
     Connection& connection = *peer.session.connection;
     Flow& flow = peer.session.flow;
     connection.owner = &peer;
-    connection.device = device;
     flow.set_limits(connection.traits, table.settings);
     if (table.says_goodbye) flow.disconnect_to_tell = wire::Disconnect::closing;
     table.counts.frames[size_t(connection.traits.kind)] -= flow.frames(); // the flow counts them again
@@ -85,7 +84,7 @@ Peer& PeerTable::wake(DormantPeer& record) {
     std::ignore = record.link.release(); // waking was its end
     if (!peer.aliases.empty()) look_up_address(peer);
     record.restore(peer);
-    if (peer.session.connection) resume_connection(peer, record.device);
+    if (peer.session.connection) resume_connection(peer);
     dormant.remove(record);
     return peer;
 }

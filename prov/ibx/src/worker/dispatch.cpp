@@ -115,11 +115,8 @@ void on_up_or_down(Peer& peer, const LinkEvent& event) noexcept try {
 }
 
 // The owner is a Peer already if this side has woken it since the link did.
-[[gnu::noinline]] void on_woken(void* owner, Connection& connection) {
-    DormantPeer* record = DormantPeer::from_owner(owner);
-    if (!record) return;
-    connection.device = record->device; // for holding the event back
-    record->table->wake(*record);
+[[gnu::noinline]] void on_woken(void* owner) {
+    if (DormantPeer* record = DormantPeer::from_owner(owner)) record->table->wake(*record);
 }
 
 // The owner is a Peer, except perhaps in a `woken` event.
@@ -131,7 +128,7 @@ template <Tier tier>
     if (tier != Tier::general && (event.kind != transferred || !CompletionQueue::all_have_room()))
         return false;
     if (event.kind == woken) {
-        on_woken(owner, *event.connection);
+        on_woken(owner);
         return true;
     }
     Peer& peer = *static_cast<Peer*>(owner);

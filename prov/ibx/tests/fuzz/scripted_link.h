@@ -77,7 +77,6 @@ public:
     Dormant* fall_dormant() noexcept override {
         if (stays_awake) return nullptr;
         close();
-        device = nullptr;
         is_dormant = true;
         return &record_;
     }

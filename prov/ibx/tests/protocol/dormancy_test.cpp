@@ -95,6 +95,14 @@ TEST_F(Dormancy, KeepsTheCountsOfAcksAndFrames) {
     EXPECT_EQ(statistic("connections"), 1U);
 }
 
+TEST_F(Dormancy, KeepsCountsBeyond32Bits) {
+    constexpr uint64_t kMany = (uint64_t{1} << 32) + 5;
+    connect();
+    peer.session.flow.messages_received = kMany;
+    ASSERT_TRUE(sweep());
+    EXPECT_EQ(peers.route(address).session.flow.messages_received, kMany);
+}
+
 TEST_F(Dormancy, RemembersWhetherAFenceNeedsAFlush) {
     connect();
     inject(address, 0);
