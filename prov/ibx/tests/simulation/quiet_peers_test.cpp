@@ -12,7 +12,7 @@ namespace {
 constexpr size_t kPeersOfAHost = 500;
 constexpr size_t kFullCount = 100'000;
 constexpr size_t kMostBytes = 512;
-constexpr Span kUntilDormant = 5s;
+constexpr Span kUntilAllAreDormant = 5s;
 
 // The peers come host by host, as descriptors would not suffice for all at once. Each host vanishes behind a
 // cut cable once its peers are dormant, so the hub still takes them for connected, and the provider's memory
@@ -47,7 +47,7 @@ protected:
                 meet(nodes.emplace_back(domain, on_adapter(adapter)));
                 if (nodes.size() > 1) nodes.back().pause(); // one queue progresses the whole domain
             }
-            pass(kUntilDormant);
+            pass(kUntilAllAreDormant);
             sim::set_cable(adapter, false);
         }
         pass(1s);
@@ -64,33 +64,32 @@ protected:
     std::optional<Node> hub;
 };
 
-size_t growth(const Holdings& before, const Holdings& after) {
-    return after.heap_bytes + after.mapped_bytes - before.heap_bytes - before.mapped_bytes;
-}
-
+// The buffers, and their records on the heap, stop growing within the first host. They and all else that the
+// endpoint holds are spread over the full count, whatever this run's is.
 TEST_F(QuietPeers, StayWithinTheirMemoryAndStillWork) {
-    let_a_host_come_and_go(1);
-    const size_t fixed = growth(before_hub, provider_holdings());
+    let_a_host_come_and_go(kPeersOfAHost);
+    const size_t first_heap = provider_holdings().heap_bytes - before_hub.heap_bytes;
+    const size_t pools = hub->statistic("pool_bytes");
 
     std::deque<Node> stayers;
     std::vector<fi_addr_t> to_stayers;
     const int stayers_adapter = next_adapter++;
     while (stayers.size() < 4) to_stayers.push_back(meet(stayers.emplace_back(on_adapter(stayers_adapter))));
-    pass(kUntilDormant);
+    pass(kUntilAllAreDormant);
 
     const Holdings before = provider_holdings();
     const sim::LiveObjects objects = sim::live_objects();
     let_the_crowd_come_and_go();
-    const Holdings after = provider_holdings();
-    const size_t heap = after.heap_bytes - before.heap_bytes;
-    const size_t buffers = after.mapped_bytes - before.mapped_bytes;
+    const size_t each = (provider_holdings().heap_bytes - before.heap_bytes) / count;
+    const size_t fixed = pools + first_heap - each * kPeersOfAHost;
     std::printf(
-        "%zu quiet peers take %zu bytes of heap each, and %zu KiB of buffers together; with the %zu KiB "
-        "of an endpoint that has one peer, that is %zu bytes for each\n",
-        count, heap / count, buffers / kKiB, fixed / kKiB, (heap + buffers + fixed) / count);
-    // The buffers stop growing at about a thousand peers, so they are spread over the full count.
-    EXPECT_LE(heap / count + (buffers + fixed) / kFullCount, kMostBytes);
-    EXPECT_EQ(hub->statistic("dormant_peers"), count + 1 + stayers.size());
+        "%zu quiet peers take %zu bytes each; the endpoint's %zu KiB of pools and %zu KiB of heap add %zu "
+        "for each of 100,000\n",
+        count, each, pools / kKiB, (fixed - pools) / kKiB, fixed / kFullCount);
+    EXPECT_LE(each + fixed / kFullCount, kMostBytes);
+    EXPECT_EQ(hub->statistic("pool_bytes"), pools);
+    const size_t peers = kPeersOfAHost + stayers.size() + count;
+    EXPECT_EQ(hub->statistic("dormant_peers"), peers);
     EXPECT_EQ(sim::live_objects().queue_pairs, objects.queue_pairs);
     EXPECT_EQ(sim::live_objects().ids, objects.ids);
     EXPECT_LT(hub->dump().size(), 4 * kKiB);
@@ -99,7 +98,7 @@ TEST_F(QuietPeers, StayWithinTheirMemoryAndStillWork) {
         if (index % 2 == 0) exchange(*hub, to_stayers[index], stayers[index], 100 * kKiB);
         exchange(stayers[index], 0, *hub, 64);
     }
-    EXPECT_EQ(hub->statistic("connections"), count + 1 + stayers.size());
+    EXPECT_EQ(hub->statistic("connections"), peers);
     EXPECT_EQ(hub->statistic("peers_lost"), 0U);
 }
 
@@ -155,7 +154,7 @@ TEST_F(QuietPeers, AllHearTheGoodbye) {
         meet(nodes.emplace_back(domain, options));
         if (nodes.size() > 1) nodes.back().pause();
     }
-    pass(kUntilDormant);
+    pass(kUntilAllAreDormant);
     ASSERT_EQ(hub->statistic("dormant_peers"), 900U);
 
     // A peer that ends with no goodbye fails the receives that are directed at it.
