@@ -14,14 +14,14 @@ constexpr Duration kEpoch =
 DatagramLink::DatagramLink(const verbs::VerbsLink& link, verbs::Frontend& frontend, Keeper& keeper,
                            Counts& counts)
     : shared_(link.resources().adapter, link.resources().settings,
-              link.resources().send_path.limits.inline_bytes, counts),
+              link.resources().send_path.limits.inline_bytes, counts, keeper.wake_event,
+              keeper.service_event),
       link_(link),
       frontend_(frontend),
       keeper_(keeper) {
     try {
-        for (const int fd : {shared_.qp.fd(), shared_.wake_event.fd()}) frontend_.wake_set.add(fd);
-        for (const int fd : {shared_.qp.fd(), shared_.channel->fd(), shared_.service_event.fd()})
-            frontend_.service_set.add(fd);
+        frontend_.wake_set.add(shared_.qp.fd());
+        for (const int fd : {shared_.qp.fd(), shared_.channel->fd()}) frontend_.service_set.add(fd);
     } catch (...) {
         unwatch();
         throw;
@@ -197,12 +197,10 @@ bool DatagramLink::wakes(Association& association, const Header& header) noexcep
 }
 
 void DatagramLink::arm() noexcept {
-    shared_.wake_event.arm();
     if (!shared_.fatal_error && !shared_.qp.arm()) shared_.wake_event.signal();
 }
 
 TimePoint DatagramLink::service(TimePoint now) noexcept {
-    shared_.service_event.clear();
     shared_.reminded = true; // so that what follows signals nothing
     while (const std::optional<verbs::AdapterEvent> event = shared_.adapter->next_event(inbox_)) {
         if (shared_.qp.owns(*event)) shared_.fail(ibv_event_type_str(event->type));

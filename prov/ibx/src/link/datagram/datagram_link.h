@@ -14,6 +14,11 @@ public:
     // connection for the `woken` event. It is null if there is no memory.
     virtual Connection* on_stirred(void* holder) noexcept = 0;
 
+    // Its datagram links signal these too, which saves descriptors. It arms the one before their arm(), and
+    // clears the other before their service().
+    WakeEvent wake_event;
+    EventFd service_event;
+
 protected:
     ~Keeper() = default;
 };

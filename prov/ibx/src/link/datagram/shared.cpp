@@ -20,12 +20,14 @@ void Counts::report(Statistics& statistics) const {
 }
 
 Shared::Shared(std::shared_ptr<verbs::Adapter> its_adapter, const Settings& link_settings,
-               uint32_t inline_bytes, Counts& kept_counts)
+               uint32_t inline_bytes, Counts& kept_counts, WakeEvent& wake, EventFd& service)
     : settings(link_settings),
       adapter(std::move(its_adapter)),
       counts(kept_counts),
       qp(*adapter, inline_bytes),
       channel(verbs::open_channel(adapter->port(), settings)),
+      wake_event(wake),
+      service_event(service),
       timers(settings.datagram_tick) {}
 
 Slot Shared::add_association() {

@@ -61,7 +61,7 @@ struct Counts {
 
 struct Shared {
     Shared(std::shared_ptr<verbs::Adapter> its_adapter, const Settings& link_settings, uint32_t inline_bytes,
-           Counts& kept_counts);
+           Counts& kept_counts, WakeEvent& wake, EventFd& service);
 
     Association* find(Slot slot) { return size_t(slot) < table.size() ? &table[slot] : nullptr; }
     Slot add_association(); // throws bad_alloc
@@ -95,8 +95,8 @@ struct Shared {
     QueuePair qp;
     Chunks chunks;
     const verbs::SharedChannel channel;
-    WakeEvent wake_event; // wakes a sleeper for an event that no completion announces
-    EventFd service_event;
+    WakeEvent& wake_event; // wakes a sleeper for an event that no completion announces
+    EventFd& service_event;
 
     AssociationTable table;
     size_t associations = 0;

@@ -29,7 +29,9 @@ struct Shared {
         : settings(link_settings),
           adapters(std::move(device)),
           hosts(rails, settings),
-          quota(most_connections(settings, adapters->open(0)->attributes().max_qp)) {
+          quota(most_connections(settings, adapters->open(0)->attributes().max_qp)),
+          wake_event(keeper.wake_event),
+          service_event(keeper.service_event) {
         for (size_t index = 0; index < adapters->ports().size(); ++index)
             rails.emplace_back(index, *adapters, settings, frontend, keeper);
     }
@@ -63,8 +65,8 @@ struct Shared {
     uint32_t last_question = 0;
 
     verbs::EventBatch events;
-    WakeEvent wake_event; // wakes a sleeper for a channel that is scheduled
-    EventFd service_event;
+    WakeEvent& wake_event; // wakes a sleeper for a channel that is scheduled
+    EventFd& service_event;
     std::array<uint16_t, 2> join_ports{};
 
     List<Channel, Alive> alive;
