@@ -15,6 +15,9 @@ using wire::Type;
 // The rig's `peer` is gone once it has been dormant, so these tests look it up anew.
 class Dormancy : public Scripted {
 protected:
+    // The scripted link is local, so the token is never asked for. It shows that the port is not public.
+    Dormancy() { set_token(peer, Token{1}); }
+
     // Says whether no peer is awake afterwards.
     bool sweep(int times = 3) {
         for (int done = 0; done < times; ++done) {
@@ -108,6 +111,17 @@ TEST_F(Dormancy, RemembersWhetherAFenceNeedsAFlush) {
     inject(address, 0);
     ASSERT_TRUE(sweep());
     post(FI_FENCE);
+    EXPECT_EQ(last_said<wire::Header>().type, Type::flush);
+    EXPECT_FALSE(sweep());
+    hear(wire::Header{Type::flushed});
+    EXPECT_EQ(last_said<wire::Header>().type, Type::eager);
+}
+
+TEST_F(Dormancy, AtAPublicPortEndsWithASignOfLife) {
+    set_token(peer, Token::none);
+    connect();
+    ASSERT_TRUE(sweep());
+    inject(address, 0);
     EXPECT_EQ(last_said<wire::Header>().type, Type::flush);
     EXPECT_FALSE(sweep());
     hear(wire::Header{Type::flushed});
