@@ -170,6 +170,9 @@ public:
     // FI_IBX_PEER_TIMEOUT.
     virtual bool awaits_path() noexcept { return false; }
 
+    // Whether its request has yet to leave, because many others are ahead of it.
+    virtual bool awaits_turn() const { return false; }
+
     // There is a sign that the peer has died. A link that would be slow to notice that finds out now.
     virtual void check_on_peer() noexcept {}
 
@@ -257,7 +260,7 @@ public:
     virtual void unwatch(const FdSet& watcher) noexcept { watcher.remove(fd()); }
     // Never blocks. Null when nothing is waiting. Logs and drops requests that it cannot serve.
     virtual std::unique_ptr<Request> next() noexcept = 0;
-    // Its adapter has gone. Each next() tries to listen again, so call that now and then.
+    // Its adapter has gone, or a port is taken. Each next() tries to listen again, so call that now and then.
     virtual bool is_deaf() const { return false; }
 };
 

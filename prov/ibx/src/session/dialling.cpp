@@ -138,7 +138,17 @@ bool may_be_stopped(Peer& peer) {
     return false;
 }
 
+// After this, the peer's silence begins to mean something.
+Duration usual_handshake(const Peer& peer) {
+    return std::min<Duration>(peer.table.settings.connect_timeout / 8, std::chrono::seconds(1));
+}
+
 void wait_for_handshake(Peer& peer, TimePoint now) {
+    if (peer.session.connection->awaits_turn()) {
+        peer.dialling.patience.pause();
+        peer.dialling.next_step = now + 2 * usual_handshake(peer);
+        return set_timer(peer, now + usual_handshake(peer));
+    }
     const bool silent = now >= peer.dialling.next_step;
     if (silent && may_be_stopped(peer) && is_half_out_of_time(peer)) look_for_life(peer);
     if (peer.dialling.patience.expired())
@@ -265,8 +275,7 @@ void await_handshake(Peer& peer, ConnectionHandle connection, PeerEvent event, u
     peer.session.flow.id = request;
     peer.transition(event);
     peer.dialling.left_at_ping = peer.dialling.patience.left();
-    peer.dialling.next_step =
-        now() + std::min<Duration>(peer.table.settings.connect_timeout / 8, std::chrono::seconds(1));
+    peer.dialling.next_step = now() + usual_handshake(peer);
     look_again(peer);
 }
 

@@ -61,6 +61,8 @@ void settle_after_break(Peer& peer, int error, bool carried_messages) {
 void settle_after_failed_dial(Peer& peer, int error, bool failed_requests) {
     Tally& tally = peer.session.tally;
     report_doubt(peer, error);
+    // The path has failed since, so the next refusal may come from an adapter that is only returning.
+    if (error == FI_ETIMEDOUT || error == FI_EHOSTUNREACH) tally.was_reset = false;
     if (error == FI_ECONNREFUSED || error == FI_EACCES) {
         presume_dead(peer);
     } else if (failed_requests && tally.owes_notice()) {

@@ -68,7 +68,10 @@ Peer* PeerTable::find_awake(const Address& peer_name) const {
 Peer* PeerTable::find(const Address& peer_name) {
     if (Peer* awake = find_awake(peer_name)) return awake;
     DormantPeer* record = dormant.find(peer_name);
-    return record ? &wake(*record) : nullptr;
+    if (!record) return nullptr;
+    Peer& peer = wake(*record);
+    ask_for_sign_of_life(peer);
+    return &peer;
 }
 
 Peer& PeerTable::wake(DormantPeer& record) {
@@ -96,10 +99,8 @@ Peer& PeerTable::route(fi_addr_t address) {
     if (!peer_name)
         fail(FI_EINVAL, "address ", address, " is not in the address vector; use one from fi_av_insert");
     if (address >= routes.size()) routes.resize(address + 1);
-    const bool was_awake = find_awake(*peer_name);
     Peer* peer = find(*peer_name);
     if (peer && peer->name.token() == Token::none) set_token(*peer, peer_name->token());
-    if (peer && !was_awake) ask_for_sign_of_life(*peer);
     return *(routes[address] = peer ? peer : &add(*peer_name));
 }
 

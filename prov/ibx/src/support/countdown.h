@@ -21,6 +21,8 @@ public:
         return left_ <= Duration::zero();
     }
 
+    void pause() { last_look_ = now(); } // a look after which the time since the last one does not count
+
     Duration left() const { return left_; } // at the last look
 
     // The holder should sleep no longer than until then.

@@ -104,6 +104,8 @@ TEST_F(BoundBesideDatagrams, ABusyPeerTakesTheQueuePairOfAnIdleOne) {
         for (const size_t busy : {2, 1, 0}) {
             for (int burst = 0; burst < 60; ++burst) {
                 star.stream(busy, 50, from_hub);
+                // The one that gives way still has a word to say now and then.
+                if (burst % 2 == 0) star.stream((busy + 1) % 3, 1, burst % 4);
                 pass(100ms);
             }
             EXPECT_TRUE(star.is_connected(busy)) << busy;
@@ -159,6 +161,22 @@ TEST_F(BoundBesideDatagrams, AnAdapterThatRefusesQueuePairsCostsOnlySpeed) {
         pass(100ms);
         EXPECT_TRUE(star.is_connected(3));
     }
+}
+
+// The calls to a host that is cut off fill the queue for longer than the timeout.
+TEST(Bound, CallsThatWaitTheirTurnDoNotTimeOut) {
+    constexpr uint16_t kUnanswered = 600;
+    Stage stage({.adapters = 3, .retry_stretch = 1});
+    stage.set("FI_IBX_MAX_CONNECTIONS", on_iwarp() ? "2048" : "0");
+    stage.set("FI_IBX_CONNECT_TIMEOUT", "200ms");
+    const LogCapture log;
+    Node caller(on_adapter(0)), called(on_adapter(1));
+    sim::set_cable(2, false);
+    for (uint16_t port = 1; port <= kUnanswered; ++port)
+        caller.send(caller.insert(on_adapter(2, {}, port).source), {}, 1);
+    const Span start = elapsed();
+    exchange(caller, caller.insert(called.name()), called, 8);
+    EXPECT_GT(elapsed() - start, 200ms);
 }
 
 sim::Config without_datagrams() {

@@ -28,6 +28,11 @@ TEST(WholeSystem, KeepsItsPromises) {
                 total.faults, total.digest);
 }
 
+// Seeds beyond the usual ones that have shown a fault.
+TEST(WholeSystem, KeepsThemInRareCases) {
+    for (const uint64_t seed : {1647, 3410}) EXPECT_NO_THROW(simulate(seed)) << "seed " << seed;
+}
+
 TEST(WholeSystem, ReplaysExactly) {
     constexpr uint64_t kSeeds = 6;
     std::vector<uint64_t> digests;

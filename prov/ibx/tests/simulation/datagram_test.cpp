@@ -1,9 +1,11 @@
 // Sessions on datagrams alone: bad datagrams, and the failures that a queue pair would have hidden.
 #include <cstring>
+#include <random>
 
 #include "link/datagram/wire.h"
 #include "simulation/allocations.h"
 #include "simulation/hosts.h"
+#include "simulation/invariants.h"
 
 namespace ibx::simulation {
 namespace {
@@ -113,6 +115,46 @@ TEST_F(Datagrams, OfAnEarlierIncarnationAreDropped) {
         {changed(old, [&](Header& header) { header.sequence = header_of(fresh).sequence + 1; })});
 }
 
+// With the key, a peer can spoil its own session, and nothing else.
+TEST_F(Datagrams, WithRandomHeadersSpareOtherPeers) {
+    std::minstd_rand random(1);
+    for (int round = 0; round < 40; ++round) {
+        a.emplace(on_adapter(0));
+        to_b = a->insert(b->name());
+        exchange(*a, to_b, *b, 8);
+        sim::Frame model = capture();
+        model.bytes[sizeof(Header) + 15] = std::byte{1}; // in its tag, so that no receive here matches it
+        if (round % 4 == 0) pass(kUntilDormant);
+        for (int count = 0; count < 20; ++count) {
+            sim::Frame packet = changed(model, [&](Header& header) {
+                header.sequence += random() % 4;
+                header.type = PacketType(random() % 9);
+            });
+            constexpr size_t kAfterSlot = offsetof(Header, sequence);
+            packet.bytes[kAfterSlot + random() % (sizeof(Header) - kAfterSlot)] = std::byte(random());
+            packet.bytes.resize(sizeof(Header) + (random() % 2 ? 16 * (random() % 3) : random() % 4000));
+            sim::inject_datagram(packet.to, packet.bytes, packet.from);
+            progress();
+            check_all_invariants();
+        }
+    }
+    Node bystander(on_adapter(0));
+    exchange(bystander, bystander.insert(b->name()), *b, kMiB);
+}
+
+TEST_F(Datagrams, DormantPeersGiveUpTheirAddressHandlesWhenTheAdapterHasNoMore) {
+    pass(kUntilDormant);
+    Node newcomer(on_adapter(0));
+    ASSERT_EQ(sim::live_objects().address_handles, 2U);
+    sim::fail_call(1, "ibv_create_ah");
+    exchange(*a, a->insert(newcomer.name()), newcomer, 8);
+    pass(100ms);
+    EXPECT_EQ(sim::failed_call(), "ibv_create_ah");
+    EXPECT_LE(sim::live_objects().address_handles, 3U);
+    exchange(*b, b->insert(a->name()), *a, 8);
+    EXPECT_EQ(b->statistic("connections"), 1U);
+}
+
 TEST_F(Datagrams, ThatAreRepeatedDeliverNothing) {
     const sim::Frame packet = capture();
     for (const Span pause : {Span{}, kUntilDormant}) {
@@ -205,6 +247,16 @@ TEST_F(Datagrams, ReachTheSuccessorOfAPeerThatDiedWhileDormant) {
     b.emplace(on_adapter(1, {}, 7000));
     exchange(*a, to_b, *b, 8);
     EXPECT_EQ(a->pending(), 0U) << log.text();
+}
+
+TEST_F(Datagrams, ReachASuccessorWhoseOwnCallHasWokenTheOldSession) {
+    pass(kUntilDormant);
+    crash_b();
+    b.emplace(on_adapter(1, {}, 7000));
+    b->inject(b->insert(a->name()), {}, 1);
+    while (a->statistic("dormant_peers") > 0) ASSERT_TRUE(serve());
+    exchange(*a, to_b, *b, 8);
+    a->finish(a->receive({}, 1));
 }
 
 TEST(DatagramsOnRails, MoveToAnotherWhenTheirCableIsCut) {

@@ -33,6 +33,7 @@ public:
     unsigned peer_window() const override { return Sender::kMostQueued; }
     const verbs::Handshake& peer_handshake() const override { return setup_->peer; }
     void forget_setup() override;
+    bool awaits_turn() const override { return state_ == State::undialled; }
     bool awaits_turn_or_route() const override {
         return state_ == State::undialled || resolving_route_ ||
                (state_ == State::dialling && setup_->id->is_held_by_peer());

@@ -175,13 +175,7 @@ bool DatagramLink::wakes(Association& association, const Header& header) noexcep
         shared_.counts.duplicates += is_duplicate;
         ++shared_.counts.reports;
         const Report report{.echo = header.stamp};
-        shared_.post(association,
-                     {.key = association.key,
-                      .slot = association.peer_slot,
-                      .ack = association.received.expected,
-                      .frames = association.frames,
-                      .type = PacketType::report,
-                      .window = shared_.window},
+        shared_.post(association, shared_.header_of_dormant(association, PacketType::report),
                      std::as_bytes(std::span(&report, 1)));
     }
     return false;

@@ -6,6 +6,14 @@
 #include "support/threads/cancellation.h"
 
 namespace ibx::datagram {
+namespace {
+
+// On RoCE the kernel looks the neighbour up. Drivers agree on no number for an adapter that is full.
+bool is_unreachable(int error) {
+    return error == ETIMEDOUT || error == ENETUNREACH || error == EHOSTUNREACH || error == ENXIO;
+}
+
+} // namespace
 
 Paths::~Paths() {
     delete_all(used_);
@@ -22,7 +30,9 @@ Path& Paths::acquire(ibv_ah_attr attributes) {
         auto path = std::make_unique<Path>();
         path->key = key;
         path->handle.reset(ibv_create_ah(pd_, &attributes));
-        if (!path->handle) fail(FI_EHOSTUNREACH, "creating an address handle: ", std::strerror(errno));
+        if (!path->handle)
+            fail(is_unreachable(errno) ? FI_EHOSTUNREACH : FI_EAGAIN,
+                 "creating an address handle: ", std::strerror(errno));
         known = shared_.emplace(key, path.get()).first;
         used_.push_back(*path.release());
     }

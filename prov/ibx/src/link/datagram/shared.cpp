@@ -5,6 +5,8 @@
 namespace ibx::datagram {
 namespace {
 
+constexpr uint8_t kEcnBits = 3;
+constexpr Duration kPauseBetweenDrops = std::chrono::seconds(1);
 constexpr size_t kFirstBuffers = 2 * kMostInFlight;
 constexpr size_t kBuffersPerPeer = 4; // its first window, and its reports
 
@@ -54,11 +56,41 @@ void Shared::start_for(verbs::Id& id) try {
     ibx::fail(FI_EOPNOTSUPP, failure.what());
 }
 
-// On RoCE the service level is the VLAN priority, which the kernel derives from the type of service.
-Path& Shared::acquire_path(ibv_ah_attr attributes) {
-    if (settings.service_level && adapter->port().transport == "InfiniBand")
-        attributes.sl = *settings.service_level;
+Path& Shared::acquire_path(ibv_ah_attr attributes) try {
+    if (adapter->port().transport == "InfiniBand") {
+        attributes.sl = settings.service_level.value_or(attributes.sl);
+    } else {
+        // A way back has these from a datagram, where they mean nothing or tell of congestion.
+        attributes.dlid = attributes.src_path_bits = 0;
+        attributes.grh.traffic_class &= ~kEcnBits;
+    }
     return qp.paths.acquire(attributes);
+} catch (const Failure& failure) {
+    if (failure.code() == FI_EAGAIN) drop_dormant();
+    throw;
+}
+
+// The adapter has no more address handles, so dormant peers give theirs up, and are dialled when they are
+// next needed. One that misses its goodbye finds this side silent.
+void Shared::drop_dormant() noexcept {
+    if (now() < next_drop) return;
+    next_drop = now() + kPauseBetweenDrops;
+    for (size_t slot = 0; slot < table.size(); ++slot) {
+        Association& association = table[Slot(slot)];
+        if (!association.dormant) continue;
+        qp.signal_next(); // which lets the handle go
+        if (qp.can_send()) post(association, header_of_dormant(association, PacketType::goodbye), {});
+        free_association(Slot(slot));
+    }
+}
+
+Header Shared::header_of_dormant(const Association& association, PacketType type) const {
+    return {.key = association.key,
+            .slot = association.peer_slot,
+            .ack = association.received.expected,
+            .frames = association.frames,
+            .type = type,
+            .window = window};
 }
 
 [[gnu::cold, gnu::noinline]] void Shared::fail(const char* why) noexcept {

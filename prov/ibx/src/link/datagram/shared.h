@@ -69,6 +69,8 @@ struct Shared {
     // Readies the queue pair for the partition of that id, and for one more peer. Throws Failure.
     void start_for(verbs::Id& id);
     Path& acquire_path(ibv_ah_attr attributes); // throws Failure
+    void drop_dormant() noexcept;
+    Header header_of_dormant(const Association& association, PacketType type) const;
 
     // The caller has checked QueuePair::can_send().
     [[gnu::always_inline]] void post(const Association& to, const Header& header, Bytes payload) noexcept {
@@ -115,6 +117,7 @@ struct Shared {
     bool has_work = false; // for the next poll, other than the CQ
     const char* fatal_error = nullptr;
     RationedLog failures;
+    TimePoint next_drop{};
 
     uint8_t window = 2; // for each peer
     uint16_t epoch = 1;

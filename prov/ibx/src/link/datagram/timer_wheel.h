@@ -35,6 +35,8 @@ public:
             Slot& due = slots_[++position_ % slots_.size()];
             idle_ticks_ = due.empty() ? idle_ticks_ + 1 : 0;
             while (!due.empty()) expire(due.pop_front());
+            // That timer may have been set a moment ago, and must not be charged for the rest of the pause.
+            if (idle_ticks_ == 0) return;
         }
     }
 

@@ -331,6 +331,7 @@ void Channel::on_lane_event(Lane& lane, const LinkEvent& event) noexcept try {
 }
 
 void Channel::tick(TimePoint now, Duration since_last) noexcept try {
+    if (host_) link_.hosts.watch(*host_);
     if (state_ == State::calling || state_ >= State::failed) return;
     take_ack(acked);
     log_.free_acked(link_.blocks);
@@ -339,7 +340,7 @@ void Channel::tick(TimePoint now, Duration since_last) noexcept try {
     idle_milliseconds_ = idle ? std::min(idle_milliseconds_ + since_last / 1ms, kIdleBeforeSync.count()) : 0;
     owes_sync_ |= idle_milliseconds_ == kIdleBeforeSync.count() && !awaits_synced_;
 
-    datagram_frames_ = 0;
+    datagram_frames_ -= std::min<int64_t>(datagram_frames_, kFramesToEarn * since_last / 1s + 1);
     if (for_frames_) is_quiet(now);
     // The owner keeps it awake because it waits for the peer, whose death only a lane can show.
     if (parked_ && lanes_.empty() && now - quiet_since_ >= link_.settings.peer_timeout / 3) unpark();
@@ -381,7 +382,7 @@ void Channel::enter_failed() noexcept {
     state_ = State::failed;
     for (Lane& lane : lanes_) remove(lane);
     Hook<ByTicket>::unlink();
-    if (dialling_) dialling_->unlink();
+    if (dialling_) link_.look_again(*dialling_, kNever);
     set_gates();
     schedule();
 }

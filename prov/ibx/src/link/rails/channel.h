@@ -14,7 +14,7 @@ namespace ibx::rails {
 
 // The course of getting a lane. It goes in rounds, each of which tries every wanted route once.
 struct Dialling : Waiter {
-    explicit Dialling(Channel& of) : Waiter{{}, of} {}
+    using Waiter::Waiter;
 
     void start_afresh() {
         tried = rounds = 0;
@@ -40,6 +40,7 @@ struct Dialling : Waiter {
     Lane* attempt = nullptr;
     Join join{};
     TimePoint began{};                     // the attempt
+    bool was_queued = false;               // at the last look
     bool left_to_caller = false;           // the only route works, so a first contact waits for its answer
     std::optional<verbs::Service> service; // for the next attempt, as the other has been refused
     bool was_unheard = false;              // a request for datagrams
@@ -77,6 +78,9 @@ public:
     void start(Transfer& transfer) noexcept override;
     bool drained() noexcept override;
     bool awaits_path() noexcept override;
+    bool awaits_turn() const override {
+        return dialling_ && dialling_->attempt && dialling_->attempt->qp->awaits_turn();
+    }
     void check_on_peer() noexcept override;
     Dormant* fall_dormant() noexcept override;
     bool may_fall_dormant() noexcept override { return is_at_rest(); }
@@ -105,8 +109,9 @@ public:
     // one that it would join, if any.
     static bool redirect(Shared& link, Rail& rail, verbs::VerbsRequest& request,
                          const Channel* channel) noexcept;
-    // Asks quiet channels to give up their queue pairs, until that many more would fit in the quota.
-    static void make_room_in(Shared& link, size_t wanted, TimePoint now) noexcept;
+    // Asks quiet channels to give up their queue pairs, until that many more would fit in the quota. Says
+    // whether it has asked any.
+    static bool make_room_in(Shared& link, size_t wanted, TimePoint now) noexcept;
 
     // Makes the event of a lane its channel's, if nothing else is to be done about it.
     static bool adopt(LinkEvent& event) {
@@ -132,7 +137,7 @@ private:
 
     enum class State : uint8_t { calling, accepting, up, failed, down };
 
-    static constexpr uint8_t kFramesToEarn = 128; // sent within one tick, they earn a queue pair
+    static constexpr uint8_t kFramesToEarn = 128; // sent within a second or so, they earn a queue pair
 
     std::byte* reserve_slow(size_t size) noexcept;
     inline void note_datagram_frame() noexcept;
@@ -247,7 +252,7 @@ private:
     uint16_t call_port_ = 0;   // see Join
     uint8_t proven_ports_ = 0; // a bit for each that has had a lane; at the others, a stranger may refuse
     uint8_t fruitless_breaks_ = 0;
-    uint8_t datagram_frames_ = 0; // sent in this tick
+    uint8_t datagram_frames_ = 0; // sent lately
     State state_ = State::calling;
     bool blocked_ : 1 = false; // a `writable` event is owed
     bool owes_sync_ : 1 = false;

@@ -11,6 +11,7 @@ namespace {
 using namespace std::chrono_literals;
 
 constexpr Duration kLookInterval = 50ms;
+constexpr Duration kLookIntervalInQueue = 500ms; // there may be 100,000
 constexpr Duration kLookIntervalForRoom = 5ms;
 
 constexpr Duration kFirstPatience = 500ms;
@@ -108,7 +109,7 @@ void Channel::connect(const Address& remote, Bytes greeting) {
     locator_ = remote.locator();
     next_lane_ = 0;
     peer_next_lane_ = 1;
-    dialling_ = std::make_unique<Dialling>(*this);
+    dialling_ = std::make_unique<Dialling>(*this, link_.dialling_later);
     dialling_->greeting.assign(greeting.begin(), greeting.end());
     dialling_->remote = remote;
     continue_dialling(now());
@@ -120,7 +121,7 @@ Bytes Channel::greeting() const {
 }
 
 Dialling& Channel::need_dialling() {
-    if (!dialling_) dialling_ = std::make_unique<Dialling>(*this);
+    if (!dialling_) dialling_ = std::make_unique<Dialling>(*this, link_.dialling_later);
     link_.dialling_now.move_to_back(*dialling_);
     link_.service_event.signal();
     return *dialling_;
@@ -166,6 +167,12 @@ Route* Channel::next_route() const {
 void Channel::continue_dialling(TimePoint now) noexcept try {
     Dialling& dialling = *dialling_;
     if (dialling.outage && expects_end) return go_down(dialling.fault.code, dialling.fault.reason);
+    // Waiting behind this side's other requests is no sign of trouble.
+    if (std::exchange(dialling.was_queued, awaits_turn())) {
+        dialling.began = now;
+        if (dialling.outage) dialling.outage->pause();
+        if (dialling.was_queued) return link_.look_again(dialling, now + kLookIntervalInQueue);
+    }
     if (dialling.outage && !dialling.last_round && dialling.outage->expired()) {
         if (dialling.attempt) remove(*dialling.attempt);
         dialling.last_round = true;
@@ -239,7 +246,11 @@ void Channel::attempt(Route& route, TimePoint now) try {
     if (rail.is_out()) fail(FI_EHOSTUNREACH, domain_name(rail.port), " does not work: ", rail.outage());
     // With datagrams to go on with, a busy channel only asks for room, and tries again in the next round.
     const bool would_only_gain = for_datagrams_ && carrier_->is_healthy() && carrier_->route == &route;
-    if (would_only_gain && !link_.quota.has_room()) return make_room_in(link_, 1, now);
+    if (would_only_gain && !link_.quota.has_room()) {
+        link_.quota.reserve_for_the_busy(now);
+        if (make_room_in(link_, 1, now)) dialling.rounds = 0;
+        return;
+    }
     const std::optional<verbs::Service> service = choose_service(route, now);
     if (!service) {
         dialling.tried = tried_before;

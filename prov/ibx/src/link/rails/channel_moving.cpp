@@ -44,7 +44,8 @@ void Channel::update_quota() noexcept {
 std::optional<verbs::Service> Channel::choose_service(Route& route, TimePoint now) {
     using enum verbs::Service;
     Dialling& dialling = *dialling_;
-    if (dialling.service != datagram && (link_.quota.has_room() || has_queue_pair())) return connected;
+    if (dialling.service != datagram && (link_.quota.has_room_for(for_datagrams_, now) || has_queue_pair()))
+        return connected;
     if (dialling.service != connected && route.rail.open_datagrams()) return datagram;
     dialling.insists |= dialling.service != connected; // as this side has no datagrams
     dialling.service = connected;
@@ -80,9 +81,10 @@ bool Channel::tries_other_service(Route& route, verbs::Service asked, const Faul
 bool Channel::redirect(Shared& link, Rail& rail, verbs::VerbsRequest& request,
                        const Channel* channel) noexcept {
     if (request.service() == verbs::Service::datagram) return false;
-    if (link.quota.has_room() || (channel && channel->has_queue_pair())) return false;
     // A peer that has datagrams asks for more because it is busy.
     const bool is_busy = channel && channel->for_datagrams_;
+    if (link.quota.has_room_for(is_busy, now()) || (channel && channel->has_queue_pair())) return false;
+    if (is_busy) link.quota.reserve_for_the_busy(now());
     const bool redirects = !request.event().handshake.preamble().insists && rail.open_datagrams();
     if (is_busy || !redirects) make_room_in(link, 1, now());
     if (redirects) request.put_off(verbs::Handshake::kAskOtherService);
@@ -97,7 +99,7 @@ bool Channel::redirect(Shared& link, Rail& rail, verbs::VerbsRequest& request,
 
 // Giving way
 
-void Channel::make_room_in(Shared& link, size_t wanted, TimePoint now) noexcept {
+bool Channel::make_room_in(Shared& link, size_t wanted, TimePoint now) noexcept {
     Quota& quota = link.quota;
     size_t victims = quota.excess(wanted);
     for (size_t looks = std::min(quota.held(), victims * kLooksPerVictim); looks > 0 && victims > 0;
@@ -106,6 +108,7 @@ void Channel::make_room_in(Shared& link, size_t wanted, TimePoint now) noexcept 
         quota.holders.move_to_back(channel);
         victims -= channel.asks_to_retire(now);
     }
+    return victims < quota.excess(wanted);
 }
 
 bool Channel::is_quiet(TimePoint now) {

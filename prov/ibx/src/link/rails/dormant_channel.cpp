@@ -64,6 +64,7 @@ Channel& DormantChannel::stir() {
     std::unique_ptr<Channel, ConnectionCloser> channel(
         new Channel(link_, link_.local_hosts[local_host_].with_port(local_port_)));
     channel->host_ = host_;
+    link_.hosts.watch(*host_);
     channel->parked_ = true;
     if (datagram::DatagramLink* const datagrams = route_ ? route_->rail.datagrams() : nullptr) {
         auto lane = std::make_unique<Lane>(*route_, lane_);

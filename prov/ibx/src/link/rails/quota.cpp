@@ -8,6 +8,7 @@ using namespace std::chrono_literals;
 constexpr size_t kUsualBound = 256;
 constexpr size_t kSharesOfAnAdapter = 256; // 128 ranks, each with two queue pairs for a peer
 constexpr size_t kFewestWanted = 16;
+constexpr Duration kReservedFor = 35s; // past the longest pause between two dials
 constexpr Duration kLoweredFor = 10s;
 constexpr Duration kPatienceBetweenTurns = 100ms;
 constexpr Duration kLongestWait = 1s;
@@ -18,6 +19,8 @@ size_t most_connections(const Settings& settings, size_t max_qp) {
     const size_t share = std::max(max_qp / kSharesOfAnAdapter, std::min(max_qp / 4, kFewestWanted));
     return settings.max_connections.value_or(std::min(share, kUsualBound));
 }
+
+void Quota::reserve_for_the_busy(TimePoint now) { reserved_until_ = now + kReservedFor; }
 
 bool Quota::lets_in(TimePoint waiting_since, TimePoint now) {
     if (has_room() || held_ == 0) return true;

@@ -18,6 +18,11 @@ public:
     size_t bound() const { return bound_; }
     size_t held() const { return held_; }
     bool has_room() const { return held_ < ceiling_; }
+    // While busy peers are waiting for room, it is not for one that has just given it up, nor for a newcomer.
+    bool has_room_for(bool busy_peer, TimePoint now) const {
+        return has_room() && (busy_peer || now >= reserved_until_);
+    }
+    void reserve_for_the_busy(TimePoint now);
     // How many have to go, for that many more to fit.
     size_t excess(size_t wanted) const { return held_ + wanted - std::min(held_ + wanted, ceiling_); }
 
@@ -45,6 +50,7 @@ private:
     size_t ceiling_;
     size_t held_ = 0;
     TimePoint lowered_until_{};
+    TimePoint reserved_until_{};
     TimePoint last_turn_{};
 };
 

@@ -238,23 +238,16 @@ private:
             shared_.scheduled.pop_front().progress();
     }
 
-    // When thousands dial at once, they share a few passes over the list.
+    // When thousands dial at once, those that fall due at about the same time share a turn.
     TimePoint continue_dialling(TimePoint now) noexcept {
-        if (now >= std::max(shared_.next_dialling, last_dialling_pass_ + kDiallingPassInterval)) {
-            last_dialling_pass_ = now;
-            shared_.next_dialling = kNever;
-            for (Waiter& waiter : shared_.dialling_later) {
-                if (waiter.due <= now) {
-                    shared_.dialling_now.move_to_back(waiter);
-                } else {
-                    shared_.next_dialling = std::min(shared_.next_dialling, waiter.due);
-                }
-            }
+        while (Waiter* const waiter = shared_.dialling_later.due(now)) {
+            waiter->timer.set(kNever);
+            shared_.dialling_now.move_to_back(*waiter);
         }
         shared_.in_service = true;
         while (!shared_.dialling_now.empty()) shared_.dialling_now.pop_front().channel.continue_dialling(now);
         shared_.in_service = false;
-        return std::max(shared_.next_dialling, last_dialling_pass_ + kDiallingPassInterval);
+        return std::max(shared_.dialling_later.next_due(), now + kDiallingPassInterval);
     }
 
     // A gap that is longer than a tick is one in which this process was stopped.
@@ -322,8 +315,8 @@ private:
         }
         // The ticket may be in an answer that this side has not read yet.
         if (join->call_port) {
-            for (const Waiter& waiter : shared_.dialling_later) {
-                if (waiter.channel.is_calling_from(join->call_port)) return;
+            for (const Channel& channel : shared_.alive) {
+                if (channel.is_calling_from(join->call_port)) return;
             }
         }
         request.reject(kUnknownChannel);
@@ -338,7 +331,6 @@ private:
     bool polling_all_ = false;
     TimePoint last_tick_{};
     TimePoint next_trim_{};
-    TimePoint last_dialling_pass_{};
 };
 
 class VerbsDriver final : public Driver {

@@ -192,9 +192,12 @@ bool RemoteHost::has_ports(std::span<const PortInfo> ports) const {
 void RemoteHost::tend(TimePoint now) noexcept {
     for (const auto& route : routes_) route->tend(now);
     plan();
-    if (weak_from_this().use_count() > int(bool(self_))) last_used_ = now;
+    const bool was_in_use = std::exchange(in_use, false);
+    if (was_in_use) last_used_ = now;
+    const bool is_recent = now < last_used_ + kWatchedUnused;
+    if (!was_in_use && !(is_recent && std::ranges::any_of(routes_, &Route::needs_tending))) unlink();
     const bool has_cut = std::ranges::any_of(routes_, &Route::is_reported);
-    self_ = has_cut && now < last_used_ + kWatchedUnused ? shared_from_this() : nullptr;
+    self_ = has_cut && is_recent ? shared_from_this() : nullptr;
 }
 
 // A route is striped if both of its ports have speed to spare. So two ports can feed one that is twice as
@@ -218,12 +221,24 @@ void RemoteHost::plan() noexcept {
     if (stripes == best) stripes = 0;
 }
 
+void RemoteHosts::watch(RemoteHost& host) noexcept {
+    host.in_use = true;
+    if (host.linked() || !host.has_choice()) return;
+    host.plan(); // rails may have come and gone meanwhile
+    with_choice.push_back(host);
+}
+
+std::shared_ptr<RemoteHost> RemoteHosts::watched(RemoteHost& host) {
+    watch(host);
+    return host.shared_from_this();
+}
+
 std::shared_ptr<RemoteHost> RemoteHosts::make(std::span<const PortInfo> ports, bool is_firsthand) {
     const auto known = index_.find(ports.front().address);
-    if (known != index_.end() && known->second->has_ports(ports)) return known->second->shared_from_this();
+    if (known != index_.end() && known->second->has_ports(ports)) return watched(*known->second);
     auto host = std::make_shared<RemoteHost>(rails_, ports, most_stripes_, index_);
     if (is_firsthand || known == index_.end()) index_[ports.front().address] = host.get();
-    if (host->has_choice()) with_choice.push_back(*host);
+    watch(*host);
     return host;
 }
 
@@ -241,7 +256,7 @@ std::shared_ptr<RemoteHost> RemoteHosts::to_dial(const Address& address) {
     const Rail& partner = on_subnet == rails_.end() ? rails_.front() : *on_subnet;
     std::vector ports{like(partner.port, address)};
     if (const auto known = index_.find(ports.front().address); known != index_.end())
-        return known->second->shared_from_this();
+        return watched(*known->second);
     const std::optional<Address> from = rail_address(partner.port, address.family());
     for (const Rail& rail : rails_) {
         const std::optional<Address> to = rail_address(rail.port, address.family());

@@ -34,6 +34,7 @@ public:
 
     bool is_usable() const { return likely && !silent_ && !reported_ && rail.is_usable(); }
     bool is_reported() const { return reported_; }
+    bool needs_tending() const { return (silent_ && likely) || reported_ || probes_[0] || probes_[1]; }
     // Smaller is worth trying sooner.
     int doubt() const { return !likely * 4 + silent_ * 2 + !is_usable(); }
     unsigned gigabits() const;
@@ -79,6 +80,7 @@ public:
     // Brings `best` and `stripes` up to date.
     void plan() noexcept;
 
+    bool in_use = true; // by a channel that is awake, since the last tend()
     RouteSet possible = 0;
     RouteSet best = 0;    // for frames; empty if no route is usable
     RouteSet stripes = 0; // for large transfers; empty unless there are two or more
@@ -109,9 +111,13 @@ public:
     // For a first contact. A host that is not known yet is taken to number its ports as this one does.
     std::shared_ptr<RemoteHost> to_dial(const Address& address);
 
-    List<RemoteHost> with_choice;
+    // Call at each tick for a host that is in use. One whose peers are all dormant is left alone.
+    void watch(RemoteHost& host) noexcept;
+
+    List<RemoteHost> with_choice; // and in use or in trouble
 
 private:
+    std::shared_ptr<RemoteHost> watched(RemoteHost& host);
     std::shared_ptr<RemoteHost> make(std::span<const PortInfo> ports, bool is_firsthand);
 
     Rails& rails_;

@@ -4,6 +4,7 @@
 #include "link/rails/quota.h"
 #include "link/rails/replay_log.h"
 #include "support/buckets.h"
+#include "support/timers.h"
 
 // What the channels of one link share. The link and its channels both work on this, so a channel never calls
 // the link.
@@ -18,8 +19,10 @@ constexpr size_t kTicketsPerBucket = 8; // look-ups are rare, and every peer pay
 
 // A channel that is getting a lane.
 struct Waiter : Hook<> {
+    Waiter(Channel& of, Timers<Waiter>& timers) : channel(of), timer(timers, *this) {}
+
     Channel& channel;
-    TimePoint due{};
+    Timers<Waiter>::Timer timer;
 };
 
 // Members are destroyed in reverse order, so each stands after those that it needs.
@@ -42,10 +45,9 @@ struct Shared {
         wants_full_poll = true;
     }
     void look_again(Waiter& waiter, TimePoint due) {
-        waiter.due = due;
-        dialling_later.move_to_back(waiter);
-        if (due < std::exchange(next_dialling, std::min(due, next_dialling)) && !in_service)
-            service_event.signal();
+        if (due < dialling_later.next_due() && !in_service) service_event.signal();
+        waiter.unlink();
+        waiter.timer.set(due);
     }
     uint16_t& join_port(sa_family_t family) { return join_ports[family == AF_INET6]; }
 
@@ -73,8 +75,7 @@ struct Shared {
     List<Channel, Alive> closed; // are freed when the batch in hand comes back
     List<Channel, Scheduled> scheduled;
     List<Waiter> dialling_now;
-    List<Waiter> dialling_later;
-    TimePoint next_dialling = kNever; // the earliest that is due of those
+    Timers<Waiter> dialling_later;
     Buckets<Channel, ByTicket> by_ticket;
     bool in_service = false;
     size_t channels = 0;

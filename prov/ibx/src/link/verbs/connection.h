@@ -38,6 +38,7 @@ public:
     void forget_setup() override {
         if (established_) setup_.reset();
     }
+    bool awaits_turn() const override { return state_ == State::undialled; }
     bool awaits_turn_or_route() const override {
         return state_ == State::undialled || resolving_route_ || (id_ && id_->is_held_by_peer());
     }

@@ -47,12 +47,14 @@ public:
 
     Address address() const override { return address_; }
     int fd() const override { return channel_->fd(); }
-    bool is_deaf() const override { return !id_; }
+    bool is_deaf() const override { return !id_ || retry_datagrams_at_ != kNever; }
 
     // The channel also gives events of requests that are not yet accepted. They are ignored, as the accept
     // then fails.
     std::unique_ptr<Request> next() noexcept override {
-        if (is_deaf()) listen_again();
+        if (!id_) listen_again();
+        if (id_ && retry_datagrams_at_ != kNever && now() >= retry_datagrams_at_)
+            listen_for_datagram_callers();
         for (int count = 0; count < kEventsPerCall; ++count) {
             const std::optional<CmEvent> event = channel_->next();
             if (!event) break;
@@ -89,11 +91,15 @@ private:
 
     // iWARP has no such service. A caller that finds none here asks for a queue pair instead.
     void listen_for_datagram_callers() noexcept try {
+        retry_datagrams_at_ = kNever;
         if (id_->is_on_iwarp()) return;
         CmId id = channel_->create_id(nullptr, Service::datagram);
         if (!id->bind(address_)) {
+            // Some call on this host may have drawn the same number in that port space, and is soon over.
+            const int error = errno;
+            if (error == EADDRINUSE) retry_datagrams_at_ = now() + kPortHandover;
             id.release()->destroy_now();
-            fail_from_errno("binding");
+            fail(error, std::strerror(error));
         }
         id->set_type_of_service(type_of_service_);
         if (!id->listen(kBacklog)) fail_from_errno("listening");
@@ -132,6 +138,7 @@ private:
     const SharedChannel channel_;
     CmId id_ = channel_->create_id();
     CmId datagram_id_;
+    TimePoint retry_datagrams_at_ = kNever;
     std::optional<std::vector<Port>> allowed_ports_; // set if it listens on the wildcard under FI_IBX_DEVICES
     RationedLog refusals_;
     Address address_;
