@@ -18,7 +18,7 @@ namespace {
 constexpr size_t kCountedSize = 8;
 constexpr size_t kLarge = size_t{1} << 20;
 constexpr size_t kBurst = 64;
-constexpr size_t kWarmUpRounds = 64; // by then a window of datagrams has been in flight
+constexpr size_t kWarmUpRounds = 64;           // by then a window of datagrams has been in flight
 constexpr size_t kWarmUpRoundsInMemory = 1024; // ibx takes some hundred polls to see that a ring is busy
 constexpr size_t kTalliedRounds = 8;
 

@@ -35,6 +35,13 @@ protected:
 
 TEST_P(Queues, ASendQueuePins16KiB) { EXPECT_EQ(loop.sends.sq.wqe_cnt * loop.sends.sq.stride, 16U << 10); }
 
+TEST_P(Queues, TheModelRefusesDatagrams) {
+    ibv_qp_init_attr attributes{
+        .send_cq = loop.cq(), .recv_cq = loop.cq(), .cap = {1, 1, 1, 1}, .qp_type = IBV_QPT_UD};
+    EXPECT_EQ(ibv_create_qp(bed.adapter.pd(), &attributes), nullptr);
+    EXPECT_EQ(errno, EOPNOTSUPP);
+}
+
 // The link's header, a tagged message's, its CQ data and 8 bytes make 40.
 TEST_P(Queues, AShortFrameArrivesInItsCqe) {
     const size_t room = GetParam() == Way::direct ? 64 : 32;

@@ -42,7 +42,7 @@ bool DatagramConnection::send(ShortFrame& frame) noexcept {
     ++link.counts.packets;
     link.counts.bytes += frame.size;
     Header& header = link.qp.short_header();
-    fill(header, PacketType::data);
+    fill_header(header, PacketType::data);
     header.sequence = packet.sequence;
     header.stamp = packet.stamp;
     header.wants_report = packet.wants_report;

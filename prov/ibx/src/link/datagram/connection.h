@@ -122,7 +122,7 @@ private:
     }
 
     // With all that does not depend on the packet.
-    [[gnu::always_inline]] void fill(Header& header, PacketType type) noexcept {
+    [[gnu::always_inline]] void fill_header(Header& header, PacketType type) noexcept {
         owes_ack_ = false;
         header.key = peer_.key;
         header.slot = peer_.peer_slot;
@@ -133,7 +133,7 @@ private:
     }
     Header header_for(PacketType type) noexcept {
         Header header{};
-        fill(header, type);
+        fill_header(header, type);
         return header;
     }
 

@@ -4,6 +4,7 @@
 
 #include <array>
 #include <optional>
+#include <tuple>
 
 #include "support/list.h"
 
@@ -22,7 +23,8 @@ public:
         uint16_t pkey;
         std::optional<size_t> type_of_service;
 
-        auto operator<=>(const Key&) const = default;
+        auto fields() const { return std::tie(destination, source, pkey, type_of_service); }
+        bool operator<(const Key& other) const { return fields() < other.fields(); }
     };
 
     // In place of rdma_resolve_route, and with the same events. Throws Failure.
