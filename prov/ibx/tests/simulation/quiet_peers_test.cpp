@@ -37,18 +37,24 @@ protected:
         return to_peer;
     }
 
+    // They are dormant on return.
+    std::deque<Node> meet_a_host(size_t peers) {
+        const Options options = on_adapter(next_adapter++);
+        const auto domain = std::make_shared<Domain>(first_info(hints_for(options).get()));
+        std::deque<Node> nodes;
+        while (nodes.size() < peers) {
+            meet(nodes.emplace_back(domain, options));
+            if (nodes.size() > 1) nodes.back().pause(); // one queue progresses the whole domain
+        }
+        pass(kUntilAllAreDormant);
+        return nodes;
+    }
+
     void let_a_host_come_and_go(size_t peers) {
-        const int adapter = next_adapter++;
         {
             const Setting no_wait("FI_IBX_CLOSE_TIMEOUT", "1ms");
-            const auto domain = std::make_shared<Domain>(first_info(hints_for(on_adapter(adapter)).get()));
-            std::deque<Node> nodes;
-            while (nodes.size() < peers) {
-                meet(nodes.emplace_back(domain, on_adapter(adapter)));
-                if (nodes.size() > 1) nodes.back().pause(); // one queue progresses the whole domain
-            }
-            pass(kUntilAllAreDormant);
-            sim::set_cable(adapter, false);
+            const std::deque<Node> nodes = meet_a_host(peers);
+            sim::set_cable(next_adapter - 1, false);
         }
         pass(1s);
     }
@@ -102,6 +108,20 @@ TEST_F(QuietPeers, StayWithinTheirMemoryAndStillWork) {
     EXPECT_EQ(hub->statistic("peers_lost"), 0U);
 }
 
+// The peers themselves stay dormant, since answering the hub's probes does not wake them.
+TEST_F(QuietPeers, AreAwakeWhileAReceiveIsDirectedAtThem) {
+    constexpr size_t kPeers = 256;
+    const std::deque<Node> nodes = meet_a_host(kPeers);
+    const size_t before = provider_holdings().heap_bytes;
+    for (fi_addr_t peer = 0; peer < kPeers; ++peer) hub->receive({}, 1, 0, peer);
+    pass(kTooLongAnOutage);
+    const size_t each = (provider_holdings().heap_bytes - before) / kPeers;
+    std::printf("a peer on datagrams that is awake, with one receive, takes %zu bytes more\n", each);
+    EXPECT_EQ(hub->statistic("dormant_peers"), 0U);
+    EXPECT_EQ(hub->pending(), 0U);
+    EXPECT_LE(each, 2560U);
+}
+
 // callgrind writes each count to the file that it was given, with a number appended.
 uint64_t instructions_of(const std::function<void()>& work) {
     static int dumps = 0;
@@ -147,14 +167,7 @@ TEST_F(QuietPeers, AddNoInstructionsToAPollOrASweep) {
 // There are more of them than a closing endpoint wakes at once, and the first are dead.
 TEST_F(QuietPeers, AllHearTheGoodbye) {
     let_a_host_come_and_go(300);
-    const Options options = on_adapter(next_adapter);
-    const auto domain = std::make_shared<Domain>(first_info(hints_for(options).get()));
-    std::deque<Node> nodes;
-    while (nodes.size() < 600) {
-        meet(nodes.emplace_back(domain, options));
-        if (nodes.size() > 1) nodes.back().pause();
-    }
-    pass(kUntilAllAreDormant);
+    std::deque<Node> nodes = meet_a_host(600);
     ASSERT_EQ(hub->statistic("dormant_peers"), 900U);
 
     // A peer that ends with no goodbye fails the receives that are directed at it.
