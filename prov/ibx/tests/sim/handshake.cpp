@@ -160,9 +160,19 @@ void take_request(CmId& id, const Offer& offer) {
     hand_to_listener(id, *listener, offer);
 }
 
+bool leads_to_another_host(const CmId& id) {
+    const Adapter* target = adapter_with(id.route.addr.dst_addr);
+    if (!target || !id.route.path_rec || be16toh(id.route.path_rec->dlid) == target->lid()) return false;
+    return std::ranges::count(adapters(), be16toh(id.route.path_rec->dlid), &Adapter::lid) > 0;
+}
+
 void keep_sending_request(CmId& id, const Offer& offer) {
     const auto send = [offer](CmId& self) {
         if (self.state != State::connecting) return true;
+        if (leads_to_another_host(self)) {
+            rejection(kRejectedForNoListener)(self);
+            return true;
+        }
         if (!reaches_peers_host(self)) return false;
         take_request(self, offer);
         return true;

@@ -29,6 +29,7 @@ public:
         Node& to = from_hub ? peers[peer] : *hub;
         std::vector<uint64_t> words(count);
         std::vector<Operation> receives;
+        receives.reserve(count);
         for (uint64_t& word : words)
             receives.push_back(to.receive({reinterpret_cast<uint8_t*>(&word), sizeof word}, 1));
         for (uint64_t number = next_; number < next_ + count; ++number)

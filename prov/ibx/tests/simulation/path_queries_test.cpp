@@ -66,5 +66,17 @@ TEST(PathQueries, AreRepeatedWhenAConnectGoesUnanswered) {
     EXPECT_EQ(queries(), 2U);
 }
 
+TEST(PathQueries, AreRepeatedWhenAnOldPathLeadsToAnotherHost) {
+    const Stage stage(on_infiniband());
+    Pair pair(on_adapter(0), on_adapter(1));
+    pair.warm_up();
+    pass(1min);
+    sim::change_lid(1, 77, false);
+    sim::change_lid(2, 2, false);
+    Node late(on_adapter(1));
+    exchange(pair.a, pair.a.insert(late.name()), late, 8);
+    EXPECT_EQ(pair.a.statistic("peers_lost"), 0U);
+}
+
 } // namespace
 } // namespace ibx::simulation

@@ -103,6 +103,7 @@ TEST_P(WithoutRdmaCm, AllConnectToAllThroughLossDuplicationAndReordering) {
         stage.set("FI_IBX_MAX_CONNECTIONS", std::array{"256", "0", "1"}[seed % 3]);
         sim::set_datagram_faults({.loss = 0.3, .duplication = 0.3, .reordering = 0.3});
         std::vector<std::unique_ptr<Node>> nodes;
+        nodes.reserve(kNodes);
         for (int index = 0; index < kNodes; ++index) nodes.push_back(open_on(index % 3));
         int inboxes[kNodes][kNodes]{};
         for (int from = 0; from < kNodes; ++from) {

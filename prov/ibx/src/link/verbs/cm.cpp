@@ -80,6 +80,8 @@ public:
         if (path_request_ && path_request_->on_event(event.type, event.status)) path_request_.reset();
     }
 
+    bool doubts_refusal() const noexcept override { return path_request_ && path_request_->doubts_refusal(); }
+
     void connect(rdma_conn_param parameters) override {
         checked(rdma_connect(id(), &parameters), "sending a connection request");
     }

@@ -292,6 +292,8 @@ void VerbsConnection::on_rejected(const CmEvent& event) {
         go_down(FI_EAGAIN,
                 "the peer's backlog of connection requests is full, or they reach it on the wrong one of "
                 "several ports on a subnet; if so, name one port in FI_IBX_DEVICES");
+    } else if (id_->doubts_refusal()) {
+        go_down(FI_EHOSTUNREACH, "nobody listens at the peer's address, or its host has a new LID");
     } else if (event.status == kRejectedForNoListener || link_.adapter->is_iwarp()) {
         go_down(FI_ECONNREFUSED, "nobody listens at the peer's address");
     } else {

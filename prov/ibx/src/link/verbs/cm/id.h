@@ -57,6 +57,8 @@ public:
     virtual void connect(rdma_conn_param parameters) = 0;
     // Call with each event of an id that resolves a route.
     virtual void note_event(const CmEvent& /*event*/) noexcept {}
+    // Whether the refusal that has just come may be that of another host, at the end of an old path.
+    virtual bool doubts_refusal() const noexcept { return false; }
     // Whether the peer is known to hold the request, which rdma_cm never tells.
     virtual bool is_held_by_peer() const noexcept { return false; }
     virtual bool establish() noexcept = 0;

@@ -13,9 +13,16 @@
 namespace ibx::verbs {
 namespace {
 
+constexpr Duration kTrustedFor = std::chrono::seconds(10);
+
+struct Record {
+    ibv_path_record path;
+    TimePoint learned;
+};
+
 struct PathCache {
     std::mutex mutex;
-    std::map<PathRequest::Key, ibv_path_record> records;
+    std::map<PathRequest::Key, Record> records;
     // The first of a queue has a query out, and the others wait for it. Each channel has queues of its own,
     // so that no worker waits for another to read an event.
     std::map<std::pair<PathRequest::Key, const rdma_event_channel*>, List<PathRequest>> queues;
@@ -47,7 +54,7 @@ ibv_path_record pack(const ibv_sa_path_rec& path) {
 }
 
 void remember(const PathRequest::Key& key, const rdma_route& route) noexcept try {
-    if (route.num_paths > 0) cache().records.insert_or_assign(key, pack(route.path_rec[0]));
+    if (route.num_paths > 0) cache().records.insert_or_assign(key, Record{pack(route.path_rec[0]), now()});
 } catch (const std::bad_alloc&) { // the next connect asks again
 }
 
@@ -90,6 +97,8 @@ bool PathRequest::on_event(rdma_cm_event_type type, int status) noexcept {
         if (resolved && state_ == State::querying) remember(key_, id_->route);
         leave_queue(true);
         state_ = resolved ? State::resolved : State::done;
+    } else if (is_old_ && type == RDMA_CM_EVENT_REJECTED && status == kRejectedForNoListener) {
+        doubts_refusal_ = true; // so it ends unanswered, and the record is forgotten
     } else if (is_answer(type, status)) {
         state_ = State::done;
     }
@@ -101,9 +110,11 @@ bool PathRequest::take_cached_path() noexcept {
     const auto found = cache().records.find(key_);
     if (found == cache().records.end()) return false;
     ibv_path_data path{.flags = IBV_PATH_FLAG_GMP | IBV_PATH_FLAG_PRIMARY | IBV_PATH_FLAG_BIDIRECTIONAL,
-                       .path = found->second};
+                       .path = found->second.path};
     if (rdma_set_option(id_, RDMA_OPTION_IB, RDMA_OPTION_IB_PATH, &path, sizeof path) != 0) return false;
     state_ = State::given;
+    // Any live host may refuse a probe of port 0.
+    is_old_ = now() >= found->second.learned + kTrustedFor && rdma_get_dst_port(id_) != 0;
     return true;
 }
 

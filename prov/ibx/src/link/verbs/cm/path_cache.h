@@ -33,6 +33,8 @@ public:
 
     // Takes each event of the id. True once the peer has answered.
     bool on_event(rdma_cm_event_type type, int status) noexcept;
+    // The record was so old that its LID may be another host's by now, and nobody listened there.
+    bool doubts_refusal() const { return doubts_refusal_; }
 
 private:
     enum class State : uint8_t { waiting, querying, given, resolved, done };
@@ -46,6 +48,8 @@ private:
     const Key key_;
     const int timeout_ms_;
     State state_ = State::waiting;
+    bool is_old_ = false;
+    bool doubts_refusal_ = false;
 };
 
 // For when paths may have changed.
