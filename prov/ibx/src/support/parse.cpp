@@ -60,13 +60,16 @@ size_t parse_size(std::string_view text, size_t least, size_t most) {
     return static_cast<size_t>(*size);
 }
 
-Duration parse_duration(std::string_view text) {
+Duration parse_duration(std::string_view text, std::chrono::seconds most) {
     const auto seconds = parse_quantity(text, {{{"ms", "msec"}, 1e-3},
                                                {{"", "s", "sec", "secs", "second", "seconds"}, 1},
                                                {{"m", "min", "mins", "minute", "minutes"}, 60},
                                                {{"h", "hour", "hours"}, 3600}});
     if (!seconds) fail(FI_EINVAL, "expected a time such as 500ms, 30s or 2min");
-    if (*seconds < 1e-3 || *seconds > 1000 * 3600) fail(FI_EINVAL, "expected a time from 1ms to 1000h");
+    if (*seconds < 1e-3 || *seconds > double(most.count())) {
+        const auto [hours, rest] = std::div(most.count(), 3600L);
+        fail(FI_EINVAL, "expected a time from 1ms to ", rest ? most.count() : hours, rest ? "s" : "h");
+    }
     return Duration(std::llround(*seconds * 1e9));
 }
 

@@ -12,7 +12,7 @@ namespace ibx {
 size_t parse_size(std::string_view text, size_t least = 0, size_t most = SIZE_MAX);
 
 // "500ms", "30s", "2 min". A bare number is seconds.
-Duration parse_duration(std::string_view text);
+Duration parse_duration(std::string_view text, std::chrono::seconds most = std::chrono::hours(1000));
 
 bool parse_switch(std::string_view text);
 

@@ -51,12 +51,6 @@ size_t parse_pkey(Text text) {
     return pkey;
 }
 
-Duration parse_tick(Text text) {
-    const Duration tick = parse_duration(text);
-    if (tick > std::chrono::seconds(10)) fail(FI_EINVAL, "expected a time from 1ms to 10s");
-    return tick;
-}
-
 constexpr SettingSpec kSpecs[] = {
     {"LINK", "auto",
      "What carries the traffic: verbs, shm, proxy, or auto for shared memory within a host and verbs "
@@ -121,9 +115,8 @@ constexpr SettingSpec kSpecs[] = {
      [](Text text, Settings& to) { to.max_connections = size_or_auto(text, 0, size_t{1} << 24); }},
     {"DATAGRAM_TICK", "4ms",
      "The period of the datagram link's timers, from 1ms to 10s. An acknowledgement may be held back for "
-     "one, "
-     "and a last datagram that is lost is sent again after about three.",
-     [](Text text, Settings& to) { to.datagram_tick = parse_tick(text); }},
+     "one, and a last datagram that is lost is sent again after about three.",
+     [](Text text, Settings& to) { to.datagram_tick = parse_duration(text, std::chrono::seconds(10)); }},
     {"CREDITS", "auto", "The most frames that one peer may have on their way to this process.",
      [](Text text, Settings& to) { to.credits = size_or_auto(text, 2, kMostCredits); }},
     {"RECEIVE_BUFFERS", "auto",

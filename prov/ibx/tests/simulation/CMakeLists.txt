@@ -6,17 +6,18 @@ set(allocators
     malloc calloc strdup mmap munmap eventfd epoll_create1 epoll_ctl)
 list(TRANSFORM allocators PREPEND LINKER:--wrap=)
 
-add_library(ibx_in_simulation SHARED allocations.cpp invariants.cpp virtual_time.cpp)
+add_library(ibx_in_simulation SHARED allocations.cpp invariants.cpp stopping.cpp virtual_time.cpp)
 target_link_libraries(ibx_in_simulation PRIVATE ${IBX_LAYERS} ibx_invariants ibx_sim)
 target_link_options(ibx_in_simulation PRIVATE
-    ${allocators} LINKER:-z,nodelete LINKER:--version-script=${CMAKE_CURRENT_SOURCE_DIR}/exports.map)
+    ${allocators} LINKER:--wrap=pthread_mutex_timedlock
+    LINKER:-z,nodelete LINKER:--version-script=${CMAKE_CURRENT_SOURCE_DIR}/exports.map)
 set_target_properties(ibx_in_simulation PROPERTIES OUTPUT_NAME ibx-fi LIBRARY_OUTPUT_DIRECTORY ${folder})
 
 add_executable(ibx_simulation
     adapter_events_test.cpp bound_test.cpp cluster.cpp cluster_test.cpp connections_test.cpp datagram_test.cpp
     failover_test.cpp failure_test.cpp gap_test.cpp hosts.cpp large_job_test.cpp ledger.cpp malformed_test.cpp
     member.cpp outages.cpp path_queries_test.cpp quiet_peers_test.cpp rail_health_test.cpp scale_test.cpp
-    stage.cpp striping_test.cpp wake_test.cpp without_ipoib_test.cpp)
+    stage.cpp starved_test.cpp striping_test.cpp wake_test.cpp without_ipoib_test.cpp)
 target_include_directories(ibx_simulation PRIVATE .. ../../src)
 target_compile_definitions(ibx_simulation PRIVATE IBX_SIMULATION_DIRECTORY="${folder}")
 target_link_libraries(ibx_simulation PRIVATE ibx_in_simulation ibx_harness)

@@ -4,10 +4,6 @@
 namespace ibx::simulation {
 namespace {
 
-uint64_t number_from(const char* name, uint64_t otherwise) {
-    return variable(name).empty() ? otherwise : std::stoull(variable(name));
-}
-
 TEST(WholeSystem, KeepsItsPromises) {
     const uint64_t first = number_from("IBX_FIRST_SEED", 1);
     const uint64_t count = number_from("IBX_SEEDS", long_run() ? 10'000 : 200);

@@ -259,6 +259,26 @@ TEST_F(Datagrams, ReachASuccessorWhoseOwnCallHasWokenTheOldSession) {
     a->finish(a->receive({}, 1));
 }
 
+TEST(DatagramsUnderALimit, ThatDoNotFitInMemlockAreSaidToBeMissing) {
+    if (on_iwarp()) GTEST_SKIP() << "iWARP has no datagrams";
+    size_t runs_without = 0;
+    for (size_t limit = 512 * kKiB; limit <= 2 * kMiB; limit += 64 * kKiB) {
+        Stage stage({.adapters = 2, .memlock_bytes = limit});
+        stage.set("FI_IBX_MAX_CONNECTIONS", "0");
+        const LogCapture log;
+        try {
+            Node a(on_adapter(0)), b(on_adapter(1));
+            exchange(a, a.insert(b.name()), b, 8);
+            if (a.statistic("datagram_frames") > 0) continue;
+        } catch (const std::exception&) {
+            continue; // too little for a queue pair too
+        }
+        ++runs_without;
+        EXPECT_NE(log.text().find("no datagrams on"), std::string::npos) << limit << ": " << log.text();
+    }
+    EXPECT_GT(runs_without, 0U);
+}
+
 TEST(DatagramsOnRails, MoveToAnotherWhenTheirCableIsCut) {
     if (on_iwarp()) GTEST_SKIP() << "iWARP has no datagrams";
     const Hosts hosts({2, 2}, Wiring::separate_rails);

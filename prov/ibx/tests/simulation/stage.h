@@ -35,6 +35,10 @@ private:
     std::list<Setting> settings_;
 };
 
+inline uint64_t number_from(const char* name, uint64_t otherwise) {
+    return variable(name).empty() ? otherwise : std::stoull(variable(name));
+}
+
 inline bool on_iwarp() { return sim::personality_from_environment() == sim::Personality::iwarp; }
 
 // Options for an endpoint on the given adapter.

@@ -34,6 +34,14 @@ TEST(Parse, DurationsAsPeopleTypeThem) {
     }
     for (const char* text : {"", "0", "soon", "-1s", "5 days", "1e9h"}) {
         EXPECT_THROW(parse_duration(text), Failure) << text;
+        for (const char* text : {"0", "11s"}) {
+            try {
+                parse_duration(text, 10s);
+                ADD_FAILURE() << text;
+            } catch (const Failure& failure) {
+                EXPECT_STREQ(failure.what(), "expected a time from 1ms to 10s");
+            }
+        }
     }
 }
 

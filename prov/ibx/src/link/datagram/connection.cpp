@@ -250,7 +250,8 @@ void DatagramConnection::on_timer() noexcept {
 }
 
 unsigned DatagramConnection::most_silent_ticks() const {
-    const Duration silence = std::min(link_.settings.peer_timeout / 6, kLongestSilence);
+    const Duration timeout = link_.settings.peer_timeout;
+    const Duration silence = std::min(std::min(timeout / 6, kLongestSilence) * stretch_, timeout / 2);
     return std::max<unsigned>(silence / link_.settings.datagram_tick, kFewestSilentTicks);
 }
 

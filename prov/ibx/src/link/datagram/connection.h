@@ -46,6 +46,8 @@ public:
 
     // Probes a peer that has been idle for a while. Its channel calls this at each tick.
     void keep_alive(Duration since_last) noexcept;
+    // It then bears a silence that is so many times as long.
+    void stretch_patience(uint8_t factor) noexcept { stretch_ = factor; }
     // Whether nothing is under way in either direction.
     bool is_at_rest() const;
     // Ends this object as close() does, but leaves its association to `holder`, and tells the peer nothing.
@@ -176,6 +178,7 @@ private:
     uint16_t stalled_ticks_ = 0;
     uint16_t silent_ticks_ = 0;
     uint8_t timer_ticks_ = 0; // for which it is set, or 0
+    uint8_t stretch_ = 1;
     State state_;
     bool heard_ = false;    // since the timer last ran
     bool blocked_ = false;  // a `writable` event is owed

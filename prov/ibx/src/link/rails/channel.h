@@ -31,6 +31,8 @@ struct Dialling : Waiter {
         greeting.assign(answer.begin(), answer.end());
         remote = {};
     }
+    // The attempt, whose `up` event is due.
+    bool is_accepted() const { return !attempt->qp->has_failed() && !attempt->qp->peer_handshake().absent(); }
     // The peer has shown a sign of life.
     void restart_outage(Duration timeout) {
         if (outage) outage.emplace(timeout);
@@ -39,7 +41,8 @@ struct Dialling : Waiter {
 
     Lane* attempt = nullptr;
     Join join{};
-    TimePoint began{};                     // the attempt
+    TimePoint began{}; // the attempt
+    TimePoint look_due = kNever;
     bool was_queued = false;               // at the last look
     bool left_to_caller = false;           // the only route works, so a first contact waits for its answer
     std::optional<verbs::Service> service; // for the next attempt, as the other has been refused
@@ -163,6 +166,7 @@ private:
     void enter_failed() noexcept;
     void go_down_for(const std::exception& caught) noexcept;
 
+    uint8_t stretch() const;
     void on_lane_broken(Lane& lane);
     void begin_outage(const Fault& why, Duration spent);
     void resend_fences();

@@ -72,6 +72,7 @@ void Channel::file_ticket() {
 Lane& Channel::add_lane(Route& route, LaneNumber number, verbs::Service service, verbs::LaneHandle qp) {
     auto lane = std::make_unique<Lane>(route, number);
     lane->is_datagram = service == verbs::Service::datagram;
+    if (lane->is_datagram) static_cast<datagram::DatagramConnection&>(*qp).stretch_patience(stretch());
     return add_lane(std::move(lane), std::move(qp));
 }
 
@@ -167,6 +168,9 @@ Route* Channel::next_route() const {
 void Channel::continue_dialling(TimePoint now) noexcept try {
     Dialling& dialling = *dialling_;
     if (dialling.outage && expects_end) return go_down(dialling.fault.code, dialling.fault.reason);
+    // A look that comes late finds this process slow, and not the peer.
+    const Duration lateness = now - std::exchange(dialling.look_due, kNever);
+    if (lateness > kLookInterval) dialling.began = std::min(dialling.began + lateness, now);
     // Waiting behind this side's other requests is no sign of trouble.
     if (std::exchange(dialling.was_queued, awaits_turn())) {
         dialling.began = now;
@@ -191,7 +195,8 @@ void Channel::continue_dialling(TimePoint now) noexcept try {
     }
     if (state_ >= State::failed) return;
     const TimePoint next = dialling.attempt ? now + kLookInterval : dialling.next_round;
-    link_.look_again(dialling, dialling.outage ? std::min(next, dialling.outage->next_look()) : next);
+    dialling.look_due = std::max(now, dialling.outage ? std::min(next, dialling.outage->next_look()) : next);
+    link_.look_again(dialling, dialling.look_due);
 } catch (const std::exception& caught) {
     go_down_for(caught);
 }
@@ -212,7 +217,7 @@ bool Channel::keeps_waiting(TimePoint now) {
     Dialling& dialling = *dialling_;
     Route& route = *dialling.attempt->route;
     const bool calling = state_ == State::calling;
-    if (dialling.attempt->qp->has_failed()) return true; // its event says why
+    if (dialling.attempt->qp->has_failed() || dialling.is_accepted()) return true; // its event is due
     if (route.rail.is_out() || !(wanted_routes() & route.bit)) return false;
     if (dialling.attempt->qp->awaits_turn_or_route()) dialling.began = now;
     const Duration waited = now - dialling.began;
@@ -474,16 +479,22 @@ bool Channel::is_calling_from(uint16_t port) const {
            dialling_->attempt->qp->local_address().port() == port;
 }
 
-// A request that is not accepted is rejected as "not now". Of two that cross, that of the side which called
-// first wins, unless it is so old that it has probably been lost.
+// A request that is not accepted is rejected as "not now". Of two that cross, one that has been accepted
+// wins, as the peer has given the other up. Else that of the side which called first does, unless it is so
+// old that it has probably been lost.
 void Channel::accept_join(const Join& join, verbs::VerbsRequest& request, Rail& rail) {
     const auto number = uint32_t(join.lane);
     if (number < peer_next_lane_ || lanes_.size() >= kMostLanes || redirect(link_, rail, request, this))
         return;
     Route& route = host_->route(rail, host_->port_at(request.remote_address()).value_or(0));
     if (dialling_ && dialling_->attempt && dialling_->attempt->route == &route) {
-        if (next_lane_ % 2 == 0 && now() < dialling_->began + kFirstPatience) return;
+        if (dialling_->is_accepted() || (next_lane_ % 2 == 0 && now() < dialling_->began + kFirstPatience))
+            return;
         remove(*dialling_->attempt);
+    }
+    for (Lane& lane : lanes_) { // the peer has given these up, or it would not ask for the like again
+        const bool is_alike = lane.is_datagram && request.service() == verbs::Service::datagram;
+        if (is_alike && lane.route == &route && !lane.up && !lane.extras) remove(lane);
     }
     peer_next_lane_ = number + 2;
     locator_ = request.remote_address().locator(); // which is new if the peer's adapter has been reset

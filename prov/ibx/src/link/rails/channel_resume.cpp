@@ -14,6 +14,7 @@ constexpr char kCut[] = "its path is cut";
 // A path can come up and break again for ever, as when it drops large packets only.
 constexpr uint8_t kMostFruitlessBreaks = 32;
 constexpr uint8_t kBreaksPerTimeout = 6; // one that has taken the adapter's whole patience counts as so many
+constexpr uint8_t kLongestStretch = 8;
 
 } // namespace
 
@@ -137,6 +138,10 @@ bool Channel::is_spare(const Lane& lane) const {
     return !(lane.route->bit & (host_->best | (lane.is_datagram ? 0 : host_->stripes)));
 }
 
+// A peer that is short of the processor answers each call, and then falls silent again. So a lane on
+// datagrams waits the longer, the more have broken in vain, and its own break counts for as much more.
+uint8_t Channel::stretch() const { return std::clamp<uint8_t>(fruitless_breaks_, 1, kLongestStretch); }
+
 void Channel::on_lane_broken(Lane& lane) {
     const Fault why = lane.qp->fault;
     if (is_attempt(lane)) return on_attempt_down(lane);
@@ -165,9 +170,10 @@ void Channel::on_lane_broken(Lane& lane) {
     const bool was_last = !has_up_lane();
     const bool mattered = &lane == carrier_ || was_last || !extras.stranded.transfers.empty();
     if (!lane.up && !brought_anything && !extras.peer_fence) {
-        remove(lane);
+        if (!lane.is_datagram) remove(lane); // there, only its fence tells a slow caller
     } else if (mattered) {
-        fruitless_breaks_ += timed_out && silence >= 1s ? kBreaksPerTimeout : 1;
+        const bool fell_silent = why.code == FI_ETIMEDOUT && lane.is_datagram;
+        fruitless_breaks_ += timed_out && silence >= 1s ? kBreaksPerTimeout : fell_silent ? stretch() : 1;
         if (fruitless_breaks_ >= kMostFruitlessBreaks)
             return go_down(why.code, why.reason,
                            "; each new connection broke before it had carried anything");

@@ -86,8 +86,11 @@ datagram::DatagramLink* Rail::open_datagrams() noexcept try {
     return datagrams_.get();
 } catch (const std::exception& caught) {
     const bool is_lacking = code_of(caught) == EOPNOTSUPP || code_of(caught) == ENOSYS;
-    if (reopen_datagrams_at_ == TimePoint())
-        log::warning("no datagrams on ", name_, " for now: ", caught.what());
+    if (reopen_datagrams_at_ == TimePoint()) {
+        log::print(is_lacking || is_out() ? log::Level::warning : log::Level::error, "no datagrams on ",
+                   name_,
+                   ", so peers past FI_IBX_MAX_CONNECTIONS take turns with queue pairs: ", caught.what());
+    }
     reopen_datagrams_at_ = is_lacking ? kNever : now() + kLongestReopenPause;
     return nullptr;
 }
