@@ -192,6 +192,7 @@ private:
     bool is_attempt(const Lane& lane) const { return dialling_ && dialling_->attempt == &lane; }
     RouteSet wanted_routes() const;
     Route* next_route() const;
+    bool has_just_accepted() const;
     Duration patience() const;
     bool keeps_waiting(TimePoint now);
     void attempt(Route& route, TimePoint now);

@@ -165,6 +165,13 @@ Route* Channel::next_route() const {
     return best;
 }
 
+bool Channel::has_just_accepted() const {
+    for (const Lane& lane : lanes_) {
+        if (!lane.up && !lane.is_broken() && lane.stalled < kFirstPatience) return true;
+    }
+    return false;
+}
+
 void Channel::continue_dialling(TimePoint now) noexcept try {
     Dialling& dialling = *dialling_;
     if (dialling.outage && expects_end) return go_down(dialling.fault.code, dialling.fault.reason);
@@ -187,6 +194,8 @@ void Channel::continue_dialling(TimePoint now) noexcept try {
     while (state_ < State::failed && !dialling.attempt && now >= dialling.next_round) {
         if (Route* route = next_route()) {
             attempt(*route, now);
+        } else if (dialling.last_round && has_just_accepted()) {
+            dialling.next_round = now + kLookInterval; // the peer's request gets its chance too
         } else if (state_ == State::calling || dialling.outage || wanted_routes()) {
             end_round(now);
         } else {

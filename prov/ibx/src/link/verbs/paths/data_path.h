@@ -4,8 +4,8 @@
 
 // How a link's work requests reach the adapter, and its completions come back. A path creates the link's
 // queues, and gives the calls to use on them. This one goes through the driver, and mlx5/ has one that does
-// not. Only mlx5 and Soft-RoCE get the extended verbs, since those of other drivers are faulty; see
-// docs/mlx5.md.
+// not. Only mlx5 and Soft-RoCE get the extended verbs, since those of other drivers are faulty or
+// untried; see docs/mlx5.md.
 namespace ibx::verbs {
 
 // Most have the form of the verbs that they stand for, so the plainest ones are the driver's own.
