@@ -8,6 +8,8 @@
 // Driver and the classes of link.h, and is named in drivers.cpp.
 namespace ibx {
 
+constexpr uint32_t kMellanoxVendor = 0x02c9;
+
 class RegistrationCache;
 
 // One adapter port as discovery sees it. Each is listed as a libfabric domain.

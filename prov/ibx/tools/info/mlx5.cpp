@@ -7,7 +7,6 @@
 namespace ibx::info {
 namespace {
 
-constexpr uint32_t kMellanoxVendor = 0x02c9;
 // Enough to go twice round the longest ring, which is the CQ, in sizes on both sides of the inline limit.
 constexpr size_t kMessages = 17'000;
 constexpr size_t kSizes = 251;

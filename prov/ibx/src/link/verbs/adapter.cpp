@@ -14,7 +14,6 @@ namespace {
 constexpr uint32_t kSoftRoceVendor = 0xffffff;
 constexpr uint32_t kSoftIwarpVendor = 0x626d74;
 constexpr uint32_t kOmniPathVendor = 0x001175; // and TrueScale
-constexpr uint32_t kMellanoxVendor = 0x02c9;
 constexpr uint32_t kManaVendor = 0x1414;
 constexpr uint32_t kIrdmaVendor = 0x8086;
 constexpr uint32_t kMaxWrBytes = 1U << 30;
