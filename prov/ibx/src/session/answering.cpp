@@ -11,6 +11,7 @@ namespace ibx {
 namespace {
 
 constexpr char kRestarted[] = "it has restarted";
+constexpr char kRedialled[] = "the peer lost the connection and made a new one";
 constexpr size_t kRequestsPerVisit = 64;
 constexpr uint8_t kMostCallsPutOff = 8; // a caller's backoff spreads them over about a quarter of a second
 
@@ -53,8 +54,8 @@ void end_old_connection(Peer& peer, const Hello& hello) {
         peer.session.tally.was_reset = false;
     } else if (has_agreed_to_disconnect(peer)) {
         disconnect(peer);
-    } else {
-        fail_operations(peer, FI_ECONNRESET, "the peer lost the connection and made a new one");
+    } else if (!lose_if_dormant_till_now(peer, kRedialled)) {
+        fail_operations(peer, FI_ECONNRESET, kRedialled);
     }
 }
 

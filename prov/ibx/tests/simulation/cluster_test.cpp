@@ -26,7 +26,8 @@ TEST(WholeSystem, KeepsItsPromises) {
 
 // Seeds beyond the usual ones that have shown a fault.
 TEST(WholeSystem, KeepsThemInRareCases) {
-    for (const uint64_t seed : {1647, 1745, 3410}) EXPECT_NO_THROW(simulate(seed)) << "seed " << seed;
+    for (const uint64_t seed : {1647, 1745, 3410, 9050, 9266})
+        EXPECT_NO_THROW(simulate(seed)) << "seed " << seed;
 }
 
 TEST(WholeSystem, ReplaysExactly) {

@@ -110,15 +110,20 @@ void Ledger::note_unowned_error(size_t member, const Completion& entry) {
         ++unowned_write_errors_[member];
         return;
     }
-    if (!any_excuse())
+    const auto names = [&](size_t other) { return text.find(sim::ipv4_address(other) + ":") != text.npos; };
+    // A sender that took its peer for dead reports what it gave up on their next connection.
+    const auto is_news_of = [&](const Record& send) {
+        if (send.kind != Kind::send || !send.failed || send.delivered || send.peer != member) return false;
+        return names(send.owner) && first_gap_after(send, member, FI_RECV, send.owner) == kNeverTold;
+    };
+    if (!any_excuse() && !(entry.flags == FI_RECV && std::ranges::any_of(records_, is_news_of)))
         fail("member " + std::to_string(member) +
              " got an error with no fault to explain it: " + text.data());
     if (entry.flags & FI_TAGGED) records_.at(entry.tag).failed = true;
     if (entry.flags != FI_SEND && entry.flags != FI_RECV) return;
     constexpr size_t kMostMembers = 9;
     for (size_t other = 0; other < kMostMembers; ++other) {
-        if (text.find(sim::ipv4_address(other) + ":") != text.npos)
-            gaps_[{member, entry.flags, other}].insert(entries_);
+        if (names(other)) gaps_[{member, entry.flags, other}].insert(entries_);
     }
 }
 
@@ -204,17 +209,18 @@ std::vector<Record*> Ledger::open_receives(size_t member) {
     return receives;
 }
 
+uint64_t Ledger::first_gap_after(const Record& send, size_t member, uint64_t direction, size_t other) const {
+    const auto gaps = gaps_.find({member, direction, other});
+    if (gaps == gaps_.end() || *gaps->second.rbegin() <= send.opened_at) return kNeverTold;
+    return *gaps->second.upper_bound(send.opened_at);
+}
+
 // Null if both sides have heard of it, and the receiver before it got any later message.
 const char* Ledger::unreported_loss(const Record& send) const {
-    const auto first_gap = [&](size_t member, uint64_t direction, size_t other) {
-        const auto gaps = gaps_.find({member, direction, other});
-        if (gaps == gaps_.end() || *gaps->second.rbegin() <= send.opened_at) return kNeverTold;
-        return *gaps->second.upper_bound(send.opened_at);
-    };
-    if (!send.failed && first_gap(send.owner, FI_SEND, send.peer) == kNeverTold)
+    if (!send.failed && first_gap_after(send, send.owner, FI_SEND, send.peer) == kNeverTold)
         return "is missing, and its sender was not told";
     if (send.failed_a_receive) return nullptr;
-    const uint64_t told_at = first_gap(send.peer, FI_RECV, send.owner);
+    const uint64_t told_at = first_gap_after(send, send.peer, FI_RECV, send.owner);
     if (told_at == kNeverTold) return "is missing, and its receiver was not told";
     const bool passed = std::any_of(records_.begin() + send.number, records_.end(), [&](const Record& later) {
         return later.kind == Kind::send && later.delivered && later.owner == send.owner &&

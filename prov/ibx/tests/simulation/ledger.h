@@ -75,6 +75,8 @@ private:
     void check_arrival(const Record& receive, const Completion& entry);
     void check_order(const Record& receive, const Record& send);
     void note_unowned_error(size_t member, const Completion& entry);
+    [[nodiscard]] uint64_t first_gap_after(const Record& send, size_t member, uint64_t direction,
+                                           size_t other) const;
     [[nodiscard]] const char* unreported_loss(const Record& send) const;
 
     bool provider_keys_;
