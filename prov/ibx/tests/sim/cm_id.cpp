@@ -366,6 +366,7 @@ int rdma_create_id(rdma_event_channel* channel, rdma_cm_id** result, void* owner
 int rdma_destroy_id(rdma_cm_id* id) {
     const Call call;
     if (id_of(id).state > State::bound) wait_in_teardown();
+    if (id_of(id).state == State::requested) write_to_socket(); // to reject it
     id_of(id).fetched.await(__func__);
     if (id->qp) violation("destroy-order", "an id was destroyed before its queue pair");
     destroy_id(&id_of(id));

@@ -84,6 +84,8 @@ struct Quirks {
     bool refuses_relaxed_ordering = false;
     // Claims to be irdma, and with `retry_stretch` waits an hour for each acknowledgement.
     bool ignores_ack_timeout = false;
+    // Claims to be soft iWARP, and raises SIGPIPE in every call in which that may write to a closed socket.
+    bool raises_sigpipe = false;
     LastWqe last_wqe = LastWqe::at_once;
 };
 

@@ -23,12 +23,14 @@ constexpr uint8_t kPhysicalLinkUp = 5;
 constexpr uint8_t kPhysicalDisabled = 3;
 constexpr uint8_t kWidth4x = 2;
 constexpr uint32_t kSoftRoceVendor = 0xffffff;
+constexpr uint32_t kSoftIwarpVendor = 0x626d74;
 constexpr uint32_t kManaVendor = 0x1414;
 constexpr uint32_t kIrdmaVendor = 0x8086;
 
 uint32_t vendor_id() {
     const Config& config = world().config;
     if (config.soft_roce) return kSoftRoceVendor;
+    if (config.quirks.raises_sigpipe) return kSoftIwarpVendor;
     if (config.quirks.ignores_ack_timeout) return kIrdmaVendor;
     // In the kernels where MANA reports no message size, it reports no vendor either.
     return config.quirks.no_inline && !config.quirks.zero_message_size ? kManaVendor : 0;

@@ -294,6 +294,7 @@ void rdma_destroy_qp(rdma_cm_id* id) {
 
 int rdma_connect(rdma_cm_id* handle, rdma_conn_param* parameters) {
     const Call call;
+    write_to_socket();
     CmId& id = id_of(handle);
     if (const int error = call_error(__func__, id, State::route_resolved)) return fail_with(error);
     if (id.ps == RDMA_PS_UDP) return sidr::connect(id, parameters);
@@ -309,6 +310,7 @@ int rdma_connect(rdma_cm_id* handle, rdma_conn_param* parameters) {
 
 int rdma_accept(rdma_cm_id* handle, rdma_conn_param* parameters) {
     const Call call;
+    write_to_socket();
     CmId& id = id_of(handle);
     if (const int error = call_error(__func__, id, State::requested)) return fail_with(error);
     if (id.ps == RDMA_PS_UDP) return sidr::accept(id, parameters);
@@ -360,6 +362,7 @@ int rdma_establish(rdma_cm_id* handle) {
 
 int rdma_reject(rdma_cm_id* handle, const void* private_data, uint8_t size) {
     const Call call;
+    write_to_socket();
     CmId& id = id_of(handle);
     if (const int error = call_error(__func__, id, State::requested)) return fail_with(error);
     if (id.ps == RDMA_PS_UDP) return sidr::reject(id, private_data, size);
@@ -382,6 +385,7 @@ int rdma_notify(rdma_cm_id* handle, ibv_event_type event) {
 
 int rdma_disconnect(rdma_cm_id* handle) {
     const Call call;
+    write_to_socket();
     CmId& id = id_of(handle);
     if (id.ps == RDMA_PS_UDP) return fail_with(EINVAL);
     await_answer(id);

@@ -151,6 +151,7 @@ int post_send(ibv_qp* handle, ibv_send_wr* chain, ibv_send_wr** refused) {
     if (error == 0 && is_iwarp() && fault_strikes("doorbell")) error = EIO;
     if (error != 0) *refused = chain;
     flush_late_posts(pair);
+    write_to_socket();
     pair.note_doorbell();
     pair.wake();
     return signed_as_driver(error);

@@ -217,6 +217,7 @@ int ibv_modify_qp(ibv_qp* pair, ibv_qp_attr* attributes, int mask) {
     const ibv_qp_state next = (mask & IBV_QP_STATE) ? attributes->qp_state : pair->state;
     if (mask == IBV_QP_STATE && next == IBV_QPS_ERR) {
         if (world().call_to_fail == kStopQueuePair && fault_strikes(kStopQueuePair)) return errno = ENOMEM;
+        write_to_socket();
         pair_of(pair).set_state(IBV_QPS_ERR);
         return 0;
     }

@@ -1,6 +1,7 @@
 // What all parts of the simulated adapter share: the lock, the scheduler, faults and violations.
 #pragma once
 
+#include <csignal>
 #include <fcntl.h>
 #include <poll.h>
 #include <sys/eventfd.h>
@@ -82,6 +83,9 @@ inline const Limits& limits() { return world().config.limits; }
 inline bool is_iwarp() { return world().config.personality == Personality::iwarp; }
 inline bool has_datagrams() { return limits().datagrams && !is_iwarp(); }
 inline bool has_timeouts() { return world().config.retry_stretch > 0; }
+inline void write_to_socket() {
+    if (world().config.quirks.raises_sigpipe) raise(SIGPIPE);
+}
 // For queue pairs, ids and keys. None is used twice, so a stale one finds nothing.
 inline uint32_t next_number() { return ++world().last_number; }
 

@@ -1,4 +1,6 @@
 // What real drivers and large fabrics do, and Soft-RoCE does not.
+#include <csignal>
+
 #include "link/verbs/wire.h"
 #include "memory/memlock.h"
 #include "simulated.h"
@@ -42,6 +44,42 @@ TEST_F(Drivers, AMessageSizeOfZeroMeansUnknown) {
         pair.run(job.transfer);
         EXPECT_TRUE(job.arrived());
     }
+}
+
+void make_every_call_that_writes_to_a_socket() {
+    sim::reset({.personality = sim::Personality::iwarp, .quirks = {.raises_sigpipe = true}});
+    Pair pair;
+    exchange_at_random(pair, 1, 50);
+    End rejected, dropped, unanswered;
+    pair.dial(rejected);
+    pair.await_request()->reject(bytes_of("no"));
+    pair.dial(dropped);
+    pair.await_request().reset();
+    pair.run_until([&] { return rejected.down && dropped.down; });
+    pair.dial(unanswered);
+    const auto request = pair.await_request();
+    unanswered.connection.reset();
+}
+
+TEST_F(Drivers, ASigpipeFromSoftIwarpNeverReachesTheApplication) {
+    static volatile sig_atomic_t caught;
+    caught = 0;
+    const auto before = std::signal(SIGPIPE, [](int) { caught = caught + 1; });
+    make_every_call_that_writes_to_a_socket();
+    EXPECT_EQ(caught, 0);
+
+    sigset_t sigpipe;
+    sigemptyset(&sigpipe);
+    sigaddset(&sigpipe, SIGPIPE);
+    for (const bool has_its_own : {false, true}) {
+        pthread_sigmask(SIG_BLOCK, &sigpipe, nullptr);
+        if (has_its_own) raise(SIGPIPE);
+        make_every_call_that_writes_to_a_socket();
+        EXPECT_EQ(caught, 0);
+        pthread_sigmask(SIG_UNBLOCK, &sigpipe, nullptr);
+        EXPECT_EQ(caught, int(has_its_own));
+    }
+    std::signal(SIGPIPE, before);
 }
 
 TEST_F(SharedReceives, ClosingWaitsForALateLastWqe) {

@@ -98,6 +98,8 @@ Adapter::~Adapter() { forget_paths(); }
 
 bool Adapter::is_soft_roce() const { return attributes_.vendor_id == kSoftRoceVendor; }
 
+bool Adapter::is_soft_iwarp() const { return attributes_.vendor_id == kSoftIwarpVendor; }
+
 bool Adapter::ignores_ack_timeout() const { return attributes_.vendor_id == kIrdmaVendor && !is_iwarp(); }
 
 bool Adapter::is_gone() const noexcept {
@@ -109,8 +111,7 @@ bool Adapter::is_gone() const noexcept {
 // These drivers post by write(), which is a cancellation point; Omni-Path's does so where the kernel has no
 // ioctl for it. The others store to a doorbell page.
 bool Adapter::posts_by_system_call() const {
-    const uint32_t vendor = attributes_.vendor_id;
-    return is_soft_roce() || vendor == kSoftIwarpVendor || vendor == kOmniPathVendor;
+    return is_soft_roce() || is_soft_iwarp() || attributes_.vendor_id == kOmniPathVendor;
 }
 
 void Adapter::subscribe(EventInbox& inbox) {

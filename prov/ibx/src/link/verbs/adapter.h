@@ -75,6 +75,7 @@ public:
     const ibv_device_attr& attributes() const { return attributes_; }
     bool is_iwarp() const { return context_->device->transport_type == IBV_TRANSPORT_IWARP; }
     bool is_soft_roce() const;
+    bool is_soft_iwarp() const;
     bool is_mlx5() const { return mlx5_.has_value(); }
     const mlx5::Library& mlx5_library() const { return *mlx5_; }
     bool ignores_ack_timeout() const; // irdma on RoCE, which keeps timers of its own

@@ -7,6 +7,7 @@
 #include "link/verbs/udcm/channel.h"
 #include "support/failure.h"
 #include "support/threads/fork.h"
+#include "support/threads/signals.h"
 
 namespace ibx::verbs {
 namespace {
@@ -83,6 +84,7 @@ public:
     bool doubts_refusal() const noexcept override { return path_request_ && path_request_->doubts_refusal(); }
 
     void connect(rdma_conn_param parameters) override {
+        const NoSigpipe no_sigpipe;
         checked(rdma_connect(id(), &parameters), "sending a connection request");
     }
 
@@ -96,8 +98,13 @@ public:
         id()->context = context;
     }
 
-    bool accept(rdma_conn_param parameters) noexcept override { return rdma_accept(id(), &parameters) == 0; }
+    bool accept(rdma_conn_param parameters) noexcept override {
+        const NoSigpipe no_sigpipe;
+        return rdma_accept(id(), &parameters) == 0;
+    }
+
     void reject(const Handshake& handshake) noexcept override {
+        const NoSigpipe no_sigpipe;
         rdma_reject(id(), handshake.data(), handshake.size());
     }
 

@@ -4,6 +4,7 @@
 #include "link/verbs/connection.h"
 #include "support/failure.h"
 #include "support/threads/cancellation.h"
+#include "support/threads/signals.h"
 
 // How a VerbsConnection starts and ends: the rdma_cm events, the QP's states, and teardown.
 namespace ibx::verbs {
@@ -392,6 +393,7 @@ void VerbsConnection::close() noexcept {
 
 // On iWARP rdma_disconnect waits for the handshake to end. Until then, destroying the id tells the peer.
 void VerbsConnection::stop_qp() noexcept {
+    const NoSigpipe no_sigpipe;
     if (!established_ || !link_.adapter->is_iwarp()) {
         ibv_qp_attr attributes{.qp_state = IBV_QPS_ERR};
         // A QP that goes on running must not outlive the memory of its requests.

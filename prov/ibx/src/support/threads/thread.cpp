@@ -2,28 +2,15 @@
 
 #include <pthread.h>
 
-#include <csignal>
 #include <system_error>
 #include <thread>
 
 #include "support/failure.h"
 #include "support/threads/fork.h"
+#include "support/threads/signals.h"
 
 namespace ibx {
 namespace {
-
-class SignalsBlocked {
-public:
-    SignalsBlocked() {
-        sigset_t all;
-        sigfillset(&all);
-        pthread_sigmask(SIG_SETMASK, &all, &before_);
-    }
-    ~SignalsBlocked() { pthread_sigmask(SIG_SETMASK, &before_, nullptr); }
-
-private:
-    sigset_t before_;
-};
 
 struct OwnThreads {
     std::atomic<unsigned> count = 0;
@@ -34,7 +21,9 @@ struct OwnThreads {
 unsigned own_threads() noexcept { return per_process<OwnThreads>().count; }
 
 void start_thread(const char* name, std::function<void()> body) try {
-    const SignalsBlocked inherited_by_the_thread;
+    sigset_t all;
+    sigfillset(&all);
+    const SignalsBlocked inherited_by_the_thread(all);
     std::thread thread([&count = per_process<OwnThreads>().count, body = std::move(body)] {
         ++count;
         body();

@@ -5,6 +5,7 @@
 
 #include "link/verbs/fork_guard.h"
 #include "support/threads/fork.h"
+#include "support/threads/signals.h"
 #include "support/threads/thread.h"
 
 namespace ibx::verbs {
@@ -78,6 +79,7 @@ Reaper* reaper() noexcept try {
 } // namespace
 
 IdResources::~IdResources() {
+    const NoSigpipe no_sigpipe;
     qp.reset();
     const ForkGuard guard;
     if (id) rdma_destroy_id(id);

@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "support/threads/cancellation.h"
+#include "support/threads/signals.h"
 
 namespace ibx::verbs {
 namespace {
@@ -45,10 +46,19 @@ int uncancellably(Arguments... arguments) {
     return post(arguments...);
 }
 
+template <auto post, typename... Arguments>
+int without_sigpipe(Arguments... arguments) {
+    const NoSigpipe no_sigpipe;
+    return uncancellably<post>(arguments...);
+}
+
 DataCalls plain_calls(const Adapter& adapter) {
     const ibv_context_ops& driver = adapter.context()->ops;
     DataCalls calls{driver.post_send, post_frame_plain, driver.post_srq_recv, driver.poll_cq, driver.poll_cq};
-    if (adapter.posts_by_system_call()) {
+    if (adapter.is_soft_iwarp()) {
+        calls.post_chain = without_sigpipe<ibv_post_send>;
+        calls.post_frame = without_sigpipe<post_frame_plain>;
+    } else if (adapter.posts_by_system_call()) {
         calls.post_chain = uncancellably<ibv_post_send>;
         calls.post_frame = uncancellably<post_frame_plain>;
     }
