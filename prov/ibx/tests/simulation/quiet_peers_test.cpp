@@ -2,7 +2,9 @@
 #include <valgrind/callgrind.h>
 
 #include <fstream>
+#include <set>
 
+#include "link/datagram/wire.h"
 #include "simulation/allocations.h"
 #include "simulation/stage.h"
 
@@ -177,6 +179,30 @@ TEST_F(QuietPeers, AllHearTheGoodbye) {
     for (Node& node : nodes) {
         ASSERT_EQ(node.pending(), 0U);
         ASSERT_EQ(node.statistic("peers_lost"), 0U);
+    }
+}
+
+// There are more of them than the send queue has slots. One that got no goodbye would take seconds to notice.
+TEST_F(QuietPeers, ThatAreAwakeAllHaveTheirLanesEnded) {
+    constexpr size_t kPeers = 300;
+    for (const bool domain_stays : {true, false}) {
+        if (!hub) hub.emplace(on_adapter(0));
+        std::deque<Node> nodes = meet_a_host(kPeers);
+        for (Node& node : nodes) exchange(node, 0, *hub, 64);
+        const std::vector pairs = sim::queue_pairs();
+        const uint32_t hubs_queue_pair = std::ranges::find(pairs, 0, &sim::QueuePairInfo::adapter)->number;
+        std::set<uint64_t> keys;
+        sim::on_datagram([&](const sim::Frame& packet) {
+            const auto header = datagram::load<datagram::Header>(packet.bytes.data());
+            if (header.type == datagram::PacketType::goodbye && packet.from == hubs_queue_pair)
+                keys.insert(header.key);
+            return true;
+        });
+        const std::shared_ptr<Domain> domain = domain_stays ? hub->domain : nullptr;
+        hub.reset();
+        pass(100ms);
+        sim::on_datagram({});
+        EXPECT_EQ(keys.size(), kPeers) << "domain stays: " << domain_stays;
     }
 }
 

@@ -159,7 +159,6 @@ private:
     void on_accepted(const verbs::CmEvent& event);
     void on_refused(const verbs::CmEvent& event);
     bool on_first_datagram(const ibv_wc& completion) noexcept;
-    void say_goodbye() noexcept;
     void free_call_slot() noexcept;
     void enter(State next) noexcept;
     void retire() noexcept;

@@ -197,13 +197,6 @@ verbs::Arrivals DatagramConnection::arrivals() const noexcept {
     return {up_reported_ ? unknown : none};
 }
 
-// It may be lost. The peer then finds this side silent, and dials to learn why.
-void DatagramConnection::say_goodbye() noexcept {
-    if (!peer_.path || link_.fatal_error || !link_.qp.can_send()) return;
-    link_.qp.signal_next(); // which lets the AH go
-    link_.post(peer_, header_for(PacketType::goodbye), {});
-}
-
 void DatagramConnection::retire() noexcept {
     owner = nullptr;
     enter(State::down);
@@ -215,7 +208,7 @@ void DatagramConnection::retire() noexcept {
 
 void DatagramConnection::close() noexcept {
     const Uncancellable uncancellable;
-    say_goodbye();
+    link_.say_goodbye(peer_, header_for(PacketType::goodbye));
     link_.free_association(slot_);
     retire();
 }

@@ -1,11 +1,13 @@
 #include "link/datagram/datagram_link.h"
 
 #include "support/failure.h"
+#include "support/threads/cancellation.h"
 
 namespace ibx::datagram {
 namespace {
 
 constexpr unsigned kMostCallsInFlight = 64;
+constexpr Duration kPatienceForGoodbyes = std::chrono::milliseconds(10); // with no completion
 constexpr Duration kEpoch =
     std::chrono::milliseconds(64); // in which a peer has to send, to count as a sender
 
@@ -35,7 +37,23 @@ DatagramLink::~DatagramLink() {
     shared_.adapter->unsubscribe(inbox_);
     for (DatagramConnection& connection : shared_.alive) connection.close();
     delete_all(shared_.closed);
+    finish_goodbyes();
     unwatch();
+}
+
+// Those that are still in the send queue would be lost with it.
+void DatagramLink::finish_goodbyes() noexcept {
+    const Uncancellable uncancellable;
+    for (TimePoint limit = now() + kPatienceForGoodbyes; shared_.owes_goodbyes() && now() < limit;) {
+        const std::span<const ibv_wc> completions = shared_.qp.poll();
+        if (completions.empty()) wait_readable(-1, now() + kPatienceForGoodbyes / 100);
+        for (const ibv_wc& completion : completions) {
+            if (completion.status != IBV_WC_SUCCESS) return;
+            if (!verbs::is_send(completion)) continue;
+            shared_.on_sent(verbs::sequence_of(completion));
+            limit = now() + kPatienceForGoodbyes;
+        }
+    }
 }
 
 void DatagramLink::unwatch() noexcept {
@@ -109,7 +127,7 @@ void DatagramLink::drop(Slot slot, const void* holder) noexcept {
             } else if (!verbs::is_send(completion)) {
                 on_received(completion);
             } else {
-                shared_.qp.on_sent(verbs::sequence_of(completion));
+                shared_.on_sent(verbs::sequence_of(completion));
             }
         }
         progress_connections();

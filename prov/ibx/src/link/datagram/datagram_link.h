@@ -68,6 +68,7 @@ private:
     inline void progress_connections() noexcept;
     void run_deferred_work() noexcept;
     void start_queued_calls() noexcept;
+    void finish_goodbyes() noexcept;
     void unwatch() noexcept;
 
     Shared shared_;

@@ -71,16 +71,33 @@ Path& Shared::acquire_path(ibv_ah_attr attributes) try {
 }
 
 // The adapter has no more address handles, so dormant peers give theirs up, and are dialled when they are
-// next needed. One that misses its goodbye finds this side silent.
+// next needed.
 void Shared::drop_dormant() noexcept {
     if (now() < next_drop) return;
     next_drop = now() + kPauseBetweenDrops;
     for (size_t slot = 0; slot < table.size(); ++slot) {
         Association& association = table[Slot(slot)];
         if (!association.dormant) continue;
-        qp.signal_next(); // which lets the handle go
-        if (qp.can_send()) post(association, header_of_dormant(association, PacketType::goodbye), {});
+        say_goodbye(association, header_of_dormant(association, PacketType::goodbye));
         free_association(Slot(slot));
+    }
+}
+
+void Shared::say_goodbye(const Association& to, const Header& header) noexcept try {
+    if (!to.path || fatal_error) return;
+    goodbyes.push_back({header, to.path, to.peer_qp});
+    ++to.path->users;
+    send_goodbyes();
+} catch (const std::bad_alloc&) { // as if it were lost
+}
+
+void Shared::send_goodbyes() noexcept {
+    for (; !goodbyes.empty() && !fatal_error && qp.can_send(); goodbyes.pop_back()) {
+        const Goodbye& goodbye = goodbyes.back();
+        qp.signal_next(); // which lets the address handle go
+        if (!qp.send(goodbye.header, {}, *goodbye.path, goodbye.peer_qp)) fail(kRefused);
+        last_goodbye = qp.posted();
+        qp.paths.release(*goodbye.path, last_goodbye);
     }
 }
 

@@ -49,6 +49,13 @@ private:
     size_t size_ = 0;
 };
 
+// A goodbye that waits for a send slot. It counts as a user of its path.
+struct Goodbye {
+    Header header;
+    Path* path;
+    uint32_t peer_qp;
+};
+
 struct Alive;
 struct Scheduled;
 struct Waiting;
@@ -70,6 +77,16 @@ struct Shared {
     void start_for(verbs::Id& id);
     Path& acquire_path(ibv_ah_attr attributes); // throws Failure
     void drop_dormant() noexcept;
+    // It may be lost. The peer then finds this side silent, and dials to learn why.
+    void say_goodbye(const Association& to, const Header& header) noexcept;
+    void send_goodbyes() noexcept;
+    bool owes_goodbyes() const {
+        return !fatal_error && (!goodbyes.empty() || qp.completed() < last_goodbye);
+    }
+    void on_sent(uint64_t wr) noexcept {
+        qp.on_sent(wr);
+        if (!goodbyes.empty()) send_goodbyes();
+    }
     Header header_of_dormant(const Association& association, PacketType type) const;
 
     // The caller has checked QueuePair::can_send().
@@ -111,7 +128,9 @@ struct Shared {
     List<DatagramConnection, Scheduled> scheduled; // have events to give, or something to send
     List<DatagramConnection, Waiting> starved;     // wait for a send slot or a buffer
     List<DatagramConnection, Waiting> undialled;   // wait for the cap on calls in flight
-    size_t awake = 0;                              // the length of `alive`
+    std::vector<Goodbye> goodbyes;
+    uint64_t last_goodbye = 0; // its WR
+    size_t awake = 0;          // the length of `alive`
     unsigned calls_in_flight = 0;
     bool reminded = false;
     bool has_work = false; // for the next poll, other than the CQ
