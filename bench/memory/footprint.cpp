@@ -123,13 +123,14 @@ TEST(Footprint, OfAnUnusedAddress) {
 // The simulated adapter reaches no other process, so this counts both ends of each connection, and the
 // simulation's own queues.
 // Resident memory would not do here: the first peers fit into pages that the allocator already holds.
-double allocated_kib(const Node& node) {
+double heap_kib() {
     const struct mallinfo2 heap = mallinfo2();
-    return double(heap.uordblks + heap.hblkhd + node.statistic("pool_bytes")) / kKiB;
+    return double(heap.uordblks + heap.hblkhd) / kKiB;
 }
 
-TEST(Growth, IsLinearInSimulatedPeers) {
-    constexpr size_t kFirstPeers = 256, kPeers = 4096;
+// The pools follow the traffic and not the peers, so they are held to their own limit.
+void expect_linear_growth(bool past_the_bound) {
+    constexpr size_t kFirstPeers = 256, kPeers = 4096, kMostPoolKib = 74 * kKiB;
     allow_all_descriptors();
 
     Node node, first_peer;
@@ -141,20 +142,30 @@ TEST(Growth, IsLinearInSimulatedPeers) {
         peer.insert(node.name());
         addresses.push_back(node.insert(peer.name()));
     }
-    const double start = allocated_kib(node);
+    const double start = heap_kib();
     double first_slope = 0;
-    std::printf("%6s %12s %10s %10s\n", "peers", "added KiB", "KiB/peer", "pool KiB");
+    std::printf("%6s %12s %10s %10s\n", "peers", "heap KiB", "KiB/peer", "pool KiB");
     for (size_t known = 0, count = kFirstPeers; count <= kPeers; known = count, count *= 2) {
         for (size_t i = known; i < count; ++i) say(peers[i], 0);
         for (size_t i = known; i < count; ++i) hear(node);
         for (size_t i = known; i < count; ++i) say(node, addresses[i]);
         for (size_t i = known; i < count; ++i) hear(peers[i]);
-        const double added = allocated_kib(node) - start, slope = added / count;
-        std::printf("%6zu %12.0f %10.1f %10lu\n", count, added, slope, node.statistic("pool_bytes") / kKiB);
+        const double added = heap_kib() - start, slope = added / count;
+        const size_t pool_kib = node.statistic("pool_bytes") / kKiB;
+        std::printf("%6zu %12.0f %10.1f %10zu\n", count, added, slope, pool_kib);
         if (count == kFirstPeers) first_slope = slope;
         EXPECT_LE(slope, 1.5 * first_slope);
+        EXPECT_LE(pool_kib, kMostPoolKib);
     }
     EXPECT_EQ(node.statistic("connections"), kPeers);
+    EXPECT_EQ(node.statistic("datagram_frames") > 0, past_the_bound);
+}
+
+TEST(Growth, IsLinearInSimulatedPeers) { expect_linear_growth(true); }
+
+TEST(Growth, IsLinearInSimulatedQueuePairs) {
+    const Setting bound("FI_IBX_MAX_CONNECTIONS", "8192");
+    expect_linear_growth(false);
 }
 
 } // namespace
