@@ -8,7 +8,7 @@ add_dependencies(ibx_bench_growth ibx ibx_on_sim)
 
 if(NOT IBX_SANITIZE)
     add_test(NAME bench.growth COMMAND ${PROJECT_SOURCE_DIR}/bench/growth --build ${PROJECT_BINARY_DIR} --check)
-    set_tests_properties(bench.growth PROPERTIES LABELS native TIMEOUT 900)
+    set_tests_properties(bench.growth PROPERTIES LABELS "native;parallel" TIMEOUT 900)
 else()
     message(STATUS "bench.growth is left out: callgrind cannot run a sanitized program")
 endif()

@@ -5,6 +5,10 @@ add_dependencies(ibx_blackbox ibx ibx_on_sim mlx5_model)
 
 function(add_blackbox_run name)
     cmake_parse_arguments(PARSE_ARGV 1 run "" "FILTER;THROUGH" "LABELS;SETTINGS")
+    # The simulated adapter's addresses are the process's own.
+    if(run_SETTINGS MATCHES "IBX_SIM=" AND NOT "threads" IN_LIST run_LABELS)
+        list(APPEND run_LABELS parallel)
+    endif()
     add_test(NAME blackbox.${name}
         COMMAND ${run_THROUGH} $<TARGET_FILE:ibx_blackbox> --gtest_filter=${run_FILTER})
     set_tests_properties(blackbox.${name} PROPERTIES

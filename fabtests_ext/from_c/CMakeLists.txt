@@ -7,6 +7,9 @@ function(add_run_from_c name label settings)
     add_test(NAME from_c.${name} COMMAND ${ARGN})
     set_tests_properties(from_c.${name} PROPERTIES
         LABELS ${label} TIMEOUT 400 SKIP_RETURN_CODE 77 ENVIRONMENT "FI_PROVIDER=ibx;${settings}")
+    # A cancelled thread leaves its frames poisoned, so AddressSanitizer has to keep locals off the real stack.
+    set_tests_properties(from_c.${name} PROPERTIES
+        ENVIRONMENT_MODIFICATION ASAN_OPTIONS=path_list_append:detect_stack_use_after_return=1)
 endfunction()
 
 set(program $<TARGET_FILE:ibx_from_c>)

@@ -23,11 +23,11 @@ target_compile_definitions(ibx_simulation PRIVATE IBX_SIMULATION_DIRECTORY="${fo
 target_link_libraries(ibx_simulation PRIVATE ibx_in_simulation ibx_harness)
 
 add_test(NAME simulation.seeds COMMAND ibx_simulation --gtest_brief=1 --gtest_filter=WholeSystem.*)
-set_tests_properties(simulation.seeds PROPERTIES LABELS native TIMEOUT 1800)
+set_tests_properties(simulation.seeds PROPERTIES LABELS "native;parallel" TIMEOUT 1800)
 foreach(personality infiniband iwarp)
     add_test(NAME simulation.${personality} COMMAND ibx_simulation --gtest_brief=1 --gtest_filter=-WholeSystem.*)
     set_tests_properties(simulation.${personality} PROPERTIES
-        ENVIRONMENT IBX_SIM=${personality} LABELS native TIMEOUT 1800)
+        ENVIRONMENT IBX_SIM=${personality} LABELS "native;parallel" TIMEOUT 1800)
 endforeach()
 if(NOT IBX_SANITIZE) # callgrind cannot run a sanitized program
     set(profile ${CMAKE_CURRENT_BINARY_DIR}/callgrind)
@@ -35,5 +35,5 @@ if(NOT IBX_SANITIZE) # callgrind cannot run a sanitized program
         COMMAND valgrind -q --tool=callgrind --instr-atstart=no --callgrind-out-file=${profile}
             $<TARGET_FILE:ibx_simulation> --gtest_brief=1 --gtest_filter=QuietPeers.AddNoInstructions*)
     set_tests_properties(simulation.instructions PROPERTIES
-        ENVIRONMENT "IBX_SIM=infiniband;IBX_TEST_PROFILE=${profile}" LABELS native TIMEOUT 1800)
+        ENVIRONMENT "IBX_SIM=infiniband;IBX_TEST_PROFILE=${profile}" LABELS "native;parallel" TIMEOUT 1800)
 endif()
