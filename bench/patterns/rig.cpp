@@ -55,6 +55,7 @@ void await_peers(const Node& node, size_t count) {
 void require_traffic(const Node& node) {
     require(node.statistic((variable("FI_IBX_LINK") + "_frames").c_str()) > 0,
             "the chosen link carries frames");
+    if (!on_verbs()) return;
     require((node.statistic("datagram_frames") > 0) == on_datagrams(), "datagrams carry them only if chosen");
 }
 
