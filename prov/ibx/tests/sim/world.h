@@ -1,13 +1,13 @@
 // What all parts of the simulated adapter share: the lock, the scheduler, faults and violations.
 #pragma once
 
-#include <csignal>
 #include <fcntl.h>
 #include <poll.h>
 #include <sys/eventfd.h>
 #include <unistd.h>
 
 #include <cerrno>
+#include <csignal>
 #include <list>
 #include <map>
 #include <optional>
