@@ -23,13 +23,19 @@ void choose_what_to_tell(Peer& peer) {
     }
 }
 
+void start_leaving(Peer& peer) {
+    peer.transition(PeerEvent::agree_to_disconnect);
+    set_timer(peer, now());
+}
+
 void on_agreement(Peer& peer) {
     Flow& flow = peer.session.flow;
     if (!flow.asked_to_disconnect) violation("a peer agrees to part unasked");
     // The agreement shows that the peer has all that came before the question, but nothing later.
     if (peer.removed && peer.session.at_rest() && flow.messages_sent == flow.messages_before_asking) {
-        peer.transition(PeerEvent::agree_to_disconnect);
-        return set_timer(peer, now());
+        // The link's own notice of a close can be lost, and the peer would then report a failure.
+        if (!peer.table.says_goodbye) flow.disconnect_to_tell = Disconnect::leave;
+        return start_leaving(peer);
     }
     flow.asked_to_disconnect = false;
     if (peer.table.closing) return;
@@ -61,6 +67,11 @@ void on_disconnect(Peer& peer, const wire::Header& header) {
         case Disconnect::closing:
             flow.peer_is_closing = peer.session.connection->expects_end = true;
             break;
+        case Disconnect::leave:
+            if (!flow.agreed_to_disconnect || peer.table.is_msg) violation("a peer leaves with no agreement");
+            peer.session.connection->expects_end = true;
+            start_leaving(peer);
+            break;
         default:
             violation("a word of parting is unknown");
     }
@@ -68,7 +79,8 @@ void on_disconnect(Peer& peer, const wire::Header& header) {
 }
 
 void continue_leaving(Peer& peer, TimePoint now) noexcept {
-    if (peer.session.connection->drained()) return disconnect(peer);
+    Session& session = peer.session;
+    if (!session.flow.disconnect_to_tell && session.connection->drained()) return disconnect(peer);
     set_timer(peer, now + kDrainInterval);
 }
 

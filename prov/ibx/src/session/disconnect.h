@@ -10,6 +10,12 @@ inline bool has_agreed_to_disconnect(const Peer& peer) {
     return peer.state() == PeerState::leaving || peer.session.flow.agreed_to_disconnect;
 }
 
+// Once this side is leaving, each side has all of the other's messages, so even a timeout loses nothing.
+inline bool is_orderly_end(const Peer& peer, int error) {
+    if (peer.state() == PeerState::leaving) return error != EPROTO;
+    return peer.session.flow.agreed_to_disconnect && error == FI_ECONNRESET && !peer.table.is_msg;
+}
+
 // For the outbox: sends what this side has to say about it. False if the link has no room.
 bool send_disconnect(Peer& peer) noexcept;
 void on_disconnect(Peer& peer, const wire::Header& header);

@@ -53,7 +53,7 @@ void on_down(Peer& peer, const Connection& connection) {
         hang_up(peer);
     } else if (peer.session.flow.peer_is_closing) {
         lose(peer, FI_ECONNRESET, "it has closed its endpoint");
-    } else if (has_agreed_to_disconnect(peer) && fault.code == FI_ECONNRESET && rdm) {
+    } else if (is_orderly_end(peer, fault.code)) {
         disconnect(peer);
     } else if (fault.code == FI_ECONNRESET && lose_if_dormant_till_now(peer, fault.reason)) {
         if (!peer.session.requests.empty()) dial_for_request(peer);

@@ -12,7 +12,7 @@ enum class PeerState : uint8_t {
     backing_off, // between two attempts
     accepting,   // the peer's request is answered, and the link is not up yet
     connected,
-    leaving, // the peer has agreed to this side's wish to disconnect, and the link is draining
+    leaving, // both sides have agreed to disconnect, and the link is draining
     ended,   // FI_EP_MSG only, which never reconnects
 };
 

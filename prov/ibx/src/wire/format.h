@@ -50,7 +50,7 @@ enum class Status : uint16_t { ok, bad_key, out_of_bounds, no_right, cancelled, 
 // A Verdict converts to the Status of the same number.
 static_assert(uint16_t(Status::no_right) == uint16_t(Verdict::no_right));
 enum class Backpressure : uint16_t { none, envelopes_only, refuse_sends };
-enum class Disconnect : uint16_t { ask, agree, stay, closing };
+enum class Disconnect : uint16_t { ask, agree, stay, closing, leave };
 
 enum class FlushLevel : uint16_t { delivered, matched };
 

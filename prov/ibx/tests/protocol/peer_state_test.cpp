@@ -130,6 +130,7 @@ TEST_F(PeerLife, ARemovedPeerIsAskedAndLeavesOnceItAgrees) {
 
     hear(wire::Header{wire::Type::disconnect, 0, uint16_t(wire::Disconnect::agree)});
     EXPECT_EQ(peer.state(), PeerState::leaving);
+    EXPECT_EQ(last_said<wire::Header>().detail, uint16_t(wire::Disconnect::leave));
     continue_leaving(peer, now());
     EXPECT_EQ(peer.state(), PeerState::idle);
     EXPECT_EQ(peers.counts.peers_lost, 0U);

@@ -109,7 +109,7 @@ private:
     }
 
     void play_round() {
-        if (dice_.one_in(3)) any_member().reinsert(any_index());
+        if (dice_.one_in(3)) start_a_parting();
         const bool all_connected = round_ == Round::survivable && dice_.one_in(2);
         if (all_connected) connect_all();
         Outages outages(hosts_, dice_, all_connected);
@@ -131,6 +131,17 @@ private:
         }
         ledger_.end_round();
         shaken_ = false;
+    }
+
+    // In one seed in three it gets some way before the peer is back, and the round's faults meet the rest.
+    void start_a_parting() {
+        Member& member = any_member();
+        const size_t peer = any_index();
+        member.remove(peer);
+        const bool lingers = config_.seed % 3 == 1;
+        for (size_t steps = lingers ? dice_.below(60) : 0; steps > 0; --steps)
+            let_something_run(dice_.below(70));
+        member.insert(peer);
     }
 
     void connect_all() {
@@ -156,9 +167,13 @@ private:
         if (roll == 20) return cancel_a_receive();
         if (roll < 30)
             return any_member().receive(dice_.one_in(3) ? any_index() : kAnyMember, receive_size());
-        if (roll < 55) return void(any_member().collect());
-        if (roll < 65) return void(serve());
-        if (roll < 70) return skip_ahead(dice_.pick<Span>({10us, 1ms, 10ms}));
+        let_something_run(roll - 30);
+    }
+
+    void let_something_run(size_t roll_of_70) {
+        if (roll_of_70 < 25) return void(any_member().collect());
+        if (roll_of_70 < 35) return void(serve());
+        if (roll_of_70 < 40) return skip_ahead(dice_.pick<Span>({10us, 1ms, 10ms}));
         for (size_t steps = dice_.below(20); steps > 0 && sim::step();) --steps;
     }
 

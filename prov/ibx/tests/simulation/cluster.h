@@ -24,7 +24,8 @@ public:
 
     void start();
     void stop();
-    void reinsert(size_t peer);
+    void remove(size_t peer);
+    void insert(size_t peer);
 
     // Each does nothing if the call gives -FI_EAGAIN.
     void send(size_t to, size_t size, uint64_t flags, size_t pieces);

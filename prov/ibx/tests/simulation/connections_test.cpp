@@ -25,6 +25,32 @@ TEST(Connections, AnAgreementThatWasNeverSentHoldsNothingBack) {
     }
 }
 
+TEST(Connections, AShortCutAtAnyStepOfAPartingCostsOnlyTime) {
+    for (int steps = 0; steps < 12; ++steps) {
+        SCOPED_TRACE(steps);
+        Stage stage({.adapters = 2});
+        stage.set("FI_IBX_CONNECT_TIMEOUT", "1min"); // a parting that is over leaves a new call to the cut
+        Node a(on_adapter(0)), b(on_adapter(1));
+        fi_addr_t to_b = a.insert(b.name());
+        const fi_addr_t to_a = b.insert(a.name());
+        exchange(a, to_b, b, 8);
+        pass(100ms);
+
+        check(fi_av_remove(a.av.get(), &to_b, 1, 0));
+        b.inject(to_a, {}, 1);
+        for (int step = 0; step < steps; ++step) fi_cq_read((step % 2 ? a : b).cq.get(), nullptr, 0);
+        sim::set_cable(1, false);
+        pass(10ms);
+        const Operation sent = b.send(to_a, {}, 2);
+        pass(kPeerTimeout * 2 / 3);
+        sim::set_cable(1, true);
+        b.finish(sent);
+        for (const uint64_t tag : {1, 2}) a.finish(a.receive({}, tag));
+        pass(kPeerTimeout);
+        EXPECT_EQ(a.pending() + b.pending(), 0U);
+    }
+}
+
 // The unexpected message keeps A's record of B alive after the removal.
 TEST(Connections, ARemovedPeerThatAwaitsAMessageDialsAgainOnlyOnce) {
     const Stage stage;

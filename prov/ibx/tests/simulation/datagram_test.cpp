@@ -179,6 +179,30 @@ TEST_F(Datagrams, ALostLastOneGoesAgainWithinAFewTicks) {
     sim::on_datagram({});
 }
 
+// Every goodbye is lost, and so is all that goes for a while from one of the parting's datagrams on.
+TEST_F(Datagrams, APeerThatIsRemovedGoesOnSendingWhateverIsLostOfTheParting) {
+    const fi_addr_t to_a = b->insert(a->name());
+    for (int first_lost = 0; first_lost < 12; ++first_lost) {
+        SCOPED_TRACE(first_lost);
+        int until_loss = first_lost;
+        sim::on_datagram([&](sim::Frame& packet) {
+            return header_of(packet).type != PacketType::goodbye && until_loss-- > 0;
+        });
+        check(fi_av_remove(a->av.get(), &to_b, 1, 0));
+        b->inject(to_a, {}, 1);
+        pass(100ms);
+        sim::on_datagram([](sim::Frame& packet) { return header_of(packet).type != PacketType::goodbye; });
+        a->finish(a->receive({}, 1));
+        exchange(*b, to_a, *a, 8);
+        to_b = a->insert(b->name());
+        exchange(*a, to_b, *b, 8);
+        pass(100ms);
+        ASSERT_EQ(a->pending() + b->pending(), 0U) << log.text();
+    }
+    sim::on_datagram({});
+    EXPECT_EQ(a->statistic("peers_lost") + b->statistic("peers_lost"), 0U) << log.text();
+}
+
 TEST_F(Datagrams, AFailedQueueCostsOnlyTime) {
     for (const Span pause : {Span{}, kUntilDormant}) {
         for (const int adapter : {0, 1}) {

@@ -116,6 +116,10 @@ TEST_F(Malformed, UnknownTypes) {
     expect_refusal(bare(Type::disconnect, 99), "unknown");
 }
 
+TEST_F(Malformed, LeavingWithNoAgreement) {
+    expect_refusal(bare(Type::disconnect, uint16_t(wire::Disconnect::leave)), "no agreement");
+}
+
 TEST_F(Malformed, FragmentCounts) {
     const std::array<wire::Extent, 8> eight{{{1, 1}, {1, 1}, {1, 1}, {1, 1}, {1, 1}, {1, 1}, {1, 1}, {1, 1}}};
     expect_refusal(offer(8, wire::Descriptor{1, 0}), "no fragments");

@@ -55,8 +55,9 @@ void Member::stop() {
     node_.reset();
 }
 
-void Member::reinsert(size_t peer) {
-    check(fi_av_remove(node_->av.get(), &peers_[peer], 1, 0));
+void Member::remove(size_t peer) { check(fi_av_remove(node_->av.get(), &peers_[peer], 1, 0)); }
+
+void Member::insert(size_t peer) {
     peers_[peer] = node_->insert(address_of(peer));
     asleep_ = false;
 }
