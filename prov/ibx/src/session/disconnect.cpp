@@ -24,6 +24,7 @@ void choose_what_to_tell(Peer& peer) {
 }
 
 void start_leaving(Peer& peer) {
+    confirm_tally(peer);
     peer.transition(PeerEvent::agree_to_disconnect);
     set_timer(peer, now());
 }

@@ -51,6 +51,24 @@ TEST(Connections, AShortCutAtAnyStepOfAPartingCostsOnlyTime) {
     }
 }
 
+TEST(Connections, AnAgreementToPartLeavesNoDoubtAboutEarlierMessages) {
+    const Stage stage({.adapters = 2, .stepped = true});
+    const LogCapture log;
+    std::optional<Node> a(on_adapter(0));
+    Node b(on_adapter(1));
+    fi_addr_t to_b = a->insert(b.name());
+    exchange(*a, to_b, b, 8);
+    check(fi_av_remove(a->av.get(), &to_b, 1, 0));
+    for (int step = 0; a->dump().find("leaving") == std::string::npos; ++step) {
+        ASSERT_LT(step, 1000);
+        sim::step();
+        for (Node* node : {&b, &*a}) fi_cq_read(node->cq.get(), nullptr, 0);
+    }
+    sim::set_cable(1, false);
+    a.reset();
+    EXPECT_EQ(log.lines_with("may not have reached").size(), 0U) << log.text();
+}
+
 // The unexpected message keeps A's record of B alive after the removal.
 TEST(Connections, ARemovedPeerThatAwaitsAMessageDialsAgainOnlyOnce) {
     const Stage stage;
