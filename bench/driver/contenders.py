@@ -26,13 +26,14 @@ class Contender:
     arguments: tuple[str, ...] = ()
     settings: dict[str, str] = field(default_factory=dict)
     skips: str = "^$"  # Cases that it cannot run, or in which it is the same as another tuning.
+    launcher: tuple[str, ...] = ()
 
     def tuned(self, suffix: str, skips: str, **settings: str) -> "Contender":
         return replace(self, name=f"{self.name}-{suffix}", skips=skips, settings=self.settings | settings)
 
     def command(self, options: argparse.Namespace) -> list[str]:
         device = [f"--device={options.device}"] if options.device else []
-        return [str(options.build / "bin" / self.program), *self.arguments, *device]
+        return [*self.launcher, str(options.build / "bin" / self.program), *self.arguments, *device]
 
     def environment(self) -> dict[str, str]:
         return dict(os.environ) | self.settings
@@ -156,14 +157,19 @@ def choose(link: str, options: argparse.Namespace) -> list[Contender]:
         known = [ibx(link, options.build), *(shm_peers if link == "shm" else verbs_peers)(options.libfabric2)]
     if link == "verbs" and options.only is not None:
         known += on_datagrams(options.build)
-    chosen = [contender for contender in known if is_built(contender, options.build)]
-    if options.only is None and link != SIMULATED and not any(contender.library == "ucx" for contender in chosen):
+    if options.only is None and link != SIMULATED and not is_built(ucx(""), options.build):
         print("SKIPPED: UCX, and with it every target that names it; configure with -DUCX_ROOT=PREFIX", file=sys.stderr)
+    return select(known, f"the {link} link", options)
+
+
+def select(known: list[Contender], purpose: str, options: argparse.Namespace) -> list[Contender]:
+    """Applies --only and --add."""
+    chosen = [contender for contender in known if is_built(contender, options.build)]
     if options.only is not None:
         names = [name for name in options.only.split(",") if name]
         for name in set(names) - {contender.name for contender in chosen}:
             available = ", ".join(contender.name for contender in chosen) or "none"
-            raise BenchError(f"no contender {name!r} is built for the {link} link; there are: {available}")
+            raise BenchError(f"no contender {name!r} is built for {purpose}; there are: {available}")
         chosen = [contender for contender in chosen if contender.name in names]
     chosen += [variant(description, known) for description in options.add]
     if not chosen:
@@ -175,16 +181,21 @@ def is_built(contender: Contender, build: Path) -> bool:
     return (build / "bin" / contender.program).exists()
 
 
-def add_options(parser: argparse.ArgumentParser) -> None:
-    def absolute(text: str) -> Path:
-        return Path(text).resolve()
+def absolute(text: str) -> Path:
+    return Path(text).resolve()
 
+
+def add_choice_options(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--build", type=absolute, default=ROOT / "build/release", help="the build folder")
     parser.add_argument("--only", metavar="A,B", help="these contenders alone, such as ibx,ucx")
     parser.add_argument("--add", action="append", default=[], metavar="'NAME SETTING=VALUE...'",
                         help="one more contender: any libfabric provider, or a known one with other settings")
+    parser.add_argument("--output", type=Path, metavar="FOLDER", help="keep the results here")
+
+
+def add_options(parser: argparse.ArgumentParser) -> None:
+    add_choice_options(parser)
     parser.add_argument("--libfabric2", type=absolute, metavar="PREFIX", default=os.environ.get("LIBFABRIC2_ROOT"),
                         help="also run libfabric's providers from this installation ($LIBFABRIC2_ROOT)")
     parser.add_argument("--device", help="the adapter (default: the first)")
-    parser.add_argument("--output", type=Path, metavar="FOLDER", help="keep the results here")
     parser.add_argument("--collect", action="store_true", help=argparse.SUPPRESS)

@@ -51,5 +51,5 @@ def collect_on(link: str, options: argparse.Namespace, collect: Callable[[], Any
 def run_main(main: Callable[[], int]) -> None:
     try:
         sys.exit(main())
-    except (BenchError, OSError, re.error, subprocess.TimeoutExpired) as error:
+    except (BenchError, OSError, re.error, subprocess.SubprocessError) as error:
         sys.exit(f"{Path(sys.argv[0]).name}: {error}")

@@ -75,7 +75,7 @@ class Server:
             self.contender.check_link(self.read_log())
 
     def close(self) -> None:
-        self.process.kill()
+        self.process.terminate()  # A launcher that is killed outright may leave its ranks running.
         self.process.wait()
         self.log.close()
 
@@ -87,10 +87,26 @@ class Server:
         return BenchError(f"{self.contender.name}: {what}\n{self.read_log()[-2000:]}".rstrip())
 
 
+def positive(text: str) -> int:
+    if int(text) < 1:
+        raise ValueError(text)
+    return int(text)
+
+
+def add_options(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("cases", nargs="*", metavar="CASE", help="a pattern for KIND or KIND/NUMBER")
+    parser.add_argument("--rounds", type=positive, help="times that all processes are started afresh (5)")
+    parser.add_argument("--repeats", type=positive, help="samples of each case in a round (1)")
+    parser.add_argument("--seconds", type=float, help="least duration of a sample (0.01)")
+    parser.add_argument("--timeout", type=positive, default=20, help="seconds allowed for one sample (20)")
+
+
 def list_cases(contender: Contender, arguments: list[str], patterns: list[str],
                options: argparse.Namespace) -> list[str]:
     listing = subprocess.run([*contender.command(options), *arguments, "--benchmark_list_tests"],
-                             stdout=subprocess.PIPE, text=True, check=False)
+                             env=contender.environment(), capture_output=True, text=True, check=False)
+    if not listing.stdout:
+        raise BenchError(f"{contender.name} lists no cases\n{listing.stderr[-2000:]}".rstrip())
     cases = ["/".join(line.split("/")[:2]) for line in listing.stdout.split()]
 
     def matches(pattern: str, case: str) -> bool:

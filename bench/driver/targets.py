@@ -3,10 +3,13 @@
 import operator
 from collections.abc import Iterator
 from dataclasses import dataclass
+from statistics import geometric_mean
 
 from .results import Ratio, Results, table
 
 RELATIONS = {"<": operator.lt, "<=": operator.le, ">=": operator.ge}
+
+MOST_BEHIND = 1.05
 
 Counts = dict[str, dict[str, float]]
 
@@ -61,6 +64,27 @@ def timing_verdicts(results: Results) -> Iterator[Verdict]:
     yield from at_worst(results, "bandwidth", 0.9)
     yield from versus_itself(results, "posted/1000", "posted/0")
     yield from versus_itself(results, "idle_peers/256", "idle_peers/0")
+
+
+def time_ratios(results: Results) -> dict[str, float]:
+    """For each case, the time that ibx takes over that of the best peer."""
+    ratios = {case: results.against(case) for case in results.cases if not case.startswith("cache_line")}
+    return {case: ratio.value if results.lower_is_better(case) else 1 / ratio.value
+            for case, ratio in ratios.items() if ratio}
+
+
+def in_every_case(results: Results, where: str = "") -> Iterator[Verdict]:
+    if ratios := time_ratios(results):
+        worst = max(ratios, key=lambda case: ratios[case])
+        behind = sum(ratio > MOST_BEHIND for ratio in ratios.values())
+        yield Verdict(f"time over the best peer's{where}, at {worst}; {behind} of {len(ratios)} cases miss",
+                      round(ratios[worst], 3), "<=", MOST_BEHIND)
+
+
+def mpi_verdicts(results: Results) -> Iterator[Verdict]:
+    yield from in_every_case(results)
+    if ratios := time_ratios(results):
+        yield Verdict("geometric mean of those ratios", round(geometric_mean(ratios.values()), 3), "<=", 0.75)
 
 
 def count_verdicts(counts: Counts) -> Iterator[Verdict]:
