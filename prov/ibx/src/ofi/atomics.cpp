@@ -59,7 +59,7 @@ AtomicRequest read_arrays(const AtomicCall& call) {
 }
 
 ssize_t post(Ep& ep, const AtomicCall& call, uint64_t flags, const Where& where) {
-    return locked(ep.worker.lock, [&] {
+    return locked(ep.worker->lock, [&] {
         const uint64_t direction = call.form == AtomicForm::plain ? FI_WRITE : FI_READ;
         ep.permit(direction);
         AtomicRequest request = read_arrays(call);

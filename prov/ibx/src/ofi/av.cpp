@@ -26,7 +26,7 @@ fi_addr_t insert_one(Av& av, const MaybeAddress& address, std::optional<fi_addr_
 
 // Inserts candidate(0), candidate(1) and so on, and reports in the way that the application chose.
 int insert_all(Av& av, size_t count, auto candidate, fi_addr_t* indices, uint64_t flags, void* context) {
-    return controlled(av.worker.lock, [&] {
+    return controlled(av.worker->lock, [&] {
         require_flags(flags, FI_MORE | FI_SYNC_ERR | (av.has_user_ids ? 0 : FI_AV_USER_ID));
         require(indices || count == 0 || !(flags & FI_AV_USER_ID), "FI_AV_USER_ID needs the IDs in fi_addr");
         require(count <= INT_MAX, "one call inserts at most 2147483647 addresses");
@@ -130,7 +130,7 @@ int remove(fid_av* handle, fi_addr_t* indices, size_t count, uint64_t flags) {
             av.table.remove(index);
             tell_endpoints(av, &PeerTable::on_address_removed, name, index);
         }
-        flush_peers(av.worker.scheduler);
+        flush_peers(av.worker->scheduler);
         return result;
     });
 }

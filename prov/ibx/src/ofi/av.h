@@ -9,7 +9,7 @@ struct Av : Object<Av, fid_av> {
     Av(Domain& owner, fi_av_attr& attributes, void* context);
 
     const Use<Domain> domain;
-    Worker& worker = domain->worker;
+    Worker* worker = &domain->worker;
     const bool reports_by_event;
     const bool has_user_ids; // they are set after insertion
     Use<Eq> eq;

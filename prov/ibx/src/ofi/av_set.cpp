@@ -66,7 +66,7 @@ AvSet::AvSet(Av& owner, const fi_av_set_attr& attributes, void* context)
     require_flags(attributes.flags, FI_UNIVERSE | kCollectiveSets);
     ops = &set_ops;
 
-    const BiasedLock::AnyThread held(worker.lock);
+    const BiasedLock::AnyThread held(worker->lock);
     const auto append_range = [&](fi_addr_t first, fi_addr_t last, uint64_t stride) {
         const fi_addr_t end = owner.table.end();
         for (fi_addr_t address = first; address <= last && address < end; address += std::min(stride, end)) {

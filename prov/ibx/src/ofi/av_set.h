@@ -18,7 +18,7 @@ struct AvSet : Object<AvSet, fid_av_set> {
     bool remove(fi_addr_t address);
 
     const Use<Av> av;
-    Worker& worker = av->worker;
+    Worker* worker = av->worker;
 
 private:
     std::list<fi_addr_t> members_;

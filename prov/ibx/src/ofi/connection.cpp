@@ -88,12 +88,12 @@ int shut_down(fid_ep* handle, uint64_t flags) {
     return guarded([&] {
         require_flags(flags, 0);
         {
-            const BiasedLock::AnyThread held(ep.worker.lock);
+            const BiasedLock::AnyThread held(ep.worker->lock);
             if (connected_peer(ep).state() == PeerState::ended || ep.core->matcher.ended) return 0;
             ep.core->peers.closing = true;
         }
         drain(ep.core);
-        const BiasedLock::AnyThread held(ep.worker.lock);
+        const BiasedLock::AnyThread held(ep.worker->lock);
         if (!ep.core->peers.lingers) {
             report_requests_early(connected_peer(ep));
             fail_operations(connected_peer(ep), FI_ECANCELED, kShutDown);

@@ -9,7 +9,7 @@ template <uint64_t Counter::*value>
 uint64_t read_counter(fid_cntr* handle) {
     uint64_t result = 0; // these calls have no way to fail
     Cntr::data_call(handle, [&](Cntr& cntr) {
-        cntr.worker.poll();
+        cntr.worker->poll();
         result = cntr.counter.*value;
         if (value == &Counter::errors) cntr.errors_seen = result;
     });
@@ -36,9 +36,9 @@ int wait(fid_cntr* handle, uint64_t threshold, int timeout) {
     return sleeping([&](const Uncancellable& uncancellable) {
         uint64_t errors_before;
         {
-            const BiasedLock::Owner held(cntr.worker.lock);
+            const BiasedLock::Owner held(cntr.worker->lock);
             if (counter.successes >= threshold) return 0;
-            if (!counter.wakeup) counter.wakeup.emplace(cntr.worker.links.wake_fds());
+            if (!counter.wakeup) counter.wakeup.emplace(cntr.worker->links.wake_fds());
             cntr.note_errors_read();
             errors_before = cntr.errors_seen;
         }
@@ -53,7 +53,7 @@ int wait(fid_cntr* handle, uint64_t threshold, int timeout) {
             }
             return result != -FI_ETIMEDOUT;
         };
-        while (cntr.worker.wait(*counter.wakeup, deadline, uncancellable, ready) == Worker::WaitEnd::signal)
+        while (cntr.worker->wait(*counter.wakeup, deadline, uncancellable, ready) == Worker::WaitEnd::signal)
             continue;
         return result;
     });
@@ -84,12 +84,12 @@ fi_ops_cntr counter_ops{
 Cntr::Cntr(Domain& owner, const fi_cntr_attr& attributes, void* context)
     : Object(FI_CLASS_CNTR, counter_fid_ops, context),
       domain(owner),
-      worker(owner.worker),
+      worker(&owner.worker),
       wait_object(choose_wait_object(attributes.wait_obj)) {
     owner.refuse_if_inherited();
     require(attributes.events == FI_CNTR_EVENTS_COMP, "counters count completions only", FI_ENOSYS);
     require_flags(attributes.flags, 0);
-    if (wait_object != FI_WAIT_NONE) counter.wakeup.emplace(worker.links.wake_fds());
+    if (wait_object != FI_WAIT_NONE) counter.wakeup.emplace(worker->links.wake_fds());
     ops = &counter_ops;
     if (attributes.wait_obj == FI_WAIT_SET)
         in_wait_set_.emplace(attributes.wait_set, fid, counter.wakeup->export_armed_fd());
@@ -110,9 +110,9 @@ void Cntr::note_errors_read() {
 }
 
 bool Cntr::prepare_to_sleep() {
-    const BiasedLock::Owner held(worker.lock);
+    const BiasedLock::Owner held(worker->lock);
     require(wait_object != FI_WAIT_NONE, "the counter has no wait object");
-    if (!worker.settle() || std::exchange(values_at_trywait_, values()) != values()) return false;
+    if (!worker->settle() || std::exchange(values_at_trywait_, values()) != values()) return false;
     counter.wakeup->arm();
     return true;
 }

@@ -35,7 +35,7 @@ struct Cntr : Object<Cntr, fid_cntr> {
     void note_errors_read();
 
     const Use<Domain> domain;
-    Worker& worker;
+    Worker* worker;
     Counter counter;
     const fi_wait_obj wait_object;
     uint64_t errors_seen = 0; // by the application, so that each error ends one wait

@@ -29,12 +29,12 @@ ssize_t outcome(const CompletionQueue& queue, size_t entries, size_t count) {
 
 // The general form of read(). It takes queued entries first, and polls only if it has emptied the queue.
 [[gnu::noinline]] ssize_t read_general(Cq& cq, void* array, size_t count) {
-    return locked(cq.worker.lock, [&] {
+    return locked(cq.worker->lock, [&] {
         require(array || count == 0, "fi_cq_read got no array");
         auto* next = static_cast<std::byte*>(array);
         size_t entries = cq.queue.has_entries() ? cq.queue.take(next, count, nullptr) : 0;
         if (!cq.queue.has_entries() || count == 0)
-            entries += collect(cq.worker, cq.queue, next, count - entries);
+            entries += collect(*cq.worker, cq.queue, next, count - entries);
         return outcome(cq.queue, entries, count);
     });
 }
@@ -47,7 +47,7 @@ ssize_t outcome(const CompletionQueue& queue, size_t entries, size_t count) {
 // With the biased lock and an empty queue, the poll writes completions straight into the caller's array.
 ssize_t read(fid_cq* handle, void* array, size_t count) {
     Cq& cq = Cq::from(handle);
-    Worker& worker = cq.worker;
+    Worker& worker = *cq.worker;
     if (const BiasedLock::Bias held(worker.lock); held && cq.queue.empty() && array) [[likely]] {
         if (const size_t entries = collect(worker, cq.queue, array, count))
             return static_cast<ssize_t>(entries);
@@ -61,7 +61,7 @@ ssize_t read(fid_cq* handle, void* array, size_t count) {
 ssize_t read_from(fid_cq* handle, void* array, size_t count, fi_addr_t* sources) {
     return Cq::data_call(handle, [&](Cq& cq) {
         require(array || count == 0, "fi_cq_readfrom got no array");
-        if (cq.queue.size() < count || count == 0) cq.worker.poll();
+        if (cq.queue.size() < count || count == 0) cq.worker->poll();
         auto* next = static_cast<std::byte*>(array);
         return outcome(cq.queue, cq.queue.take(next, count, sources), count);
     });
@@ -128,7 +128,7 @@ ssize_t wait_and_read_from(fid_cq* handle, void* array, size_t count, fi_addr_t*
         const TimePoint deadline = deadline_after(timeout);
         ssize_t result = -FI_EAGAIN;
         std::optional<uint64_t> signals_before;
-        const Worker::WaitEnd end = cq.worker.wait(*cq.queue.wakeup, deadline, uncancellable, [&] {
+        const Worker::WaitEnd end = cq.worker->wait(*cq.queue.wakeup, deadline, uncancellable, [&] {
             const bool enough = cq.queue.size() >= std::max<size_t>(threshold, 1) || cq.queue.has_error();
             if (!signals_before) signals_before = cq.signals;
             if (!enough && !std::exchange(cq.signalled, false) && cq.signals == signals_before) return false;
@@ -179,7 +179,7 @@ fi_ops_cq indirect_cq_ops{sizeof(fi_ops_cq), read_indirectly,    read_from, read
 Cq::Cq(Domain& owner, fi_cq_attr& attributes, void* context)
     : Object(FI_CLASS_CQ, cq_fid_ops, context),
       domain(owner),
-      worker(owner.worker),
+      worker(&owner.worker),
       queue(entry_size(attributes.format)),
       wait_object(choose_wait_object(attributes.wait_obj)),
       has_threshold(attributes.wait_cond == FI_CQ_COND_THRESHOLD) {
@@ -187,7 +187,7 @@ Cq::Cq(Domain& owner, fi_cq_attr& attributes, void* context)
     require_flags(attributes.flags, FI_AFFINITY);
     require(wait_object == FI_WAIT_NONE || has_threshold || attributes.wait_cond == FI_CQ_COND_NONE,
             "the wait condition is unknown");
-    if (wait_object != FI_WAIT_NONE) queue.wakeup.emplace(worker.links.wake_fds());
+    if (wait_object != FI_WAIT_NONE) queue.wakeup.emplace(worker->links.wake_fds());
     ops = &cq_ops;
     if (attributes.wait_obj == FI_WAIT_SET)
         in_wait_set.emplace(attributes.wait_set, fid, queue.wakeup->export_armed_fd());
@@ -196,9 +196,9 @@ Cq::Cq(Domain& owner, fi_cq_attr& attributes, void* context)
 void Cq::expect_source_errors() { ops = &indirect_cq_ops; }
 
 bool Cq::prepare_to_sleep() {
-    const BiasedLock::Owner held(worker.lock);
+    const BiasedLock::Owner held(worker->lock);
     require(queue.wakeup.has_value(), "the completion queue has no wait object");
-    if (!worker.settle() || !queue.empty() || std::exchange(signalled, false)) return false;
+    if (!worker->settle() || !queue.empty() || std::exchange(signalled, false)) return false;
     if (queue.wakeup->take_remembered_signal()) return false;
     queue.wakeup->arm();
     return true;

@@ -12,7 +12,7 @@ struct Cq : Object<Cq, fid_cq> {
     bool prepare_to_sleep();
 
     const Use<Domain> domain;
-    Worker& worker;
+    Worker* worker;
     CompletionQueue queue;
     const fi_wait_obj wait_object;
     const bool has_threshold;

@@ -29,7 +29,8 @@ Duration progress_interval(const Settings& settings, const fi_info& info) {
 }
 
 int bind_to_domain(fid* handle, fid* other, uint64_t flags) {
-    return Domain::control_call(handle, [&](Domain& domain) {
+    Domain& domain = Domain::from(handle);
+    return controlled(domain.worker.lock, [&] {
         require(other && other->fclass == FI_CLASS_EQ && !domain.eq, "a domain takes one event queue");
         require_flags(flags, 0);
         domain.eq = Use(Eq::from(other));

@@ -96,9 +96,9 @@ int control_op_flags(Ep& ep, int command, uint64_t* flags) {
 
 int control_ep(fid* handle, int command, void* argument) {
     Ep& ep = Ep::from(handle);
-    if (command == FI_ENABLE) return controlled<log::Level::error>(ep.worker.lock, [&] { ep.enable(); });
+    if (command == FI_ENABLE) return controlled<log::Level::error>(ep.worker->lock, [&] { ep.enable(); });
     if (command != FI_GETOPSFLAG && command != FI_SETOPSFLAG) return -FI_ENOSYS;
-    return controlled(ep.worker.lock,
+    return controlled(ep.worker->lock,
                       [&] { return control_op_flags(ep, command, static_cast<uint64_t*>(argument)); });
 }
 
@@ -138,7 +138,7 @@ fi_ops ep_fid_ops = fid_ops(Ep::close, bind_to_ep, control_ep, open_extension);
 
 Ep::Ep(Domain& owner, const fi_info& info, void* context)
     : Object(FI_CLASS_EP, ep_fid_ops, context),
-      worker(owner.worker),
+      worker(&owner.worker),
       caps(with_implied_directions(info.caps ? info.caps : FI_MSG | FI_RMA)),
       domain(owner),
       source(checked_source(owner, info)),
@@ -158,8 +158,8 @@ Ep::Ep(Domain& owner, const fi_info& info, void* context)
     atomic = &atomic_ops;
     collective = &collective_ops;
 
-    const BiasedLock::AnyThread held(worker.lock);
-    core = worker.open_endpoint(info.ep_attr->type == FI_EP_MSG, auth_key);
+    const BiasedLock::AnyThread held(worker->lock);
+    core = worker->open_endpoint(info.ep_attr->type == FI_EP_MSG, auth_key);
     core->reporter.orders_requests = core->peers.is_msg && info.tx_attr && info.tx_attr->comp_order;
     core->reporter.reports_unknown_senders = caps & FI_SOURCE_ERR;
     core->peers.ordering = ordering(info);
@@ -173,7 +173,7 @@ void Ep::claim_address() {
     const Port& port = domain->core.port();
     const Address bound =
         core->peers.listeners
-            .emplace(port, source, domain->core.settings, worker.upkeep_fds, domain->core.devices)
+            .emplace(port, source, domain->core.settings, worker->upkeep_fds, domain->core.devices)
             .address();
     // A port that the application chose is public. It still answers to the token of a name that it took over.
     const bool chosen = source.port() != 0;
@@ -251,7 +251,7 @@ void Ep::refuse(uint64_t direction) const {
 
 void Ep::before_closing() {
     {
-        const BiasedLock::AnyThread held(worker.lock);
+        const BiasedLock::AnyThread held(worker->lock);
         if (shared) shared->receives.leave(core->matcher);
         core->stop_reporting(bool(shared));
         error_sources_.clear();
@@ -259,11 +259,11 @@ void Ep::before_closing() {
     drain(core);
     take_request(request);
 
-    const BiasedLock::AnyThread held(worker.lock);
+    const BiasedLock::AnyThread held(worker->lock);
     if (domain->core.settings.stats) print_statistics(*core);
     if (core->peers.lingers) core->stop_reporting(); // it outlives its queues
     core.reset();
-    worker.progress(); // lets the links free the connections
+    worker->progress(); // lets the links free the connections
     if (eq) eq->events.forget(&fid);
 }
 

@@ -44,7 +44,7 @@ struct Ep : Object<Ep, fid_ep> {
         Use<Cq> cq;
     };
 
-    Worker& worker;
+    Worker* worker;
     uint64_t permitted = 0;    // the capabilities that calls may use; none before fi_enable
     uint64_t inject_level = 0; // of completion, for injected messages
     Side transmit;

@@ -35,7 +35,7 @@ ssize_t send_buffer(Ep& ep, const Buffer& payload, fi_addr_t to, const Message& 
 [[gnu::always_inline]] inline ssize_t send_one(Ep& ep, const void* payload, size_t length, void* descriptor,
                                                fi_addr_t to, const Message& message) {
     return locked(
-        ep.worker.lock, [&]() __attribute__((always_inline))->ssize_t {
+        ep.worker->lock, [&]() __attribute__((always_inline))->ssize_t {
             Peer* peer = ep.core->peers.known_route(to);
             const bool plain = peer && (ep.permitted & FI_SEND) && (payload || length == 0) &&
                                (!(message.flags & FI_INJECT) || length <= kInjectSize);
@@ -48,7 +48,7 @@ ssize_t send_buffer(Ep& ep, const Buffer& payload, fi_addr_t to, const Message& 
 
 [[gnu::noinline]] ssize_t send_gathered(Ep& ep, const iovec* iov, void** descriptors, size_t count,
                                         fi_addr_t to, const Message& message) {
-    return locked(ep.worker.lock,
+    return locked(ep.worker->lock,
                   [&] { return send_buffer(ep, gather(iov, descriptors, count), to, message); });
 }
 
@@ -95,7 +95,7 @@ template <uint64_t flags>
 [[gnu::always_inline]] inline ssize_t inject(fid_ep* handle, const void* payload, size_t length,
                                              uint64_t data, fi_addr_t to, uint64_t tag) {
     Ep& ep = Ep::from(handle);
-    if (const BiasedLock::Bias held(ep.worker.lock); held) [[likely]] {
+    if (const BiasedLock::Bias held(ep.worker->lock); held) [[likely]] {
         Peer* peer = ep.core->peers.known_route(to);
         if (peer && (ep.permitted & FI_SEND) && (payload || length == 0) &&
             may_skip_outbox<Tier::inject>(*peer, length, flags)) [[likely]] {
@@ -156,10 +156,10 @@ template <uint64_t kind>
                                               fi_addr_t from, uint64_t tag, uint64_t ignore, void* context) {
     Ep& ep = Ep::from(handle);
     return locked(
-        ep.worker.lock, [&]() __attribute__((always_inline))->ssize_t {
+        ep.worker->lock, [&]() __attribute__((always_inline))->ssize_t {
             require(buffer || length == 0, "the buffer is null");
             Operation* receive = take_receive<Tier::general>(
-                ep, ep.worker.operations, {receive_flags(ep, kind), from, tag, ignore, context});
+                ep, ep.worker->operations, {receive_flags(ep, kind), from, tag, ignore, context});
             receive->buffer.assign(buffer, length, descriptor);
             post_receive(ep.core->matcher, *receive);
             return 0;
@@ -170,7 +170,7 @@ template <uint64_t kind>
 ssize_t receive_one(fid_ep* handle, void* buffer, size_t length, void* descriptor, fi_addr_t from,
                     uint64_t tag, uint64_t ignore, void* context) {
     Ep& ep = Ep::from(handle);
-    Worker& worker = ep.worker;
+    Worker& worker = *ep.worker;
     if (const BiasedLock::Bias held(worker.lock); held && buffer && (ep.permitted & FI_RECV)) [[likely]] {
         const Wanted wanted{receive_flags(ep, kind), from, tag, ignore, context};
         if (Operation* receive = take_receive<Tier::immediate>(ep, worker.operations, wanted)) [[likely]] {
@@ -184,7 +184,7 @@ ssize_t receive_one(fid_ep* handle, void* buffer, size_t length, void* descripto
 }
 
 ssize_t receive_iovecs(Ep& ep, const iovec* iov, void** descriptors, size_t count, Wanted wanted) {
-    return locked(ep.worker.lock, [&] {
+    return locked(ep.worker->lock, [&] {
         const uint64_t flags = wanted.flags;
         require(!(flags & FI_MULTI_RECV) || count == 1, "a multi-receive buffer is one iovec");
         require(!(flags & FI_DISCARD) || bool(flags & FI_PEEK) != bool(flags & FI_CLAIM),
@@ -195,8 +195,8 @@ ssize_t receive_iovecs(Ep& ep, const iovec* iov, void** descriptors, size_t coun
         if ((flags & (FI_PEEK | FI_CLAIM)) == FI_CLAIM) wanted.source = FI_ADDR_UNSPEC;
 
         // Before the source is looked up, as that can merge two peers. One poll may take only one message.
-        if ((flags & FI_PEEK) && ep.worker.poll()) ep.worker.catch_up();
-        Operation& receive = *take_receive<Tier::general>(ep, ep.worker.operations, wanted);
+        if ((flags & FI_PEEK) && ep.worker->poll()) ep.worker->catch_up();
+        Operation& receive = *take_receive<Tier::general>(ep, ep.worker->operations, wanted);
         receive.buffer = buffer;
         if (flags & FI_PEEK) {
             peek(ep.core->matcher, receive);

@@ -117,10 +117,10 @@ struct Object : Fid {
 
     // Each gives the object to `body` under its worker's lock, as locked() and controlled() take it.
     static auto data_call(auto* handle, auto body) noexcept {
-        return locked(from(handle).worker.lock, [&] { return body(from(handle)); });
+        return locked(from(handle).worker->lock, [&] { return body(from(handle)); });
     }
     static auto control_call(auto* handle, auto body) noexcept {
-        return controlled(from(handle).worker.lock, [&] { return body(from(handle)); });
+        return controlled(from(handle).worker->lock, [&] { return body(from(handle)); });
     }
 
     // Self may hide this, to do what needs the object whole and unused.

@@ -22,7 +22,7 @@ struct PollSet : Object<PollSet, fid_poll> {
     explicit PollSet(Domain& owner);
 
     const Use<Domain> domain;
-    Worker& worker = domain->worker;
+    Worker* worker = &domain->worker;
     List<PollMember> round_robin; // the next to be looked at is first, so that a short array starves none
     std::unordered_map<const struct fid*, PollMember> members;
 };
@@ -30,7 +30,7 @@ struct PollSet : Object<PollSet, fid_poll> {
 int poll(fid_poll* handle, void** contexts, int count) {
     return PollSet::data_call(handle, [&](PollSet& set) {
         require(contexts || count <= 0, "fi_poll got no array");
-        set.worker.poll();
+        set.worker->poll();
         int found = 0;
         for (size_t left = set.members.size(); left > 0 && found < count; --left) {
             PollMember& member = set.round_robin.front();

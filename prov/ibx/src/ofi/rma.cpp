@@ -41,7 +41,7 @@ ssize_t post(Ep& ep, const Buffer& memory, std::span<const Target> targets, cons
 
 ssize_t post_one(Ep& ep, const void* start, size_t length, void* descriptor, uint64_t address, uint64_t key,
                  const Call& call) {
-    return locked(ep.worker.lock, [&] {
+    return locked(ep.worker->lock, [&] {
         return post_piece(ep, start, descriptor, {address, length, key}, call);
     });
 }
@@ -75,7 +75,7 @@ template <uint64_t direction>
 ssize_t transfer_described(fid_ep* handle, const fi_msg_rma* pieces, uint64_t flags) {
     Ep& ep = Ep::from(handle);
     return locked(
-        ep.worker.lock, [&]() __attribute__((always_inline)) {
+        ep.worker->lock, [&]() __attribute__((always_inline)) {
             require(pieces, "the call's description is null");
             constexpr uint64_t kAllowed = FI_RMA | (direction == FI_READ ? kReadFlags : kWriteFlags);
             const Call call{direction | memory_flags(ep, flags, kAllowed), pieces->addr, pieces->context,

@@ -7,10 +7,10 @@ namespace ibx::ofi {
 namespace {
 
 ssize_t receive(SharedContext& shared, const fi_msg& call, uint64_t flags) {
-    return locked(shared.worker.lock, [&] {
+    return locked(shared.worker->lock, [&] {
         require_flags(flags, kReceiveFlags | FI_MSG);
         const Buffer buffer = gather(call.msg_iov, call.desc, call.iov_count);
-        Operation& operation = shared.worker.operations.take(
+        Operation& operation = shared.worker->operations.take(
             Role::receive, FI_RECV | FI_MSG | (flags & FI_COMPLETION), call.context, nullptr);
         operation.as_receive() = {};
         operation.buffer = buffer;
@@ -71,7 +71,7 @@ SharedContext::SharedContext(Domain& owner, const fi_rx_attr* attributes, void* 
 }
 
 void SharedContext::before_closing() {
-    const BiasedLock::AnyThread held(worker.lock);
+    const BiasedLock::AnyThread held(worker->lock);
     receives.drop_all();
 }
 

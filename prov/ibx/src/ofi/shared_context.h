@@ -14,7 +14,7 @@ struct SharedContext : Object<SharedContext, fid_ep> {
     void before_closing();
 
     const Use<Domain> domain;
-    Worker& worker = domain->worker;
+    Worker* worker = &domain->worker;
     const uint64_t op_flags;
     SharedReceives receives;
 };
