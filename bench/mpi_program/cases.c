@@ -12,44 +12,46 @@ static void require(bool data_is_right) {
     MPI_Abort(MPI_COMM_WORLD, 1);
 }
 
-static void require_peers_mark(const struct Side *side, size_t size) {
+static void require_peers_mark(const struct Side* side, size_t size) {
     require(side->sink[0] == mark_of(side->peer) && side->sink[size - 1] == mark_of(side->peer));
 }
 
-static void send_data(const struct Side *side) {
+static void send_data(const struct Side* side) {
     MPI_Send(side->source, (int)side->size, MPI_BYTE, side->peer, kDataTag, MPI_COMM_WORLD);
 }
 
-static void receive_data(const struct Side *side) {
+static void receive_data(const struct Side* side) {
     MPI_Recv(side->sink, (int)side->size, MPI_BYTE, side->peer, kDataTag, MPI_COMM_WORLD, MPI_STATUS_IGNORE);
 }
 
-static void send_signal(const struct Side *side) {
+static void send_signal(const struct Side* side) {
     MPI_Send(NULL, 0, MPI_BYTE, side->peer, kSignalTag, MPI_COMM_WORLD);
 }
 
-static void await_signal(const struct Side *side) {
+static void await_signal(const struct Side* side) {
     MPI_Recv(NULL, 0, MPI_BYTE, side->peer, kSignalTag, MPI_COMM_WORLD, MPI_STATUS_IGNORE);
 }
 
 // Not MPI_STATUSES_IGNORE, which GCC takes for an array that is too short under MPICH.
-static void wait_all(size_t count, MPI_Request *requests) {
+static void wait_all(size_t count, MPI_Request* requests) {
     MPI_Status statuses[kWindow];
     MPI_Waitall((int)count, requests, statuses);
 }
 
 // A program computes what it sends and uses what it receives, which moves the cache lines of both.
-static void fill(const struct Side *side, size_t step) { memset(side->source, (int)(step % 256), side->size); }
+static void fill(const struct Side* side, size_t step) {
+    memset(side->source, (int)(step % 256), side->size);
+}
 
-static void read_all(const struct Side *side, size_t step) {
+static void read_all(const struct Side* side, size_t step) {
     const uint64_t expected = step % 256 * UINT64_C(0x0101010101010101);
-    const uint64_t *words = (const uint64_t *)side->sink;
+    const uint64_t* words = (const uint64_t*)side->sink;
     uint64_t difference = 0;
     for (size_t i = 0; i < side->size / sizeof *words; ++i) difference |= words[i] ^ expected;
     require(difference == 0);
 }
 
-static size_t latency(const struct Side *side, size_t iterations) {
+static size_t latency(const struct Side* side, size_t iterations) {
     for (size_t i = 0; i < iterations; ++i) {
         if (side->rank == 0) send_data(side);
         receive_data(side);
@@ -59,7 +61,7 @@ static size_t latency(const struct Side *side, size_t iterations) {
     return 2 * iterations;
 }
 
-static size_t relay(const struct Side *side, size_t iterations) {
+static size_t relay(const struct Side* side, size_t iterations) {
     for (size_t step = 1; step <= 2 * iterations; ++step) {
         if (step % 2 != (size_t)side->rank) {
             fill(side, step);
@@ -72,12 +74,13 @@ static size_t relay(const struct Side *side, size_t iterations) {
     return 2 * iterations;
 }
 
-static size_t halo(const struct Side *side, size_t iterations) {
+static size_t halo(const struct Side* side, size_t iterations) {
     for (size_t step = 1; step <= iterations; ++step) {
         MPI_Request requests[2];
         MPI_Irecv(side->sink, (int)side->size, MPI_BYTE, side->peer, kDataTag, MPI_COMM_WORLD, &requests[0]);
         fill(side, step);
-        MPI_Isend(side->source, (int)side->size, MPI_BYTE, side->peer, kDataTag, MPI_COMM_WORLD, &requests[1]);
+        MPI_Isend(side->source, (int)side->size, MPI_BYTE, side->peer, kDataTag, MPI_COMM_WORLD,
+                  &requests[1]);
         wait_all(2, requests);
         read_all(side, step);
     }
@@ -85,7 +88,7 @@ static size_t halo(const struct Side *side, size_t iterations) {
 }
 
 // Each receive of a window has memory of its own, as the standard demands.
-static size_t stream(const struct Side *side, size_t iterations) {
+static size_t stream(const struct Side* side, size_t iterations) {
     const size_t window = kLargestSize / side->size < kWindow ? kLargestSize / side->size : kWindow;
     MPI_Request requests[kWindow];
     for (size_t i = 0; i < iterations; ++i) {
@@ -107,7 +110,7 @@ static size_t stream(const struct Side *side, size_t iterations) {
 }
 
 // The messages are sent without blocking, as MPI does not promise to buffer them.
-static size_t unexpected(const struct Side *side, size_t iterations, bool newest_first) {
+static size_t unexpected(const struct Side* side, size_t iterations, bool newest_first) {
     MPI_Request requests[kWindow];
     for (size_t i = 0; i < iterations; ++i) {
         if (side->rank == 1) await_signal(side);
@@ -129,15 +132,15 @@ static size_t unexpected(const struct Side *side, size_t iterations, bool newest
     return side->size * iterations;
 }
 
-static size_t unexpected_in_order(const struct Side *side, size_t iterations) {
+static size_t unexpected_in_order(const struct Side* side, size_t iterations) {
     return unexpected(side, iterations, false);
 }
 
-static size_t unexpected_reversed(const struct Side *side, size_t iterations) {
+static size_t unexpected_reversed(const struct Side* side, size_t iterations) {
     return unexpected(side, iterations, true);
 }
 
-static size_t allreduce(const struct Side *side, size_t iterations) {
+static size_t allreduce(const struct Side* side, size_t iterations) {
     const int count = (int)(side->size / sizeof(uint64_t));
     for (size_t i = 0; i < iterations; ++i)
         MPI_Allreduce(side->source, side->sink, count, MPI_UINT64_T, MPI_BXOR, MPI_COMM_WORLD);
@@ -146,7 +149,7 @@ static size_t allreduce(const struct Side *side, size_t iterations) {
 }
 
 // Rank 0 flushes each operation, while rank 1 waits inside MPI.
-static size_t one_sided(const struct Side *side, size_t iterations, bool is_put) {
+static size_t one_sided(const struct Side* side, size_t iterations, bool is_put) {
     const int size = (int)side->size;
     if (side->rank == 0) {
         MPI_Win_lock(MPI_LOCK_SHARED, 1, 0, side->window);
@@ -165,8 +168,8 @@ static size_t one_sided(const struct Side *side, size_t iterations, bool is_put)
     return iterations;
 }
 
-static size_t put(const struct Side *side, size_t iterations) { return one_sided(side, iterations, true); }
-static size_t get(const struct Side *side, size_t iterations) { return one_sided(side, iterations, false); }
+static size_t put(const struct Side* side, size_t iterations) { return one_sided(side, iterations, true); }
+static size_t get(const struct Side* side, size_t iterations) { return one_sided(side, iterations, false); }
 
 const struct Kind kKinds[] = {
     {"latency", latency, kNoWindow, {8, 256, 1024, 4096, 16384, 65536, 1 << 20}},

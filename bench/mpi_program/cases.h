@@ -11,17 +11,17 @@ struct Side {
     int rank;
     int peer;
     size_t size;           // the case's number
-    unsigned char *source; // every byte is mark_of(rank) when a run begins
-    unsigned char *sink;   // zeros when a run begins
+    unsigned char* source; // every byte is mark_of(rank) when a run begins
+    unsigned char* sink;   // zeros when a run begins
     MPI_Win window;        // on the sink in `put`, and on the source in `get`
 };
 
 enum Window { kNoWindow, kWindowOnSink, kWindowOnSource };
 
 struct Kind {
-    const char *name;
+    const char* name;
     // Gives how many messages or steps that was. It ends the job if wrong data arrives.
-    size_t (*run)(const struct Side *side, size_t iterations);
+    size_t (*run)(const struct Side* side, size_t iterations);
     enum Window window;
     size_t sizes[kMostSizes]; // up to the first 0
 };

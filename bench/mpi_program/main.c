@@ -22,19 +22,19 @@ struct Board {
     _Alignas(256) atomic_ulong pong;
 };
 
-static void check(bool succeeded, const char *what) {
+static void check(bool succeeded, const char* what) {
     if (succeeded) return;
     perror(what);
     MPI_Abort(MPI_COMM_WORLD, 1);
 }
 
-static struct Board *open_board(int rank) {
+static struct Board* open_board(int rank) {
     char name[32];
     snprintf(name, sizeof name, "/ibx-bench-mpi-%d", (int)getpid());
     MPI_Bcast(name, sizeof name, MPI_CHAR, 0, MPI_COMM_WORLD);
     const int file = shm_open(name, O_RDWR | O_CREAT, 0600);
     check(file >= 0 && ftruncate(file, sizeof(struct Board)) == 0, name);
-    struct Board *board = mmap(NULL, sizeof *board, PROT_READ | PROT_WRITE, MAP_SHARED, file, 0);
+    struct Board* board = mmap(NULL, sizeof *board, PROT_READ | PROT_WRITE, MAP_SHARED, file, 0);
     check(board != MAP_FAILED, name);
     close(file);
     if (rank == 0) sem_init(&board->posted, 1, 0);
@@ -44,10 +44,10 @@ static struct Board *open_board(int rank) {
 }
 
 // The seconds that a cache line takes from one CPU to the other, which show whether the host has moved them.
-static double distance(struct Board *board, int rank) {
+static double distance(struct Board* board, int rank) {
     enum { kBatches = 5, kTrips = 100 };
-    atomic_ulong *own = rank == 0 ? &board->ping : &board->pong;
-    const atomic_ulong *others = rank == 0 ? &board->pong : &board->ping;
+    atomic_ulong* own = rank == 0 ? &board->ping : &board->pong;
+    const atomic_ulong* others = rank == 0 ? &board->pong : &board->ping;
     double least = 1;
     for (int batch = 0; batch < kBatches; ++batch) {
         const double start = MPI_Wtime();
@@ -65,7 +65,7 @@ static double distance(struct Board *board, int rank) {
 }
 
 // Runs more and more iterations until they take `seconds`, and gives the time of one step of the last run.
-static double time_steps(const struct Kind *kind, const struct Side *side, double seconds) {
+static double time_steps(const struct Kind* kind, const struct Side* side, double seconds) {
     for (size_t iterations = 2;;) {
         memset(side->source, mark_of(side->rank), kLargestSize);
         memset(side->sink, 0, kLargestSize);
@@ -80,9 +80,9 @@ static double time_steps(const struct Kind *kind, const struct Side *side, doubl
     }
 }
 
-static void measure(const struct Kind *kind, struct Side *side, struct Board *board, double seconds) {
+static void measure(const struct Kind* kind, struct Side* side, struct Board* board, double seconds) {
     if (kind->window != kNoWindow) {
-        void *memory = kind->window == kWindowOnSink ? side->sink : side->source;
+        void* memory = kind->window == kWindowOnSink ? side->sink : side->source;
         MPI_Win_create(memory, (MPI_Aint)side->size, 1, MPI_INFO_NULL, MPI_COMM_WORLD, &side->window);
     }
     const double before = distance(board, side->rank);
@@ -94,17 +94,18 @@ static void measure(const struct Kind *kind, struct Side *side, struct Board *bo
     char version[MPI_MAX_LIBRARY_VERSION_STRING];
     int length = 0;
     MPI_Get_library_version(version, &length);
-    const char *number = version + strcspn(version, "0123456789");
-    printf("{\"context\": {\"library\": \"%.*s\"}, \"benchmarks\": [{\"us\": %g, \"distance_before\": %g, "
-           "\"distance_after\": %g}]}\n",
-           (int)strspn(number, "0123456789."), number, step * 1e6, before, after);
+    const char* number = version + strcspn(version, "0123456789");
+    printf(
+        "{\"context\": {\"library\": \"%.*s\"}, \"benchmarks\": [{\"us\": %g, \"distance_before\": %g, "
+        "\"distance_after\": %g}]}\n",
+        (int)strspn(number, "0123456789."), number, step * 1e6, before, after);
     fflush(stdout);
 }
 
 // Null if the request names none.
-static const struct Kind *find_case(const char *request, size_t *size) {
-    for (const struct Kind *kind = kKinds; kind->name; ++kind) {
-        for (const size_t *each = kind->sizes; *each != 0; ++each) {
+static const struct Kind* find_case(const char* request, size_t* size) {
+    for (const struct Kind* kind = kKinds; kind->name; ++kind) {
+        for (const size_t* each = kind->sizes; *each != 0; ++each) {
             char own[64];
             snprintf(own, sizeof own, "^%s/%zu/\n", kind->name, *each);
             *size = *each;
@@ -115,13 +116,13 @@ static const struct Kind *find_case(const char *request, size_t *size) {
 }
 
 static void list_cases(void) {
-    for (const struct Kind *kind = kKinds; kind->name; ++kind) {
-        for (const size_t *size = kind->sizes; *size != 0; ++size) printf("%s/%zu\n", kind->name, *size);
+    for (const struct Kind* kind = kKinds; kind->name; ++kind) {
+        for (const size_t* size = kind->sizes; *size != 0; ++size) printf("%s/%zu\n", kind->name, *size);
     }
 }
 
 static void serve(int rank, double seconds) {
-    struct Board *board = open_board(rank);
+    struct Board* board = open_board(rank);
     struct Side side = {.rank = rank,
                         .peer = 1 - rank,
                         .source = aligned_alloc(4096, kLargestSize),
@@ -135,7 +136,7 @@ static void serve(int rank, double seconds) {
             while (sem_wait(&board->posted) != 0) {
             }
         }
-        const struct Kind *kind = find_case(board->request, &side.size);
+        const struct Kind* kind = find_case(board->request, &side.size);
         if (!kind) break;
         measure(kind, &side, board, seconds);
     }
@@ -143,7 +144,7 @@ static void serve(int rank, double seconds) {
     free(side.sink);
 }
 
-int main(int argc, char **argv) {
+int main(int argc, char** argv) {
     MPI_Init(&argc, &argv);
     int rank = 0;
     MPI_Comm_rank(MPI_COMM_WORLD, &rank);

@@ -213,18 +213,27 @@ TEST(Memory, APeerCostsSevenPagesAndBulkPagesAreGivenBack) {
     const size_t before = shared_resident_bytes();
     auto [near, far] = join(left, right);
     const auto per_side = [&] { return (shared_resident_bytes() - before) / 2; };
-    for (int i = 0; i < 1000; ++i) {
-        ASSERT_TRUE(near.try_send(i % 300, 0) && far.try_send(i % 300, 0));
-        left.poll();
-        right.poll();
-    }
+    const auto exchange = [&, &near = near, &far = far](int rounds) {
+        for (int i = 0; i < rounds; ++i) {
+            ASSERT_TRUE(near.try_send(2 * i % 300, 0) && far.try_send(2 * i % 300, 0));
+            left.poll();
+            right.poll();
+        }
+    };
+    exchange(150);
     EXPECT_LE(per_side(), 8 * page) << "seven, and the link's own doorbell";
+    exchange(1000);
+    EXPECT_LE(per_side(), 8 * page + 64 * kKiB)
+        << "a lane that is busy enough to be polled spreads its frames";
 
     near.send_until_refused(shm::kMaxFrame);
     right.poll_steadily();
     EXPECT_GT(per_side(), shm::kBulkBytes / 2);
-    left.link->service(now() + 10s);
-    left.link->service(now() + 20s);
+    left.poll_steadily();
+    for (const Duration later : {10s, 20s}) {
+        left.link->service(now() + later);
+        right.link->service(now() + later);
+    }
     EXPECT_LE(per_side(), 8 * page);
     EXPECT_TRUE(near.try_send(shm::kMaxFrame, 0));
 }

@@ -24,9 +24,17 @@ void BulkWindow::widen_if_busy(uint32_t most) {
     const uint32_t in_use = head_ - tail_ + (wrapped ? width_ : 0);
     const bool last_widening_unused = wrapped && tail_ <= width_ / 2;
     if (in_use <= width_ / 4 || last_widening_unused || width_ >= most || budget_ < width_) return;
-    budget_ -= width_;
-    borrowed_ += width_;
-    width_ *= 2;
+    borrow(width_);
+}
+
+void BulkWindow::widen_for_gaps() {
+    if (!has_room_for_gaps() && budget_ >= kWidthForGaps) borrow(kWidthForGaps - width_);
+}
+
+void BulkWindow::borrow(uint32_t bytes) {
+    budget_ -= bytes;
+    borrowed_ += bytes;
+    width_ += bytes;
 }
 
 void BulkWindow::reset() {
@@ -50,28 +58,38 @@ std::byte* RingWriter::reserve(uint32_t size) {
     // slower.
     const bool fits_slots = size <= sizeof Slot::frame || (suits_pair(size) && window_ >= 2);
     if (fits_slots || in_flight() >= window_) return reserve_in_slots(size);
-    const std::optional<uint32_t> offset = bulk_.take(size);
-    if (!offset) return nullptr;
-    assert(*offset + size <= lane_.bulk_bytes);
-    reserved_ = size | *offset / kCacheLine << 16;
+    // A processor that reads one frame also fetches the lines around it. If those are the next frame's, it
+    // takes them from the writer, which can double the cost of a short frame.
+    constexpr uint32_t kGap = 1024;
+    const bool is_short = size < kLongFill;
+    const uint32_t room = in_whole_lines(size) + (is_short && bulk_.has_room_for_gaps() ? kGap : 0);
+    const std::optional<uint32_t> position = bulk_.take(room);
+    if (!position) return nullptr;
+    std::byte* const frame = in_bulk(*position, size);
+    reserved_ = size | (frame - lane_.bulk) / kCacheLine << 16;
     bulk_used_ = true;
-    if (size < kLongFill) prefetch_bulk(size);
-    return lane_.bulk + *offset;
+    if (is_short) prefetch_next_in_bulk(size, room); // a long copy starts the hardware's prefetcher
+    return frame;
 }
 
-// Prefetches as much for later frames as this one has taken. Long frames need none, as a long copy starts the
-// hardware's prefetcher.
-void RingWriter::prefetch_bulk(uint32_t size) const {
-    constexpr uint32_t kBytesAhead = 1024;
-    for (uint32_t line = 0; line < size; line += kCacheLine) {
-        prefetch_for_writing(lane_.bulk[(bulk_.head() + kBytesAhead + line) & (bulk_.width() - 1)]);
-    }
+// The window runs down from the end of the area. So a reader that fetches past the end of one frame gets an
+// older one, and not the one that is being written.
+std::byte* RingWriter::in_bulk(uint32_t position, uint32_t size) const {
+    assert(position + in_whole_lines(size) <= lane_.bulk_bytes);
+    return lane_.bulk + lane_.bulk_bytes - position - in_whole_lines(size);
+}
+
+// The next frame is most likely as long as this one.
+void RingWriter::prefetch_next_in_bulk(uint32_t size, uint32_t room) const {
+    const std::byte* const next = in_bulk(bulk_.head() + room <= bulk_.width() ? bulk_.head() : 0, size);
+    for (uint32_t line = 0; line < size; line += kCacheLine) prefetch_for_writing(next[line]);
 }
 
 std::byte* RingWriter::reserve_widening(uint32_t size) {
     if (size > sizeof Slot::frame) {
         bulk_.widen_for(size);
         bulk_.widen_if_busy(lane_.bulk_bytes);
+        if (size < kLongFill && reader_state() == ReaderState::polling) bulk_.widen_for_gaps();
     }
     return reserve(size);
 }

@@ -22,6 +22,8 @@ inline void prefetch_for_writing(const std::byte& place) {
 #endif
 }
 
+constexpr uint32_t in_whole_lines(uint32_t size) { return (size + kCacheLine - 1) & ~(kCacheLine - 1); }
+
 struct RingCursor {
     uint32_t index = 0;
     uint32_t lap = 1;
@@ -128,7 +130,7 @@ public:
 
     // Gives the offset of `size` bytes, which start on a cache line.
     std::optional<uint32_t> take(uint32_t size) {
-        size = (size + kCacheLine - 1) & ~(kCacheLine - 1);
+        size = in_whole_lines(size);
         const bool wrapped = head_ < tail_;
         const uint32_t start = wrapped || head_ + size <= width_ ? head_ : 0;
         if ((wrapped || start != head_) && start + size >= tail_) return std::nullopt;
@@ -141,15 +143,20 @@ public:
 
     void widen_for(uint32_t frame_size);
     void widen_if_busy(uint32_t most);
+    void widen_for_gaps();
     void reset();
     // After reset(), makes the window look full until the next free_up_to().
     void block() { tail_ = 1; }
 
     bool widened() const { return width_ > kLeastWidth; }
+    bool has_room_for_gaps() const { return width_ >= kWidthForGaps; }
     uint32_t width() const { return width_; }
 
 private:
     static constexpr uint32_t kLeastWidth = 4096;
+    static constexpr uint32_t kWidthForGaps = 32 << 10;
+
+    void borrow(uint32_t bytes);
 
     uint32_t head_ = 0;
     uint32_t tail_ = 0; // equal to head_ only when nothing is in use
@@ -269,26 +276,31 @@ private:
         copy_exactly(second.frame, frame + sizeof first.frame, size - sizeof first.frame);
         std::atomic_signal_fence(std::memory_order_seq_cst);
         std::memcpy(first.frame, frame, sizeof first.frame);
-        advance();
+        advance(second);
     }
 
     void publish(Slot& slot, SlotHeader header) {
         assert(in_flight() < kSlots);
         slot.header.store(header, std::memory_order_release);
         bulk_heads_[at_.index] = bulk_.head() / kCacheLine;
-        advance();
+        advance(slot);
     }
 
     // Slots are prefetched only in a burst. In ping-pong that would take lines from the reader, which would
-    // then miss the cache when it checks the next slot.
-    void advance() {
+    // then miss the cache when it checks the next slot. A reader that keeps up takes lines back, as its
+    // processor reads ahead, so the nearest slots are asked for again.
+    void advance(const Slot& written) {
         at_.advance();
         if (at_.slots - slots_at_arrival_ <= kBurst) return;
+        const auto* line = reinterpret_cast<const std::byte*>(&written);
+        prefetch_for_writing(line[2 * kCacheLine]); // past the last slot, it is still within the lane
+        prefetch_for_writing(line[4 * kCacheLine]);
         const uint32_t ahead = at_.index + kSlotsAhead;
         prefetch_for_writing(lane_.ring->slots[ahead < kSlots ? ahead : ahead - kSlots].frame[0]);
     }
 
-    void prefetch_bulk(uint32_t size) const;
+    std::byte* in_bulk(uint32_t position, uint32_t size) const;
+    void prefetch_next_in_bulk(uint32_t size, uint32_t room) const;
 
     Lane lane_;
     RingCursor at_;
