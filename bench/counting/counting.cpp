@@ -91,6 +91,8 @@ public:
         measure("empty_poll", [&] { poll(receiver_); });
         measure_transfer("message", [&] { pass(SendMode::Fastest); });
         measure_transfer("reported_message", [&] { pass_reported(); });
+        if (far_.transport->supports(Feature::Matching))
+            measure_transfer("unexpected_message", [&] { pass_unexpected(); });
         measure_transfer("delivered_message", [&] { pass(SendMode::Delivered); });
         measure_transfer("write", [&] { write<&Endpoint::try_write>(); });
         measure_transfer("transmitted_write", [&] { write<&Endpoint::try_transmit_write>(); });
@@ -125,6 +127,15 @@ private:
     void pass_reported() {
         start([&] { return receiver_.try_receive(sink_, Tag{}); });
         start([&] { return sender_.try_reported_send(source_, Tag{}); });
+        complete();
+    }
+
+    // It takes one poll more than a message whose receive is there first.
+    void pass_unexpected() {
+        start([&] { return sender_.try_send(source_, Tag{}, SendMode::Fastest); });
+        settle();
+        poll(receiver_);
+        start([&] { return receiver_.try_receive(sink_, Tag{}); });
         complete();
     }
 

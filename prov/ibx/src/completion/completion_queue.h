@@ -64,7 +64,7 @@ public:
     [[gnu::always_inline]] void push(const Entry& entry) noexcept {
         if (takes_directly()) [[likely]] {
             push_directly(entry);
-        } else {
+        } else if (!queue_at_once(entry, FI_ADDR_NOTAVAIL, {})) {
             // A copy, so that the other branch can keep the entry in registers.
             push_from({entry.op_context, entry.flags, entry.len, entry.buf, entry.data, entry.tag},
                       FI_ADDR_NOTAVAIL);
@@ -72,6 +72,13 @@ public:
     }
     void push_from(const Entry& entry, fi_addr_t source, Tenancy tenancy = {},
                    const std::shared_ptr<const UnknownSender>* sender = nullptr) noexcept;
+    // The same for a known sender, if nobody is reading or may be asleep, and the queue need not grow.
+    [[gnu::always_inline]] bool queue_at_once(const Entry& entry, fi_addr_t source,
+                                              Tenancy tenancy) noexcept {
+        if (direct_room_ > 0 || wakeup || size_ + kRoomKept >= mask_) return false;
+        slot(head_ + size_++) = {entry, {source}, 0, Slot::More::nothing, tenancy};
+        return true;
+    }
     // The sender's index may go to another, so its unread entries are looked up anew.
     void end_tenancy(Tenancy tenancy, const std::shared_ptr<const UnknownSender>* sender) noexcept;
     void push_error(const Entry& entry, int code, size_t dropped, std::string_view reason) noexcept;
@@ -118,6 +125,7 @@ private:
         Tenancy tenancy;
     };
 
+    size_t take_with_care(std::byte*& array, size_t count, fi_addr_t* sources);
     void write(std::byte*& array, const Entry& entry) const;
     const Slot& slot(size_t position) const { return ring_[position & mask_]; }
     Slot& slot(size_t position) { return ring_[position & mask_]; }

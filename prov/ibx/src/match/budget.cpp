@@ -14,14 +14,6 @@ constexpr size_t kWeightStep = 512 << 10;
 constexpr size_t kAmpleMemory = 4 << 20;
 constexpr size_t kScarceMemory = 2 << 20; // for what is on its way already
 
-size_t payload_bytes(const Unexpected& message) {
-    return message.form == Unexpected::Form::payload ? message.room : 0;
-}
-
-size_t injected_bytes(const Unexpected& message) {
-    return message.room <= kInjectSize ? payload_bytes(message) : 0;
-}
-
 bool can_map(size_t size) {
     void* start = mmap(nullptr, size, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
     return start != MAP_FAILED && munmap(start, size) == 0;
@@ -41,25 +33,6 @@ void tell(Peer& peer, Backpressure level) {
 
 } // namespace
 
-void Budget::add(const Unexpected& message) {
-    ++messages_;
-    bytes_ += payload_bytes(message);
-    injected_bytes_ += injected_bytes(message);
-    push_back(*message.peer);
-}
-
-void Budget::remove(const Unexpected& message) noexcept {
-    --messages_;
-    forget_payload(message);
-    if (level_ != Backpressure::none) relieve();
-}
-
-void Budget::forget_payload(const Unexpected& message) noexcept {
-    assert(bytes_ >= payload_bytes(message));
-    bytes_ -= payload_bytes(message);
-    injected_bytes_ -= injected_bytes(message);
-}
-
 // The last quarter of the budget is for inject-sized payloads. Larger ones that were already on their way
 // must not use it up, or the one message that the receiver waits for could be refused.
 Backpressure Budget::level_for(size_t (*weigh)(size_t)) const {
@@ -70,12 +43,18 @@ Backpressure Budget::level_for(size_t (*weigh)(size_t)) const {
 }
 
 // Only peers that add to the pile are pushed back.
-void Budget::push_back(Peer& sender) {
+[[gnu::noinline]] void Budget::push_back(Peer& sender) {
     if (weight() >= weight_when_checked_ + kWeightStep) {
         weight_when_checked_ = weight();
         memory_level_ = level_for_memory();
     }
     level_ = std::max({level_, memory_level_, level_for([](size_t amount) { return amount; })});
+    const Settings& settings = peers_.settings;
+    ample_below_ = level_ != Backpressure::none
+                       ? 0
+                       : std::min({weight_when_checked_ + kWeightStep, settings.unexpected_bytes / 4 * 3,
+                                   std::min(settings.unexpected_messages, SIZE_MAX / kWeightOfRecord) *
+                                       kWeightOfRecord});
     if (level_ <= sender.session.flow.backpressure_to_tell) return;
     tell(sender, level_);
     if (level_ != Backpressure::refuse_sends || std::exchange(warned_, true)) return;
@@ -87,7 +66,7 @@ void Budget::push_back(Peer& sender) {
 }
 
 // Relief comes an eighth below each threshold, so that it does not flutter.
-void Budget::relieve() {
+[[gnu::noinline]] void Budget::relieve() {
     // The allocator keeps what was freed, so no check would show that there is room again.
     if (weight() <= weight_when_checked_ / 2) memory_level_ = Backpressure::none;
     const Backpressure eased =
@@ -105,6 +84,7 @@ bool Budget::review() noexcept {
         relieve();
         return false;
     }
+    ample_below_ = 0;
     const size_t before = std::exchange(weight_when_checked_, std::min(weight_when_checked_, weight()));
     return before - weight_when_checked_ >= kAmpleMemory;
 }

@@ -5,15 +5,6 @@
 namespace ibx {
 namespace {
 
-// Records with at most this much room all get this much, and are recycled.
-constexpr size_t kSmallRoom = 16;
-constexpr size_t kMostSpares = 4096;
-
-void deallocate(Unexpected& message) {
-    message.~Unexpected();
-    operator delete(&message);
-}
-
 wire::Cookie cookie_of(Bytes packed_rts) { return FrameReader(packed_rts).take<wire::Cookie>(); }
 
 } // namespace
@@ -21,8 +12,7 @@ wire::Cookie cookie_of(Bytes packed_rts) { return FrameReader(packed_rts).take<w
 Unexpected& Matcher::allocate(size_t room) {
     if (room > kSmallRoom || spare_count_ == 0)
         return *new (operator new(sizeof(Unexpected) + std::max(room, kSmallRoom))) Unexpected;
-    --spare_count_;
-    return spares_.pop_front();
+    return take_spare();
 }
 
 Unexpected& Matcher::allocate_rts(Peer& peer, Bytes packed) {
@@ -40,21 +30,8 @@ Unexpected& Matcher::allocate_rts(Peer& peer, Bytes packed) {
 
 Unexpected& Matcher::keep(Peer& peer, const wire::Envelope& envelope, size_t length, Unexpected::Form form,
                           Bytes contents) {
-    const bool is_rts = form == Unexpected::Form::rts;
-    Unexpected& message = is_rts ? allocate_rts(peer, contents) : allocate(length);
-    message.peer = &peer;
-    message.tag = envelope.tag;
-    message.data = envelope.data;
-    message.length = length;
-    message.stored = contents.size();
-    message.room = is_rts ? contents.size() : length;
-    message.arrival = peers.scheduler.age_in_seconds;
-    message.flags = envelope.header.flags;
-    message.form = form;
-    copy_payload(message.storage(), contents.data(), contents.size());
-
-    inbox(message.flags & wire::kTagged).unexpected.add(message);
-    ++peer.unexpected;
+    Unexpected& message = form == Unexpected::Form::rts ? allocate_rts(peer, contents) : allocate(length);
+    enter(message, peer, envelope, length, form, contents);
     budget.add(message);
     return message;
 }
@@ -64,18 +41,15 @@ void Matcher::claim(Unexpected& message, void* context) {
     inbox(message.flags & wire::kTagged).unexpected.remove(message);
 }
 
-void Matcher::drop(Unexpected& message) noexcept {
-    Peer& peer = *message.peer;
-    Flow& flow = peer.session.flow;
-    if (!message.is_claimed()) inbox(message.flags & wire::kTagged).unexpected.remove(message);
+[[gnu::noinline]] void Matcher::deallocate(Unexpected& message) noexcept {
+    message.~Unexpected();
+    operator delete(&message);
+}
+
+[[gnu::noinline]] void Matcher::forget_incomplete(Unexpected& message) noexcept {
+    Flow& flow = message.peer->session.flow;
     if (message.form == Unexpected::Form::rts) flow.unexpected_rts->erase(cookie_of(message.contents()));
     if (flow.arriving_message == &message) flow.arriving_message = nullptr;
-    if (--peer.unexpected == 0 && flow.flush(wire::FlushLevel::matched).owed) flush_soon(peer);
-    budget.remove(message);
-
-    if (message.room > kSmallRoom || spare_count_ == kMostSpares) return deallocate(message);
-    spares_.push_front(message);
-    ++spare_count_;
 }
 
 void Matcher::drop_all() noexcept {

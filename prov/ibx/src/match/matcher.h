@@ -28,9 +28,31 @@ struct Matcher : Hook<> {
     // Keeps a message that no receive has matched. `contents` is its payload so far, or its packed RTS.
     Unexpected& keep(Peer& peer, const wire::Envelope& envelope, size_t length, Unexpected::Form form,
                      Bytes contents);
+    // The same for a short payload, unless that would take an allocation or call for backpressure.
+    [[gnu::always_inline]] bool keep_at_once(Peer& peer, const wire::Envelope& envelope,
+                                             Bytes payload) noexcept {
+        if (payload.size() > kSmallRoom || spare_count_ == 0 || !budget.has_ample_room(payload.size()))
+            return false;
+        Unexpected& message = take_spare();
+        enter(message, peer, envelope, payload.size(), Unexpected::Form::payload, payload);
+        budget.count(message);
+        return true;
+    }
     // Takes a message out of matching, for the receive that comes with the same context.
     void claim(Unexpected& message, void* context);
-    void drop(Unexpected& message) noexcept;
+    [[gnu::always_inline]] void drop(Unexpected& message) noexcept {
+        if (!message.is_claimed()) inbox(message.flags & wire::kTagged).unexpected.remove(message);
+        if (message.form == Unexpected::Form::rts || message.stored < message.length) [[unlikely]]
+            forget_incomplete(message);
+        Peer& peer = *message.peer;
+        if (--peer.unexpected == 0 && peer.session.flow.flush(wire::FlushLevel::matched).owed)
+            flush_soon(peer);
+        budget.remove(message);
+
+        if (message.room > kSmallRoom || spare_count_ == kMostSpares) return deallocate(message);
+        spares_.push_front(message);
+        ++spare_count_;
+    }
     void drop_all() noexcept;
 
     // Ends a receive that is in no list and has no message.
@@ -60,6 +82,34 @@ struct Matcher : Hook<> {
     uint64_t shared_flags = 0; // are added to the receives that come from there
 
 private:
+    // Records with at most this much room all get this much, and are recycled.
+    static constexpr size_t kSmallRoom = 16;
+    static constexpr size_t kMostSpares = 4096;
+
+    static void deallocate(Unexpected& message) noexcept;
+    static void forget_incomplete(Unexpected& message) noexcept;
+
+    Unexpected& take_spare() {
+        --spare_count_;
+        return spares_.pop_front();
+    }
+
+    [[gnu::always_inline]] void enter(Unexpected& message, Peer& peer, const wire::Envelope& envelope,
+                                      size_t length, Unexpected::Form form, Bytes contents) {
+        message.peer = &peer;
+        message.tag = envelope.tag;
+        message.data = envelope.data;
+        message.length = length;
+        message.stored = contents.size();
+        message.room = form == Unexpected::Form::rts ? contents.size() : length;
+        message.arrival = peers.scheduler.age_in_seconds;
+        message.flags = envelope.header.flags;
+        message.form = form;
+        copy_payload(message.storage(), contents.data(), contents.size());
+        inbox(envelope.header.flags & wire::kTagged).unexpected.add(message);
+        ++peer.unexpected;
+    }
+
     Unexpected& allocate(size_t room);
     Unexpected& allocate_rts(Peer& peer, Bytes packed);
 

@@ -14,6 +14,7 @@ Operation* PostedReceives::find(uint64_t tag, const Peer& source) noexcept {
 }
 
 Operation* PostedReceives::find_hashed(uint64_t tag, const Peer& source) const {
+    if (hashed_count_ == 1) return accepts(hashed_.front(), tag, source) ? &hashed_.front() : nullptr;
     Operation* best = nullptr;
     for (const Group& group : std::span(groups_.data(), groups_used_)) {
         if (group.count == 0) continue;

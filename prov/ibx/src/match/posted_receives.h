@@ -28,6 +28,11 @@ public:
         return found ? &queue_.front() : nullptr;
     }
 
+    // Whether none matches, if that can be told without hashing a receive.
+    bool surely_has_none(uint64_t tag, const Peer& source) const {
+        return queue_.empty() && (!has_hashed() || !find_hashed(tag, source));
+    }
+
     bool has_hashed() const { return hashed_count_ > 0; }
 
     // What find_at_once() gave is known not to be hashed.

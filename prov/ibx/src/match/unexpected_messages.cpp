@@ -2,24 +2,19 @@
 
 namespace ibx {
 
-void UnexpectedMessages::remove(Unexpected& message) noexcept {
+void UnexpectedMessages::remove_from_indexes(Unexpected& message) noexcept {
     message.entry.unlink();
     message.entry.next.reset();
-    --count_;
     for (Index& index : std::span(indexes_.data(), indexes_used_)) {
         if (index.newest == &message) index.newest = arrivals_.before(message);
         if (count_ == 0) index.buckets.shrink();
     }
     if (count_ == 0) indexes_used_ = 0;
-    arrivals_.remove(message);
 }
 
-Unexpected* UnexpectedMessages::find(uint64_t tag, uint64_t ignore, const Peer* source) noexcept {
-    const auto matches = [&](const Unexpected& message) {
-        return ((message.tag ^ tag) & ~ignore) == 0 && (!source || source == message.peer);
-    };
-    if (empty() || matches(arrivals_.front())) return arrivals_.first();
-
+Unexpected* UnexpectedMessages::find_behind_oldest(uint64_t tag, uint64_t ignore,
+                                                   const Peer* source) noexcept {
+    const auto matches = [&](const Unexpected& message) { return message.matches(tag, ignore, source); };
     Index& index = index_for({ignore, source});
     for (const Unexpected::Entry& entry : index.buckets[index.pattern.key(tag, source)]) {
         if (matches(*entry.message)) return entry.message;
@@ -53,7 +48,7 @@ UnexpectedMessages::Index& UnexpectedMessages::index_for(Pattern pattern) noexce
     return last;
 }
 
-bool UnexpectedMessages::enter(Index& index, Unexpected& message) const noexcept {
+inline bool UnexpectedMessages::enter(Index& index, Unexpected& message) const noexcept {
     Unexpected::Entry* entry = &message.entry;
     for (; entry->linked(); entry = entry->next.get()) {
         if (!entry->next) entry->next.reset(new (std::nothrow) Unexpected::Entry);

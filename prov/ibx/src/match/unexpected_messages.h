@@ -31,6 +31,9 @@ struct Unexpected : Hook<> {
     Form form;
     Entry entry;
 
+    bool matches(uint64_t wanted_tag, uint64_t ignore, const Peer* source) const {
+        return ((tag ^ wanted_tag) & ~ignore) == 0 && (!source || source == peer);
+    }
     bool is_claimed() const { return !linked(); }
     std::byte* storage() { return reinterpret_cast<std::byte*>(this + 1); }
     Bytes contents() { return {storage(), stored}; }
@@ -49,8 +52,15 @@ public:
         arrivals_.push_back(message);
         ++count_;
     }
-    void remove(Unexpected& message) noexcept;
-    Unexpected* find(uint64_t tag, uint64_t ignore, const Peer* source) noexcept;
+    void remove(Unexpected& message) noexcept {
+        --count_;
+        if (indexes_used_ > 0) remove_from_indexes(message);
+        arrivals_.remove(message);
+    }
+    Unexpected* find(uint64_t tag, uint64_t ignore, const Peer* source) noexcept {
+        if (empty() || arrivals_.front().matches(tag, ignore, source)) return arrivals_.first();
+        return find_behind_oldest(tag, ignore, source);
+    }
     // For when messages have been given another source.
     void forget_indexes() noexcept;
 
@@ -66,6 +76,8 @@ private:
         Buckets<Unexpected::Entry> buckets;
     };
 
+    void remove_from_indexes(Unexpected& message) noexcept;
+    Unexpected* find_behind_oldest(uint64_t tag, uint64_t ignore, const Peer* source) noexcept;
     Index& index_for(Pattern pattern) noexcept;
     bool enter(Index& index, Unexpected& message) const noexcept;
 

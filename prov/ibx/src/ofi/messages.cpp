@@ -131,8 +131,8 @@ uint64_t receive_flags(const Ep& ep, uint64_t kind) {
     return kind | (ep.receive.defaults & (kind == FI_TAGGED ? FI_COMPLETION : ~uint64_t{0}));
 }
 
-// Takes a receive's Operation and fills in all but its buffer. The immediate tier never throws, and gives
-// null unless the source is known, the pool need not grow, and no message that is here already could match.
+// Takes a receive's Operation and fills in all but its buffer. A fast tier never throws, and gives
+// null unless the source is known, the pool need not grow, and may_post_receive().
 template <Tier tier>
 [[gnu::always_inline]] inline Operation* take_receive(Ep& ep, Operations& pool, const Wanted& wanted) {
     if (tier == Tier::general) ep.permit(FI_RECV);
@@ -142,7 +142,8 @@ template <Tier tier>
         if (directed) source = &ep.peer_at(wanted.source);
     } else {
         if (directed) source = ep.core->peers.known_route(wanted.source);
-        if ((directed && !source) || !pool.has_spare() || !only_waits(ep.core->matcher, wanted.flags))
+        if ((directed && !source) || !pool.has_spare() ||
+            !may_post_receive<tier>(ep.core->matcher, wanted.flags))
             return nullptr;
     }
     Operation& receive = pool.take(Role::receive, FI_RECV | wanted.flags, wanted.context, source);
@@ -166,20 +167,27 @@ template <uint64_t kind>
         });
 }
 
-template <uint64_t kind>
-ssize_t receive_one(fid_ep* handle, void* buffer, size_t length, void* descriptor, fi_addr_t from,
-                    uint64_t tag, uint64_t ignore, void* context) {
+template <uint64_t kind, Tier tier = Tier::inject>
+[[gnu::noinline]] ssize_t receive_one(fid_ep* handle, void* buffer, size_t length, void* descriptor,
+                                      fi_addr_t from, uint64_t tag, uint64_t ignore, void* context) {
     Ep& ep = Ep::from(handle);
     Worker& worker = *ep.worker;
     if (const BiasedLock::Bias held(worker.lock); held && buffer && (ep.permitted & FI_RECV)) [[likely]] {
         const Wanted wanted{receive_flags(ep, kind), from, tag, ignore, context};
-        if (Operation* receive = take_receive<Tier::immediate>(ep, worker.operations, wanted)) [[likely]] {
+        if (Operation* receive = take_receive<tier>(ep, worker.operations, wanted)) [[likely]] {
             receive->buffer.assign(buffer, length, descriptor);
-            receive->as_receive().posted_at = worker.scheduler.age_in_seconds;
-            ep.core->matcher.inbox(kind == FI_TAGGED).posted.add(*receive);
+            if constexpr (tier == Tier::inject) {
+                receive->as_receive().posted_at = worker.scheduler.age_in_seconds;
+                ep.core->matcher.inbox(kind == FI_TAGGED).posted.add(*receive);
+            } else {
+                match_one_or_post(ep.core->matcher, *receive);
+            }
             return 0;
         }
     }
+    if constexpr (tier == Tier::inject)
+        return receive_one<kind, Tier::immediate>(handle, buffer, length, descriptor, from, tag, ignore,
+                                                  context);
     return receive_one_general<kind>(handle, buffer, length, descriptor, from, tag, ignore, context);
 }
 

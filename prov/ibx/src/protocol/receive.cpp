@@ -7,7 +7,7 @@
 namespace ibx {
 namespace {
 
-wire::Envelope read_envelope(const wire::Header& header, FrameReader& frame) {
+[[gnu::always_inline]] inline wire::Envelope read_envelope(const wire::Header& header, FrameReader& frame) {
     return {header, frame.take<uint64_t>(), frame.take<uint64_t>()};
 }
 
@@ -104,14 +104,7 @@ void deliver(Matcher& matcher, Operation& taker, Unexpected& message) {
 }
 
 // Gives an unexpected message to a receive that is in no list. Says whether the receive can take another.
-bool take_message(Matcher& matcher, Operation& receive, Unexpected& message) {
-    const Reporter& reporter = matcher.peers.reporter;
-    if (is_complete(message) && takes_whole<Tier::general>(reporter, receive, message.length)) {
-        deliver_whole<Tier::general>(reporter, receive, *message.peer, envelope_of(message),
-                                     message.contents());
-        matcher.drop(message);
-        return false;
-    }
+[[gnu::noinline]] bool take_message(Matcher& matcher, Operation& receive, Unexpected& message) {
     Operation& taker = assign(receive, message);
     const bool more = takes_more(receive);
     receive.step = more ? Step::posted : Step::idle;
@@ -134,9 +127,28 @@ void make_room_or_give_back(const PeerTable& peers, Operation& receive) {
 
 } // namespace
 
-void match_or_post(Matcher& matcher, Operation& receive) {
+void match_one_or_post(Matcher& matcher, Operation& receive) noexcept {
     const PeerTable& peers = matcher.peers;
-    make_room_or_give_back(peers, receive);
+    Unexpected* message = matcher.find_unexpected(receive);
+    if (!message) {
+        receive.as_receive().posted_at = peers.scheduler.age_in_seconds;
+        return matcher.inbox(receive.flags & FI_TAGGED).posted.add(receive);
+    }
+    if (is_complete(*message) && takes_whole<Tier::general>(peers.reporter, receive, message->length)) {
+        deliver_whole<Tier::general>(peers.reporter, receive, *message->peer, envelope_of(*message),
+                                     message->contents());
+        matcher.drop(*message);
+    } else {
+        take_message(matcher, receive, *message);
+    }
+    flush_peers(peers.scheduler);
+}
+
+void post_receive(Matcher& matcher, Operation& receive) {
+    if (may_post_receive<Tier::immediate>(matcher, receive.flags)) return match_one_or_post(matcher, receive);
+    const PeerTable& peers = matcher.peers;
+    receive.as_receive().posted_at = peers.scheduler.age_in_seconds;
+    if (!may_post_receive<Tier::inject>(matcher, receive.flags)) make_room_or_give_back(peers, receive);
     if (receive.flags & FI_MULTI_RECV) receive.start(0).as_receive().multi = {matcher.min_multi_receive};
     bool is_open = true;
     try {
@@ -208,6 +220,17 @@ Operation* find_posted(Matcher& matcher, const Peer& peer, const wire::Envelope&
     if (Operation* shared = matcher.shared && !tagged ? matcher.shared->take_for(matcher) : nullptr)
         post_receive(matcher, *shared);
     return matcher.inbox(tagged).posted.find(envelope.tag, peer);
+}
+
+[[gnu::noinline]] bool keep_if_unawaited(Matcher& matcher, Peer& peer, wire::Header header,
+                                         FrameReader frame) noexcept {
+    const wire::Envelope envelope = read_envelope(header, frame);
+    const PostedReceives& posted = matcher.inbox(envelope.header.flags & wire::kTagged).posted;
+    if (matcher.shared || !posted.surely_has_none(envelope.tag, peer) ||
+        !matcher.keep_at_once(peer, envelope, frame.rest()))
+        return false;
+    if (header.flags & wire::kWantsAck) acknowledge(peer);
+    return true;
 }
 
 void keep_or_absorb(Matcher& matcher, Peer& peer, Operation* receive, const wire::Envelope& envelope,

@@ -9,20 +9,18 @@ namespace ibx {
 
 // A receive for these calls has its flags, context, source, tag, ignore mask and buffer, and is not started.
 
-// Whether there is nothing to do for a new receive with these flags but to add it to the posted ones.
-inline bool only_waits(Matcher& matcher, uint64_t flags) {
-    return matcher.inbox(flags & FI_TAGGED).unexpected.empty() && !matcher.ended && !(flags & FI_MULTI_RECV);
+// Whether a fast tier can take a new receive with these flags. Neither can fail. The inject tier only adds it
+// to the posted ones, and the immediate tier may give it one message.
+template <Tier tier>
+[[gnu::always_inline]] inline bool may_post_receive(Matcher& matcher, uint64_t flags) {
+    const bool is_easy = tier == Tier::inject ? matcher.inbox(flags & FI_TAGGED).unexpected.empty()
+                                              : CompletionQueue::all_have_room();
+    return is_easy && !matcher.ended && !(flags & FI_MULTI_RECV);
 }
 
-void match_or_post(Matcher& matcher, Operation& receive);
-
-// Takes what is already here, or else posts the receive.
-[[gnu::always_inline]] inline void post_receive(Matcher& matcher, Operation& receive) {
-    receive.as_receive().posted_at = matcher.peers.scheduler.age_in_seconds;
-    if (!only_waits(matcher, receive.flags)) [[unlikely]]
-        return match_or_post(matcher, receive);
-    matcher.inbox(receive.flags & FI_TAGGED).posted.add(receive);
-}
+// These take what is already here, or else post the receive. The first is for the immediate tier.
+void match_one_or_post(Matcher& matcher, Operation& receive) noexcept;
+void post_receive(Matcher& matcher, Operation& receive);
 void post_shared_receive(SharedReceives& shared, Operation& receive);
 // FI_PEEK, alone or with FI_CLAIM or FI_DISCARD. The caller polls first.
 void peek(Matcher& matcher, Operation& probe);
@@ -67,15 +65,22 @@ Operation* find_posted(Matcher& matcher, const Peer& peer, const wire::Envelope&
 void keep_or_absorb(Matcher& matcher, Peer& peer, Operation* receive, const wire::Envelope& envelope,
                     Bytes payload);
 
-// A message in one frame. The fast tiers take it only for the oldest receive, and the inject tier only if
-// tagged.
+// For its immediate tier. False, with nothing changed, if a receive may match or the message is not easily
+// kept.
+bool keep_if_unawaited(Matcher& matcher, Peer& peer, wire::Header header, FrameReader frame) noexcept;
+
+// A message in one frame. The inject tier takes it only if it is tagged, and for the oldest receive. The
+// immediate tier also keeps a short one that no receive awaits.
 template <Tier tier>
 [[gnu::always_inline]] inline bool on_eager(Matcher& matcher, const Reporter& reporter, Peer& peer,
                                             const wire::Header& header, FrameReader frame) {
+    const FrameReader unread = frame;
     const wire::Envelope envelope{header, frame.take<uint64_t>(), frame.take<uint64_t>()};
     PostedReceives& posted = matcher.inbox(tier == Tier::inject || (header.flags & wire::kTagged)).posted;
     Operation* receive = tier == Tier::general ? find_posted(matcher, peer, envelope)
                                                : posted.find_at_once(envelope.tag, peer);
+    if (tier == Tier::immediate && !receive) [[unlikely]]
+        return keep_if_unawaited(matcher, peer, header, unread);
     const bool is_whole = receive && takes_whole<tier>(reporter, *receive, frame.rest().size());
     if (!is_whole && tier != Tier::general) return false;
     if (!is_whole) keep_or_absorb(matcher, peer, receive, envelope, frame.rest());

@@ -14,7 +14,8 @@ void push_from(Peer& source, const CompletionQueue::Entry& entry) noexcept;
     if (CompletionQueue* queue = wanted ? reporter.receive_queue : nullptr) {
         if (queue->takes_directly()) [[likely]] {
             queue->push_directly(entry);
-        } else {
+        } else if (source.source_id == FI_ADDR_NOTAVAIL ||
+                   !queue->queue_at_once(entry, source.source_id, source.tenancy)) {
             // A copy, so that the other branch can keep the entry in registers.
             push_from(source, {entry.op_context, entry.flags, entry.len, entry.buf, entry.data, entry.tag});
         }
