@@ -58,3 +58,4 @@ endif()
 
 add_subdirectory(memory)
 add_subdirectory(patterns)
+add_subdirectory(threads)

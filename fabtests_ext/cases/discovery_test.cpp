@@ -51,7 +51,6 @@ TEST(Discovery, WithoutHintsOffersWhatMpiNeeds) {
     EXPECT_NE(info->tx_attr->msg_order & FI_ORDER_SAS, 0U);
     EXPECT_EQ(info->domain_attr->cq_data_size, 8U);
     EXPECT_EQ(info->domain_attr->max_ep_tx_ctx, 1U);
-    EXPECT_EQ(info->domain_attr->max_ep_stx_ctx, 0U);
     EXPECT_EQ(info->tx_attr->inject_size, 1024U);
     EXPECT_EQ(info->tx_attr->iov_limit, 8U);
     EXPECT_EQ(info->tx_attr->rma_iov_limit, 8U);
@@ -117,7 +116,6 @@ TEST(Discovery, RefusesWhatItCannotDo) {
         {"more remote iovecs", [](fi_info& hints) { hints.tx_attr->rma_iov_limit = 9; }},
         {"more CQ data", [](fi_info& hints) { hints.domain_attr->cq_data_size = 9; }},
         {"scalable endpoints", [](fi_info& hints) { hints.ep_attr->tx_ctx_cnt = 2; }},
-        {"shared contexts", [](fi_info& hints) { hints.ep_attr->tx_ctx_cnt = FI_SHARED_CONTEXT; }},
         {"durable completion", [](fi_info& hints) { hints.tx_attr->op_flags = FI_COMMIT_COMPLETE; }},
         {"another protocol", [](fi_info& hints) { hints.ep_attr->protocol = FI_PROTO_PSMX2; }},
         {"another address format", [](fi_info& hints) { hints.addr_format = FI_ADDR_PSMX2; }},

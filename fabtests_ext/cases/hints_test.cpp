@@ -36,7 +36,6 @@ constexpr Wish kImpossible[] = {
     {"larger injects", [](fi_info& info) { info.tx_attr->inject_size = 1025; }},
     {"addresses as text", [](fi_info& info) { info.addr_format = FI_ADDR_STR; }},
     {"ordered bytes", [](fi_info& info) { info.rx_attr->comp_order = FI_ORDER_DATA; }},
-    {"a shared transmit context", [](fi_info& info) { info.ep_attr->tx_ctx_cnt = FI_SHARED_CONTEXT; }},
 };
 
 TEST(Hints, ThatCannotBeMetAreRefused) {

@@ -62,9 +62,7 @@ TEST_P(Misuse, WhatIsNotOfferedSaysSo) {
     Node node(with());
     fid_domain* domain = node.domain->domain.get();
     fid_ep* ep = nullptr;
-    fid_stx* stx = nullptr;
     EXPECT_EQ(fi_scalable_ep(domain, node.domain->info.get(), &ep, nullptr), -FI_ENOSYS);
-    EXPECT_EQ(fi_stx_context(domain, node.info().tx_attr, &stx, nullptr), -FI_ENOSYS);
     EXPECT_EQ(fi_tx_context(node.ep(), 0, nullptr, &ep, nullptr), -FI_ENOSYS);
     size_t value = 0;
     size_t size = sizeof value;

@@ -213,5 +213,38 @@ TEST(SharedContext, NoAttributeIsIgnored) {
     EXPECT_EQ(fi_enable(unbound.ep()), -FI_EOPBADSTATE);
 }
 
+TEST(SharedTransmitContext, EachMemberKeepsItsOwnNameAndReports) {
+    const Options options{.threading = FI_THREAD_SAFE, .counted = FI_WRITE, .enable = false};
+    const Info hints = hints_for(options);
+    hints->ep_attr->tx_ctx_cnt = FI_SHARED_CONTEXT;
+    const auto domain = std::make_shared<Domain>(first_info(hints.get()));
+    EXPECT_EQ(domain->info->ep_attr->tx_ctx_cnt, FI_SHARED_CONTEXT);
+    EXPECT_GT(domain->info->domain_attr->max_ep_stx_ctx, 1U);
+    Owned<fid_stx> context, refused;
+    check(fi_stx_context(domain->domain.get(), domain->info->tx_attr, out(context), nullptr));
+    fi_tx_attr greedy{.inject_size = kLarge};
+    EXPECT_EQ(fi_stx_context(domain->domain.get(), &greedy, out(refused), nullptr), -FI_EINVAL);
+
+    Node target;
+    std::optional<Node> members[2];
+    for (uint64_t i = 0; i < 2; ++i) {
+        Node& member = members[i].emplace(domain, options);
+        check(fi_ep_bind(member.ep(), &context->fid, 0));
+        EXPECT_EQ(fi_ep_bind(member.ep(), &context->fid, 0), -FI_EINVAL);
+        check(fi_enable(member.ep()));
+        const Window window(target, kLarge);
+        const Bytes bytes = pattern(kLarge, i);
+        member.finish(member.write(member.insert(target.name()), bytes, window.remote, FI_DELIVERY_COMPLETE));
+        check_pattern(window.bytes, i);
+        exchange(target, target.insert(member.name()), member, kSmall);
+    }
+    for (std::optional<Node>& member : members) {
+        expect_count(member->counter(FI_WRITE), 1);
+        EXPECT_EQ(try_close(context), -FI_EBUSY);
+        member.reset();
+    }
+    EXPECT_EQ(try_close(context), 0);
+}
+
 } // namespace
 } // namespace ibx::test

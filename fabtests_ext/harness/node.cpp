@@ -205,9 +205,11 @@ uint64_t Node::statistic(const char* name) const {
     return value;
 }
 
-std::string Node::dump() const {
+std::string Node::dump() const { return test::dump(ep()); }
+
+std::string dump(fid_ep* ep) {
     std::string text(64 * kKiB, '\0');
-    text.resize(std::min<size_t>(check(extension(ep()).dump(ep(), text.data(), text.size())), text.size()));
+    text.resize(std::min<size_t>(check(extension(ep).dump(ep, text.data(), text.size())), text.size()));
     return text;
 }
 

@@ -94,6 +94,9 @@ private:
     std::optional<Driven> driven_;
 };
 
+// The state dump of any endpoint.
+std::string dump(fid_ep* ep);
+
 // Takes one entry from a queue of tagged format, if it has one.
 std::optional<Completion> read_entry(fid_cq* cq);
 

@@ -24,7 +24,7 @@ struct UnknownSender {
     bool is_error;              // FI_SOURCE_ERR
 };
 
-// Stands for one peer at one index of an address vector. It is unique within a worker, and 0 is nobody.
+// Stands for one peer at one index of an address vector. It is unique within a domain, and 0 is nobody.
 enum class Tenancy : uint32_t {};
 
 // Holds completions in order, and grows rather than lose one. While the application is reading, they

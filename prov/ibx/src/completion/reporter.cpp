@@ -35,7 +35,7 @@ void count_write(const Regions& regions, std::span<const Target> targets) noexce
         const auto same_region = [&](const Target& other) { return other.key == target->key; };
         if (std::any_of(targets.begin(), target, same_region)) continue;
         if (const Region* region = regions.find(target->key)) {
-            for (Counter* counter : region->write_counters) counter->count(true);
+            for (Counter* counter : region->write_counters) counter->count_region_write();
         }
     }
 }

@@ -47,6 +47,14 @@ struct Reporter {
     // A receive has ended with no message: it was cancelled, or it was a probe that missed.
     void unmatched(const Operation& receive, int error, std::string_view reason) const noexcept;
 
+    void for_each_wakeup(auto visit) const {
+        const auto visit_each = [&](auto*... objects) {
+            ((objects && objects->wakeup ? visit(*objects->wakeup) : void()), ...);
+        };
+        visit_each(transmit_queue, receive_queue, counters.send, counters.receive, counters.write,
+                   counters.read, counters.remote_write, counters.remote_read);
+    }
+
     CompletionQueue* transmit_queue = nullptr;
     CompletionQueue* receive_queue = nullptr;
     Counters counters;

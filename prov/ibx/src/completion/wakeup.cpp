@@ -1,12 +1,28 @@
 #include "completion/wakeup.h"
 
+#include <algorithm>
 #include <cassert>
 
 namespace ibx {
 
 Wakeup::Wakeup(std::span<const int> link_fds) {
     set_.add(event_.fd());
-    for (const int fd : link_fds) set_.add(fd);
+    watch(link_fds);
+}
+
+void Wakeup::watch(std::span<const int> link_fds) {
+    link_fds_.reserve(link_fds_.size() + link_fds.size());
+    for (const int fd : link_fds) {
+        if (std::ranges::count(link_fds_, fd) > 0) continue;
+        set_.add(fd);
+        link_fds_.push_back(fd);
+        signal();
+    }
+    std::erase_if(link_fds_, [&](int fd) {
+        const bool is_stale = std::ranges::count(link_fds, fd) == 0;
+        if (is_stale) set_.remove(fd);
+        return is_stale;
+    });
 }
 
 void Wakeup::arm() {

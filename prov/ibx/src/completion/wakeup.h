@@ -2,6 +2,7 @@
 
 #include <cstdint>
 #include <span>
+#include <vector>
 
 #include "support/handles.h"
 
@@ -16,6 +17,10 @@ public:
     explicit Wakeup(std::span<const int> link_fds);
 
     int fd() const { return set_.fd(); }
+
+    // These are its links from now on. If that is a change, its sleepers wake to arm them.
+    void watch(std::span<const int> link_fds);
+    void also_watch(const EventFd& event) const { set_.add(event.fd()); }
 
     // For the application's own poll, whose sleepers cannot be counted.
     int export_fd() {
@@ -49,6 +54,7 @@ private:
 
     EventFd event_;
     FdSet set_;
+    std::vector<int> link_fds_;
     bool armed_ = false;
     bool signalled_ = false;
     bool exported_ = false;

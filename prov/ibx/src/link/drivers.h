@@ -21,6 +21,11 @@ public:
     // they also listen at that number on the other rails of `devices`.
     Listeners(const Port& port, const Address& address, const Settings& settings, const FdSet& watcher,
               std::span<const Device> devices = {});
+    // Takes over from listeners that have not started watching.
+    Listeners(Listeners&& other, const FdSet& watcher) noexcept
+        : listeners_(std::move(other.listeners_)),
+          watcher_(watcher),
+          has_other_rails_(other.has_other_rails_) {}
     Listeners(const Listeners&) = delete;
     ~Listeners();
 

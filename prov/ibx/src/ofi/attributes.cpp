@@ -161,7 +161,9 @@ void fill_endpoint(fi_ep_attr& endpoint, const fi_ep_attr& hints, fi_ep_type typ
     endpoint.max_order_waw_size = ordered_size(hints.max_order_waw_size, "max_order_waw_size");
     endpoint.mem_tag_format =
         hints.mem_tag_format ? hints.mem_tag_format : 0xaaaa'aaaa'aaaa'aaaa; // any 64 bits
-    endpoint.tx_ctx_cnt = limit(hints.tx_ctx_cnt, 1, "ep_attr->tx_ctx_cnt");
+    endpoint.tx_ctx_cnt = hints.tx_ctx_cnt == FI_SHARED_CONTEXT
+                              ? FI_SHARED_CONTEXT
+                              : limit(hints.tx_ctx_cnt, 1, "ep_attr->tx_ctx_cnt");
     endpoint.rx_ctx_cnt = hints.rx_ctx_cnt == FI_SHARED_CONTEXT
                               ? FI_SHARED_CONTEXT
                               : limit(hints.rx_ctx_cnt, 1, "ep_attr->rx_ctx_cnt");
@@ -188,7 +190,7 @@ void fill_domain(fi_domain_attr& domain, const fi_domain_attr& hints, const Sett
     domain.rx_ctx_cnt = limit(hints.rx_ctx_cnt, kManyObjects, "domain_attr->rx_ctx_cnt");
     domain.max_ep_tx_ctx = limit(hints.max_ep_tx_ctx, 1, "max_ep_tx_ctx");
     domain.max_ep_rx_ctx = limit(hints.max_ep_rx_ctx, 1, "max_ep_rx_ctx");
-    domain.max_ep_stx_ctx = limit(hints.max_ep_stx_ctx, 0, "max_ep_stx_ctx");
+    domain.max_ep_stx_ctx = limit(hints.max_ep_stx_ctx, kManyObjects, "max_ep_stx_ctx");
     domain.max_ep_srx_ctx = limit(hints.max_ep_srx_ctx, kManyObjects, "max_ep_srx_ctx");
     domain.mr_iov_limit = limit(hints.mr_iov_limit, 1, "mr_iov_limit");
     domain.mr_cnt = limit(hints.mr_cnt, Regions::kMostRegions, "mr_cnt");
@@ -256,6 +258,14 @@ void require_granted(const fi_rx_attr& of_shared_context) {
     // Its members may be of either type, and only FI_EP_MSG has an order of completions.
     fi_ep_attr members{.type = receives.comp_order ? FI_EP_MSG : FI_EP_RDM, .rx_ctx_cnt = FI_SHARED_CONTEXT};
     require_granted(0, {.rx_attr = &receives, .ep_attr = &members}, {.application_keys = true});
+}
+
+void require_granted(const fi_tx_attr& of_shared_context, const Settings& settings) {
+    fi_tx_attr transmits = of_shared_context;
+    fi_ep_attr members{.type = transmits.comp_order ? FI_EP_MSG : FI_EP_RDM};
+    // Only those who ask for collectives in the main caps are offered them.
+    require_granted(FI_VERSION(1, 4), {.caps = transmits.caps, .tx_attr = &transmits, .ep_attr = &members},
+                    settings);
 }
 
 InfoHandle copy_answer(uint32_t version, const fi_info& info) {

@@ -23,6 +23,7 @@ InfoHandle negotiate(uint32_t version, const fi_info* hints, fi_ep_type type, co
 // For an fi_info that opens an object, which the application may have changed. Throws FI_EINVAL.
 void require_granted(uint32_t version, const fi_info& info, const Settings& settings);
 void require_granted(const fi_rx_attr& of_shared_context);
+void require_granted(const fi_tx_attr& of_shared_context, const Settings& settings);
 
 // A copy of an answer. The fi_dupinfo of 1.17, which ibx calls, leaves out the fields of later versions.
 InfoHandle copy_answer(uint32_t version, const fi_info& info);

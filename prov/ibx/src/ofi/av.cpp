@@ -26,7 +26,7 @@ fi_addr_t insert_one(Av& av, const MaybeAddress& address, std::optional<fi_addr_
 
 // Inserts candidate(0), candidate(1) and so on, and reports in the way that the application chose.
 int insert_all(Av& av, size_t count, auto candidate, fi_addr_t* indices, uint64_t flags, void* context) {
-    return controlled(av.worker->lock, [&] {
+    return exclusively(av.domain->core, [&] {
         require_flags(flags, FI_MORE | FI_SYNC_ERR | (av.has_user_ids ? 0 : FI_AV_USER_ID));
         require(indices || count == 0 || !(flags & FI_AV_USER_ID), "FI_AV_USER_ID needs the IDs in fi_addr");
         require(count <= INT_MAX, "one call inserts at most 2147483647 addresses");
@@ -116,7 +116,7 @@ int insert_named(fid_av* handle, const char* node, const char* service, fi_addr_
 }
 
 int remove(fid_av* handle, fi_addr_t* indices, size_t count, uint64_t flags) {
-    return Av::control_call(handle, [&](Av& av) {
+    return Av::changing_call(handle, [&](Av& av) {
         require_flags(flags, 0);
         require(indices || count == 0, "fi_av_remove got no addresses");
         int result = 0;
@@ -130,13 +130,14 @@ int remove(fid_av* handle, fi_addr_t* indices, size_t count, uint64_t flags) {
             av.table.remove(index);
             tell_endpoints(av, &PeerTable::on_address_removed, name, index);
         }
-        flush_peers(av.worker->scheduler);
+        for (Worker& worker : av.domain->core.workers) flush_peers(worker.scheduler);
         return result;
     });
 }
 
 int look_up(fid_av* handle, fi_addr_t index, void* address, size_t* size) {
-    return Av::control_call(handle, [&](Av& av) {
+    const Av& av = Av::from(handle);
+    return controlled(Resident(av.domain->workers), [&] {
         const Address* found = av.table.at(index);
         require(found, "that address is not in the address vector");
         copy_name_out(*found, address, size); // a short buffer is no error here
@@ -144,7 +145,7 @@ int look_up(fid_av* handle, fi_addr_t index, void* address, size_t* size) {
 }
 
 int set_user_id(fid_av* handle, fi_addr_t index, fi_addr_t user_id, uint64_t flags) {
-    return Av::control_call(handle, [&](Av& av) {
+    return Av::changing_call(handle, [&](Av& av) {
         require_flags(flags, 0);
         require(av.has_user_ids, "open the address vector with FI_AV_USER_ID");
         const Address* name = av.table.at(index);
@@ -165,7 +166,7 @@ const char* print(fid_av*, const void* address, char* buffer, size_t* size) {
 }
 
 int bind_to_av(fid* handle, fid* other, uint64_t flags) {
-    return Av::control_call(handle, [&](Av& av) {
+    return Av::changing_call(handle, [&](Av& av) {
         require(other && other->fclass == FI_CLASS_EQ && !av.eq, "an address vector takes one event queue");
         require_flags(flags, 0);
         av.eq = Use(Eq::from(other));

@@ -8,8 +8,12 @@ namespace ibx::ofi {
 struct Av : Object<Av, fid_av> {
     Av(Domain& owner, fi_av_attr& attributes, void* context);
 
+    // Every worker reads it, so a change stops them all, and any one's lock is enough to read it.
+    static auto changing_call(auto* handle, auto body) noexcept {
+        return exclusively(from(handle).domain->core, [&] { return body(from(handle)); });
+    }
+
     const Use<Domain> domain;
-    Worker* worker = &domain->worker;
     const bool reports_by_event;
     const bool has_user_ids; // they are set after insertion
     Use<Eq> eq;

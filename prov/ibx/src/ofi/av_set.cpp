@@ -10,7 +10,7 @@ constexpr uint64_t kCollectiveSets =
     FI_BARRIER_SET | FI_BROADCAST_SET | FI_ALLREDUCE_SET | FI_ALLGATHER_SET | FI_SCATTER_SET;
 
 int combine(fid_av_set* handle, const fid_av_set* other_handle, auto change) {
-    return AvSet::control_call(handle, [&](AvSet& set) {
+    return AvSet::changing_call(handle, [&](AvSet& set) {
         const auto* other = static_cast<const AvSet*>(other_handle);
         require(other && &*other->av == &*set.av, "that takes two sets of one address vector");
         change(set, *other);
@@ -38,14 +38,14 @@ int subtract(fid_av_set* handle, const fid_av_set* other_handle) {
 }
 
 int insert(fid_av_set* handle, fi_addr_t address) {
-    return AvSet::control_call(handle, [&](AvSet& set) {
+    return AvSet::changing_call(handle, [&](AvSet& set) {
         require(set.av->table.at(address) && set.append(address),
                 "the address is in the set already, or not in its vector");
     });
 }
 
 int remove(fid_av_set* handle, fi_addr_t address) {
-    return AvSet::control_call(handle, [&](AvSet& set) { return set.remove(address) ? 0 : -FI_EINVAL; });
+    return AvSet::changing_call(handle, [&](AvSet& set) { return set.remove(address) ? 0 : -FI_EINVAL; });
 }
 
 // A join needs only the set, so this address is never looked at again.
@@ -66,7 +66,7 @@ AvSet::AvSet(Av& owner, const fi_av_set_attr& attributes, void* context)
     require_flags(attributes.flags, FI_UNIVERSE | kCollectiveSets);
     ops = &set_ops;
 
-    const BiasedLock::AnyThread held(worker->lock);
+    const BiasedLock::AnyThread held(owner.domain->workers.first().lock);
     const auto append_range = [&](fi_addr_t first, fi_addr_t last, uint64_t stride) {
         const fi_addr_t end = owner.table.end();
         for (fi_addr_t address = first; address <= last && address < end; address += std::min(stride, end)) {

@@ -17,8 +17,12 @@ struct AvSet : Object<AvSet, fid_av_set> {
     bool append(fi_addr_t address);
     bool remove(fi_addr_t address);
 
+    // An endpoint on any worker may be reading it, to join.
+    static auto changing_call(auto* handle, auto body) noexcept {
+        return exclusively(from(handle).av->domain->core, [&] { return body(from(handle)); });
+    }
+
     const Use<Av> av;
-    Worker* worker = av->worker;
 
 private:
     std::list<fi_addr_t> members_;

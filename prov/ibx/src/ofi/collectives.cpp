@@ -163,6 +163,7 @@ ssize_t reduce_to_all(fid_ep* ep, const void* share, size_t count, void*, void* 
 // Members agree on the tag with no traffic: it comes from their names, and from how often they have joined.
 Group::Group(Ep& owner, const AvSet* set, void* context)
     : Object(FI_CLASS_MC, group_fid_ops, context), ep(owner) {
+    const Turn turn(owner);
     const BiasedLock::AnyThread held(owner.worker->lock);
     require(owner.enabled, "call fi_enable first", FI_EOPBADSTATE);
     require(owner.caps & FI_COLLECTIVE, "the endpoint lacks FI_COLLECTIVE; ask for it in fi_getinfo",

@@ -15,10 +15,16 @@ Bytes connection_data(const void* data, size_t size) {
     return {static_cast<const std::byte*>(data), size};
 }
 
-void prepare_to_connect(Ep& ep) {
-    require(ep.core->peers.is_msg, "only FI_EP_MSG connects", FI_ENOSYS);
-    require(ep.core->peers.all.empty(), "an endpoint connects once; open a new one", FI_EOPBADSTATE);
-    ep.enable();
+// As Ep::control_call(), for the calls that make the one connection. They enable the endpoint first.
+int connecting_call(fid_ep* handle, auto body) {
+    const int result = Ep::control_call(
+        handle, [](const Ep& ep) { require(ep.core->peers.is_msg, "only FI_EP_MSG connects", FI_ENOSYS); });
+    if (result != 0) return result;
+    if (const int error = guarded([&] { Ep::from(handle).enable(); })) return error;
+    return Ep::control_call(handle, [&](Ep& ep) {
+        require(ep.core->peers.all.empty(), "an endpoint connects once; open a new one", FI_EOPBADSTATE);
+        body(ep);
+    });
 }
 
 Peer& connected_peer(Ep& ep) {
@@ -62,8 +68,7 @@ int get_peer(fid_ep* handle, void* address, size_t* size) {
 }
 
 int connect(fid_ep* handle, const void* address, const void* data, size_t size) {
-    return Ep::control_call(handle, [&](Ep& ep) {
-        prepare_to_connect(ep);
+    return connecting_call(handle, [&](Ep& ep) {
         const auto remote = address ? Address::from(address) : ep.destination;
         require(remote && remote->family() == ep.source.family(),
                 "fi_connect needs a socket address of the endpoint's format");
@@ -73,8 +78,7 @@ int connect(fid_ep* handle, const void* address, const void* data, size_t size) 
 }
 
 int accept(fid_ep* handle, const void* data, size_t size) {
-    return Ep::control_call(handle, [&](Ep& ep) {
-        prepare_to_connect(ep);
+    return connecting_call(handle, [&](Ep& ep) {
         const Bytes answer = connection_data(data, size);
         std::optional<Caller> caller = take_request(ep.request);
         require(caller.has_value(),
@@ -88,10 +92,12 @@ int shut_down(fid_ep* handle, uint64_t flags) {
     return guarded([&] {
         require_flags(flags, 0);
         {
+            const Turn turn(ep);
             const BiasedLock::AnyThread held(ep.worker->lock);
             if (connected_peer(ep).state() == PeerState::ended || ep.core->matcher.ended) return 0;
             ep.core->peers.closing = true;
         }
+        ep.pool.before_sleep(*ep.worker);
         drain(ep.core);
         const BiasedLock::AnyThread held(ep.worker->lock);
         if (!ep.core->peers.lingers) {

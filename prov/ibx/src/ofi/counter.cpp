@@ -2,6 +2,8 @@
 
 #include <algorithm>
 
+#include "ofi/in_turn.h"
+
 namespace ibx::ofi {
 namespace {
 
@@ -10,6 +12,7 @@ uint64_t read_counter(fid_cntr* handle) {
     uint64_t result = 0; // these calls have no way to fail
     Cntr::data_call(handle, [&](Cntr& cntr) {
         cntr.worker->poll();
+        cntr.counter.collect();
         result = cntr.counter.*value;
         if (value == &Counter::errors) cntr.errors_seen = result;
     });
@@ -20,6 +23,7 @@ uint64_t read_counter(fid_cntr* handle) {
 template <uint64_t Counter::*value, bool adds>
 int change(fid_cntr* handle, uint64_t amount) {
     return Cntr::control_call(handle, [&](Cntr& cntr) {
+        cntr.counter.collect();
         cntr.counter.*value = (adds ? cntr.counter.*value : 0) + amount;
         if (value == &Counter::errors) cntr.errors_seen = (adds ? cntr.errors_seen : 0) + amount;
         if (!adds) ++cntr.times_set;
@@ -36,15 +40,19 @@ int wait(fid_cntr* handle, uint64_t threshold, int timeout) {
     return sleeping([&](const Uncancellable& uncancellable) {
         uint64_t errors_before;
         {
+            const Turn turn(cntr);
             const BiasedLock::Owner held(cntr.worker->lock);
+            counter.collect();
             if (counter.successes >= threshold) return 0;
-            if (!counter.wakeup) counter.wakeup.emplace(cntr.worker->links.wake_fds());
+            if (!counter.wakeup) counter.open_wakeup(cntr.worker->wake_fds());
             cntr.note_errors_read();
             errors_before = cntr.errors_seen;
         }
         int result = -FI_ETIMEDOUT;
         const TimePoint deadline = deadline_after(timeout);
-        const auto ready = [&] {
+        const auto ready = [&](bool last_look) {
+            if (last_look) counter.arm_for_region_writes();
+            counter.collect();
             if (counter.successes >= threshold) {
                 result = 0;
             } else if (counter.errors != errors_before) {
@@ -53,8 +61,7 @@ int wait(fid_cntr* handle, uint64_t threshold, int timeout) {
             }
             return result != -FI_ETIMEDOUT;
         };
-        while (cntr.worker->wait(*counter.wakeup, deadline, uncancellable, ready) == Worker::WaitEnd::signal)
-            continue;
+        while (cntr.wait(*counter.wakeup, deadline, uncancellable, ready) == Cntr::WaitEnd::signal) continue;
         return result;
     });
 }
@@ -79,18 +86,30 @@ fi_ops_cntr counter_ops{
     .seterr = change<&Counter::errors, false>,
 };
 
+fi_ops_cntr counter_ops_in_turn{
+    .size = sizeof(fi_ops_cntr),
+    .read = InTurn<Cntr, counter_ops, &fi_ops_cntr::read, CallKind::polls>(),
+    .readerr = InTurn<Cntr, counter_ops, &fi_ops_cntr::readerr, CallKind::polls>(),
+    .add = change<&Counter::successes, true>,
+    .set = change<&Counter::successes, false>,
+    .wait = wait,
+    .adderr = change<&Counter::errors, true>,
+    .seterr = change<&Counter::errors, false>,
+};
+
 } // namespace
 
 Cntr::Cntr(Domain& owner, const fi_cntr_attr& attributes, void* context)
     : Object(FI_CLASS_CNTR, counter_fid_ops, context),
+      Resident(owner.workers),
       domain(owner),
-      worker(&owner.worker),
       wait_object(choose_wait_object(attributes.wait_obj)) {
     owner.refuse_if_inherited();
     require(attributes.events == FI_CNTR_EVENTS_COMP, "counters count completions only", FI_ENOSYS);
     require_flags(attributes.flags, 0);
-    if (wait_object != FI_WAIT_NONE) counter.wakeup.emplace(worker->links.wake_fds());
-    ops = &counter_ops;
+    counter.has_many_workers = !pool.serialised;
+    if (wait_object != FI_WAIT_NONE) counter.open_wakeup(worker->links.wake_fds());
+    ops = pool.serialised ? &counter_ops : &counter_ops_in_turn;
     if (attributes.wait_obj == FI_WAIT_SET)
         in_wait_set_.emplace(attributes.wait_set, fid, counter.wakeup->export_armed_fd());
 }
@@ -110,10 +129,13 @@ void Cntr::note_errors_read() {
 }
 
 bool Cntr::prepare_to_sleep() {
+    const Turn turn(*this);
     const BiasedLock::Owner held(worker->lock);
     require(wait_object != FI_WAIT_NONE, "the counter has no wait object");
+    counter.arm_for_region_writes();
     if (!worker->settle() || std::exchange(values_at_trywait_, values()) != values()) return false;
     counter.wakeup->arm();
+    pool.before_sleep(*worker);
     return true;
 }
 

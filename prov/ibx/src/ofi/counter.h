@@ -5,7 +5,7 @@
 // fi_cntr(3). It owns a Counter, and tracks the errors that were seen, so that each ends only one wait.
 namespace ibx::ofi {
 
-struct Cntr : Object<Cntr, fid_cntr> {
+struct Cntr : Object<Cntr, fid_cntr>, Resident {
     Cntr(Domain& owner, const fi_cntr_attr& attributes, void* context);
 
     // One side of an endpoint, which counts its errors here and writes them to `queue`, if it has one.
@@ -27,7 +27,10 @@ struct Cntr : Object<Cntr, fid_cntr> {
 
     // A snapshot, to detect changes. It has times_set, because counts after a set can restore a value.
     using Values = std::array<uint64_t, 3>;
-    Values values() const { return {counter.successes, counter.errors, times_set}; }
+    Values values() {
+        counter.collect();
+        return {counter.successes, counter.errors, times_set};
+    }
 
     bool prepare_to_sleep();
 
@@ -35,7 +38,6 @@ struct Cntr : Object<Cntr, fid_cntr> {
     void note_errors_read();
 
     const Use<Domain> domain;
-    Worker* worker;
     Counter counter;
     const fi_wait_obj wait_object;
     uint64_t errors_seen = 0; // by the application, so that each error ends one wait

@@ -1,5 +1,6 @@
 #include "ofi/cq.h"
 
+#include "ofi/in_turn.h"
 #include "ofi/later_fields.h"
 
 namespace ibx::ofi {
@@ -128,7 +129,7 @@ ssize_t wait_and_read_from(fid_cq* handle, void* array, size_t count, fi_addr_t*
         const TimePoint deadline = deadline_after(timeout);
         ssize_t result = -FI_EAGAIN;
         std::optional<uint64_t> signals_before;
-        const Worker::WaitEnd end = cq.worker->wait(*cq.queue.wakeup, deadline, uncancellable, [&] {
+        const Cq::WaitEnd end = cq.wait(*cq.queue.wakeup, deadline, uncancellable, [&](bool) {
             const bool enough = cq.queue.size() >= std::max<size_t>(threshold, 1) || cq.queue.has_error();
             if (!signals_before) signals_before = cq.signals;
             if (!enough && !std::exchange(cq.signalled, false) && cq.signals == signals_before) return false;
@@ -136,7 +137,7 @@ ssize_t wait_and_read_from(fid_cq* handle, void* array, size_t count, fi_addr_t*
             result = outcome(cq.queue, cq.queue.take(next, count, sources), count);
             return true;
         });
-        return end == Worker::WaitEnd::ready ? result : read_from(handle, array, count, sources);
+        return end == Cq::WaitEnd::ready ? result : fi_cq_readfrom(handle, array, count, sources);
     });
 }
 
@@ -174,12 +175,22 @@ fi_ops_cq cq_ops{sizeof(fi_ops_cq),  read,   read_from,     read_error, wait_and
 fi_ops_cq indirect_cq_ops{sizeof(fi_ops_cq), read_indirectly,    read_from, read_error,
                           wait_and_read,     wait_and_read_from, signal,    describe_error};
 
+template <fi_ops_cq& table>
+fi_ops_cq cq_ops_in_turn{sizeof(fi_ops_cq),
+                         InTurn<Cq, table, &fi_ops_cq::read, CallKind::polls>(),
+                         InTurn<Cq, table, &fi_ops_cq::readfrom, CallKind::polls>(),
+                         InTurn<Cq, table, &fi_ops_cq::readerr>(),
+                         wait_and_read,
+                         wait_and_read_from,
+                         signal,
+                         describe_error};
+
 } // namespace
 
 Cq::Cq(Domain& owner, fi_cq_attr& attributes, void* context)
     : Object(FI_CLASS_CQ, cq_fid_ops, context),
+      Resident(owner.workers),
       domain(owner),
-      worker(&owner.worker),
       queue(entry_size(attributes.format)),
       wait_object(choose_wait_object(attributes.wait_obj)),
       has_threshold(attributes.wait_cond == FI_CQ_COND_THRESHOLD) {
@@ -188,19 +199,24 @@ Cq::Cq(Domain& owner, fi_cq_attr& attributes, void* context)
     require(wait_object == FI_WAIT_NONE || has_threshold || attributes.wait_cond == FI_CQ_COND_NONE,
             "the wait condition is unknown");
     if (wait_object != FI_WAIT_NONE) queue.wakeup.emplace(worker->links.wake_fds());
-    ops = &cq_ops;
+    ops = pool.serialised ? &cq_ops : &cq_ops_in_turn<cq_ops>;
     if (attributes.wait_obj == FI_WAIT_SET)
         in_wait_set.emplace(attributes.wait_set, fid, queue.wakeup->export_armed_fd());
 }
 
-void Cq::expect_source_errors() { ops = &indirect_cq_ops; }
+void Cq::expect_source_errors() {
+    fi_ops_cq* const indirect = pool.serialised ? &indirect_cq_ops : &cq_ops_in_turn<indirect_cq_ops>;
+    if (ops != indirect) ops = indirect; // other threads may be reading it
+}
 
 bool Cq::prepare_to_sleep() {
+    const Turn turn(*this);
     const BiasedLock::Owner held(worker->lock);
     require(queue.wakeup.has_value(), "the completion queue has no wait object");
     if (!worker->settle() || !queue.empty() || std::exchange(signalled, false)) return false;
     if (queue.wakeup->take_remembered_signal()) return false;
     queue.wakeup->arm();
+    pool.before_sleep(*worker);
     return true;
 }
 

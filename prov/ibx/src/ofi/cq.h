@@ -2,17 +2,16 @@
 
 #include "ofi/domain.h"
 
-// fi_cq(3). It owns a CompletionQueue. Reading it or waiting on it progresses the whole worker.
+// fi_cq(3). It owns a CompletionQueue. Reading it or waiting on it progresses its whole worker.
 namespace ibx::ofi {
 
-struct Cq : Object<Cq, fid_cq> {
+struct Cq : Object<Cq, fid_cq>, Resident {
     Cq(Domain& owner, fi_cq_attr& attributes, void* context);
 
     void expect_source_errors();
     bool prepare_to_sleep();
 
     const Use<Domain> domain;
-    Worker* worker;
     CompletionQueue queue;
     const fi_wait_obj wait_object;
     const bool has_threshold;

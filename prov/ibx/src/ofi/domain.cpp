@@ -30,7 +30,7 @@ Duration progress_interval(const Settings& settings, const fi_info& info) {
 
 int bind_to_domain(fid* handle, fid* other, uint64_t flags) {
     Domain& domain = Domain::from(handle);
-    return controlled(domain.worker.lock, [&] {
+    return exclusively(domain.core, [&] {
         require(other && other->fclass == FI_CLASS_EQ && !domain.eq, "a domain takes one event queue");
         require_flags(flags, 0);
         domain.eq = Use(Eq::from(other));
@@ -47,7 +47,7 @@ fi_ops_domain domain_ops{
     .scalable_ep = kUnsupported,
     .cntr_open = open_on<Cntr, Domain>,
     .poll_open = open_poll_set,
-    .stx_ctx = kUnsupported,
+    .stx_ctx = open_on_nullable<SharedTransmit, Domain>,
     .srx_ctx = open_on_nullable<SharedContext, Domain>,
     .query_atomic = query_atomic,
     .query_collective = query_collective,
@@ -63,11 +63,9 @@ Domain::Domain(Fabric& owner, const fi_info* info, void* context)
     : Object(FI_CLASS_DOMAIN, domain_fid_ops, context),
       fabric(owner),
       core(open_core(owner, info)),
-      worker(core, info->domain_attr->threading == FI_THREAD_DOMAIN),
-      family(source_address(*info, core.port()).family()),
-      serialised(info->domain_attr->threading == FI_THREAD_DOMAIN),
-      upkeep_(worker, locate(core.port())),
-      standby_(worker, progress_interval(core.settings, *info)) {
+      workers(core, info->domain_attr->threading == FI_THREAD_DOMAIN, locate(core.port()),
+              progress_interval(core.settings, *info)),
+      family(source_address(*info, core.port()).family()) {
     serve_state_dumps();
     ops = &domain_ops;
     mr = &mr_ops;

@@ -4,26 +4,22 @@
 #include <rdma/fi_collective.h>
 
 #include "ofi/eq.h"
-#include "worker/background.h"
 #include "worker/closing.h"
 
-// fi_domain(3). It owns one ibx::Domain, one Worker, and the service thread's tasks for that worker.
+// fi_domain(3). It owns one ibx::Domain and its workers.
 namespace ibx::ofi {
 
 struct Domain : Object<Domain, fid_domain> {
     Domain(Fabric& owner, const fi_info* info, void* context);
-    void before_closing() { wait_for_lingering(worker); }
+    void before_closing() { workers.wait_for_lingering(); }
 
     const Use<Fabric> fabric;
-    Use<Eq> eq; // for endpoints that have none of their own
+    Use<Eq> eq; // for endpoints that have none of their own; any worker's lock is enough to read it
     ibx::Domain core;
-    Worker worker;
+    WorkerPool workers;
     const sa_family_t family;
-    const bool serialised; // FI_THREAD_DOMAIN
 
 private:
-    Upkeep upkeep_;
-    Standby standby_;
     Listed<Domain> listed_{*this};
 };
 

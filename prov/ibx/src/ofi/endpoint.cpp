@@ -31,13 +31,12 @@ void bind_cq(Ep& ep, Cq& cq, uint64_t flags) {
             FI_EBADFLAGS);
     require(!((flags & FI_TRANSMIT) && ep.transmit.cq) && !((flags & FI_RECV) && ep.receive.cq),
             "that side of the endpoint has a completion queue already");
-    const auto attach = [&](Ep::Side& side, CompletionQueue*& queue) {
+    const auto attach = [&](Ep::Side& side) {
         side.cq = Use(cq);
         side.forced = flags & FI_SELECTIVE_COMPLETION ? 0 : FI_COMPLETION;
-        queue = &cq.queue;
     };
-    if (flags & FI_TRANSMIT) attach(ep.transmit, ep.core->reporter.transmit_queue);
-    if (flags & FI_RECV) attach(ep.receive, ep.core->reporter.receive_queue);
+    if (flags & FI_TRANSMIT) attach(ep.transmit);
+    if (flags & FI_RECV) attach(ep.receive);
     if ((flags & FI_RECV) && ep.core->reporter.reports_unknown_senders) cq.expect_source_errors();
 }
 
@@ -66,13 +65,17 @@ int bind_to_ep(fid* handle, fid* other, uint64_t flags) {
             require_flags(flags, FI_RECV);
             require(!ep.shared, "the endpoint has a shared receive context already");
             ep.shared = Use(of_domain<SharedContext>(*ep.domain, other));
+        } else if (other->fclass == FI_CLASS_STX_CTX) {
+            require_flags(flags, FI_TRANSMIT);
+            require(!ep.shared_transmit, "the endpoint has a shared transmit context already");
+            ep.shared_transmit = Use(of_domain<SharedTransmit>(*ep.domain, other));
         } else if (other->fclass == FI_CLASS_AV) {
             require_flags(flags, 0);
             require(!ep.av, "the endpoint has an address vector already");
             ep.av = Use(of_domain<Av>(*ep.domain, other));
         } else {
             require(other->fclass == FI_CLASS_EQ && !ep.eq,
-                    "an endpoint takes queues, counters, an address vector and a receive context");
+                    "an endpoint takes queues, counters, an address vector and shared contexts");
             require_flags(flags, 0);
             ep.eq = Use(Eq::from(other));
         }
@@ -96,10 +99,9 @@ int control_op_flags(Ep& ep, int command, uint64_t* flags) {
 
 int control_ep(fid* handle, int command, void* argument) {
     Ep& ep = Ep::from(handle);
-    if (command == FI_ENABLE) return controlled<log::Level::error>(ep.worker->lock, [&] { ep.enable(); });
+    if (command == FI_ENABLE) return guarded<log::Level::error>([&] { ep.enable(); });
     if (command != FI_GETOPSFLAG && command != FI_SETOPSFLAG) return -FI_ENOSYS;
-    return controlled(ep.worker->lock,
-                      [&] { return control_op_flags(ep, command, static_cast<uint64_t*>(argument)); });
+    return controlled(ep, [&] { return control_op_flags(ep, command, static_cast<uint64_t*>(argument)); });
 }
 
 AuthKey auth_key_for(const Domain& domain, const fi_ep_attr& attributes) {
@@ -138,7 +140,7 @@ fi_ops ep_fid_ops = fid_ops(Ep::close, bind_to_ep, control_ep, open_extension);
 
 Ep::Ep(Domain& owner, const fi_info& info, void* context)
     : Object(FI_CLASS_EP, ep_fid_ops, context),
-      worker(&owner.worker),
+      Resident(owner.workers),
       caps(with_implied_directions(info.caps ? info.caps : FI_MSG | FI_RMA)),
       domain(owner),
       source(checked_source(owner, info)),
@@ -157,6 +159,7 @@ Ep::Ep(Domain& owner, const fi_info& info, void* context)
     rma = &rma_ops;
     atomic = &atomic_ops;
     collective = &collective_ops;
+    if (!pool.serialised) use_ops_in_turn(*this);
 
     const BiasedLock::AnyThread held(worker->lock);
     core = worker->open_endpoint(info.ep_attr->type == FI_EP_MSG, auth_key);
@@ -208,8 +211,7 @@ void Ep::list_error_sources() {
     }
 }
 
-void Ep::enable() {
-    if (enabled) return;
+void Ep::require_bindings() {
     const Counters& bound = core->reporter.counters;
     require(
         !(caps & (kTransmitting | FI_COLLECTIVE)) || transmit.cq || bound.send || bound.write || bound.read,
@@ -219,11 +221,50 @@ void Ep::enable() {
     require(shared || !wants_shared_context_,
             "rx_ctx_cnt is FI_SHARED_CONTEXT, so bind a shared receive context before fi_enable",
             FI_EOPBADSTATE);
+    if (core->peers.is_msg) event_queue();
+    require(core->peers.is_msg || av, "bind an address vector before fi_enable", FI_ENOAV);
+}
+
+// The shared context comes first, because the endpoint has to be on its very worker.
+std::vector<Resident*> Ep::residents_bound() const {
+    std::vector<Resident*> bound{shared.get(), receive.cq.get(), transmit.cq.get()};
+    for (const Use<Cntr>& cntr : counters) bound.push_back(cntr.get());
+    std::erase(bound, nullptr);
+    return bound;
+}
+
+void Ep::enable() {
+    refuse_if_inherited();
+    {
+        const Turn turn(*this);
+        const BiasedLock::AnyThread held(worker->lock);
+        if (enabled) return;
+        require_bindings();
+    }
+    pool.place([this] { return residents_bound(); },
+               [this](Worker& chosen) {
+                   if (enabled) return;
+                   if (&chosen != worker) move_core_to(chosen);
+                   start();
+               });
+}
+
+void Ep::move_core_to(Worker& other) {
+    std::shared_ptr<Endpoint> moved = other.open_endpoint(core->peers.is_msg, core->peers.gate.key());
+    moved->take_over(*core, other.upkeep_fds);
+    core = std::move(moved);
+    move_to(other);
+}
+
+void Ep::start() {
+    // Not before now, since an endpoint's worker looks after its queues.
+    if (transmit.cq) core->reporter.transmit_queue = &transmit.cq->queue;
+    if (receive.cq) core->reporter.receive_queue = &receive.cq->queue;
+    core->reporter.for_each_wakeup([fds = worker->wake_fds()](Wakeup& wakeup) { wakeup.watch(fds); });
     list_error_sources();
     if (core->peers.is_msg) {
         core->reporter.events = &event_queue();
     } else {
-        require(bool(av), "bind an address vector before fi_enable", FI_ENOAV);
         claim_address();
         core->peers.listeners->start_watching(&core->peers);
         core->peers.addresses = &av->table;
@@ -256,14 +297,18 @@ void Ep::before_closing() {
         core->stop_reporting(bool(shared));
         error_sources_.clear();
     }
+    pool.before_sleep(*worker); // its peers may be on other workers
     drain(core);
     take_request(request);
 
-    const BiasedLock::AnyThread held(worker->lock);
-    if (domain->core.settings.stats) print_statistics(*core);
-    if (core->peers.lingers) core->stop_reporting(); // it outlives its queues
-    core.reset();
-    worker->progress(); // lets the links free the connections
+    // It leaves its address vector, which the other workers' endpoints share.
+    const auto destroy_core = [this] {
+        if (domain->core.settings.stats) print_statistics(*core);
+        if (core->peers.lingers) core->stop_reporting(); // it outlives its queues
+        core.reset();
+        worker->progress(); // lets the links free the connections
+    };
+    with_workers_stopped(domain->core, std::cref(destroy_core));
     if (eq) eq->events.forget(&fid);
 }
 

@@ -8,19 +8,22 @@
 #include "ofi/counter.h"
 #include "ofi/requests.h"
 #include "ofi/shared_context.h"
+#include "ofi/shared_transmit.h"
 
 namespace ibx::ofi {
 
 struct Group;
 
 // An active endpoint: the application's choices and bindings, around the worker's Endpoint.
-struct Ep : Object<Ep, fid_ep> {
+struct Ep : Object<Ep, fid_ep>, Resident {
     Ep(Domain& owner, const fi_info& info, void* context);
 
     void before_closing();
 
-    // These need the worker's lock.
+    // Moves it to the worker of the objects that are bound to it. It takes the locks itself.
     void enable();
+
+    // These need the worker's lock.
     void claim_address();
     void refresh_flags();
     EventQueue& event_queue(); // its own, or else the domain's
@@ -44,7 +47,6 @@ struct Ep : Object<Ep, fid_ep> {
         Use<Cq> cq;
     };
 
-    Worker* worker;
     uint64_t permitted = 0;    // the capabilities that calls may use; none before fi_enable
     uint64_t inject_level = 0; // of completion, for injected messages
     Side transmit;
@@ -56,6 +58,7 @@ struct Ep : Object<Ep, fid_ep> {
     Use<Av> av;
     Use<Eq> eq;
     Use<SharedContext> shared;
+    Use<SharedTransmit> shared_transmit;
     std::vector<Use<Cntr>> counters;
     std::unordered_set<Group*> groups;
     std::unordered_map<uint64_t, uint32_t> joins; // how often each set of members has joined, by its hash
@@ -69,6 +72,10 @@ private:
     const bool wants_shared_context_;
     std::vector<Cntr::ErrorSource> error_sources_;
 
+    void require_bindings();
+    std::vector<Resident*> residents_bound() const;
+    void move_core_to(Worker& other);
+    void start();
     void list_error_sources();
     [[noreturn]] void refuse(uint64_t direction) const;
 };
@@ -80,6 +87,9 @@ extern fi_ops_tagged tagged_ops;
 extern fi_ops_rma rma_ops;
 extern fi_ops_atomic atomic_ops;
 extern fi_ops_collective collective_ops;
+
+// Has each of its data calls wait for the thread's Turn.
+void use_ops_in_turn(fid_ep& ep);
 
 int join_group(fid_ep* ep, const void* address, uint64_t flags, fid_mc** result, void* context) noexcept;
 

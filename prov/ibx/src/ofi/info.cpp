@@ -219,7 +219,7 @@ bool could_serve(const Domain& domain, const fi_info& granted) {
         return std::tuple(keys.provider_keys, keys.virtual_addresses, keys.pinned, keys.one_sided);
     };
     return key_rules(domain.core.regions.mode()) == key_rules(key_mode(granted)) &&
-           (!domain.serialised || granted.domain_attr->threading == FI_THREAD_DOMAIN);
+           (!domain.workers.serialised || granted.domain_attr->threading == FI_THREAD_DOMAIN);
 }
 
 std::vector<InfoHandle> negotiate_types(uint32_t version, const fi_info* hints, Settings settings) {

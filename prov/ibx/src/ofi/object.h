@@ -11,6 +11,7 @@
 #include "support/runtime.h"
 #include "support/threads/biased_lock.h"
 #include "support/threads/cancellation.h"
+#include "worker/worker_pool.h"
 
 // What all of libfabric's objects share: the C boundary, and lifetimes.
 namespace ibx::ofi {
@@ -88,6 +89,25 @@ auto controlled(BiasedLock& lock, auto body) noexcept {
     return locked<BiasedLock::AnyThread, level>(lock, body);
 }
 
+// The same for an object whose worker may change. Its Turn makes any thread the owner.
+template <log::Level level = log::Level::warning>
+auto controlled(const Resident& resident, auto body) noexcept {
+    if (resident.pool.serialised) return controlled<level>(resident.worker->lock, body);
+    const Uncancellable uncancellable;
+    const Turn turn(resident);
+    return locked<BiasedLock::Owner, level>(resident.worker->lock, body);
+}
+
+// For a call that changes what all of a domain's workers read.
+auto exclusively(ibx::Domain& domain, auto body) noexcept {
+    return guarded([&] {
+        decltype(result_of(body)) result{};
+        const auto change = [&] { result = result_of(body); };
+        with_workers_stopped(domain, std::cref(change));
+        return result;
+    });
+}
+
 inline void require(bool condition, const char* complaint, int code = FI_EINVAL) {
     if (!condition) [[unlikely]]
         fail(code, complaint);
@@ -115,12 +135,13 @@ struct Object : Fid {
     static Self& from(Fid* handle) { return *static_cast<Self*>(handle); }
     static Self& from(struct fid* handle) { return from(reinterpret_cast<Fid*>(handle)); }
 
-    // Each gives the object to `body` under its worker's lock, as locked() and controlled() take it.
+    // Each gives the object to `body` under its worker's lock, as locked() and controlled() take it. A data
+    // call needs its Turn already.
     static auto data_call(auto* handle, auto body) noexcept {
         return locked(from(handle).worker->lock, [&] { return body(from(handle)); });
     }
     static auto control_call(auto* handle, auto body) noexcept {
-        return controlled(from(handle).worker->lock, [&] { return body(from(handle)); });
+        return controlled(from(handle), [&] { return body(from(handle)); });
     }
 
     // Self may hide this, to do what needs the object whole and unused.

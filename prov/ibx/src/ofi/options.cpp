@@ -55,6 +55,7 @@ int set_option(fid* handle, int level, int name, const void* value, size_t size)
 }
 
 ssize_t cancel(fid* handle, void* context) {
+    const Turn turn(Ep::from(handle));
     return Ep::data_call(handle, [&](Ep& ep) {
         if (context) ibx::cancel(ep.core->matcher, context);
     });

@@ -1,4 +1,4 @@
-// fi_poll(3). One poll of the worker serves all of a set's queues and counters.
+// fi_poll(3). One poll of a worker serves all of a set's queues and counters that live there.
 
 #include "ofi/counter.h"
 
@@ -11,6 +11,7 @@ struct PollMember : Hook<> {
         if (cq) return !cq->queue.empty();
         return std::exchange(values_polled, cntr->values()) != cntr->values();
     }
+    Resident& resident() const { return cq ? static_cast<Resident&>(*cq) : *cntr; }
     void* context() const { return cq ? cq->fid.context : cntr->fid.context; }
 
     Use<Cq> cq;
@@ -21,28 +22,55 @@ struct PollMember : Hook<> {
 struct PollSet : Object<PollSet, fid_poll> {
     explicit PollSet(Domain& owner);
 
+    static int call(fid_poll* handle, auto body) noexcept {
+        return caught([&] {
+            PollSet& set = from(handle);
+            set.refuse_if_inherited();
+            const std::lock_guard lock(set.mutex);
+            return body(set);
+        });
+    }
+
     const Use<Domain> domain;
-    Worker* worker = &domain->worker;
+    std::mutex mutex;             // taken before any Turn
     List<PollMember> round_robin; // the next to be looked at is first, so that a short array starves none
     std::unordered_map<const struct fid*, PollMember> members;
 };
 
 int poll(fid_poll* handle, void** contexts, int count) {
-    return PollSet::data_call(handle, [&](PollSet& set) {
+    return PollSet::call(handle, [&](PollSet& set) {
         require(contexts || count <= 0, "fi_poll got no array");
-        set.worker->poll();
+        WorkerPool& pool = set.domain->workers;
+        std::array<Worker*, kMostWorkers> polled;
+        auto polled_end = polled.begin();
+        // Only at the first call for each worker.
+        const auto progress = [&](Worker& worker) {
+            if (std::find(polled.begin(), polled_end, &worker) != polled_end) return;
+            *polled_end++ = &worker;
+            worker.for_team([](Worker& each) { each.poll(); });
+        };
         int found = 0;
         for (size_t left = set.members.size(); left > 0 && found < count; --left) {
             PollMember& member = set.round_robin.front();
             set.round_robin.move_to_back(member);
+            const Turn turn(member.resident());
+            Worker& worker = *member.resident().worker;
+            const BiasedLock::Owner held(worker.lock);
+            progress(worker);
             if (member.has_changed()) contexts[found++] = member.context();
         }
+        if (polled_end == polled.begin()) {
+            const Turn turn{Resident(pool)};
+            const BiasedLock::Owner held(pool.first().lock);
+            progress(pool.first());
+        }
+        for (auto worker = polled.begin(); worker != polled_end; ++worker) pool.after_poll(**worker);
         return found;
     });
 }
 
 int add(fid_poll* handle, fid* object, uint64_t flags) {
-    return PollSet::data_call(handle, [&](PollSet& set) {
+    return PollSet::call(handle, [&](PollSet& set) {
         require_flags(flags, 0);
         require(object && (object->fclass == FI_CLASS_CQ || object->fclass == FI_CLASS_CNTR),
                 "a poll set takes completion queues and counters");
@@ -58,7 +86,7 @@ int add(fid_poll* handle, fid* object, uint64_t flags) {
 }
 
 int remove(fid_poll* handle, fid* object, uint64_t flags) {
-    return PollSet::data_call(handle, [&](PollSet& set) {
+    return PollSet::call(handle, [&](PollSet& set) {
         require_flags(flags, 0);
         require(set.members.erase(object) > 0, "the object is not in the poll set");
     });

@@ -7,6 +7,7 @@ namespace ibx::ofi {
 namespace {
 
 ssize_t receive(SharedContext& shared, const fi_msg& call, uint64_t flags) {
+    const Turn turn(shared);
     return locked(shared.worker->lock, [&] {
         require_flags(flags, kReceiveFlags | FI_MSG);
         const Buffer buffer = gather(call.msg_iov, call.desc, call.iov_count);
@@ -36,6 +37,7 @@ ssize_t receive_described(fid_ep* handle, const fi_msg* call, uint64_t flags) {
 }
 
 ssize_t cancel_shared(fid* handle, void* context) {
+    const Turn turn(SharedContext::from(handle));
     return SharedContext::data_call(handle, [&](SharedContext& shared) {
         if (context) shared.receives.cancel(context);
     });
@@ -55,9 +57,10 @@ fi_ops_tagged no_tagged_ops{sizeof(fi_ops_tagged), kUnsupported, kUnsupported, k
 
 SharedContext::SharedContext(Domain& owner, const fi_rx_attr* attributes, void* context)
     : Object(FI_CLASS_SRX_CTX, context_fid_ops, context),
+      Resident(owner.workers),
       domain(owner),
       op_flags(attributes ? attributes->op_flags : 0),
-      receives(owner.worker.operations) {
+      receives(worker->operations) {
     if (attributes) {
         require(
             !(attributes->caps & kUnsharedCaps) && !(op_flags & FI_MULTI_RECV),
@@ -65,6 +68,7 @@ SharedContext::SharedContext(Domain& owner, const fi_rx_attr* attributes, void* 
             FI_ENOSYS);
         require_granted(*attributes);
     }
+    pool.settle_on_first(*this);
     ops = &context_ops;
     msg = &receive_ops;
     tagged = &no_tagged_ops;

@@ -8,13 +8,13 @@
 namespace ibx::ofi {
 
 // A receive context that endpoints share: fi_srx_context(). It takes untagged receives from any source.
-struct SharedContext : Object<SharedContext, fid_ep> {
+// They may be posted before any endpoint joins, so it lives on the first worker, and its members do too.
+struct SharedContext : Object<SharedContext, fid_ep>, Resident {
     SharedContext(Domain& owner, const fi_rx_attr* attributes, void* context);
 
     void before_closing();
 
     const Use<Domain> domain;
-    Worker* worker = &domain->worker;
     const uint64_t op_flags;
     SharedReceives receives;
 };

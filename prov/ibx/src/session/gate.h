@@ -26,6 +26,7 @@ public:
         token_ = token;
         demands_token_ = demanded;
     }
+    void copy_token(const Gate& other) { set_token(other.token_, other.demands_token_); }
     Token demanded_token() const { return demands_token_ ? token_ : Token::none; }
 
     // Checks the request's hello. Gives nothing if it has rejected the request, or answered with a challenge.

@@ -153,7 +153,7 @@ void end_tenancy(Peer& peer) noexcept {
     CompletionQueue* queue = peer.table.reporter.receive_queue;
     if (peer.address != FI_ADDR_NOTAVAIL && peer.ever_connected && queue && queue->has_entries())
         queue->end_tenancy(peer.tenancy, describe_unknown_sender(peer));
-    peer.tenancy = Tenancy(++peer.table.scheduler.tenancies);
+    peer.tenancy = Tenancy(peer.table.scheduler.new_tenancy());
 }
 
 void end_tenancy(DormantPeer& peer) noexcept {
@@ -162,7 +162,7 @@ void end_tenancy(DormantPeer& peer) noexcept {
         const auto sender = make_unknown_sender(*peer.table, peer.name, peer.aliases());
         queue->end_tenancy(peer.tenancy, sender ? &sender : nullptr);
     }
-    peer.tenancy = Tenancy(++peer.table->scheduler.tenancies);
+    peer.tenancy = Tenancy(peer.table->scheduler.new_tenancy());
 }
 
 void set_address(Peer& peer, fi_addr_t address) noexcept {

@@ -3,6 +3,7 @@
 #include <atomic>
 
 #include "session/peer.h"
+#include "support/settings.h"
 
 namespace ibx {
 
@@ -21,10 +22,13 @@ struct Scheduler {
         if (standby_parked) standby_event.signal();
     }
 
+    // Each worker of a domain starts at its own number, so two that share a queue never give the same.
+    uint32_t new_tenancy() { return last_tenancy += kMostWorkers; }
+
     List<Peer, FlushTag> to_flush;
     bool copy_is_waiting = false; // on a link that copies when it is polled
     uint32_t age_in_seconds = 0;  // of the worker: coarse, and free to read
-    uint32_t tenancies = 0;       // how many have begun
+    uint32_t last_tenancy = 0;
 
     Timers<Peer> timers;
     TimePoint next_upkeep{};

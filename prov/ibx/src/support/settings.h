@@ -17,6 +17,7 @@ enum class ReceiveBuffers { automatic, shared, strict };
 
 constexpr size_t kMostRails = 8;
 constexpr size_t kMostCredits = 1024;
+constexpr size_t kMostWorkers = 64;
 
 struct NodeChoice {
     enum class Kind { adapter, thread, number } kind = Kind::adapter;
@@ -43,6 +44,7 @@ struct Settings {
     Duration peer_timeout;
     Duration close_timeout;
     std::optional<Duration> progress_interval;
+    std::optional<size_t> workers;
 
     std::optional<size_t> max_connections;
     Duration datagram_tick;

@@ -111,18 +111,18 @@ TimePoint Upkeep::serve(TimePoint now, bool) noexcept {
 }
 
 void Standby::park() {
-    watched_.add(worker_.scheduler.standby_event.fd());
     for (const int fd : worker_.links.wake_fds()) watched_.add(fd);
     parked_ = true;
 }
 
 void Standby::unpark() noexcept {
     worker_.scheduler.standby_parked = parked_ = false;
-    watched_.remove(worker_.scheduler.standby_event.fd());
     for (const int fd : worker_.links.wake_fds()) watched_.remove(fd);
 }
 
 TimePoint Standby::serve(TimePoint now, bool signalled) noexcept {
+    if (signalled && !parked_) worker_.scheduler.standby_event.clear();
+    if (worker_.was_left()) last_active_ = now - tick_;
     if (worker_.was_polled()) {
         last_active_ = now;
         if (parked_) unpark();

@@ -30,7 +30,9 @@ private:
 // application polls, this only reads a flag; while it stays away, this sleeps on the links.
 class Standby final : Service::Task {
 public:
-    Standby(Worker& worker, Duration tick) : worker_(worker), tick_(tick) {}
+    Standby(Worker& worker, Duration tick) : worker_(worker), tick_(tick) {
+        watched_.add(worker.scheduler.standby_event.fd());
+    }
 
 private:
     TimePoint serve(TimePoint now, bool signalled) noexcept override;

@@ -5,6 +5,7 @@
 #include "link/drivers.h"
 #include "memory/regions.h"
 #include "protocol/atomic_ops.h"
+#include "support/threads/fork.h"
 
 namespace ibx {
 
@@ -31,6 +32,8 @@ struct Domain {
 
     std::mutex control; // guards `workers`, and is taken before any of their locks
     List<Worker> workers;
+    uint32_t workers_opened = 0;
+    ForkMark fork_mark; // in a child, a thread that is gone may hold `control`
 };
 
 } // namespace ibx

@@ -12,6 +12,20 @@ Endpoint::~Endpoint() {
     for (Peer& peer : peers.all) destroy(peer);
 }
 
+void Endpoint::take_over(Endpoint& unused, const FdSet& upkeep_fds) noexcept {
+    assert(unused.peers.all.empty() && peers.is_msg == unused.peers.is_msg);
+    reporter.counters = unused.reporter.counters;
+    reporter.orders_requests = unused.reporter.orders_requests;
+    reporter.reports_unknown_senders = unused.reporter.reports_unknown_senders;
+    reporter.subject = unused.reporter.subject;
+    peers.ordering = unused.peers.ordering;
+    peers.queue_size = unused.peers.queue_size;
+    peers.name = unused.peers.name;
+    peers.gate.copy_token(unused.peers.gate);
+    if (unused.peers.listeners) peers.listeners.emplace(std::move(*unused.peers.listeners), upkeep_fds);
+    matcher.min_multi_receive = unused.matcher.min_multi_receive;
+}
+
 void Endpoint::stop_reporting(bool but_for_receives) noexcept {
     peers.closing = true;
     for (Peer& peer : peers.all) end_tenancy(peer);

@@ -14,6 +14,9 @@ struct Endpoint final : PeerObserver, Hook<>, Hook<Addressing> {
         : peers(parts, reporter, *this, is_msg, key), worker(its_worker) {}
     ~Endpoint();
 
+    // Becomes what another worker's endpoint is, which has been set up and named but never enabled.
+    void take_over(Endpoint& unused, const FdSet& upkeep_fds) noexcept;
+
     // The first step of closing: receives are dropped, and whatever ends from now on ends silently. A member
     // of a shared context goes on reporting the receives that it has taken, since the context outlives it.
     void stop_reporting(bool but_for_receives = false) noexcept;

@@ -2,6 +2,7 @@
 
 #include "session/dormancy.h"
 #include "support/text.h"
+#include "worker/worker.h"
 
 namespace ibx {
 namespace {
@@ -115,7 +116,8 @@ Statistics gather_statistics(const Endpoint& endpoint) {
 std::string dump(const Endpoint& endpoint) {
     std::string text =
         concat("endpoint ", endpoint.peers.name, " type=", endpoint.peers.is_msg ? "FI_EP_MSG" : "FI_EP_RDM",
-               " device=", endpoint.peers.port.device, "\n", endpoint.peers.links.describe());
+               " device=", endpoint.peers.port.device, " worker=", endpoint.worker.number, "\n",
+               endpoint.peers.links.describe());
     dump_peers(text, endpoint.peers);
     text += concat("  matching unexpected_messages=", endpoint.matcher.budget.messages(),
                    " unexpected_bytes=", endpoint.matcher.budget.bytes(), "\n");

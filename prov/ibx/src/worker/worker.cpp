@@ -1,18 +1,11 @@
 #include "worker/worker.h"
 
-#include "support/threads/cancellation.h"
-
 namespace ibx {
 namespace {
 
-constexpr int kPollsBeforeSleep = 256;
 constexpr int kBatchesToCatchUp = 64;
 
-void stop_from(Worker* worker, const std::function<void()>& change) {
-    if (!worker) return change();
-    const BiasedLock::AnyThread held(worker->lock);
-    stop_from(worker->domain.workers.after(*worker), change);
-}
+static_assert(kMostWorkers <= BiasedLock::Several::kMost);
 
 } // namespace
 
@@ -22,6 +15,7 @@ Worker::Worker(Domain& its_domain, bool serialised)
     OpenWorkers& open = per_process<OpenWorkers>();
     const std::scoped_lock lists(open.mutex, domain.control);
     open.entries.push_back(*this);
+    scheduler.last_tenancy = number = domain.workers_opened++;
     domain.workers.push_back(*this);
 }
 
@@ -56,52 +50,51 @@ bool Worker::prepare_to_sleep() noexcept {
     return !progress();
 }
 
+void Worker::leave_to_standby() noexcept {
+    polled_.store(false, std::memory_order_relaxed);
+    left_ = true;
+    if (!scheduler.standby_parked) scheduler.standby_event.signal();
+}
+
+void Worker::team_up_with(Worker& other) noexcept {
+    if (lock.is_one_with(other.lock)) return;
+    other.for_team([this](Worker& member) { member.lock.join(lock); });
+    std::swap(next_in_team_, other.next_in_team_);
+    has_teammates_ = other.has_teammates_ = true;
+}
+
+void Worker::poll_teammates() noexcept {
+    for (Worker* member = next_in_team_; member != this; member = member->next_in_team_) member->poll();
+}
+
+bool Worker::prepare_team_to_sleep() noexcept {
+    bool quiet = true;
+    for_team([&](Worker& member) { quiet &= member.prepare_to_sleep(); });
+    return quiet;
+}
+
+std::vector<int> Worker::wake_fds() {
+    std::vector<int> fds;
+    for_team(
+        [&](const Worker& member) { std::ranges::copy(member.links.wake_fds(), std::back_inserter(fds)); });
+    return fds;
+}
+
 bool Worker::settle() noexcept {
     for (int round = 0; round < 4; ++round) {
-        poll();
-        if (prepare_to_sleep()) return true;
+        for_team([](Worker& member) { member.poll(); });
+        if (prepare_team_to_sleep()) return true;
     }
     return false;
 }
 
-Worker::WaitEnd Worker::wait(Wakeup& wakeup, TimePoint deadline, const Uncancellable& uncancellable,
-                             const std::function<bool()>& ready) {
-    struct Sleeper {
-        // It is still asleep here only if the thread was cancelled.
-        ~Sleeper() {
-            if (!asleep) return;
-            const BiasedLock::AnyThread held(lock);
-            wakeup.wake(ticket);
-        }
-        BiasedLock& lock;
-        Wakeup& wakeup;
-        Wakeup::Ticket ticket = 0;
-        bool asleep = false;
-    } sleeper{lock, wakeup};
-
-    for (bool first = true;; first = false) {
-        const bool signalled = !first && uncancellable.allow([&] {
-            pthread_testcancel(); // for when the links were too busy for it to sleep
-            return sleeper.asleep && !wait_readable(wakeup.fd(), deadline);
-        });
-        const BiasedLock::Owner held(lock);
-        if (std::exchange(sleeper.asleep, false)) wakeup.wake(sleeper.ticket);
-        for (int polls = 0; polls < kPollsBeforeSleep; ++polls) {
-            poll();
-            if (ready()) return WaitEnd::ready;
-            if (signalled) return WaitEnd::signal;
-            if (polls == 0 && now() >= deadline) return WaitEnd::deadline;
-        }
-        if (!prepare_to_sleep()) continue;
-        if (ready()) return WaitEnd::ready;
-        sleeper.ticket = wakeup.fall_asleep();
-        sleeper.asleep = true;
-    }
-}
-
 void with_workers_stopped(Domain& domain, const std::function<void()>& change) {
+    domain.fork_mark.refuse_if_inherited();
     const std::lock_guard control(domain.control);
-    stop_from(domain.workers.first(), change);
+    BiasedLock::Several held;
+    for (Worker& worker : domain.workers) held.add(worker.lock);
+    held.wait_for_owners();
+    change();
 }
 
 } // namespace ibx

@@ -4,20 +4,20 @@
 
 #include "session/outbox.h"
 #include "support/threads/biased_lock.h"
+#include "support/threads/turnstile.h"
 #include "worker/dispatch.h"
 #include "worker/domain.h"
 #include "worker/drain.h"
 
 namespace ibx {
 
-class Uncancellable;
 struct InProcess;
 
 // The unit of progress and of locking: links, operations, timers and endpoints, all used under `lock`.
-// Workers of one domain run in parallel. Each libfabric domain has one.
+// Workers of one domain run in parallel.
 class Worker : public Hook<>, public Hook<InProcess> {
 public:
-    // `serialised`: the application promises one thread at a time. Throws Failure.
+    // `serialised`: its owner is one thread at a time. Throws Failure.
     Worker(Domain& its_domain, bool serialised);
     ~Worker();
 
@@ -41,26 +41,47 @@ public:
     // Whether the application has polled since the last time that this was asked. It needs no lock.
     bool was_polled() { return polled_.exchange(false, std::memory_order_relaxed); }
 
+    // The application will not poll for a while, so the service thread need not wait to see that.
+    void leave_to_standby() noexcept;
+    bool was_left() { return left_.exchange(false); }
+    bool is_left_to_standby() const {
+        return scheduler.standby_parked && !polled_.load(std::memory_order_relaxed);
+    }
+
     // Arms the links and polls again. Sleeping is safe only if this returns true.
     bool prepare_to_sleep() noexcept;
+
+    // An endpoint cannot leave its links. So if one reports to objects that live on different workers, those
+    // become a team for good: they have one lock, and whoever polls or sleeps does so for all of them.
+    void team_up_with(Worker& other) noexcept; // inside with_workers_stopped()
+    bool has_teammates() const { return has_teammates_.load(std::memory_order_relaxed); }
+    void for_team(auto visit) {
+        Worker* member = this;
+        do {
+            visit(*member);
+        } while ((member = member->next_in_team_) != this);
+    }
+    void poll_teammates() noexcept;
+    bool prepare_team_to_sleep() noexcept;
+    std::vector<int> wake_fds(); // of the whole team
     // The whole of poll, arm, poll again, for an application that sleeps in a loop of its own. It tries
     // a few times, since frames that complete nothing are no reason to stay awake.
     bool settle() noexcept;
 
-    // Polls, and sleeps on `wakeup`, until ready() holds. Call it without the lock; ready() runs with it.
-    // While it sleeps, the thread may be cancelled if it could before `uncancellable`.
-    enum class WaitEnd { ready, deadline, signal };
-    WaitEnd wait(Wakeup& wakeup, TimePoint deadline, const Uncancellable& uncancellable,
-                 const std::function<bool()>& ready);
-
     Domain& domain;
-    FdSet upkeep_fds; // the links' events, the listeners, and the scheduler's upkeep_event
+    uint32_t number = 0; // within its domain
+    FdSet upkeep_fds;    // the links' events, the listeners, and the scheduler's upkeep_event
     LinkSet links;
     BiasedLock lock;
     Scheduler scheduler;
     Operations operations;
     List<Endpoint> endpoints;
     std::list<Drain> lingering; // closed FI_EP_MSG endpoints that the service thread is draining
+
+    // For the WorkerPool, and outside the lock.
+    Turnstile turnstile;               // makes one thread the lock's owner, unless the application does
+    std::atomic<uint32_t> polls = 0;   // roughly
+    std::atomic<size_t> residents = 0; // that have settled here
 
 private:
     [[gnu::always_inline]] bool take_batches() noexcept {
@@ -72,6 +93,9 @@ private:
     void follow_up() noexcept;
 
     std::atomic<bool> polled_ = false;
+    std::atomic<bool> left_ = false;
+    std::atomic<bool> has_teammates_ = false;
+    Worker* next_in_team_ = this; // a ring
 };
 
 // All of a process's workers, for the state dump and for the process's exit.

@@ -1,8 +1,10 @@
 #pragma once
 
+#include <array>
 #include <atomic>
 #include <chrono>
 #include <mutex>
+#include <span>
 
 #include "support/threads/fork.h"
 
@@ -60,15 +62,39 @@ public:
         AnyThread(const AnyThread&) = delete;
         ~AnyThread();
 
-        explicit operator bool() const { return held_; }
+        explicit operator bool() const { return mutex_ != nullptr; }
 
     private:
-        bool wait_for_owner(std::chrono::steady_clock::time_point deadline);
         void leave();
 
         BiasedLock& lock_;
-        bool held_ = true;
+        std::timed_mutex* mutex_;
     };
+
+    // The same for several locks at the price of one membarrier(). They are held after wait_for_owners().
+    class Several {
+    public:
+        static constexpr size_t kMost = 64;
+
+        Several() = default;
+        Several(const Several&) = delete;
+        ~Several();
+
+        // Of locks that are joined, add all. Nobody else may join any meanwhile.
+        void add(BiasedLock& lock);
+        void wait_for_owners() noexcept;
+
+    private:
+        std::array<BiasedLock*, kMost> locks_;
+        size_t count_ = 0;
+        bool must_fence_ = false;
+    };
+
+    // From now on the two are one plain mutex, which is the other's. The caller holds both, as Several.
+    void join(BiasedLock& other) noexcept;
+    bool is_one_with(const BiasedLock& other) const {
+        return mutex_.load(std::memory_order_relaxed) == other.mutex_.load(std::memory_order_relaxed);
+    }
 
 private:
     void announce_owner() {
@@ -76,14 +102,19 @@ private:
         std::atomic_signal_fence(std::memory_order_seq_cst);
     }
     bool needs_mutex() const { return mutex_needed_.load(std::memory_order_acquire); }
+    std::timed_mutex* take_mutex(auto lock);
+    std::timed_mutex* take_mutex();
+    bool bar_owner() noexcept; // says whether the owner may be inside
+    void admit_owner() noexcept;
     [[gnu::cold]] void lock_mutex();
     [[gnu::cold]] void unlock_mutex() noexcept;
 
     std::atomic<bool> owner_inside_ = false;
     std::atomic<bool> mutex_needed_;
     bool owner_has_mutex_ = false;
-    const bool biased_;
-    std::timed_mutex mutex_;
+    bool biased_;
+    std::timed_mutex own_mutex_;
+    std::atomic<std::timed_mutex*> mutex_ = &own_mutex_;
     ForkMark fork_mark_{&mutex_needed_};
 };
 

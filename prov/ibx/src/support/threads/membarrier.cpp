@@ -1,0 +1,35 @@
+#include "support/threads/membarrier.h"
+
+#include <linux/membarrier.h>
+#include <sys/syscall.h>
+#include <unistd.h>
+
+#include <algorithm>
+
+#include "support/threads/cancellation.h"
+
+namespace ibx {
+namespace {
+
+bool membarrier(membarrier_cmd command) { return syscall(SYS_membarrier, command, 0, 0) == 0; }
+
+} // namespace
+
+bool can_fence_all_threads() noexcept { return membarrier(MEMBARRIER_CMD_REGISTER_PRIVATE_EXPEDITED); }
+
+void fence_all_threads() noexcept { membarrier(MEMBARRIER_CMD_PRIVATE_EXPEDITED); }
+
+bool wait_until_clear(const std::atomic<bool>& flag,
+                      std::chrono::steady_clock::time_point deadline) noexcept {
+    // Its thread may need this very core to leave, so a long wait sleeps.
+    constexpr int kSpins = 1000;
+    for (int look = 0; flag.load(std::memory_order_acquire); look = std::min(look + 1, kSpins)) {
+        if (look < kSpins) continue;
+        if (std::chrono::steady_clock::now() >= deadline) return false;
+        const Uncancellable uncancellable;
+        usleep(20);
+    }
+    return true;
+}
+
+} // namespace ibx
