@@ -43,7 +43,7 @@ if(NOT IBX_SANITIZE)
     add_blackbox_run(mlx5 FILTER "-*InTheKernel*.*" LABELS native SETTINGS ${mlx5})
     add_blackbox_run(mlx5.direct FILTER "-*InTheKernel*.*" LABELS native SETTINGS ${mlx5} FI_IBX_MLX5_DIRECT=1)
 endif()
-# The way of a large message on shm depends on the processor, so each is also tested by itself.
+# The way of a large message on shm depends on what is measured, so each is also tested by itself.
 set(large "Rendezvous.*:Messages.*:Model.*:Matching.*:MultiReceive.*:Rma*:Levels.*:Peer*")
 add_blackbox_run(shm.frames FILTER ${large} LABELS native SETTINGS ${shm} FI_IBX_EAGER_LIMIT=256k FI_IBX_DIRECT_LIMIT=1024g)
 add_blackbox_run(shm.direct FILTER ${large} LABELS native SETTINGS ${shm} FI_IBX_EAGER_LIMIT=1k FI_IBX_DIRECT_LIMIT=0)

@@ -91,6 +91,40 @@ TEST_P(Rendezvous, ManyWaitAndAreTakenInReverse) {
     }
 }
 
+// Among so many, some are tried by the kernel's copy, whichever way is faster here.
+TEST(ChosenCopyOnShm, AnEagerMessageNeverWaitsForItsReceiveAndKeepsItsPlace) {
+    constexpr size_t kCount = 80, kSize = 100 * kKiB;
+    Pair pair;
+    pair.warm_up();
+    for (size_t number = 0; number < kCount; ++number) {
+        const Scattered message(pattern(kSize, number), 1 + number % 3);
+        ASSERT_EQ(pair.a
+                      .finish(pair.a.start([&](Operation context) {
+                          return fi_tsendv(pair.a.ep(), message.iov(), nullptr, message.count(), pair.to_b, 1,
+                                           context);
+                      }))
+                      .err,
+                  0);
+    }
+    EXPECT_GE(pair.b.statistic("direct_bytes"), kSize);
+    for (size_t number = 0; number < kCount; ++number) {
+        Bytes buffer(kSize);
+        EXPECT_EQ(pair.b.finish(pair.b.receive(buffer, 1)).len, kSize);
+        check_pattern(buffer, number);
+    }
+    EXPECT_EQ(pair.a.statistic("rendezvous_sends"), 0U);
+}
+
+TEST(ChosenCopyOnShm, ALimitThatTheUserSetsIsKept) {
+    const Setting eager("FI_IBX_EAGER_LIMIT", "64k"), direct("FI_IBX_DIRECT_LIMIT", "128k");
+    Pair pair;
+    for (int round = 0; round < 40; ++round) {
+        for (const size_t size : {64 * kKiB, 100 * kKiB, 128 * kKiB})
+            exchange(pair.a, pair.to_b, pair.b, size);
+    }
+    EXPECT_EQ(pair.b.statistic("direct_bytes"), 40 * 128 * kKiB);
+}
+
 // The adapter's work on one domain since this was made.
 class Work {
 public:

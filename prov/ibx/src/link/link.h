@@ -8,6 +8,7 @@
 
 #include "support/handles.h"
 #include "support/list.h"
+#include "support/long_copy.h"
 #include "support/net/address.h"
 #include "support/runtime.h"
 #include "support/settings.h"
@@ -111,6 +112,7 @@ struct ConnectionTraits {
     bool can_write;          // only where the target can revoke it, so never by pid
     bool checks_keys;        // transfers are checked against remote keys with no help from the peer's process
     bool copies_when_polled; // poll() moves the data of a transfer, as there is no adapter to do it
+    bool reads_now;          // both ends have read_now()
     uint32_t max_frame;      // at least kMinFrame; the same both ways
     uint32_t stream_frame;   // the best frame size for a long stream; from kMinFrame to max_frame
     uint32_t eager_limit;    // the default of FI_IBX_EAGER_LIMIT
@@ -153,10 +155,24 @@ public:
         return true;
     }
 
+    // Copies out kLongFill bytes or more of a frame's payload, which belongs to a message of that length.
+    [[gnu::noinline]] virtual void drain(std::byte* to, Bytes payload, size_t /*length*/) noexcept {
+        copy_long(to, payload.data(), payload.size());
+    }
+
+    // Asked once for each message of that length that could go either way. A link that measures which is
+    // faster may sometimes choose the other, to learn its cost.
+    virtual bool chooses_zero_copy(size_t /*length*/) noexcept { return true; }
+
+    // With ConnectionTraits::reads_now: reads into local memory during this call. False if it has not.
+    virtual bool read_now(std::byte* /*to*/, std::span<const Fragment> /*from*/, size_t /*length*/) noexcept {
+        return false;
+    }
+
     // Copies payload into the reserved frame, in the way that suits its reader. Below kLongFill bytes a plain
     // memcpy is faster.
     [[gnu::noinline]] virtual void fill(std::byte* to, const std::byte* from, size_t size) noexcept {
-        std::memcpy(to, from, size);
+        copy_long(to, from, size);
     }
 
     // Always accepts. Transfers start in order, and no frame passes a write that has had its event.

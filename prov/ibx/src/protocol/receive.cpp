@@ -71,7 +71,8 @@ Operation& assign_posted(Matcher& matcher, Operation& receive, Peer& peer, const
 // Takes the next bytes of an eager message, and ends the receive with the last.
 void absorb(Operation& receive, Bytes payload) {
     Session& session = receive.peer->session;
-    if (receive.status == wire::Status::ok) receive.buffer.store(receive.moved, payload);
+    if (receive.status == wire::Status::ok)
+        session.take(receive.buffer, receive.moved, payload, receive.length);
     receive.moved += payload.size();
     if (receive.moved < receive.length) {
         session.flow.arriving_receive = &receive;
@@ -110,6 +111,29 @@ void deliver(Matcher& matcher, Operation& taker, Unexpected& message) {
     receive.step = more ? Step::posted : Step::idle;
     deliver(matcher, taker, message);
     return more;
+}
+
+// Takes in the data of an RTS that stands for an eager message, so that its sender need not wait for a
+// receive.
+bool read_unexpected(Matcher& matcher, Peer& peer, const wire::Envelope& envelope,
+                     const RemoteBuffer& source) {
+    Connection& connection = *peer.session.connection;
+    if (!connection.traits.reads_now || source.fragment_count == 0 ||
+        source.length > connection.traits.eager_limit)
+        return false;
+    // If either of these finds no memory, nothing may have changed.
+    const auto give_up = [](Operation* unsent) { finish(*unsent); };
+    std::unique_ptr<Operation, decltype(give_up)> answer(&take_for_peer(peer, Role::answer, 0));
+    Unexpected& message = matcher.keep(peer, envelope, source.length, Unexpected::Form::payload, {});
+    if (!connection.read_now(message.storage(), source.span(), source.length)) {
+        matcher.drop(message);
+        return false;
+    }
+    message.stored = source.length;
+    peer.table.counts.direct_bytes += source.length;
+    answer->remote_cookie = source.cookie;
+    reply(*answer.release(), send_fin);
+    return true;
 }
 
 void report_probe(const Operation& probe, const Unexpected& message, size_t length) {
@@ -264,7 +288,7 @@ void on_eager_tail(Peer& peer, const wire::Header& header, FrameReader frame) {
     if (receive) {
         absorb(*receive, payload);
     } else {
-        copy_payload(message->storage() + message->stored, payload.data(), payload.size());
+        peer.session.take(message->storage() + message->stored, payload, message->length);
         message->stored += payload.size();
         if (payload.size() == missing) peer.session.flow.arriving_message = nullptr;
     }
@@ -276,6 +300,7 @@ void on_message_rts(Matcher& matcher, Peer& peer, const wire::Header& header, Fr
     const RemoteBuffer source = RemoteBuffer::read(frame);
     if (Operation* receive = find_posted(matcher, peer, envelope))
         return answer_rts(assign_posted(matcher, *receive, peer, envelope, source.length), source);
+    if ((header.flags & wire::kAsIfEager) && read_unexpected(matcher, peer, envelope, source)) return;
     // What is kept is what was checked, not the frame, which the peer may have changed since.
     const PackedRemoteBuffer checked(source.cookie, source.length, source.span());
     matcher.keep(peer, envelope, source.length, Unexpected::Form::rts, checked.bytes());

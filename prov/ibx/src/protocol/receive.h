@@ -56,7 +56,9 @@ template <Tier tier>
     }
     peer.table.operations.give_back(receive);
     // Last, so that nothing is kept across a call. Nobody sees the report before the lock is released.
-    copy_payload(receive.buffer.front().start, payload.data(), payload.size());
+    if constexpr (tier == Tier::inject)
+        return copy_payload(receive.buffer.front().start, payload.data(), payload.size());
+    peer.session.take(receive.buffer.front().start, payload, payload.size());
 }
 
 // For on_eager(): the search that misses nothing, and an eager message that `receive`, which may be null,

@@ -68,6 +68,11 @@ bool register_side(Operation& operation, size_t length, Access access) {
     return prepare_zero_copy(operation, length, access, if_uncached(*operation.peer, length));
 }
 
+bool chooses_zero_copy(const Peer& peer, size_t length) {
+    return is_zero_copy(peer, length) &&
+           (peer.table.settings.direct_limit || peer.session.connection->chooses_zero_copy(length));
+}
+
 ZeroCopy& attach_blank_zero_copy(Operation& operation, bool bounced) {
     Operations& operations = operation.peer->table.operations;
     operations.drop_zero_copy(operation);
@@ -168,9 +173,22 @@ void start_transfer(Operation& operation, Direction direction, std::span<const F
     acknowledge_soon(peer);
 }
 
+bool offer_instead_of_frames(Operation& source) noexcept {
+    const Peer& peer = *source.peer;
+    Connection& connection = *peer.session.connection;
+    // Who sets the eager limit asks for frames up to it.
+    const bool may_offer = connection.traits.reads_now && !peer.table.settings.eager_limit &&
+                           source.status == wire::Status::ok && is_zero_copy(peer, source.length);
+    if (!may_offer || !connection.chooses_zero_copy(source.length) ||
+        !register_side(source, source.length, Access::remote_read))
+        return false;
+    source.rts = Rts::open;
+    return true;
+}
+
 PackedRemoteBuffer prepare_rts(Operation& source) noexcept {
     const bool is_first_try = std::exchange(source.rts, Rts::open) == Rts::none;
-    if (is_first_try && source.status == wire::Status::ok && is_zero_copy(*source.peer, source.length))
+    if (is_first_try && source.status == wire::Status::ok && chooses_zero_copy(*source.peer, source.length))
         register_side(source, source.length, Access::remote_read);
     return {source.cookie(), source.length, local_fragments(source)};
 }
@@ -257,7 +275,7 @@ void on_data(Peer& peer, FrameReader frame) {
     Operation& sink = waiting_operation(peer, frame, Step::await_source);
     const Bytes payload = frame.rest();
     if (payload.size() > sink.wanted() - sink.moved) violation("more data came than was granted");
-    if (sink.status == wire::Status::ok) sink.buffer.store(sink.moved, payload);
+    if (sink.status == wire::Status::ok) peer.session.take(sink.buffer, sink.moved, payload, sink.wanted());
     sink.moved += payload.size();
     peer.table.counts.copied_bytes += payload.size();
     if (sink.moved == sink.wanted()) end_sink(sink);

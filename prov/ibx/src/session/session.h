@@ -164,6 +164,18 @@ struct Session {
         return true;
     }
 
+    // Copies payload that has arrived, and belongs to a message of that length.
+    [[gnu::always_inline]] void take(std::byte* to, Bytes payload, size_t length) const {
+        if (payload.size() < kLongFill || !connection) [[likely]]
+            return copy_payload(to, payload.data(), payload.size());
+        connection->drain(to, payload, length);
+    }
+    void take(const Buffer& to, size_t offset, Bytes payload, size_t length) const {
+        to.for_each_piece(offset, payload.size(), [&](std::byte* memory, size_t done, size_t piece) {
+            take(memory, payload.subspan(done, piece), length);
+        });
+    }
+
     // A request is on the books from the one call to the other. RMA and atomics are also launched in between.
     void track([[maybe_unused]] const Operation& request) {
         assert(request.is_request());

@@ -78,6 +78,9 @@ class Anywhere(Case):
         rows = table("protocols", info("--json", FI_IBX_EAGER_LIMIT="3000", FI_IBX_RENDEZVOUS="copy"))
         self.assertEqual([(row["from"], row["to"], row["protocol"]) for row in rows],
                          [(0, 3000, "eager"), (3001, None, "rendezvous, copied")])
+        rows = table("protocols", info("--json", FI_IBX_LINK="shm"))
+        self.assertEqual([(row["from"], row["to"], row["protocol"].partition(",")[0]) for row in rows],
+                         [(0, 256 << 10, "eager"), ((256 << 10) + 1, None, "rendezvous")])
 
     def test_check_passes(self) -> None:
         self.expect_finding(info("--check", "--json"), "ok", "loopback", "shm")
@@ -105,8 +108,7 @@ class Anywhere(Case):
 
     def test_process_vm_readv_denied(self) -> None:
         denied = denying("process_vm_readv")
-        verdict = "note" if "AuthenticAMD" in Path("/proc/cpuinfo").read_text() else "warning"
-        self.expect_finding(info("-cj", through=denied), verdict, "process_vm_readv", "ptrace_scope")
+        self.expect_finding(info("-cj", through=denied), "note", "process_vm_readv", "ptrace_scope")
         self.expect(info("--check", "--strict", through=denied, FI_IBX_DIRECT_LIMIT="0"), 1, "warning", "remedy: ")
         rows = table("protocols", info("-j", through=denied, FI_IBX_DIRECT_LIMIT="0"))
         self.assertEqual(rows[-1]["protocol"], "rendezvous, copied")

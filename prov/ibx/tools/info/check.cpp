@@ -12,7 +12,6 @@
 #include "info/choice.h"
 #include "info/mlx5.h"
 #include "link/port_choice.h"
-#include "link/shm/cma_copier.h"
 #include "memory/memlock.h"
 #include "memory/unmap_monitor.h"
 #include "support/failure.h"
@@ -206,7 +205,7 @@ Finding check_userfaultfd(Verdict if_denied) try {
 Finding check_direct_copies(const Machine& machine) {
     const int error = machine.sibling_read_error;
     if (error == 0) return {ok, "process_vm_readv", "ranks on this host may use process_vm_readv"};
-    return {machine.settings.direct_limit || shm::cma_is_faster() ? warning : note, "process_vm_readv",
+    return {machine.settings.direct_limit ? warning : note, "process_vm_readv",
             concat("process_vm_readv is denied (", std::strerror(error),
                    "), so within this host large messages are copied twice"),
             "set kernel.yama.ptrace_scope=0, and in a container allow the call in its seccomp profile"};

@@ -20,28 +20,40 @@ size_t largest_probe(const Settings& settings) {
 }
 
 // The last size that goes by `protocol`, which `low` does and `high` does not.
-size_t last_size_of(const std::string& protocol, Loopback& loopback, size_t low, size_t high) {
+size_t last_size_of(const std::string& protocol, auto protocol_of, size_t low, size_t high) {
     while (high - low > 1) {
         const size_t middle = low + (high - low) / 2;
-        (loopback.transfer(middle) == protocol ? low : high) = middle;
+        (protocol_of(middle) == protocol ? low : high) = middle;
     }
     return low;
 }
 
-void add_protocols(Table& table, const Route& route, size_t largest) {
+// Such a link chooses afresh for each message, so one probe says nothing of the next.
+bool chooses_copy_by_measuring(const Route& route, const Machine& machine) {
+    return route.link == "shm" && machine.sibling_read_error == 0 && !machine.settings.direct_limit &&
+           machine.settings.rendezvous != RendezvousMode::copy;
+}
+
+void add_protocols(Table& table, const Route& route, const Machine& machine) {
     Loopback loopback(route);
+    const auto protocol_of = [&](size_t size) -> std::string {
+        const std::string seen = loopback.transfer(size);
+        return seen != "eager" && chooses_copy_by_measuring(route, machine) ? "rendezvous, copied or direct"
+                                                                            : seen;
+    };
+    const size_t largest = largest_probe(machine.settings);
     size_t first = 0, known = 0;
-    std::string protocol = loopback.transfer(first);
+    std::string protocol = protocol_of(first);
     while (known < largest) {
         const size_t probe = std::min(std::max<size_t>(4 * known, 1024), largest);
-        if (loopback.transfer(probe) == protocol) {
+        if (protocol_of(probe) == protocol) {
             known = probe;
             continue;
         }
-        const size_t last = last_size_of(protocol, loopback, known, probe);
+        const size_t last = last_size_of(protocol, protocol_of, known, probe);
         table.rows.push_back({route.name(), Cell::bytes(first, ""), Cell::bytes(last, ""), protocol});
         first = known = last + 1;
-        protocol = loopback.transfer(first);
+        protocol = protocol_of(first);
     }
     table.rows.push_back({route.name(), Cell::bytes(first, ""), Cell::null(), protocol});
 }
@@ -91,7 +103,7 @@ Protocols find_protocols(const Machine& machine) {
     if (!provider_is_loaded()) return {found.table, "libfabric does not find the provider"};
     for (const Route& route : machine.routes()) {
         try {
-            add_protocols(found.table, route, largest_probe(machine.settings));
+            add_protocols(found.table, route, machine);
         } catch (const Failure& failure) {
             found.failure = concat(route.name(), ": ", failure.what());
         }

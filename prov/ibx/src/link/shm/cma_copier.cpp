@@ -39,13 +39,20 @@ struct CmaCopier::Piece {
     uint64_t bytes = 0;
 };
 
-bool CmaCopier::try_permission() {
+void CmaCopier::try_permission() {
     Piece local, remote;
     read(local, remote);
-    return permitted();
 }
 
-void CmaCopier::copy_piece() {
+bool CmaCopier::read_whole(std::byte* to, std::span<const Fragment> from, size_t length) {
+    const Fragment whole{reinterpret_cast<uintptr_t>(to), length};
+    Piece local, remote;
+    local.add({&whole, 1}, 0);
+    remote.add(from, 0);
+    return read(local, remote) == length;
+}
+
+size_t CmaCopier::copy_piece() {
     Piece local, remote;
     uint64_t offset = copied_;
     for (const Transfer& transfer : queue_) {
@@ -56,6 +63,7 @@ void CmaCopier::copy_piece() {
     const size_t copied = read(local, remote);
     copied_ += copied;
     if (copied == 0) error_ = FI_EOPNOTSUPP; // the kernel will not copy every kind of mapping
+    return copied;
 }
 
 Transfer* CmaCopier::take_finished() {

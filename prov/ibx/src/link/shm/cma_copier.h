@@ -9,15 +9,6 @@
 // count only if they came from the process that made the handshake. Nothing here writes to another process.
 namespace ibx::shm {
 
-// On AMD's processors, streaming through frames is at least as fast as the kernel's copy.
-inline bool cma_is_faster() {
-#ifdef __x86_64__
-    return !__builtin_cpu_is("amd");
-#else
-    return true;
-#endif
-}
-
 // A random word in a process's private memory, and where it lies. A pid may come to name another program,
 // through exec or reuse, but only the process that told this has that word there.
 struct Canary {
@@ -55,13 +46,19 @@ public:
     }
     bool permitted() const { return permitted_; }
     // Reads only the canary, to learn whether the kernel permits CMA from this peer.
-    bool try_permission();
+    void try_permission();
 
     void add(Transfer& transfer) { queue_.push_back(transfer); }
     bool busy() const { return !queue_.empty(); }
 
-    // Copies one piece. take_finished() then gives at most kMostPerPiece transfers, and null after the last.
-    void copy_piece();
+    size_t next_length() const { return queue_.front().size(); }
+
+    // Reads at once, ahead of the queue. False if not all of it came.
+    bool read_whole(std::byte* to, std::span<const Fragment> from, size_t length);
+
+    // Copies one piece, and gives its size. take_finished() then gives at most kMostPerPiece transfers, and
+    // null after the last.
+    size_t copy_piece();
     void fail_piece(int error) { error_ = error; }
     Transfer* take_finished();
 

@@ -52,11 +52,6 @@ bool ShmConnection::send(ShortFrame& frame) noexcept {
     if (sleep != 0 && std::exchange(peer_last_sleep_, sleep) != sleep) socket_.send_wakeup();
 }
 
-void ShmConnection::start(Transfer& transfer) noexcept {
-    cma_.add(transfer);
-    request_slow_poll();
-}
-
 LinkEvent* ShmConnection::poll_slow(LinkEvent* events) noexcept {
     using enum LinkEvent::Kind;
     if (std::exchange(up_is_owed_, false)) events = add(events, up);
@@ -71,20 +66,6 @@ LinkEvent* ShmConnection::poll_slow(LinkEvent* events) noexcept {
         events = add(events, down);
     }
     needs_slow_poll_ = state_ != State::open || cma_.busy() || writer_.wants_room();
-    return events;
-}
-
-LinkEvent* ShmConnection::advance_transfers(LinkEvent* events) noexcept {
-    // A peer that has closed may have reused its buffer, before it is read or meanwhile.
-    if (writer_.reader_state() != ReaderState::closed) cma_.copy_piece();
-    if (writer_.reader_state() == ReaderState::closed) cma_.fail_piece(FI_ECONNRESET);
-    traits.can_read = cma_.permitted();
-    while (Transfer* transfer = cma_.take_finished()) {
-        if (transfer->error == FI_ECONNRESET) peer_left();
-        events->transfer = transfer;
-        events = add(events, LinkEvent::Kind::transferred);
-    }
-    if (cma_.busy()) link_.wake(); // work is left, so the caller must not sleep on an empty batch
     return events;
 }
 
@@ -210,10 +191,12 @@ void ShmConnection::schedule() noexcept {
 std::string ShmConnection::describe() const {
     constexpr const char* kStates[] = {"dialled", "accepted", "invited", "withdrawn", "mapped",
                                        "open",    "draining", "failing", "down"};
+    const Advice advice = writer_.advice();
     return concat("state=", kStates[static_cast<size_t>(state_)], " parked=", parked_,
                   " window=", writer_.window(), " in_flight=", writer_.in_flight(),
                   " wants_room=", writer_.wants_room(), " bulk_width=", writer_.bulk_width(),
-                  " far=", copier_.reader_is_far(), " copying=", cma_.busy());
+                  " non_temporal=", advice.stores_for(kStreamFrame) == Stores::non_temporal,
+                  " zero_copy_classes=", advice.zero_copy.bits(), " copying=", cma_.busy());
 }
 
 } // namespace ibx::shm

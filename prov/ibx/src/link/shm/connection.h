@@ -1,12 +1,14 @@
 #pragma once
 
+#include "link/shm/advisor.h"
 #include "link/shm/copier.h"
 #include "link/shm/resources.h"
 #include "support/countdown.h"
 
 // One connection of the shm link: a shared segment with a lane each way, and the Unix socket that sets it up,
 // wakes the peer and shows its death. Nothing that the peer writes to the segment is trusted. connection.cpp
-// has its traffic and its end, and connection_setup.cpp its handshake.
+// has its traffic and its end, connection_copying.cpp its long copies, and connection_setup.cpp its
+// handshake.
 namespace ibx::shm {
 
 class ShmConnection final : public Connection,
@@ -22,12 +24,10 @@ public:
     void go_down(int code, std::string_view reason) noexcept;
 
     std::byte* reserve(size_t size) noexcept override;
-    void fill(std::byte* to, const std::byte* from, size_t size) noexcept override {
-        // Where large messages are zero-copy, the remaining frames are too short to gain from non-temporal
-        // stores.
-        if (traits.direct_limit == 0) return Connection::fill(to, from, size);
-        copier_.copy(to, from, size);
-    }
+    void fill(std::byte* to, const std::byte* from, size_t size) noexcept override;
+    void drain(std::byte* to, Bytes payload, size_t length) noexcept override;
+    bool chooses_zero_copy(size_t length) noexcept override;
+    bool read_now(std::byte* to, std::span<const Fragment> from, size_t length) noexcept override;
     void commit(FrameFlags flags) noexcept override;
     bool send(ShortFrame& frame) noexcept override;
     void start(Transfer& transfer) noexcept override;
@@ -102,7 +102,6 @@ private:
 
     LinkEvent* poll_slow(LinkEvent* events) noexcept;
     LinkEvent* on_non_frame_slot(LinkEvent* events) noexcept;
-    LinkEvent* advance_transfers(LinkEvent* events) noexcept;
     LinkEvent* add(LinkEvent* events, LinkEvent::Kind kind) noexcept;
     std::byte* reserve_slow(size_t size) noexcept;
     bool refresh_writer() noexcept;
@@ -112,6 +111,11 @@ private:
     void disconnect() noexcept;
     void request_slow_poll() noexcept;
     void schedule() noexcept;
+
+    Duration time_copy(auto copy) noexcept;
+    void read_by_kernel(size_t length, auto copy) noexcept;
+    LinkEvent* advance_transfers(LinkEvent* events) noexcept;
+    void publish_advice() noexcept;
 
     // The handshake. All but the last of these throw Failure.
     bool receive_packets();
@@ -135,7 +139,9 @@ private:
     RingWriter writer_;
 
     Resources& link_;
-    Copier copier_{empty_ring.latency_probe};
+    Copier copier_;
+    Advisor advisor_;
+    uint8_t kernel_reads_ = 0;
     CmaCopier cma_;
     pid_t peer_pid_ = 0; // stays 0 if the peer lies in another pid namespace
     Doorbell peer_doorbell_;

@@ -6,10 +6,7 @@
 namespace ibx::shm {
 namespace {
 
-// docs/performance.md has the measurements behind these.
-constexpr size_t kStreamFrame = 16 << 10;
 constexpr size_t kEagerLimit = 256 << 10;
-constexpr size_t kEagerLimitBelowDirect = 12 << 10;
 
 constexpr size_t kMostUnreadSegments = 16; // an honest client has two for each link
 constexpr int kPacketsAtOnce = 8;          // an honest peer has sent at most four
@@ -27,10 +24,11 @@ ShmConnection::ShmConnection(Resources& link, Side side, const Address& local, s
               .confirmation = Confirmation::at_commit,
               .has_descriptors = link.kind == LinkKind::shm,
               .copies_when_polled = true,
+              .reads_now = link.kind == LinkKind::shm,
               .max_frame = kMaxFrame,
               .stream_frame = kStreamFrame,
               .eager_limit = kEagerLimit,
-              .direct_limit = SIZE_MAX};
+              .direct_limit = kStreamFrame};
 }
 
 // If the peer has already gone, the next service() finds the socket closed.
@@ -150,7 +148,6 @@ void ShmConnection::use_segment(Mapping segment, uint32_t bulk_bytes) {
     link_.placement.bind(inbound.ring, lane_bytes(bulk_bytes));
     reader_.attach(inbound);
     writer_.attach(outbound);
-    copier_ = Copier(outbound.ring->latency_probe);
 }
 
 void ShmConnection::adopt_peer(ReceivedHandshake& peer) {
@@ -168,11 +165,8 @@ void ShmConnection::enter_open() {
     link_.open.move_to_back(*this);
 
     writer_.set_window(std::min(peer_window_, link_.window));
-    if (cma_is_faster() && cma_.try_permission()) {
-        traits.eager_limit = kEagerLimitBelowDirect;
-        traits.direct_limit = 0;
-    }
-    traits.can_read = cma_.permitted();
+    cma_.try_permission();
+    publish_advice();
     state_ = State::open;
     up_is_owed_ = true;
     request_slow_poll();

@@ -4,21 +4,20 @@
 #include <emmintrin.h>
 #endif
 
-#include <algorithm>
+#include <atomic>
 #include <cstring>
-#include <utility>
 
-#include "link/link.h"
 #include "link/shm/layout.h"
+#include "support/long_copy.h"
 
 namespace ibx::shm {
 namespace {
 
-constexpr unsigned kCopiesPerProbe = 16;
-constexpr int kVote = 8;
-constexpr int kMostVotes = 3 * kVote;
-constexpr Duration kHitLatency = std::chrono::nanoseconds(15);
-constexpr Duration kFarLatency = std::chrono::nanoseconds(90); // about what memory takes
+// One message in so many goes the way that is not advised. The first trial waits until the pages of the bulk
+// area have been touched.
+constexpr uint32_t kFirstTrial = 8;
+constexpr uint32_t kMessagesPerTrial = 32;
+constexpr uint32_t kMessagesPerSettledTrial = 256;
 
 void copy_past_cache(std::byte* to, const std::byte* from, size_t size) {
 #ifdef __SSE2__
@@ -38,27 +37,39 @@ void copy_past_cache(std::byte* to, const std::byte* from, size_t size) {
 #endif
 }
 
+void copy_with(Stores stores, std::byte* to, const std::byte* from, size_t size) {
+    if (stores == Stores::non_temporal) return copy_past_cache(to, from, size);
+    copy_long(to, from, size);
+}
+
 } // namespace
 
-void Copier::copy(std::byte* to, const std::byte* from, size_t size) noexcept {
-    if (++copies_ % kCopiesPerProbe == 0) probe();
-    if (reader_is_far() && size >= kLongFill) return copy_past_cache(to, from, size);
-    std::memcpy(to, from, size);
+Pace pace_of(Duration time, size_t bytes) {
+    return static_cast<Pace>(
+        std::clamp<int64_t>(1000 * time.count() / static_cast<int64_t>(bytes), 1, UINT16_MAX));
 }
 
-void Copier::probe() noexcept {
+void Copier::fill(std::byte* to, const std::byte* from, size_t size, Advice advice) noexcept {
+    if (--fills_left_ >= kTrialsPerRound) return copy_with(advice.stores_for(size), to, from, size);
+    if (fills_left_ == 0) fills_left_ = kFillsPerRound;
+
+    // The fences charge this copy with all of its own stores, and with no earlier ones.
+    last_tried_ = other(last_tried_);
+    std::atomic_thread_fence(std::memory_order_seq_cst);
     const TimePoint start = now();
-    const TimePoint before = now();
-    const uint32_t latency_probe = latency_probe_->load(std::memory_order_acquire);
-    const TimePoint after = now();
-    const bool came_from_reader = std::exchange(last_probe_value_, latency_probe) != latency_probe;
-    if (came_from_reader) note_line_latency((after - before) - (before - start));
+    copy_with(last_tried_, to, from, size);
+    std::atomic_thread_fence(std::memory_order_seq_cst);
+    trial_ = {pace_of(now() - start, size), last_tried_};
 }
 
-void Copier::note_line_latency(Duration latency) noexcept {
-    // A cache hit counts for little, since a prefetcher may have fetched the line from a far core.
-    const int vote = latency > kFarLatency ? kVote : latency > kHitLatency ? -kVote : -1;
-    votes_for_far_ = std::clamp(votes_for_far_ + vote, -kMostVotes, kMostVotes);
+bool Copier::chooses_zero_copy(size_t length, Advice advice) noexcept {
+    if (!advice.can_read) return false;
+    const uint8_t count = ++messages_[length_class(length)];
+    const bool is_trial =
+        count % (advice.settled.holds(length) ? kMessagesPerSettledTrial : kMessagesPerTrial) == kFirstTrial;
+    const bool is_advised = advice.zero_copy.holds(length);
+    if (is_trial && is_advised) fills_left_ = kTrialsPerRound;
+    return is_advised != is_trial;
 }
 
 } // namespace ibx::shm

@@ -1,34 +1,36 @@
 #pragma once
 
-#include <atomic>
-#include <cstddef>
-#include <cstdint>
+#include <array>
+#include <utility>
 
+#include "link/shm/advice.h"
 #include "support/runtime.h"
 
-// Copies payload into long frames, with ordinary or non-temporal stores.
+// The writer's part in choosing how to copy. It follows the reader's advice, but now and then tries the other
+// way, since threads move and programs change what they do.
 namespace ibx::shm {
 
-// Ordinary stores are faster if the reader shares a cache with this core, and non-temporal ones if it does
-// not. Threads move and a hypervisor hides where they run, so this keeps timing a load of a cache line that
-// the reader has written.
+Pace pace_of(Duration time, size_t bytes);
+
 class Copier {
 public:
-    // The reader keeps writing `latency_probe`, and nothing else on this side loads it.
-    explicit Copier(const std::atomic<uint32_t>& latency_probe) : latency_probe_(&latency_probe) {}
+    // Copies payload into a long frame.
+    void fill(std::byte* to, const std::byte* from, size_t size, Advice advice) noexcept;
+    // For that frame's slot. Its pace is 0 unless the copy was timed.
+    Trial take_trial() { return std::exchange(trial_, {}); }
 
-    void copy(std::byte* to, const std::byte* from, size_t size) noexcept;
-
-    void note_line_latency(Duration latency) noexcept;
-    bool reader_is_far() const { return votes_for_far_ > 0; }
+    // Asked once for each message that could go either way.
+    bool chooses_zero_copy(size_t length, Advice advice) noexcept;
 
 private:
-    void probe() noexcept;
+    static constexpr uint8_t kFillsPerRound =
+        101; // a prime, so that no pattern of messages escapes the trials
+    static constexpr uint8_t kTrialsPerRound = 2;
 
-    const std::atomic<uint32_t>* latency_probe_;
-    uint32_t last_probe_value_ = 0;
-    uint32_t copies_ = 0;
-    int votes_for_far_ = 0;
+    Trial trial_;
+    Stores last_tried_ = Stores::non_temporal;
+    uint8_t fills_left_ = kFillsPerRound / 4;        // of this round, whose last ones are trials
+    std::array<uint8_t, kLengthClasses> messages_{}; // modulo 256
 };
 
 } // namespace ibx::shm

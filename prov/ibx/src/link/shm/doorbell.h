@@ -25,6 +25,7 @@ private:
     struct Shared {
         std::atomic<uint64_t> word;
         alignas(128) std::atomic<uint64_t> members[kGroups][kMembers / 64];
+        alignas(128) std::atomic<uint32_t> copies;
     };
 
 public:
@@ -56,6 +57,11 @@ public:
         return word().exchange(uint64_t{sleep} << kGroups);
     }
     void end_sleep() const { word().fetch_and(kGroupBits); }
+
+    // The owner counts the start and the end of each long copy that it takes in, from whichever peer. That
+    // shows the others whether its core is free to fill frames.
+    void count_copy() const { shared().copies.store(copies() + 1, std::memory_order_relaxed); }
+    uint32_t copies() const { return shared().copies.load(std::memory_order_relaxed); }
 
     // Clears the bitmaps of `groups`, and calls `visit` with the number of each connection there that may
     // have rung. Only the first `in_use` numbers are looked for.

@@ -4,6 +4,8 @@
 #include <cstddef>
 #include <cstdint>
 
+#include "link/shm/advice.h"
+
 // The layout of the memory that two processes share. A ring is an array of slots, each one cache line. A
 // frame that is too long for two slots lies in the ring's bulk area. docs/links-shm.md specifies it all, and
 // any change needs a new kVersion.
@@ -14,6 +16,8 @@ constexpr uint16_t kVersion = 3;
 constexpr size_t kCacheLine = 64;
 constexpr uint32_t kSlots = 123;
 constexpr size_t kMaxFrame = size_t{32} << 10;
+constexpr size_t kStreamFrame = size_t{16}
+                                << 10; // the writer fills one of these while the reader drains another
 
 // A bulk area is a power of two between these, and smaller only to fit a limit on file size.
 constexpr size_t kBulkBytes = size_t{1} << 20;
@@ -46,16 +50,14 @@ enum class ReaderState : uint32_t { parked, polling, closed };
 // `reader_state`, which every send loads. The comments say who writes each.
 struct Ring {
     alignas(2 * kCacheLine) std::atomic<ReaderState> reader_state; // the reader
+    std::atomic<Advice> advice;                                    // the reader, and seldom
     alignas(2 * kCacheLine) std::atomic<uint32_t> consumed;        // the reader: slots finished
     alignas(kCacheLine) std::atomic<uint32_t> wants_room;          // the writer
     alignas(kCacheLine) Slot slots[kSlots];
-    // The reader's copy of `consumed`, whose load the writer times. It lies far from the lines that would
-    // prefetch it.
-    alignas(kCacheLine) std::atomic<uint32_t> latency_probe;
 };
 
 static_assert(sizeof(Slot) == kCacheLine && sizeof(Ring) == 8192);
-static_assert(std::atomic<SlotHeader>::is_always_lock_free);
+static_assert(std::atomic<SlotHeader>::is_always_lock_free && std::atomic<Advice>::is_always_lock_free);
 
 enum class Side : uint8_t { connector, acceptor };
 

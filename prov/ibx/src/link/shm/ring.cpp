@@ -4,8 +4,6 @@
 
 #include <bit>
 
-#include "link/link.h"
-
 namespace ibx::shm {
 
 bool RingReader::free_bulk_if_asked() {
@@ -68,7 +66,11 @@ std::byte* RingWriter::reserve(uint32_t size) {
     std::byte* const frame = in_bulk(*position, size);
     reserved_ = size | (frame - lane_.bulk) / kCacheLine << 16;
     bulk_used_ = true;
-    if (is_short) prefetch_next_in_bulk(size, room); // a long copy starts the hardware's prefetcher
+    if (is_short) {
+        prefetch_next_in_bulk(size, room); // a long copy starts the hardware's prefetcher
+    } else {
+        mark_trial({});
+    }
     return frame;
 }
 

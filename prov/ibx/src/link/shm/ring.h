@@ -7,6 +7,7 @@
 #include <optional>
 #include <utility>
 
+#include "link/link.h"
 #include "link/shm/layout.h"
 
 // The reading and the writing end of a lane. Each keeps its own position in private memory, and checks
@@ -63,7 +64,7 @@ public:
             if (header.bulk_line == kPaired) {
                 frame = join_pair(size, spare);
             } else {
-                frame = find_in_bulk(header);
+                frame = find_in_bulk(slot, header);
             }
             if (!frame) [[unlikely]]
                 return false;
@@ -84,11 +85,24 @@ public:
     void release() {
         released_ = at_.slots;
         lane_.ring->consumed.store(released_, std::memory_order_release);
-        lane_.ring->latency_probe.store(released_, std::memory_order_relaxed);
     }
 
     // A read-modify-write, so that either this sees the flag or the writer sees the release.
     bool writer_wants_room() { return lane_.ring->wants_room.fetch_or(0) != 0; }
+
+    // If the writer has timed its copy of this payload, which ends a frame, gives that once.
+    Trial take_trial(const std::byte* payload, size_t size) {
+        for (TakenTrial& taken : trials_) {
+            if (taken.end_of_frame == payload + size) return std::exchange(taken, {}).trial;
+        }
+        return {};
+    }
+
+    // The writer loads this cache line for every frame, so it is stored to only for a change.
+    void advise(Advice advice) {
+        if (lane_.ring->advice.load(std::memory_order_relaxed) != advice)
+            lane_.ring->advice.store(advice, std::memory_order_relaxed);
+    }
 
     void set_state(ReaderState reader_state) { lane_.ring->reader_state.store(reader_state); }
     uint32_t slots_read() const { return at_.slots; }
@@ -105,18 +119,33 @@ private:
         return joined.bytes();
     }
 
-    const std::byte* find_in_bulk(SlotHeader header) const {
+    const std::byte* find_in_bulk(const Slot& slot, SlotHeader header) {
         const size_t offset = header.bulk_line * kCacheLine;
         if (header.size > kMaxFrame || offset + header.size > lane_.bulk_bytes) return nullptr;
+        if (header.size >= kLongFill) note_trial(slot, lane_.bulk + offset + header.size);
         for (size_t line = 0; line < std::min<size_t>(header.size, kPrefetchedBytes); line += kCacheLine) {
             __builtin_prefetch(lane_.bulk + offset + line);
         }
         return lane_.bulk + offset;
     }
 
+    void note_trial(const Slot& slot, const std::byte* end_of_frame) {
+        Trial trial;
+        std::memcpy(&trial, slot.frame, sizeof trial);
+        take_trial(end_of_frame, 0); // of an earlier frame in this place, if that was not drained
+        const bool is_valid = trial.fill != 0 && trial.stores <= Stores::non_temporal;
+        if (is_valid) trials_[static_cast<size_t>(trial.stores)] = {end_of_frame, trial};
+    }
+
+    struct TakenTrial {
+        const std::byte* end_of_frame = nullptr;
+        Trial trial;
+    };
+
     Lane lane_;
     RingCursor at_;
     uint32_t released_ = 0;
+    std::array<TakenTrial, 2> trials_; // the last of each kind of stores
 };
 
 // The part of a bulk area that is in use, as a ring of bytes. Only touched pages cost memory, so it
@@ -188,6 +217,9 @@ public:
     }
     std::byte* reserve(uint32_t size);
 
+    // For the long frame that is reserved.
+    void mark_trial(Trial trial) { std::memcpy(lane_.ring->slots[at_.index].frame, &trial, sizeof trial); }
+
     void commit() {
         Slot& slot = lane_.ring->slots[at_.index];
         const SlotHeader header{at_.lap, static_cast<uint16_t>(reserved_),
@@ -244,6 +276,7 @@ public:
     void ask_reader_to_free_bulk();
 
     ReaderState reader_state() const { return lane_.ring->reader_state.load(std::memory_order_acquire); }
+    Advice advice() const { return lane_.ring->advice.load(std::memory_order_relaxed); }
     uint32_t in_flight() const { return at_.slots - consumed_; }
     uint32_t window() const { return window_; }
     uint32_t bulk_width() const { return bulk_.width(); }

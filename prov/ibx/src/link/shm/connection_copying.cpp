@@ -1,0 +1,87 @@
+// A ShmConnection's long copies, through frames and by the kernel, and the timing of some of them.
+
+#include "link/shm/connection.h"
+
+namespace ibx::shm {
+
+void ShmConnection::fill(std::byte* to, const std::byte* from, size_t size) noexcept {
+    copier_.fill(to, from, size, writer_.advice());
+    if (const Trial trial = copier_.take_trial(); trial.fill != 0) writer_.mark_trial(trial);
+}
+
+bool ShmConnection::chooses_zero_copy(size_t length) noexcept {
+    return copier_.chooses_zero_copy(length, writer_.advice());
+}
+
+// Gives how long `copy` took, and tells the advisor whether the peer was taking in data meanwhile.
+Duration ShmConnection::time_copy(auto copy) noexcept {
+    const uint32_t peers_copies = peer_doorbell_.copies();
+    const TimePoint start = now();
+    copy();
+    const Duration time = now() - start;
+    advisor_.note_writer(peer_doorbell_.copies() != peers_copies);
+    return time;
+}
+
+void ShmConnection::drain(std::byte* to, Bytes payload, size_t length) noexcept {
+    const auto copy = [&] {
+        link_.doorbell.count_copy();
+        copy_long(to, payload.data(), payload.size());
+        link_.doorbell.count_copy();
+    };
+    const Trial trial = reader_.take_trial(payload.data(), payload.size());
+    if (trial.fill == 0) return copy();
+    advisor_.note_frame(length, payload.size(), trial, pace_of(time_copy(copy), payload.size()));
+    publish_advice();
+}
+
+// `copy` has the kernel read part of a message of that length, and gives how many bytes came.
+void ShmConnection::read_by_kernel(size_t length, auto copy) noexcept {
+    // A peer that has closed may have reused its buffer, before it is read or meanwhile.
+    if (writer_.reader_state() == ReaderState::closed) return;
+    size_t copied = 0;
+    const auto counted_copy = [&] {
+        link_.doorbell.count_copy();
+        copied = copy();
+        link_.doorbell.count_copy();
+    };
+    // Timing costs two trips of a cache line, so it is spared where such copies are the rule.
+    constexpr unsigned kReadsPerTiming = 4;
+    if (advisor_.advice().zero_copy.holds(length) && ++kernel_reads_ % kReadsPerTiming != 0) {
+        counted_copy();
+    } else if (const Duration time = time_copy(counted_copy); copied > 0) {
+        advisor_.note_zero_copy(length, pace_of(time, copied));
+    }
+    publish_advice();
+}
+
+bool ShmConnection::read_now(std::byte* to, std::span<const Fragment> from, size_t length) noexcept {
+    bool is_whole = false;
+    read_by_kernel(length, [&] { return (is_whole = cma_.read_whole(to, from, length)) ? length : 0; });
+    return is_whole && writer_.reader_state() != ReaderState::closed;
+}
+
+void ShmConnection::start(Transfer& transfer) noexcept {
+    cma_.add(transfer);
+    request_slow_poll();
+}
+
+LinkEvent* ShmConnection::advance_transfers(LinkEvent* events) noexcept {
+    read_by_kernel(cma_.next_length(), [&] { return cma_.copy_piece(); });
+    if (writer_.reader_state() == ReaderState::closed) cma_.fail_piece(FI_ECONNRESET);
+    while (Transfer* transfer = cma_.take_finished()) {
+        if (transfer->error == FI_ECONNRESET) peer_left();
+        events->transfer = transfer;
+        events = add(events, LinkEvent::Kind::transferred);
+    }
+    if (cma_.busy()) link_.wake(); // work is left, so the caller must not sleep on an empty batch
+    return events;
+}
+
+void ShmConnection::publish_advice() noexcept {
+    Advice advice = advisor_.advice();
+    advice.can_read = traits.can_read = cma_.permitted();
+    reader_.advise(advice);
+}
+
+} // namespace ibx::shm
