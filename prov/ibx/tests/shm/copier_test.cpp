@@ -54,7 +54,7 @@ TEST_F(Advising, TheKernelCopiesWhereFramesCannotOverlap) {
 
     measure(kMiB, {150, 140}, {55, 50}, 85, true);
     EXPECT_TRUE(advises_zero_copy(kMiB)) << "both cores have messages to take in";
-    measure(kMiB, {150, 140}, {55, 50}, 85);
+    for (int later = 0; later < 2; ++later) measure(kMiB, {150, 140}, {55, 50}, 85);
     EXPECT_FALSE(advises_zero_copy(kMiB));
 }
 
@@ -81,13 +81,13 @@ TEST(Copier, CopiesExactlyWithEitherStoresAtAnyAlignmentAndTimesBoth) {
     for (const Stores stores : {Stores::ordinary, Stores::non_temporal}) {
         shm::Copier copier;
         std::vector<Stores> tried;
-        for (size_t ahead = 0; ahead < 130; ++ahead) {
+        for (size_t ahead = 0; ahead < 300; ++ahead) {
             Bytes target = blank(4 * kPage), expected = target;
             const uint8_t* const from = &source[ahead / 2];
             const size_t at =
                 (reinterpret_cast<uintptr_t>(from) - reinterpret_cast<uintptr_t>(target.data()) + ahead) %
                 kPage;
-            const size_t size = kLongFill + 31 * ahead;
+            const size_t size = kLongFill + 13 * ahead;
             std::copy_n(from, size, &expected[at]);
             copier.fill(reinterpret_cast<std::byte*>(&target[at]), reinterpret_cast<const std::byte*>(from),
                         size, {.stores = {stores, stores}});

@@ -6,7 +6,7 @@ namespace ibx::shm {
 namespace {
 
 // A writer that sends and receives by turns is caught receiving only some of the time.
-constexpr uint8_t kNotesOfBusyWriter = 6;
+constexpr uint8_t kNotesOfBusyWriter = 12;
 
 // By a margin, so that the advice does not flutter.
 bool is_clearly_less(unsigned cost, unsigned other_cost) { return cost + cost / 16 < other_cost; }
@@ -62,7 +62,7 @@ void Advisor::weigh_zero_copy(size_t length) {
     // A tie goes to frames, which free the sender sooner.
     advice_.zero_copy.set(length, advice_.zero_copy.holds(length) ? zero_copy < by_frames
                                                                   : is_clearly_less(zero_copy, by_frames));
-    advice_.settled.set(length, 2 * std::max(zero_copy, by_frames) > 3 * std::min(zero_copy, by_frames));
+    advice_.settled.set(length, std::max(zero_copy, by_frames) > 2 * std::min(zero_copy, by_frames));
 }
 
 } // namespace ibx::shm

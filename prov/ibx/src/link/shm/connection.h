@@ -142,6 +142,7 @@ private:
     Copier copier_;
     Advisor advisor_;
     uint8_t kernel_reads_ = 0;
+    bool puts_off_reading_ = false; // for one poll
     CmaCopier cma_;
     pid_t peer_pid_ = 0; // stays 0 if the peer lies in another pid namespace
     Doorbell peer_doorbell_;

@@ -10,16 +10,17 @@ void ShmConnection::fill(std::byte* to, const std::byte* from, size_t size) noex
 }
 
 bool ShmConnection::chooses_zero_copy(size_t length) noexcept {
+    puts_off_reading_ = cma_.busy();
     return copier_.chooses_zero_copy(length, writer_.advice());
 }
 
-// Gives how long `copy` took, and tells the advisor whether the peer was taking in data meanwhile.
+// Gives how long `copy` took, and tells the advisor whether the peer had data to take in meanwhile.
 Duration ShmConnection::time_copy(auto copy) noexcept {
     const uint32_t peers_copies = peer_doorbell_.copies();
     const TimePoint start = now();
     copy();
     const Duration time = now() - start;
-    advisor_.note_writer(peer_doorbell_.copies() != peers_copies);
+    advisor_.note_writer(peer_doorbell_.copies() != peers_copies || writer_.wants_room());
     return time;
 }
 
@@ -67,7 +68,9 @@ void ShmConnection::start(Transfer& transfer) noexcept {
 }
 
 LinkEvent* ShmConnection::advance_transfers(LinkEvent* events) noexcept {
-    read_by_kernel(cma_.next_length(), [&] { return cma_.copy_piece(); });
+    // A long send polls. If each such poll also read, the peer would wait for this side's next RTS.
+    if (!std::exchange(puts_off_reading_, false))
+        read_by_kernel(cma_.next_length(), [&] { return cma_.copy_piece(); });
     if (writer_.reader_state() == ReaderState::closed) cma_.fail_piece(FI_ECONNRESET);
     while (Transfer* transfer = cma_.take_finished()) {
         if (transfer->error == FI_ECONNRESET) peer_left();

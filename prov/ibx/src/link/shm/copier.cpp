@@ -13,11 +13,12 @@
 namespace ibx::shm {
 namespace {
 
-// One message in so many goes the way that is not advised. The first trial waits until the pages of the bulk
-// area have been touched.
-constexpr uint32_t kFirstTrial = 8;
-constexpr uint32_t kMessagesPerTrial = 32;
-constexpr uint32_t kMessagesPerSettledTrial = 256;
+// A run of messages in each round goes the way that is not advised. Only its last ones find the caches
+// as that way would leave them. It comes late enough for the pages of the bulk area to have been touched.
+constexpr uint16_t kStartOfRun = 8;
+constexpr uint16_t kMessagesPerRun = 4;
+constexpr uint16_t kMessagesPerRound = 128;
+constexpr uint16_t kMessagesPerSettledRound = 1024;
 
 void copy_past_cache(std::byte* to, const std::byte* from, size_t size) {
 #ifdef __SSE2__
@@ -64,9 +65,9 @@ void Copier::fill(std::byte* to, const std::byte* from, size_t size, Advice advi
 
 bool Copier::chooses_zero_copy(size_t length, Advice advice) noexcept {
     if (!advice.can_read) return false;
-    const uint8_t count = ++messages_[length_class(length)];
-    const bool is_trial =
-        count % (advice.settled.holds(length) ? kMessagesPerSettledTrial : kMessagesPerTrial) == kFirstTrial;
+    const uint16_t round = advice.settled.holds(length) ? kMessagesPerSettledRound : kMessagesPerRound;
+    const uint16_t place = messages_[length_class(length)]++ % round;
+    const bool is_trial = place >= kStartOfRun && place < kStartOfRun + kMessagesPerRun;
     const bool is_advised = advice.zero_copy.holds(length);
     if (is_trial && is_advised) fills_left_ = kTrialsPerRound;
     return is_advised != is_trial;

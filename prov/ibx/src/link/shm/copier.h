@@ -23,14 +23,14 @@ public:
     bool chooses_zero_copy(size_t length, Advice advice) noexcept;
 
 private:
-    static constexpr uint8_t kFillsPerRound =
-        101; // a prime, so that no pattern of messages escapes the trials
+    // A prime, so that no pattern of messages escapes the trials.
+    static constexpr uint8_t kFillsPerRound = 251;
     static constexpr uint8_t kTrialsPerRound = 2;
 
     Trial trial_;
     Stores last_tried_ = Stores::non_temporal;
-    uint8_t fills_left_ = kFillsPerRound / 4;        // of this round, whose last ones are trials
-    std::array<uint8_t, kLengthClasses> messages_{}; // modulo 256
+    uint8_t fills_left_ = kFillsPerRound / 8; // of this round, whose last ones are trials
+    std::array<uint16_t, kLengthClasses> messages_{};
 };
 
 } // namespace ibx::shm

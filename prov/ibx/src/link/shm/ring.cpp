@@ -66,11 +66,7 @@ std::byte* RingWriter::reserve(uint32_t size) {
     std::byte* const frame = in_bulk(*position, size);
     reserved_ = size | (frame - lane_.bulk) / kCacheLine << 16;
     bulk_used_ = true;
-    if (is_short) {
-        prefetch_next_in_bulk(size, room); // a long copy starts the hardware's prefetcher
-    } else {
-        mark_trial({});
-    }
+    if (is_short) prefetch_next_in_bulk(size, room); // a long copy starts the hardware's prefetcher
     return frame;
 }
 

@@ -218,14 +218,21 @@ public:
     std::byte* reserve(uint32_t size);
 
     // For the long frame that is reserved.
-    void mark_trial(Trial trial) { std::memcpy(lane_.ring->slots[at_.index].frame, &trial, sizeof trial); }
+    void mark_trial(Trial trial) { trial_ = trial; }
 
     void commit() {
         Slot& slot = lane_.ring->slots[at_.index];
         const SlotHeader header{at_.lap, static_cast<uint16_t>(reserved_),
                                 static_cast<uint16_t>(reserved_ >> 16)};
-        if (header.bulk_line == kPaired) [[unlikely]]
-            fill_pair(slot, bounce_.bytes(), sizeof bounce_);
+        if (header.size > sizeof slot.frame) [[unlikely]] {
+            if (header.bulk_line == kPaired) {
+                fill_pair(slot, bounce_.bytes(), sizeof bounce_);
+            } else {
+                // Only now, or the polling reader would take the slot's cache line back before the header.
+                std::memcpy(slot.frame, &trial_, sizeof trial_);
+                trial_ = {};
+            }
+        }
         publish(slot, header);
     }
 
@@ -342,6 +349,7 @@ private:
     uint32_t window_ = 0;
     uint32_t stuck_at_ = 0;
     uint32_t reserved_ = 0; // the header's size and bulk line, as one word so that the store forwards
+    Trial trial_;
     bool wants_room_ = false;
     bool bulk_used_ = false;
     JoinedFrame bounce_{}; // a frame for two slots is built here
