@@ -18,8 +18,9 @@ public:
     bool linked() const { return next_ != this; }
 
     void unlink() {
-        previous_->next_ = next_;
-        next_->previous_ = previous_;
+        Hook *const previous = previous_, *const next = next_;
+        previous->next_ = next;
+        next->previous_ = previous;
         next_ = previous_ = this;
     }
 
@@ -29,9 +30,10 @@ private:
 
     void link_before(Hook& other) {
         assert(!linked() && "an object stands in one list of each tag at a time");
+        Hook* const previous = other.previous_; // a local, or it is loaded again after each store
         next_ = &other;
-        previous_ = other.previous_;
-        previous_->next_ = other.previous_ = this;
+        previous_ = previous;
+        previous->next_ = other.previous_ = this;
     }
 
     Hook* next_ = this;

@@ -53,7 +53,7 @@ public:
 
     // Takes the next frame of a ring that is not empty(), or gives false for a malformed one. The frame
     // stays in place until release(), unless it lay in two slots and has been joined in `spare`.
-    bool take(const std::byte*& frame, uint32_t& size, JoinedFrame& spare) {
+    [[gnu::always_inline]] bool take(const std::byte*& frame, uint32_t& size, JoinedFrame& spare) {
         const Slot& slot = lane_.ring->slots[at_.index];
         const SlotHeader header = slot.header.load(std::memory_order_acquire);
         if (header.lap != at_.lap) [[unlikely]]
@@ -119,7 +119,7 @@ private:
         return joined.bytes();
     }
 
-    const std::byte* find_in_bulk(const Slot& slot, SlotHeader header) {
+    [[gnu::noinline]] const std::byte* find_in_bulk(const Slot& slot, SlotHeader header) {
         const size_t offset = header.bulk_line * kCacheLine;
         if (header.size > kMaxFrame || offset + header.size > lane_.bulk_bytes) return nullptr;
         if (header.size >= kLongFill) note_trial(slot, lane_.bulk + offset + header.size);
@@ -300,10 +300,18 @@ private:
     // Copies from kStep bytes up to a slot's worth, without calling memcpy. It copies no byte past the frame,
     // since the peer must not see those.
     [[gnu::always_inline]] static void copy_exactly(std::byte* to, const std::byte* from, size_t size) {
-        std::memcpy(to, from, kStep);
-        if (size > 2 * kStep) std::memcpy(to + kStep, from + kStep, kStep);
-        if (size > 3 * kStep) std::memcpy(to + 2 * kStep, from + 2 * kStep, kStep);
-        std::memcpy(to + size - kStep, from + size - kStep, kStep);
+        copy_step(to, from);
+        if (size > 2 * kStep) copy_step(to + kStep, from + kStep);
+        if (size > 3 * kStep) copy_step(to + 2 * kStep, from + 2 * kStep);
+        copy_step(to + size - kStep, from + size - kStep);
+    }
+
+    // The frame has just been built word by word. A wider load could not be served from those stores, and
+    // would wait for all earlier ones, among them the last frame's to a line that the reader holds.
+    [[gnu::always_inline]] static void copy_step(std::byte* to, const std::byte* from) {
+        std::memcpy(to, from, kStep / 2);
+        std::atomic_signal_fence(std::memory_order_seq_cst); // or the compiler would join the two
+        std::memcpy(to + kStep / 2, from + kStep / 2, kStep / 2);
     }
 
     // The polling reader keeps pulling the first slot's cache line back. So all stores to that slot come
@@ -315,7 +323,7 @@ private:
         second.header.store({.lap = at_.lap}, std::memory_order_relaxed);
         copy_exactly(second.frame, frame + sizeof first.frame, size - sizeof first.frame);
         std::atomic_signal_fence(std::memory_order_seq_cst);
-        std::memcpy(first.frame, frame, sizeof first.frame);
+        copy_exactly(first.frame, frame, sizeof first.frame);
         advance(second);
     }
 
