@@ -29,7 +29,7 @@ class Program:
 PROGRAMS = {
     "openmpi4": Program(lambda setup: mpirun(setup, "--mca btl self --mca oob_tcp_if_include eth2")),
     "mpich": Program(ch4_ofi),
-    "sos": Program(oshrun, "oshcc", "shmem_rounds.c", ("served_rma_ops", "served_atomics")),
+    "sos": Program(oshrun, "oshcc", "shmem_rounds.c", ("one_sided_ops", "served_atomics")),
 }
 
 

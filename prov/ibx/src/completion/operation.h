@@ -83,6 +83,13 @@ struct AtomicState {
     uint32_t operation;
 };
 
+// Of a read or a write whose transfer is tentative.
+struct RmaState {
+    uint64_t shift;  // from its targets' addresses to the adapter's
+    uint64_t region; // as wire::Key's
+    bool is_counted; // by the target
+};
+
 struct NackState {
     uint32_t frame; // which of the frames that wanted an ack it refuses
 };
@@ -129,6 +136,7 @@ private:
         SendState send;
         ReceiveState receive;
         AtomicState atomic;
+        RmaState rma;
         NackState nack;
     } payload_;
 
@@ -142,6 +150,7 @@ public:
     ReceiveState& as_receive() { return checked(payload_, role == Role::receive).receive; }
     const ReceiveState& as_receive() const { return checked(payload_, role == Role::receive).receive; }
     AtomicState& as_atomic() { return checked(payload_, role == Role::atomic).atomic; }
+    RmaState& as_rma() { return checked(payload_, role == Role::read || role == Role::write).rma; }
     NackState& as_nack() { return checked(payload_, role == Role::answer).nack; }
     uint64_t tag() const { return payload_.send.tag; } // of a send or a receive, whose payloads begin alike
 
@@ -228,6 +237,7 @@ public:
         assert(!operation.zero_copy);
         operation.zero_copy = &zero_copies_.take();
         operation.zero_copy->operation = &operation;
+        operation.zero_copy->tentative = false;
         return *operation.zero_copy;
     }
 

@@ -65,6 +65,7 @@ struct Transfer : Hook<Transfer> {
     enum class Direction : uint8_t { read, write };
 
     Direction direction;
+    bool tentative; // its key may be stale, or it may have a trailer; the caller can do it by frames instead
     bool bounced; // the local side has no keys, so a bounce buffer stands in; up to kMaxBouncedTransfer bytes
     bool visible; // a write is finished only when the target's CPU can see it
     bool quiet;   // nobody is waiting, so the event may come late (at the latest through service())
@@ -79,6 +80,9 @@ struct Transfer : Hook<Transfer> {
     // `once` are then those that have not landed. FI_EACCES is the peer's refusal of a key or a range.
     // FI_ECONNABORTED is for a write `once` that may have landed.
     int error;
+    // Only of one that is `tentative`. See Connection::mark_trailer().
+    enum class Trailer : uint8_t { none, sent, arrived } trailer;
+    uint32_t trailer_number;
     uint64_t link_state[5]; // the link's own, with its Hook
 
     uint64_t size() const {
@@ -111,6 +115,7 @@ struct ConnectionTraits {
     bool can_read;
     bool can_write;          // only where the target can revoke it, so never by pid
     bool checks_keys;        // transfers are checked against remote keys with no help from the peer's process
+    bool learns_keys;        // and a revoked key stops them at once, and costs no transfer but its own
     bool copies_when_polled; // poll() moves the data of a transfer, as there is no adapter to do it
     bool reads_now;          // both ends have read_now()
     uint32_t max_frame;      // at least kMinFrame; the same both ways
@@ -177,6 +182,15 @@ public:
 
     // Always accepts. Transfers start in order, and no frame passes a write that has had its event.
     virtual void start(Transfer& transfer) noexcept = 0;
+
+    // Whether a write that a break interrupts goes on from where it stopped, unless an adapter is removed.
+    virtual bool resumes_writes() noexcept { return false; }
+
+    // A trailer is a frame that follows a tentative write at once, and says that it has landed. Ask
+    // takes_trailer() before start(), and call mark_trailer() right after the frame. If the frame could come
+    // to arrive without the write, the link blanks its last 8 bytes, and sets Transfer::trailer to `none`.
+    virtual bool takes_trailer(const Transfer& /*write*/) const noexcept { return false; }
+    virtual void mark_trailer(Transfer& /*write*/) noexcept {}
 
     // Whether all that was committed would reach the peer even if this side closed now. Calling it makes the
     // link ask for any confirmation that is missing.

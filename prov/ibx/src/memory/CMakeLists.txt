@@ -1,4 +1,4 @@
 ibx_layer(ibx_memory
-    buffer_pool.cpp known_areas.cpp mappings.cpp memlock.cpp placement.cpp registration_cache.cpp topology.cpp
-    unmap_monitor.cpp)
+    buffer_pool.cpp known_areas.cpp loan.cpp mappings.cpp memlock.cpp placement.cpp registration_cache.cpp
+    topology.cpp unmap_monitor.cpp)
 target_link_libraries(ibx_memory PUBLIC PkgConfig::HWLOC ${CMAKE_DL_LIBS})

@@ -2,6 +2,7 @@
 
 #include <unistd.h>
 
+#include <algorithm>
 #include <cstddef>
 #include <cstdint>
 
@@ -30,6 +31,10 @@ struct PageRange {
     void* data() const { return reinterpret_cast<void*>(start); }
     size_t size() const { return end - start; }
     bool contains(PageRange other) const { return start <= other.start && other.end <= end; }
+    bool overlaps(PageRange other) const { return start < other.end && other.start < end; }
+    PageRange within(PageRange other) const {
+        return {std::max(start, other.start), std::min(end, other.end)};
+    }
     bool operator==(const PageRange&) const = default;
 };
 

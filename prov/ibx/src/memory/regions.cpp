@@ -54,6 +54,8 @@ Region& Regions::add(void* start, size_t size, uint64_t rights, uint64_t request
         region.size = size;
         region.base = mode_.virtual_addresses ? reinterpret_cast<uintptr_t>(start) : 0;
         region.rights = rights;
+        region.is_known = region.was_read_whole = false;
+        region.serial = ++last_serial_;
         region.auth_key = auth_key ? auth_key : mode_.domain_key;
         region.key = mode_.provider_keys ? uint64_t{region.generation & 0x7ff} << 52 |
                                                uint64_t{region.index} << 32 | region.generation
@@ -71,9 +73,36 @@ Region& Regions::add(void* start, size_t size, uint64_t rights, uint64_t request
 
 void Regions::remove(Region& region) {
     if (find(region.key) == &region) by_key_.erase(region.key);
+    end_loan(region);
     region.registrations.clear();
     region.write_counters.clear();
     pool_.give_back(region);
+}
+
+// The adapter would honour a loan on every connection of the domain, whatever that had proved.
+std::optional<Loan::Terms> Regions::lend(Region& region, const RegistrationCache& device) const noexcept try {
+    if (region.auth_key || region.size == 0 || !(region.rights & kRemoteRights) || &device != caches_.front())
+        return std::nullopt;
+    const std::lock_guard lock(lending_);
+    if (!region.loan) {
+        if (region.size > loan_limit_ - lent_bytes_) return std::nullopt;
+        const Access access =
+            access_if(region.rights & FI_REMOTE_READ, Access::remote_read) |
+            access_if(region.rights & FI_REMOTE_WRITE, Access::local_write | Access::remote_write);
+        auto loan = std::make_unique<Loan>(region.start, region.size, access, mode_.pinned);
+        if (!loan->terms(*caches_.front())) return std::nullopt;
+        region.loan = std::move(loan);
+        lent_bytes_ += region.size;
+        has_lent_ = true;
+    }
+    return region.loan->terms(*caches_.front());
+} catch (const std::bad_alloc&) {
+    return std::nullopt;
+}
+
+void Regions::end_loan(Region& region) noexcept {
+    if (region.loan) lent_bytes_ -= region.size;
+    region.loan.reset();
 }
 
 Region* Regions::find(uint64_t key) const {

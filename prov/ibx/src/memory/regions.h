@@ -3,7 +3,7 @@
 #include <unordered_map>
 
 #include "memory/buffer.h"
-#include "memory/registration_cache.h"
+#include "memory/loan.h"
 #include "memory/target.h"
 #include "support/auth_key.h"
 #include "support/pool.h"
@@ -32,19 +32,24 @@ struct Region : Pooled {
     std::vector<Registration> registrations;
     Access registered_access;
     std::vector<Counter*> write_counters;
+    std::unique_ptr<Loan> loan; // once a peer has asked for one
+    std::atomic<bool> is_known; // a peer has asked what its key stands for
+    std::atomic<bool> was_read_whole;
+    uint64_t serial; // tells it from other regions that have had its key
 
     void* descriptor() const { return reinterpret_cast<void*>(uint64_t{generation} << 32 | index); }
 };
 
 // A domain's memory regions: the one authority on what a key allows. Workers read them with no lock, so they
-// may be changed only while all workers are stopped.
+// may be changed only while all workers are stopped. Only their loans have a lock of their own.
 class Regions {
 public:
     // A provider key is this bit, 11 bits of generation, 20 bits of slot, and the first device's remote key.
     static constexpr uint64_t kHasAdapterKey = uint64_t{1} << 63;
     static constexpr size_t kMostRegions = (1 << 20) - 1;
 
-    explicit Regions(KeyMode mode) : mode_(mode) {}
+    // `loan_limit` is the most bytes that lend() pins.
+    explicit Regions(KeyMode mode, size_t loan_limit = 0) : mode_(mode), loan_limit_(loan_limit) {}
     // Before the first region, for each device that needs registration.
     void add_device(RegistrationCache& cache) { caches_.push_back(&cache); }
 
@@ -65,6 +70,11 @@ public:
     std::optional<AdapterKeys> keys_for(const Buffer::Part& part, Access access,
                                         const RegistrationCache& device) const;
 
+    // How the adapters of a device's peers may reach the region, if they may. Any worker may call it.
+    std::optional<Loan::Terms> lend(Region& region, const RegistrationCache& device) const noexcept;
+    void end_loan(Region& region) noexcept;
+    bool has_lent() const { return has_lent_; }
+
 private:
     void pin(Region& region) const;
 
@@ -72,6 +82,12 @@ private:
     std::vector<RegistrationCache*> caches_;
     Pool<Region> pool_;
     std::unordered_map<uint64_t, Region*> by_key_;
+    uint64_t last_serial_ = 0;
+
+    const size_t loan_limit_;
+    mutable std::mutex lending_;
+    mutable size_t lent_bytes_ = 0;
+    mutable std::atomic<bool> has_lent_ = false;
 };
 
 } // namespace ibx

@@ -2,6 +2,7 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <optional>
 #include <utility>
 
 // Memory registration (ibv_reg_mr) as the layers that include no verbs header see it.
@@ -29,20 +30,24 @@ public:
         int error = 0; // errno
     };
 
-    // pin() makes a system call, so its caller holds off pthread_cancel. unpin() does that itself.
-    virtual Pin pin(void* start, size_t size, Access access) noexcept = 0;
+    // pin() makes a system call, so its caller holds off pthread_cancel. unpin() does that itself. `iova` is
+    // the address by which work requests name `start`, and lies as far into a page.
+    virtual Pin pin(void* start, size_t size, Access access, uint64_t iova) noexcept = 0;
     virtual void unpin(void* handle) noexcept = 0;
 
 protected:
     ~Registrar() = default;
 };
 
+using Iova = std::optional<uint64_t>; // or else the memory's own address
+
 // Owns one pin. It is false when there is none, and error() then says why.
 class Registration {
 public:
     Registration() = default;
-    Registration(Registrar& registrar, void* start, size_t size, Access access) noexcept
-        : registrar_(&registrar), pin_(registrar.pin(start, size, access)) {}
+    Registration(Registrar& registrar, void* start, size_t size, Access access, Iova iova = {}) noexcept
+        : registrar_(&registrar),
+          pin_(registrar.pin(start, size, access, iova.value_or(reinterpret_cast<uintptr_t>(start)))) {}
     Registration(Registration&& other) noexcept
         : registrar_(other.registrar_), pin_(std::exchange(other.pin_, {})) {}
     Registration& operator=(Registration other) noexcept {

@@ -32,10 +32,11 @@ std::optional<size_t> size_in(const char* name) try {
     fail(FI_EINVAL, name, "=", quote(variable(name)), ": ", failure.what());
 }
 
-// Half of what may be pinned, since queues, pools and other libraries need the rest.
-size_t default_bytes() { return memlock_limit().value_or(sysconf(_SC_PHYS_PAGES) * page_size()) / 2; }
-
 } // namespace
+
+size_t CacheLimits::default_bytes() {
+    return memlock_limit().value_or(sysconf(_SC_PHYS_PAGES) * page_size()) / 2;
+}
 
 CacheLimits CacheLimits::from_environment() {
     const size_t bytes = size_in("FI_MR_CACHE_MAX_SIZE").value_or(0);
@@ -100,11 +101,16 @@ Registration RegistrationCache::register_exactly(void* start, size_t size, Acces
     return pin_for_application(start, size, access);
 }
 
-Registration RegistrationCache::pin(void* start, size_t size, Access access) noexcept {
+Registration RegistrationCache::register_at(void* start, size_t size, Access access, uint64_t iova) noexcept {
+    const std::lock_guard lock(mutex_);
+    return pin_for_application(start, size, access, iova);
+}
+
+Registration RegistrationCache::pin(void* start, size_t size, Access access, Iova iova) noexcept {
     const std::lock_guard lock(mutex_);
     service();
     for (;;) {
-        Registration registration(registrar_, start, size, access);
+        Registration registration(registrar_, start, size, access, iova);
         if (registration || !is_shortage(registration.error()) || !evict(size)) return registration;
     }
 }
@@ -231,8 +237,9 @@ void RegistrationCache::release(Entry& entry) noexcept {
     }
 }
 
-Registration RegistrationCache::pin_for_application(void* start, size_t size, Access access) noexcept {
-    Registration registration = pin(start, size, access);
+Registration RegistrationCache::pin_for_application(void* start, size_t size, Access access,
+                                                    Iova iova) noexcept {
+    Registration registration = pin(start, size, access, iova);
     if (registration) {
         const size_t far = placement_.far_bytes(start, size);
         ++counts_.registrations;

@@ -20,6 +20,8 @@ struct CacheLimits {
     size_t bytes;
     size_t count; // 0 turns caching off
 
+    // Half of what may be pinned, since queues, pools and other libraries need the rest.
+    static size_t default_bytes();
     // Throws a Failure that names the variable with a bad value.
     static CacheLimits from_environment();
 };
@@ -72,8 +74,11 @@ public:
     // For fi_mr_reg: never cached, so its bounds are exact and destroying it revokes its keys.
     Registration register_exactly(void* start, size_t size, Access access) noexcept;
 
-    // For ibx's own memory. Like the two above, it evicts idle entries until the range fits.
-    Registration pin(void* start, size_t size, Access access) noexcept;
+    // The same for a Loan, whose pages stay where they are.
+    Registration register_at(void* start, size_t size, Access access, uint64_t iova) noexcept;
+
+    // For ibx's own memory. Like those above, it evicts idle entries until the range fits.
+    Registration pin(void* start, size_t size, Access access, Iova iova = {}) noexcept;
 
     // Lets go of memory that the application has unmapped. Call it now and then; it never waits.
     void service() noexcept;
@@ -113,7 +118,7 @@ private:
     void invalidate(PageRange lost, Access access) noexcept;
     void forget(Entry& entry) noexcept;
     void release(Entry& entry) noexcept;
-    Registration pin_for_application(void* start, size_t size, Access access) noexcept;
+    Registration pin_for_application(void* start, size_t size, Access access, Iova iova = {}) noexcept;
 
     mutable std::recursive_mutex mutex_;
     Registrar& registrar_;

@@ -2,6 +2,7 @@
 
 #include <dlfcn.h>
 #include <fcntl.h>
+#include <link.h>
 #include <linux/userfaultfd.h>
 #include <poll.h>
 #include <sys/ioctl.h>
@@ -9,6 +10,7 @@
 
 #include <algorithm>
 #include <cstring>
+#include <span>
 
 #include "support/failure.h"
 #include "support/log.h"
@@ -17,6 +19,43 @@
 
 namespace ibx {
 namespace {
+
+// Revoking frees memory, and the thread that waits for it may hold the allocator's lock.
+constexpr int kMillisecondsToRevoke = 1000;
+
+// Write-protect mode with nothing protected gives the events and never a fault. It gives the requests that
+// those pages allow, or 0. Pages that this userfaultfd has already are no obstacle, but another's are.
+uint64_t enrol(const UniqueFd& events, PageRange pages) {
+    uffdio_register request{.range = {pages.start, pages.size()}, .mode = UFFDIO_REGISTER_MODE_WP};
+    return ioctl(events.get(), UFFDIO_REGISTER, &request) == 0 ? request.ioctls : 0;
+}
+
+void withdraw(const UniqueFd& events, PageRange pages) {
+    uffdio_range range{pages.start, pages.size()};
+    ioctl(events.get(), UFFDIO_UNREGISTER, &range);
+}
+
+bool has_no_unmap_under_way(const UniqueFd& events) {
+    uffdio_writeprotect nothing{};
+    return ioctl(events.get(), UFFDIO_WRITEPROTECT, &nothing) < 0 && errno == EINVAL;
+}
+
+// The pages of the program's own segments, which the loader lists first.
+PageRange program_image() {
+    PageRange image{UINTPTR_MAX, 0};
+    const auto measure = [](dl_phdr_info* program, size_t, void* result) {
+        auto& [start, end] = *static_cast<PageRange*>(result);
+        for (const auto& segment : std::span(program->dlpi_phdr, program->dlpi_phnum)) {
+            if (segment.p_type != PT_LOAD) continue;
+            const uintptr_t address = program->dlpi_addr + segment.p_vaddr;
+            start = std::min(start, align_down(address, page_size()));
+            end = std::max(end, align_up(address + segment.p_memsz, page_size()));
+        }
+        return 1;
+    };
+    dl_iterate_phdr(measure, &image);
+    return image;
+}
 
 UnmapMonitor::Loss loss_in(const uffd_msg& message) {
     if (message.event == UFFD_EVENT_REMAP) {
@@ -49,12 +88,12 @@ UnmapMonitor* UnmapMonitor::instance() {
 
 void UnmapMonitor::start() try {
     events_ = open_userfaultfd();
+    guarded_events_ = open_userfaultfd();
     thread_count_ = find_thread_count();
     start_thread("ibx unmap", [this] {
         running_ = true;
         running_.notify_one();
-        pollfd interest{.fd = events_.get(), .events = POLLIN};
-        while (poll(&interest, 1, -1) < 0 || interest.revents == POLLIN) read_events();
+        run();
     });
     // A thread may unmap memory as it starts, so nothing is watched until then.
     running_.wait(false);
@@ -62,27 +101,43 @@ void UnmapMonitor::start() try {
     log::warning(failure.what());
 }
 
+void UnmapMonitor::run() noexcept {
+    for (uint64_t noticed = UINT64_MAX;;) {
+        const bool held = noticed == guarded_losses_; // a thread waits for let_go()
+        pollfd interests[] = {{events_.get(), POLLIN}, {held ? -1 : guarded_events_.get(), POLLIN}};
+        const int ready = poll(interests, 2, held ? kMillisecondsToRevoke : -1);
+        if ((interests[0].revents | interests[1].revents) & ~POLLIN) return;
+        if (interests[0].revents) read_events();
+        if (held && ready == 0) let_go(noticed);
+        if (!interests[1].revents) continue;
+        const std::lock_guard lock(mutex_);
+        if (poll(&interests[1], 1, 0) > 0) noticed = guarded_losses_;
+    }
+}
+
+void UnmapMonitor::record(Loss loss) noexcept {
+    journal_[written_ % kJournalLength] = loss;
+    ++written_;
+}
+
 void UnmapMonitor::read_events() noexcept {
     std::array<uffd_msg, 16> messages;
     const std::lock_guard lock(mutex_);
     reading_ = true;
     const ssize_t bytes = read(events_.get(), messages.data(), sizeof messages);
-    for (ssize_t i = 0; i < bytes / ssize_t{sizeof(uffd_msg)}; ++i) {
-        journal_[written_ % kJournalLength] = loss_in(messages[i]);
-        ++written_;
-    }
+    for (ssize_t i = 0; i < bytes / ssize_t{sizeof(uffd_msg)}; ++i) record(loss_in(messages[i]));
     reading_ = false;
 }
 
-// Write-protect mode with nothing protected gives the events and never a fault. Whole areas are
-// watched because watching a part splits the area, and the application's mremap of it would then fail.
+// Whole areas are watched because watching a part splits the area, and the application's mremap of it would
+// then fail.
 bool UnmapMonitor::subscribe(const MappedArea& area) const {
     if (!area.private_anonymous) return false;
-    uffdio_register request{.range = {area.pages.start, area.pages.size()}, .mode = UFFDIO_REGISTER_MODE_WP};
-    if (ioctl(events_.get(), UFFDIO_REGISTER, &request) != 0) return false;
+    uint64_t requests = enrol(events_, area.pages);
+    if (requests == 0 && errno == EBUSY && has_guarded_) requests = enrol(guarded_events_, area.pages);
     // shmat replaces memory with no event. The kernel refuses a segment here unless it has huge pages, and
     // those show by having no zero page.
-    return request.ioctls & (1 << _UFFDIO_ZEROPAGE);
+    return requests & (1 << _UFFDIO_ZEROPAGE);
 }
 
 // Subscribes to all areas before that one.
@@ -146,8 +201,62 @@ UnmapMonitor::Watch UnmapMonitor::learn(PageRange pages, uint64_t& scans) {
 // race, and skips the call.
 bool UnmapMonitor::settled() const noexcept {
     if (thread_count_ && __atomic_load_n(thread_count_, __ATOMIC_ACQUIRE) == own_threads() + 1) return true;
-    uffdio_writeprotect nothing{};
-    return ioctl(events_.get(), UFFDIO_WRITEPROTECT, &nothing) < 0 && errno == EINVAL;
+    return has_no_unmap_under_way(events_) && (!has_guarded_ || has_no_unmap_under_way(guarded_events_));
+}
+
+MappedAreas UnmapMonitor::areas_of(PageRange pages) const {
+    std::optional<MappedAreas> areas = mappings_.query(pages);
+    return areas ? std::move(*areas) : OwnMappings::scan(pages);
+}
+
+// The rest of an anonymous area is watched, so that the kernel joins the parts again after unguard(). Nobody
+// watches the pages while they change hands, so the caches are told to drop them.
+bool UnmapMonitor::guard(PageRange pages) {
+    has_guarded_ = true;
+    const MappedAreas areas = areas_of(pages);
+    const bool all_guarded = !areas.empty() && std::ranges::all_of(areas, [&](const MappedArea& area) {
+        const PageRange part = area.pages.within(pages);
+        if (area.private_anonymous && enrol(events_, area.pages)) withdraw(events_, part);
+        // A program's initialised data lies in a file, which cannot be watched. It stays until the exit.
+        return enrol(guarded_events_, part) || (!area.private_anonymous && program_image().contains(part));
+    });
+    const std::lock_guard lock(mutex_);
+    record({pages, true});
+    return all_guarded;
+}
+
+// Other memory may lie there by now, so enrol() first shows that the pages are no other userfaultfd's.
+void UnmapMonitor::unguard(PageRange pages) {
+    const MappedAreas areas = areas_of(pages);
+    if (areas.empty() && enrol(guarded_events_, pages)) withdraw(guarded_events_, pages);
+    for (const MappedArea& area : areas) {
+        const PageRange part = area.pages.within(pages);
+        if (!enrol(guarded_events_, part)) continue;
+        withdraw(guarded_events_, part);
+        if (area.private_anonymous && !enrol(events_, area.pages)) enrol(events_, part);
+    }
+    const std::lock_guard lock(mutex_);
+    record({pages, true});
+}
+
+uint64_t UnmapMonitor::await_guarded_loss() const noexcept {
+    for (pollfd interest{guarded_events_.get(), POLLIN};;) {
+        if (poll(&interest, 1, -1) > 0 && interest.revents != POLLIN) pause(); // somebody has closed it
+        const std::lock_guard lock(mutex_);
+        if (poll(&interest, 1, 0) > 0) return guarded_losses_;
+    }
+}
+
+PageRange UnmapMonitor::let_go(uint64_t turn) noexcept {
+    const std::lock_guard lock(mutex_);
+    if (turn != guarded_losses_) return kEverything; // the other thread has read it
+    ++guarded_losses_;
+    reading_ = true;
+    uffd_msg message;
+    const bool is_read = read(guarded_events_.get(), &message, sizeof message) == sizeof message;
+    if (is_read) record(loss_in(message));
+    reading_ = false;
+    return is_read ? loss_in(message).pages : PageRange{};
 }
 
 std::optional<UnmapMonitor::Loss> UnmapMonitor::next_under_lock(Position& reader) const noexcept {

@@ -6,7 +6,7 @@
 
 #include "memory/known_areas.h"
 
-// The process's one userfaultfd and its thread, which tell the registration caches what has been unmapped.
+// The process's userfaultfds and their thread, which tell the registration caches what has been unmapped.
 namespace ibx {
 
 // A userfaultfd that reports unmapped, moved and discarded pages, and no faults. Throws a Failure with
@@ -53,9 +53,21 @@ public:
         return next_under_lock(reader);
     }
 
+    // Guarded pages are watched too, by a userfaultfd of their own. A thread that takes any of them away
+    // sleeps until let_go(), or for a second, so that their registrations can be revoked first. guard() is
+    // false if the kernel cannot watch them all. These two throw bad_alloc.
+    bool guard(PageRange pages);
+    void unguard(PageRange pages);
+    // Waits for such a thread. let_go() takes what this gives, and says which pages were lost.
+    uint64_t await_guarded_loss() const noexcept;
+    PageRange let_go(uint64_t turn) noexcept;
+
 private:
     void start();
+    void run() noexcept;
     void read_events() noexcept;
+    void record(Loss loss) noexcept;
+    MappedAreas areas_of(PageRange pages) const;
     std::optional<Loss> next_under_lock(Position& reader) const noexcept;
     bool subscribe(const MappedArea& area) const;
     const MappedArea* first_refused(const MappedAreas& areas) const;
@@ -64,6 +76,9 @@ private:
 
     std::once_flag started_;
     UniqueFd events_;
+    UniqueFd guarded_events_;
+    std::atomic<bool> has_guarded_ = false;
+    std::atomic<uint64_t> guarded_losses_ = 0;
     OwnMappings mappings_;
     std::atomic<bool> running_ = false;
     const unsigned* thread_count_ = nullptr;

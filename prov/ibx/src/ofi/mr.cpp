@@ -44,6 +44,10 @@ int bind_to_mr(fid* handle, fid* other, uint64_t flags) {
                     "the region has that counter already");
             mr.counters.emplace_back(cntr);
             mr.region->write_counters.push_back(&cntr.counter);
+            if (!mr.region->is_known) return;
+            // Peers that have learned its key would not report their writes.
+            mr.domain->core.regions.end_loan(*mr.region);
+            recall_key(mr.domain->core, mr.key);
         });
         return 0;
     });

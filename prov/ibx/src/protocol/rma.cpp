@@ -1,7 +1,9 @@
 #include "protocol/rma.h"
 
+#include "protocol/keys.h"
 #include "protocol/rendezvous.h"
 #include "session/loss.h"
+#include "session/rma/ordering.h"
 
 namespace ibx {
 namespace {
@@ -50,9 +52,7 @@ bool prepare_local_side(Operation& request) {
 
 bool start_one_sided(Operation& request) {
     Peer& peer = *request.peer;
-    if (!may_go_one_sided(peer, request.length, request.flags) ||
-        !std::ranges::all_of(request.targets, has_adapter_key))
-        return false;
+    if (!has_adapter_keys(request) || (request.flags & FI_REMOTE_CQ_DATA)) return false;
     const bool writes = request.role == Role::write;
     if (!prepare_local_side(request)) return false;
     set_completion(*request.zero_copy, peer, request.flags);
@@ -65,6 +65,66 @@ bool start_one_sided(Operation& request) {
     ++peer.table.counts.one_sided_ops;
     start_transfer(request, writes ? Transfer::Direction::write : Transfer::Direction::read, {remote, count});
     return true;
+}
+
+bool target_awaits_report(Operation& request) {
+    return request.as_rma().is_counted || (request.flags & FI_REMOTE_CQ_DATA);
+}
+
+wire::RmaDone report_of(Operation& request) {
+    const wire::Header header{wire::Type::rma_done, frame_data_flag(request.flags),
+                              request.role == Role::read};
+    return {header, request.data, request.length, request.targets.front().key, request.as_rma().region, 1};
+}
+
+// These would be served without their terms, so a write still completes only when the target can see it.
+bool start_tentatively(Operation& request) {
+    const std::optional<wire::Key> terms = tentative_terms(request);
+    if (!terms || !prepare_local_side(request)) return false;
+    Peer& peer = *request.peer;
+    Connection& connection = *peer.session.connection;
+    const bool writes = request.role == Role::write;
+    const uint16_t counted = writes ? wire::Key::kCountsWrites : wire::Key::kCountsReads;
+    const RmaState& state =
+        request.as_rma() = {terms->iova - terms->base, terms->region, (terms->header.detail & counted) != 0};
+
+    ZeroCopy& copy = *request.zero_copy;
+    set_completion(copy, peer, request.flags | FI_DELIVERY_COMPLETE);
+    copy.tentative = true;
+    copy.quiet = false;
+    copy.trailer = Transfer::Trailer::none;
+    copy.direction = writes ? Transfer::Direction::write : Transfer::Direction::read;
+    copy.remote_count = 0;
+    for (const Target& target : request.targets) {
+        if (target.length == 0) continue;
+        copy.remote[copy.remote_count++] = {target.address + state.shift, target.length, terms->adapter_key,
+                                            terms->serial};
+    }
+    const bool has_trailer = writes && target_awaits_report(request) && connection.takes_trailer(copy);
+    copy.more |= has_trailer;
+
+    ++peer.table.counts.one_sided_ops;
+    peer.session.await(request, Step::await_transfer);
+    connection.start(copy);
+    if (has_trailer && peer.session.send(report_of(request), {more_follows(request)}))
+        connection.mark_trailer(copy);
+    return true;
+}
+
+bool send_report(Operation& request) {
+    if (!request.peer->session.send(report_of(request))) return false;
+    finish(request);
+    return true;
+}
+
+// For one that had no trailer. A count need not wait for room, so a stopped target holds nothing up.
+void report_to_target(Operation& request) {
+    Peer& peer = *request.peer;
+    peer.table.operations.drop_zero_copy(request);
+    if ((request.flags & FI_REMOTE_CQ_DATA) || !peer.session.flow.keys->owe_count(report_of(request)))
+        return reply(request, send_report);
+    flush_soon(peer);
+    finish(request);
 }
 
 // Sends a request's header, its one word, its targets and `body`. It then waits for `next`.
@@ -82,23 +142,43 @@ bool send_served_rma(Operation& request) {
     using wire::Type;
     if (request.role == Role::read)
         return send_rma_frame(request, Type::read, uint64_t(request.cookie()), Bytes{}, Step::await_source);
-    const size_t overhead = sizeof(wire::Write) + request.targets.size() * sizeof(Target);
-    if (overhead + request.length > request.peer->session.connection->traits.max_frame)
+    if (!fits_a_frame(request))
         return send_rma_frame(request, Type::write_rts, request.data, prepare_rts(request).bytes(),
                               Step::await_sink);
     return send_rma_frame(request, Type::write, request.data, BufferRange{request.buffer, 0, request.length},
                           Step::await_ack);
 }
 
+bool ask_and_send_served_rma(Operation& request) {
+    if (learns_keys(*request.peer)) ask_for_key(request);
+    return send_served_rma(request);
+}
+
+// Once a request has been given to frames it keeps to them, as others may have been let follow it.
+[[gnu::noinline]] bool send_rma_through_adapter(Operation& request) {
+    if (start_one_sided(request) || start_tentatively(request)) return true;
+    Pipeline& pipeline = request.peer->session.flow.pipeline;
+    if (pipeline >= Pipeline::one_sided_writes) pipeline = Pipeline::closed;
+    request.resume = ask_and_send_served_rma;
+    return ask_and_send_served_rma(request);
+}
+
 bool send_rma(Operation& request) {
-    return (request.rts == Rts::none && start_one_sided(request)) || send_served_rma(request);
+    if (request.peer->session.connection->traits.checks_keys) return send_rma_through_adapter(request);
+    return send_served_rma(request);
 }
 
 // The rail that is left has no room to register the memory, so the target's software serves the request.
 bool send_instead_of_transfer(Operation& request) try {
     const ZeroCopy& copy = *request.zero_copy;
+    request.peer->session.flow.pipeline = Pipeline::closed;
+    const auto name_for_target = [&, key = copy.tentative ? request.targets.front().key
+                                                          : 0](const Fragment& part) {
+        return copy.tentative ? Target{part.address - request.as_rma().shift, part.length, key}
+                              : target_of(part);
+    };
     request.targets.resize(copy.remote_count);
-    std::transform(copy.remote, copy.remote + copy.remote_count, request.targets.begin(), target_of);
+    std::transform(copy.remote, copy.remote + copy.remote_count, request.targets.begin(), name_for_target);
     if (request.role == Role::write) { // only what has not landed; a read starts again
         request.buffer.clear();
         for (const Fragment& part : std::span(copy.local, copy.local_count))
@@ -113,6 +193,13 @@ bool send_instead_of_transfer(Operation& request) try {
 } catch (const std::bad_alloc&) {
     finish(request, FI_ENOMEM, "out of memory");
     return true;
+}
+
+// Whether the target's software serves all of a request whose tentative transfer has failed so. A large write
+// may start again until it has ended, as its rendezvous would. CQ data must come with the whole length.
+bool starts_again(const Operation& request, int error) {
+    if (error == FI_ECONNABORTED) return !fits_a_frame(request);
+    return error == FI_EACCES || (error == FI_EOPNOTSUPP && (request.flags & FI_REMOTE_CQ_DATA));
 }
 
 // The target's record of a read or a large write. Its status says whether the key allows it.
@@ -165,6 +252,28 @@ void post_rma(Peer& peer, const Buffer& memory, const RemoteAccess& access) {
     request->buffer = memory;
     if (request->role == Role::write && (access.flags & FI_INJECT)) request->keep_own_copy();
     submit(*request.release(), send_rma);
+}
+
+[[gnu::noinline]] void on_tentative_transfer(Transfer& transfer) noexcept {
+    const auto& copy = static_cast<ZeroCopy&>(transfer);
+    Operation& request = *copy.operation;
+    Peer& peer = *request.peer;
+    Flow& flow = peer.session.flow;
+    if (copy.error == FI_EACCES && flow.keys)
+        flow.keys->note_refusal(request.targets.front().key, copy.remote[0].serial);
+    if (starts_again(request, copy.error)) {
+        if (request.status != wire::Status::ok) return finish(request); // its memory has been given up
+        flow.pipeline = Pipeline::closed;
+        peer.table.operations.drop_zero_copy(request);
+        return reply(request, ask_and_send_served_rma);
+    }
+    if (copy.error || !target_awaits_report(request) || copy.trailer != Transfer::Trailer::none)
+        return on_transferred(transfer);
+
+    peer.table.counts.direct_bytes += request.length;
+    const std::byte* const bounced = copy.bounced ? nullptr : bounce_buffer_of(copy);
+    if (bounced && request.role == Role::read) request.buffer.store(0, {bounced, request.length});
+    report_to_target(request);
 }
 
 void on_write(Peer& peer, const wire::Header& header, FrameReader frame) {

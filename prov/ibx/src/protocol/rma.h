@@ -2,8 +2,8 @@
 
 #include "session/outbox.h"
 
-// Reads and writes. With a provider key on an adapter they are one-sided. Otherwise the target checks
-// the key in software, and the data goes in a frame or by rendezvous.
+// Reads and writes. With a provider key or a learned key on an adapter they are one-sided. Otherwise the
+// target checks the key in software, and the data goes in a frame or by rendezvous.
 namespace ibx {
 
 struct RemoteAccess {
@@ -21,6 +21,7 @@ bool start_small_rma(Peer& peer, const void* memory, const Target& target, uint6
 // targets.
 void post_rma(Peer& peer, const Buffer& memory, const RemoteAccess& access);
 
+void on_tentative_transfer(Transfer& transfer) noexcept;
 void on_write(Peer& peer, const wire::Header& header, FrameReader frame);
 void on_write_rts(Peer& peer, const wire::Header& header, FrameReader frame);
 void on_read(Peer& peer, const wire::Header& header, FrameReader frame);

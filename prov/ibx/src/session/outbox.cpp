@@ -3,6 +3,7 @@
 #include "session/dialling.h"
 #include "session/disconnect.h"
 #include "session/flush.h"
+#include "session/rma/ordering.h"
 #include "session/tally.h"
 
 namespace ibx {
@@ -19,7 +20,7 @@ bool send_request(Operation& request) {
 bool is_held(const Operation& request) {
     if (request.step != Step::begin || request.launched) return false;
     if ((request.flags & FI_FENCE) && fence_holds(request)) return true;
-    return request.peer->table.ordering != Ordering::basic && request.peer->session.flow.rma_launched > 0;
+    return request.peer->table.ordering != Ordering::basic && order_holds(request);
 }
 
 void note_queued(Operation& request) {
@@ -44,6 +45,12 @@ bool send_replies(Session& session) {
         return false;
     }
     return true;
+}
+
+// One-sided requests need no room for frames, so they do not wait for these.
+bool send_counts(Session& session) {
+    return !session.flow.keys ||
+           session.flow.keys->send_counts([&](const wire::RmaDone& done) { return session.send(done); });
 }
 
 bool send_backpressure(Session& session) {
@@ -114,9 +121,10 @@ void announce_room(Peer& peer) {
     if (!peer.is_up()) return;
     Session& session = peer.session;
     Scheduler& scheduler = peer.table.scheduler;
+    const bool counted = send_counts(session);
     const bool caught_up = send_introduction(peer) && send_tally(peer) && send_replies(session) &&
                            send_flushed(peer) && send_backpressure(session) && send_requests(peer);
-    const bool clear = send_flush(peer) && send_ack(session) && send_disconnect(peer) && caught_up;
+    const bool clear = send_flush(peer) && send_ack(session) && send_disconnect(peer) && caught_up && counted;
     scheduler.to_flush.remove(peer); // what ended above may have asked for this very flush
     session.express_limit = clear ? express_limit(peer) : 0;
     if (!clear && scheduler.standby_parked.exchange(false)) scheduler.standby_event.signal();

@@ -3,6 +3,7 @@
 #include <unordered_map>
 
 #include "completion/operation.h"
+#include "session/rma/remote_keys.h"
 #include "support/countdown.h"
 #include "wire/frame.h"
 
@@ -21,6 +22,10 @@ struct Flush {
     bool owed = false; // the answer to the peer's
 };
 
+// What the RMA and atomics in flight have in common, which decides what may follow them on an endpoint that
+// keeps order. See rma/ordering.h.
+enum class Pipeline : uint8_t { closed, frames, served_reads, one_sided_writes, one_sided_reads };
+
 // The part of a session that starts afresh with each connection.
 struct Flow {
     // Acks count the frames that wanted one, modulo 2^32.
@@ -31,6 +36,7 @@ struct Flow {
     uint32_t nacks_waiting = 0;
     wire::Backpressure backpressure_heard = wire::Backpressure::none;
     bool one_sided = false; // the adapter alone may carry out this side's RMA
+    Pipeline pipeline = Pipeline::closed;
 
     // A message counts as sent with its first frame, and as received with its last.
     uint64_t messages_sent = 0;
@@ -56,6 +62,10 @@ struct Flow {
     Unexpected* arriving_message = nullptr;
     std::unique_ptr<std::unordered_map<wire::Cookie, Unexpected*>> unexpected_rts; // once there has been one
     bool is_inside_message() const { return arriving_receive || arriving_message; }
+
+    uint64_t pipeline_key = 0;
+    std::unique_ptr<RemoteKeys> keys; // once either side has asked for one
+    bool owes_counts() const { return keys && keys->owes_counts(); }
 
     uint64_t id = 0;  // Hello::id() of the request that made the connection
     Flush flushes[2]; // by wire::FlushLevel
@@ -205,7 +215,7 @@ struct Session {
 
     bool at_rest() const {
         return requests.empty() && replies.empty() && unfinished == 0 && waiting.empty() &&
-               !flow.awaits_tally;
+               !flow.awaits_tally && !flow.owes_counts();
     }
 
     static size_t size_of(const auto& value) { return sizeof value; }

@@ -73,8 +73,13 @@ constexpr SettingSpec kSpecs[] = {
      [](Text text, Settings& to) { to.layering = parse_switch(text); }},
     {"APPLICATION_KEYS", "1",
      "Grant requests for memory keys that the application chooses. With 0, MPICH falls back to provider "
-     "keys, which make its RMA one-sided on verbs.",
+     "keys, which make its RMA one-sided from the first operation on, and on iWARP too.",
      [](Text text, Settings& to) { to.application_keys = parse_switch(text); }},
+    {"LEARNED_KEY_BYTES", "auto",
+     "How many bytes of regions a domain pins on their first use, so that peers can learn the adapter's key "
+     "and go one-sided. Its software serves the rest, and with 0 all. auto is half of the memlock limit, or "
+     "of the machine's memory.",
+     [](Text text, Settings& to) { to.learned_key_bytes = size_or_auto(text, 0, SIZE_MAX); }},
     {"EAGER_LIMIT", "auto",
      "The largest message sent without waiting for its receive. Larger ones go by rendezvous. Messages "
      "up to the inject size are always eager.",

@@ -33,6 +33,7 @@ struct Settings {
     bool stats;
     bool layering;
     bool application_keys;
+    std::optional<size_t> learned_key_bytes;
 
     std::optional<size_t> eager_limit;
     std::optional<size_t> direct_limit;

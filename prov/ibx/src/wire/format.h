@@ -40,6 +40,9 @@ enum class Type : uint8_t {
     tally,        // Tally
     introduction, // Introduction
     gap,          // Gap
+    ask_key,      // AskKey
+    key,          // Key; detail has its bits
+    rma_done,     // RmaDone; detail is 1 for reads
 };
 
 constexpr uint8_t kTagged = 1;
@@ -118,6 +121,42 @@ struct Gap {
     uint32_t reserved;
 };
 
+struct AskKey {
+    Header header;
+    uint64_t key;
+    uint64_t length; // of the request that follows
+};
+
+// What a region's key stands for on the adapter.
+struct Key {
+    static constexpr uint16_t kExists = 1;
+    static constexpr uint16_t kMayRead = 2; // one-sided, as is the next
+    static constexpr uint16_t kMayWrite = 4;
+    static constexpr uint16_t kCountsReads = 8; // so an RmaDone must follow them
+    static constexpr uint16_t kCountsWrites = 16;
+
+    Header header;
+    uint64_t key;
+    uint64_t region; // its serial
+    uint64_t base;
+    uint64_t size;
+    uint64_t iova; // of `base`
+    uint32_t adapter_key;
+    uint32_t serial; // as Fragment's
+};
+
+// Tells the target of one-sided operations that have ended.
+struct RmaDone {
+    static constexpr uint64_t kMostCounted = 4096;
+
+    Header header;
+    uint64_t data;
+    uint64_t length;
+    uint64_t key;
+    uint64_t region;
+    uint64_t count; // last, as the link blanks it in a trailer that no longer holds
+};
+
 using Target = ibx::Target;
 
 // Opens a remote buffer descriptor. Its descriptors run to the end of the frame, one for each
@@ -140,6 +179,7 @@ struct Extent {
 
 static_assert(sizeof(Header) == 8 && sizeof(Envelope) == 24 && sizeof(EagerHead) == 32);
 static_assert(sizeof(Reference) == 16 && sizeof(Write) == 16 && sizeof(Atomic) == 32 && sizeof(Tally) == 40);
+static_assert(sizeof(AskKey) == 24 && sizeof(Key) == 56 && sizeof(RmaDone) == 48);
 static_assert(sizeof(Target) == 24 && sizeof(RemoteBuffer) == 16 && sizeof(Descriptor) == 8 &&
               sizeof(Extent) == 16);
 

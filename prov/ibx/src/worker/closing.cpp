@@ -1,6 +1,7 @@
 #include "worker/closing.h"
 
 #include "match/shared_receives.h"
+#include "protocol/keys.h"
 #include "protocol/rma.h"
 #include "protocol/send.h"
 #include "session/loss.h"
@@ -180,6 +181,13 @@ void advance_lingering(Worker& worker) noexcept {
     });
 }
 
+void recall_key(Domain& domain, uint64_t key) noexcept {
+    for (Worker& worker : domain.workers) {
+        for (Endpoint& endpoint : worker.endpoints) recall_key(endpoint.peers, key);
+        flush_peers(worker.scheduler);
+    }
+}
+
 void close_region(Domain& domain, Region& region) noexcept {
     Countdown patience(domain.settings.close_timeout);
     bool unused = false, busy = false;
@@ -191,7 +199,10 @@ void close_region(Domain& domain, Region& region) noexcept {
             busy |= worker.catch_up();
             unused &= revoke(worker.operations, region, patience.expired());
         }
-        if (unused) domain.regions.remove(region);
+        if (!unused) return;
+        const std::optional<uint64_t> known_key = region.is_known ? std::optional(region.key) : std::nullopt;
+        domain.regions.remove(region);
+        if (known_key) recall_key(domain, *known_key);
     };
     while (!unused) {
         with_workers_stopped(domain, std::cref(try_to_remove)); // by reference, since a copy would allocate

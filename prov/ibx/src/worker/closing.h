@@ -14,6 +14,9 @@ void wait_for_lingering(Worker& worker) noexcept;
 // On return no peer can reach the region's memory.
 void close_region(Domain& domain, Region& region) noexcept;
 
+// Tells the peers that have learned a key that it stands for something else now. All workers are stopped.
+void recall_key(Domain& domain, uint64_t key) noexcept;
+
 // Delivers the injects of endpoints that the process has left open.
 void drain_at_exit() noexcept;
 

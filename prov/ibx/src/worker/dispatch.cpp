@@ -2,6 +2,7 @@
 
 #include "protocol/atomics.h"
 #include "protocol/cancel.h"
+#include "protocol/keys.h"
 #include "protocol/receive.h"
 #include "protocol/rendezvous.h"
 #include "protocol/send.h"
@@ -67,6 +68,12 @@ void handle(Endpoint& endpoint, Peer& peer, const wire::Header& header, FrameRea
             return on_tally(peer, frame);
         case gap:
             return on_gap(peer, frame);
+        case ask_key:
+            return on_ask_key(peer, frame);
+        case key:
+            return on_key(peer, header, frame);
+        case rma_done:
+            return on_rma_done(peer, header, frame);
         default:
             violation("a frame has an unknown type");
     }
@@ -135,7 +142,11 @@ template <Tier tier>
     if (tier == Tier::general && (event.kind == transferred || event.kind == confirmed))
         need_room_for_reports(peer); // a link confirms fewer frames at once than there is room kept for
     if (event.kind == transferred) {
-        on_transferred(*event.transfer);
+        if (event.transfer->tentative) [[unlikely]] {
+            on_tentative_transfer(*event.transfer);
+        } else {
+            on_transferred(*event.transfer);
+        }
     } else if (event.kind == confirmed) {
         on_confirmed(peer, event.size);
     } else if (event.kind == writable) {

@@ -16,7 +16,9 @@ class Worker;
 struct Domain {
     // Throws Failure. The first port is the one that the domain's endpoints are named after.
     Domain(std::vector<Port> its_ports, Settings its_settings, const KeyMode& keys)
-        : ports(std::move(its_ports)), settings(std::move(its_settings)), regions(keys) {
+        : ports(std::move(its_ports)),
+          settings(std::move(its_settings)),
+          regions(keys, settings.learned_key_bytes.value_or(CacheLimits::default_bytes())) {
         for (const Device& device : devices) {
             if (device.cache) regions.add_device(*device.cache);
         }

@@ -11,7 +11,7 @@ constexpr Duration kLastWords = std::chrono::milliseconds(50); // for the goodby
 
 bool has_undelivered(Peer& peer) {
     const Session& session = peer.session;
-    if (!session.requests.empty() || !session.replies.empty()) return true;
+    if (!session.requests.empty() || !session.replies.empty() || session.flow.owes_counts()) return true;
     return (peer.is_up() && session.flow.ack_sent != session.flow.ack_to_send) || link_holds_frames(peer);
 }
 

@@ -149,7 +149,7 @@ public:
     }
 
 private:
-    Pin pin(void* start, size_t, Access) noexcept override {
+    Pin pin(void* start, size_t, Access, uint64_t) noexcept override {
         return refuses_registration ? Pin{.error = EFAULT} : Pin{start, kKeys};
     }
     void unpin(void*) noexcept override {}

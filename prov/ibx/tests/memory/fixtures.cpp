@@ -8,7 +8,7 @@
 
 namespace ibx::test {
 
-Registrar::Pin FakeRegistrar::pin(void* start, size_t size, Access access) noexcept {
+Registrar::Pin FakeRegistrar::pin(void* start, size_t size, Access access, uint64_t) noexcept {
     const uint32_t key = ++attempts;
     if (size > limit - pinned_bytes) return {.error = error};
     pinned_bytes += size;

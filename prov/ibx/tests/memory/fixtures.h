@@ -19,7 +19,7 @@ public:
         uint64_t first_word;
     };
 
-    Pin pin(void* start, size_t size, Access access) noexcept override;
+    Pin pin(void* start, size_t size, Access access, uint64_t iova) noexcept override;
     void unpin(void* handle) noexcept override;
 
     size_t limit = SIZE_MAX;

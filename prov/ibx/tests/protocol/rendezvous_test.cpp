@@ -188,7 +188,9 @@ class BouncedRma : public Rendezvous {
 protected:
     static constexpr size_t kHalf = 2 * kMinFrame;
 
-    BouncedRma() : Rendezvous(Settings::defaults()) { peer.session.flow.one_sided = true; }
+    BouncedRma() : Rendezvous(Settings::defaults()) {
+        peer.session.flow.one_sided = link.traits.checks_keys = true;
+    }
 
     Transfer& start(uint64_t direction) {
         Buffer parts(bytes.data(), 100, nullptr);

@@ -15,9 +15,9 @@ set_target_properties(ibx_in_simulation PROPERTIES OUTPUT_NAME ibx-fi LIBRARY_OU
 
 add_executable(ibx_simulation
     adapter_events_test.cpp bound_test.cpp cluster.cpp cluster_test.cpp connections_test.cpp datagram_test.cpp
-    failover_test.cpp failure_test.cpp gap_test.cpp hosts.cpp large_job_test.cpp ledger.cpp malformed_test.cpp
-    member.cpp outages.cpp path_queries_test.cpp quiet_peers_test.cpp rail_health_test.cpp scale_test.cpp
-    stage.cpp starved_test.cpp striping_test.cpp wake_test.cpp without_ipoib_test.cpp)
+    failover_test.cpp failure_test.cpp gap_test.cpp hosts.cpp large_job_test.cpp learned_keys_test.cpp ledger.cpp
+    malformed_test.cpp member.cpp outages.cpp path_queries_test.cpp quiet_peers_test.cpp rail_health_test.cpp
+    scale_test.cpp stage.cpp starved_test.cpp striping_test.cpp wake_test.cpp without_ipoib_test.cpp)
 target_include_directories(ibx_simulation PRIVATE .. ../../src)
 target_compile_definitions(ibx_simulation PRIVATE IBX_SIMULATION_DIRECTORY="${folder}")
 target_link_libraries(ibx_simulation PRIVATE ibx_in_simulation ibx_harness)

@@ -51,10 +51,21 @@ sim::Config adapters_for(uint64_t seed, Dice& dice) {
     return config;
 }
 
+// What some seeds add to their RMA. It has dice of its own, so that the other seeds play as they did.
+struct RmaExtras {
+    explicit RmaExtras(uint64_t seed) : dice(~seed), are_on(seed % 8 >= 3 && seed % 8 <= 5) {}
+
+    Dice dice;
+    const bool are_on; // writes with CQ data, and regions that give their key to another
+    const bool counts_writes = are_on && dice.one_in(2);
+    const bool orders_writes = are_on && dice.one_in(3);
+};
+
 class Cluster {
 public:
     explicit Cluster(uint64_t seed)
         : dice_(seed),
+          extras_(seed),
           hosts_(hosts_for(dice_)),
           config_(hosts_.configure(adapters_for(seed, dice_))),
           stage_(config_) {
@@ -76,8 +87,10 @@ public:
         stage_.set("FI_IBX_MAX_CONNECTIONS", bound_);
         for (size_t index = 0; index < hosts_.size(); ++index) {
             const Options options{.mr_mode = keys_,
+                                  .order = FI_ORDER_SAS | (extras_.orders_writes ? FI_ORDER_WAW : 0),
                                   .tx_size = dice_.pick<size_t>({0, 4}),
-                                  .wait = dice_.pick({FI_WAIT_NONE, FI_WAIT_FD})};
+                                  .wait = dice_.pick({FI_WAIT_NONE, FI_WAIT_FD}),
+                                  .counted = extras_.counts_writes ? FI_REMOTE_WRITE : 0};
             members_.emplace_back(index, hosts_, dice_.pick({"auto", "auto", "3"}), options, ledger_,
                                   digest_);
         }
@@ -128,9 +141,22 @@ private:
             const auto [least, most] = ledger_.additions(index);
             const uint64_t counter = members_[index].counter();
             require(least <= counter && counter <= most, "each atomic addition is applied once");
+            if (extras_.counts_writes) check_counted_writes(index);
         }
         ledger_.end_round();
         shaken_ = false;
+    }
+
+    void check_counted_writes(size_t index) {
+        const auto [least, most] = ledger_.writes_to(index);
+        const uint64_t counted = members_[index].take_counted_writes();
+        require(ledger_.any_excuse() || (least <= counted && counted <= most), "each write is counted once");
+    }
+
+    // Peers may use what they have learned of the old region before they hear of this.
+    void move_a_region() {
+        const size_t index = extras_.dice.below(members_.size());
+        if (!shaken_ && !ledger_.uses_region_of(index)) members_[index].move_region();
     }
 
     // In one seed in three it gets some way before the peer is back, and the round's faults meet the rest.
@@ -155,6 +181,7 @@ private:
     }
 
     void act_and_check() {
+        if (extras_.are_on && keys_ == kApplicationKeys && extras_.dice.one_in(10)) move_a_region();
         act();
         ledger_.watch_writes();
         check_all_invariants();
@@ -198,7 +225,8 @@ private:
                 flags == FI_INJECT || burst ? dice_.below(dice_.pick({16, 1025})) : any_size();
             if (kind < 5) member.send(peer, size, flags, 1 + dice_.below(8));
             if (kind == 5) member.send(peer, size, FI_MATCH_COMPLETE, 1);
-            if (kind == 6 || kind == 7) member.write(members_[peer], size, flags);
+            const uint64_t data = extras_.are_on && extras_.dice.one_in(4) ? FI_REMOTE_CQ_DATA : 0;
+            if (kind == 6 || kind == 7) member.write(members_[peer], size, flags | data);
             if (kind == 8) member.read(members_[peer], size);
             if (kind == 9) member.add(members_[peer]);
         }
@@ -211,8 +239,11 @@ private:
         for (size_t left = dice_.pick({1, 1, 2, 4}); left > 0; --left) {
             ++faults_;
             const bool hides_psn = on_iwarp() || !config_.reports_psn;
-            if (outages.strike(victim) || hides_psn) ledger_.doubt_writes(kAnyMember, victim);
-            if (hides_psn) ledger_.doubt_writes(victim, kAnyMember);
+            // Where no PSN can be had, only a key with the adapter's inside makes a write one-sided.
+            const bool doubts_all = hides_psn && keys_ == kProviderKeys && !extras_.counts_writes;
+            if ((outages.strike(victim) && !hides_psn) || doubts_all)
+                ledger_.doubt_writes(kAnyMember, victim);
+            if (doubts_all) ledger_.doubt_writes(victim, kAnyMember);
             if (dice_.one_in(4)) outages.wait();
             if (dice_.one_in(3)) outages.end_a_brief_one();
             for (size_t actions = dice_.below(30); actions > 0; --actions) {
@@ -358,6 +389,7 @@ private:
     }
 
     Dice dice_;
+    RmaExtras extras_;
     Hosts hosts_;
     sim::Config config_;
     size_t window_ = dice_.pick<size_t>({2, 3, 8, 32});
@@ -368,7 +400,7 @@ private:
     uint64_t digest_ = 0;
     size_t faults_ = 0;
     Stage stage_;
-    Ledger ledger_{keys_ == kProviderKeys};
+    Ledger ledger_{keys_ != kProviderKeys || extras_.are_on, extras_.orders_writes};
     std::deque<Member> members_;
 };
 

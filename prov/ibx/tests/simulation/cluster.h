@@ -24,6 +24,8 @@ public:
 
     void start();
     void stop();
+    // Closes its region, and gives the key to one that starts elsewhere.
+    void move_region();
     void remove(size_t peer);
     void insert(size_t peer);
 
@@ -42,10 +44,13 @@ public:
     [[nodiscard]] const Node& node() const { return *node_; }
     [[nodiscard]] std::string dump() const { return node_ && node_->endpoint ? node_->dump() : "stopped\n"; }
     [[nodiscard]] uint64_t counter() const;
+    // How many writes its remote counter has counted since the last call.
+    uint64_t take_counted_writes();
 
 private:
     Record& open(Record::Kind kind, size_t peer, size_t size, uint64_t flags = 0);
     void posted(long result);
+    void expose();
     Buffer take_memory(size_t size);
     [[nodiscard]] Remote remote(Buffer place) const;
     [[nodiscard]] Address address_of(size_t member) const;
@@ -56,7 +61,9 @@ private:
     Options options_;
     Ledger& ledger_;
     uint64_t& digest_;
-    Mapping memory_; // so that its place in a page is the same in every run
+    Mapping pages_; // so that its place in a page is the same in every run
+    Buffer memory_; // all but the first of them
+    bool region_has_first_page_ = false;
     size_t memory_used_;
     size_t exposed_used_;
     size_t incarnation_ = 0;

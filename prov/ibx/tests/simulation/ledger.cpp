@@ -67,14 +67,25 @@ void Ledger::aim(Record& write, Buffer target) {
 
 // A large write that the target serves is a rendezvous, which may start again until it has ended.
 void Ledger::watch(Record& write) const {
-    const bool may_restart = !provider_keys_ && write.remote.size() > kLargestWriteInAFrame && !write.ended;
+    const bool may_restart =
+        serves_writes_ && write.remote.size() > kLargestWriteInAFrame && !write.ended && !write.reported;
     if (write.delivered || may_restart || !has_pattern(write.remote, write.number)) return;
     write.delivered = true;
     invert(write.remote);
 }
 
 void Ledger::watch_writes() {
-    for (Record* write : watched_) watch(*write);
+    std::set<std::pair<size_t, size_t>> behind; // a write from the one to the other has yet to land
+    for (Record* write : watched_) {
+        watch(*write);
+        if (!orders_writes_ || write->remote.empty() || is_excused(*write) ||
+            is_doubted(write->owner, write->peer))
+            continue;
+        if (!write->delivered && !has_pattern(write->remote, write->number))
+            behind.emplace(write->owner, write->peer);
+        insist(!write->delivered || !behind.contains({write->owner, write->peer}), *write,
+               "passed an earlier write");
+    }
     std::erase_if(watched_, [](const Record* write) { return write->delivered; });
 }
 
@@ -96,10 +107,10 @@ bool Ledger::is_excused(const Record& record) const {
 
 // kAnyMember for `to` asks about any of the member's writes.
 bool Ledger::is_doubted(size_t from, size_t to) const {
-    return provider_keys_ && std::ranges::any_of(doubted_, [&](const auto& pair) {
-               return (pair.first == from || pair.first == kAnyMember) &&
-                      (pair.second == to || pair.second == kAnyMember || to == kAnyMember);
-           });
+    return std::ranges::any_of(doubted_, [&](const auto& pair) {
+        return (pair.first == from || pair.first == kAnyMember) &&
+               (pair.second == to || pair.second == kAnyMember || to == kAnyMember);
+    });
 }
 
 // The failure of an inject, or the report of a gap, which names the other member by its address.
@@ -129,6 +140,7 @@ void Ledger::note_unowned_error(size_t member, const Completion& entry) {
 
 void Ledger::complete(size_t member, const Completion& entry) {
     ++entries_;
+    if (entry.flags & FI_REMOTE_CQ_DATA) return check_remote_data(member, entry);
     if (!entry.op_context) return note_unowned_error(member, entry);
     Record& record = *static_cast<Record*>(entry.op_context);
     insist(record.owner == member, record, "ended on another member's queue");
@@ -165,6 +177,16 @@ void Ledger::complete(size_t member, const Completion& entry) {
     // The application owns the buffer again, so a late read of it shows as wrong data.
     if (record.kind == Kind::send || record.kind == Kind::write)
         std::memset(record.local.data(), kBlank, record.local.size());
+}
+
+void Ledger::check_remote_data(size_t member, const Completion& entry) {
+    Record& write = records_.at(entry.data);
+    insist((write.flags & FI_REMOTE_CQ_DATA) && write.peer == member, write,
+           "has no CQ data for this member");
+    insist(!std::exchange(write.reported, true), write, "was reported to its target twice");
+    insist(entry.len == write.remote.size(), write, "was reported with the wrong length");
+    watch(write);
+    insist(write.delivered, write, "was reported before its data was there");
 }
 
 void Ledger::check_arrival(const Record& receive, const Completion& entry) {
@@ -246,7 +268,8 @@ std::string Ledger::unfinished() const {
                 return describe(*record) + " " + complaint;
             continue;
         }
-        if (record->delivered || (record->kind != Kind::send && record->kind != Kind::write)) continue;
+        const bool has_arrived = record->flags & FI_REMOTE_CQ_DATA ? record->reported : record->delivered;
+        if (has_arrived || (record->kind != Kind::send && record->kind != Kind::write)) continue;
         if (record->kind == Kind::write && is_doubted(record->owner, record->peer)) {
             if (record->failed || write_errors[record->owner]-- > 0) continue;
         }
@@ -263,6 +286,24 @@ std::pair<uint64_t, uint64_t> Ledger::additions(size_t member) const {
         ++bounds.second;
     }
     return bounds;
+}
+
+std::pair<uint64_t, uint64_t> Ledger::writes_to(size_t member) const {
+    std::pair<uint64_t, uint64_t> bounds;
+    for (auto record = records_.begin() + round_start_; record != records_.end(); ++record) {
+        if (record->kind != Kind::write || record->peer != member) continue;
+        const bool may_fail_unseen = (record->flags & FI_INJECT) && is_doubted(record->owner, member);
+        bounds.first += !record->failed && !may_fail_unseen;
+        ++bounds.second;
+    }
+    return bounds;
+}
+
+bool Ledger::uses_region_of(size_t member) const {
+    return std::any_of(records_.begin() + round_start_, records_.end(), [&](const Record& record) {
+        return record.peer == member && record.kind >= Kind::write &&
+               (!record.ended || (record.kind == Kind::write && !record.delivered));
+    });
 }
 
 void Ledger::end_round() {

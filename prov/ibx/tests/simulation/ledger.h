@@ -23,6 +23,7 @@ struct Record {
     bool failed = false;
     bool cancelled = false;
     bool delivered = false;        // a send was matched, or the target of a write has seen all its data
+    bool reported = false;         // the target of a write has had its CQ data
     bool failed_a_receive = false; // of a send: it was lost, and the receive that matched it said so
     uint64_t opened_at = 0;        // by the ledger's count of entries
     uint64_t delivered_at = 0;
@@ -37,7 +38,9 @@ constexpr size_t kAnyMember = ~size_t{0};
 // so.
 class Ledger {
 public:
-    explicit Ledger(bool provider_keys) : provider_keys_(provider_keys) {}
+    // `serves_writes`: some go through the target's software. `orders_writes`: they must land in their order.
+    Ledger(bool serves_writes, bool orders_writes)
+        : serves_writes_(serves_writes), orders_writes_(orders_writes) {}
 
     // The record's address is the operation's context. Its number is a message's tag and the seed of its
     // data.
@@ -64,6 +67,10 @@ public:
     [[nodiscard]] std::string unfinished() const;
     // How many additions to the member's counter must have happened, and how many may have.
     [[nodiscard]] std::pair<uint64_t, uint64_t> additions(size_t member) const;
+    // The same for this round's writes to the member, if no fault excuses anything.
+    [[nodiscard]] std::pair<uint64_t, uint64_t> writes_to(size_t member) const;
+    // Whether a read, a write or an addition may still need the member's region.
+    [[nodiscard]] bool uses_region_of(size_t member) const;
     void end_round();
 
     [[nodiscard]] size_t size() const { return records_.size(); }
@@ -72,6 +79,7 @@ private:
     [[nodiscard]] bool is_excused(const Record& record) const;
     [[nodiscard]] bool is_doubted(size_t from, size_t to) const;
     void watch(Record& write) const;
+    void check_remote_data(size_t member, const Completion& entry);
     void check_arrival(const Record& receive, const Completion& entry);
     void check_order(const Record& receive, const Record& send);
     void note_unowned_error(size_t member, const Completion& entry);
@@ -79,7 +87,8 @@ private:
                                            size_t other) const;
     [[nodiscard]] const char* unreported_loss(const Record& send) const;
 
-    bool provider_keys_;
+    bool serves_writes_;
+    bool orders_writes_;
     // The first is a blank, so that no message has the tag 0 of a receive that matched nothing.
     std::deque<Record> records_{{.kind = Record::Kind::receive, .ended = true}};
     size_t round_start_ = 0;

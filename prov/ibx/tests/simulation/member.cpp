@@ -14,6 +14,7 @@ constexpr size_t kReadableAt = 64;
 constexpr size_t kWritableAt = kReadableAt + kLargestMessage;
 constexpr size_t kExposedBytes = 2 * kMiB;
 constexpr size_t kMemoryBytes = kGiB;
+constexpr size_t kPage = 4 * kKiB;
 constexpr uint16_t kPort = 7000;
 
 } // namespace
@@ -26,7 +27,8 @@ Member::Member(size_t index, const Hosts& hosts, const char* rails, const Option
       options_(on_adapter(index, options, kPort)),
       ledger_(ledger),
       digest_(digest),
-      memory_(kMemoryBytes),
+      pages_(kPage + kMemoryBytes),
+      memory_(pages_.subspan(kPage)),
       memory_used_(kExposedBytes),
       exposed_used_(kWritableAt),
       peers_(hosts.size()) {
@@ -41,7 +43,7 @@ void Member::start() {
     const OnHost host(hosts_.adapters_of(index_), rails_);
     node_.emplace(options_);
     node_->pause();
-    region_ = node_->expose(memory_.first(kExposedBytes));
+    expose();
     for (size_t peer = 0; peer < peers_.size(); ++peer) peers_[peer] = node_->insert(address_of(peer));
     if (options_.wait == FI_WAIT_FD) check(fi_control(&node_->cq->fid, FI_GETWAIT, &wait_fd_));
     asleep_ = false;
@@ -53,6 +55,27 @@ void Member::stop() {
     ledger_.forget(index_);
     region_ = {};
     node_.reset();
+}
+
+void Member::expose() {
+    const size_t lead = region_has_first_page_ ? kPage : 0;
+    region_ = node_->expose(pages_.subspan(kPage - lead, lead + kExposedBytes));
+    region_.remote.address += lead;
+}
+
+void Member::move_region() {
+    node_->domain->next_key = region_.remote.key;
+    region_ = {};
+    region_has_first_page_ = !region_has_first_page_;
+    expose();
+    asleep_ = false;
+}
+
+uint64_t Member::take_counted_writes() {
+    fid_cntr* writes = node_->counter(FI_REMOTE_WRITE);
+    const uint64_t count = fi_cntr_read(writes);
+    check(fi_cntr_set(writes, 0));
+    return count;
 }
 
 void Member::remove(size_t peer) { check(fi_av_remove(node_->av.get(), &peers_[peer], 1, 0)); }
@@ -110,13 +133,17 @@ void Member::write(Member& target, size_t size, uint64_t flags) {
     ledger_.aim(record, target.memory_.subspan(target.exposed_used_, size));
     target.exposed_used_ += size;
     const Remote place = target.remote(record.remote);
-    if (flags & FI_INJECT) {
+    if (flags == FI_INJECT) {
         return posted(fi_inject_write(node_->ep(), record.local.data(), size, peers_[record.peer],
                                       place.address, place.key));
     }
+    if (flags & FI_INJECT) {
+        return posted(fi_inject_writedata(node_->ep(), record.local.data(), size, record.number,
+                                          peers_[record.peer], place.address, place.key));
+    }
     const iovec part{record.local.data(), size};
     const fi_rma_iov range{place.address, size, place.key};
-    const fi_msg_rma message{&part, nullptr, 1, peers_[record.peer], &range, 1, &record, 0};
+    const fi_msg_rma message{&part, nullptr, 1, peers_[record.peer], &range, 1, &record, record.number};
     posted(fi_writemsg(node_->ep(), &message, flags | FI_COMPLETION));
 }
 

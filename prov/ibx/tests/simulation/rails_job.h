@@ -24,6 +24,8 @@ struct Plan {
     std::vector<sim::PortShape> shapes;
     const char* rails = "auto";
     fi_ep_type type = FI_EP_RDM;
+    int mr_mode = kProviderKeys;
+    uint64_t order = FI_ORDER_SAS;
     uint16_t port_of_b = 0;
     bool reports_psn = true;
     size_t memlock = SIZE_MAX; // for both nodes together
@@ -74,7 +76,8 @@ public:
 
     std::unique_ptr<Node> open(int host, uint16_t port = 0) const {
         const OnHost on_host(hosts_.adapters_of(host), plan_.rails);
-        return std::make_unique<Node>(on_adapter(host, {.type = plan_.type}, port));
+        return std::make_unique<Node>(
+            on_adapter(host, {.type = plan_.type, .mr_mode = plan_.mr_mode, .order = plan_.order}, port));
     }
 
     // Makes every connection that large transfers need.

@@ -84,8 +84,8 @@ TEST(IdlePeer, StaysWithinItsMemory) {
     if (on_iwarp()) GTEST_SKIP() << "on iWARP a peer's own receive buffers outweigh all else";
     const size_t among_others = bytes_of_an_idle_peer(3, 32), alone = bytes_of_an_idle_peer(34, 1);
     std::printf("an idle peer takes %zu bytes, and %zu as the only one on its host\n", among_others, alone);
-    EXPECT_LE(among_others, 2070U);
-    EXPECT_LE(alone, 2496U);
+    EXPECT_LE(among_others, 2094U);
+    EXPECT_LE(alone, 2520U);
 }
 
 // Every endpoint has a domain of its own, and every connect crosses another.

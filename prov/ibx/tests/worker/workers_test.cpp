@@ -148,7 +148,7 @@ void run_two_workers(const Port& port, LinkChoice link, const char* frames) {
     }
     for (Rank* rank : {&left, &right}) {
         EXPECT_GT(rank->statistic(frames), 80U);
-        EXPECT_EQ(rank->statistic("served_rma_ops"), 40U);
+        EXPECT_EQ(rank->statistic("served_rma_ops") + rank->statistic("one_sided_ops"), 40U);
         if (link == LinkChoice::verbs) {
             EXPECT_GE(rank->statistic("direct_bytes"), 40 * kLarge)
                 << "through the registration cache that they share";

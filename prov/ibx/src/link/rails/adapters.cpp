@@ -64,7 +64,7 @@ Adapters::Translation Adapters::translate(Side side, uint32_t key, verbs::Adapte
         if (!registration) {
             if (range.refused_by == &adapter && now() < range.refused_until) return {KeyStatus::no_room};
             const Uncancellable uncancellable;
-            registration = {adapter, range.start, range.size, range.access};
+            registration = {adapter, range.start, range.size, range.access, range.iova};
         }
         if (registration)
             return {KeyStatus::ok,
@@ -88,7 +88,7 @@ bool Adapters::grants(const Fragment& remote, Access access) noexcept {
     const auto found = by_remote_key_.find(remote.key);
     if (found == by_remote_key_.end()) return false;
     const Range& range = *found->second;
-    const uint64_t offset = remote.address - reinterpret_cast<uintptr_t>(range.start); // wraps if it is below
+    const uint64_t offset = remote.address - range.iova; // wraps if it is below
     return allows(range.access, access) && offset <= range.size && remote.length <= range.size - offset;
 }
 
@@ -100,12 +100,12 @@ uint32_t Adapters::unused_key() const {
 }
 
 // With the first port gone, keys are only names, and every port registers on demand.
-Registrar::Pin Adapters::pin(void* start, size_t size, Access access) noexcept {
+Registrar::Pin Adapters::pin(void* start, size_t size, Access access, uint64_t iova) noexcept {
     const std::lock_guard lock(mutex_);
-    std::unique_ptr<Range> range(new (std::nothrow) Range{start, size, access});
+    std::unique_ptr<Range> range(new (std::nothrow) Range{start, size, access, iova});
     if (!range) return {.error = ENOMEM};
     if (native_) {
-        const Registration& first = range->on_rail[0] = {*adapters_[0], start, size, access};
+        const Registration& first = range->on_rail[0] = {*adapters_[0], start, size, access, iova};
         if (!first) return {.error = first.error()};
         range->keys = first.keys();
     } else {

@@ -37,7 +37,7 @@ public:
     // Whether a live registration gives peers that access to the whole range.
     bool grants(const Fragment& remote, Access access) noexcept;
 
-    Pin pin(void* start, size_t size, Access access) noexcept override;
+    Pin pin(void* start, size_t size, Access access, uint64_t iova) noexcept override;
     void unpin(void* handle) noexcept override;
 
 private:
@@ -45,6 +45,7 @@ private:
         void* start;
         size_t size;
         Access access;
+        uint64_t iova;
         AdapterKeys keys;
         std::array<Registration, kMostRails> on_rail;
         const verbs::Adapter* refused_by = nullptr; // which is not asked again for every piece

@@ -111,7 +111,7 @@ void Channel::start(Transfer& transfer) noexcept {
 }
 
 [[gnu::noinline]] void Channel::start_slow(Transfer& transfer) noexcept {
-    const bool striped = host_->stripes && transfer.size() >= Striper::kShortestStriped;
+    const bool striped = is_striped(transfer);
     if (for_transfers_ && !striped) return for_transfers_->start(transfer);
     if (state_ >= State::failed) return;
     striper_.add(transfer);
@@ -128,13 +128,20 @@ void Channel::start(Transfer& transfer) noexcept {
     if (striper_.has_finished() || (blocked_ && (for_frames_ || for_datagrams_))) schedule();
 }
 
+bool Channel::resumes_writes() noexcept {
+    for (const Lane& lane : lanes_) {
+        if (lane.rc() && lane.rc()->resumes_writes()) return true;
+    }
+    return false;
+}
+
 bool Channel::drained() noexcept {
     if (state_ != State::up) return true;
-    if (striper_.has_waiting() || has_unsettled_lane()) return false;
+    if (striper_.has_waiting() || striper_.has_finished() || has_unsettled_lane()) return false;
     if (for_frames_ && !for_frames_->has_failed()) return for_frames_->drained();
     if (for_datagrams_ && !for_datagrams_->has_failed()) return for_datagrams_->drained();
     log_.acknowledge(acked);
-    return log_.unacked() == 0;
+    return log_.unacked() == 0 && !(for_frames_ && for_frames_->has_transfers());
 }
 
 void Channel::schedule() noexcept {
@@ -177,7 +184,8 @@ void Channel::send_waiting() {
         if (to_resend_ > 0) replay();
         // What a broken lane left goes ahead of later transfers.
         // Transfers go by frames on datagrams, unless a queue pair is about to take over.
-        const bool is_leaving = !carrier_->is_healthy() || (carrier_->is_datagram && moving_);
+        const bool is_leaving =
+            !carrier_->is_healthy() || (carrier_->is_datagram && moving_) || is_about_to_move();
         if (striper_.has_waiting() && !has_unsettled_lane() && !is_leaving) {
             striper_.pump(link_, {lanes_, *carrier_, host_->stripes,
                                   dialling_ && dialling_->rounds == 0 && wanted_routes()});
@@ -306,7 +314,7 @@ void Channel::on_lane_event(Lane& lane, const LinkEvent& event) noexcept try {
             ++transfers_done_;
             if (striper_.on_transferred(link_, lane, *event.transfer)) break;
             link_.events.add(this, transferred).transfer = event.transfer;
-            if (!lane.retiring) return;
+            if (!lane.retiring && !moving_) return;
             break;
         case confirmed:
             unconfirmed_ -= event.size;

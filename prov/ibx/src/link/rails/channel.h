@@ -79,6 +79,14 @@ public:
     void commit(FrameFlags flags) noexcept override;
     bool send(ShortFrame& frame) noexcept override;
     void start(Transfer& transfer) noexcept override;
+    bool resumes_writes() noexcept override;
+    bool takes_trailer(const Transfer& write) const noexcept override {
+        return for_transfers_ && !is_striped(write);
+    }
+    void mark_trailer(Transfer& write) noexcept override {
+        write.trailer = Transfer::Trailer::sent;
+        write.trailer_number = log_.sent();
+    }
     bool drained() noexcept override;
     bool awaits_path() noexcept override;
     bool awaits_turn() const override {
@@ -147,6 +155,9 @@ private:
     void on_refused() noexcept;
     bool send_slow(ShortFrame& frame) noexcept;
     bool make_room(size_t size) noexcept;
+    bool is_striped(const Transfer& transfer) const {
+        return host_->stripes && transfer.size() >= Striper::kShortestStriped;
+    }
     void start_slow(Transfer& transfer) noexcept;
     void schedule() noexcept;
     void send_waiting();
@@ -173,8 +184,10 @@ private:
     void on_fence(Lane& via, const Fence& fence);
     void settle_broken_lanes();
     void settle(Lane& lane);
+    void settle_trailers(Lane& lane, uint32_t frames_at_peer);
     void rewind(uint32_t frames_at_peer);
     void send_fences();
+    bool is_about_to_move() const { return moving_ && !owes_sync_ && !awaits_synced_; }
     void choose_carrier();
     void set_carrier(Lane* lane);
     void replay();

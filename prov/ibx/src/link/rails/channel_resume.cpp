@@ -258,6 +258,7 @@ void Channel::settle_broken_lanes() {
 void Channel::settle(Lane& lane) {
     const Fence fence = lane.extras->peer_fence.value_or(Fence{});
     lane.extras->settled = true;
+    settle_trailers(lane, fence.frames);
     size_t repeated = striper_.recover(link_, lane, {fence.arrivals, fence.packets});
     const bool carried_frames = &lane == carrier_;
     if (carried_frames) {
@@ -275,6 +276,18 @@ void Channel::settle(Lane& lane) {
     ++link_.resumes;
     log::warning("resumed the connection to ", lane.route->remote.address.host(), " after a queue pair on ",
                  lane.rail().port.device, " broke; ", repeated, " frames and transfers go again");
+}
+
+// A trailer that has arrived proves its write. Any other would be replayed ahead of it, so it must say
+// nothing.
+void Channel::settle_trailers(Lane& lane, uint32_t frames_at_peer) {
+    for (Transfer& transfer : lane.extras->stranded.transfers) {
+        if (!transfer.tentative || transfer.trailer != Transfer::Trailer::sent) continue;
+        const auto covers = [&](uint32_t count) { return int32_t(count - transfer.trailer_number) >= 0; };
+        const bool has_arrived = covers(frames_at_peer) || covers(log_.acked());
+        if (!has_arrived) log_.blank_end_of(transfer.trailer_number);
+        transfer.trailer = has_arrived ? Transfer::Trailer::arrived : Transfer::Trailer::none;
+    }
 }
 
 // Each frame that asked for it is confirmed once: by the old lane, here, or by the new lane.
@@ -319,7 +332,8 @@ void Channel::set_carrier(Lane* lane) {
 }
 
 // Two lanes keep no order between them. So frames leave one that works only when the peer's software has all
-// that went by it, which the answer to a `sync` behind them shows.
+// that went by it, which the answer to a `sync` behind them shows. Writes that followed the `sync` end first
+// too.
 void Channel::choose_carrier() {
     Lane* const best = best_lane();
     if (!carrier_) return set_carrier(best);
@@ -329,7 +343,8 @@ void Channel::choose_carrier() {
         moving_ = false;
     } else if (!moving_ && !awaits_synced_ && to_resend_ == 0) {
         moving_ = owes_sync_ = true;
-    } else if (moving_ && !owes_sync_ && !awaits_synced_ && unconfirmed_ == 0) {
+    } else if (is_about_to_move() && unconfirmed_ == 0) {
+        if (carrier_->rc() && carrier_->rc()->has_writes()) return carrier_->rc()->flush_transfers();
         if (log_.unacked() > 0) fail(EPROTO, "the peer counts fewer frames than have reached it");
         set_carrier(best);
     }

@@ -87,6 +87,15 @@ public:
         std::memcpy(add_entry(frame.size(), confirm), frame.data(), frame.size());
     }
 
+    // Zeroes the last 8 bytes of the frame that made sent() that number. It must be unacked.
+    void blank_end_of(uint32_t number) {
+        for_newest(sent_ - number + 1, [](Entry& entry) {
+            std::memset(reinterpret_cast<std::byte*>(&entry + 1) + entry.size - sizeof(uint64_t), 0,
+                        sizeof(uint64_t));
+            return false;
+        });
+    }
+
     // Gives `visit` the newest `count` entries, the oldest first, for as long as it returns true.
     void for_newest(uint32_t count, auto visit) {
         assert(count <= unacked());

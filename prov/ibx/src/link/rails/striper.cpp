@@ -63,7 +63,7 @@ void start_on(Shared& link, Lane& lane, Piece& piece, const Fragment& remote) {
     piece.direction = whole.direction;
     piece.bounced = whole.bounced;
     piece.once = whole.once;
-    piece.quiet = piece.more = false;
+    piece.tentative = piece.quiet = piece.more = false;
     // What follows the transfer may take another lane, and must not pass it.
     piece.visible = whole.direction == Transfer::Direction::write;
     piece.remote_count = 1;
@@ -150,7 +150,7 @@ void Striper::pump(Shared& link, const Lanes& lanes) noexcept try {
         while (!unplaced_.empty()) {
             if (!place(link, lanes, unplaced_.front())) return;
         }
-        if (whole_.empty()) return;
+        if (whole_.empty()) break;
         Piece& piece = link.pieces.take();
         Job& job = job_of(whole_.front());
         piece.whole = &whole_.front();
@@ -169,6 +169,7 @@ void Striper::pump(Shared& link, const Lanes& lanes) noexcept try {
         if (job.cut == job.size) whole_.pop_front();
         unplaced_.push_back(piece);
     }
+    refused_ = 0;
 } catch (const std::bad_alloc&) { // the channel's next tick tries again
 }
 
@@ -179,6 +180,8 @@ bool Striper::place(Shared& link, const Lanes& lanes, Piece& piece) {
         return true;
     };
     if (piece.whole->error) return ends(piece.whole->error);
+    if (piece.whole->tentative && piece.offset == 0 && name_of(piece.whole->remote[0]) == refused_)
+        return ends(FI_EACCES);
     if (piece.doubt) {
         ask_for_access(link, lanes.carrier, piece);
         return false;
@@ -245,10 +248,12 @@ void Striper::end_piece(Shared& link, Piece& piece, int error) noexcept {
 bool Striper::on_transferred(Shared& link, Lane& lane, Transfer& transfer) noexcept {
     Piece* piece = take_off_lane(link, lane, transfer);
     if (!piece) return false;
+    const bool is_tentative = piece->whole->tentative;
+    if (piece->error == FI_EACCES && is_tentative) refused_ = name_of(piece->whole->remote[0]);
     // The key that this side had kept may have been for an earlier region of the same name, so it asks once
     // more. On iWARP a refusal does not show that nothing landed.
     const bool may_retry = piece->error == FI_EACCES && !lane.native_keys && !piece->refused_key &&
-                           !(piece->once && lane.rail().adapter().is_iwarp());
+                           !is_tentative && !(piece->once && lane.rail().adapter().is_iwarp());
     if (may_retry) {
         piece->refused_key = piece->remote[0].key;
         unplaced_.push_back(*piece);
@@ -266,9 +271,14 @@ size_t Striper::recover(Shared& link, Lane& lane, verbs::Arrivals at_peer) noexc
     size_t repeated = 0;
     while (Transfer* transfer = stranded.transfers.last()) {
         transfer->unlink();
-        const std::optional<uint64_t> known = transfer->once ? stranded.landed(*transfer, at_peer) : 0;
+        const bool is_proved = transfer->tentative && transfer->trailer == Transfer::Trailer::arrived;
+        const std::optional<uint64_t> known = is_proved        ? transfer->size()
+                                              : transfer->once ? stranded.landed(*transfer, at_peer)
+                                                               : 0;
         const uint64_t landed = known.value_or(0);
-        const int error = known ? 0 : FI_ECONNABORTED;
+        const bool is_refused = transfer->error == FI_EACCES && landed < transfer->size();
+        if (is_refused) refused_ = name_of(transfer->remote[0]);
+        const int error = is_refused ? FI_EACCES : known ? 0 : FI_ECONNABORTED;
         const bool goes_again = !error && landed < transfer->size();
         const bool in_doubt = stranded.may_be_refused(*transfer);
         const bool ends = !goes_again && !in_doubt;

@@ -45,6 +45,9 @@ private:
     List<Transfer, Transfer> whole_; // with bytes that no piece has yet
     List<Piece, OnLane> unplaced_;
     List<Transfer, Transfer> finished_;
+    // The name_of() a tentative transfer that the peer has refused, until all that waits has been placed.
+    // Each further try with it would break another queue pair.
+    uint64_t refused_ = 0;
 };
 
 } // namespace ibx::rails

@@ -149,7 +149,7 @@ std::optional<AdapterEvent> Adapter::next_event(EventInbox& inbox) noexcept {
     return std::nullopt;
 }
 
-Registrar::Pin Adapter::pin(void* start, size_t size, Access access) noexcept {
+Registrar::Pin Adapter::pin(void* start, size_t size, Access access, uint64_t iova) noexcept {
     unsigned flags = 0;
     if (allows(access, Access::local_write)) flags |= IBV_ACCESS_LOCAL_WRITE;
     if (allows(access, Access::remote_read)) flags |= IBV_ACCESS_REMOTE_READ;
@@ -159,7 +159,7 @@ Registrar::Pin Adapter::pin(void* start, size_t size, Access access) noexcept {
         flags |= IBV_ACCESS_LOCAL_WRITE | IBV_ACCESS_REMOTE_WRITE;
     }
     const auto register_with = [&](unsigned optional) {
-        return ibv_reg_mr_iova2(pd(), start, size, reinterpret_cast<uintptr_t>(start), flags | optional);
+        return ibv_reg_mr_iova2(pd(), start, size, iova, flags | optional);
     };
     const bool relaxed = allows(access, Access::relaxed) && relaxes_ordering_;
     ibv_mr* region = register_with(relaxed ? IBV_ACCESS_RELAXED_ORDERING : 0);

@@ -54,7 +54,7 @@ public:
     Adapter(const Port& port, const Settings& settings);
     ~Adapter();
 
-    Pin pin(void* start, size_t size, Access access) noexcept override;
+    Pin pin(void* start, size_t size, Access access, uint64_t iova) noexcept override;
     void unpin(void* handle) noexcept override;
 
     // No attribute gives the inline limit, so this asks for QPs with less and less until one is created.

@@ -25,6 +25,7 @@ public:
     void commit(FrameFlags flags) noexcept override;
     bool send(ShortFrame& frame) noexcept override;
     void start(Transfer& transfer) noexcept override;
+    bool resumes_writes() noexcept override;
     bool drained() noexcept override;
     void close() noexcept override;
     Bytes greeting() const override { return answered_ ? peer_handshake().greeting() : Bytes(); }
@@ -63,6 +64,7 @@ public:
     // Whether the driver's PSN says how far the peer's writes have come. The peer's is taken to be like it.
     bool counts_packets() const noexcept { return packets_received().value_or(0) != 0; }
     bool has_write_in_flight() const { return transfers_.has_write_in_flight(); } // of one that is `once`
+    bool has_writes() const { return has_write_in_flight() || transfers_.has_waiting(); } // or may have
     bool has_transfers() const { return transfers_.has_waiting() || transfers_.has_started(); }
     void strand(Stranded& stranded) { transfers_.strand(stranded); } // after `down`
 

@@ -31,6 +31,7 @@ ConnectionTraits traits_on(bool iwarp) {
             .can_read = true,
             .can_write = true,
             .checks_keys = true,
+            .learns_keys = !iwarp,
             .max_frame = kMaxFrame,
             .stream_frame = kMaxFrame,
             .eager_limit = kEagerLimit,
@@ -361,6 +362,13 @@ Arrivals VerbsConnection::arrivals() const noexcept {
     if (!qp_ || (!heard_ && !link_.fatal_error && !link_.cq.unreadable())) return {none};
     const uint32_t packets = packets_received().value_or(0);
     return {packets != 0 ? counted : unknown, packets};
+}
+
+// The driver is asked once, when a packet is known to have come.
+bool VerbsConnection::resumes_writes() noexcept {
+    if (!link_.counts_packets && heard_ && state_ == State::connected)
+        link_.counts_packets = counts_packets();
+    return link_.counts_packets.value_or(false);
 }
 
 // The count of a QP that should have stopped and has not is of no use.

@@ -66,6 +66,7 @@ struct Resources {
     WorkLists work;
     EventBatch events;
     bool may_have_orphans = false;
+    std::optional<bool> counts_packets; // as VerbsConnection's, once one has found out
     bool port_down = false;
     const char* fatal_error = nullptr; // why the link can carry nothing any more
     bool adapter_lost = false;         // and no other link on this context can

@@ -218,6 +218,10 @@ void TransferQueue::refuse_wr(uint64_t sequence) {
     for (Transfers* list : {&in_flight_, &waiting_}) {
         for (Transfer& transfer : *list) {
             if (progress_of(transfer).sequence < sequence) continue;
+            if (transfer.tentative) {
+                transfer.error = FI_EACCES;
+                return;
+            }
             sends_.refused_packets +=
                 std::min<uint64_t>(progress_of(transfer).added >> sends_.mtu_shift, kPsnMask);
             transfer.unlink();

@@ -59,7 +59,8 @@ public:
     // The oldest transfer if it has finished, or else any that the peer has refused.
     Transfer* take_finished();
 
-    // Marks the transfer that this WR belongs to as refused by the peer's adapter.
+    // Marks the transfer that this WR belongs to as refused by the peer's adapter. One that is tentative
+    // stays in its place, and is stranded with its error.
     void refuse_wr(uint64_t sequence);
 
     // The queue pair has stopped, and all that finished has been taken.
