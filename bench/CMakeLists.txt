@@ -38,6 +38,13 @@ add_test(NAME bench.driver COMMAND /usr/bin/python3 -B -m unittest driver.tests 
 add_test(NAME bench.shm COMMAND ${compare} --link shm --only ibx ".*/(1|8|16|1000|65536)" iovec)
 set_tests_properties(bench.driver bench.shm PROPERTIES LABELS native TIMEOUT 300)
 
+# An MPI that was built without a sanitizer cannot load a provider that was built with one.
+if(NOT IBX_SANITIZE)
+    add_test(NAME bench.mpi COMMAND ${CMAKE_CURRENT_SOURCE_DIR}/mpi --build ${PROJECT_BINARY_DIR} --openmpi /usr
+        --only ibx,ob1 --rounds 1 --seconds 0.0001 --timeout 120)
+    set_tests_properties(bench.mpi PROPERTIES LABELS mpi PROCESSORS 2 TIMEOUT 300)
+endif()
+
 # The recorded counts belong to one compiler and one set of flags.
 if(CMAKE_BUILD_TYPE STREQUAL Release AND NOT IBX_SANITIZE AND CMAKE_SYSTEM_PROCESSOR STREQUAL x86_64
    AND "${CMAKE_CXX_COMPILER_ID} ${CMAKE_CXX_COMPILER_VERSION}" MATCHES "^GNU 12\\.")

@@ -57,11 +57,14 @@ def timing_verdicts(results: Results) -> Iterator[Verdict]:
         yield from versus(results, "bandwidth/1048576", ("raw",), 0.95)
         return
     yield from versus(results, "latency/8", ("ucx",), 0.9)
-    yield from versus(results, "rate/8", ("ucx",), 1.2)
+    yield from versus(results, "rate/8", ("ucx",), 1.3)
     for size in (64 << 10, 1 << 20, 16 << 20):
         yield from versus(results, f"bandwidth/{size}", ("ucx", "shm"), 1.2)
-    yield from at_worst(results, "latency", 1.1)
-    yield from at_worst(results, "bandwidth", 0.9)
+    for case in results.cases_of("unexpected"):
+        yield from versus(results, case, ("ucx",), 1)
+    placements = {f" with the CPUs {name}": part for name, part in results.by_placement().items()}
+    for where, part in (placements or {"": results}).items():
+        yield from in_every_case(part, where)
     yield from versus_itself(results, "posted/1000", "posted/0")
     yield from versus_itself(results, "idle_peers/256", "idle_peers/0")
 
@@ -74,7 +77,7 @@ def time_ratios(results: Results) -> dict[str, float]:
 
 
 def in_every_case(results: Results, where: str = "") -> Iterator[Verdict]:
-    if ratios := time_ratios(results):
+    if len(ratios := time_ratios(results)) > 1:
         worst = max(ratios, key=lambda case: ratios[case])
         behind = sum(ratio > MOST_BEHIND for ratio in ratios.values())
         yield Verdict(f"time over the best peer's{where}, at {worst}; {behind} of {len(ratios)} cases miss",

@@ -40,13 +40,17 @@ class Ratios(unittest.TestCase):
 class Verdicts(unittest.TestCase):
     def test_follow_the_bounds(self) -> None:
         found = results({"latency/8": [turn("us", ibx=0.95, ucx=1)], "rate/8": [turn("M/s", ibx=13, ucx=10)]})
-        self.assertEqual([each.met for each in targets.timing_verdicts(found)], [False, True])
+        self.assertEqual([each.met for each in targets.timing_verdicts(found)], [False, True, True])
 
     def test_name_the_worst_size(self) -> None:
         found = results({f"bandwidth/{size}": [turn("GB/s", ibx=size, shm=4)] for size in (2, 4, 8)})
         (verdict,) = targets.timing_verdicts(found)
-        self.assertIn("bandwidth/2 ", verdict.target)
-        self.assertFalse(verdict.met)
+        self.assertIn("bandwidth/2; 1 of 3 cases miss", verdict.target)
+        self.assertEqual((verdict.measured, verdict.met), (2, False))
+
+    def test_under_mpi_take_the_geometric_mean(self) -> None:
+        found = results({"latency/8": [turn("us", ibx=2, ucx=1, shm=4)], "halo/256": [turn("us", ibx=1, ucx=9, shm=8)]})
+        self.assertEqual([(each.measured, each.met) for each in targets.mpi_verdicts(found)], [(2, False), (0.5, True)])
 
     def test_need_the_peer_they_speak_of(self) -> None:
         self.assertEqual(list(targets.timing_verdicts(results({"latency/8": [turn("us", ibx=1)]}))), [])
