@@ -55,6 +55,11 @@ std::vector<Address> interface_addresses(sa_family_t family) {
     return found;
 }
 
+int worker_of(fid_ep* ep) {
+    const std::string text = dump(ep), label = " worker=";
+    return std::stoi(text.substr(text.find(label) + label.size()));
+}
+
 Address vacated_address(const Options& options) {
     return options.type == FI_EP_RDM ? Node(options).name() : Listener(options).name();
 }

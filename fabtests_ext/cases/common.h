@@ -54,6 +54,9 @@ Address vacated_address(const Options& options = {});
 // The addresses of this host's interfaces, of AF_INET or AF_INET6.
 std::vector<Address> interface_addresses(sa_family_t family);
 
+// The number of the endpoint's worker, within its domain.
+int worker_of(fid_ep* ep);
+
 // A buffer of patterned bytes that peers may read and write.
 struct Window {
     Window(Node& node, size_t size, uint64_t seed) : bytes(pattern(size, seed)), region(node.expose(bytes)) {}

@@ -50,7 +50,7 @@ TEST(Discovery, WithoutHintsOffersWhatMpiNeeds) {
     EXPECT_NE(info->ep_attr->mem_tag_format >> 63, 0U);
     EXPECT_NE(info->tx_attr->msg_order & FI_ORDER_SAS, 0U);
     EXPECT_EQ(info->domain_attr->cq_data_size, 8U);
-    EXPECT_EQ(info->domain_attr->max_ep_tx_ctx, 1U);
+    EXPECT_EQ(info->domain_attr->max_ep_tx_ctx, 16U);
     EXPECT_EQ(info->tx_attr->inject_size, 1024U);
     EXPECT_EQ(info->tx_attr->iov_limit, 8U);
     EXPECT_EQ(info->tx_attr->rma_iov_limit, 8U);
@@ -115,7 +115,7 @@ TEST(Discovery, RefusesWhatItCannotDo) {
         {"more receive iovecs", [](fi_info& hints) { hints.rx_attr->iov_limit = 9; }},
         {"more remote iovecs", [](fi_info& hints) { hints.tx_attr->rma_iov_limit = 9; }},
         {"more CQ data", [](fi_info& hints) { hints.domain_attr->cq_data_size = 9; }},
-        {"scalable endpoints", [](fi_info& hints) { hints.ep_attr->tx_ctx_cnt = 2; }},
+        {"too many contexts", [](fi_info& hints) { hints.ep_attr->tx_ctx_cnt = 17; }},
         {"durable completion", [](fi_info& hints) { hints.tx_attr->op_flags = FI_COMMIT_COMPLETE; }},
         {"another protocol", [](fi_info& hints) { hints.ep_attr->protocol = FI_PROTO_PSMX2; }},
         {"another address format", [](fi_info& hints) { hints.addr_format = FI_ADDR_PSMX2; }},

@@ -62,7 +62,6 @@ TEST_P(Misuse, WhatIsNotOfferedSaysSo) {
     Node node(with());
     fid_domain* domain = node.domain->domain.get();
     fid_ep* ep = nullptr;
-    EXPECT_EQ(fi_scalable_ep(domain, node.domain->info.get(), &ep, nullptr), -FI_ENOSYS);
     EXPECT_EQ(fi_tx_context(node.ep(), 0, nullptr, &ep, nullptr), -FI_ENOSYS);
     size_t value = 0;
     size_t size = sizeof value;

@@ -13,11 +13,6 @@ namespace {
 constexpr Options kSafe{.threading = FI_THREAD_SAFE, .wait = FI_WAIT_FD};
 constexpr Options kUnbound{.threading = FI_THREAD_SAFE, .wait = FI_WAIT_FD, .enable = false};
 
-int worker_of(fid_ep* ep) {
-    const std::string text = dump(ep);
-    return std::stoi(text.substr(text.find(" worker=") + 8));
-}
-
 // An endpoint that reports to queues of other nodes.
 struct Guest {
     Guest(const Node& transmits_to, const Node& receives_to) {

@@ -13,7 +13,7 @@ from pathlib import Path
 from sites import CABLE_RSH, HERE, Site
 
 PROGRAMS = HERE / "programs"
-MPI_SOURCES = ("mpi_checks.c", "point_to_point.c", "collectives.c", "datatypes.c", "one_sided.c")
+MPI_SOURCES = ("mpi_checks.c", "point_to_point.c", "collectives.c", "datatypes.c", "one_sided.c", "threads.c")
 TWO_SIDED = ("point-to-point", "collectives", "datatypes")
 HPCC_EXAMPLE = Path("/usr/share/doc/hpcc/examples/_hpccinf.txt")
 
@@ -58,7 +58,7 @@ def compile_program(setup: Setup, compiler: str, sources: tuple[str, ...]) -> st
     newest_source = max(source.stat().st_mtime for source in PROGRAMS.glob("*.[ch]"))
     if not program.exists() or program.stat().st_mtime < newest_source:
         setup.work.mkdir(parents=True, exist_ok=True)
-        flags = ["-O1", "-Wall", "-Wextra", f"-Wl,-rpath,{setup.prefix}/lib", "-o", str(program)]
+        flags = ["-O1", "-pthread", "-Wall", "-Wextra", f"-Wl,-rpath,{setup.prefix}/lib", "-o", str(program)]
         environment = os.environ | {"OMPI_CC": "cc", "MPICH_CC": "cc"}
         command = [str(setup.prefix / "bin" / compiler), *flags, *sources]
         subprocess.run(command, cwd=PROGRAMS, env=environment, check=True)
@@ -67,6 +67,11 @@ def compile_program(setup: Setup, compiler: str, sources: tuple[str, ...]) -> st
 
 def passed(setup: Setup, *suites: str) -> tuple[str, ...]:
     return tuple(f"{suite} passed on {setup.ranks} ranks" for suite in suites)
+
+
+def busy_endpoints(setup: Setup, for_each_rank: int) -> str:
+    """Matches the statistics of that many endpoints, or pairs of contexts, that have carried frames."""
+    return rf"(?s)(ibx: [^\n]*_frames=[1-9].*?){{{for_each_rank * setup.ranks}}}"
 
 
 def mpi_checks(setup: Setup, launcher: str, suites: tuple[str, ...], *must_print: str) -> list[Job]:
@@ -99,6 +104,10 @@ def open_mpi(setup: Setup) -> Iterator[Row]:
     yield Row("two-sided", mpi_checks(setup, mpirun(setup), TWO_SIDED))
     launcher = mpirun(setup, "--mca btl self,ofi --mca osc rdma")
     yield Row("one-sided", mpi_checks(setup, launcher, ("one-sided",)), RMA_AND_ATOMICS)
+    contexts = "--mca mtl_ofi_enable_sep 1 --mca mtl_ofi_thread_grouping 1 --mca mtl_ofi_num_ctxts 5"
+    launcher = mpirun(setup, f"--mca btl self {contexts}")
+    # Open MPI 5 puts one of the three threads on the context of MPI_COMM_WORLD.
+    yield Row("contexts", mpi_checks(setup, launcher, ("threads",), busy_endpoints(setup, 3)))
 
 
 def hpcc(setup: Setup) -> Iterator[Row]:
@@ -119,6 +128,8 @@ def mpich(setup: Setup) -> Iterator[Row]:
     native = [f"MPIDI_OFI_ENABLE_{feature}: 1" for feature in ("TAGGED", "RMA", "ATOMICS")]
     yield Row("two-sided", mpi_checks(setup, launcher, TWO_SIDED, *native))
     yield Row("one-sided", mpi_checks(setup, launcher, ("one-sided",), *native), RMA_AND_ATOMICS)
+    launcher = f"MPIR_CVAR_CH4_NUM_VCIS=4 {ch4_ofi(setup)}"
+    yield Row("VCIs", mpi_checks(setup, launcher, ("threads",), busy_endpoints(setup, 4)))
 
 
 def osu(setup: Setup) -> Iterator[Row]:
@@ -157,6 +168,9 @@ def oshrun(setup: Setup) -> str:
 def sos(setup: Setup) -> Iterator[Row]:
     program = compile_program(setup, "oshcc", ("shmem_checks.c",))
     yield Row("checks", [Job(f"{oshrun(setup)} {program}", passed(setup, "shmem"))], RMA_AND_ATOMICS)
+    program = compile_program(setup, "oshcc", ("shmem_contexts.c",))
+    must_print = (*passed(setup, "contexts"), busy_endpoints(setup, 4))
+    yield Row("contexts", [Job(f"{oshrun(setup)} {program}", must_print)], RMA_AND_ATOMICS)
 
 
 def sos_tests(setup: Setup) -> Iterator[Row]:

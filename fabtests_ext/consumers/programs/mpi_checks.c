@@ -16,6 +16,7 @@ static const Suite kSuites[] = {
     {"collectives", check_collectives},
     {"datatypes", check_datatypes},
     {"one-sided", check_one_sided},
+    {"threads", check_threads},
 };
 
 void expect_equal(const char* what, long actual, long expected) {
@@ -68,13 +69,17 @@ static const Suite* find_suite(const char* name) {
     for (size_t i = 0; i < sizeof kSuites / sizeof *kSuites; i++) {
         if (strcmp(kSuites[i].name, name) == 0) return &kSuites[i];
     }
-    fprintf(stderr, "usage: mpi_checks [--short] point-to-point|collectives|datatypes|one-sided...\n");
+    fprintf(stderr,
+            "usage: mpi_checks [--short] point-to-point|collectives|datatypes|one-sided|threads...\n");
     MPI_Abort(MPI_COMM_WORLD, 2);
     return NULL;
 }
 
 int main(int argc, char** argv) {
-    MPI_Init(&argc, &argv);
+    const int wanted = strcmp(argv[argc - 1], "threads") == 0 ? MPI_THREAD_MULTIPLE : MPI_THREAD_SINGLE;
+    int level;
+    MPI_Init_thread(&argc, &argv, wanted, &level);
+    expect_equal("enough of a thread level", level >= wanted, true);
     const bool shortened = argc > 1 && strcmp(argv[1], "--short") == 0;
     const Job job = describe_job(shortened);
     for (int i = shortened ? 2 : 1; i < argc; i++) {

@@ -16,6 +16,7 @@ void check_point_to_point(const Job* job);
 void check_collectives(const Job* job);
 void check_datatypes(const Job* job);
 void check_one_sided(const Job* job);
+void check_threads(const Job* job); // only as the last suite, which makes the job MPI_THREAD_MULTIPLE
 
 // Aborts the job unless the two are equal.
 void expect_equal(const char* what, long actual, long expected);

@@ -21,6 +21,11 @@ public:
     // they also listen at that number on the other rails of `devices`.
     Listeners(const Port& port, const Address& address, const Settings& settings, const FdSet& watcher,
               std::span<const Device> devices = {});
+    // One that gives some of the requests of `all`.
+    Listeners(std::unique_ptr<Listener> share, const Listeners& all, const FdSet& watcher)
+        : watcher_(watcher), has_other_rails_(all.has_other_rails_) {
+        listeners_.push_back(std::move(share));
+    }
     // Takes over from listeners that have not started watching.
     Listeners(Listeners&& other, const FdSet& watcher) noexcept
         : listeners_(std::move(other.listeners_)),

@@ -3,7 +3,7 @@ ibx_layer(ibx_ofi
     connection.cpp counter.cpp cq.cpp domain.cpp endpoint.cpp
     eq.cpp error_data.cpp extension.cpp fabric.cpp in_turn.cpp info.cpp messages.cpp mr.cpp nic.cpp object.cpp
     options.cpp passive_endpoint.cpp poll_set.cpp provider.cpp requests.cpp rma.cpp shared_context.cpp
-    shared_transmit.cpp wait_set.cpp)
+    scalable_endpoint.cpp shared_transmit.cpp wait_set.cpp)
 target_compile_definitions(ibx_ofi PRIVATE
     IBX_MAJOR_VERSION=${PROJECT_VERSION_MAJOR} IBX_MINOR_VERSION=${PROJECT_VERSION_MINOR})
 # Discovery has no other user, and needs the verbs layer, which not every user of ibx_link has.

@@ -106,6 +106,9 @@ uint64_t choose_caps(const fi_info& hints, fi_ep_type type, bool provider_keys, 
     const bool may_join = type == FI_EP_RDM && (offered & FI_TAGGED);
     if (may_join) offered |= hints.caps & FI_COLLECTIVE;
     offered |= hints.caps & FI_AV_USER_ID;
+    // Contexts can be named without it. MPICH would take it as a reason to open a scalable endpoint for each
+    // VCI.
+    if (type == FI_EP_RDM) offered |= (hints.caps | of_contexts) & FI_NAMED_RX_CTX;
 
     uint64_t caps = subset(hints.caps, offered, "caps");
     subset(of_contexts, offered, "caps");
@@ -130,7 +133,7 @@ void fill_contexts(fi_info& info, const fi_tx_attr& tx, const fi_rx_attr& rx, co
     info.rx_attr->comp_order = completion_orders;
     const bool shares_receives = info.ep_attr->rx_ctx_cnt == FI_SHARED_CONTEXT;
 
-    info.tx_attr->caps = info.caps & (kTransmitCaps | FI_COLLECTIVE);
+    info.tx_attr->caps = info.caps & (kTransmitCaps | FI_COLLECTIVE | FI_NAMED_RX_CTX);
     info.tx_attr->op_flags = subset(tx.op_flags, kTransmitOpFlags, "tx_attr->op_flags");
     info.tx_attr->msg_order = orders;
     info.tx_attr->inject_size = limit(tx.inject_size, kInjectSize, "inject_size");
@@ -161,12 +164,12 @@ void fill_endpoint(fi_ep_attr& endpoint, const fi_ep_attr& hints, fi_ep_type typ
     endpoint.max_order_waw_size = ordered_size(hints.max_order_waw_size, "max_order_waw_size");
     endpoint.mem_tag_format =
         hints.mem_tag_format ? hints.mem_tag_format : 0xaaaa'aaaa'aaaa'aaaa; // any 64 bits
-    endpoint.tx_ctx_cnt = hints.tx_ctx_cnt == FI_SHARED_CONTEXT
-                              ? FI_SHARED_CONTEXT
-                              : limit(hints.tx_ctx_cnt, 1, "ep_attr->tx_ctx_cnt");
-    endpoint.rx_ctx_cnt = hints.rx_ctx_cnt == FI_SHARED_CONTEXT
-                              ? FI_SHARED_CONTEXT
-                              : limit(hints.rx_ctx_cnt, 1, "ep_attr->rx_ctx_cnt");
+    const auto contexts = [type](size_t asked, const char* hint) {
+        if (asked != FI_SHARED_CONTEXT) limit(asked, type == FI_EP_RDM ? kMostContexts : 1, hint);
+        return std::max<size_t>(asked, 1);
+    };
+    endpoint.tx_ctx_cnt = contexts(hints.tx_ctx_cnt, "ep_attr->tx_ctx_cnt");
+    endpoint.rx_ctx_cnt = contexts(hints.rx_ctx_cnt, "ep_attr->rx_ctx_cnt");
 }
 
 void fill_domain(fi_domain_attr& domain, const fi_domain_attr& hints, const Settings& settings) {
@@ -188,8 +191,8 @@ void fill_domain(fi_domain_attr& domain, const fi_domain_attr& hints, const Sett
     domain.ep_cnt = limit(hints.ep_cnt, kManyObjects, "ep_cnt");
     domain.tx_ctx_cnt = limit(hints.tx_ctx_cnt, kManyObjects, "domain_attr->tx_ctx_cnt");
     domain.rx_ctx_cnt = limit(hints.rx_ctx_cnt, kManyObjects, "domain_attr->rx_ctx_cnt");
-    domain.max_ep_tx_ctx = limit(hints.max_ep_tx_ctx, 1, "max_ep_tx_ctx");
-    domain.max_ep_rx_ctx = limit(hints.max_ep_rx_ctx, 1, "max_ep_rx_ctx");
+    domain.max_ep_tx_ctx = limit(hints.max_ep_tx_ctx, kMostContexts, "max_ep_tx_ctx");
+    domain.max_ep_rx_ctx = limit(hints.max_ep_rx_ctx, kMostContexts, "max_ep_rx_ctx");
     domain.max_ep_stx_ctx = limit(hints.max_ep_stx_ctx, kManyObjects, "max_ep_stx_ctx");
     domain.max_ep_srx_ctx = limit(hints.max_ep_srx_ctx, kManyObjects, "max_ep_srx_ctx");
     domain.mr_iov_limit = limit(hints.mr_iov_limit, 1, "mr_iov_limit");

@@ -14,7 +14,9 @@ namespace {
 using MaybeAddress = std::optional<Address>;
 
 void tell_endpoints(const Av& av, auto tell, const Address& name, fi_addr_t index) {
-    for (Endpoint& endpoint : av.endpoints) (endpoint.peers.*tell)(name, index);
+    for (Endpoint& endpoint : av.endpoints)
+        endpoint.peers.for_each_context(name,
+                                        [&](const Address& each) { (endpoint.peers.*tell)(each, index); });
 }
 
 fi_addr_t insert_one(Av& av, const MaybeAddress& address, std::optional<fi_addr_t> user_id) {
@@ -126,7 +128,10 @@ int remove(fid_av* handle, fi_addr_t* indices, size_t count, uint64_t flags) {
                 continue;
             }
             const Address name = *av.table.at(index);
-            for (Endpoint& endpoint : av.endpoints) endpoint.peers.find(name); // wakes it, which may fail
+            // This wakes them, which may fail.
+            for (Endpoint& endpoint : av.endpoints)
+                endpoint.peers.for_each_context(name,
+                                                [&](const Address& each) { endpoint.peers.find(each); });
             av.table.remove(index);
             tell_endpoints(av, &PeerTable::on_address_removed, name, index);
         }
@@ -183,11 +188,11 @@ Av::Av(Domain& owner, fi_av_attr& attributes, void* context)
     : Object(FI_CLASS_AV, av_fid_ops, context),
       domain(owner),
       reports_by_event(attributes.flags & FI_COMPLETION),
-      has_user_ids(attributes.flags & FI_AV_USER_ID) {
+      has_user_ids(attributes.flags & FI_AV_USER_ID),
+      shared_table(std::make_shared<AddressTable>(attributes.rx_ctx_bits)) {
     require(attributes.type <= FI_AV_TABLE, "the address vector's type is unknown");
     require(!attributes.name, "address vectors cannot be shared by name", FI_ENOSYS);
-    require(attributes.rx_ctx_bits == 0, "there are no scalable endpoints, so rx_ctx_bits must be 0",
-            FI_ENOSYS);
+    require(attributes.rx_ctx_bits >= 0 && attributes.rx_ctx_bits <= 32, "rx_ctx_bits is at most 32");
     // FI_EVENT has the value of FI_COMPLETION.
     require_flags(attributes.flags, FI_COMPLETION | FI_SYMMETRIC | FI_AV_USER_ID);
     if (attributes.type == FI_AV_UNSPEC) attributes.type = FI_AV_TABLE;

@@ -18,7 +18,7 @@ struct Av : Object<Av, fid_av> {
     const bool has_user_ids; // they are set after insertion
     Use<Eq> eq;
     // Shared, because unread completions refer to it.
-    const std::shared_ptr<AddressTable> shared_table = std::make_shared<AddressTable>();
+    const std::shared_ptr<AddressTable> shared_table;
     AddressTable& table = *shared_table;
     List<Endpoint, Addressing> endpoints; // those that are enabled
 };

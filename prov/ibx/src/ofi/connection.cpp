@@ -105,7 +105,7 @@ int shut_down(fid_ep* handle, uint64_t flags) {
             fail_operations(connected_peer(ep), FI_ECANCELED, kShutDown);
         }
 
-        ep.core->peers.routes.clear();
+        ep.core->peers.routes.set(0, nullptr);
         ep.core->matcher.fail_receives(nullptr, FI_ECANCELED, kShutDown);
         // As with the verbs provider, both sides hear of it; programs wait for that before they close.
         ep.core->reporter.events->push({.type = FI_SHUTDOWN, .subject = &ep.fid});

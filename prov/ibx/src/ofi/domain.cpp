@@ -5,6 +5,7 @@
 #include "ofi/attributes.h"
 #include "ofi/auth_keys.h"
 #include "ofi/endpoint.h"
+#include "ofi/scalable_endpoint.h"
 #include "worker/state_socket.h"
 
 namespace ibx::ofi {
@@ -44,7 +45,7 @@ fi_ops_domain domain_ops{
     .av_open = open_on<Av, Domain>,
     .cq_open = open_on<Cq, Domain>,
     .endpoint = open_on<Ep, Domain>,
-    .scalable_ep = kUnsupported,
+    .scalable_ep = open_scalable_endpoint,
     .cntr_open = open_on<Cntr, Domain>,
     .poll_open = open_poll_set,
     .stx_ctx = open_on_nullable<SharedTransmit, Domain>,

@@ -44,14 +44,47 @@ void bind_counter(Ep& ep, Cntr& cntr, uint64_t flags) {
     require_flags(flags, kTransmitting | FI_RECV | FI_REMOTE_READ | FI_REMOTE_WRITE);
     require(flags, "bind a counter with the kinds of operation that it counts", FI_EBADFLAGS);
     for (const auto& [flag, slot] : kCounterSlots) {
-        require(!(flags & flag) || !(ep.core->reporter.counters.*slot),
-                "that kind of operation has a counter already");
+        require(!(flags & flag) || !(ep.counted.*slot), "that kind of operation has a counter already");
     }
     ep.counters.emplace_back(cntr);
     for (const auto& [flag, slot] : kCounterSlots) {
-        if (flags & flag) ep.core->reporter.counters.*slot = &cntr.counter;
+        if (flags & flag) ep.counted.*slot = &cntr.counter;
     }
 }
+
+int control_op_flags(Ep& ep, int command, uint64_t* flags) {
+    require(flags && bool(*flags & FI_TRANSMIT) != bool(*flags & FI_RECV),
+            "name either FI_TRANSMIT or FI_RECV");
+    const bool transmit = *flags & FI_TRANSMIT;
+    Ep::Side& side = transmit ? ep.transmit : ep.receive;
+    if (command == FI_GETOPSFLAG) {
+        *flags = side.op_flags;
+        return 0;
+    }
+    require_flags(*flags, transmit ? FI_TRANSMIT | kTransmitOpFlags : FI_RECV | kReceiveOpFlags);
+    side.op_flags = *flags & ~(FI_TRANSMIT | FI_RECV);
+    ep.refresh_flags();
+    return 0;
+}
+
+AuthKey auth_key_for(const Domain& domain, const fi_ep_attr& attributes) {
+    const KeyMode& keys = domain.core.regions.mode();
+    const AuthKey key =
+        endpoint_auth_key(domain.fabric->api_version, attributes, keys.domain_key, domain.core.settings);
+    // The adapter honours a region's key on every connection of the domain.
+    require(!keys.one_sided || !keys.domain_key || key == keys.domain_key,
+            "with provider keys, an endpoint cannot have another authorization key than its domain; open a "
+            "domain for each, or give the domain none");
+    return key;
+}
+
+void print_statistics(const Endpoint& endpoint) {
+    guarded([&] { std::fprintf(stderr, "ibx: %s\n", gather_statistics(endpoint).text().c_str()); });
+}
+
+fi_ops ep_fid_ops = fid_ops(Ep::close, bind_to_ep, control_ep, open_extension);
+
+} // namespace
 
 int bind_to_ep(fid* handle, fid* other, uint64_t flags) {
     return Ep::control_call(handle, [&](Ep& ep) {
@@ -82,21 +115,6 @@ int bind_to_ep(fid* handle, fid* other, uint64_t flags) {
     });
 }
 
-int control_op_flags(Ep& ep, int command, uint64_t* flags) {
-    require(flags && bool(*flags & FI_TRANSMIT) != bool(*flags & FI_RECV),
-            "name either FI_TRANSMIT or FI_RECV");
-    const bool transmit = *flags & FI_TRANSMIT;
-    Ep::Side& side = transmit ? ep.transmit : ep.receive;
-    if (command == FI_GETOPSFLAG) {
-        *flags = side.op_flags;
-        return 0;
-    }
-    require_flags(*flags, transmit ? FI_TRANSMIT | kTransmitOpFlags : FI_RECV | kReceiveOpFlags);
-    side.op_flags = *flags & ~(FI_TRANSMIT | FI_RECV);
-    ep.refresh_flags();
-    return 0;
-}
-
 int control_ep(fid* handle, int command, void* argument) {
     Ep& ep = Ep::from(handle);
     if (command == FI_ENABLE) return guarded<log::Level::error>([&] { ep.enable(); });
@@ -104,22 +122,12 @@ int control_ep(fid* handle, int command, void* argument) {
     return controlled(ep, [&] { return control_op_flags(ep, command, static_cast<uint64_t*>(argument)); });
 }
 
-AuthKey auth_key_for(const Domain& domain, const fi_ep_attr& attributes) {
-    const KeyMode& keys = domain.core.regions.mode();
-    const AuthKey key =
-        endpoint_auth_key(domain.fabric->api_version, attributes, keys.domain_key, domain.core.settings);
-    // The adapter honours a region's key on every connection of the domain.
-    require(!keys.one_sided || !keys.domain_key || key == keys.domain_key,
-            "with provider keys, an endpoint cannot have another authorization key than its domain; open a "
-            "domain for each, or give the domain none");
-    return key;
-}
-
-// Where the endpoint will listen or call from, once the fi_info has been found to fit the domain.
 Address checked_source(const Domain& domain, const fi_info& info) {
     require(info.ep_attr && (info.ep_attr->type == FI_EP_RDM || info.ep_attr->type == FI_EP_MSG),
             "an endpoint is FI_EP_RDM or FI_EP_MSG; use an fi_info from fi_getinfo");
     require_granted(domain.fabric->api_version, info, domain.core.settings);
+    for (const size_t contexts : {info.ep_attr->tx_ctx_cnt, info.ep_attr->rx_ctx_cnt})
+        require(contexts <= 1 || contexts == FI_SHARED_CONTEXT, "for several contexts, call fi_scalable_ep");
     // A request names the port that it came in on, which the application could not choose.
     const char* name = info.domain_attr ? info.domain_attr->name : nullptr;
     require(!name || name == domain_name(domain.core.port()) || find_request(info.handle) != RequestId::none,
@@ -130,18 +138,16 @@ Address checked_source(const Domain& domain, const fi_info& info) {
     return source;
 }
 
-void print_statistics(const Endpoint& endpoint) {
-    guarded([&] { std::fprintf(stderr, "ibx: %s\n", gather_statistics(endpoint).text().c_str()); });
+// A port that the application chose is public. It still answers to the token of a name that it took over.
+Address name_of_listener(const Port& port, const Address& source, const Address& bound) {
+    return public_name(port, bound)
+        .with_token(source.port() != 0 ? source.token() : Token(random_bits() | 1));
 }
 
-fi_ops ep_fid_ops = fid_ops(Ep::close, bind_to_ep, control_ep, open_extension);
-
-} // namespace
-
-Ep::Ep(Domain& owner, const fi_info& info, void* context)
+Ep::Ep(Domain& owner, const fi_info& info, void* context, uint64_t withheld)
     : Object(FI_CLASS_EP, ep_fid_ops, context),
       Resident(owner.workers),
-      caps(with_implied_directions(info.caps ? info.caps : FI_MSG | FI_RMA)),
+      caps(with_implied_directions(info.caps ? info.caps : FI_MSG | FI_RMA) & ~withheld),
       domain(owner),
       source(checked_source(owner, info)),
       destination(Address::from(info.dest_addr, info.dest_addrlen)),
@@ -178,11 +184,16 @@ void Ep::claim_address() {
         core->peers.listeners
             .emplace(port, source, domain->core.settings, worker->upkeep_fds, domain->core.devices)
             .address();
-    // A port that the application chose is public. It still answers to the token of a name that it took over.
-    const bool chosen = source.port() != 0;
-    core->peers.name =
-        public_name(port, bound).with_token(chosen ? source.token() : Token(random_bits() | 1));
-    core->peers.gate.set_token(core->peers.name.token(), !chosen);
+    core->peers.name = name_of_listener(port, source, bound);
+    core->peers.gate.set_token(core->peers.name.token(), source.port() == 0);
+}
+
+Peer& Ep::look_up_destination(fi_addr_t address) {
+    Peer& peer = core->peers.route(address);
+    require(!(caps & FI_DIRECTED_RECV) || peer.name.context() == core->peers.name.context(),
+            "with FI_DIRECTED_RECV, a transmit context sends only to receive contexts of its own index",
+            FI_EOPNOTSUPP);
+    return peer;
 }
 
 void Ep::refresh_flags() {
@@ -191,7 +202,7 @@ void Ep::refresh_flags() {
     transmit.defaults = transmit.op_flags | transmit.forced | implied;
     receive.defaults = (receive.op_flags & ~kAllLevels) | receive.forced;
     // Nothing reports an injected message but a counter, so without one no level of completion matters.
-    inject_level = core->reporter.counters.send ? transmit.op_flags & kCompletionLevels : 0;
+    inject_level = counted.send ? transmit.op_flags & kCompletionLevels : 0;
 }
 
 EventQueue& Ep::event_queue() {
@@ -201,7 +212,7 @@ EventQueue& Ep::event_queue() {
 }
 
 void Ep::list_error_sources() {
-    const Counters& bound = core->reporter.counters;
+    const Counters& bound = counted;
     error_sources_.clear();
     for (const Use<Cntr>& cntr : counters) {
         const Counter* counter = &cntr->counter;
@@ -212,7 +223,7 @@ void Ep::list_error_sources() {
 }
 
 void Ep::require_bindings() {
-    const Counters& bound = core->reporter.counters;
+    const Counters& bound = counted;
     require(
         !(caps & (kTransmitting | FI_COLLECTIVE)) || transmit.cq || bound.send || bound.write || bound.read,
         "bind a completion queue with FI_TRANSMIT before fi_enable", FI_ENOCQ);
@@ -223,6 +234,9 @@ void Ep::require_bindings() {
             FI_EOPBADSTATE);
     if (core->peers.is_msg) event_queue();
     require(core->peers.is_msg || av, "bind an address vector before fi_enable", FI_ENOAV);
+    require(
+        core->peers.is_msg || !(caps & FI_DIRECTED_RECV) || av->table.can_name(core->peers.name.context()),
+        "with FI_DIRECTED_RECV, the address vector's rx_ctx_bits must cover every context");
 }
 
 // The shared context comes first, because the endpoint has to be on its very worker.
@@ -256,19 +270,24 @@ void Ep::move_core_to(Worker& other) {
     move_to(other);
 }
 
-void Ep::start() {
+void Ep::start(bool listens) {
     // Not before now, since an endpoint's worker looks after its queues.
     if (transmit.cq) core->reporter.transmit_queue = &transmit.cq->queue;
     if (receive.cq) core->reporter.receive_queue = &receive.cq->queue;
+    for (const auto& [flag, slot] : kCounterSlots) {
+        if (counted.*slot) core->reporter.counters.*slot = counted.*slot;
+    }
     core->reporter.for_each_wakeup([fds = worker->wake_fds()](Wakeup& wakeup) { wakeup.watch(fds); });
     list_error_sources();
     if (core->peers.is_msg) {
         core->reporter.events = &event_queue();
     } else {
         claim_address();
-        core->peers.listeners->start_watching(&core->peers);
+        if (listens) core->peers.listeners->start_watching(&core->peers);
         core->peers.addresses = &av->table;
-        av->endpoints.push_back(*core);
+        const uint8_t own_context = core->peers.name.context();
+        if (av->table.can_name(own_context)) core->peers.route_context = av->table.context_field(own_context);
+        if (!av->endpoints.holds(*core)) av->endpoints.push_back(*core);
     }
     refresh_flags();
     permitted = caps & (kTransmitting | FI_RECV | (core->peers.is_msg ? 0 : FI_DIRECTED_RECV));

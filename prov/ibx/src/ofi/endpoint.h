@@ -16,7 +16,8 @@ struct Group;
 
 // An active endpoint: the application's choices and bindings, around the worker's Endpoint.
 struct Ep : Object<Ep, fid_ep>, Resident {
-    Ep(Domain& owner, const fi_info& info, void* context);
+    // `withheld` are the directions that a scalable endpoint's context lacks.
+    Ep(Domain& owner, const fi_info& info, void* context, uint64_t withheld = 0);
 
     void before_closing();
 
@@ -37,6 +38,17 @@ struct Ep : Object<Ep, fid_ep>, Resident {
     Peer& peer_at(fi_addr_t address) {
         Peer* known = core->peers.known_route(address);
         return known ? *known : core->peers.route(address);
+    }
+
+    // A directed receive names a scalable endpoint, but can wait for only one of its contexts. That is the
+    // one of its own index, so where receives may be directed, messages go only between such.
+    Peer& source_at(fi_addr_t address) {
+        return peer_at(av && !core->peers.is_msg ? av->table.index_in(address) | core->peers.route_context
+                                                 : address);
+    }
+    Peer& destination_at(fi_addr_t address) {
+        Peer* known = core->peers.known_route(address);
+        return known ? *known : look_up_destination(address);
     }
 
     // One side of the endpoint.
@@ -60,6 +72,7 @@ struct Ep : Object<Ep, fid_ep>, Resident {
     Use<SharedContext> shared;
     Use<SharedTransmit> shared_transmit;
     std::vector<Use<Cntr>> counters;
+    Counters counted; // what each of those counts
     std::unordered_set<Group*> groups;
     std::unordered_map<uint64_t, uint32_t> joins; // how often each set of members has joined, by its hash
     Address source;
@@ -68,17 +81,31 @@ struct Ep : Object<Ep, fid_ep>, Resident {
     std::map<int, size_t> promised_limits; // by option
     bool enabled = false;
 
+protected:
+    // The steps of enable().
+    void require_bindings();
+    std::vector<Resident*> residents_bound() const;
+    void move_core_to(Worker& other);
+    void start(bool listens = true);
+
+    void forget_error_sources() { error_sources_.clear(); }
+
 private:
     const bool wants_shared_context_;
     std::vector<Cntr::ErrorSource> error_sources_;
 
-    void require_bindings();
-    std::vector<Resident*> residents_bound() const;
-    void move_core_to(Worker& other);
-    void start();
+    Peer& look_up_destination(fi_addr_t address);
     void list_error_sources();
     [[noreturn]] void refuse(uint64_t direction) const;
 };
+
+// Where an endpoint will listen or call from, once the fi_info has been found to fit the domain.
+Address checked_source(const Domain& domain, const fi_info& info);
+// The name of an endpoint that asked for `source` and listens at `bound`.
+Address name_of_listener(const Port& port, const Address& source, const Address& bound);
+
+int bind_to_ep(fid* handle, fid* other, uint64_t flags);
+int control_ep(fid* handle, int command, void* argument);
 
 extern fi_ops_ep option_ops;
 extern fi_ops_cm connection_ops;

@@ -23,7 +23,7 @@ ssize_t send_through_outbox(Peer& to, const Buffer& payload, const Message& mess
 ssize_t send_buffer(Ep& ep, const Buffer& payload, fi_addr_t to, const Message& message) {
     ep.permit(FI_SEND);
     check_inject_size(message.flags, payload.size());
-    return send_through_outbox(ep.peer_at(to), payload, message);
+    return send_through_outbox(ep.destination_at(to), payload, message);
 }
 
 [[gnu::noinline]] ssize_t send_one_general(Ep& ep, const void* payload, size_t length, void* descriptor,
@@ -139,7 +139,7 @@ template <Tier tier>
     const bool directed = wanted.source != FI_ADDR_UNSPEC && (ep.permitted & FI_DIRECTED_RECV);
     Peer* source = nullptr;
     if constexpr (tier == Tier::general) {
-        if (directed) source = &ep.peer_at(wanted.source);
+        if (directed) source = &ep.source_at(wanted.source);
     } else {
         if (directed) source = ep.core->peers.known_route(wanted.source);
         if ((directed && !source) || !pool.has_spare() ||

@@ -28,7 +28,9 @@ int bind_to_mr(fid* handle, fid* other, uint64_t flags) {
     return guarded([&] {
         mr.refuse_if_inherited();
         require(other, "fi_mr_bind got no object");
-        if (other->fclass == FI_CLASS_EP) {
+        if (other->fclass == FI_CLASS_SEP) return flags ? -FI_EBADFLAGS : 0;
+        if (other->fclass == FI_CLASS_EP || other->fclass == FI_CLASS_TX_CTX ||
+            other->fclass == FI_CLASS_RX_CTX) {
             require_flags(flags, 0);
             of_domain<Ep>(*mr.domain, other); // the region is open to all of these already
             return 0;

@@ -149,7 +149,7 @@ struct Object : Fid {
 
     static int close(struct fid* handle) noexcept {
         Self& self = from(handle);
-        if (self.generation_ != process_generation()) return 0; // inherited over fork, so the parent frees it
+        if (self.is_inherited()) return 0; // so the parent frees it
         return guarded([&] {
             require(self.users == 0,
                     "the object is in use; first close what was opened from it or bound to it", FI_EBUSY);
@@ -158,9 +158,10 @@ struct Object : Fid {
         });
     }
 
+    bool is_inherited() const { return generation_ != process_generation(); } // over fork
     void refuse_if_inherited() const {
-        require(generation_ == process_generation(),
-                "the object belongs to the parent process; open a new fabric after fork", FI_EOPBADSTATE);
+        require(!is_inherited(), "the object belongs to the parent process; open a new fabric after fork",
+                FI_EOPBADSTATE);
     }
 
     std::atomic<size_t> users = 0;

@@ -50,10 +50,11 @@ fi_ops_ep context_ops{sizeof(fi_ops_ep), cancel_shared, kNoOption,    kNoOption,
                       kUnsupported,      kUnsupported,  kUnsupported, kUnsupported};
 fi_ops_msg receive_ops{sizeof(fi_ops_msg), receive_one,  receive_vector, receive_described, kUnsupported,
                        kUnsupported,       kUnsupported, kUnsupported,   kUnsupported,      kUnsupported};
-fi_ops_tagged no_tagged_ops{sizeof(fi_ops_tagged), kUnsupported, kUnsupported, kUnsupported, kUnsupported,
-                            kUnsupported,          kUnsupported, kUnsupported, kUnsupported, kUnsupported};
 
 } // namespace
+
+fi_ops_tagged no_tagged_ops{sizeof(fi_ops_tagged), kUnsupported, kUnsupported, kUnsupported, kUnsupported,
+                            kUnsupported,          kUnsupported, kUnsupported, kUnsupported, kUnsupported};
 
 SharedContext::SharedContext(Domain& owner, const fi_rx_attr* attributes, void* context)
     : Object(FI_CLASS_SRX_CTX, context_fid_ops, context),

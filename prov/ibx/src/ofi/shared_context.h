@@ -1,6 +1,7 @@
 #pragma once
 
 #include <rdma/fi_endpoint.h>
+#include <rdma/fi_tagged.h>
 
 #include "match/shared_receives.h"
 #include "ofi/domain.h"
@@ -18,5 +19,7 @@ struct SharedContext : Object<SharedContext, fid_ep>, Resident {
     const uint64_t op_flags;
     SharedReceives receives;
 };
+
+extern fi_ops_tagged no_tagged_ops; // refuses every call
 
 } // namespace ibx::ofi

@@ -84,6 +84,8 @@ void accept_caller(Peer& peer, Caller caller) try {
 }
 
 void answer(PeerTable& table, Caller caller) {
+    if (caller.hello.called_context != table.name.context())
+        return caller.request->reject(Hello{.kind = Hello::Kind::refused}.encode());
     Peer* known = table.find(caller.hello.name);
     Hello::Kind verdict = judge(table, known, caller);
     if (verdict == Hello::Kind::welcome && known && puts_off(*known, caller.hello))

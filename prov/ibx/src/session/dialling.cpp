@@ -24,9 +24,9 @@ void say_who_is_awaited(Peer& peer, const auto&... why) {
 
 // With no adapter, retrying helps only if the address could be on this host.
 bool is_on_this_host(const Peer& peer) {
-    return means_here(peer.name) || peer.name.same_host(peer.table.name) ||
-           has_address(peer.table.port, peer.name) ||
-           (!peer.name.is_loopback() && is_on_an_interface(peer.name));
+    const Address name = peer.name.with_context(0);
+    return means_here(name) || name.same_host(peer.table.name) || has_address(peer.table.port, name) ||
+           (!name.is_loopback() && is_on_an_interface(name));
 }
 
 bool is_worth_retrying(const Peer& peer, int error) {
@@ -61,8 +61,8 @@ Credentials credentials_for(const Peer& peer, const DeviceTraits& device, uint64
 ConnectionHandle connect_to(Peer& peer, const Address& local, uint16_t port, bool to_self,
                             const LinkSet::Greeter& greeting) {
     const PeerTable& table = peer.table;
-    ConnectionHandle connection =
-        table.links.connect(local, peer.name.with_scope_of(table.name).with_port(port), to_self, greeting);
+    const Address remote = peer.name.with_scope_of(table.name).with_port(port).with_context(0);
+    ConnectionHandle connection = table.links.connect(local.with_context(0), remote, to_self, greeting);
     if (!connection) return nullptr;
     connection->owner = &peer;
     table.scheduler.wake_standby();
@@ -76,7 +76,8 @@ void attempt(Peer& peer, uint64_t challenge = 0) noexcept try {
     const bool to_self = !table.is_msg && peer.name == table.name;
     // FI_EP_MSG connects from the port that it was given; that of FI_EP_RDM is taken by its listener.
     const Address local = table.is_msg ? table.name : table.name.with_port(0);
-    const Hello hello = own_hello(table, to_self ? Hello::Kind::welcome : Hello::Kind::request);
+    Hello hello = own_hello(table, to_self ? Hello::Kind::welcome : Hello::Kind::request);
+    hello.called_context = peer.name.context();
     peer.dialling.token = table.is_msg ? Token::none : peer.name.token();
     peer.dialling.challenge = challenge;
     const auto greeting = [&](const DeviceTraits& device) {
@@ -265,7 +266,7 @@ Peer& add_only_peer(PeerTable& table, const Address& name, Bytes connection_data
     const Bytes data =
         connection_data.first(std::min(connection_data.size(), connection_data_limit(table.gate.key())));
     table.connection_data.assign(data.begin(), data.end());
-    table.routes.reserve(1); // so that coming up cannot fail for want of it
+    table.routes.make_room_for(0); // so that coming up cannot fail for want of it
     return table.add(name);
 }
 

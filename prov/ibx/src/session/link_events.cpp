@@ -26,7 +26,7 @@ void on_up(Peer& peer, const Connection& connection) {
         table.name = connection.local_address();
         table.reporter.events->push(
             {.type = FI_CONNECTED, .subject = table.reporter.subject, .data = std::move(answer.data)});
-        table.routes.assign(1, &peer);
+        table.routes.set(0, &peer);
     }
 
     flow.one_sided &= link.checks_keys && table.ordering != Ordering::after_sends;

@@ -54,6 +54,7 @@ PeerTable::PeerTable(const WorkerParts& parts, Reporter& bindings, PeerObserver&
 
 Peer& PeerTable::add(const Address& peer_name) {
     auto peer = std::make_unique<Peer>(*this, peer_name, scheduler.timers);
+    contexts_met |= 1 << peer_name.context();
     look_up_address(*peer);
     by_name[peer_name] = peer.get();
     all.push_back(*peer);
@@ -95,13 +96,18 @@ Peer& PeerTable::wake(DormantPeer& record) {
 Peer& PeerTable::route(fi_addr_t address) {
     if (Peer* known = known_route(address)) return *known;
     if (is_msg) fail(FI_ENOTCONN, "the endpoint is not connected; wait for FI_CONNECTED");
-    const Address* peer_name = addresses->at(address);
-    if (!peer_name)
+    const fi_addr_t index = addresses->index_in(address);
+    const uint64_t context = addresses->context_in(address);
+    const Address* listed = context < kMostContexts ? addresses->at(index) : nullptr;
+    if (!listed)
         fail(FI_EINVAL, "address ", address, " is not in the address vector; use one from fi_av_insert");
-    if (address >= routes.size()) routes.resize(address + 1);
-    Peer* peer = find(*peer_name);
-    if (peer && peer->name.token() == Token::none) set_token(*peer, peer_name->token());
-    return *(routes[address] = peer ? peer : &add(*peer_name));
+    routes.make_room_for(index);
+    const Address peer_name = listed->with_context(context);
+    Peer* peer = find(peer_name);
+    if (peer && peer->name.token() == Token::none) set_token(*peer, peer_name.token());
+    if (!peer) peer = &add(peer_name);
+    if (address == (index | route_context)) routes.set(index, peer);
+    return *peer;
 }
 
 void PeerTable::on_address_inserted(const Address& peer_name, fi_addr_t address) const noexcept {
@@ -121,7 +127,7 @@ void PeerTable::on_address_inserted(const Address& peer_name, fi_addr_t address)
 
 void PeerTable::on_address_removed(const Address& peer_name, fi_addr_t address) noexcept {
     assert(!dormant.find(peer_name));
-    if (address < routes.size()) routes[address] = nullptr;
+    routes.set(address, nullptr);
     Peer* peer = find_awake(peer_name);
     if (!peer) return;
     look_up_address(*peer);
@@ -183,7 +189,7 @@ void reroute(const Peer& named, const Peer& from, Peer* to) noexcept {
     PeerTable& table = named.table;
     if (!table.addresses) return;
     const auto change = [&](fi_addr_t index) {
-        if (table.known_route(index) == &from) table.routes[index] = to;
+        if (table.routes.at(index) == &from) table.routes.set(index, to);
     };
     table.addresses->for_each_index(named.name, change);
     for (const Address& alias : named.aliases) table.addresses->for_each_index(alias, change);

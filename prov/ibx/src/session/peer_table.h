@@ -55,6 +55,30 @@ struct EndpointCounts {
     uint64_t queued_ops, refused_ops, connections, connect_retries, peers_lost;
 };
 
+// An endpoint's peers by their index in the address vector. Every data call looks here, so it keeps its size
+// at hand, which a vector has to work out.
+class Routes {
+public:
+    Peer* at(size_t index) const { return index < size_ ? peers_[index] : nullptr; }
+
+    // After this, set() cannot fail for that index.
+    void make_room_for(size_t index) {
+        if (index < size_) return;
+        peers_.resize(index + 1);
+        size_ = peers_.size();
+    }
+    void set(size_t index, Peer* peer) noexcept {
+        if (index < size_) peers_[index] = peer;
+    }
+
+    auto begin() const { return peers_.begin(); }
+    auto end() const { return peers_.end(); }
+
+private:
+    std::vector<Peer*> peers_;
+    size_t size_ = 0;
+};
+
 struct PeerTable : WorkerParts {
     PeerTable(const WorkerParts& parts, Reporter& bindings, PeerObserver& endpoint, bool msg_type,
               const AuthKey& key);
@@ -66,12 +90,22 @@ struct PeerTable : WorkerParts {
     Peer& wake(DormantPeer& record);
 
     // The peer at an address of the address vector. The first gives null before its first use and while it is
-    // dormant. The second throws Failure if there is no such address.
-    Peer* known_route(fi_addr_t address) const {
-        address &= route_mask;
-        return address < routes.size() ? routes[address] : nullptr;
-    }
+    // dormant, and for any context but that of `routes`. The second throws Failure if there is no such
+    // address.
+    Peer* known_route(fi_addr_t address) const { return routes.at((address ^ route_context) & route_mask); }
     Peer& route(fi_addr_t address);
+    // The way back, for a peer that has a route.
+    fi_addr_t address_of(const Peer& peer) const {
+        return peer.name.context() == 0 ? peer.address
+                                        : peer.address | addresses->context_field(peer.name.context());
+    }
+
+    // The names that this endpoint may know the contexts at an address by.
+    void for_each_context(const Address& peer_name, auto visit) const {
+        for (uint8_t context = 0; contexts_met >> context != 0; ++context) {
+            if (contexts_met >> context & 1) visit(peer_name.with_context(context));
+        }
+    }
 
     // The address vector has changed. A peer must be awake when one of its addresses is removed.
     void on_address_inserted(const Address& peer_name, fi_addr_t address) const noexcept;
@@ -83,12 +117,14 @@ struct PeerTable : WorkerParts {
     Reporter& reporter;
     PeerObserver& observer;
 
-    std::vector<Peer*> routes;  // by fi_addr_t
-    const fi_addr_t route_mask; // 0 for FI_EP_MSG, which ignores addresses
-    List<Peer> all;             // that are awake; owned
+    Routes routes;
+    fi_addr_t route_context = 0; // the top bits of the addresses that `routes` is for
+    const fi_addr_t route_mask;  // 0 for FI_EP_MSG, which ignores addresses
+    List<Peer> all;              // that are awake; owned
     std::unordered_map<Address, Peer*> by_name;
     DormantPeers dormant;
     const AddressTable* addresses = nullptr;
+    uint16_t contexts_met = 1; // a bit for each
     EndpointCounts counts{};
     ContextIndex cancellable; // requests that have not begun, and sends whose RTS is out
 

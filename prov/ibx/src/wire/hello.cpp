@@ -13,6 +13,10 @@ constexpr uint8_t kProvesKey = 1 << 5;
 constexpr uint8_t kProvesToken = 1 << 6;
 constexpr uint8_t kMeetsChallenge = 1 << 7;
 
+constexpr uint8_t kHasLocator = 1 << 7;
+constexpr int kContextBits = 4;
+static_assert(kMostContexts == 1 << kContextBits);
+
 struct Opening {
     uint8_t version;
     uint8_t flags;
@@ -22,8 +26,8 @@ struct Identity {
     uint64_t incarnation;
     uint32_t serial;
     uint16_t port;
-    uint8_t family;
-    uint8_t has_locator; // which then follows
+    uint8_t family;   // with kHasLocator if one follows
+    uint8_t contexts; // the sender's, and above it the one that a request calls
     Address::Ip ip;
 };
 
@@ -68,8 +72,9 @@ std::vector<std::byte> Hello::encode(const Credentials& credentials) const {
         writer.put_bytes(data);
     } else if (is_proven()) {
         const Locator locator = name.locator();
-        writer.put(
-            Identity{incarnation, serial, name.port(), family_code(name.family()), bool(locator), name.ip()});
+        writer.put(Identity{incarnation, serial, name.port(),
+                            uint8_t(family_code(name.family()) | (locator ? kHasLocator : 0)),
+                            uint8_t(name.context() | called_context << kContextBits), name.ip()});
         if (locator) writer.put(locator);
     }
     if (proves) writer.put(prove(credentials, {greeting, writer.skip(0)}));
@@ -102,10 +107,12 @@ Hello Hello::decode(Bytes greeting) {
         hello.data.assign(body.rest().begin(), body.rest().end());
     } else if (hello.is_proven()) {
         const auto identity = body.take<Identity>();
-        const sa_family_t family = family_of_code(identity.family);
+        const sa_family_t family = family_of_code(identity.family & ~kHasLocator);
         if (family == AF_UNSPEC) violation("a hello names an unknown kind of address");
-        hello.name = Address(family, identity.ip, identity.port);
-        if (identity.has_locator) hello.name = hello.name.with_locator(body.take<Locator>());
+        hello.name =
+            Address(family, identity.ip, identity.port).with_context(identity.contexts % kMostContexts);
+        hello.called_context = identity.contexts >> kContextBits;
+        if (identity.family & kHasLocator) hello.name = hello.name.with_locator(body.take<Locator>());
         hello.incarnation = identity.incarnation;
         hello.serial = identity.serial;
     }

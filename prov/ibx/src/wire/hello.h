@@ -39,6 +39,7 @@ struct Hello {
     uint64_t incarnation = 0;    // tells a restarted endpoint from its predecessor
     uint32_t serial = 0;         // tells a late request from a new one
     Address name;                // FI_EP_RDM only, and without its token
+    uint8_t called_context = 0;  // of a request, for a scalable endpoint
     std::vector<std::byte> data; // FI_EP_MSG only; at most connection_data_limit()
     uint64_t challenge = 0;      // of Kind::challenge
 

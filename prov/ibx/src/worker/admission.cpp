@@ -8,7 +8,7 @@ namespace ibx {
 Peer* admit_after_poll(Peer& addressed, bool is_message) {
     constexpr ptrdiff_t kAllowance = 256 << 10;
     Endpoint& endpoint = Endpoint::of(addressed);
-    const fi_addr_t address = addressed.address;
+    const fi_addr_t address = endpoint.peers.address_of(addressed);
     addressed.session.allowance = kAllowance;
     endpoint.worker.poll();
 

@@ -166,6 +166,38 @@ void drain(const std::shared_ptr<Endpoint>& endpoint) noexcept {
     });
 }
 
+void finish_half(Endpoint& endpoint, Half half) noexcept {
+    const auto is_of_half = [half](const Operation& operation) {
+        return half == Half::receive ? operation.role == Role::receive
+                                     : operation.is_request() && !is_inject(operation);
+    };
+    // As in a Drain, a large send that no receive has matched gets a tenth of the time.
+    const Duration timeout = endpoint.peers.settings.close_timeout;
+    Countdown limit(timeout), patience(timeout / 10);
+    progress_until(endpoint.worker, [&] {
+        const bool out_of_time = limit.expired(), impatient = patience.expired();
+        bool done = true;
+        for (Peer& peer : endpoint.peers.all) {
+            bool any = false, only_unmatched = true;
+            for (const List<Operation>* list : peer.session.lists()) {
+                for (const Operation& operation : *list) {
+                    if (!is_of_half(operation)) continue;
+                    any = true;
+                    only_unmatched &= operation.role == Role::send && operation.rts == Rts::open;
+                }
+            }
+            if (!any) continue;
+            if (out_of_time || (impatient && only_unmatched && !owes_delivery(peer))) {
+                log_what_is_given_up(peer, "closing");
+                fail_operations(peer, FI_ECANCELED, "a context of the endpoint was closed");
+            } else {
+                done = false;
+            }
+        }
+        return done;
+    });
+}
+
 void wait_for_lingering(Worker& worker) noexcept {
     progress_until(worker, [&] {
         advance_lingering(worker);

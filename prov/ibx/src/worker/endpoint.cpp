@@ -14,7 +14,6 @@ Endpoint::~Endpoint() {
 
 void Endpoint::take_over(Endpoint& unused, const FdSet& upkeep_fds) noexcept {
     assert(unused.peers.all.empty() && peers.is_msg == unused.peers.is_msg);
-    reporter.counters = unused.reporter.counters;
     reporter.orders_requests = unused.reporter.orders_requests;
     reporter.reports_unknown_senders = unused.reporter.reports_unknown_senders;
     reporter.subject = unused.reporter.subject;
@@ -34,6 +33,21 @@ void Endpoint::stop_reporting(bool but_for_receives) noexcept {
     if (!but_for_receives) reporter.receive_queue = nullptr;
     reporter.counters = {.receive = but_for_receives ? reporter.counters.receive : nullptr};
     matcher.fail_receives(nullptr, FI_ECANCELED, {});
+}
+
+void Endpoint::stop_reporting(Half half) noexcept {
+    Counters& counters = reporter.counters;
+    if (half == Half::transmit) {
+        reporter.transmit_queue = nullptr;
+        counters.send = counters.write = counters.read = nullptr;
+        return;
+    }
+    for (Peer& peer : peers.all) end_tenancy(peer);
+    for (size_t cursor = 0; DormantPeer* peer = peers.dormant.next(cursor);) end_tenancy(*peer);
+    reporter.receive_queue = nullptr;
+    counters.receive = counters.remote_write = counters.remote_read = nullptr;
+    matcher.fail_receives(nullptr, FI_ECANCELED, {});
+    matcher.ended = false; // the context may be opened again
 }
 
 void Endpoint::on_merged(Peer& from, Peer& to) {

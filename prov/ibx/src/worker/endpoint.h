@@ -7,6 +7,9 @@ namespace ibx {
 class Worker;
 struct Addressing;
 
+// A scalable endpoint has a context for each.
+enum class Half : uint8_t { transmit, receive };
+
 // One endpoint: its bindings, its peers and its matcher. It passes the events of its sessions on to the
 // matcher. FI_EP_MSG is the same as FI_EP_RDM with one explicit peer. Worker::open_endpoint() makes one.
 struct Endpoint final : PeerObserver, Hook<>, Hook<Addressing> {
@@ -20,6 +23,8 @@ struct Endpoint final : PeerObserver, Hook<>, Hook<Addressing> {
     // The first step of closing: receives are dropped, and whatever ends from now on ends silently. A member
     // of a shared context goes on reporting the receives that it has taken, since the context outlives it.
     void stop_reporting(bool but_for_receives = false) noexcept;
+    // The same for one half, while the other goes on.
+    void stop_reporting(Half half) noexcept;
 
     static Endpoint& of(const Peer& peer) { return static_cast<Endpoint&>(peer.table.observer); }
 

@@ -40,7 +40,8 @@ public:
         endpoint_->reporter.transmit_queue = endpoint_->reporter.receive_queue = &queue_;
         region_ = &domain_.regions.add(exposed_.data(), exposed_.size(), FI_REMOTE_READ | FI_REMOTE_WRITE, 1);
         peer_.address = 0;
-        endpoint_->peers.routes.assign(1, &peer_);
+        endpoint_->peers.routes.make_room_for(0);
+        endpoint_->peers.routes.set(0, &peer_);
         dial(peer_);
         link_.deliver(LinkEvent::Kind::up);
         worker_.progress();

@@ -86,6 +86,12 @@ Address Address::with_token(Token token) const {
     return changed;
 }
 
+Address Address::with_context(uint8_t context) const {
+    Address changed = *this;
+    changed.v6_.sin6_family = family() | context << 8;
+    return changed;
+}
+
 Locator Address::locator() const {
     return {qp_num_in(v6_.sin6_scope_id), lid_, uint16_t(family() == AF_IB ? v6_.sin6_flowinfo : 0)};
 }
@@ -120,6 +126,7 @@ SocketName Address::name() const {
     }
     if (family() != AF_INET) {
         SocketName marked{.v6 = v6_};
+        marked.v6.sin6_family = family();
         marked.v6.sin6_flowinfo = uint32_t(secret);
         return marked;
     }
@@ -127,6 +134,7 @@ SocketName Address::name() const {
         name_holds_locator() ? with_check(secret | uint64_t{where.qp_num} >> 8 << 32) ^ kCheckOfLocator
                              : with_check(secret);
     SocketName marked{.v4 = v4_};
+    marked.v4.sin_family = AF_INET;
     std::memcpy(marked.v4.sin_zero, &spare_bytes, sizeof spare_bytes);
     return marked;
 }
@@ -167,7 +175,8 @@ std::string Address::host() const {
 
 std::string Address::text() const {
     const bool has_colons = family() == AF_INET6 || family() == AF_IB;
-    return has_colons ? concat("[", host(), "]:", port()) : concat(host(), ":", port());
+    const std::string socket = has_colons ? concat("[", host(), "]:", port()) : concat(host(), ":", port());
+    return context() == 0 ? socket : concat(socket, "/", unsigned{context()});
 }
 
 uint8_t family_code(sa_family_t family) { return family == AF_INET ? 4 : family == AF_IB ? 27 : 6; }
@@ -184,5 +193,5 @@ sa_family_t family_of_code(unsigned code) {
 size_t std::hash<ibx::Address>::operator()(const ibx::Address& address) const noexcept {
     const ibx::Address::Ip ip = address.ip();
     const std::string_view bytes(reinterpret_cast<const char*>(ip.data()), ip.size());
-    return std::hash<std::string_view>{}(bytes) + address.port();
+    return std::hash<std::string_view>{}(bytes) + address.port() + size_t{address.context()} * 0x9e3779b1;
 }

@@ -25,6 +25,8 @@ struct Locator {
     bool operator==(const Locator&) const = default;
 };
 
+constexpr size_t kMostContexts = 16; // of a scalable endpoint
+
 // The layout of sockaddr_ib, which only the verbs headers declare. All but the family is big-endian.
 struct SockaddrIb {
     sa_family_t family;
@@ -57,12 +59,12 @@ public:
     static std::optional<Address> from(const void* socket_address, size_t size = sizeof(SocketName));
     static Address any(sa_family_t family) { return {family, {}, 0}; }
 
-    // For the kernel, so only of an IP address.
+    // For the kernel, so only of an IP address with no context.
     const sockaddr* get() const { return reinterpret_cast<const sockaddr*>(&v6_); }
     socklen_t size() const {
         return family() == AF_INET ? sizeof v4_ : family() == AF_IB ? sizeof(SockaddrIb) : sizeof v6_;
     }
-    sa_family_t family() const { return v6_.sin6_family; }
+    sa_family_t family() const { return uint8_t(v6_.sin6_family); }
     uint16_t port() const { return ntohs(v6_.sin6_port); }
     Ip ip() const;
 
@@ -81,6 +83,10 @@ public:
     // Keeps as many bits of the token as this kind of address has room for.
     Address with_token(Token token) const;
 
+    // Which of a scalable endpoint's contexts is meant. It tells peers apart, and no link sees it.
+    uint8_t context() const { return v6_.sin6_family >> 8; }
+    Address with_context(uint8_t context) const;
+
     Locator locator() const;
     Address with_locator(const Locator& locator) const;
     // An IPv4 name has no room for the low byte of the QP number, so its port must end in that byte.
@@ -91,16 +97,18 @@ public:
     SocketName name() const;
 
     std::string host() const; // "192.0.2.1"
-    std::string text() const; // "192.0.2.1:7", "[2001:db8::1]:7"
+    std::string text() const; // "192.0.2.1:7", "[2001:db8::1]:7", and "192.0.2.1:7/3" with a context
 
-    bool operator==(const Address& other) const { return same_host(other) && port() == other.port(); }
+    bool operator==(const Address& other) const {
+        return same_host(other) && port() == other.port() && context() == other.context();
+    }
 
 private:
     static Address from_ipv4(const sockaddr_in& name);
     static Address from_ib(const SockaddrIb& name);
 
     // A GID stands where an IPv6 address does, with its P_Key in sin6_flowinfo. In every family, a locator's
-    // QP number takes the place of the scope.
+    // QP number takes the place of the scope, and the context is the family's high byte.
     union {
         sockaddr_in v4_;
         sockaddr_in6 v6_{};

@@ -1,0 +1,237 @@
+// fi_scalable_ep(): several transmit and receive contexts at one address.
+#include "cases/common.h"
+
+#include <set>
+
+namespace ibx::test {
+namespace {
+
+constexpr size_t kContexts = 3;
+constexpr int kContextBits = 2;
+constexpr Options kAnySource{.more_caps = FI_SOURCE | FI_NAMED_RX_CTX, .threading = FI_THREAD_SAFE};
+constexpr Options kDirected{.more_caps = FI_DIRECTED_RECV, .threading = FI_THREAD_SAFE};
+
+fi_addr_t at(fi_addr_t address, size_t context) { return fi_rx_addr(address, int(context), kContextBits); }
+
+// The two contexts of one index, and their queue.
+struct Contexts {
+    Completion next() const {
+        std::optional<Completion> entry;
+        wait_until("an entry", [&] { return (entry = read_entry(cq.get())).has_value(); });
+        return *entry;
+    }
+    void send(fi_addr_t to, const Bytes& message, uint64_t tag) const {
+        post([&] { return fi_tsend(tx.get(), message.data(), message.size(), nullptr, to, tag, nullptr); });
+    }
+    void receive(Bytes& buffer, uint64_t tag, fi_addr_t from = FI_ADDR_UNSPEC) const {
+        check(fi_trecv(rx.get(), buffer.data(), buffer.size(), nullptr, from, tag, 0, &buffer));
+    }
+
+    Owned<fid_cq> cq;
+    Owned<fid_ep> tx;
+    Owned<fid_ep> rx;
+    std::optional<Driven> driven;
+};
+
+struct Scalable {
+    explicit Scalable(const Options& options, size_t opened = kContexts) : domain(info_for(options)) {
+        fi_av_attr attributes{.type = FI_AV_TABLE, .rx_ctx_bits = kContextBits};
+        check(fi_av_open(domain.domain.get(), &attributes, out(av), nullptr));
+        check(fi_scalable_ep(domain.domain.get(), domain.info.get(), out(ep), nullptr));
+        check(fi_scalable_ep_bind(ep.get(), &av->fid, 0));
+        check(fi_enable(ep.get()));
+        for (size_t index = 0; index < opened; ++index) open(index);
+    }
+
+    static Info info_for(const Options& options) {
+        const Info hints = hints_for(options);
+        if ((options.more_caps & FI_DIRECTED_RECV) == 0) hints->caps &= ~FI_DIRECTED_RECV;
+        hints->ep_attr->tx_ctx_cnt = hints->ep_attr->rx_ctx_cnt = kContexts;
+        return first_info(hints.get());
+    }
+
+    void open(size_t index) {
+        Contexts& pair = contexts[index];
+        fi_cq_attr attributes{.format = FI_CQ_FORMAT_TAGGED};
+        check(fi_tx_context(ep.get(), int(index), nullptr, out(pair.tx), nullptr));
+        check(fi_rx_context(ep.get(), int(index), nullptr, out(pair.rx), nullptr));
+        check(fi_cq_open(domain.domain.get(), &attributes, out(pair.cq), nullptr));
+        check(fi_ep_bind(pair.tx.get(), &pair.cq->fid, FI_TRANSMIT));
+        check(fi_enable(pair.tx.get()));
+        check(fi_ep_bind(pair.rx.get(), &pair.cq->fid, FI_RECV));
+        check(fi_enable(pair.rx.get()));
+        pair.driven.emplace(pair.cq.get());
+    }
+
+    [[nodiscard]] Address name() const { return Address::of(&ep->fid); }
+    fi_addr_t insert(const Address& address) const {
+        fi_addr_t index = FI_ADDR_NOTAVAIL;
+        check(fi_av_insert(av.get(), &address.storage, 1, &index, 0, nullptr));
+        return index;
+    }
+    const Contexts& operator[](size_t index) const { return contexts[index]; }
+
+    Domain domain;
+    Owned<fid_av> av;
+    Owned<fid_ep> ep;
+    Contexts contexts[kContexts];
+};
+
+// Gives the source that the receiver's entry names.
+fi_addr_t transfer(const Contexts& sender, fi_addr_t to, const Contexts& receiver, size_t size,
+                   fi_addr_t from = FI_ADDR_UNSPEC) {
+    const Bytes message = pattern(size, to);
+    Bytes buffer(size);
+    receiver.receive(buffer, 1, from);
+    sender.send(to, message, 1);
+    const Completion first = sender.next(), second = receiver.next();
+    require(first.err == 0 && second.err == 0, "both succeed");
+    check_pattern(buffer, to);
+    return (first.flags & FI_RECV ? first : second).source;
+}
+
+TEST(ScalableEndpoint, EveryContextReachesEveryOtherAndIsKnownByTheOneAddress) {
+    const Scalable a(kAnySource), b(kAnySource);
+    const fi_addr_t to_self = a.insert(a.name()), to_b = a.insert(b.name());
+    b.insert(vacated_address());
+    const fi_addr_t to_a = b.insert(a.name());
+    for (size_t from = 0; from < kContexts; ++from) {
+        for (size_t to = 0; to < kContexts; ++to) {
+            EXPECT_EQ(transfer(a[from], at(to_b, to), b[to], (from + to) % 2 ? kSmall : kLarge), to_a);
+            EXPECT_EQ(transfer(b[to], at(to_a, from), a[from], kSmall), to_b);
+            EXPECT_EQ(transfer(a[from], at(to_self, to), a[to], kSmall), to_self);
+        }
+    }
+    const std::string link = variable("FI_IBX_LINK");
+    if (link == "shm" || link == "verbs") {
+        EXPECT_NE(dump(a[2].tx.get()).find(" link=" + link), std::string::npos);
+    }
+}
+
+TEST(ScalableEndpoint, ASourceIsKnownOnceItIsInsertedAndNoLongerOnceItIsRemoved) {
+    const Scalable a(kAnySource), b(kAnySource);
+    const fi_addr_t to_b = at(a.insert(b.name()), 1);
+    EXPECT_EQ(transfer(a[2], to_b, b[1], kSmall), FI_ADDR_NOTAVAIL);
+    fi_addr_t to_a = b.insert(a.name());
+    EXPECT_EQ(transfer(a[2], to_b, b[1], kSmall), to_a);
+    check(fi_av_remove(b.av.get(), &to_a, 1, 0));
+    b.insert(vacated_address());
+    EXPECT_EQ(transfer(a[2], to_b, b[1], kSmall), FI_ADDR_NOTAVAIL);
+}
+
+TEST(ScalableEndpoint, WithDirectedReceivesMessagesKeepToTheirIndex) {
+    const Scalable a(kDirected), b(kDirected), other(kDirected, 0);
+    const fi_addr_t to_b = a.insert(b.name()), to_other = b.insert(other.name()), to_a = b.insert(a.name());
+    Bytes never(kSmall);
+    b[2].receive(never, 1, to_other);
+    transfer(a[2], at(to_b, 2), b[2], kSmall, to_a);
+    transfer(a[2], at(to_b, 2), b[2], kLarge, at(to_a, 2));
+    EXPECT_EQ(fi_tinject(a[2].tx.get(), nullptr, 0, at(to_b, 1), 1), -FI_EOPNOTSUPP);
+    EXPECT_EQ(fi_tinject(a[2].tx.get(), nullptr, 0, to_b, 1), -FI_EOPNOTSUPP);
+}
+
+TEST(ScalableEndpoint, TalksWithAPlainOneWhichHasOnlyContextZero) {
+    const Scalable scalable(kAnySource);
+    Node plain;
+    const fi_addr_t to_plain = scalable.insert(plain.name());
+    const Window window(plain, kLarge, 3);
+    Bytes buffer(kLarge);
+    const auto read = [&](fi_addr_t from) {
+        post([&] {
+            return fi_read(scalable[1].tx.get(), buffer.data(), kLarge, nullptr, from, window.remote.address,
+                           window.remote.key, nullptr);
+        });
+        return scalable[1].next().err;
+    };
+    EXPECT_EQ(read(at(to_plain, 1)), FI_ECONNREFUSED);
+    EXPECT_EQ(read(to_plain), 0);
+    check_pattern(buffer, 3);
+
+    scalable[0].receive(buffer, 1);
+    const Bytes message = pattern(kSmall, 4);
+    plain.finish(plain.send(plain.insert(scalable.name()), message, 1));
+    EXPECT_EQ(scalable[0].next().len, kSmall);
+}
+
+TEST(ScalableEndpoint, AMessageWaitsForItsContextToBeOpenedButNotForOneThatCannotBe) {
+    const Scalable a(kAnySource, 1);
+    Scalable b(kAnySource, 0);
+    const fi_addr_t to_b = a.insert(b.name());
+    const Bytes message = pattern(kSmall, 1);
+    a[0].send(at(to_b, 1), message, 1);
+    a[0].send(at(to_b, kContexts), message, 1);
+    EXPECT_EQ(a[0].next().err, FI_ECONNREFUSED);
+    b.open(1);
+    Bytes buffer(kSmall);
+    b[1].receive(buffer, 1);
+    EXPECT_EQ(b[1].next().err, 0);
+    check_pattern(buffer, 1);
+}
+
+TEST(ScalableEndpoint, EitherContextOfAnIndexOutlivesTheOther) {
+    const Setting timeout("FI_IBX_CLOSE_TIMEOUT", "1s");
+    Scalable a(kAnySource, 1), b(kAnySource, 1);
+    const fi_addr_t to_b = a.insert(b.name()), to_a = b.insert(a.name());
+    transfer(b[0], to_a, a[0], kSmall);
+    Bytes buffer = blank(kSmall);
+    a[0].receive(buffer, 9);
+    a.contexts[0].rx.reset();
+    b[0].send(to_a, pattern(kSmall, 9), 9);
+    EXPECT_EQ(b[0].next().err, 0);
+    b.contexts[0].tx.reset();
+    transfer(a[0], to_b, b[0], kLarge);
+    EXPECT_EQ(buffer, blank(kSmall)) << "its receive went with the context";
+
+    check(fi_rx_context(a.ep.get(), 0, nullptr, out(a.contexts[0].rx), nullptr));
+    check(fi_ep_bind(a[0].rx.get(), &a[0].cq->fid, FI_RECV));
+    check(fi_enable(a[0].rx.get()));
+    a[0].receive(buffer, 9);
+    EXPECT_EQ(a[0].next().err, 0);
+    check_pattern(buffer, 9);
+
+    // A send that nobody receives must let go of its memory.
+    const Bytes unwanted = pattern(kLarge, 1);
+    a[0].send(to_b, unwanted, 77);
+    a.contexts[0].tx.reset();
+    EXPECT_EQ(dump(a[0].rx.get()).find("send tag="), std::string::npos);
+}
+
+TEST(ScalableEndpoint, RefusesMisuse) {
+    Scalable a(kAnySource, 1);
+    Owned<fid_ep> ep;
+    EXPECT_EQ(fi_tx_context(a.ep.get(), 0, nullptr, out(ep), nullptr), -FI_EBUSY);
+    EXPECT_EQ(fi_rx_context(a.ep.get(), kContexts, nullptr, out(ep), nullptr), -FI_EINVAL);
+    fi_tx_attr greedy{.inject_size = kLarge};
+    EXPECT_EQ(fi_tx_context(a.ep.get(), 1, &greedy, out(ep), nullptr), -FI_EINVAL);
+    EXPECT_EQ(fi_endpoint(a.domain.domain.get(), a.domain.info.get(), out(ep), nullptr), -FI_EINVAL);
+    EXPECT_EQ(fi_scalable_ep_bind(a.ep.get(), &a[0].cq->fid, 0), -FI_EINVAL);
+    EXPECT_EQ(fi_trecv(a[0].tx.get(), nullptr, 0, nullptr, FI_ADDR_UNSPEC, 0, 0, nullptr), -FI_EOPNOTSUPP);
+    EXPECT_EQ(fi_tinject(a[0].rx.get(), nullptr, 0, 0, 0), -FI_EOPNOTSUPP);
+    EXPECT_EQ(fi_tinject(a.ep.get(), nullptr, 0, 0, 0), -FI_ENOSYS);
+    EXPECT_EQ(fi_tinject(a[0].tx.get(), nullptr, 0, at(0, 1), 0), -FI_EINVAL);
+    check(fi_tx_context(a.ep.get(), 1, nullptr, out(ep), nullptr));
+    EXPECT_EQ(fi_enable(ep.get()), -FI_ENOCQ);
+    EXPECT_EQ(try_close(a.ep), -FI_EBUSY);
+}
+
+TEST(ScalableThreads, EachOpensAndUsesAnIndexOnAWorkerOfItsOwn) {
+    const Setting workers("FI_IBX_WORKERS", "4");
+    Scalable a(kDirected, 0), b(kDirected, 0);
+    const fi_addr_t to_b = a.insert(b.name()), to_a = b.insert(a.name());
+    in_threads(kContexts, [&](size_t index) {
+        a.open(index);
+        b.open(index);
+        for (size_t turn = 0; turn < scaled(2, 20, 1000); ++turn) {
+            transfer(a[index], at(to_b, index), b[index], turn % 2 ? kSmall : kLarge, to_a);
+            transfer(b[index], at(to_a, index), a[index], kSmall, to_b);
+        }
+        a.contexts[index].driven.reset();
+        b.contexts[index].driven.reset();
+    });
+    std::set<int> used;
+    for (const Contexts& pair : a.contexts) used.insert(worker_of(pair.rx.get()));
+    EXPECT_EQ(used.size(), kContexts);
+}
+
+} // namespace
+} // namespace ibx::test
