@@ -175,13 +175,15 @@ void start_transfer(Operation& operation, Direction direction, std::span<const F
 
 bool offer_instead_of_frames(Operation& source) noexcept {
     const Peer& peer = *source.peer;
-    Connection& connection = *peer.session.connection;
     // Who sets the eager limit asks for frames up to it.
-    const bool may_offer = connection.traits.reads_now && !peer.table.settings.eager_limit &&
-                           source.status == wire::Status::ok && is_zero_copy(peer, source.length);
-    if (!may_offer || !connection.chooses_zero_copy(source.length) ||
-        !register_side(source, source.length, Access::remote_read))
+    const bool is_pinned = peer.table.settings.eager_limit && source.length <= peer.session.flow.eager_limit;
+    if (!peer.session.connection->traits.reads_now || is_pinned || source.status != wire::Status::ok ||
+        !is_zero_copy(peer, source.length))
         return false;
+    const bool is_chosen = source.length > peer.session.flow.eager_limit
+                               ? chooses_zero_copy(peer, source.length)
+                               : peer.session.connection->chooses_zero_copy(source.length);
+    if (!is_chosen || !register_side(source, source.length, Access::remote_read)) return false;
     source.rts = Rts::open;
     return true;
 }

@@ -286,7 +286,7 @@ void on_write(Peer& peer, const wire::Header& header, FrameReader frame) {
     Buffer memory;
     const wire::Status status = resolve_for(peer, targets.span(), FI_REMOTE_WRITE, memory);
     if (status != wire::Status::ok) return refuse(peer, status);
-    memory.store(0, frame.rest());
+    peer.session.take(memory, 0, frame.rest(), targets.length);
     table.counts.copied_bytes += targets.length;
     count_write(table.regions, targets.span());
     report_served(peer, FI_RMA | FI_REMOTE_WRITE | data_flag(header.flags), data, targets.length);
@@ -314,8 +314,11 @@ void on_read(Peer& peer, const wire::Header& header, FrameReader frame) {
 
     Operation& source = serve(peer, Role::serve_read, targets);
     source.remote_cookie = cookie;
-    if (targets.length > peer.session.flow.eager_limit && is_zero_copy(peer, targets.length))
-        return reply(source, send_read_rts);
+    const bool by_rts =
+        peer.session.connection->traits.reads_now
+            ? offer_instead_of_frames(source)
+            : targets.length > peer.session.flow.eager_limit && is_zero_copy(peer, targets.length);
+    if (by_rts) return reply(source, send_read_rts);
     reply(source, send_data);
 }
 
