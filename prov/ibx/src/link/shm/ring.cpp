@@ -87,7 +87,8 @@ std::byte* RingWriter::reserve_widening(uint32_t size) {
     if (size > sizeof Slot::frame) {
         bulk_.widen_for(size);
         bulk_.widen_if_busy(lane_.bulk_bytes);
-        if (size < kLongFill && reader_state() == ReaderState::polling) bulk_.widen_for_gaps();
+        const bool gains_by_gaps = size > kMaxPairedFrame && size < kLongFill;
+        if (gains_by_gaps && reader_state() == ReaderState::polling) bulk_.widen_for_gaps();
     }
     return reserve(size);
 }
