@@ -50,6 +50,7 @@ add_blackbox_run(shm.direct FILTER ${large} LABELS native SETTINGS ${shm} FI_IBX
 # An emulated guest is slow, so it leaves out what no link has a part in, and the cases that need a fast machine.
 set(native_only "Misuse*:WrongState*:Settings.*Value*:Settings.*Spellings*:Settings.Sizes*:Sources*:Self*")
 string(APPEND native_only ":CompletionQueue*:Atomics.EveryType*:Matching*:MultiReceive*:*Natively*")
+string(APPEND native_only ":Worker*:ScalableEndpoint.Every*")
 add_blackbox_run(verbs THROUGH ${PROJECT_SOURCE_DIR}/scripts/on-verbs FILTER "-${native_only}"
     LABELS verbs SETTINGS ${provider} FI_IBX_LINK=verbs GUEST_TIMEOUT=800)
 add_blackbox_run(verbs.datagrams THROUGH ${PROJECT_SOURCE_DIR}/scripts/on-verbs FILTER "-${native_only}"
