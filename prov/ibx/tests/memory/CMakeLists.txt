@@ -12,7 +12,7 @@ target_include_directories(ibx_memory_test_tools PUBLIC .)
 target_link_libraries(ibx_memory_test_tools PUBLIC ibx_harness)
 
 add_executable(memory_unit_test
-    areas_test.cpp cache_test.cpp fixtures.cpp memlock_test.cpp pool_test.cpp topology_test.cpp)
+    areas_test.cpp cache_test.cpp fixtures.cpp loan_test.cpp memlock_test.cpp pool_test.cpp topology_test.cpp)
 target_link_libraries(memory_unit_test PRIVATE ibx_memory ibx_support ibx_runtime ibx_memory_test_tools)
 add_memory_test(unit shm native memory_unit_test)
 add_memory_test(unit.old_kernel shm native deny_call PROCMAP_QUERY $<TARGET_FILE:memory_unit_test>
