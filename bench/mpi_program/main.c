@@ -148,6 +148,12 @@ int main(int argc, char** argv) {
     MPI_Init(&argc, &argv);
     int rank = 0;
     MPI_Comm_rank(MPI_COMM_WORLD, &rank);
+    int ranks = 0;
+    MPI_Comm_size(MPI_COMM_WORLD, &ranks);
+    if (ranks != 2) {
+        fputs("this needs two ranks; start it with the launcher of the MPI that built it\n", stderr);
+        MPI_Abort(MPI_COMM_WORLD, 1);
+    }
     static const char kTimeOption[] = "--benchmark_min_time=";
     double seconds = 0.01;
     bool serves = false;

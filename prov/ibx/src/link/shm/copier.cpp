@@ -4,7 +4,6 @@
 #include <emmintrin.h>
 #endif
 
-#include <atomic>
 #include <cstring>
 
 #include "link/shm/layout.h"
@@ -38,6 +37,13 @@ void copy_past_cache(std::byte* to, const std::byte* from, size_t size) {
 #endif
 }
 
+// Only timing depends on this, so it need not be a fence that the compiler knows of.
+void await_stores() {
+#ifdef __SSE2__
+    _mm_mfence();
+#endif
+}
+
 void copy_with(Stores stores, std::byte* to, const std::byte* from, size_t size) {
     if (stores == Stores::non_temporal) return copy_past_cache(to, from, size);
     copy_long(to, from, size);
@@ -56,10 +62,10 @@ void Copier::fill(std::byte* to, const std::byte* from, size_t size, Advice advi
 
     // The fences charge this copy with all of its own stores, and with no earlier ones.
     last_tried_ = other(last_tried_);
-    std::atomic_thread_fence(std::memory_order_seq_cst);
+    await_stores();
     const TimePoint start = now();
     copy_with(last_tried_, to, from, size);
-    std::atomic_thread_fence(std::memory_order_seq_cst);
+    await_stores();
     trial_ = {pace_of(now() - start, size), last_tried_};
 }
 
