@@ -116,11 +116,13 @@ static size_t unexpected(const struct Side* side, size_t iterations, bool newest
         if (side->rank == 1) await_signal(side);
         for (size_t each = 0; each < side->size; ++each) {
             if (side->rank == 0) {
-                MPI_Isend(side->source, kSmall, MPI_BYTE, 1, kFirstSpareTag + (int)each, MPI_COMM_WORLD,
-                          &requests[each]);
+                side->source[each * kSmall] = (unsigned char)each;
+                MPI_Isend(side->source + each * kSmall, kSmall, MPI_BYTE, 1, kFirstSpareTag + (int)each,
+                          MPI_COMM_WORLD, &requests[each]);
             } else {
                 const int tag = kFirstSpareTag + (int)(newest_first ? side->size - 1 - each : each);
                 MPI_Recv(side->sink, kSmall, MPI_BYTE, 0, tag, MPI_COMM_WORLD, MPI_STATUS_IGNORE);
+                require(side->sink[0] == tag - kFirstSpareTag);
             }
         }
         send_signal(side);
@@ -128,7 +130,6 @@ static size_t unexpected(const struct Side* side, size_t iterations, bool newest
         wait_all(side->size, requests);
         await_signal(side);
     }
-    if (side->rank == 1) require_peers_mark(side, kSmall);
     return side->size * iterations;
 }
 

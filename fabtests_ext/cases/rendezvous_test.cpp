@@ -91,28 +91,17 @@ TEST_P(Rendezvous, ManyWaitAndAreTakenInReverse) {
     }
 }
 
-// Among so many, some are tried by the kernel's copy, whichever way is faster here.
-TEST(ChosenCopyOnShm, AnEagerMessageNeverWaitsForItsReceiveAndKeepsItsPlace) {
-    constexpr size_t kCount = 80, kSize = 100 * kKiB;
+// Among so many, some go each way, whichever is faster here.
+TEST(ChosenCopyOnShm, ARendezvousTriesBothWaysAndAnEagerMessageNever) {
+    constexpr size_t kCount = 20, kEager = 256 * kKiB;
     Pair pair;
-    pair.warm_up();
-    for (size_t number = 0; number < kCount; ++number) {
-        const Scattered message(pattern(kSize, number), 1 + number % 3);
-        ASSERT_EQ(pair.a
-                      .finish(pair.a.start([&](Operation context) {
-                          return fi_tsendv(pair.a.ep(), message.iov(), nullptr, message.count(), pair.to_b, 1,
-                                           context);
-                      }))
-                      .err,
-                  0);
-    }
-    EXPECT_GE(pair.b.statistic("direct_bytes"), kSize);
-    for (size_t number = 0; number < kCount; ++number) {
-        Bytes buffer(kSize);
-        EXPECT_EQ(pair.b.finish(pair.b.receive(buffer, 1)).len, kSize);
-        check_pattern(buffer, number);
-    }
-    EXPECT_EQ(pair.a.statistic("rendezvous_sends"), 0U);
+    for (size_t number = 0; number < kCount; ++number) send_scattered(pair, kEager, 1 + number % 3, 1);
+    EXPECT_EQ(pair.b.statistic("direct_bytes"), 0U)
+        << "its sender must not depend on the receiver's progress";
+    for (size_t number = 0; number < kCount; ++number)
+        send_scattered(pair, kEager + 1 + number, 1 + number % 3, 2);
+    EXPECT_GT(pair.b.statistic("direct_bytes"), kEager);
+    EXPECT_GT(pair.b.statistic("copied_bytes"), kEager);
 }
 
 TEST(ChosenCopyOnShm, ALimitThatTheUserSetsIsKept) {

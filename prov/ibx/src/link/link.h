@@ -117,7 +117,7 @@ struct ConnectionTraits {
     bool checks_keys;        // transfers are checked against remote keys with no help from the peer's process
     bool learns_keys;        // and a revoked key stops them at once, and costs no transfer but its own
     bool copies_when_polled; // poll() moves the data of a transfer, as there is no adapter to do it
-    bool reads_now;          // both ends have read_now()
+    bool measures_copies;    // chooses_zero_copy() knows which is faster, also within the eager limit
     uint32_t max_frame;      // at least kMinFrame; the same both ways
     uint32_t stream_frame;   // the best frame size for a long stream; from kMinFrame to max_frame
     uint32_t eager_limit;    // the default of FI_IBX_EAGER_LIMIT
@@ -168,11 +168,6 @@ public:
     // Asked once for each message of that length that could go either way. A link that measures which is
     // faster may sometimes choose the other, to learn its cost.
     virtual bool chooses_zero_copy(size_t /*length*/) noexcept { return true; }
-
-    // With ConnectionTraits::reads_now: reads into local memory during this call. False if it has not.
-    virtual bool read_now(std::byte* /*to*/, std::span<const Fragment> /*from*/, size_t /*length*/) noexcept {
-        return false;
-    }
 
     // Copies payload into the reserved frame, in the way that suits its reader. Below kLongFill bytes a plain
     // memcpy is faster.

@@ -113,29 +113,6 @@ void deliver(Matcher& matcher, Operation& taker, Unexpected& message) {
     return more;
 }
 
-// Takes in the data of an RTS that stands for an eager message, so that its sender need not wait for a
-// receive.
-bool read_unexpected(Matcher& matcher, Peer& peer, const wire::Envelope& envelope,
-                     const RemoteBuffer& source) {
-    Connection& connection = *peer.session.connection;
-    if (!connection.traits.reads_now || source.fragment_count == 0 ||
-        source.length > connection.traits.eager_limit)
-        return false;
-    // If either of these finds no memory, nothing may have changed.
-    const auto give_up = [](Operation* unsent) { finish(*unsent); };
-    std::unique_ptr<Operation, decltype(give_up)> answer(&take_for_peer(peer, Role::answer, 0));
-    Unexpected& message = matcher.keep(peer, envelope, source.length, Unexpected::Form::payload, {});
-    if (!connection.read_now(message.storage(), source.span(), source.length)) {
-        matcher.drop(message);
-        return false;
-    }
-    message.stored = source.length;
-    peer.table.counts.direct_bytes += source.length;
-    answer->remote_cookie = source.cookie;
-    reply(*answer.release(), send_fin);
-    return true;
-}
-
 void report_probe(const Operation& probe, const Unexpected& message, size_t length) {
     if (!(probe.flags & FI_COMPLETION) || !message.peer->table.reporter.receive_queue) return;
     const uint64_t flags = (probe.flags & kReceiveReportFlags) | data_flag(message.flags);
@@ -300,7 +277,6 @@ void on_message_rts(Matcher& matcher, Peer& peer, const wire::Header& header, Fr
     const RemoteBuffer source = RemoteBuffer::read(frame);
     if (Operation* receive = find_posted(matcher, peer, envelope))
         return answer_rts(assign_posted(matcher, *receive, peer, envelope, source.length), source);
-    if ((header.flags & wire::kAsIfEager) && read_unexpected(matcher, peer, envelope, source)) return;
     // What is kept is what was checked, not the frame, which the peer may have changed since.
     const PackedRemoteBuffer checked(source.cookie, source.length, source.span());
     matcher.keep(peer, envelope, source.length, Unexpected::Form::rts, checked.bytes());

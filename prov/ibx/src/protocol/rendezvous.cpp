@@ -173,18 +173,17 @@ void start_transfer(Operation& operation, Direction direction, std::span<const F
     acknowledge_soon(peer);
 }
 
-bool offer_instead_of_frames(Operation& source) noexcept {
+bool answers_with_rts(Operation& source) noexcept {
     const Peer& peer = *source.peer;
-    // Who sets the eager limit asks for frames up to it.
-    const bool is_pinned = peer.table.settings.eager_limit && source.length <= peer.session.flow.eager_limit;
-    if (!peer.session.connection->traits.reads_now || is_pinned || source.status != wire::Status::ok ||
-        !is_zero_copy(peer, source.length))
+    const Settings& settings = peer.table.settings;
+    const bool is_measured =
+        peer.session.connection->traits.measures_copies && !settings.eager_limit && !settings.direct_limit;
+    if (!is_measured)
+        return source.length > peer.session.flow.eager_limit && is_zero_copy(peer, source.length);
+    if (source.status != wire::Status::ok || !chooses_zero_copy(peer, source.length) ||
+        !register_side(source, source.length, Access::remote_read))
         return false;
-    const bool is_chosen = source.length > peer.session.flow.eager_limit
-                               ? chooses_zero_copy(peer, source.length)
-                               : peer.session.connection->chooses_zero_copy(source.length);
-    if (!is_chosen || !register_side(source, source.length, Access::remote_read)) return false;
-    source.rts = Rts::open;
+    source.rts = Rts::open; // so that the link is not asked again
     return true;
 }
 

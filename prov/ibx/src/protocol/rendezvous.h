@@ -18,9 +18,9 @@ inline bool is_zero_copy(const Peer& peer, size_t length) {
     return peer.session.connection->traits.has_descriptors && length >= peer.session.flow.zero_copy_limit;
 }
 
-// For a source whose data could simply follow in frames. If the link has found that its own copy is faster,
-// this prepares an RTS that names the memory, and gives true.
-bool offer_instead_of_frames(Operation& source) noexcept;
+// Whether the target answers a read with an RTS, which may then have been prepared, and not at once with the
+// data.
+bool answers_with_rts(Operation& source) noexcept;
 
 // Memory that the cache cannot keep is not worth registering for a short transfer, unless the user has set
 // the limit.

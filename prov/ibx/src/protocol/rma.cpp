@@ -314,11 +314,7 @@ void on_read(Peer& peer, const wire::Header& header, FrameReader frame) {
 
     Operation& source = serve(peer, Role::serve_read, targets);
     source.remote_cookie = cookie;
-    const bool by_rts =
-        peer.session.connection->traits.reads_now
-            ? offer_instead_of_frames(source)
-            : targets.length > peer.session.flow.eager_limit && is_zero_copy(peer, targets.length);
-    if (by_rts) return reply(source, send_read_rts);
+    if (answers_with_rts(source)) return reply(source, send_read_rts);
     reply(source, send_data);
 }
 

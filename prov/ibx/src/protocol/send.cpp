@@ -42,14 +42,11 @@ bool send_segmented(Operation& send) {
 bool send_message_rts(Operation& send) {
     Peer& peer = *send.peer;
     send.resume = send_message_rts; // its memory may be registered from here on
-    const PackedRemoteBuffer memory = prepare_rts(send);
-    const bool as_if_eager = send.zero_copy && peer.session.connection->traits.reads_now &&
-                             choose_protocol(peer, send.length, send.flags) != Protocol::rendezvous;
-    wire::Envelope envelope = envelope_of(send, wire::Type::message_rts);
-    if (as_if_eager) envelope.header.flags |= wire::kAsIfEager;
-    if (!peer.session.send(envelope, {more_follows(send)}, memory.bytes())) return false;
+    if (!peer.session.send(envelope_of(send, wire::Type::message_rts), {more_follows(send)},
+                           prepare_rts(send).bytes()))
+        return false;
     make_cancellable(send);
-    ++(as_if_eager ? peer.table.counts.eager_sends : peer.table.counts.rendezvous_sends);
+    ++peer.table.counts.rendezvous_sends;
     peer.session.await(send, Step::await_sink);
     return true;
 }
@@ -59,12 +56,7 @@ bool send_message_rts(Operation& send) {
 bool send_message(Operation& send) {
     const Protocol protocol = choose_protocol(*send.peer, send.length, send.flags);
     if (protocol == Protocol::rendezvous) return send_message_rts(send);
-    if (protocol == Protocol::segmented) {
-        // A closed FI_EP_MSG endpoint still delivers its eager messages, which it could not from their
-        // buffers.
-        const bool is_offered = !send.peer->table.is_msg && offer_instead_of_frames(send);
-        return is_offered ? send_message_rts(send) : send_segmented(send);
-    }
+    if (protocol == Protocol::segmented) return send_segmented(send);
     return send_eager<Tier::general>(*send.peer, {send.flags, send.tag(), send.data},
                                      BufferRange{send.buffer, 0, send.length}, nullptr, &send);
 }

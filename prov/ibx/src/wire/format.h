@@ -48,7 +48,6 @@ enum class Type : uint8_t {
 constexpr uint8_t kTagged = 1;
 constexpr uint8_t kHasData = 2;
 constexpr uint8_t kWantsAck = 4;
-constexpr uint8_t kAsIfEager = 128; // on a message RTS: the sink reads it even if no receive awaits it
 
 enum class Status : uint16_t { ok, bad_key, out_of_bounds, no_right, cancelled, failed };
 // A Verdict converts to the Status of the same number.

@@ -61,21 +61,6 @@ TEST_F(Transfers, FragmentsNeedNotLineUp) {
     }
 }
 
-TEST_F(Transfers, AReadAtOnceCountsOnlyIfWholeAndFromAPeerThatIsStillThere) {
-    Read read(200 * kKiB, 1, 3);
-    const auto read_now = [&] {
-        return ends.near.connection->read_now(reinterpret_cast<std::byte*>(read.local[0].address),
-                                              {read.remote, read.remote_count}, read.size());
-    };
-    EXPECT_TRUE(read_now());
-    check_pattern(read.target.gather(), 200 * kKiB);
-    const uint64_t address = std::exchange(read.remote[2].address, 1);
-    EXPECT_FALSE(read_now());
-    read.remote[2].address = address;
-    ends.far.connection.reset();
-    EXPECT_FALSE(read_now());
-}
-
 TEST_F(Transfers, ManyAtOnceEachGetTheirOwnDataAndResult) {
     std::mt19937 random(1);
     std::deque<Read> copies;

@@ -4,6 +4,7 @@
 #include <bit>
 #include <cstddef>
 #include <cstdint>
+#include <type_traits>
 
 // What the two ends of a lane tell each other about the fastest way to copy. The writer times some of its
 // copies, and the reader, which times its own, advises. Neither is trusted with more than a hint.
@@ -24,7 +25,10 @@ using Pace = uint16_t;
 struct Trial {
     Pace fill = 0;
     Stores stores = Stores::ordinary;
+    uint8_t reserved = 0; // not padding, which would show the peer a byte of this process
 };
+
+static_assert(std::has_unique_object_representations_v<Trial>);
 
 // Costs depend on the caches that a message fits, so they are kept by its length: below 8 KiB, below 32 KiB,
 // and so on.

@@ -44,14 +44,6 @@ void CmaCopier::try_permission() {
     read(local, remote);
 }
 
-bool CmaCopier::read_whole(std::byte* to, std::span<const Fragment> from, size_t length) {
-    const Fragment whole{reinterpret_cast<uintptr_t>(to), length};
-    Piece local, remote;
-    local.add({&whole, 1}, 0);
-    remote.add(from, 0);
-    return read(local, remote) == length;
-}
-
 size_t CmaCopier::copy_piece() {
     Piece local, remote;
     uint64_t offset = copied_;

@@ -53,9 +53,6 @@ public:
 
     size_t next_length() const { return queue_.front().size(); }
 
-    // Reads at once, ahead of the queue. False if not all of it came.
-    bool read_whole(std::byte* to, std::span<const Fragment> from, size_t length);
-
     // Copies one piece, and gives its size. take_finished() then gives at most kMostPerPiece transfers, and
     // null after the last.
     size_t copy_piece();

@@ -27,7 +27,6 @@ public:
     void fill(std::byte* to, const std::byte* from, size_t size) noexcept override;
     void drain(std::byte* to, Bytes payload, size_t length) noexcept override;
     bool chooses_zero_copy(size_t length) noexcept override;
-    bool read_now(std::byte* to, std::span<const Fragment> from, size_t length) noexcept override;
     void commit(FrameFlags flags) noexcept override;
     bool send(ShortFrame& frame) noexcept override;
     void start(Transfer& transfer) noexcept override;
@@ -113,7 +112,7 @@ private:
     void schedule() noexcept;
 
     Duration time_copy(auto copy) noexcept;
-    void read_by_kernel(size_t length, auto copy) noexcept;
+    void read_piece() noexcept;
     LinkEvent* advance_transfers(LinkEvent* events) noexcept;
     void publish_advice() noexcept;
 

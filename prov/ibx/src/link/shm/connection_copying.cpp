@@ -36,30 +36,22 @@ void ShmConnection::drain(std::byte* to, Bytes payload, size_t length) noexcept 
     publish_advice();
 }
 
-// `copy` has the kernel read part of a message of that length, and gives how many bytes came.
-void ShmConnection::read_by_kernel(size_t length, auto copy) noexcept {
-    // A peer that has closed may have reused its buffer, before it is read or meanwhile.
-    if (writer_.reader_state() == ReaderState::closed) return;
+void ShmConnection::read_piece() noexcept {
+    const size_t length = cma_.next_length();
     size_t copied = 0;
-    const auto counted_copy = [&] {
+    const auto copy = [&] {
         link_.doorbell.count_copy();
-        copied = copy();
+        copied = cma_.copy_piece();
         link_.doorbell.count_copy();
     };
     // Timing costs two trips of a cache line, so it is spared where such copies are the rule.
     constexpr unsigned kReadsPerTiming = 4;
     if (advisor_.advice().zero_copy.holds(length) && ++kernel_reads_ % kReadsPerTiming != 0) {
-        counted_copy();
-    } else if (const Duration time = time_copy(counted_copy); copied > 0) {
+        copy();
+    } else if (const Duration time = time_copy(copy); copied > 0) {
         advisor_.note_zero_copy(length, pace_of(time, copied));
     }
     publish_advice();
-}
-
-bool ShmConnection::read_now(std::byte* to, std::span<const Fragment> from, size_t length) noexcept {
-    bool is_whole = false;
-    read_by_kernel(length, [&] { return (is_whole = cma_.read_whole(to, from, length)) ? length : 0; });
-    return is_whole && writer_.reader_state() != ReaderState::closed;
 }
 
 void ShmConnection::start(Transfer& transfer) noexcept {
@@ -69,8 +61,9 @@ void ShmConnection::start(Transfer& transfer) noexcept {
 
 LinkEvent* ShmConnection::advance_transfers(LinkEvent* events) noexcept {
     // A long send polls. If each such poll also read, the peer would wait for this side's next RTS.
-    if (!std::exchange(puts_off_reading_, false))
-        read_by_kernel(cma_.next_length(), [&] { return cma_.copy_piece(); });
+    const bool is_put_off = std::exchange(puts_off_reading_, false);
+    // A peer that has closed may have reused its buffer, before it is read or meanwhile.
+    if (!is_put_off && writer_.reader_state() != ReaderState::closed) read_piece();
     if (writer_.reader_state() == ReaderState::closed) cma_.fail_piece(FI_ECONNRESET);
     while (Transfer* transfer = cma_.take_finished()) {
         if (transfer->error == FI_ECONNRESET) peer_left();

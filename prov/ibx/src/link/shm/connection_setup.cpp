@@ -6,6 +6,7 @@
 namespace ibx::shm {
 namespace {
 
+constexpr size_t kDirectLimit = 16 << 10; // from here on, the copy is chosen by measuring
 constexpr size_t kEagerLimit = 256 << 10;
 
 constexpr size_t kMostUnreadSegments = 16; // an honest client has two for each link
@@ -24,11 +25,11 @@ ShmConnection::ShmConnection(Resources& link, Side side, const Address& local, s
               .confirmation = Confirmation::at_commit,
               .has_descriptors = link.kind == LinkKind::shm,
               .copies_when_polled = true,
-              .reads_now = link.kind == LinkKind::shm,
+              .measures_copies = true,
               .max_frame = kMaxFrame,
               .stream_frame = kStreamFrame,
               .eager_limit = kEagerLimit,
-              .direct_limit = kStreamFrame};
+              .direct_limit = kDirectLimit};
 }
 
 // If the peer has already gone, the next service() finds the socket closed.

@@ -16,8 +16,9 @@ constexpr uint16_t kVersion = 3;
 constexpr size_t kCacheLine = 64;
 constexpr uint32_t kSlots = 123;
 constexpr size_t kMaxFrame = size_t{32} << 10;
-constexpr size_t kStreamFrame = size_t{16}
-                                << 10; // the writer fills one of these while the reader drains another
+// The writer fills one of these while the reader drains another. With a cache line more for the header, a
+// message of a round size leaves no short frame over.
+constexpr size_t kStreamFrame = (size_t{16} << 10) + kCacheLine;
 
 // A bulk area is a power of two between these, and smaller only to fit a limit on file size.
 constexpr size_t kBulkBytes = size_t{1} << 20;

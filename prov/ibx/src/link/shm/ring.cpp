@@ -86,7 +86,10 @@ void RingWriter::prefetch_next_in_bulk(uint32_t size, uint32_t room) const {
 std::byte* RingWriter::reserve_widening(uint32_t size) {
     if (size > sizeof Slot::frame) {
         bulk_.widen_for(size);
-        bulk_.widen_if_busy(lane_.bulk_bytes);
+        // Short frames seem to queue up far more than they do, because of their gaps.
+        constexpr uint32_t kMostForShortFrames = 256 << 10;
+        bulk_.widen_if_busy(size < kLongFill ? std::min(kMostForShortFrames, lane_.bulk_bytes)
+                                             : lane_.bulk_bytes);
         const bool gains_by_gaps = size > kMaxPairedFrame && size < kLongFill;
         if (gains_by_gaps && reader_state() == ReaderState::polling) bulk_.widen_for_gaps();
     }
