@@ -3,7 +3,6 @@
 #include <cassert>
 
 #include "support/runtime.h"
-#include "support/threads/membarrier.h"
 
 namespace ibx {
 
@@ -29,6 +28,7 @@ std::timed_mutex* BiasedLock::take_mutex() {
 
 void BiasedLock::lock_mutex() {
     owner_inside_.store(false, std::memory_order_release);
+    waiting_for_owner_.end();
     take_mutex();
     owner_has_mutex_ = true;
 }
@@ -56,7 +56,7 @@ void BiasedLock::join(BiasedLock& other) noexcept {
 BiasedLock::AnyThread::AnyThread(BiasedLock& lock) : lock_(lock), mutex_(lock.take_mutex()) {
     if (!lock.bar_owner()) return;
     fence_all_threads();
-    wait_until_clear(lock.owner_inside_);
+    wait_until_clear(lock.owner_inside_, lock.waiting_for_owner_);
 }
 
 BiasedLock::AnyThread::AnyThread(BiasedLock& lock, std::chrono::milliseconds patience) : lock_(lock) {
@@ -65,7 +65,7 @@ BiasedLock::AnyThread::AnyThread(BiasedLock& lock, std::chrono::milliseconds pat
         [&](std::timed_mutex& mutex) { return mutex.try_lock_until(lock_deadline(patience)); });
     if (!mutex_ || !lock.bar_owner()) return;
     fence_all_threads();
-    if (!wait_until_clear(lock.owner_inside_, deadline)) leave();
+    if (!wait_until_clear(lock.owner_inside_, lock.waiting_for_owner_, deadline)) leave();
 }
 
 BiasedLock::AnyThread::~AnyThread() {
@@ -88,8 +88,8 @@ void BiasedLock::Several::add(BiasedLock& lock) {
 void BiasedLock::Several::wait_for_owners() noexcept {
     if (!must_fence_) return;
     fence_all_threads();
-    for (const BiasedLock* lock : std::span(locks_).first(count_)) {
-        if (lock->biased_) wait_until_clear(lock->owner_inside_);
+    for (BiasedLock* lock : std::span(locks_).first(count_)) {
+        if (lock->biased_) wait_until_clear(lock->owner_inside_, lock->waiting_for_owner_);
     }
 }
 

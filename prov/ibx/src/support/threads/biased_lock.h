@@ -7,6 +7,7 @@
 #include <span>
 
 #include "support/threads/fork.h"
+#include "support/threads/membarrier.h"
 
 // The lock that guards a worker's state.
 namespace ibx {
@@ -113,6 +114,7 @@ private:
     std::atomic<bool> mutex_needed_;
     bool owner_has_mutex_ = false;
     bool biased_;
+    Spell waiting_for_owner_;
     std::timed_mutex own_mutex_;
     std::atomic<std::timed_mutex*> mutex_ = &own_mutex_;
     ForkMark fork_mark_{&mutex_needed_};
