@@ -66,18 +66,21 @@ TEST(LearnedKeysOnVerbs, ServeOnlyTheFirstOperationInEveryMode) {
     }
 }
 
-TEST(LearnedKeysOnVerbs, ReachStaticAndSharedMemory) {
-    static std::array<uint8_t, 3 * kKiB> initialised{1}, zeroed;
+TEST(LearnedKeysOnVerbs, ReachStaticAndSharedMemoryOnlyIfItsPagesStay) {
+    static std::array<uint8_t, 3 * kKiB> initialised{1};
     const Mapping shared(8 * kKiB);
     ASSERT_EQ(mmap(shared.data(), shared.size(), PROT_READ | PROT_WRITE,
                    MAP_FIXED | MAP_SHARED | MAP_ANONYMOUS, -1, 0),
               shared.data());
-    Pair pair(kOwnKeys);
-    for (const Buffer memory : {Buffer(initialised), Buffer(zeroed), Buffer(shared)}) {
-        const Region region = pair.b.expose(memory);
-        put(pair, region.remote, 1, 0);
-        expect_one_sided(pair, [&] { put(pair, region.remote, memory.size(), 1); });
-        check_pattern(memory, 1);
+    for (const int mr_mode : {kApplicationKeys, int{FI_MR_ALLOCATED}}) {
+        Pair pair({.mr_mode = mr_mode});
+        for (const Buffer memory : {Buffer(initialised), Buffer(shared)}) {
+            const Region region = pair.b.expose(memory);
+            for (const uint64_t seed : {1, 2}) put(pair, region.remote, memory.size(), seed);
+            check_pattern(memory, 2);
+        }
+        EXPECT_EQ(pair.a.statistic("one_sided_ops"),
+                  mr_mode == FI_MR_ALLOCATED && learns_keys(pair.a) ? 2U : 0U);
     }
 }
 

@@ -1,5 +1,6 @@
 #pragma once
 
+#include "memory/loan_allowance.h"
 #include "memory/registration_cache.h"
 
 // The registration by which peers' adapters reach a region whose key has no adapter key inside.
@@ -23,6 +24,9 @@ public:
     Loan(void* start, size_t size, Access access, bool pages_stay); // throws bad_alloc
     ~Loan();                                                        // revokes it
 
+    // Charges it to the process's allowance, before terms(). False if it does not fit. Throws bad_alloc.
+    bool charge() { return share_.take(pages(), loan_allowance()); }
+
     // Registers the memory unless it is. Nothing if it cannot be pinned, or its pages cannot be guarded. One
     // thread at a time may call this.
     std::optional<Terms> terms(RegistrationCache& cache) noexcept;
@@ -37,6 +41,7 @@ private:
     const size_t size_;
     const Access access_;
     const bool pages_stay_;
+    LoanShare share_;
 
     // Guarded::mutex guards these.
     Registration registration_;

@@ -3,6 +3,7 @@
 #include <rdma/fabric.h>
 
 #include <algorithm>
+#include <bit>
 
 #include "support/failure.h"
 
@@ -54,7 +55,8 @@ Region& Regions::add(void* start, size_t size, uint64_t rights, uint64_t request
         region.size = size;
         region.base = mode_.virtual_addresses ? reinterpret_cast<uintptr_t>(start) : 0;
         region.rights = rights;
-        region.is_known = region.was_read_whole = false;
+        region.is_known = region.was_lent = region.was_read_whole = false;
+        region.asked_in_vain = 0;
         region.serial = ++last_serial_;
         region.auth_key = auth_key ? auth_key : mode_.domain_key;
         region.key = mode_.provider_keys ? uint64_t{region.generation & 0x7ff} << 52 |
@@ -85,15 +87,18 @@ std::optional<Loan::Terms> Regions::lend(Region& region, const RegistrationCache
         return std::nullopt;
     const std::lock_guard lock(lending_);
     if (!region.loan) {
-        if (region.size > loan_limit_ - lent_bytes_) return std::nullopt;
+        if (region.size > loan_limit_.value_or(SIZE_MAX) - lent_bytes_) return std::nullopt;
+        // A try may look at every page, so they grow ever rarer.
+        if (!std::has_single_bit(++region.asked_in_vain)) return std::nullopt;
         const Access access =
             access_if(region.rights & FI_REMOTE_READ, Access::remote_read) |
             access_if(region.rights & FI_REMOTE_WRITE, Access::local_write | Access::remote_write);
         auto loan = std::make_unique<Loan>(region.start, region.size, access, mode_.pinned);
-        if (!loan->terms(*caches_.front())) return std::nullopt;
+        if ((!loan_limit_ && !loan->charge()) || !loan->terms(*caches_.front())) return std::nullopt;
         region.loan = std::move(loan);
         lent_bytes_ += region.size;
-        has_lent_ = true;
+        region.asked_in_vain = 0;
+        region.was_lent = has_lent_ = true;
     }
     return region.loan->terms(*caches_.front());
 } catch (const std::bad_alloc&) {

@@ -33,6 +33,8 @@ struct Region : Pooled {
     Access registered_access;
     std::vector<Counter*> write_counters;
     std::unique_ptr<Loan> loan; // once a peer has asked for one
+    uint64_t asked_in_vain;     // for a loan
+    std::atomic<bool> was_lent;
     std::atomic<bool> is_known; // a peer has asked what its key stands for
     std::atomic<bool> was_read_whole;
     uint64_t serial; // tells it from other regions that have had its key
@@ -48,8 +50,8 @@ public:
     static constexpr uint64_t kHasAdapterKey = uint64_t{1} << 63;
     static constexpr size_t kMostRegions = (1 << 20) - 1;
 
-    // `loan_limit` is the most bytes that lend() pins.
-    explicit Regions(KeyMode mode, size_t loan_limit = 0) : mode_(mode), loan_limit_(loan_limit) {}
+    // `loan_limit` is the most bytes that lend() pins. Without one, it keeps to the process's allowance.
+    Regions(KeyMode mode, std::optional<size_t> loan_limit) : mode_(mode), loan_limit_(loan_limit) {}
     // Before the first region, for each device that needs registration.
     void add_device(RegistrationCache& cache) { caches_.push_back(&cache); }
 
@@ -84,7 +86,7 @@ private:
     std::unordered_map<uint64_t, Region*> by_key_;
     uint64_t last_serial_ = 0;
 
-    const size_t loan_limit_;
+    const std::optional<size_t> loan_limit_;
     mutable std::mutex lending_;
     mutable size_t lent_bytes_ = 0;
     mutable std::atomic<bool> has_lent_ = false;

@@ -2,15 +2,15 @@
 
 #include <dlfcn.h>
 #include <fcntl.h>
-#include <link.h>
 #include <linux/userfaultfd.h>
 #include <poll.h>
+#include <sys/eventfd.h>
 #include <sys/ioctl.h>
 #include <sys/syscall.h>
 
 #include <algorithm>
+#include <chrono>
 #include <cstring>
-#include <span>
 
 #include "support/failure.h"
 #include "support/log.h"
@@ -21,7 +21,8 @@ namespace ibx {
 namespace {
 
 // Revoking frees memory, and the thread that waits for it may hold the allocator's lock.
-constexpr int kMillisecondsToRevoke = 1000;
+constexpr std::chrono::seconds kTimeToRevoke{1};
+constexpr uint64_t kNoTurn = UINT64_MAX;
 
 // Write-protect mode with nothing protected gives the events and never a fault. It gives the requests that
 // those pages allow, or 0. Pages that this userfaultfd has already are no obstacle, but another's are.
@@ -29,6 +30,10 @@ uint64_t enrol(const UniqueFd& events, PageRange pages) {
     uffdio_register request{.range = {pages.start, pages.size()}, .mode = UFFDIO_REGISTER_MODE_WP};
     return ioctl(events.get(), UFFDIO_REGISTER, &request) == 0 ? request.ioctls : 0;
 }
+
+// shmat replaces memory with no event. The kernel refuses a segment here unless it has huge pages, and those
+// show by having no zero page.
+bool has_ordinary_pages(uint64_t requests) { return requests & (1 << _UFFDIO_ZEROPAGE); }
 
 void withdraw(const UniqueFd& events, PageRange pages) {
     uffdio_range range{pages.start, pages.size()};
@@ -38,23 +43,6 @@ void withdraw(const UniqueFd& events, PageRange pages) {
 bool has_no_unmap_under_way(const UniqueFd& events) {
     uffdio_writeprotect nothing{};
     return ioctl(events.get(), UFFDIO_WRITEPROTECT, &nothing) < 0 && errno == EINVAL;
-}
-
-// The pages of the program's own segments, which the loader lists first.
-PageRange program_image() {
-    PageRange image{UINTPTR_MAX, 0};
-    const auto measure = [](dl_phdr_info* program, size_t, void* result) {
-        auto& [start, end] = *static_cast<PageRange*>(result);
-        for (const auto& segment : std::span(program->dlpi_phdr, program->dlpi_phnum)) {
-            if (segment.p_type != PT_LOAD) continue;
-            const uintptr_t address = program->dlpi_addr + segment.p_vaddr;
-            start = std::min(start, align_down(address, page_size()));
-            end = std::max(end, align_up(address + segment.p_memsz, page_size()));
-        }
-        return 1;
-    };
-    dl_iterate_phdr(measure, &image);
-    return image;
 }
 
 UnmapMonitor::Loss loss_in(const uffd_msg& message) {
@@ -89,6 +77,8 @@ UnmapMonitor* UnmapMonitor::instance() {
 void UnmapMonitor::start() try {
     events_ = open_userfaultfd();
     guarded_events_ = open_userfaultfd();
+    overdue_ = UniqueFd(eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK));
+    if (!overdue_) fail(FI_EMFILE, "cannot watch for unmapped memory: ", std::strerror(errno));
     thread_count_ = find_thread_count();
     start_thread("ibx unmap", [this] {
         running_ = true;
@@ -102,16 +92,23 @@ void UnmapMonitor::start() try {
 }
 
 void UnmapMonitor::run() noexcept {
-    for (uint64_t noticed = UINT64_MAX;;) {
+    using Clock = std::chrono::steady_clock;
+    Clock::time_point deadline;
+    for (uint64_t noticed = kNoTurn;;) {
         const bool held = noticed == guarded_losses_; // a thread waits for let_go()
+        const int64_t left = std::chrono::ceil<std::chrono::milliseconds>(deadline - Clock::now()).count();
+        if (held && left <= 0) {
+            let_go_unrevoked(noticed);
+            continue;
+        }
         pollfd interests[] = {{events_.get(), POLLIN}, {held ? -1 : guarded_events_.get(), POLLIN}};
-        const int ready = poll(interests, 2, held ? kMillisecondsToRevoke : -1);
+        poll(interests, 2, held ? int(left) : -1);
         if ((interests[0].revents | interests[1].revents) & ~POLLIN) return;
         if (interests[0].revents) read_events();
-        if (held && ready == 0) let_go(noticed);
         if (!interests[1].revents) continue;
         const std::lock_guard lock(mutex_);
         if (poll(&interests[1], 1, 0) > 0) noticed = guarded_losses_;
+        deadline = Clock::now() + kTimeToRevoke;
     }
 }
 
@@ -135,9 +132,7 @@ bool UnmapMonitor::subscribe(const MappedArea& area) const {
     if (!area.private_anonymous) return false;
     uint64_t requests = enrol(events_, area.pages);
     if (requests == 0 && errno == EBUSY && has_guarded_) requests = enrol(guarded_events_, area.pages);
-    // shmat replaces memory with no event. The kernel refuses a segment here unless it has huge pages, and
-    // those show by having no zero page.
-    return requests & (1 << _UFFDIO_ZEROPAGE);
+    return has_ordinary_pages(requests);
 }
 
 // Subscribes to all areas before that one.
@@ -209,16 +204,16 @@ MappedAreas UnmapMonitor::areas_of(PageRange pages) const {
     return areas ? std::move(*areas) : OwnMappings::scan(pages);
 }
 
-// The rest of an anonymous area is watched, so that the kernel joins the parts again after unguard(). Nobody
+// The rest of an area is watched, so that the kernel joins the parts again after unguard(). Nobody
 // watches the pages while they change hands, so the caches are told to drop them.
 bool UnmapMonitor::guard(PageRange pages) {
-    has_guarded_ = true;
     const MappedAreas areas = areas_of(pages);
-    const bool all_guarded = !areas.empty() && std::ranges::all_of(areas, [&](const MappedArea& area) {
+    if (areas.empty() || !std::ranges::all_of(areas, &MappedArea::private_anonymous)) return false;
+    has_guarded_ = true;
+    const bool all_guarded = std::ranges::all_of(areas, [&](const MappedArea& area) {
         const PageRange part = area.pages.within(pages);
-        if (area.private_anonymous && enrol(events_, area.pages)) withdraw(events_, part);
-        // A program's initialised data lies in a file, which cannot be watched. It stays until the exit.
-        return enrol(guarded_events_, part) || (!area.private_anonymous && program_image().contains(part));
+        if (enrol(events_, area.pages)) withdraw(events_, part);
+        return has_ordinary_pages(enrol(guarded_events_, part));
     });
     const std::lock_guard lock(mutex_);
     record({pages, true});
@@ -240,16 +235,30 @@ void UnmapMonitor::unguard(PageRange pages) {
 }
 
 uint64_t UnmapMonitor::await_guarded_loss() const noexcept {
-    for (pollfd interest{guarded_events_.get(), POLLIN};;) {
-        if (poll(&interest, 1, -1) > 0 && interest.revents != POLLIN) pause(); // somebody has closed it
+    for (pollfd interests[] = {{guarded_events_.get(), POLLIN}, {overdue_.get(), POLLIN}};;) {
+        poll(interests, 2, -1);
+        if ((interests[0].revents | interests[1].revents) & ~POLLIN) pause(); // somebody has closed it
         const std::lock_guard lock(mutex_);
-        if (poll(&interest, 1, 0) > 0) return guarded_losses_;
+        if (poll(interests, 2, 0) > 0) return interests[1].revents ? kNoTurn : guarded_losses_.load();
     }
 }
 
 PageRange UnmapMonitor::let_go(uint64_t turn) noexcept {
     const std::lock_guard lock(mutex_);
-    if (turn != guarded_losses_) return kEverything; // the other thread has read it
+    if (turn == guarded_losses_) return read_guarded_loss();
+    eventfd_t unrevoked = 0; // the monitor's thread has read that many
+    eventfd_read(overdue_.get(), &unrevoked);
+    return kEverything;
+}
+
+void UnmapMonitor::let_go_unrevoked(uint64_t turn) noexcept {
+    const std::lock_guard lock(mutex_);
+    if (turn != guarded_losses_) return;
+    eventfd_write(overdue_.get(), 1);
+    read_guarded_loss();
+}
+
+PageRange UnmapMonitor::read_guarded_loss() noexcept {
     ++guarded_losses_;
     reading_ = true;
     uffd_msg message;

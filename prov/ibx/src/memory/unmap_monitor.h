@@ -55,10 +55,12 @@ public:
 
     // Guarded pages are watched too, by a userfaultfd of their own. A thread that takes any of them away
     // sleeps until let_go(), or for a second, so that their registrations can be revoked first. guard() is
-    // false if the kernel cannot watch them all. These two throw bad_alloc.
+    // false unless the kernel reports every loss of them, as it does for private anonymous memory only. These
+    // two throw bad_alloc.
     bool guard(PageRange pages);
     void unguard(PageRange pages);
-    // Waits for such a thread. let_go() takes what this gives, and says which pages were lost.
+    // Waits for such a thread. let_go() takes what this gives, and says which pages were lost: kEverything,
+    // once a thread has gone on without it.
     uint64_t await_guarded_loss() const noexcept;
     PageRange let_go(uint64_t turn) noexcept;
 
@@ -66,6 +68,8 @@ private:
     void start();
     void run() noexcept;
     void read_events() noexcept;
+    void let_go_unrevoked(uint64_t turn) noexcept;
+    PageRange read_guarded_loss() noexcept;
     void record(Loss loss) noexcept;
     MappedAreas areas_of(PageRange pages) const;
     std::optional<Loss> next_under_lock(Position& reader) const noexcept;
@@ -77,6 +81,7 @@ private:
     std::once_flag started_;
     UniqueFd events_;
     UniqueFd guarded_events_;
+    UniqueFd overdue_; // an eventfd, readable from let_go_unrevoked() until let_go()
     std::atomic<bool> has_guarded_ = false;
     std::atomic<uint64_t> guarded_losses_ = 0;
     OwnMappings mappings_;

@@ -18,7 +18,7 @@ struct Domain {
     Domain(std::vector<Port> its_ports, Settings its_settings, const KeyMode& keys)
         : ports(std::move(its_ports)),
           settings(std::move(its_settings)),
-          regions(keys, settings.learned_key_bytes.value_or(CacheLimits::default_bytes())) {
+          regions(keys, settings.learned_key_bytes) {
         for (const Device& device : devices) {
             if (device.cache) regions.add_device(*device.cache);
         }

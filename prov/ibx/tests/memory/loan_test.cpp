@@ -4,6 +4,8 @@
 #include <gtest/gtest.h>
 #include <sys/mman.h>
 
+#include <thread>
+
 #include "fixtures.h"
 
 namespace ibx::test {
@@ -61,6 +63,50 @@ TEST_F(CacheAndLoans, AnUnmapThatHoldsUpTheRevocationGoesOnInTheEnd) {
     }
     EXPECT_FALSE(loan.terms(cache));
     EXPECT_EQ(registrar.live, 0);
+}
+
+// In a child, whose monitor has no thread that revokes. Other unmaps are reported all the while.
+TEST(GuardDeathTest, ALossThatNobodyTookInTimeIsStillReported) {
+    const auto lose_a_page = [] {
+        alarm(20);
+        UnmapMonitor& monitor = *UnmapMonitor::instance();
+        std::byte* pages = map_pages(2);
+        if (!monitor.guard(PageRange::around(pages, kPage))) _exit(1);
+        std::thread([pages] {
+            for (;; usleep(10'000)) madvise(pages + kPage, kPage, MADV_DONTNEED);
+        }).detach();
+        madvise(pages, kPage, MADV_DONTNEED);
+        _exit(monitor.let_go(monitor.await_guarded_loss()) == UnmapMonitor::kEverything ? 0 : 2);
+    };
+    EXPECT_EXIT(lose_a_page(), testing::ExitedWithCode(0), "");
+}
+
+TEST_F(CacheAndLoans, SharedMemoryAndInitialisedDataAreLentOnlyIfTheirPagesStay) {
+    static char initialised[8] = {1};
+    ASSERT_EQ(mmap(pages, kPage, PROT_READ | PROT_WRITE, MAP_FIXED | MAP_SHARED | MAP_ANONYMOUS, -1, 0),
+              pages);
+    for (void* memory : {static_cast<void*>(pages), static_cast<void*>(initialised)}) {
+        EXPECT_FALSE(Loan(memory, 8, Access::remote_read, false).terms(cache));
+        EXPECT_TRUE(Loan(memory, 8, Access::remote_read, true).terms(cache));
+    }
+}
+
+TEST_F(CacheAndLoans, ShareOneAllowanceOfAbsentPagesAndOneOfPinnedPages) {
+    constexpr LoanCost kAllowance{.pinned = 3 * kPage, .made_resident = kPage};
+    const auto range = [&](size_t first, size_t count) {
+        return PageRange::around(pages + first * kPage, count * kPage);
+    };
+    ASSERT_EQ(madvise(pages, 4 * kPage, MADV_NOHUGEPAGE) | madvise(pages, 4 * kPage, MADV_DONTNEED), 0);
+    pages[0] = pages[kPage] = std::byte{1};
+    EXPECT_FALSE(LoanShare().take(range(2, 2), kAllowance));
+    {
+        LoanShare held;
+        EXPECT_TRUE(held.take(range(1, 2), kAllowance));
+        EXPECT_FALSE(LoanShare().take(range(3, 1), kAllowance)) << "a second absent page";
+        EXPECT_FALSE(LoanShare().take(range(0, 2), kAllowance)) << "a fourth pinned page";
+        EXPECT_TRUE(LoanShare().take(range(0, 1), kAllowance));
+    }
+    EXPECT_TRUE(LoanShare().take(range(0, 3), kAllowance));
 }
 
 TEST_F(CacheAndLoans, GuardedPagesAreCachedAndTheirLossIsNoticed) {

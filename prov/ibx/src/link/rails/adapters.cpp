@@ -50,6 +50,8 @@ bool Adapters::is_native(const verbs::Adapter& adapter) {
 }
 
 Adapters::Translation Adapters::translate(Side side, uint32_t key, verbs::Adapter& adapter) noexcept {
+    Registration made; // without the lock, so the range may have gone since
+    std::optional<uint32_t> made_for;
     for (bool may_evict = true;;) {
         std::unique_lock lock(mutex_);
         const auto& ranges = side == Side::local ? by_local_key_ : by_remote_key_;
@@ -61,11 +63,17 @@ Adapters::Translation Adapters::translate(Side side, uint32_t key, verbs::Adapte
 
         Range& range = *found->second;
         Registration& registration = range.on_rail[rail];
-        if (!registration) {
+        if (!registration && made_for != range.keys.serial) {
             if (range.refused_by == &adapter && now() < range.refused_until) return {KeyStatus::no_room};
+            const Range wanted{range.start, range.size, range.access, range.iova};
+            made_for = range.keys.serial;
+            lock.unlock();
             const Uncancellable uncancellable;
-            registration = {adapter, range.start, range.size, range.access, range.iova};
+            made = {adapter, wanted.start, wanted.size, wanted.access, wanted.iova};
+            continue;
         }
+        if (!registration) registration = std::exchange(made, {});
+        made_for.reset();
         if (registration)
             return {KeyStatus::ok,
                     side == Side::local ? registration.keys().local : registration.keys().remote};
@@ -99,19 +107,28 @@ uint32_t Adapters::unused_key() const {
     }
 }
 
-// With the first port gone, keys are only names, and every port registers on demand.
+// With the first port gone, keys are only names, and every port registers on demand. Registering can take
+// seconds, so it happens without the lock, which revoking a loan needs.
 Registrar::Pin Adapters::pin(void* start, size_t size, Access access, uint64_t iova) noexcept {
-    const std::lock_guard lock(mutex_);
+    std::shared_ptr<verbs::Adapter> first;
+    std::unique_lock lock(mutex_);
     std::unique_ptr<Range> range(new (std::nothrow) Range{start, size, access, iova});
     if (!range) return {.error = ENOMEM};
     if (native_) {
-        const Registration& first = range->on_rail[0] = {*adapters_[0], start, size, access, iova};
-        if (!first) return {.error = first.error()};
-        range->keys = first.keys();
+        first = adapters_[0];
+        lock.unlock();
+        Registration registration(*first, start, size, access, iova);
+        lock.lock();
+        if (native_ && !registration) return {.error = registration.error()};
+        if (native_) range->on_rail[0] = std::move(registration);
+    }
+    if (native_) {
+        range->keys = range->on_rail[0].keys();
     } else {
         range->keys.local = range->keys.remote = unused_key();
     }
-    const AdapterKeys keys{range->keys.local, range->keys.remote, ++last_serial_};
+    range->keys.serial = ++last_serial_;
+    const AdapterKeys keys = range->keys;
     try {
         by_local_key_[keys.local] = range.get();
         if (allows(access, Access::remote_read) || allows(access, Access::remote_write))

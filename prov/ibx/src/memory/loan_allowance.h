@@ -1,0 +1,35 @@
+#pragma once
+
+#include <optional>
+
+#include "memory/pages.h"
+
+// What all of a process's loans together may cost by default. The program has not asked for them, so they
+// must not take the memory or the memlock limit that it needs.
+namespace ibx {
+
+struct LoanCost {
+    size_t pinned = 0;
+    size_t made_resident = 0;
+};
+
+// A quarter of the memlock limit, and half of one CPU's share of the memory: a job may have a process on
+// each.
+LoanCost loan_allowance();
+
+// One loan's part of the allowance, which it gives back when it is destroyed.
+class LoanShare {
+public:
+    LoanShare() = default;
+    LoanShare(const LoanShare&) = delete;
+    ~LoanShare();
+
+    // Call it once. False if pinning the pages would take the process past `allowance`, or some are not
+    // mapped.
+    bool take(PageRange pages, LoanCost allowance);
+
+private:
+    LoanCost cost_;
+};
+
+} // namespace ibx
