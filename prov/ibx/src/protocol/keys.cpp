@@ -71,6 +71,15 @@ bool may_be_used_once(Region& region, uint64_t length) {
            !region.was_read_whole.exchange(true);
 }
 
+// Whether an adapter can have carried out the writes, as far as an open region shows. `region` has their key.
+bool may_have_been_written(const Regions& regions, const Region& region, const wire::RmaDone& done) {
+    if (regions.mode().one_sided && (region.key & Regions::kHasAdapterKey) && done.region == 0)
+        return (region.rights & FI_REMOTE_WRITE) && done.length <= region.size;
+    if (region.serial != done.region) return true; // they went to an earlier one
+    return region.was_lent && !region.auth_key && (region.rights & FI_REMOTE_WRITE) &&
+           done.length <= region.size;
+}
+
 } // namespace
 
 [[gnu::noinline]] void ask_for_key(const Operation& request) noexcept try {
@@ -105,8 +114,13 @@ void recall_key(PeerTable& table, uint64_t key) noexcept try {
 
 [[gnu::noinline]] void on_key(Peer& peer, const wire::Header& header, FrameReader frame) {
     const auto word = [&] { return frame.take<uint64_t>(); };
-    keys_of(peer).learn(
-        {header, word(), word(), word(), word(), word(), frame.take<uint32_t>(), frame.take<uint32_t>()});
+    const Key terms{
+        header, word(), word(), word(), word(), word(), frame.take<uint32_t>(), frame.take<uint32_t>()};
+    keys_of(peer).learn(terms);
+    // What is in flight under the old terms may be refused and served, so nothing under the new may pass it.
+    Flow& flow = peer.session.flow;
+    if (flow.pipeline >= Pipeline::one_sided_writes && flow.pipeline_key == terms.key)
+        flow.pipeline = Pipeline::closed;
 }
 
 // The region may have closed since. Its counters have then gone, but those of the endpoint still count.
@@ -121,13 +135,15 @@ void recall_key(PeerTable& table, uint64_t key) noexcept try {
         violation("a peer reports RMA that no adapter key allows");
     if (done.count > (has_data ? 1 : wire::RmaDone::kMostCounted) || (has_data && (reads || table.is_msg)))
         violation("a report of RMA is malformed");
+    const Region* region = table.regions.find(done.key);
+    if (region && !reads && done.count > 0 && !may_have_been_written(table.regions, *region, done))
+        violation("a peer reports a write that its region does not allow");
 
     if (has_data && done.count > 0 && table.reporter.receive_queue) {
         push_from(
             peer,
             {.flags = FI_RMA | FI_REMOTE_WRITE | FI_REMOTE_CQ_DATA, .len = done.length, .data = done.data});
     }
-    const Region* region = table.regions.find(done.key);
     const bool counts_on_region = !reads && region && region->serial == done.region;
     const Target target{.key = done.key};
     Counter* counter = reads ? table.reporter.counters.remote_read : table.reporter.counters.remote_write;

@@ -154,6 +154,13 @@ bool ask_and_send_served_rma(Operation& request) {
     return send_served_rma(request);
 }
 
+// A close or an exit may give up the request's memory while it waits for room.
+bool serve_after_all(Operation& request) {
+    if (request.status == wire::Status::ok) return ask_and_send_served_rma(request);
+    finish(request);
+    return true;
+}
+
 // Once a request has been given to frames it keeps to them, as others may have been let follow it.
 [[gnu::noinline]] bool send_rma_through_adapter(Operation& request) {
     if (start_one_sided(request) || start_tentatively(request)) return true;
@@ -262,10 +269,9 @@ void post_rma(Peer& peer, const Buffer& memory, const RemoteAccess& access) {
     if (copy.error == FI_EACCES && flow.keys)
         flow.keys->note_refusal(request.targets.front().key, copy.remote[0].serial);
     if (starts_again(request, copy.error)) {
-        if (request.status != wire::Status::ok) return finish(request); // its memory has been given up
         flow.pipeline = Pipeline::closed;
         peer.table.operations.drop_zero_copy(request);
-        return reply(request, ask_and_send_served_rma);
+        return reply(request, serve_after_all);
     }
     if (copy.error || !target_awaits_report(request) || copy.trailer != Transfer::Trailer::none)
         return on_transferred(transfer);

@@ -38,7 +38,7 @@ bool owes_delivery(Peer& peer) {
     for (const Operation& request : peer.session.requests) {
         if (is_inject(request)) return true;
     }
-    return link_holds_frames(peer);
+    return link_holds_frames(peer) || unsettled_rma(peer.session) > 0;
 }
 
 // Whether a link may be moving the application's memory, which only the end of the connection stops.
@@ -139,7 +139,7 @@ bool has_delivered_injects(Worker& worker, bool out_of_time) {
     worker.progress();
     for (Endpoint& endpoint : worker.endpoints) {
         for (Peer& peer : endpoint.peers.all) {
-            if (peer.session.requests.empty() && !link_holds_frames(peer)) continue;
+            if (peer.session.requests.empty() && !owes_delivery(peer)) continue;
             delivered = false;
             if (!out_of_time) continue;
             log_what_is_given_up(peer, "exiting");

@@ -71,6 +71,17 @@ bool Drain::advance() noexcept {
            });
 }
 
+size_t unsettled_rma(const Session& session) {
+    size_t count = session.flow.owes_counts();
+    for (const Operation& operation : session.replies)
+        count += operation.role == Role::write || operation.role == Role::read;
+    for (const Operation& operation : session.waiting) {
+        count += operation.role == Role::write && (operation.flags & FI_INJECT) &&
+                 operation.step == Step::await_transfer && operation.zero_copy->tentative;
+    }
+    return count;
+}
+
 void log_what_is_given_up(Peer& peer, const char* occasion) {
     try_to_confirm_tally(peer);
     const Session& session = peer.session;
@@ -87,6 +98,10 @@ void log_what_is_given_up(Peer& peer, const char* occasion) {
     } else if (unmatched > 0) {
         log::error(occasion, " with ", unmatched, " large sends that ", peer.name,
                    " has not received; wait for their completions first");
+    }
+    if (unsettled_rma(session) > 0) {
+        log::error(occasion, " with RMA whose bytes, CQ data or counts ", peer.name,
+                   " has not taken; raise FI_IBX_CLOSE_TIMEOUT to wait longer");
     }
 }
 

@@ -34,6 +34,10 @@ private:
 
 inline bool link_holds_frames(Peer& peer) { return peer.is_up() && !peer.session.connection->drained(); }
 
+// How many of this side's reads and writes may still need a frame: one that tells the target of them, or that
+// stands in for a transfer which its adapter refuses. All the counts that are owed are taken as one.
+size_t unsettled_rma(const Session& session);
+
 void log_what_is_given_up(Peer& peer, const char* occasion);
 
 // Drops the requests that have not begun. The peer hears how many were messages, if the link has room.

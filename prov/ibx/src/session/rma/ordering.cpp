@@ -41,14 +41,15 @@ bool has_adapter_keys(const Operation& request) {
 }
 
 // With a second key, one range could land and another be refused. FI_EP_MSG reports CQ data in order with
-// messages, which a report that has to follow a resumed write would break.
+// messages, which a report that has to follow a resumed write would break. The target believes no report of
+// more bytes than the region has, which ranges that overlap could add up to.
 std::optional<wire::Key> tentative_terms(const Operation& request) {
     const Peer& peer = *request.peer;
     if (!learns_keys(peer) || request.length == 0 || !has_one_key(request)) return std::nullopt;
     if ((request.flags & FI_REMOTE_CQ_DATA) && peer.table.is_msg) return std::nullopt;
     const uint64_t key = request.targets.front().key;
     if (has_adapter_keys(request)) {
-        if (!peer.session.connection->resumes_writes()) return std::nullopt;
+        if (request.targets.size() > 1 || !peer.session.connection->resumes_writes()) return std::nullopt;
         return wire::Key{.adapter_key = uint32_t(key), .serial = uint32_t(key >> 32)};
     }
     const RemoteKeys* keys = peer.session.flow.keys.get();
@@ -58,7 +59,8 @@ std::optional<wire::Key> tentative_terms(const Operation& request) {
     const auto is_covered = [&](const Target& target) {
         return target.length == 0 || learned->covers(target);
     };
-    if (!std::ranges::all_of(request.targets, is_covered)) return std::nullopt;
+    if (request.length > learned->terms.size || !std::ranges::all_of(request.targets, is_covered))
+        return std::nullopt;
     return learned->terms;
 }
 
