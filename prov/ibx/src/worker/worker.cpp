@@ -58,8 +58,13 @@ void Worker::leave_to_standby() noexcept {
 
 void Worker::team_up_with(Worker& other) noexcept {
     if (lock.is_one_with(other.lock)) return;
-    other.for_team([this](Worker& member) { member.lock.join(lock); });
     std::swap(next_in_team_, other.next_in_team_);
+    // Workers are destroyed from the last to the first, so only the eldest's mutex outlives them all.
+    Worker* eldest = this;
+    for_team([&](Worker& member) {
+        if (member.number < eldest->number) eldest = &member;
+    });
+    for_team([&](Worker& member) { member.lock.join(eldest->lock); });
     has_teammates_ = other.has_teammates_ = true;
 }
 

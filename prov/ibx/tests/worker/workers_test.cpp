@@ -166,6 +166,17 @@ TEST(TwoWorkers, ShareADomainAndItsAdapter) {
     run_two_workers(verbs_driver().ports(Settings::defaults()).front(), LinkChoice::verbs, "verbs_frames");
 }
 
+TEST(TwoWorkers, OfATeamLeaveTheElderItsLockWhenTheYoungerGoes) {
+    Domain domain({shm_driver().ports(Settings::defaults()).front()}, settings_for(LinkChoice::shm), {});
+    Worker elder(domain, true);
+    alignas(Worker) std::byte storage[sizeof(Worker)];
+    Worker* younger = new (storage) Worker(domain, true);
+    with_workers_stopped(domain, [&] { younger->team_up_with(elder); });
+    std::destroy_at(younger);
+    std::ranges::fill(storage, std::byte{0xff}); // which no mutex survives
+    EXPECT_TRUE(BiasedLock::AnyThread(elder.lock, std::chrono::milliseconds(100)));
+}
+
 // Connects to a link of `device`, which is on `port`, and READs with that device's key.
 Data read_through(const Device& device, const Port& port, const Fragment& remote) {
     const Settings settings = Settings::defaults();
