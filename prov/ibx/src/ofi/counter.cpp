@@ -133,7 +133,7 @@ bool Cntr::prepare_to_sleep() {
     const BiasedLock::Owner held(worker->lock);
     require(wait_object != FI_WAIT_NONE, "the counter has no wait object");
     counter.arm_for_region_writes();
-    if (!worker->settle() || std::exchange(values_at_trywait_, values()) != values()) return false;
+    if (!worker->settle() || has_changed_since(values_at_trywait_)) return false;
     counter.wakeup->arm();
     pool.before_sleep(*worker);
     return true;

@@ -27,9 +27,11 @@ struct Cntr : Object<Cntr, fid_cntr>, Resident {
 
     // A snapshot, to detect changes. It has times_set, because counts after a set can restore a value.
     using Values = std::array<uint64_t, 3>;
-    Values values() {
+    // Renews the snapshot. Other workers may count at any time, so it collects only once.
+    bool has_changed_since(Values& snapshot) {
         counter.collect();
-        return {counter.successes, counter.errors, times_set};
+        const Values current{counter.successes, counter.errors, times_set};
+        return std::exchange(snapshot, current) != current;
     }
 
     bool prepare_to_sleep();

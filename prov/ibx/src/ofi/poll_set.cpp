@@ -9,7 +9,7 @@ namespace {
 struct PollMember : Hook<> {
     bool has_changed() {
         if (cq) return !cq->queue.empty();
-        return std::exchange(values_polled, cntr->values()) != cntr->values();
+        return cntr->has_changed_since(values_polled);
     }
     Resident& resident() const { return cq ? static_cast<Resident&>(*cq) : *cntr; }
     void* context() const { return cq ? cq->fid.context : cntr->fid.context; }
