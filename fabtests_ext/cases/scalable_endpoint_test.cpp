@@ -2,6 +2,7 @@
 #include "cases/common.h"
 
 #include <set>
+#include <thread>
 
 namespace ibx::test {
 namespace {
@@ -34,7 +35,8 @@ struct Contexts {
 };
 
 struct Scalable {
-    explicit Scalable(const Options& options, size_t opened = kContexts) : domain(info_for(options)) {
+    explicit Scalable(const Options& options, size_t opened = kContexts, size_t receivers = kContexts)
+        : domain(info_for(options, receivers)) {
         fi_av_attr attributes{.type = FI_AV_TABLE, .rx_ctx_bits = kContextBits};
         check(fi_av_open(domain.domain.get(), &attributes, out(av), nullptr));
         check(fi_scalable_ep(domain.domain.get(), domain.info.get(), out(ep), nullptr));
@@ -43,24 +45,32 @@ struct Scalable {
         for (size_t index = 0; index < opened; ++index) open(index);
     }
 
-    static Info info_for(const Options& options) {
+    static Info info_for(const Options& options, size_t receivers) {
         const Info hints = hints_for(options);
         if ((options.more_caps & FI_DIRECTED_RECV) == 0) hints->caps &= ~FI_DIRECTED_RECV;
-        hints->ep_attr->tx_ctx_cnt = hints->ep_attr->rx_ctx_cnt = kContexts;
+        hints->ep_attr->tx_ctx_cnt = kContexts;
+        hints->ep_attr->rx_ctx_cnt = receivers;
         return first_info(hints.get());
     }
 
     void open(size_t index) {
+        open_transmit(index);
+        open_receive(index);
+    }
+    void open_transmit(size_t index) {
         Contexts& pair = contexts[index];
         fi_cq_attr attributes{.format = FI_CQ_FORMAT_TAGGED};
         check(fi_tx_context(ep.get(), int(index), nullptr, out(pair.tx), nullptr));
-        check(fi_rx_context(ep.get(), int(index), nullptr, out(pair.rx), nullptr));
         check(fi_cq_open(domain.domain.get(), &attributes, out(pair.cq), nullptr));
         check(fi_ep_bind(pair.tx.get(), &pair.cq->fid, FI_TRANSMIT));
         check(fi_enable(pair.tx.get()));
+        pair.driven.emplace(pair.cq.get());
+    }
+    void open_receive(size_t index) {
+        Contexts& pair = contexts[index];
+        check(fi_rx_context(ep.get(), int(index), nullptr, out(pair.rx), nullptr));
         check(fi_ep_bind(pair.rx.get(), &pair.cq->fid, FI_RECV));
         check(fi_enable(pair.rx.get()));
-        pair.driven.emplace(pair.cq.get());
     }
 
     [[nodiscard]] Address name() const { return Address::of(&ep->fid); }
@@ -166,6 +176,74 @@ TEST(ScalableEndpoint, AMessageWaitsForItsContextToBeOpenedButNotForOneThatCanno
     b[1].receive(buffer, 1);
     EXPECT_EQ(b[1].next().err, 0);
     check_pattern(buffer, 1);
+}
+
+// Polls for long enough that a peer which answers would have done so.
+bool stays_empty(const Contexts& polled, const Contexts& also_polled) {
+    for (int turn = 0; turn < 100; ++turn, std::this_thread::sleep_for(1ms)) {
+        if (read_entry(polled.cq.get()) || read_entry(also_polled.cq.get())) return false;
+    }
+    return true;
+}
+
+TEST(ScalableEndpoint, AWriteWaitsForAReceiveContextThatIsOpenedAfterItsPartnerIsEnabled) {
+    const Scalable a(kAnySource, 1);
+    Scalable b(kAnySource, 0);
+    b.open_transmit(0);
+    Bytes memory(kSmall);
+    Owned<fid_mr> region;
+    check(fi_mr_reg(b.domain.domain.get(), memory.data(), kSmall, FI_REMOTE_WRITE, 0, 1, 0, out(region),
+                    nullptr));
+    const bool is_virtual = b.domain.info->domain_attr->mr_mode & FI_MR_VIRT_ADDR;
+    const uint64_t start = is_virtual ? reinterpret_cast<uintptr_t>(memory.data()) : 0;
+    const Bytes bytes = pattern(kSmall, 1);
+    const fi_addr_t to_b = a.insert(b.name());
+    post([&] {
+        return fi_writedata(a[0].tx.get(), bytes.data(), kSmall, nullptr, 42, to_b, start,
+                            fi_mr_key(region.get()), nullptr);
+    });
+    ASSERT_TRUE(stays_empty(a[0], b[0]));
+    b.open_receive(0);
+    EXPECT_EQ(b[0].next().data, 42U);
+    EXPECT_EQ(a[0].next().err, 0);
+    check_pattern(memory, 1);
+}
+
+// Each side's call wins in one round or another.
+TEST(ScalableEndpoint, ATransmitContextNeedsNoReceiveContextEvenIfItsCallCrossesAnother) {
+    for (size_t round = 0; round < scaled(2, 8, 40); ++round) {
+        Scalable a(kAnySource, 0), b(kAnySource, 1);
+        a.open_transmit(0);
+        const Bytes message = pattern(kSmall, round);
+        b[0].send(b.insert(a.name()), message, 2);
+        a[0].send(a.insert(b.name()), message, 1);
+        EXPECT_EQ(a[0].next().err, 0);
+        EXPECT_EQ(b[0].next().err, 0);
+    }
+}
+
+TEST(ScalableEndpoint, AnIndexWithNoReceiveContextSendsButRefusesCallers) {
+    Scalable a(kAnySource, 1, 1), b(kAnySource, 2);
+    a.open_transmit(2);
+    const Bytes message = pattern(kSmall, 1);
+    b[1].send(at(b.insert(a.name()), 2), message, 1);
+    EXPECT_EQ(b[1].next().err, FI_ECONNREFUSED);
+    transfer(a[2], a.insert(b.name()), b[0], kLarge);
+}
+
+TEST(ScalableEndpoint, HasDirectedReceivesOnlyOnRequestAndWithAReceiveContextForEachIndex) {
+    const Info hints = hints_for(kDirected);
+    hints->ep_attr->tx_ctx_cnt = kContexts;
+    fi_info* none = nullptr;
+    EXPECT_EQ(fi_getinfo(FI_VERSION(1, 5), nullptr, nullptr, 0, hints.get(), &none), -FI_ENODATA);
+    hints->caps = 0;
+    EXPECT_EQ(first_info(hints.get())->caps & FI_DIRECTED_RECV, 0U);
+
+    const Scalable directed(kDirected, 0);
+    directed.domain.info->ep_attr->rx_ctx_cnt = 1;
+    Owned<fid_ep> ep;
+    EXPECT_EQ(fi_scalable_ep(directed.domain.domain.get(), directed.domain.info.get(), out(ep), nullptr),
+              -FI_EINVAL);
 }
 
 TEST(ScalableEndpoint, EitherContextOfAnIndexOutlivesTheOther) {

@@ -92,13 +92,20 @@ int choose_mr_mode(uint32_t version, const fi_info* hints, const Settings& setti
     return !hints && !settings.application_keys ? kModeBits : offered & kModeBits;
 }
 
+size_t own_contexts(size_t asked) { return asked == FI_SHARED_CONTEXT ? 1 : std::max<size_t>(asked, 1); }
+
 uint64_t choose_caps(const fi_info& hints, fi_ep_type type, bool provider_keys, const Settings& settings) {
     uint64_t offered = kTransmitCaps | kReceiveCaps | kDomainCaps;
     const uint64_t of_contexts = or_blank(hints.tx_attr).caps | or_blank(hints.rx_attr).caps;
     // With one peer and no address vector, two of these hold trivially. Programs copy them from FI_EP_RDM.
     if (type == FI_EP_MSG)
         offered &= ~kAddressedCaps | ((hints.caps | of_contexts) & (FI_DIRECTED_RECV | FI_SOURCE));
-    if (or_blank(hints.ep_attr).rx_ctx_cnt == FI_SHARED_CONTEXT) offered &= ~kUnsharedCaps;
+    const fi_ep_attr& endpoint = or_blank(hints.ep_attr);
+    if (endpoint.rx_ctx_cnt == FI_SHARED_CONTEXT) offered &= ~kUnsharedCaps;
+    // Directed receives keep each context's messages to its own index, so there they come only on request.
+    if (own_contexts(endpoint.tx_ctx_cnt) > 1 || own_contexts(endpoint.rx_ctx_cnt) > 1)
+        offered &= ~FI_DIRECTED_RECV | hints.caps | of_contexts;
+    if (has_unpaired_transmit_contexts(endpoint)) offered &= ~FI_DIRECTED_RECV;
     if (!provider_keys && !settings.application_keys)
         offered &= ~(kMemoryCaps | kMemoryDirections | FI_RMA_EVENT);
 
@@ -220,6 +227,10 @@ uint64_t with_implied_directions(uint64_t caps) {
     if ((caps & kMessageCaps) && !(caps & kMessageDirections)) caps |= kMessageDirections;
     if ((caps & kMemoryCaps) && !(caps & kMemoryDirections)) caps |= kMemoryDirections;
     return caps;
+}
+
+bool has_unpaired_transmit_contexts(const fi_ep_attr& endpoint) {
+    return own_contexts(endpoint.tx_ctx_cnt) > own_contexts(endpoint.rx_ctx_cnt);
 }
 
 Settings with_traffic_class(Settings settings, const fi_info* info) {

@@ -31,6 +31,9 @@ InfoHandle copy_answer(uint32_t version, const fi_info& info);
 // Adds the directions that the primary capabilities imply when none is named.
 uint64_t with_implied_directions(uint64_t caps);
 
+// Whether some index has a transmit context and no receive context.
+bool has_unpaired_transmit_contexts(const fi_ep_attr& endpoint);
+
 KeyMode key_mode(const fi_info& info);
 Ordering ordering(const fi_info& info);
 

@@ -121,6 +121,7 @@ Context::Context(ScalableEp& owner, uint8_t index, Half its_half, const fi_info&
             if (!partner()) return take_name(index);
             if (half == Half::transmit) partner()->core->peers.queue_size = core->peers.queue_size;
             share_core_of(*partner());
+            core->peers.listens_once_it_calls = false;
         } catch (...) {
             core.reset(); // while its worker is stopped
             throw;
@@ -168,8 +169,13 @@ void Context::enable_context() {
             move_core_to(chosen);
             if (other) other->share_core_of(*this);
         }
-        // Peers wait until the receive context is ready, so that it reports all that they do.
-        start(half == Half::receive || !other || other->enabled);
+        // Peers wait until the receive context is ready, so that it reports all that they do. One that is
+        // not even open may never be, so then they wait only until this context is used.
+        const bool has_receiver = core->peers.name.context() < parent->counts[size_t(Half::receive)];
+        const bool listens = half == Half::receive || !has_receiver || (other && other->enabled);
+        core->peers.refuses_strangers = !has_receiver;
+        core->peers.listens_once_it_calls = !listens && !other;
+        start(listens);
     });
 }
 
@@ -273,6 +279,8 @@ std::array<size_t, 2> count_contexts(const Domain& domain, const fi_info& info) 
     require(info.ep_attr->tx_ctx_cnt <= kMostContexts && info.ep_attr->rx_ctx_cnt <= kMostContexts,
             "a scalable endpoint has at most 16 contexts of each kind, and no shared one");
     require(!(info.caps & FI_COLLECTIVE), "a scalable endpoint has no collectives", FI_EOPNOTSUPP);
+    require(!(info.caps & FI_DIRECTED_RECV) || !has_unpaired_transmit_contexts(*info.ep_attr),
+            "with FI_DIRECTED_RECV, each transmit context needs a receive context of its index");
     return {std::max<size_t>(info.ep_attr->tx_ctx_cnt, 1), std::max<size_t>(info.ep_attr->rx_ctx_cnt, 1)};
 }
 

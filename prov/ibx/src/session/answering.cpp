@@ -84,9 +84,10 @@ void accept_caller(Peer& peer, Caller caller) try {
 }
 
 void answer(PeerTable& table, Caller caller) {
-    if (caller.hello.called_context != table.name.context())
-        return caller.request->reject(Hello{.kind = Hello::Kind::refused}.encode());
+    const auto refuse = [&] { caller.request->reject(Hello{.kind = Hello::Kind::refused}.encode()); };
+    if (caller.hello.called_context != table.name.context()) return refuse();
     Peer* known = table.find(caller.hello.name);
+    if (!known && table.refuses_strangers) return refuse();
     Hello::Kind verdict = judge(table, known, caller);
     if (verdict == Hello::Kind::welcome && known && puts_off(*known, caller.hello))
         verdict = Hello::Kind::duplicate;
