@@ -2,6 +2,7 @@
 #include "cases/common.h"
 
 #include <poll.h>
+#include <sys/resource.h>
 #include <unistd.h>
 
 #include <atomic>
@@ -50,6 +51,17 @@ TEST_F(WorkerThreads, EachGroupGetsOneUpToTheLimitAndOneThatFallsEmptyIsUsedAgai
 TEST_F(WorkerThreads, ThreadDomainHasOnlyOne) {
     Node first;
     EXPECT_EQ(worker_of(Node(first.domain, {}).ep()), 0);
+}
+
+TEST_F(WorkerThreads, ALowLimitOnOpenFilesLeavesOnlyOne) {
+    const Setting automatic("FI_IBX_WORKERS", nullptr);
+    rlimit usual{};
+    check_system(getrlimit(RLIMIT_NOFILE, &usual));
+    const rlimit few{500, usual.rlim_max};
+    check_system(setrlimit(RLIMIT_NOFILE, &few));
+    Node first(kSafe);
+    check_system(setrlimit(RLIMIT_NOFILE, &usual));
+    EXPECT_EQ(worker_of(Node(first.domain, kSafe).ep()), 0);
 }
 
 TEST_F(WorkerThreads, ACounterMakesAGroupToo) {

@@ -116,12 +116,13 @@ constexpr SettingSpec kSpecs[] = {
      }},
     {"WORKERS", "auto",
      "How many groups of a domain's endpoints can progress in parallel, from 1 to 64. auto is the host's "
-     "CPUs "
-     "up to 16, and on verbs one for each 128 MiB of the memlock limit. FI_THREAD_DOMAIN always has one.",
+     "CPUs up to 16, but at most one for each 256 of the limit on open files, and on verbs one for each "
+     "128 MiB of the memlock limit. FI_THREAD_DOMAIN always has one.",
      [](Text text, Settings& to) { to.workers = size_or_auto(text, 1, kMostWorkers); }},
     {"MAX_CONNECTIONS", "auto",
      "How many peers of a worker have queue pairs of their own. The busiest get them, and the others share "
-     "one for datagrams. With 0, all do. auto is 256, or less on an adapter with few queue pairs.",
+     "one for datagrams. With 0, all do. auto is 256, or less if the adapter has few queue pairs for "
+     "the domain's workers to share.",
      [](Text text, Settings& to) { to.max_connections = size_or_auto(text, 0, size_t{1} << 24); }},
     {"DATAGRAM_TICK", "4ms",
      "The period of the datagram link's timers, from 1ms to 10s. An acknowledgement may be held back for "

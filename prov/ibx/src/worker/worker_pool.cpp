@@ -1,5 +1,6 @@
 #include "worker/worker_pool.h"
 
+#include <sys/resource.h>
 #include <unistd.h>
 
 #include "memory/memlock.h"
@@ -13,11 +14,14 @@ namespace {
 constexpr unsigned kPollsBeforeSleep = 256;
 constexpr size_t kUsualMostWorkers = 16;
 constexpr size_t kMemlockPerWorker = size_t{128} << 20; // its pools can grow to a third of that
+constexpr size_t kFilesPerWorker = 256; // it takes about 13, and the rest are for peers and the application
 
 size_t most_workers(const Domain& domain) {
     if (domain.settings.workers) return *domain.settings.workers;
     // Not the CPUs of the calling thread, which may have been bound to one like each of its fellows.
     size_t most = std::min<size_t>(sysconf(_SC_NPROCESSORS_ONLN), kUsualMostWorkers);
+    if (rlimit files{}; getrlimit(RLIMIT_NOFILE, &files) == 0)
+        most = std::min<size_t>(most, files.rlim_cur / kFilesPerWorker);
     if (std::ranges::any_of(domain.devices, [](const Device& device) { return device.cache != nullptr; }))
         most = std::min(most, memlock_limit().value_or(SIZE_MAX) / kMemlockPerWorker);
     return std::max<size_t>(most, 1);

@@ -5,6 +5,7 @@
 
 #include <thread>
 
+#include "link/rails/quota.h"
 #include "protocol/receive.h"
 #include "protocol/rma.h"
 #include "sim/control.h"
@@ -175,6 +176,21 @@ TEST(TwoWorkers, OfATeamLeaveTheElderItsLockWhenTheYoungerGoes) {
     std::destroy_at(younger);
     std::ranges::fill(storage, std::byte{0xff}); // which no mutex survives
     EXPECT_TRUE(BiasedLock::AnyThread(elder.lock, std::chrono::milliseconds(100)));
+}
+
+TEST(TwoWorkers, HalveTheAutomaticBoundOnQueuePairsButNotAChosenOne) {
+    constexpr size_t kMaxQp = 65536;
+    Settings settings = Settings::defaults();
+    std::atomic<size_t> sharers = 0;
+    const rails::Quota first(settings, kMaxQp, sharers);
+    {
+        settings.max_connections = 200;
+        const rails::Quota second(settings, kMaxQp, sharers);
+        EXPECT_EQ(first.bound(), 128U);
+        EXPECT_EQ(first.excess(130), 2U);
+        EXPECT_EQ(second.bound(), 200U);
+    }
+    EXPECT_EQ(first.bound(), 256U);
 }
 
 // Connects to a link of `device`, which is on `port`, and READs with that device's key.

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <atomic>
 #include <unordered_map>
 
 #include "link/rails/wire.h"
@@ -39,6 +40,8 @@ public:
 
     Pin pin(void* start, size_t size, Access access, uint64_t iova) noexcept override;
     void unpin(void* handle) noexcept override;
+
+    std::atomic<size_t> quotas = 0; // that share its queue pairs, one for each link
 
 private:
     struct Range {

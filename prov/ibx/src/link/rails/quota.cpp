@@ -15,9 +15,17 @@ constexpr Duration kLongestWait = 1s;
 
 } // namespace
 
-size_t most_connections(const Settings& settings, size_t max_qp) {
-    const size_t share = std::max(max_qp / kSharesOfAnAdapter, std::min(max_qp / 4, kFewestWanted));
-    return settings.max_connections.value_or(std::min(share, kUsualBound));
+Quota::Quota(const Settings& settings, size_t max_qp, std::atomic<size_t>& sharers)
+    : chosen_bound_(settings.max_connections),
+      domains_share_(std::max(max_qp / kSharesOfAnAdapter, std::min(max_qp / 4, kFewestWanted))),
+      sharers_(sharers) {
+    ++sharers_;
+}
+
+size_t Quota::bound() const {
+    if (chosen_bound_) return *chosen_bound_;
+    const size_t part = std::max<size_t>(domains_share_ / sharers_.load(std::memory_order_relaxed), 1);
+    return std::min({part, domains_share_, kUsualBound});
 }
 
 void Quota::reserve_for_the_busy(TimePoint now) { reserved_until_ = now + kReservedFor; }
@@ -32,7 +40,7 @@ bool Quota::lets_in(TimePoint waiting_since, TimePoint now) {
 }
 
 void Quota::on_refusal(const Rail& rail, TimePoint now) noexcept {
-    ceiling_ = std::min(ceiling_, held_ * 3 / 4);
+    lowered_to_ = std::min(ceiling(), held_ * 3 / 4);
     lowered_until_ = now + kLoweredFor;
     if (refusals++ > 0) return;
     log::error(

@@ -32,7 +32,7 @@ struct Shared {
         : settings(link_settings),
           adapters(std::move(device)),
           hosts(rails, settings),
-          quota(most_connections(settings, adapters->open(0)->attributes().max_qp)),
+          quota(settings, adapters->open(0)->attributes().max_qp, adapters->quotas),
           wake_event(keeper.wake_event),
           service_event(keeper.service_event) {
         for (size_t index = 0; index < adapters->ports().size(); ++index)
