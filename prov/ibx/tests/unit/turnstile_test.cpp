@@ -30,6 +30,18 @@ TEST(Turnstile, FavoursAThreadThatHasItToItself) {
     std::thread([&] { EXPECT_FALSE(Turnstile::Held(turnstile, std::try_to_lock)); }).join();
 }
 
+TEST(Turnstile, StopsFavouringAThreadThatAnotherKeepsInterrupting) {
+    if (!can_fence_all_threads()) GTEST_SKIP() << "the kernel refuses membarrier";
+    Turnstile turnstile;
+    int revocations = 0;
+    for (int round = 0; round < 20; ++round) {
+        for (int pass = 0; pass < 5000; ++pass) const Turnstile::Held held(turnstile);
+        revocations += is_favoured(turnstile);
+        std::thread([&] { const Turnstile::Held held(turnstile); }).join();
+    }
+    EXPECT_EQ(revocations, 4) << "the first favour, and those after 1,024, 2,048 and 4,096 passes";
+}
+
 TEST(Turnstile, LetsOneThreadInAtATimeWhileTheFavourMoves) {
     constexpr long kBursts = 100, kPasses = 3000, kThreads = 3;
     Turnstile turnstile;

@@ -2,8 +2,6 @@
 
 #include <algorithm>
 
-#include "support/threads/membarrier.h"
-
 namespace ibx {
 
 Turnstile::Held::Held(Turnstile& turnstile) noexcept : favoured_(turnstile) {
@@ -24,17 +22,18 @@ void Turnstile::pass_with_mutex() noexcept {
         favoured_.store(&nobody_);
         fence_all_threads();
         wait_until_clear(seat->inside);
+        passes_for_favour_ = std::min(2 * passes_for_favour_, kMostPassesForFavour);
     }
     const void* const before = last_.load(std::memory_order_relaxed);
     if (before != this_thread()) {
         last_.store(this_thread(), std::memory_order_relaxed);
-        passes_in_a_row_ = before ? 0 : kPassesForFavour - 1; // the very first thread has no rival yet
+        passes_in_a_row_ = before ? 0 : passes_for_favour_ - 1; // the very first thread has no rival yet
     }
-    if (++passes_in_a_row_ != kPassesForFavour) return;
+    if (++passes_in_a_row_ != passes_for_favour_ || !can_fence_) return;
 
     const auto seat = std::ranges::find_if(
         seats_, [](const Seat& each) { return !each.thread || each.thread == this_thread(); });
-    if (seat == seats_.end() || !can_fence_all_threads()) return;
+    if (seat == seats_.end()) return;
     if (!seat->thread) seat->thread = this_thread();
     favoured_.store(&*seat, std::memory_order_release);
 }

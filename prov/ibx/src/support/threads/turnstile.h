@@ -6,6 +6,7 @@
 #include <mutex>
 
 #include "support/threads/fork.h"
+#include "support/threads/membarrier.h"
 
 // Lets an application's threads through one at a time, where it has not promised to do that itself.
 namespace ibx {
@@ -69,8 +70,10 @@ public:
     }
 
 private:
-    // Winning the favour back takes so many passes in a row that the membarrier() is lost among them.
-    static constexpr unsigned kPassesForFavour = 1024;
+    // Winning the favour back takes so many passes in a row that the membarrier() is lost among them. Each
+    // loss doubles that, or a thread that spins would make every call of an occasional one pay for it.
+    static constexpr unsigned kFewestPassesForFavour = 1024;
+    static constexpr unsigned kMostPassesForFavour = 1 << 24;
     static constexpr size_t kCacheLine = 64;
 
     static const void* this_thread() { return __builtin_thread_pointer(); }
@@ -83,7 +86,9 @@ private:
     [[maybe_unused]] std::byte after_[kCacheLine];
 
     std::mutex mutex_;
+    const bool can_fence_ = can_fence_all_threads();
     unsigned passes_in_a_row_ = 0;
+    unsigned passes_for_favour_ = kFewestPassesForFavour / 2; // before the first loss
     Seat nobody_;
     std::array<Seat, 32> seats_; // threads that find them all taken keep to the mutex
     ForkMark fork_mark_;
