@@ -6,6 +6,7 @@
 #include <unistd.h>
 
 #include <atomic>
+#include <fstream>
 #include <thread>
 
 namespace ibx::test {
@@ -273,6 +274,28 @@ TEST_F(WorkerThreads, APollSetAndTrywaitCoverSeveral) {
         node.finish(received);
     }
     for (Node* node : {&left, &right}) check(fi_poll_del(set.get(), &node->cq->fid, 0));
+}
+
+std::optional<long> writes_of_this_thread() {
+    std::ifstream counts("/proc/thread-self/io");
+    std::string name;
+    for (long count = 0; counts >> name >> count;) {
+        if (name == "syscw:") return count;
+    }
+    return std::nullopt;
+}
+
+TEST_F(WorkerThreads, TrywaitWakesTheServiceThreadForNoneThatItWatches) {
+    Node left(domain, kSafe), right(domain, kSafe);
+    // Traffic shows the service thread that both are polled, so it stops watching their links.
+    const fi_addr_t to_right = left.insert(right.name());
+    for (int turn = 0; turn < 10; ++turn, std::this_thread::sleep_for(1ms))
+        exchange(left, to_right, right, kSmall);
+    fid* queues[] = {&left.cq->fid, &right.cq->fid};
+    const std::optional<long> before = writes_of_this_thread();
+    if (!before) GTEST_SKIP() << "the kernel does not count system calls";
+    EXPECT_EQ(fi_trywait(domain->fabric.get(), queues, 2), 0);
+    EXPECT_EQ(writes_of_this_thread(), before);
 }
 
 TEST_F(WorkerThreads, MembersOfASharedContextStayWithItWhereverTheirQueuesAre) {

@@ -135,7 +135,6 @@ bool Cntr::prepare_to_sleep() {
     counter.arm_for_region_writes();
     if (!worker->settle() || has_changed_since(values_at_trywait_)) return false;
     counter.wakeup->arm();
-    pool.before_sleep(*worker);
     return true;
 }
 

@@ -216,7 +216,6 @@ bool Cq::prepare_to_sleep() {
     if (!worker->settle() || !queue.empty() || std::exchange(signalled, false)) return false;
     if (queue.wakeup->take_remembered_signal()) return false;
     queue.wakeup->arm();
-    pool.before_sleep(*worker);
     return true;
 }
 

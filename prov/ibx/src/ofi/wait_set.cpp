@@ -3,6 +3,7 @@
 #include <poll.h>
 
 #include <algorithm>
+#include <set>
 
 #include "ofi/counter.h"
 
@@ -30,17 +31,53 @@ int list_descriptor(fi_wait_pollfd& list, int fd) {
     return 0;
 }
 
-bool may_sleep_on(fid* object) {
-    require(object, "fi_trywait got a null object");
-    if (object->fclass == FI_CLASS_CQ) return Cq::from(object).prepare_to_sleep();
-    if (object->fclass == FI_CLASS_CNTR) return Cntr::from(object).prepare_to_sleep();
-    if (object->fclass == FI_CLASS_EQ) return Eq::from(object).prepare_to_sleep();
-    require(object->fclass == FI_CLASS_WAIT, "fi_trywait takes queues, counters and wait sets");
-    WaitSet& set = WaitSet::from(object);
-    set.refuse_if_inherited();
-    const std::lock_guard lock(set.mutex);
-    return std::ranges::all_of(set.members, may_sleep_on);
-}
+// The queues and counters that the objects stand for. No member leaves its wait set while this lasts.
+class Watched {
+public:
+    explicit Watched(std::span<fid* const> listed) {
+        std::set<WaitSet*> sets; // so all threads lock them in one order
+        for (fid* object : listed) {
+            require(object, "fi_trywait got a null object");
+            if (object->fclass == FI_CLASS_WAIT) {
+                sets.insert(&WaitSet::from(object));
+            } else {
+                objects_.push_back(object);
+            }
+        }
+        for (WaitSet* set : sets) {
+            set->refuse_if_inherited();
+            locks_.emplace_back(set->mutex);
+            objects_.insert(objects_.end(), set->members.begin(), set->members.end());
+        }
+    }
+
+    bool prepare_to_sleep() {
+        if (!std::ranges::all_of(objects_, [this](fid* object) { return prepare(object); })) return false;
+        for (WorkerPool* pool : pools_) pool->before_sleep(workers_);
+        return true;
+    }
+
+private:
+    bool prepare(fid* object) {
+        if (object->fclass == FI_CLASS_CQ) return prepare_resident(Cq::from(object));
+        if (object->fclass == FI_CLASS_CNTR) return prepare_resident(Cntr::from(object));
+        require(object->fclass == FI_CLASS_EQ, "fi_trywait takes queues, counters and wait sets");
+        return Eq::from(object).prepare_to_sleep();
+    }
+    template <typename QueueOrCounter>
+    bool prepare_resident(QueueOrCounter& resident) {
+        if (!resident.prepare_to_sleep()) return false;
+        if (resident.pool.serialised) return true; // it has no other worker
+        pools_.insert(&resident.pool);
+        workers_.push_back(&resident.likely_worker());
+        return true;
+    }
+
+    std::vector<std::unique_lock<std::mutex>> locks_;
+    std::vector<fid*> objects_;
+    std::set<WorkerPool*> pools_;
+    std::vector<const Worker*> workers_;
+};
 
 // As with fi_cntr_wait, a signal does not end it.
 int wait(fid_wait* handle, int timeout) {
@@ -122,10 +159,7 @@ int open_wait_set(fid_fabric* fabric, fi_wait_attr* attributes, fid_wait** resul
 int try_wait(fid_fabric*, fid** objects, int count) noexcept {
     return guarded([&] {
         require(objects || count == 0, "fi_trywait got no objects");
-        for (int i = 0; i < count; ++i) {
-            if (!may_sleep_on(objects[i])) return -FI_EAGAIN;
-        }
-        return 0;
+        return Watched({objects, size_t(std::max(count, 0))}).prepare_to_sleep() ? 0 : -FI_EAGAIN;
     });
 }
 

@@ -52,8 +52,7 @@ bool Worker::prepare_to_sleep() noexcept {
 
 void Worker::leave_to_standby() noexcept {
     polled_.store(false, std::memory_order_relaxed);
-    left_ = true;
-    if (!scheduler.standby_parked) scheduler.standby_event.signal();
+    if (!scheduler.standby_parked && !left_.exchange(true)) scheduler.standby_event.signal();
 }
 
 void Worker::team_up_with(Worker& other) noexcept {

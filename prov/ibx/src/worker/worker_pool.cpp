@@ -181,10 +181,11 @@ void WorkerPool::look_around(const Worker& polled, bool adopts) noexcept {
     }
 }
 
-void WorkerPool::before_sleep(const Worker& watched) noexcept {
+void WorkerPool::before_sleep(std::span<const Worker* const> watched) noexcept {
     for (const auto& member : members()) {
         Worker& other = member->worker;
-        if (!other.lock.is_one_with(watched.lock) && !other.turnstile.is_used_elsewhere())
+        const auto covers_it = [&](const Worker* each) { return other.lock.is_one_with(each->lock); };
+        if (std::ranges::none_of(watched, covers_it) && !other.turnstile.is_used_elsewhere())
             other.leave_to_standby();
     }
 }

@@ -68,9 +68,10 @@ public:
         polled.polls.store(polls, std::memory_order_relaxed);
         if (polls % kPollsPerLookAround == 0) look_around(polled, polls % kPollsPerAdoption == 0);
     }
-    // The thread is about to sleep on that worker's links, so the service thread takes over the others that
+    // The thread is about to sleep on those workers' links, so the service thread takes over the others that
     // it was polling.
-    void before_sleep(const Worker& watched) noexcept;
+    void before_sleep(std::span<const Worker* const> watched) noexcept;
+    void before_sleep(const Worker& watched) noexcept { before_sleep(std::array{&watched}); }
 
     const bool serialised;
 
