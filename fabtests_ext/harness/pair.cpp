@@ -16,7 +16,9 @@ Event read_error(fid_eq* eq) {
 }
 
 std::unique_ptr<Node> open_partner(Node& first, const Options& options) {
-    const Setting link("FI_IBX_LINK", peer_link(true).c_str());
+    // Only if it differs, since threads that open pairs at once must not change the environment.
+    std::optional<Setting> link;
+    if (peer_link(true) != variable("FI_IBX_LINK")) link.emplace("FI_IBX_LINK", peer_link(true).c_str());
     if (options.type == FI_EP_RDM) return std::make_unique<Node>(options);
     Listener listener(options);
     return connect(first, listener, listener.name());
