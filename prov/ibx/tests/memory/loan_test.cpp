@@ -4,6 +4,7 @@
 #include <gtest/gtest.h>
 #include <sys/mman.h>
 
+#include <csignal>
 #include <thread>
 
 #include "fixtures.h"
@@ -68,6 +69,7 @@ TEST_F(CacheAndLoans, AnUnmapThatHoldsUpTheRevocationGoesOnInTheEnd) {
 // In a child, whose monitor has no thread that revokes. Other unmaps are reported all the while.
 TEST(GuardDeathTest, ALossThatNobodyTookInTimeIsStillReported) {
     const auto lose_a_page = [] {
+        std::signal(SIGALRM, SIG_DFL); // no handler runs in a thread that the guard holds
         alarm(20);
         UnmapMonitor& monitor = *UnmapMonitor::instance();
         std::byte* pages = map_pages(2);
