@@ -77,8 +77,9 @@ constexpr SettingSpec kSpecs[] = {
      [](Text text, Settings& to) { to.application_keys = parse_switch(text); }},
     {"LEARNED_KEY_BYTES", "auto",
      "How many bytes of regions a domain pins on their first use, so that peers can learn the adapter's key "
-     "and go one-sided. Its software serves the rest, and with 0 all. auto is half of the memlock limit, or "
-     "of the machine's memory.",
+     "and go one-sided. Its software serves the rest, and with 0 all. With auto, a process's domains "
+     "together pin at most a quarter of the memlock limit, and make resident at most half of one CPU's "
+     "share of the machine's memory, or of the cgroup's limit.",
      [](Text text, Settings& to) { to.learned_key_bytes = size_or_auto(text, 0, SIZE_MAX); }},
     {"EAGER_LIMIT", "auto",
      "The largest message sent without waiting for its receive. Larger ones go by rendezvous. Messages "
