@@ -32,11 +32,10 @@ std::optional<size_t> size_in(const char* name) try {
     fail(FI_EINVAL, name, "=", quote(variable(name)), ": ", failure.what());
 }
 
-} // namespace
+// Half of what may be pinned, since queues, pools and other libraries need the rest.
+size_t default_bytes() { return memlock_limit().value_or(sysconf(_SC_PHYS_PAGES) * page_size()) / 2; }
 
-size_t CacheLimits::default_bytes() {
-    return memlock_limit().value_or(sysconf(_SC_PHYS_PAGES) * page_size()) / 2;
-}
+} // namespace
 
 CacheLimits CacheLimits::from_environment() {
     const size_t bytes = size_in("FI_MR_CACHE_MAX_SIZE").value_or(0);

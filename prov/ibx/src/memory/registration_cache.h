@@ -20,8 +20,6 @@ struct CacheLimits {
     size_t bytes;
     size_t count; // 0 turns caching off
 
-    // Half of what may be pinned, since queues, pools and other libraries need the rest.
-    static size_t default_bytes();
     // Throws a Failure that names the variable with a bad value.
     static CacheLimits from_environment();
 };

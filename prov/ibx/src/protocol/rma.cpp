@@ -12,8 +12,6 @@ bool may_go_one_sided(const Peer& peer, size_t length, uint64_t flags) {
     return peer.session.flow.one_sided && length > 0 && !(flags & FI_REMOTE_CQ_DATA);
 }
 
-bool has_adapter_key(const Target& target) { return target.key & Regions::kHasAdapterKey; }
-
 Fragment fragment_of(const Target& target) {
     return {target.address, target.length, uint32_t(target.key), uint32_t(target.key >> 32)};
 }

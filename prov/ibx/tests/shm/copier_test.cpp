@@ -89,10 +89,11 @@ TEST(Copier, CopiesExactlyWithEitherStoresAtAnyAlignmentAndTimesBoth) {
                 kPage;
             const size_t size = kLongFill + 13 * ahead;
             std::copy_n(from, size, &expected[at]);
-            copier.fill(reinterpret_cast<std::byte*>(&target[at]), reinterpret_cast<const std::byte*>(from),
-                        size, {.stores = {stores, stores}});
+            const shm::Trial trial =
+                copier.fill(reinterpret_cast<std::byte*>(&target[at]),
+                            reinterpret_cast<const std::byte*>(from), size, {.stores = {stores, stores}});
             ASSERT_TRUE(target == expected) << ahead;
-            if (const shm::Trial trial = copier.take_trial(); trial.fill != 0) tried.push_back(trial.stores);
+            if (trial.fill != 0) tried.push_back(trial.stores);
         }
         EXPECT_EQ(tried, (std::vector{Stores::ordinary, Stores::non_temporal, Stores::ordinary,
                                       Stores::non_temporal}));

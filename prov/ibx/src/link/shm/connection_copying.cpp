@@ -5,8 +5,8 @@
 namespace ibx::shm {
 
 void ShmConnection::fill(std::byte* to, const std::byte* from, size_t size) noexcept {
-    copier_.fill(to, from, size, writer_.advice());
-    if (const Trial trial = copier_.take_trial(); trial.fill != 0) writer_.mark_trial(trial);
+    const Trial trial = copier_.fill(to, from, size, writer_.advice());
+    if (trial.fill != 0) writer_.mark_trial(trial);
 }
 
 bool ShmConnection::chooses_zero_copy(size_t length) noexcept {

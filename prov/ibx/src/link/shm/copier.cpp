@@ -56,8 +56,11 @@ Pace pace_of(Duration time, size_t bytes) {
         std::clamp<int64_t>(1000 * time.count() / static_cast<int64_t>(bytes), 1, UINT16_MAX));
 }
 
-void Copier::fill(std::byte* to, const std::byte* from, size_t size, Advice advice) noexcept {
-    if (--fills_left_ >= kTrialsPerRound) return copy_with(advice.stores_for(size), to, from, size);
+Trial Copier::fill(std::byte* to, const std::byte* from, size_t size, Advice advice) noexcept {
+    if (--fills_left_ >= kTrialsPerRound) {
+        copy_with(advice.stores_for(size), to, from, size);
+        return {};
+    }
     if (fills_left_ == 0) fills_left_ = kFillsPerRound;
 
     // The fences charge this copy with all of its own stores, and with no earlier ones.
@@ -66,7 +69,7 @@ void Copier::fill(std::byte* to, const std::byte* from, size_t size, Advice advi
     const TimePoint start = now();
     copy_with(last_tried_, to, from, size);
     await_stores();
-    trial_ = {pace_of(now() - start, size), last_tried_};
+    return {pace_of(now() - start, size), last_tried_};
 }
 
 bool Copier::chooses_zero_copy(size_t length, Advice advice) noexcept {

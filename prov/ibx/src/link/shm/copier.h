@@ -1,7 +1,6 @@
 #pragma once
 
 #include <array>
-#include <utility>
 
 #include "link/shm/advice.h"
 #include "support/runtime.h"
@@ -14,10 +13,9 @@ Pace pace_of(Duration time, size_t bytes);
 
 class Copier {
 public:
-    // Copies payload into a long frame.
-    void fill(std::byte* to, const std::byte* from, size_t size, Advice advice) noexcept;
-    // For that frame's slot. Its pace is 0 unless the copy was timed.
-    Trial take_trial() { return std::exchange(trial_, {}); }
+    // Copies payload into a long frame. The trial is for that frame's slot, and its pace is 0 unless the copy
+    // was timed.
+    Trial fill(std::byte* to, const std::byte* from, size_t size, Advice advice) noexcept;
 
     // Asked once for each message that could go either way.
     bool chooses_zero_copy(size_t length, Advice advice) noexcept;
@@ -27,7 +25,6 @@ private:
     static constexpr uint8_t kFillsPerRound = 251;
     static constexpr uint8_t kTrialsPerRound = 2;
 
-    Trial trial_;
     Stores last_tried_ = Stores::non_temporal;
     uint8_t fills_left_ = kFillsPerRound / 8; // of this round, whose last ones are trials
     std::array<uint16_t, kLengthClasses> messages_{};

@@ -35,7 +35,6 @@ bool may_follow(const Flow& flow, const Operation& request, Pipeline next) {
 } // namespace
 
 bool has_adapter_keys(const Operation& request) {
-    const auto has_adapter_key = [](const Target& target) { return target.key & Regions::kHasAdapterKey; };
     return request.peer->session.flow.one_sided && request.length > 0 &&
            std::ranges::all_of(request.targets, has_adapter_key);
 }

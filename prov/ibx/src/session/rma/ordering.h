@@ -11,6 +11,8 @@
 //   follow writes, and reads may follow either.
 namespace ibx {
 
+inline bool has_adapter_key(const Target& target) { return target.key & Regions::kHasAdapterKey; }
+
 // Whether the request's targets hold the adapter's keys themselves, and the peer lets them be used.
 bool has_adapter_keys(const Operation& request);
 
