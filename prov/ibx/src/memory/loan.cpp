@@ -40,7 +40,7 @@ bool Loan::Guarded::add(Loan& loan) {
         monitor = UnmapMonitor::instance();
     }
     if (count == kMostGuarded) return false;
-    const bool is_guarded = monitor->guard(loan.pages());
+    const bool is_guarded = monitor->guard(loan.pages()) && !monitor->may_yet_be_discarded(loan.pages());
     loans.push_back(loan);
     ++count;
     if (!is_guarded) remove(loan);
@@ -87,8 +87,11 @@ Loan::Loan(void* start, size_t size, Access access, bool pages_stay)
 
 Loan::~Loan() {
     const Uncancellable uncancellable;
-    const std::lock_guard lock(guarded_.mutex);
-    registration_ = {};
+    std::unique_lock lock(guarded_.mutex);
+    Registration ending = std::move(registration_);
+    lock.unlock(); // unpinning can take seconds too
+    ending = {};
+    lock.lock();
     if (linked()) guarded_.remove(*this);
 }
 
@@ -103,7 +106,10 @@ std::optional<Loan::Terms> Loan::terms(RegistrationCache& cache) noexcept try {
     const uint64_t iova = unused_iova(start_, size_);
     Registration registration = cache.register_at(start_, size_, access_, iova);
     lock.lock();
-    if (!registration || revocations != guarded_.revocations) return std::nullopt;
+    if (!registration || revocations != guarded_.revocations) {
+        lock.unlock();
+        return std::nullopt;
+    }
     registration_ = std::move(registration);
     iova_ = iova;
     return Terms{iova_, registration_.keys()};

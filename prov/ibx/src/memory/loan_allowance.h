@@ -1,6 +1,6 @@
 #pragma once
 
-#include <optional>
+#include <list>
 
 #include "memory/pages.h"
 
@@ -17,19 +17,26 @@ struct LoanCost {
 // each.
 LoanCost loan_allowance();
 
-// One loan's part of the allowance, which it gives back when it is destroyed.
+// One loan's part of the allowance. The pages that it made resident outlast it, and count until the program
+// frees them.
 class LoanShare {
 public:
+    struct Residue {
+        PageRange pages;
+        size_t bytes; // of those
+    };
+
     LoanShare() = default;
     LoanShare(const LoanShare&) = delete;
     ~LoanShare();
 
     // Call it once. False if pinning the pages would take the process past `allowance`, or some are not
-    // mapped.
+    // mapped. Throws bad_alloc.
     bool take(PageRange pages, LoanCost allowance);
 
 private:
-    LoanCost cost_;
+    size_t pinned_ = 0;
+    std::list<Residue> residue_; // at most one, which the destructor hands on with no allocation
 };
 
 } // namespace ibx

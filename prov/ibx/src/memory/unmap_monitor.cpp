@@ -20,8 +20,10 @@
 namespace ibx {
 namespace {
 
-// Revoking frees memory, and the thread that waits for it may hold the allocator's lock.
-constexpr std::chrono::seconds kTimeToRevoke{1};
+// Revoking frees memory, and the thread that waits for it may hold the allocator's lock. Its program has then
+// freed those pages, and expects no RMA there. A revoker that is only slow is waited for without limit.
+constexpr std::chrono::milliseconds kLookAtRevokerEvery{20};
+constexpr unsigned kLooksAtBlockedRevoker = 50;
 constexpr uint64_t kNoTurn = UINT64_MAX;
 
 // Write-protect mode with nothing protected gives the events and never a fault. It gives the requests that
@@ -46,10 +48,12 @@ bool has_no_unmap_under_way(const UniqueFd& events) {
 }
 
 UnmapMonitor::Loss loss_in(const uffd_msg& message) {
+    using enum UnmapMonitor::Loss::Kind;
     if (message.event == UFFD_EVENT_REMAP) {
-        return {{message.arg.remap.from, message.arg.remap.from + message.arg.remap.len}, true};
+        return {{message.arg.remap.from, message.arg.remap.from + message.arg.remap.len}, unmapped};
     }
-    return {{message.arg.remove.start, message.arg.remove.end}, message.event != UFFD_EVENT_REMOVE};
+    return {{message.arg.remove.start, message.arg.remove.end},
+            message.event == UFFD_EVENT_REMOVE ? discarded : unmapped};
 }
 
 // glibc keeps this count for debuggers. Null with any other C library.
@@ -94,11 +98,14 @@ void UnmapMonitor::start() try {
 void UnmapMonitor::run() noexcept {
     using Clock = std::chrono::steady_clock;
     Clock::time_point deadline;
+    unsigned found_blocked = 0; // in a row
     for (uint64_t noticed = kNoTurn;;) {
         const bool held = noticed == guarded_losses_; // a thread waits for let_go()
         const int64_t left = std::chrono::ceil<std::chrono::milliseconds>(deadline - Clock::now()).count();
         if (held && left <= 0) {
-            let_go_unrevoked(noticed);
+            found_blocked = revoker_is_working() ? 0 : found_blocked + 1;
+            if (found_blocked == kLooksAtBlockedRevoker) let_go_unrevoked(noticed);
+            deadline = Clock::now() + kLookAtRevokerEvery;
             continue;
         }
         pollfd interests[] = {{events_.get(), POLLIN}, {held ? -1 : guarded_events_.get(), POLLIN}};
@@ -108,8 +115,17 @@ void UnmapMonitor::run() noexcept {
         if (!interests[1].revents) continue;
         const std::lock_guard lock(mutex_);
         if (poll(&interests[1], 1, 0) > 0) noticed = guarded_losses_;
-        deadline = Clock::now() + kTimeToRevoke;
+        found_blocked = 0;
+        deadline = Clock::now() + kLookAtRevokerEvery;
     }
+}
+
+// A thread that waits for a lock has the state S. One that waits for a CPU, the kernel or firmware has not.
+bool UnmapMonitor::revoker_is_working() const noexcept {
+    const std::lock_guard lock(mutex_);
+    std::array<char, 64> text{}; // "tid (name) state ..."
+    if (pread(revoker_state_.get(), text.data(), text.size() - 1, 0) <= 0) return false;
+    return !std::strstr(text.data(), ") S ");
 }
 
 void UnmapMonitor::record(Loss loss) noexcept {
@@ -153,7 +169,7 @@ UnmapMonitor::Watch UnmapMonitor::watch(PageRange pages, uint64_t& scans) {
 std::optional<UnmapMonitor::Watch> UnmapMonitor::recall(PageRange pages) {
     const bool journal_is_whole = settled();
     while (const auto lost = next(known_position_)) {
-        if (lost->unmapped) known_.forget(lost->pages);
+        if (lost->kind != Loss::Kind::discarded) known_.forget(lost->pages);
     }
     bool all_known = true;
     while (KnownArea* area = known_.first_in(pages)) {
@@ -216,7 +232,7 @@ bool UnmapMonitor::guard(PageRange pages) {
         return has_ordinary_pages(enrol(guarded_events_, part));
     });
     const std::lock_guard lock(mutex_);
-    record({pages, true});
+    record({pages, Loss::Kind::unknown});
     return all_guarded;
 }
 
@@ -231,10 +247,25 @@ void UnmapMonitor::unguard(PageRange pages) {
         if (area.private_anonymous && !enrol(events_, area.pages)) enrol(events_, part);
     }
     const std::lock_guard lock(mutex_);
-    record({pages, true});
+    record({pages, Loss::Kind::unknown});
 }
 
-uint64_t UnmapMonitor::await_guarded_loss() const noexcept {
+// The kernel reports a discard first and makes it later, and nothing tells when. So any that the journal
+// still holds counts, unless the pages have been unmapped since.
+bool UnmapMonitor::may_yet_be_discarded(PageRange pages) const noexcept {
+    if (!has_no_unmap_under_way(events_)) return true;
+    const std::lock_guard lock(mutex_);
+    for (Position age = 1; age <= std::min<Position>(written_, kJournalLength); ++age) {
+        const Loss& loss = journal_[(written_ - age) % kJournalLength];
+        if (loss.kind == Loss::Kind::unmapped && loss.pages.contains(pages)) return false;
+        if (loss.kind == Loss::Kind::discarded && loss.pages.overlaps(pages)) return true;
+    }
+    return false;
+}
+
+uint64_t UnmapMonitor::await_guarded_loss() noexcept {
+    if (const std::lock_guard lock(mutex_); !revoker_state_)
+        revoker_state_ = UniqueFd(open("/proc/thread-self/stat", O_RDONLY | O_CLOEXEC));
     for (pollfd interests[] = {{guarded_events_.get(), POLLIN}, {overdue_.get(), POLLIN}};;) {
         poll(interests, 2, -1);
         if ((interests[0].revents | interests[1].revents) & ~POLLIN) pause(); // somebody has closed it
@@ -273,7 +304,7 @@ std::optional<UnmapMonitor::Loss> UnmapMonitor::next_under_lock(Position& reader
     if (reader == written_) return std::nullopt;
     if (written_ - reader <= kJournalLength) return journal_[reader++ % kJournalLength];
     reader = written_;
-    return Loss{kEverything, true};
+    return Loss{kEverything, Loss::Kind::unknown};
 }
 
 } // namespace ibx

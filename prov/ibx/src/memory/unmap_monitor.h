@@ -25,8 +25,14 @@ public:
     static constexpr unsigned kRefusalsBetweenScans = 1024;
 
     struct Loss {
+        enum class Kind : uint8_t {
+            unmapped,
+            discarded, // and still watched
+            unknown,   // nobody watched them for a moment, or the journal has run over
+        };
+
         PageRange pages;
-        bool unmapped; // or else discarded, and still watched
+        Kind kind;
     };
 
     enum class Watch : uint8_t {
@@ -54,20 +60,23 @@ public:
     }
 
     // Guarded pages are watched too, by a userfaultfd of their own. A thread that takes any of them away
-    // sleeps until let_go(), or for a second, so that their registrations can be revoked first. guard() is
-    // false unless the kernel reports every loss of them, as it does for private anonymous memory only. These
-    // two throw bad_alloc.
+    // sleeps until let_go(), so that their registrations can be revoked first. guard() is false unless the
+    // kernel reports every loss of them, as it does for private anonymous memory only. These two throw
+    // bad_alloc.
     bool guard(PageRange pages);
     void unguard(PageRange pages);
-    // Waits for such a thread. let_go() takes what this gives, and says which pages were lost: kEverything,
-    // once a thread has gone on without it.
-    uint64_t await_guarded_loss() const noexcept;
+    // Whether a discard of any of them may have been reported, and be still to happen.
+    bool may_yet_be_discarded(PageRange pages) const noexcept;
+    // The revoker waits here for such a thread. let_go() takes what this gives, and says which pages were
+    // lost. If the revoker blocks for a second in between, the thread goes on, and the answer is kEverything.
+    uint64_t await_guarded_loss() noexcept;
     PageRange let_go(uint64_t turn) noexcept;
 
 private:
     void start();
     void run() noexcept;
     void read_events() noexcept;
+    bool revoker_is_working() const noexcept;
     void let_go_unrevoked(uint64_t turn) noexcept;
     PageRange read_guarded_loss() noexcept;
     void record(Loss loss) noexcept;
@@ -84,6 +93,7 @@ private:
     UniqueFd overdue_; // an eventfd, readable from let_go_unrevoked() until let_go()
     std::atomic<bool> has_guarded_ = false;
     std::atomic<uint64_t> guarded_losses_ = 0;
+    UniqueFd revoker_state_; // its `stat` file in /proc; `mutex_` guards this
     OwnMappings mappings_;
     std::atomic<bool> running_ = false;
     const unsigned* thread_count_ = nullptr;

@@ -20,11 +20,13 @@ struct SharedRegistrar final : Registrar {
     }
     void unpin(void*) noexcept override {
         const std::lock_guard held(lock);
+        for (const TimePoint end = now() + time_to_unpin; now() < end;) std::this_thread::yield();
         --live;
     }
 
     std::mutex lock;
     std::atomic<int> live = 0;
+    Duration time_to_unpin{};
 };
 
 struct CacheAndLoans : testing::Test {
@@ -64,6 +66,25 @@ TEST_F(CacheAndLoans, AnUnmapThatHoldsUpTheRevocationGoesOnInTheEnd) {
     }
     EXPECT_FALSE(loan.terms(cache));
     EXPECT_EQ(registrar.live, 0);
+}
+
+TEST_F(CacheAndLoans, AnUnmapWaitsForARevocationThatIsOnlySlow) {
+    registrar.time_to_unpin = std::chrono::milliseconds(1500);
+    Loan loan(pages, kPage, Access::remote_read, false);
+    ASSERT_TRUE(loan.terms(cache));
+    map_pages(1, pages);
+    EXPECT_EQ(registrar.live, 0);
+}
+
+// The thread that discards them could be asleep between the report and the deed.
+TEST_F(CacheAndLoans, PagesWhoseDiscardWasReportedAreNotLentUntilTheyAreMappedAnew) {
+    Rig rig;
+    rig.hits(pages, 4 * kPage);
+    ASSERT_EQ(madvise(pages + kPage, kPage, MADV_DONTNEED), 0);
+    EXPECT_FALSE(Loan(pages, 2 * kPage, Access::remote_read, false).terms(cache));
+    EXPECT_TRUE(Loan(pages, kPage, Access::remote_read, false).terms(cache));
+    map_pages(4, pages);
+    EXPECT_TRUE(Loan(pages, 2 * kPage, Access::remote_read, false).terms(cache));
 }
 
 // In a child, whose monitor has no thread that revokes. Other unmaps are reported all the while.
@@ -109,6 +130,25 @@ TEST_F(CacheAndLoans, ShareOneAllowanceOfAbsentPagesAndOneOfPinnedPages) {
         EXPECT_TRUE(LoanShare().take(range(0, 1), kAllowance));
     }
     EXPECT_TRUE(LoanShare().take(range(0, 3), kAllowance));
+}
+
+TEST_F(CacheAndLoans, PagesThatWereOnlyReadCountAsAbsent) {
+    ASSERT_EQ(madvise(pages, 4 * kPage, MADV_NOHUGEPAGE) | madvise(pages, 4 * kPage, MADV_DONTNEED), 0);
+    EXPECT_TRUE(*static_cast<volatile std::byte*>(pages) == std::byte{0});
+    EXPECT_FALSE(LoanShare().take(PageRange::around(pages, kPage), {.pinned = kPage, .made_resident = 0}));
+}
+
+TEST_F(CacheAndLoans, PagesThatALoanMadeResidentCountUntilTheyAreFreed) {
+    constexpr LoanCost kAllowance{.pinned = 4 * kPage, .made_resident = kPage};
+    ASSERT_EQ(madvise(pages, 4 * kPage, MADV_NOHUGEPAGE) | madvise(pages, 4 * kPage, MADV_DONTNEED), 0);
+    {
+        LoanShare ended;
+        ASSERT_TRUE(ended.take(PageRange::around(pages, kPage), kAllowance));
+        pages[0] = std::byte{1}; // as pinning would
+    }
+    EXPECT_FALSE(LoanShare().take(PageRange::around(pages + kPage, kPage), kAllowance));
+    ASSERT_EQ(madvise(pages, kPage, MADV_DONTNEED), 0);
+    EXPECT_TRUE(LoanShare().take(PageRange::around(pages + kPage, kPage), kAllowance));
 }
 
 TEST_F(CacheAndLoans, GuardedPagesAreCachedAndTheirLossIsNoticed) {

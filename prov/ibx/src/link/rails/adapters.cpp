@@ -107,8 +107,8 @@ uint32_t Adapters::unused_key() const {
     }
 }
 
-// With the first port gone, keys are only names, and every port registers on demand. Registering can take
-// seconds, so it happens without the lock, which revoking a loan needs.
+// With the first port gone, keys are only names, and every port registers on demand. Registering and
+// deregistering can take seconds, so they happen without the lock, which revoking a loan needs.
 Registrar::Pin Adapters::pin(void* start, size_t size, Access access, uint64_t iova) noexcept {
     std::shared_ptr<verbs::Adapter> first;
     std::unique_lock lock(mutex_);
@@ -141,10 +141,12 @@ Registrar::Pin Adapters::pin(void* start, size_t size, Access access, uint64_t i
 }
 
 void Adapters::unpin(void* handle) noexcept {
-    const std::lock_guard lock(mutex_);
+    std::unique_lock lock(mutex_);
+    const auto adapters = adapters_; // forget() cannot find this range any more, so these must outlive it
     const std::unique_ptr<Range> range(static_cast<Range*>(handle));
     by_local_key_.erase(range->keys.local);
     by_remote_key_.erase(range->keys.remote);
+    lock.unlock();
 }
 
 } // namespace ibx::rails
