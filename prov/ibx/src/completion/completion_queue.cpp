@@ -132,15 +132,9 @@ void CompletionQueue::end_tenancy(Tenancy tenancy,
 }
 
 size_t CompletionQueue::take(std::byte*& array, size_t count, fi_addr_t* sources) {
-    if (sources || errors_ > 0 || !unknown_senders_.empty() || !former_tenants_.empty() ||
-        entry_size_ != sizeof(Entry))
-        return take_with_care(array, count, sources);
-    const size_t taken = std::min(count, size_);
-    for (size_t i = 0; i < taken; ++i)
-        std::memcpy(array + i * sizeof(Entry), &slot(head_ + i).entry, sizeof(Entry));
+    const size_t taken = sources ? 0 : take_plain(array, count);
+    if (taken == 0) return take_with_care(array, count, sources);
     array += taken * sizeof(Entry);
-    head_ += taken;
-    size_ -= taken;
     return taken;
 }
 

@@ -100,6 +100,19 @@ public:
         return std::exchange(direct_count_, 0);
     }
 
+    // take(), if the entries are all successes of the usual format with nothing to look up. Otherwise 0.
+    [[gnu::always_inline]] size_t take_plain(void* array, size_t count) {
+        if (errors_ > 0 || !unknown_senders_.empty() || !former_tenants_.empty() ||
+            entry_size_ != sizeof(Entry))
+            return 0;
+        const size_t taken = std::min(count, size_);
+        for (size_t i = 0; i < taken; ++i)
+            std::memcpy(static_cast<std::byte*>(array) + i * sizeof(Entry), &slot(head_ + i).entry,
+                        sizeof(Entry));
+        head_ += taken;
+        size_ -= taken;
+        return taken;
+    }
     // Hands out up to `count` entries, stopping at an error. Returns how many, and moves `array` on.
     size_t take(std::byte*& array, size_t count, fi_addr_t* sources);
     Error take_error(); // the oldest, when has_error()

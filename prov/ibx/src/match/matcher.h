@@ -38,6 +38,10 @@ struct Matcher : Hook<> {
         budget.count(message);
         return true;
     }
+    static bool is_short(const Unexpected& message) {
+        return message.form == Unexpected::Form::payload && message.room <= kSmallRoom &&
+               message.stored == message.length;
+    }
     // Takes a message out of matching, for the receive that comes with the same context.
     void claim(Unexpected& message, void* context);
     [[gnu::always_inline]] void drop(Unexpected& message) noexcept {

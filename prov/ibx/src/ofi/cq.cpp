@@ -40,6 +40,17 @@ ssize_t outcome(const CompletionQueue& queue, size_t entries, size_t count) {
     });
 }
 
+// A caller that finds entries waiting wants those first, so only some of its reads poll. Some must, or a
+// program whose queue is never empty would make no progress.
+[[gnu::noinline]] ssize_t read_queued(Cq& cq, void* array, size_t count) {
+    constexpr uint8_t kReadsPerPoll = 8;
+    if (const BiasedLock::Bias held(cq.worker->lock);
+        held && array && ++cq.queued_reads % kReadsPerPoll != 0) {
+        if (const size_t entries = cq.queue.take_plain(array, count)) return static_cast<ssize_t>(entries);
+    }
+    return read_general(cq, array, count);
+}
+
 // For a read that took nothing though its poll queued something: an error is next, or `count` was 0.
 [[gnu::noinline]] ssize_t result_if_none_taken(const CompletionQueue& queue) {
     return queue.error_is_next() ? -FI_EAVAIL : 0;
@@ -56,7 +67,7 @@ ssize_t read(fid_cq* handle, void* array, size_t count) {
             return -FI_EAGAIN;
         return result_if_none_taken(cq.queue);
     }
-    return read_general(cq, array, count);
+    return read_queued(cq, array, count);
 }
 
 ssize_t read_from(fid_cq* handle, void* array, size_t count, fi_addr_t* sources) {

@@ -128,28 +128,53 @@ struct Wanted {
 };
 
 uint64_t receive_flags(const Ep& ep, uint64_t kind) {
-    return kind | (ep.receive.defaults & (kind == FI_TAGGED ? FI_COMPLETION : ~uint64_t{0}));
+    return kind | (ep.receive.defaults & (kind == FI_TAGGED ? FI_COMPLETION : ~FI_TAGGED));
 }
 
-// Takes a receive's Operation and fills in all but its buffer. A fast tier never throws, and gives
-// null unless the source is known, the pool need not grow, and may_post_receive().
-template <Tier tier>
-[[gnu::always_inline]] inline Operation* take_receive(Ep& ep, Operations& pool, const Wanted& wanted) {
-    if (tier == Tier::general) ep.permit(FI_RECV);
-    const bool directed = wanted.source != FI_ADDR_UNSPEC && (ep.permitted & FI_DIRECTED_RECV);
-    Peer* source = nullptr;
-    if constexpr (tier == Tier::general) {
-        if (directed) source = &ep.source_at(wanted.source);
-    } else {
-        if (directed) source = ep.core->peers.known_route(wanted.source);
-        if ((directed && !source) || !pool.has_spare() ||
-            !may_post_receive<tier>(ep.core->matcher, wanted.flags))
-            return nullptr;
-    }
+bool is_directed(const Ep& ep, fi_addr_t source) {
+    return source != FI_ADDR_UNSPEC && (ep.permitted & FI_DIRECTED_RECV);
+}
+
+// Takes a receive's Operation and fills in all but its buffer.
+[[gnu::always_inline]] inline Operation& new_receive(Operations& pool, const Wanted& wanted, Peer* source) {
     Operation& receive = pool.take(Role::receive, FI_RECV | wanted.flags, wanted.context, source);
     receive.as_receive().tag = wanted.tag;
     receive.as_receive().ignore = wanted.ignore;
-    return &receive;
+    return receive;
+}
+
+[[gnu::always_inline]] inline Operation& new_receive(Ep& ep, const Wanted& wanted) {
+    ep.permit(FI_RECV);
+    Peer* source = is_directed(ep, wanted.source) ? &ep.source_at(wanted.source) : nullptr;
+    return new_receive(ep.worker->operations, wanted, source);
+}
+
+// A fast tier never throws. It gives false unless the source is known, the pool need not grow, and
+// may_post_receive().
+template <Tier tier>
+[[gnu::always_inline]] inline bool try_receive(Ep& ep, Worker& worker, const Wanted& wanted,
+                                               std::span<std::byte> buffer, void* descriptor) {
+    Matcher& matcher = ep.core->matcher;
+    const bool directed = is_directed(ep, wanted.source);
+    Peer* source = directed ? ep.core->peers.known_route(wanted.source) : nullptr;
+    if ((directed && !source) || !worker.operations.has_spare() ||
+        !may_post_receive<tier>(matcher, wanted.flags))
+        return false;
+    Inbox& inbox = matcher.inbox(wanted.flags & FI_TAGGED);
+    Unexpected* message =
+        tier == Tier::inject ? nullptr : inbox.unexpected.find(wanted.tag, wanted.ignore, source);
+    if (message && take_at_once(matcher, *message, FI_RECV | wanted.flags, wanted.context, buffer))
+        return true;
+
+    Operation& receive = new_receive(worker.operations, wanted, source);
+    receive.buffer.assign(buffer.data(), buffer.size(), descriptor);
+    if constexpr (tier == Tier::inject) {
+        receive.as_receive().posted_at = worker.scheduler.age_in_seconds;
+        inbox.posted.add(receive);
+    } else {
+        match_one_or_post(matcher, receive, message);
+    }
+    return true;
 }
 
 template <uint64_t kind>
@@ -159,10 +184,9 @@ template <uint64_t kind>
     return locked(
         ep.worker->lock, [&]() __attribute__((always_inline))->ssize_t {
             require(buffer || length == 0, "the buffer is null");
-            Operation* receive = take_receive<Tier::general>(
-                ep, ep.worker->operations, {receive_flags(ep, kind), from, tag, ignore, context});
-            receive->buffer.assign(buffer, length, descriptor);
-            post_receive(ep.core->matcher, *receive);
+            Operation& receive = new_receive(ep, {receive_flags(ep, kind), from, tag, ignore, context});
+            receive.buffer.assign(buffer, length, descriptor);
+            post_receive(ep.core->matcher, receive);
             return 0;
         });
 }
@@ -174,16 +198,9 @@ template <uint64_t kind, Tier tier = Tier::inject>
     Worker& worker = *ep.worker;
     if (const BiasedLock::Bias held(worker.lock); held && buffer && (ep.permitted & FI_RECV)) [[likely]] {
         const Wanted wanted{receive_flags(ep, kind), from, tag, ignore, context};
-        if (Operation* receive = take_receive<tier>(ep, worker.operations, wanted)) [[likely]] {
-            receive->buffer.assign(buffer, length, descriptor);
-            if constexpr (tier == Tier::inject) {
-                receive->as_receive().posted_at = worker.scheduler.age_in_seconds;
-                ep.core->matcher.inbox(kind == FI_TAGGED).posted.add(*receive);
-            } else {
-                match_one_or_post(ep.core->matcher, *receive);
-            }
+        if (try_receive<tier>(ep, worker, wanted, {static_cast<std::byte*>(buffer), length}, descriptor))
+            [[likely]]
             return 0;
-        }
     }
     if constexpr (tier == Tier::inject)
         return receive_one<kind, Tier::immediate>(handle, buffer, length, descriptor, from, tag, ignore,
@@ -204,7 +221,7 @@ ssize_t receive_iovecs(Ep& ep, const iovec* iov, void** descriptors, size_t coun
 
         // Before the source is looked up, as that can merge two peers. One poll may take only one message.
         if ((flags & FI_PEEK) && ep.worker->poll()) ep.worker->catch_up();
-        Operation& receive = *take_receive<Tier::general>(ep, ep.worker->operations, wanted);
+        Operation& receive = new_receive(ep, wanted);
         receive.buffer = buffer;
         if (flags & FI_PEEK) {
             peek(ep.core->matcher, receive);

@@ -128,9 +128,8 @@ void make_room_or_give_back(const PeerTable& peers, Operation& receive) {
 
 } // namespace
 
-void match_one_or_post(Matcher& matcher, Operation& receive) noexcept {
+void match_one_or_post(Matcher& matcher, Operation& receive, Unexpected* message) noexcept {
     const PeerTable& peers = matcher.peers;
-    Unexpected* message = matcher.find_unexpected(receive);
     if (!message) {
         receive.as_receive().posted_at = peers.scheduler.age_in_seconds;
         return matcher.inbox(receive.flags & FI_TAGGED).posted.add(receive);
@@ -146,7 +145,8 @@ void match_one_or_post(Matcher& matcher, Operation& receive) noexcept {
 }
 
 void post_receive(Matcher& matcher, Operation& receive) {
-    if (may_post_receive<Tier::immediate>(matcher, receive.flags)) return match_one_or_post(matcher, receive);
+    if (may_post_receive<Tier::immediate>(matcher, receive.flags))
+        return match_one_or_post(matcher, receive, matcher.find_unexpected(receive));
     const PeerTable& peers = matcher.peers;
     receive.as_receive().posted_at = peers.scheduler.age_in_seconds;
     if (!may_post_receive<Tier::inject>(matcher, receive.flags)) make_room_or_give_back(peers, receive);

@@ -18,8 +18,30 @@ template <Tier tier>
     return is_easy && !matcher.ended && !(flags & FI_MULTI_RECV);
 }
 
-// These take what is already here, or else post the receive. The first is for the immediate tier.
-void match_one_or_post(Matcher& matcher, Operation& receive) noexcept;
+// Hands over a short message for a receive that then needs no record. False, with nothing changed, unless it
+// fits, and its report need only be queued.
+[[gnu::always_inline]] inline bool take_at_once(Matcher& matcher, Unexpected& message, uint64_t flags,
+                                                void* context, std::span<std::byte> buffer) {
+    const Peer& peer = *message.peer;
+    const Reporter& reporter = peer.table.reporter;
+    if (!Matcher::is_short(message) || message.length > buffer.size() || !(flags & FI_COMPLETION) ||
+        !reporter.receive_queue || reporter.counters.receive || !reporter.receive_order.empty() ||
+        peer.source_id == FI_ADDR_NOTAVAIL)
+        return false;
+    const uint64_t reported = (flags & kReceiveReportFlags) | data_flag(message.flags);
+    if (!reporter.receive_queue->queue_at_once(
+            {context, reported, message.length, nullptr, message.data, message.tag}, peer.source_id,
+            peer.tenancy))
+        return false;
+    copy_payload(buffer.data(), message.storage(), message.length);
+    matcher.drop(message);
+    flush_peers(matcher.peers.scheduler);
+    return true;
+}
+
+// These take what is already here, or else post the receive. The first is for the immediate tier, whose
+// caller has looked for the `message`.
+void match_one_or_post(Matcher& matcher, Operation& receive, Unexpected* message) noexcept;
 void post_receive(Matcher& matcher, Operation& receive);
 void post_shared_receive(SharedReceives& shared, Operation& receive);
 // FI_PEEK, alone or with FI_CLAIM or FI_DISCARD. The caller polls first.

@@ -175,6 +175,12 @@ const PeerTable& table_of(void* owner) {
     return record ? *record->table : static_cast<Peer*>(owner)->table;
 }
 
+[[gnu::cold]] void hold_back(std::span<const LinkEvent> events) noexcept {
+    const PeerTable& table = table_of(owner_of(events.front()));
+    table.links.hold_back(events);
+    table.scheduler.wake_upkeep_by(now() + LinkSet::kRetryInterval);
+}
+
 [[gnu::always_inline]] inline std::span<const LinkEvent> dispatch_events(
     std::span<const LinkEvent> events) noexcept {
     for (const LinkEvent& event : events) {
@@ -187,19 +193,21 @@ const PeerTable& table_of(void* owner) {
     return {};
 }
 
+// For a lone event that the inject tier has declined.
+[[gnu::noinline]] void dispatch_declined(void* owner, const LinkEvent& event) noexcept {
+    if (!on_event<Tier::immediate>(owner, event) && !on_any_event(owner, event)) hold_back({&event, 1});
+}
+
 // A look-up among hashed receives is a call. Apart from it, dispatch_one() need save no register.
 [[gnu::noinline]] void dispatch_among_hashed(void* owner, const LinkEvent& event) noexcept {
-    if (!on_event<Tier::inject>(owner, event)) dispatch({&event, 1});
+    if (!on_event<Tier::inject>(owner, event)) dispatch_declined(owner, event);
 }
 
 } // namespace
 
 [[gnu::noinline]] void dispatch(std::span<const LinkEvent> events) noexcept {
     const std::span<const LinkEvent> rest = dispatch_events(events);
-    if (rest.empty()) return;
-    const PeerTable& table = table_of(owner_of(rest.front()));
-    table.links.hold_back(rest);
-    table.scheduler.wake_upkeep_by(now() + LinkSet::kRetryInterval);
+    if (!rest.empty()) hold_back(rest);
 }
 
 void dispatch_one(const LinkEvent& event) noexcept {
@@ -208,7 +216,7 @@ void dispatch_one(const LinkEvent& event) noexcept {
     if (event.kind == LinkEvent::Kind::frame &&
         Endpoint::of(*static_cast<Peer*>(owner)).matcher.inbox(true).posted.has_hashed())
         return dispatch_among_hashed(owner, event);
-    if (!on_event<Tier::inject>(owner, event)) dispatch({&event, 1});
+    if (!on_event<Tier::inject>(owner, event)) dispatch_declined(owner, event);
 }
 
 std::span<const LinkEvent> dispatch_while_possible(std::span<const LinkEvent> events) noexcept {
