@@ -27,8 +27,17 @@ struct Contexts {
     void receive(Bytes& buffer, uint64_t tag, fi_addr_t from = FI_ADDR_UNSPEC) const {
         check(fi_trecv(rx.get(), buffer.data(), buffer.size(), nullptr, from, tag, 0, &buffer));
     }
+    void write(fi_addr_t to, const Bytes& bytes, Remote remote, std::optional<uint64_t> data = {}) const {
+        post([&] {
+            return data ? fi_writedata(tx.get(), bytes.data(), bytes.size(), nullptr, *data, to,
+                                       remote.address, remote.key, nullptr)
+                        : fi_write(tx.get(), bytes.data(), bytes.size(), nullptr, to, remote.address,
+                                   remote.key, nullptr);
+        });
+    }
 
     Owned<fid_cq> cq;
+    Owned<fid_cntr> writes; // of its peers
     Owned<fid_ep> tx;
     Owned<fid_ep> rx;
     std::optional<Driven> driven;
@@ -66,10 +75,14 @@ struct Scalable {
         check(fi_enable(pair.tx.get()));
         pair.driven.emplace(pair.cq.get());
     }
-    void open_receive(size_t index) {
+    void open_receive(size_t index, bool counts_writes = false) {
         Contexts& pair = contexts[index];
         check(fi_rx_context(ep.get(), int(index), nullptr, out(pair.rx), nullptr));
         check(fi_ep_bind(pair.rx.get(), &pair.cq->fid, FI_RECV));
+        if (counts_writes) {
+            pair.writes = domain.open_counter();
+            check(fi_ep_bind(pair.rx.get(), &pair.writes->fid, FI_REMOTE_WRITE));
+        }
         check(fi_enable(pair.rx.get()));
     }
 
@@ -191,22 +204,111 @@ TEST(ScalableEndpoint, AWriteWaitsForAReceiveContextThatIsOpenedAfterItsPartnerI
     Scalable b(kAnySource, 0);
     b.open_transmit(0);
     Bytes memory(kSmall);
-    Owned<fid_mr> region;
-    check(fi_mr_reg(b.domain.domain.get(), memory.data(), kSmall, FI_REMOTE_WRITE, 0, 1, 0, out(region),
-                    nullptr));
-    const bool is_virtual = b.domain.info->domain_attr->mr_mode & FI_MR_VIRT_ADDR;
-    const uint64_t start = is_virtual ? reinterpret_cast<uintptr_t>(memory.data()) : 0;
+    const Region region = b.domain.expose(memory);
     const Bytes bytes = pattern(kSmall, 1);
-    const fi_addr_t to_b = a.insert(b.name());
-    post([&] {
-        return fi_writedata(a[0].tx.get(), bytes.data(), kSmall, nullptr, 42, to_b, start,
-                            fi_mr_key(region.get()), nullptr);
-    });
+    a[0].write(a.insert(b.name()), bytes, region.remote, 42);
     ASSERT_TRUE(stays_empty(a[0], b[0]));
     b.open_receive(0);
     EXPECT_EQ(b[0].next().data, 42U);
     EXPECT_EQ(a[0].next().err, 0);
     check_pattern(memory, 1);
+}
+
+constexpr Options kEitherKeys[] = {
+    {.more_caps = FI_NAMED_RX_CTX, .threading = FI_THREAD_SAFE},
+    {.more_caps = FI_NAMED_RX_CTX | FI_RMA_EVENT, .mr_mode = kApplicationKeys, .threading = FI_THREAD_SAFE}};
+
+TEST(ScalableEndpoint, WritesWaitForTheReceiveContextOfAnIndexThatHasCalledTheirInitiator) {
+    for (const Options& options : kEitherKeys) {
+        Scalable a(options, 1), b(options, 0);
+        b.open_transmit(0);
+        const fi_addr_t to_b = a.insert(b.name()), to_a = b.insert(a.name());
+        transfer(b[0], to_a, a[0], kSmall);
+        Bytes memory = blank(kSmall);
+        const Region region = b.domain.expose(memory);
+        const Bytes bytes = pattern(kSmall, 1);
+        a[0].write(to_b, bytes, region.remote);
+        a[0].write(to_b, bytes, region.remote, 42);
+        ASSERT_TRUE(stays_empty(a[0], b[0]));
+        EXPECT_NE(dump(a[0].tx.get()).find("to enable its receive context"), std::string::npos);
+        transfer(b[0], to_a, a[0], kLarge); // their initiator still answers
+
+        b.open_receive(0, true);
+        EXPECT_EQ(b[0].next().data, 42U);
+        EXPECT_EQ(a[0].next().err, 0);
+        EXPECT_EQ(a[0].next().err, 0);
+        expect_count(b[0].writes.get(), 2);
+        check_pattern(memory, 1);
+    }
+}
+
+TEST(ScalableEndpoint, ALongWaitForAReceiveContextIsLoggedOnce) {
+    const Setting timeout("FI_IBX_CONNECT_TIMEOUT", "500ms");
+    Scalable a(kAnySource, 1), b(kAnySource, 0);
+    b.open_transmit(0);
+    const LogCapture log;
+    const Bytes message = pattern(kSmall, 1);
+    a[0].send(a.insert(b.name()), message, 1);
+    wait_until("the line", [&] { return !log.lines_with("receive context has not been enabled").empty(); });
+    ASSERT_TRUE(stays_empty(a[0], b[0]));
+    EXPECT_EQ(log.lines_with("receive context has not been enabled").size(), 1U);
+    b.open_receive(0);
+    EXPECT_EQ(a[0].next().err, 0);
+}
+
+TEST(ScalableEndpoint, AClosedReceiveContextRefusesAllAndItsSuccessorCountsAll) {
+    for (const Options& options : kEitherKeys) {
+        Scalable a(options, 1), b(options, 1);
+        const fi_addr_t to_b = a.insert(b.name()), to_a = b.insert(a.name());
+        Bytes memory = blank(kSmall);
+        const Region region = b.domain.expose(memory);
+        const Bytes bytes = pattern(kSmall, 1), refused = pattern(kSmall, 2);
+        const auto write_a_few = [&] { // the later ones have learned the key
+            for (int turn = 0; turn < 3; ++turn) {
+                a[0].write(to_b, bytes, region.remote);
+                EXPECT_EQ(a[0].next().err, 0);
+            }
+        };
+        write_a_few();
+
+        b.contexts[0].rx.reset();
+        check(fi_tinject(a[0].tx.get(), nullptr, 0, to_b, 1));
+        ASSERT_EQ(a[0].next().err, FI_ECONNREFUSED);
+        a[0].write(to_b, refused, region.remote, 42);
+        EXPECT_EQ(a[0].next().err, FI_ECONNREFUSED);
+        check_pattern(memory, 1);
+
+        b.open_receive(0, true);
+        transfer(b[0], to_a, a[0], kSmall); // behind the news that it is open
+        write_a_few();
+        expect_count(b[0].writes.get(), 3);
+    }
+}
+
+TEST(ScalableEndpoint, AWriteThatCrossesTheCloseOfItsReceiveContextIsCountedOrFails) {
+    constexpr size_t kWrites = 24;
+    for (const Options& options : kEitherKeys) {
+        Scalable a(options, 1), b(options, 0);
+        b.open_transmit(0);
+        b.open_receive(0, true);
+        const fi_addr_t to_b = a.insert(b.name());
+        Bytes memory = blank(kLarge);
+        const Region region = b.domain.expose(memory);
+        const Bytes small = pattern(kSmall, 1), large = pattern(kLarge, 1);
+        a[0].write(to_b, small, region.remote);
+        ASSERT_EQ(a[0].next().err, 0);
+
+        for (size_t turn = 0; turn < kWrites; ++turn)
+            a[0].write(to_b, turn % 2 ? small : large, region.remote);
+        b.contexts[0].rx.reset();
+        uint64_t written = 1;
+        for (size_t turn = 0; turn < kWrites; ++turn) {
+            const int error = a[0].next().err;
+            EXPECT_TRUE(error == 0 || error == FI_ECONNREFUSED) << error;
+            written += error == 0;
+        }
+        EXPECT_EQ(fi_cntr_read(b[0].writes.get()), written);
+    }
 }
 
 // Each side's call wins in one round or another.
@@ -218,6 +320,7 @@ TEST(ScalableEndpoint, ATransmitContextNeedsNoReceiveContextEvenIfItsCallCrosses
         b[0].send(b.insert(a.name()), message, 2);
         a[0].send(a.insert(b.name()), message, 1);
         EXPECT_EQ(a[0].next().err, 0);
+        a.open_receive(0);
         EXPECT_EQ(b[0].next().err, 0);
     }
 }
@@ -229,6 +332,20 @@ TEST(ScalableEndpoint, AnIndexWithNoReceiveContextSendsButRefusesCallers) {
     b[1].send(at(b.insert(a.name()), 2), message, 1);
     EXPECT_EQ(b[1].next().err, FI_ECONNREFUSED);
     transfer(a[2], a.insert(b.name()), b[0], kLarge);
+}
+
+TEST(ScalableEndpoint, AnIndexWithNoReceiveContextAlsoRefusesThoseThatItHasCalled) {
+    Scalable a(kAnySource, 0, 1), b(kAnySource, 1);
+    a.open_transmit(2);
+    const fi_addr_t to_a = at(b.insert(a.name()), 2), to_b = a.insert(b.name());
+    for (const size_t size : {kSmall, kLarge}) {
+        transfer(a[2], to_b, b[0], size);
+        const Bytes message = pattern(size, 1);
+        b[0].send(to_a, message, 1);
+        ASSERT_EQ(b[0].next().err, FI_ECONNREFUSED);
+    }
+    check(fi_tinject(a[2].tx.get(), nullptr, 0, at(a.insert(a.name()), 2), 1));
+    EXPECT_EQ(a[2].next().err, FI_ECONNREFUSED);
 }
 
 TEST(ScalableEndpoint, HasDirectedReceivesOnlyOnRequestAndWithAReceiveContextForEachIndex) {
@@ -253,19 +370,17 @@ TEST(ScalableEndpoint, EitherContextOfAnIndexOutlivesTheOther) {
     transfer(b[0], to_a, a[0], kSmall);
     Bytes buffer = blank(kSmall);
     a[0].receive(buffer, 9);
-    a.contexts[0].rx.reset();
-    b[0].send(to_a, pattern(kSmall, 9), 9);
+    b[0].send(to_a, pattern(kSmall, 8), 8);
     EXPECT_EQ(b[0].next().err, 0);
+    a.contexts[0].rx.reset();
     b.contexts[0].tx.reset();
     transfer(a[0], to_b, b[0], kLarge);
-    EXPECT_EQ(buffer, blank(kSmall)) << "its receive went with the context";
+    EXPECT_EQ(dump(a[0].tx.get()).find("posted receive"), std::string::npos);
 
-    check(fi_rx_context(a.ep.get(), 0, nullptr, out(a.contexts[0].rx), nullptr));
-    check(fi_ep_bind(a[0].rx.get(), &a[0].cq->fid, FI_RECV));
-    check(fi_enable(a[0].rx.get()));
-    a[0].receive(buffer, 9);
+    a.open_receive(0);
+    a[0].receive(buffer, 8);
     EXPECT_EQ(a[0].next().err, 0);
-    check_pattern(buffer, 9);
+    check_pattern(buffer, 8);
 
     // A send that nobody receives must let go of its memory.
     const Bytes unwanted = pattern(kLarge, 1);

@@ -270,7 +270,7 @@ void Ep::move_core_to(Worker& other) {
     move_to(other);
 }
 
-void Ep::start(bool listens) {
+void Ep::start() {
     // Not before now, since an endpoint's worker looks after its queues.
     if (transmit.cq) core->reporter.transmit_queue = &transmit.cq->queue;
     if (receive.cq) core->reporter.receive_queue = &receive.cq->queue;
@@ -283,7 +283,7 @@ void Ep::start(bool listens) {
         core->reporter.events = &event_queue();
     } else {
         claim_address();
-        if (listens) core->peers.listeners->start_watching(&core->peers);
+        core->peers.listeners->start_watching(&core->peers);
         core->peers.addresses = &av->table;
         const uint8_t own_context = core->peers.name.context();
         if (av->table.can_name(own_context)) core->peers.route_context = av->table.context_field(own_context);

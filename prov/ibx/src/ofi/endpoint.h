@@ -86,7 +86,7 @@ protected:
     void require_bindings();
     std::vector<Resident*> residents_bound() const;
     void move_core_to(Worker& other);
-    void start(bool listens = true);
+    void start();
 
     void forget_error_sources() { error_sources_.clear(); }
 

@@ -8,6 +8,7 @@
 #include "ofi/addresses.h"
 #include "ofi/attributes.h"
 #include "ofi/endpoint.h"
+#include "session/intake.h"
 #include "worker/switchboard.h"
 
 namespace ibx::ofi {
@@ -121,7 +122,6 @@ Context::Context(ScalableEp& owner, uint8_t index, Half its_half, const fi_info&
             if (!partner()) return take_name(index);
             if (half == Half::transmit) partner()->core->peers.queue_size = core->peers.queue_size;
             share_core_of(*partner());
-            core->peers.listens_once_it_calls = false;
         } catch (...) {
             core.reset(); // while its worker is stopped
             throw;
@@ -134,6 +134,7 @@ Context::Context(ScalableEp& owner, uint8_t index, Half its_half, const fi_info&
 void Context::take_name(uint8_t index) {
     core->peers.name = parent->name.with_context(index);
     core->peers.gate.set_token(parent->name.token(), parent->source.port() == 0);
+    core->peers.intake = index < parent->counts[size_t(Half::receive)] ? Intake::pending : Intake::closed;
     parent->switchboard.put_through(index, core->peers, worker->upkeep_fds);
     pair.resident.emplace(pool);
 }
@@ -169,26 +170,24 @@ void Context::enable_context() {
             move_core_to(chosen);
             if (other) other->share_core_of(*this);
         }
-        // Peers wait until the receive context is ready, so that it reports all that they do. One that is
-        // not even open may never be, so then they wait only until this context is used.
-        const bool has_receiver = core->peers.name.context() < parent->counts[size_t(Half::receive)];
-        const bool listens = half == Half::receive || !has_receiver || (other && other->enabled);
-        core->peers.refuses_strangers = !has_receiver;
-        core->peers.listens_once_it_calls = !listens && !other;
-        start(listens);
+        if (half == Half::transmit) return start();
+        wake_connected_peers(core->peers);
+        start();
+        set_intake(core->peers, Intake::open);
+        flush_peers(core->peers.scheduler);
     });
 }
 
 void Context::leave_pair() {
     const std::lock_guard lock(pair.mutex);
-    if (const Context* other = partner()) {
+    if (partner()) {
+        pool.before_sleep(*worker);
+        if (enabled && half == Half::receive) close_intake(*core);
         {
             const BiasedLock::AnyThread held(worker->lock);
-            if (other->enabled) core->peers.listeners->start_watching(&core->peers);
             if (enabled) core->stop_reporting(half);
             forget_error_sources();
         }
-        pool.before_sleep(*worker);
         if (enabled) finish_half(*core, half);
         core.reset();
     } else {

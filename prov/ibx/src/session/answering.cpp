@@ -84,10 +84,9 @@ void accept_caller(Peer& peer, Caller caller) try {
 }
 
 void answer(PeerTable& table, Caller caller) {
-    const auto refuse = [&] { caller.request->reject(Hello{.kind = Hello::Kind::refused}.encode()); };
-    if (caller.hello.called_context != table.name.context()) return refuse();
+    if (caller.hello.called_context != table.name.context())
+        return caller.request->reject(Hello{.kind = Hello::Kind::refused}.encode());
     Peer* known = table.find(caller.hello.name);
-    if (!known && table.refuses_strangers) return refuse();
     Hello::Kind verdict = judge(table, known, caller);
     if (verdict == Hello::Kind::welcome && known && puts_off(*known, caller.hello))
         verdict = Hello::Kind::duplicate;
@@ -150,6 +149,7 @@ void remember_hello(Peer& peer, const Hello& hello) {
     if (hello.name == peer.name) peer.name = peer.name.with_locator(hello.name.locator());
     peer.serial = hello.serial;
     peer.session.flow.one_sided = hello.one_sided;
+    peer.session.flow.intake_heard = hello.announces_intake ? Intake::pending : Intake::open;
 }
 
 } // namespace ibx

@@ -2,6 +2,7 @@
 
 #include "link/port_choice.h"
 #include "session/backoff.h"
+#include "session/intake.h"
 #include "session/loss.h"
 #include "session/merge.h"
 #include "session/tally.h"
@@ -250,11 +251,11 @@ bool end_probe(Peer& peer, const Connection& connection) {
 }
 
 Hello own_hello(PeerTable& table, Hello::Kind kind) {
-    const Counters& counters = table.reporter.counters;
     Hello hello;
     hello.kind = kind;
     hello.connected_endpoint = table.is_msg;
-    hello.one_sided = table.regions.mode().one_sided && !counters.remote_write && !counters.remote_read;
+    hello.one_sided = allows_one_sided(table);
+    hello.announces_intake = table.intake.has_value();
     hello.incarnation = table.incarnation;
     hello.serial = ++table.hellos_sent;
     hello.name = table.name;

@@ -14,10 +14,11 @@ bool is_settled(const Flow& flow) {
     const bool is_disconnecting = flow.disconnect_to_tell || flow.asked_to_disconnect ||
                                   flow.peer_asks_to_disconnect || flow.agreed_to_disconnect ||
                                   flow.peer_is_closing;
-    return acks_are_level && !has_backpressure && !is_disconnecting && flow.replies_owed == 0 &&
-           flow.messages_confirmed == flow.messages_sent && !flow.is_inside_message() &&
-           std::ranges::none_of(flow.flushes, is_open) && !flow.cancel_deadline && !flow.owes_introduction &&
-           !flow.owes_tally;
+    const bool is_stopping = flow.intake_heard == Intake::closing || flow.intake_told == Intake::closing;
+    return acks_are_level && !has_backpressure && !is_disconnecting && !is_stopping &&
+           flow.replies_owed == 0 && flow.messages_confirmed == flow.messages_sent &&
+           !flow.is_inside_message() && std::ranges::none_of(flow.flushes, is_open) &&
+           !flow.cancel_deadline && !flow.owes_introduction && !flow.owes_tally;
 }
 
 // Counts the sweeps that have found nothing new, so that no frame need note its time.
@@ -47,6 +48,7 @@ bool is_settled(const Peer& peer) {
     if (!session.at_rest() || peer.unexpected > 0 || peer.refused != Peer::Refused::nothing) return false;
     if (session.tally.to_report() > 0) return false;
     if (peer.state() == PeerState::idle) return session.tally.dials_left == 0;
+    if (peer.table.intake && peer.table.intake != session.flow.intake_told) return false;
     return peer.state() == PeerState::connected && !peer.removed && !session.tally.owes_notice() &&
            is_settled(session.flow);
 }

@@ -22,9 +22,11 @@ DormantPeer DormantPeer::of(const Peer& peer) {
             .tenancy = peer.tenancy,
             .acks_received = flow.acks_received,
             .delivered = flow.delivered,
-            .calls_put_off = flow.calls_put_off,
             .flushed = {flow.flushes[0].messages_done == flow.messages_sent,
                         flow.flushes[1].messages_done == flow.messages_sent},
+            .calls_put_off = flow.calls_put_off,
+            .intake_heard = uint8_t(flow.intake_heard),
+            .intake_told = uint8_t(flow.intake_told),
             .one_sided = flow.one_sided,
             .heard_tally = flow.heard_tally,
             .removed = peer.removed,
@@ -54,6 +56,8 @@ void DormantPeer::restore(Peer& peer) const noexcept {
     flow.calls_put_off = calls_put_off;
     for (size_t level = 0; level < std::size(flushed); ++level)
         flow.flushes[level].messages_done = flushed[level] ? flow.messages_sent : 0;
+    flow.intake_heard = Intake(intake_heard);
+    flow.intake_told = Intake(intake_told);
     flow.one_sided = one_sided;
     flow.heard_tally = heard_tally;
 }

@@ -47,8 +47,10 @@ struct DormantPeer {
     Tenancy tenancy{};
     uint32_t acks_received = 0;
     uint32_t delivered = 0;
-    uint8_t calls_put_off = 0;
-    bool flushed[2] = {}; // by wire::FlushLevel: no message has been sent since
+    bool flushed[2] = {};          // by wire::FlushLevel: no message has been sent since
+    uint8_t calls_put_off : 4 = 0; // a caller is let in before that overflows
+    uint8_t intake_heard : 2 = 0;  // each of these two is an Intake
+    uint8_t intake_told : 2 = 0;
     bool one_sided : 1 = false;
     bool heard_tally : 1 = false;
     bool removed : 1 = false;

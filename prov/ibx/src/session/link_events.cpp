@@ -3,6 +3,7 @@
 #include "session/answering.h"
 #include "session/dialling.h"
 #include "session/disconnect.h"
+#include "session/intake.h"
 #include "session/loss.h"
 #include "session/merge.h"
 #include "session/tally.h"
@@ -29,7 +30,7 @@ void on_up(Peer& peer, const Connection& connection) {
         table.routes.set(0, &peer);
     }
 
-    flow.one_sided &= link.checks_keys && table.ordering != Ordering::after_sends;
+    set_one_sided(peer, flow.one_sided);
     flow.set_limits(link, table.settings);
 
     peer.dialling.close_probes();

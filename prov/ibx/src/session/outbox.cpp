@@ -3,6 +3,7 @@
 #include "session/dialling.h"
 #include "session/disconnect.h"
 #include "session/flush.h"
+#include "session/intake.h"
 #include "session/rma/ordering.h"
 #include "session/tally.h"
 
@@ -67,6 +68,10 @@ bool send_requests(Peer& peer) {
     if (session.flow.awaits_tally || session.flow.awaits_sign_of_life) return false;
     while (!session.requests.empty()) {
         if (has_agreed_to_disconnect(peer)) return false;
+        if (session.flow.intake_heard != Intake::open && session.requests.front().step == Step::begin) {
+            if (peer.table.reporter.has_room() && turn_away(session.requests.front())) continue;
+            return false;
+        }
         if (is_held(session.requests.front())) {
             session.connection->drained(); // hurries the quiet transfers that it waits for
             return false;
@@ -97,7 +102,7 @@ bool send_requests(Peer& peer) {
 // For a peer whose outbox is empty: one more than the longest message that is sure to go eagerly in one
 // frame.
 size_t express_limit(const Peer& peer) {
-    if (has_agreed_to_disconnect(peer) ||
+    if (has_agreed_to_disconnect(peer) || peer.session.flow.intake_heard != Intake::open ||
         peer.session.flow.backpressure_heard == wire::Backpressure::refuse_sends)
         return 0;
     if (peer.table.ordering != Ordering::basic || peer.table.reporter.orders_requests) return 0;
@@ -124,7 +129,9 @@ void announce_room(Peer& peer) {
     const bool counted = send_counts(session);
     const bool caught_up = send_introduction(peer) && send_tally(peer) && send_replies(session) &&
                            send_flushed(peer) && send_backpressure(session) && send_requests(peer);
-    const bool clear = send_flush(peer) && send_ack(session) && send_disconnect(peer) && caught_up && counted;
+    const bool is_plain = !peer.table.intake && session.flow.intake_heard == Intake::open; // spares a call
+    const bool clear = (is_plain || send_intake(peer)) && send_flush(peer) && send_ack(session) &&
+                       send_disconnect(peer) && caught_up && counted;
     scheduler.to_flush.remove(peer); // what ended above may have asked for this very flush
     session.express_limit = clear ? express_limit(peer) : 0;
     if (!clear && scheduler.standby_parked.exchange(false)) scheduler.standby_event.signal();

@@ -94,11 +94,6 @@ Peer& PeerTable::wake(DormantPeer& record) {
 }
 
 Peer& PeerTable::route(fi_addr_t address) {
-    // A peer may have to call back, or its call may cross this one and win.
-    if (listens_once_it_calls) {
-        listeners->start_watching(this);
-        listens_once_it_calls = false;
-    }
     if (Peer* known = known_route(address)) return *known;
     if (is_msg) fail(FI_ENOTCONN, "the endpoint is not connected; wait for FI_CONNECTED");
     const fi_addr_t index = addresses->index_in(address);

@@ -144,8 +144,7 @@ struct PeerTable : WorkerParts {
     uint32_t hellos_sent = 0;
     Gate gate;
     std::optional<Listeners> listeners;
-    bool listens_once_it_calls = false;     // it does not watch its listeners before its first route()
-    bool refuses_strangers = false;         // it cannot receive, so it answers only those that it has called
+    std::optional<Intake> intake;           // only an index of a scalable endpoint announces one
     std::vector<std::byte> connection_data; // FI_EP_MSG: what its connect or accept carries
 };
 

@@ -26,6 +26,14 @@ struct Flush {
 // keeps order. See rma/ordering.h.
 enum class Pipeline : uint8_t { closed, frames, served_reads, one_sided_writes, one_sided_reads };
 
+// Whether one side takes the other's requests. See intake.h.
+enum class Intake : uint8_t {
+    pending, // not yet, so they wait
+    open,
+    closing, // no longer, and their sender has yet to say that it has stopped
+    closed,
+};
+
 // The part of a session that starts afresh with each connection.
 struct Flow {
     // Acks count the frames that wanted one, modulo 2^32.
@@ -80,6 +88,9 @@ struct Flow {
     bool peer_asks_to_disconnect = false;
     bool agreed_to_disconnect = false; // this side starts nothing new on the connection
     bool peer_is_closing = false;
+
+    Intake intake_heard = Intake::open;
+    Intake intake_told = Intake::pending; // it stays so unless this side announces one
 
     bool owes_introduction = false;
     bool owes_tally = false;

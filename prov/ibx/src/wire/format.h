@@ -43,6 +43,7 @@ enum class Type : uint8_t {
     ask_key,      // AskKey
     key,          // Key; detail has its bits
     rma_done,     // RmaDone; detail is 1 for reads
+    intake,       // Header; detail is an IntakeWord
 };
 
 constexpr uint8_t kTagged = 1;
@@ -54,6 +55,7 @@ enum class Status : uint16_t { ok, bad_key, out_of_bounds, no_right, cancelled, 
 static_assert(uint16_t(Status::no_right) == uint16_t(Verdict::no_right));
 enum class Backpressure : uint16_t { none, envelopes_only, refuse_sends };
 enum class Disconnect : uint16_t { ask, agree, stay, closing, leave };
+enum class IntakeWord : uint16_t { open, open_one_sided, closed, stopped };
 
 enum class FlushLevel : uint16_t { delivered, matched };
 

@@ -13,6 +13,7 @@ constexpr uint8_t kProvesKey = 1 << 5;
 constexpr uint8_t kProvesToken = 1 << 6;
 constexpr uint8_t kMeetsChallenge = 1 << 7;
 
+constexpr uint8_t kAnnouncesIntake = 1 << 6;
 constexpr uint8_t kHasLocator = 1 << 7;
 constexpr int kContextBits = 4;
 static_assert(kMostContexts == 1 << kContextBits);
@@ -26,7 +27,7 @@ struct Identity {
     uint64_t incarnation;
     uint32_t serial;
     uint16_t port;
-    uint8_t family;   // with kHasLocator if one follows
+    uint8_t family;   // with kAnnouncesIntake, and kHasLocator if one follows
     uint8_t contexts; // the sender's, and above it the one that a request calls
     Address::Ip ip;
 };
@@ -73,7 +74,8 @@ std::vector<std::byte> Hello::encode(const Credentials& credentials) const {
     } else if (is_proven()) {
         const Locator locator = name.locator();
         writer.put(Identity{incarnation, serial, name.port(),
-                            uint8_t(family_code(name.family()) | (locator ? kHasLocator : 0)),
+                            uint8_t(family_code(name.family()) | (announces_intake ? kAnnouncesIntake : 0) |
+                                    (locator ? kHasLocator : 0)),
                             uint8_t(name.context() | called_context << kContextBits), name.ip()});
         if (locator) writer.put(locator);
     }
@@ -107,10 +109,11 @@ Hello Hello::decode(Bytes greeting) {
         hello.data.assign(body.rest().begin(), body.rest().end());
     } else if (hello.is_proven()) {
         const auto identity = body.take<Identity>();
-        const sa_family_t family = family_of_code(identity.family & ~kHasLocator);
+        const sa_family_t family = family_of_code(identity.family & ~(kAnnouncesIntake | kHasLocator));
         if (family == AF_UNSPEC) violation("a hello names an unknown kind of address");
         hello.name =
             Address(family, identity.ip, identity.port).with_context(identity.contexts % kMostContexts);
+        hello.announces_intake = identity.family & kAnnouncesIntake;
         hello.called_context = identity.contexts >> kContextBits;
         if (identity.family & kHasLocator) hello.name = hello.name.with_locator(body.take<Locator>());
         hello.incarnation = identity.incarnation;

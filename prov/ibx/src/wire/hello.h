@@ -35,6 +35,7 @@ struct Hello {
     Kind kind = Kind::request;
     bool connected_endpoint = false; // FI_EP_MSG
     bool one_sided = false;          // RMA with this side's provider keys may bypass its software
+    bool announces_intake = false;   // no request may go to it before an intake frame allows that
 
     uint64_t incarnation = 0;    // tells a restarted endpoint from its predecessor
     uint32_t serial = 0;         // tells a late request from a new one

@@ -23,8 +23,9 @@ constexpr size_t kPeersWorthATrim = 1024; // about 2 MiB
 
 void on_timer(Peer& peer, TimePoint now) noexcept {
     if (peer.state() == PeerState::leaving) return continue_leaving(peer, now);
-    if (peer.state() == PeerState::connected) return watch_cancelled_sends(peer);
-    continue_connecting(peer, now);
+    if (peer.state() != PeerState::connected) return continue_connecting(peer, now);
+    if (peer.session.flow.intake_heard != Intake::open) flush_soon(peer);
+    watch_cancelled_sends(peer);
 }
 
 bool is_unwatched(const Peer& peer) { return peer.state() == PeerState::idle && !peer.left; }

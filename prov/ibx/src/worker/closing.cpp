@@ -4,6 +4,7 @@
 #include "protocol/keys.h"
 #include "protocol/rma.h"
 #include "protocol/send.h"
+#include "session/intake.h"
 #include "session/loss.h"
 #include "support/log.h"
 #include "support/threads/cancellation.h"
@@ -163,6 +164,32 @@ void drain(const std::shared_ptr<Endpoint>& endpoint) noexcept {
         // Only the end of the connection takes the application's memory back. That must lose no inject.
         if (course.peers_are_silent() && !owes_delivery(peers.all.front())) course.give_up();
         return false;
+    });
+}
+
+void close_intake(Endpoint& endpoint) noexcept {
+    PeerTable& peers = endpoint.peers;
+    Countdown limit(peers.settings.close_timeout);
+    progress_until(endpoint.worker, [&] {
+        const bool out_of_time = limit.expired();
+        bool done = true;
+        try {
+            wake_connected_peers(peers);
+        } catch (const std::bad_alloc&) {
+            done = out_of_time; // the rest are told when they wake
+        }
+        set_intake(peers, Intake::closed);
+        flush_peers(peers.scheduler);
+        for (Peer& peer : peers.all) {
+            if (!may_send_requests(peer)) continue;
+            if (out_of_time) {
+                lose(peer, FI_ECONNABORTED,
+                     "a receive context was closed, and it did not answer within FI_IBX_CLOSE_TIMEOUT");
+            } else {
+                done = false;
+            }
+        }
+        return done;
     });
 }
 

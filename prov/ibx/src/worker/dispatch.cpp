@@ -8,6 +8,7 @@
 #include "protocol/send.h"
 #include "session/disconnect.h"
 #include "session/flush.h"
+#include "session/intake.h"
 #include "session/link_events.h"
 #include "session/loss.h"
 #include "session/tally.h"
@@ -74,6 +75,8 @@ void handle(Endpoint& endpoint, Peer& peer, const wire::Header& header, FrameRea
             return on_key(peer, header, frame);
         case rma_done:
             return on_rma_done(peer, header, frame);
+        case intake:
+            return on_intake(peer, header);
         default:
             violation("a frame has an unknown type");
     }

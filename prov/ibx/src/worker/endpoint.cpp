@@ -20,6 +20,7 @@ void Endpoint::take_over(Endpoint& unused, const FdSet& upkeep_fds) noexcept {
     peers.ordering = unused.peers.ordering;
     peers.queue_size = unused.peers.queue_size;
     peers.name = unused.peers.name;
+    peers.intake = unused.peers.intake;
     peers.gate.copy_token(unused.peers.gate);
     if (unused.peers.listeners) peers.listeners.emplace(std::move(*unused.peers.listeners), upkeep_fds);
     matcher.min_multi_receive = unused.matcher.min_multi_receive;

@@ -18,6 +18,8 @@ constexpr const char* kRoleNames[] = {"send",    "write",        "read",        
 
 const char* what_it_awaits(const Operation& operation) {
     const Step step = operation.step;
+    if (step == Step::begin && operation.peer->session.flow.intake_heard == Intake::pending)
+        return "the peer to enable its receive context";
     if (step == Step::begin) return "its turn to be sent";
     if (step == Step::await_ack) return "the peer's ack";
     if (step == Step::await_confirmation) return "the link's confirmation";

@@ -37,6 +37,7 @@ public:
     Learned& entry_for(uint64_t key);
     void learn(const wire::Key& terms);
     void note_refusal(uint64_t key, uint32_t serial) noexcept;
+    void forget_learned() noexcept { learned_.clear(); }
 
     // Telling a peer that a key has changed only spares it a refusal, so some may be forgotten.
     void note_told(uint64_t key) noexcept;
