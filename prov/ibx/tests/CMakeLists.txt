@@ -1,4 +1,5 @@
 add_subdirectory(sim)
+add_subdirectory(cuda)
 add_subdirectory(memory)
 add_subdirectory(info)
 add_subdirectory(shm)
