@@ -2,7 +2,7 @@
 
 #include "match/matcher.h"
 #include "protocol/tier.h"
-#include "session/replies.h"
+#include "session/outbox.h"
 
 // Receiving messages: posting receives, and giving each message to its receive, whichever of them came first.
 namespace ibx {
