@@ -73,6 +73,50 @@ TEST(CompletionQueue, ACancellationCanBeReadIntoAnUninitialisedEntry) {
     EXPECT_STRNE(fi_cq_strerror(node.cq.get(), error.prov_errno, error.err_data, nullptr, 0), "");
 }
 
+// The node receives `burst` messages that are here already, reads as many entries, and so on, with `ahead`
+// entries to spare. Says whether a message that only progress can deliver is reported before those run out.
+// It sends to itself, so that no network's delay counts.
+bool progresses_while_busy(const Options& options, bool with_source, size_t ahead, size_t burst) {
+    constexpr size_t kHere = 100;
+    Node node(options);
+    const fi_addr_t self = node.insert(node.name());
+    for (size_t sent = 0; sent < kHere; ++sent) node.inject(self, {}, 1);
+    wait_until("the messages", [&] { return node.statistic("unexpected_messages") == kHere; });
+
+    const Operation awaited = node.operation();
+    check(fi_trecv(node.ep(), nullptr, 0, nullptr, self, 2, 0, awaited));
+    check(fi_tinject(node.ep(), nullptr, 0, self, 2));
+    for (size_t received = 0, read = 0; received + burst <= kHere;) {
+        for (; received < std::min(read + ahead + burst, kHere); ++received)
+            check(fi_trecv(node.ep(), nullptr, 0, nullptr, self, 1, 0, nullptr));
+        for (const size_t end = read + burst; read < end; ++read) {
+            fi_cq_tagged_entry entry{};
+            fi_addr_t source = FI_ADDR_NOTAVAIL;
+            check(with_source ? fi_cq_readfrom(node.cq.get(), &entry, 1, &source)
+                              : fi_cq_read(node.cq.get(), &entry, 1));
+            if (entry.op_context == awaited) return true;
+        }
+    }
+    return false;
+}
+
+TEST(CompletionQueue, ReadingOneThatIsNeverEmptyMakesProgress) {
+    const Setting no_background("FI_IBX_PROGRESS_INTERVAL", "1h");
+    const std::pair<const char*, Options> kinds[] = {
+        {"plain", {}},
+        {"thread safe", {.threading = FI_THREAD_SAFE}},
+        {"short entries", {.cq_format = FI_CQ_FORMAT_CONTEXT}},
+        {"source errors", {.more_caps = FI_SOURCE | FI_SOURCE_ERR}}};
+    for (const auto& [kind, options] : kinds) {
+        for (const bool with_source : {false, true}) {
+            for (const auto& [ahead, burst] : {std::pair(0, 1), {0, 3}, {1, 1}, {20, 2}}) {
+                EXPECT_TRUE(progresses_while_busy(options, with_source, ahead, burst))
+                    << kind << ", with source " << with_source << ", ahead " << ahead << ", burst " << burst;
+            }
+        }
+    }
+}
+
 TEST(CompletionQueue, SendsAndReceivesMayHaveOneEach) {
     Node peer;
     Owned<fid_cq> receives;

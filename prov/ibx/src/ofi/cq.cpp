@@ -28,25 +28,44 @@ ssize_t outcome(const CompletionQueue& queue, size_t entries, size_t count) {
         array, count, [&]() __attribute__((always_inline)) { worker.poll(); });
 }
 
-// The general form of read(). It takes queued entries first, and polls only if it has emptied the queue.
+constexpr uint8_t kReadsBetweenLooks = 7;
+
+// For a read that has enough entries without a poll. Some of those must poll, or a program whose queue is
+// never empty would make no progress. They do not while the queue shrinks, since a poll can bring more than
+// those reads take, and a fast peer would then fill the memory.
+void poll_unless_draining(Cq& cq) {
+    if (cq.reads_until_look > 0) {
+        --cq.reads_until_look;
+        return;
+    }
+    if (cq.queue.size() >= cq.size_at_last_look) cq.worker->poll();
+    cq.size_at_last_look = cq.queue.size();
+    cq.reads_until_look = kReadsBetweenLooks;
+}
+
+// The general form of read(). It takes queued entries first, and polls if it has emptied the queue.
 [[gnu::noinline]] ssize_t read_general(Cq& cq, void* array, size_t count) {
     return locked(cq.worker->lock, [&] {
         require(array || count == 0, "fi_cq_read got no array");
         auto* next = static_cast<std::byte*>(array);
         size_t entries = cq.queue.has_entries() ? cq.queue.take(next, count, nullptr) : 0;
-        if (!cq.queue.has_entries() || count == 0)
+        if (!cq.queue.has_entries() || count == 0) {
             entries += collect(*cq.worker, cq.queue, next, count - entries);
+            cq.reads_until_look = kReadsBetweenLooks;
+        } else {
+            poll_unless_draining(cq);
+        }
         return outcome(cq.queue, entries, count);
     });
 }
 
-// A caller that finds entries waiting wants those first, so only some of its reads poll. Some must, or a
-// program whose queue is never empty would make no progress.
+// A caller that finds entries waiting wants those first, so most of its reads do no more than take them.
 [[gnu::noinline]] ssize_t read_queued(Cq& cq, void* array, size_t count) {
-    constexpr uint8_t kReadsPerPoll = 8;
-    if (const BiasedLock::Bias held(cq.worker->lock);
-        held && array && ++cq.queued_reads % kReadsPerPoll != 0) {
-        if (const size_t entries = cq.queue.take_plain(array, count)) return static_cast<ssize_t>(entries);
+    if (const BiasedLock::Bias held(cq.worker->lock); held && array && cq.reads_until_look > 0) {
+        if (const size_t entries = cq.queue.take_plain(array, count)) {
+            --cq.reads_until_look;
+            return static_cast<ssize_t>(entries);
+        }
     }
     return read_general(cq, array, count);
 }
@@ -73,7 +92,11 @@ ssize_t read(fid_cq* handle, void* array, size_t count) {
 ssize_t read_from(fid_cq* handle, void* array, size_t count, fi_addr_t* sources) {
     return Cq::data_call(handle, [&](Cq& cq) {
         require(array || count == 0, "fi_cq_readfrom got no array");
-        if (cq.queue.size() < count || count == 0) cq.worker->poll();
+        if (cq.queue.size() < count || count == 0) {
+            cq.worker->poll();
+        } else {
+            poll_unless_draining(cq);
+        }
         auto* next = static_cast<std::byte*>(array);
         return outcome(cq.queue, cq.queue.take(next, count, sources), count);
     });

@@ -16,7 +16,9 @@ struct Cq : Object<Cq, fid_cq>, Resident {
     const fi_wait_obj wait_object;
     const bool has_threshold;
     bool signalled = false; // fi_cq_signal was called, and no wait has ended for it yet
-    uint8_t queued_reads = 0;
+    // For reads that find entries waiting: now and then one looks whether the queue is shrinking.
+    uint8_t reads_until_look = 0;
+    size_t size_at_last_look = 0;
     uint64_t signals = 0; // so that one signal ends every wait that is under way
     ErrorData error_data;
     TimePoint errors_read_at{}; // when the application last read the only remaining error
