@@ -1,6 +1,7 @@
 // fi_scalable_ep(): several transmit and receive contexts at one address.
 #include "cases/common.h"
 
+#include <future>
 #include <set>
 #include <thread>
 
@@ -311,6 +312,32 @@ TEST(ScalableEndpoint, AWriteThatCrossesTheCloseOfItsReceiveContextIsCountedOrFa
     }
 }
 
+TEST(ScalableEndpoint, AReceiveContextThatClosesDiscardsWhatItHasClaimed) {
+    Scalable a(kAnySource, 1), b(kAnySource, 1);
+    const fi_addr_t to_b = a.insert(b.name());
+    Bytes buffer = blank(kLarge);
+    fi_context2 context{};
+    const iovec whole{buffer.data(), buffer.size()};
+    const auto receive = [&](uint64_t flags) {
+        const fi_msg_tagged wanted{&whole, nullptr, 1, FI_ADDR_UNSPEC, 0, kAnyTag, &context, 0};
+        check(fi_trecvmsg(b[0].rx.get(), &wanted, flags | FI_COMPLETION));
+        return b[0].next();
+    };
+    const auto claim = [&] { wait_until("a claim", [&] { return receive(FI_PEEK | FI_CLAIM).err == 0; }); };
+    const Bytes first = pattern(kLarge, 1), second = pattern(kLarge, 2);
+    a[0].send(to_b, first, 1);
+    a[0].send(to_b, second, 2);
+    claim();
+    b.contexts[0].rx.reset();
+
+    b.open_receive(0);
+    claim();
+    ASSERT_EQ(receive(FI_CLAIM).tag, 2U);
+    check_pattern(buffer, 2);
+    EXPECT_EQ(a[0].next().err, 0);
+    EXPECT_EQ(a[0].next().err, 0);
+}
+
 // Each side's call wins in one round or another.
 TEST(ScalableEndpoint, ATransmitContextNeedsNoReceiveContextEvenIfItsCallCrossesAnother) {
     for (size_t round = 0; round < scaled(2, 8, 40); ++round) {
@@ -424,6 +451,28 @@ TEST(ScalableThreads, EachOpensAndUsesAnIndexOnAWorkerOfItsOwn) {
     std::set<int> used;
     for (const Contexts& pair : a.contexts) used.insert(worker_of(pair.rx.get()));
     EXPECT_EQ(used.size(), kContexts);
+}
+
+TEST(ScalableThreads, ALargeMessageThatCrossesTheCloseOfItsReceiveContextIsReportedOrFails) {
+    const Setting needs_its_sender("FI_IBX_RENDEZVOUS", "copy");
+    const Setting no_background("FI_IBX_PROGRESS_INTERVAL", "1h");
+    Scalable a(kAnySource, 1), b(kAnySource, 1);
+    const fi_addr_t to_b = a.insert(b.name());
+    transfer(a[0], to_b, b[0], kSmall);
+    const Bytes message = pattern(8 * kMiB, 1);
+    Bytes buffer = blank(message.size());
+    b[0].receive(buffer, 1);
+    auto closed = std::async(std::launch::async, [&] { b.contexts[0].rx.reset(); });
+    std::this_thread::sleep_for(50ms); // the news is then on its way, and the sender has not polled for it
+    a[0].send(to_b, message, 1);
+    const int error = a[0].next().err;
+    wait_until("the close", [&] { return closed.wait_for(0s) == std::future_status::ready; });
+
+    const std::optional<Completion> report = read_entry(b[0].cq.get());
+    ASSERT_EQ(error, report ? 0 : FI_ECONNREFUSED);
+    if (!report) return;
+    EXPECT_EQ(report->err, 0);
+    check_pattern(buffer, 1);
 }
 
 } // namespace

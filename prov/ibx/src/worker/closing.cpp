@@ -191,6 +191,8 @@ void close_intake(Endpoint& endpoint) noexcept {
         }
         return done;
     });
+    // A peer's answer can pass the data of a large message that is matched, and its send will still succeed.
+    finish_half(endpoint, Half::receive);
 }
 
 void finish_half(Endpoint& endpoint, Half half) noexcept {

@@ -9,8 +9,8 @@ namespace ibx {
 // On return the endpoint uses none of the application's memory, or will not once it is destroyed.
 // FI_EP_RDM has drained then. FI_EP_MSG may linger instead, so that one slow client cannot hold up a server.
 void drain(const std::shared_ptr<Endpoint>& endpoint) noexcept;
-// On return every request that peers have sent has been dealt with, and they send no more. One that does not
-// say so in time loses its connection.
+// On return every request that peers have sent has been dealt with, every matched message has arrived, and
+// they send no more. One that does not get so far in time loses its connection.
 void close_intake(Endpoint& endpoint) noexcept;
 // On return no operation of that half uses the application's memory. One that does not end in time takes its
 // peer's connection with it.

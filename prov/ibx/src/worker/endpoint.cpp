@@ -49,6 +49,18 @@ void Endpoint::stop_reporting(Half half) noexcept {
     counters.receive = counters.remote_write = counters.remote_read = nullptr;
     matcher.fail_receives(nullptr, FI_ECANCELED, {});
     matcher.ended = false; // the context may be opened again
+    discard_claimed();
+}
+
+// Otherwise a large one's sender would wait for ever, and a later claim with the same context would get it.
+void Endpoint::discard_claimed() noexcept try {
+    while (!matcher.claimed.empty()) {
+        Operation& discard = peers.operations.take(Role::receive, FI_RECV | FI_TAGGED | FI_CLAIM | FI_DISCARD,
+                                                   matcher.claimed.begin()->first, nullptr);
+        discard.buffer = Buffer();
+        receive_claimed(matcher, discard);
+    }
+} catch (const std::bad_alloc&) { // the rest go when the index closes
 }
 
 void Endpoint::on_merged(Peer& from, Peer& to) {

@@ -34,6 +34,7 @@ struct Endpoint final : PeerObserver, Hook<>, Hook<Addressing> {
     Worker& worker;
 
 private:
+    void discard_claimed() noexcept;
     void on_connection_ended(Peer& peer) noexcept override { matcher.mark_incomplete_as_lost(peer); }
     size_t on_source_lost(const Peer* source, int error, std::string_view reason) noexcept override {
         return matcher.fail_receives(source, error, reason);
