@@ -137,14 +137,24 @@ def on_mlx5_model(build: Path, libfabric2: Path | None) -> list[Contender]:
     return [replace(each, settings=each.settings | model) for each in known]
 
 
-def variant(description: str, known: list[Contender]) -> Contender:
+def variant(description: str, known: list[Contender], taken: set[str]) -> Contender:
     """Reads 'NAME SETTING=VALUE...'. A name that is not a contender's is a libfabric provider's."""
-    name, *assignments = shlex.split(description) or [""]
-    if not name or not all("=" in assignment for assignment in assignments):
+    try:
+        name, *assignments = shlex.split(description)
+    except ValueError:  # It is empty, or a quote is not closed.
+        name, assignments = "", []
+    if not name or not all(re.match(r"\w+=", assignment) for assignment in assignments):
         raise BenchError(f"--add takes 'NAME SETTING=VALUE...', not {description!r}")
     base = next((contender for contender in known if contender.name == name), provider(name, name, name))
+    if not base.launcher and any(contender.launcher for contender in known):
+        names = ", ".join(contender.name for contender in known)
+        raise BenchError(f"under an MPI, --add takes one of {names}, not {name!r}; try --add 'ibx SETTING=VALUE'")
     settings = dict(assignment.split("=", 1) for assignment in assignments)
-    label = " ".join([name, *(value[-20:] for value in settings.values())])
+    # Samples are kept by label, so two contenders with one label would be reported as one.
+    labels = (" ".join([name, *(value[-20:] for value in settings.values())]), " ".join([name, *assignments]))
+    label = next((each for each in labels if each not in taken), None)
+    if label is None:
+        raise BenchError(f"--add {description!r} is a contender already")
     return replace(base, name=label, library=label, settings=base.settings | settings)
 
 
@@ -171,7 +181,10 @@ def select(known: list[Contender], purpose: str, options: argparse.Namespace) ->
             available = ", ".join(contender.name for contender in chosen) or "none"
             raise BenchError(f"no contender {name!r} is built for {purpose}; there are: {available}")
         chosen = [contender for contender in chosen if contender.name in names]
-    chosen += [variant(description, known) for description in options.add]
+    for description in options.add:
+        chosen.append(variant(description, known, {contender.name for contender in chosen}))
+    if not chosen and options.only is not None:
+        raise BenchError("--only names no contender, and there is no --add")
     if not chosen:
         raise BenchError(f"{options.build} holds no benchmark programs; build it, or give --build")
     return chosen
@@ -185,12 +198,20 @@ def absolute(text: str) -> Path:
     return Path(text).resolve()
 
 
+def folder(text: str) -> Path:
+    """Refuses at once a place where the results of a long run could not be kept."""
+    nearest = next(each for each in (absolute(text), *absolute(text).parents) if each.exists())
+    if not nearest.is_dir() or not os.access(nearest, os.W_OK):
+        raise argparse.ArgumentTypeError(f"{nearest} is not a folder that can be written to")
+    return Path(text)
+
+
 def add_choice_options(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--build", type=absolute, default=ROOT / "build/release", help="the build folder")
     parser.add_argument("--only", metavar="A,B", help="these contenders alone, such as ibx,ucx")
     parser.add_argument("--add", action="append", default=[], metavar="'NAME SETTING=VALUE...'",
                         help="one more contender: any libfabric provider, or a known one with other settings")
-    parser.add_argument("--output", type=Path, metavar="FOLDER", help="keep the results here")
+    parser.add_argument("--output", type=folder, metavar="FOLDER", help="keep the results here")
 
 
 def add_options(parser: argparse.ArgumentParser) -> None:

@@ -18,6 +18,7 @@ from .results import SAME_PLACE
 
 UNITS = ("us", "M/s", "GB/s")
 RETAKES = 3
+MOST_SECONDS = 1_000_000
 
 
 @dataclass(frozen=True)
@@ -65,7 +66,7 @@ class Server:
                 return json.loads(line)
             if not line:
                 raise self.failure(f"{case}: the program ended")
-        raise self.failure(f"{case}: no answer in {self.patience} s; see --timeout")
+        raise self.failure(f"{case}: no answer in {self.patience:g} s; see --timeout")
 
     def finish(self) -> None:
         self.process.communicate(timeout=self.patience)
@@ -93,12 +94,18 @@ def positive(text: str) -> int:
     return int(text)
 
 
+def duration(text: str) -> float:
+    if not 0 < float(text) <= MOST_SECONDS:
+        raise argparse.ArgumentTypeError(f"{text} is not a number of seconds above 0 and up to {MOST_SECONDS}")
+    return float(text)
+
+
 def add_options(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("cases", nargs="*", metavar="CASE", help="a pattern for KIND or KIND/NUMBER")
     parser.add_argument("--rounds", type=positive, help="times that all processes are started afresh (5)")
     parser.add_argument("--repeats", type=positive, help="samples of each case in a round (1)")
-    parser.add_argument("--seconds", type=float, help="least duration of a sample (0.01)")
-    parser.add_argument("--timeout", type=positive, default=20, help="seconds allowed for one sample (20)")
+    parser.add_argument("--seconds", type=duration, help="least duration of a sample (0.01)")
+    parser.add_argument("--timeout", type=duration, default=20, help="seconds allowed for one sample (20)")
 
 
 def list_cases(contender: Contender, arguments: list[str], patterns: list[str],

@@ -1,10 +1,12 @@
-"""The arithmetic behind the reports, on made-up samples."""
+"""The arithmetic behind the reports, on made-up samples, and the options that they share."""
 
+import argparse
 import unittest
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from . import contenders, targets
+from . import contenders, sampling, targets
 from .growth import Cost, Row, events_in
 from .results import Ratio, Results
 
@@ -91,3 +93,39 @@ class LinkProof(unittest.TestCase):
         datagrams.check_link("ibx: verbs_frames=12 datagram_frames=12")
         with self.assertRaises(contenders.BenchError):
             datagrams.check_link("ibx: verbs_frames=13 datagram_frames=12")
+
+
+class Options(unittest.TestCase):
+    @staticmethod
+    def parse(*arguments: str) -> argparse.Namespace:
+        parser = argparse.ArgumentParser(exit_on_error=False)
+        contenders.add_choice_options(parser)
+        sampling.add_options(parser)
+        return parser.parse_args(arguments)
+
+    def added(self, *descriptions: str, launcher: tuple[str, ...] = ()) -> list[str]:
+        known = [replace(contenders.ibx("shm", Path()), launcher=launcher)]
+        options = self.parse("--only=", *(f"--add={each}" for each in descriptions))
+        return [each.name for each in contenders.select(known, "a test", options)]
+
+    def test_give_each_added_contender_a_name_of_its_own(self) -> None:
+        self.assertEqual(self.added("ibx A=1", "ibx B=1", "tcp"), ["ibx 1", "ibx B=1", "tcp"])
+        with self.assertRaisesRegex(contenders.BenchError, "already"):
+            self.added("tcp", "tcp")
+
+    def test_refuse_a_malformed_contender(self) -> None:
+        for description in ("", "ibx 'A=1", "ibx =1", "ibx A"):
+            with self.subTest(description), self.assertRaisesRegex(contenders.BenchError, "--add takes"):
+                self.added(description)
+
+    def test_set_no_bare_provider_against_an_mpi(self) -> None:
+        self.assertEqual(self.added("ibx A=1", launcher=("mpirun",)), ["ibx 1"])
+        with self.assertRaisesRegex(contenders.BenchError, "under an MPI"):
+            self.added("tcp", launcher=("mpirun",))
+
+    def test_refuse_before_the_run_what_would_fail_in_it(self) -> None:
+        self.assertEqual(self.parse("--seconds=0.5").seconds, 0.5)
+        for argument in ("--seconds=nan", "--seconds=inf", "--seconds=-1", f"--timeout={10**20}",
+                         f"--output={__file__}", f"--output={__file__}/report"):
+            with self.subTest(argument), self.assertRaises(argparse.ArgumentError):
+                self.parse(argument)
