@@ -56,6 +56,7 @@ size_t parse_size(std::string_view text, size_t least, size_t most) {
         fail(FI_EINVAL, "expected a whole number such as 4096, 64k or 1MiB");
     }
     if (*size < static_cast<double>(least)) fail(FI_EINVAL, "the least allowed is ", least);
+    if (trimmed(text) == concat(most)) return most; // as a double, SIZE_MAX is one too many
     if (*size > static_cast<double>(most) || *size >= 0x1p64) fail(FI_EINVAL, "the most allowed is ", most);
     return static_cast<size_t>(*size);
 }

@@ -20,6 +20,11 @@ TEST(Parse, SizesAsPeopleTypeThem) {
     EXPECT_THROW(parse_size("9", 2, 8), Failure);
 }
 
+TEST(Parse, TheMostAllowedIsAllowed) {
+    EXPECT_EQ(parse_size("18446744073709551615"), SIZE_MAX);
+    EXPECT_THROW(parse_size("18446744073709551616"), Failure);
+}
+
 TEST(Parse, ASmallNumberIsNotCalledASize) {
     try {
         ADD_FAILURE() << parse_size("-1", 0, 15);
