@@ -56,6 +56,7 @@ void Loop::connect_to(const Loop& peer) {
         ibv_qp_attr attributes{.qp_state = state,
                                .path_mtu = IBV_MTU_4096,
                                .dest_qp_num = peer.qp_->qp_num,
+                               .qp_access_flags = IBV_ACCESS_REMOTE_READ | IBV_ACCESS_REMOTE_WRITE,
                                .ah_attr = {.dlid = 1, .port_num = 1},
                                .max_rd_atomic = 16,
                                .max_dest_rd_atomic = 16,

@@ -343,6 +343,7 @@ int rdma_init_qp_attr(rdma_cm_id* handle, ibv_qp_attr* attributes, int* mask) {
                    .rq_psn = id.peer_offer.first_psn,
                    .sq_psn = id.first_psn,
                    .dest_qp_num = theirs.qp_num,
+                   .qp_access_flags = knows_peer ? IBV_ACCESS_REMOTE_READ | IBV_ACCESS_REMOTE_WRITE : 0U,
                    .ah_attr = id.path(),
                    .pkey_index = id.pkey_index(),
                    .max_rd_atomic = theirs.responder_resources,

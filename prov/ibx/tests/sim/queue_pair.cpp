@@ -113,6 +113,7 @@ int QueuePair::move_on(ibv_qp_state next, const ibv_qp_attr& attributes, int mas
         if (is_datagram() && (attributes.qkey & kControlledQkey)) return EPERM;
         pkey_index = attributes.pkey_index;
         qkey = attributes.qkey;
+        remote_rights = attributes.qp_access_flags;
     } else if (next == IBV_QPS_RTR && !is_datagram()) {
         if (const int error = path_error(adapter(), attributes.ah_attr)) return error;
         path = attributes.ah_attr;

@@ -127,6 +127,7 @@ struct QueuePair : ibv_qp, Actor {
     ReceiveQueue own_receives;
     uint16_t pkey_index = 0;
     uint32_t qkey = 0;
+    unsigned remote_rights = 0;
     ibv_ah_attr path{};
 
     // Settled by the connection manager.

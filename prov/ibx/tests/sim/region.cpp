@@ -6,8 +6,11 @@
 #include <map>
 
 #include "sim/device.h"
+#include "sim/gpu_bus.h"
 
 using namespace ibx::sim;
+using ibx::cuda::model::Bus;
+using ibx::cuda::model::Window;
 
 namespace {
 
@@ -18,6 +21,7 @@ struct Region : ibv_mr {
     uint64_t iova = 0;
     unsigned access = 0;
     std::optional<PinnedPages> pinned;
+    std::unique_ptr<Window> window; // on device memory, which no memlock limit counts
 };
 
 std::map<uint32_t, Region*>& regions() { return immortal<std::map<uint32_t, Region*>>(); }
@@ -43,12 +47,15 @@ bool add_extent(Extents& extents, const ibv_pd* domain, const ibv_sge& range, un
     const uint64_t offset = range.addr - region.iova;
     if (region.pd != domain || (region.access & access) != access) return false;
     if (offset > region.length || range.length > region.length - offset) return false;
-    extents.push_back({static_cast<std::byte*>(region.addr) + offset, range.length,
-                       region.pinned ? &*region.pinned : nullptr});
+    void* start = region.window ? reinterpret_cast<void*>(region.window->start()) : region.addr;
+    extents.push_back({static_cast<std::byte*>(start) + offset, range.length,
+                       region.pinned ? &*region.pinned : nullptr, region.window.get()});
     return true;
 }
 
 void read(const Extent& source, std::byte* destination, size_t size) {
+    if (source.window)
+        return source.window->read(reinterpret_cast<uintptr_t>(source.start), destination, size);
     if (source.pinned) return source.pinned->read(source.start, destination, size);
     std::memmove(destination, source.start, size);
 }
@@ -62,6 +69,43 @@ bool write_to_pinned(const Extent& source, const Extent& destination, size_t siz
     std::memcpy(destination.start, written.data(), size);
     read(destination, seen.data(), size);
     return seen == written;
+}
+
+void transfer(const Extent& source, const Extent& destination, size_t size) {
+    if (destination.window) {
+        std::vector<std::byte> bytes(size);
+        read(source, bytes.data(), size);
+        destination.window->write(reinterpret_cast<uintptr_t>(destination.start), bytes.data(), size);
+    } else if (!destination.pinned) {
+        read(source, destination.start, size);
+    } else if (!write_to_pinned(source, destination, size)) {
+        violation("stale-registration", "a write went to pages that were unmapped, moved or discarded");
+    }
+}
+
+int registration_error(std::string_view call, const ibv_pd* domain, size_t size, unsigned access) {
+    if (const int error = creation_error(call, domain->context)) return error;
+    if (!(access & IBV_ACCESS_LOCAL_WRITE) &&
+        (access & (IBV_ACCESS_REMOTE_WRITE | IBV_ACCESS_REMOTE_ATOMIC))) {
+        violation("access-rights", "remote write access needs local write access");
+        return EINVAL;
+    }
+    const bool relaxed = access & IBV_ACCESS_RELAXED_ORDERING;
+    return size == 0 || (relaxed && world().config.quirks.refuses_relaxed_ordering) ? EINVAL : 0;
+}
+
+Region* add_region(ibv_pd* domain, void* address, size_t size, uint64_t iova, unsigned access,
+                   std::unique_ptr<Window> window = nullptr) {
+    const uint32_t key = next_number();
+    auto* region =
+        new Region{{domain->context, domain, address, size, key, key, key | kRemoteKeyBit}, iova, access};
+    region->window = std::move(window);
+    regions()[key] = region;
+    ++users_of(domain);
+    ++world().live.regions;
+    ++world().counters.registrations;
+    world().counters.relaxed_registrations += (access & IBV_ACCESS_RELAXED_ORDERING) != 0;
+    return region;
 }
 
 } // namespace
@@ -101,10 +145,7 @@ void copy(Extents source, Extents destination) {
     auto to = destination.begin();
     while (from != source.end() && to != destination.end()) {
         const size_t size = std::min(from->size, to->size);
-        if (size > 0 && !to->pinned) read(*from, to->start, size);
-        if (size > 0 && to->pinned && !write_to_pinned(*from, *to, size)) {
-            violation("stale-registration", "a write went to pages that were unmapped, moved or discarded");
-        }
+        if (size > 0) transfer(*from, *to, size);
         from->start += size;
         to->start += size;
         if ((from->size -= size) == 0) ++from;
@@ -135,31 +176,34 @@ int ibv_dealloc_pd(ibv_pd* domain) {
 }
 
 ibv_mr* ibv_reg_mr_iova2(ibv_pd* domain, void* address, size_t size, uint64_t iova, unsigned access) {
+    Bus* const bus = gpu_bus();
     const Call call;
-    if (const int error = creation_error("ibv_reg_mr", domain->context)) return null_with(error);
-    const bool writable = access & IBV_ACCESS_LOCAL_WRITE;
-    if (!writable && (access & (IBV_ACCESS_REMOTE_WRITE | IBV_ACCESS_REMOTE_ATOMIC))) {
-        violation("access-rights", "remote write access needs local write access");
-        return null_with(EINVAL);
-    }
-    const bool relaxed = access & IBV_ACCESS_RELAXED_ORDERING;
-    if (size == 0 || (relaxed && world().config.quirks.refuses_relaxed_ordering)) return null_with(EINVAL);
+    if (const int error = registration_error("ibv_reg_mr", domain, size, access)) return null_with(error);
     const auto pages = pages_of(address, size);
     LiveObjects& live = world().live;
+    if (const auto start = reinterpret_cast<uintptr_t>(address); bus && bus->is_gpu_memory(start)) {
+        auto window = bus->pin(adapter_of(domain->context).index, start, size);
+        return window ? add_region(domain, address, size, iova, access, std::move(window)) : nullptr;
+    }
     if (pages.size() > world().config.memlock_bytes - live.registered_bytes) return null_with(ENOMEM);
-    if (!fault_in(pages, writable)) return null_with(EFAULT);
+    if (!fault_in(pages, access & IBV_ACCESS_LOCAL_WRITE)) return null_with(EFAULT);
 
-    const uint32_t key = next_number();
-    auto* region =
-        new Region{{domain->context, domain, address, size, key, key, key | kRemoteKeyBit}, iova, access};
+    Region* region = add_region(domain, address, size, iova, access);
     if (world().config.pin_pages) region->pinned.emplace(pages.data(), pages.size());
-    regions()[key] = region;
-    ++users_of(domain);
-    ++live.regions;
     live.registered_bytes += pages.size();
-    ++world().counters.registrations;
-    world().counters.relaxed_registrations += relaxed;
     return region;
+}
+
+// As in libibverbs, the region's address is the offset.
+ibv_mr* ibv_reg_dmabuf_mr(ibv_pd* domain, uint64_t offset, size_t size, uint64_t iova, int fd, int access) {
+    Bus* const bus = gpu_bus();
+    const Call call;
+    if (!bus) return null_with(EOPNOTSUPP);
+    if (const int error = registration_error(__func__, domain, size, access)) return null_with(error);
+    if ((offset ^ iova) % getpagesize() != 0) return null_with(EINVAL);
+    auto window = bus->attach(adapter_of(domain->context).index, fd, offset, size);
+    if (!window) return nullptr;
+    return add_region(domain, reinterpret_cast<void*>(offset), size, iova, access, std::move(window));
 }
 
 // The parentheses keep the header's macro out.
@@ -167,12 +211,13 @@ ibv_mr*(ibv_reg_mr)(ibv_pd* domain, void* address, size_t size, int access) {
     return ibv_reg_mr_iova2(domain, address, size, reinterpret_cast<uintptr_t>(address), access);
 }
 
-int ibv_dereg_mr(ibv_mr* region) {
+int ibv_dereg_mr(ibv_mr* handle) {
     const Call call;
+    auto* region = static_cast<Region*>(handle);
     regions().erase(region->lkey);
     --users_of(region->pd);
     --world().live.regions;
-    world().live.registered_bytes -= pages_of(region->addr, region->length).size();
-    delete static_cast<Region*>(region);
+    if (!region->window) world().live.registered_bytes -= pages_of(region->addr, region->length).size();
+    delete region;
     return 0;
 }

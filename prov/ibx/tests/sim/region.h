@@ -7,6 +7,7 @@
 #include <span>
 #include <vector>
 
+#include "cuda/bus.h"
 #include "sim/pinned_pages.h"
 
 namespace ibx::sim {
@@ -22,6 +23,7 @@ struct Extent {
     std::byte* start;
     size_t size;
     const PinnedPages* pinned = nullptr;
+    const cuda::model::Window* window = nullptr; // if so, `start` is a device address
 };
 
 using Extents = std::vector<Extent>;

@@ -64,14 +64,21 @@ Extents slice(const Extents& whole, size_t start, size_t end) {
     for (const Extent& extent : whole) {
         const size_t first = std::max(start, offset);
         const size_t last = std::min(end, offset + extent.size);
-        if (first < last) part.push_back({extent.start + (first - offset), last - first, extent.pinned});
+        if (first < last)
+            part.push_back({extent.start + (first - offset), last - first, extent.pinned, extent.window});
         offset += extent.size;
     }
     return part;
 }
 
+// A connection manager grants a queue pair both rights. Without one, its owner has to.
+bool grants(const QueuePair& responder, ibv_access_flags right) {
+    return responder.id_number != 0 || is_iwarp() || (responder.remote_rights & right);
+}
+
 bool may_read(const Work& work, const QueuePair& responder) {
-    return remote_extents(responder.pd, work.remote_range(), IBV_ACCESS_REMOTE_READ).has_value();
+    return grants(responder, IBV_ACCESS_REMOTE_READ) &&
+           remote_extents(responder.pd, work.remote_range(), IBV_ACCESS_REMOTE_READ).has_value();
 }
 
 // iWARP checks each packet of a WRITE by itself, so those before the first that is out of bounds land.
@@ -429,7 +436,7 @@ ibv_wc_status QueuePair::take_send(const Work& work, const Extents& source) {
 bool QueuePair::take_write(Work& work, const Extents& source, uint32_t end) {
     const auto sink = remote_extents(pd, work.remote_range(), IBV_ACCESS_REMOTE_WRITE);
     if (!sink && is_iwarp()) land_packets_within_bounds(work, source, pd);
-    if (!sink) return false;
+    if (!sink || !grants(*this, IBV_ACCESS_REMOTE_WRITE)) return false;
     copy(slice(source, work.landed, end), slice(*sink, work.landed, end));
     received.used += packets_in(end - work.landed);
     count_bytes(end - work.landed);

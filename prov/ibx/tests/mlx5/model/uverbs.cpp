@@ -295,6 +295,7 @@ private:
             .rq_psn = wanted.rq_psn,
             .sq_psn = wanted.sq_psn,
             .dest_qp_num = wanted.dest_qp_num,
+            .qp_access_flags = wanted.qp_access_flags,
             .ah_attr = {.dlid = wanted.dest.dlid, .sl = wanted.dest.sl, .port_num = wanted.dest.port_num},
             .max_rd_atomic = wanted.max_rd_atomic,
             .max_dest_rd_atomic = wanted.max_dest_rd_atomic,
