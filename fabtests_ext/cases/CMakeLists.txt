@@ -1,7 +1,7 @@
 file(GLOB cases CONFIGURE_DEPENDS *.cpp)
 add_executable(ibx_blackbox ${cases})
 target_link_libraries(ibx_blackbox PRIVATE ibx_harness)
-add_dependencies(ibx_blackbox ibx ibx_on_sim mlx5_model)
+add_dependencies(ibx_blackbox ibx ibx_on_sim mlx5_model ibx_sim_cuda)
 
 function(add_blackbox_run name)
     cmake_parse_arguments(PARSE_ARGV 1 run "" "FILTER;THROUGH" "LABELS;SETTINGS")

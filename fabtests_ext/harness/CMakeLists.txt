@@ -1,8 +1,8 @@
 add_library(ibx_harness STATIC
-    check.cpp child.cpp domain.cpp environment.cpp main.cpp mapping.cpp node.cpp pair.cpp pattern.cpp
+    check.cpp child.cpp domain.cpp environment.cpp gpu.cpp main.cpp mapping.cpp node.cpp pair.cpp pattern.cpp
     system_calls.cpp wait.cpp)
 target_include_directories(ibx_harness PUBLIC ..)
-target_link_libraries(ibx_harness PUBLIC ibx_public_header GTest::gtest Threads::Threads)
+target_link_libraries(ibx_harness PUBLIC ibx_public_header ibx_cuda_headers GTest::gtest Threads::Threads ${CMAKE_DL_LIBS})
 # Test code builds fastest unoptimised. Only the loops over test data need speed.
 target_compile_options(ibx_harness PUBLIC -O0)
 set_source_files_properties(pattern.cpp PROPERTIES COMPILE_OPTIONS -O2)
