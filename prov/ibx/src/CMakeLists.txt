@@ -12,10 +12,11 @@ add_subdirectory(memory)
 add_subdirectory(link)
 
 # The folders between link/ and ofi/ are one unit, as a small message passes through all of them.
-file(GLOB core CONFIGURE_DEPENDS wire/*.cpp completion/*.cpp session/*.cpp session/rma/*.cpp match/*.cpp
+file(GLOB core CONFIGURE_DEPENDS wire/*.cpp completion/*.cpp session/*.cpp session/rma/*.cpp session/setup/*.cpp
+    match/*.cpp
     protocol/*.cpp worker/*.cpp)
 list(FILTER core EXCLUDE REGEX invariants)
-ibx_layer(ibx_core ${core} memory/regions.cpp)
+ibx_layer(ibx_core ${core} memory/regions.cpp memory/regions_on_gpus.cpp memory/gpu/reach.cpp)
 
 if(BUILD_TESTING)
     ibx_layer(ibx_invariants worker/invariants.cpp)

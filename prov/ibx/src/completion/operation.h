@@ -3,6 +3,7 @@
 #include <rdma/fabric.h>
 
 #include "link/link.h"
+#include "memory/gpu/work.h"
 #include "memory/regions.h"
 #include "wire/format.h"
 
@@ -160,6 +161,7 @@ public:
     size_t moved;               // the bytes of the buffer that have been dealt with
     wire::Cookie remote_cookie; // the other side of its rendezvous
     ZeroCopy* zero_copy = nullptr;
+    std::unique_ptr<gpu::Work> gpu_work; // until it is concluded
     Resume resume;
 
     // These keep their capacity from one use of the record to the next, so they stand outside the union.
@@ -185,6 +187,12 @@ public:
         return *this;
     }
 
+    // It goes on with the protocol, but no longer touches its buffer, except by a transfer that has begun.
+    void give_up_memory(wire::Status reason) noexcept {
+        status = reason;
+        if (gpu_work) gpu_work->stop();
+    }
+
     // For FI_INJECT: the application's memory is free from here on.
     void keep_own_copy() {
         if (buffer.front().start == copy.data()) return;
@@ -194,7 +202,7 @@ public:
     }
 };
 
-static_assert(sizeof(Operation) <= 488, "each posted receive costs this much, so growth must be meant");
+static_assert(sizeof(Operation) <= 496, "each posted receive costs this much, so growth must be meant");
 
 // Started operations that are reported in this order, whenever each of them ends.
 using ReportOrder = List<Operation, InOrder>;
@@ -223,7 +231,8 @@ public:
     }
 
     void give_back(Operation& operation) {
-        assert(!List<Operation>::holds(operation) && !operation.is_in_order() && !operation.zero_copy);
+        assert(!List<Operation>::holds(operation) && !operation.is_in_order() && !operation.zero_copy &&
+               !operation.gpu_work);
         operation.step = Step::idle;
         pool_.give_back(operation);
     }

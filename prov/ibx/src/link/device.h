@@ -11,6 +11,9 @@ namespace ibx {
 constexpr uint32_t kMellanoxVendor = 0x02c9;
 
 class RegistrationCache;
+namespace gpu {
+class Direct;
+}
 
 // One adapter port as discovery sees it. Each is listed as a libfabric domain.
 struct Port {
@@ -62,6 +65,8 @@ struct Device {
     // The addresses of the other ports that its links use. A caller tries those if the device's own is
     // silent.
     std::vector<Address> other_rails;
+    // Null if its transfers cannot reach GPU memory.
+    std::shared_ptr<gpu::Direct> gpu_direct;
 };
 
 // Finds the ports of one kind of link, and opens its devices and listeners. All of it throws Failure.

@@ -100,6 +100,10 @@ void Listeners::start_watching(void* note) {
     }
 }
 
+void Listeners::leave_shared_memory() {
+    std::erase_if(listeners_, [](const auto& listener) { return listener->is_local(); });
+}
+
 std::unique_ptr<Request> Listeners::next() noexcept {
     for (const auto& listener : listeners_) {
         if (auto request = listener->next()) return request;

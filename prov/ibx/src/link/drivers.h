@@ -37,6 +37,8 @@ public:
     Address address() const { return listeners_.front()->address(); }
     // `watcher` then gives `note` whenever next() may have something.
     void start_watching(void* note = nullptr);
+    // Before that: peers on this host will find only the adapter.
+    void leave_shared_memory();
     std::unique_ptr<Request> next() noexcept;
     bool is_deaf() const; // as Listener's, for any of them
     bool has_other_rails() const { return has_other_rails_; }

@@ -20,6 +20,9 @@
 namespace ibx {
 
 struct Device;
+namespace gpu {
+class Copy;
+}
 
 using Bytes = std::span<const std::byte>;
 
@@ -178,6 +181,10 @@ public:
     // Always accepts. Transfers start in order, and no frame passes a write that has had its event.
     virtual void start(Transfer& transfer) noexcept = 0;
 
+    // Only where DeviceTraits::is_local. A GPU is making the transfer's copy, so the link only reports its
+    // end, and whether the peer has held on to its memory for that long.
+    virtual void watch(Transfer& /*transfer*/, gpu::Copy& /*copy*/) noexcept {}
+
     // Whether a write that a break interrupts goes on from where it stopped, unless an adapter is removed.
     virtual bool resumes_writes() noexcept { return false; }
 
@@ -287,6 +294,7 @@ public:
     virtual std::unique_ptr<Request> next() noexcept = 0;
     // Its adapter has gone, or a port is taken. Each next() tries to listen again, so call that now and then.
     virtual bool is_deaf() const { return false; }
+    virtual bool is_local() const { return false; } // as DeviceTraits::is_local
 };
 
 // One worker's queues on one device.

@@ -24,9 +24,10 @@ Link& LinkSet::activate(const Member& member) {
 }
 
 ConnectionHandle LinkSet::connect(const Address& local, const Address& remote, bool to_self,
-                                  const Greeter& greeting) {
+                                  const Greeter& greeting, bool may_use_shared_memory) {
     for (const Member& member : members_) {
         if ((member.device->traits.kind == LinkKind::self) != to_self) continue;
+        if (member.device->traits.is_local && !to_self && !may_use_shared_memory) continue;
         if (ConnectionHandle connection =
                 member.link->connect(local, remote, greeting(member.device->traits))) {
             connection->device = member.device;

@@ -17,7 +17,7 @@ public:
     // Tries each link in turn, and gives null if none can reach the address. Both calls throw Failure.
     using Greeter = std::function<std::vector<std::byte>(const DeviceTraits&)>;
     ConnectionHandle connect(const Address& local, const Address& remote, bool to_self,
-                             const Greeter& greeting);
+                             const Greeter& greeting, bool may_use_shared_memory = true);
     ConnectionHandle accept(std::unique_ptr<Request> request, Bytes greeting);
     // Link::redirect() of the link that the request came by.
     bool redirect(Request& request) noexcept;

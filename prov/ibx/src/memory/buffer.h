@@ -3,10 +3,12 @@
 #include <algorithm>
 #include <cassert>
 #include <cstddef>
+#include <cstdint>
 #include <cstring>
 #include <span>
 
-// The application's memory as an operation sees it. Only links and atomics touch it without what is here.
+// The application's memory as an operation sees it. Only links and atomics touch it without what is here. The
+// CPU must never touch a part that lies on a GPU; gpu::Reach does that.
 namespace ibx {
 
 constexpr size_t kMaxIov = 8;
@@ -52,6 +54,7 @@ public:
     Buffer& operator=(const Buffer& other) { // NOLINT(bugprone-unhandled-self-assignment): it is harmless
         size_ = other.size_;
         count_ = other.count_;
+        gpu_parts_ = other.gpu_parts_;
         parts_[0] = other.parts_[0];
         for (size_t i = 1; i < count_; ++i) parts_[i] = other.parts_[i];
         return *this;
@@ -61,6 +64,7 @@ public:
     void assign(const void* start, size_t size, void* descriptor = nullptr) {
         size_ = size;
         count_ = 1;
+        gpu_parts_ = 0;
         parts_[0] = {static_cast<std::byte*>(const_cast<void*>(start)), size, descriptor};
     }
     void append(const void* start, size_t size, void* descriptor) {
@@ -75,9 +79,32 @@ public:
     const Part& front() const { return parts_[0]; }
     std::span<const Part> parts() const { return {parts_, count_}; } // only an empty buffer has an empty part
 
+    bool on_gpu() const { return gpu_parts_ != 0; } // any part
+    // These two take one of parts() itself, and no copy.
+    bool is_on_gpu(const Part& part) const { return gpu_parts_ >> (&part - parts_) & 1; }
+    void mark_on_gpu(const Part& part) { gpu_parts_ |= 1U << (&part - parts_); }
+
+    // Appends some of a part of another buffer, wherever that lies.
+    void append_from(const Buffer& other, const Part& part, size_t offset, size_t size) {
+        append(part.start + offset, size, part.descriptor);
+        if (size > 0 && other.is_on_gpu(part)) mark_on_gpu(parts().back());
+    }
+    // At most `size` bytes from `offset` on.
+    Buffer slice(size_t offset, size_t size) const {
+        Buffer range;
+        for (const Part& part : parts()) {
+            const size_t skipped = std::min(offset, part.size);
+            offset -= skipped;
+            if (range.size() < size)
+                range.append_from(*this, part, skipped, std::min(part.size - skipped, size - range.size()));
+        }
+        return range;
+    }
+
     // Calls visit(memory, bytes of the range before it, size) for each piece of a range, up to the buffer's
     // end.
     void for_each_piece(size_t offset, size_t size, auto visit) const {
+        assert(!on_gpu());
         size_t done = 0;
         for (const Part& part : parts()) {
             if (offset >= part.size) {
@@ -104,7 +131,8 @@ public:
 
 private:
     size_t size_;
-    size_t count_;
+    uint32_t count_;
+    uint32_t gpu_parts_; // a bit for each
     Part parts_[kMaxIov];
 };
 

@@ -22,7 +22,7 @@ bool covers(uint64_t start, uint64_t size, uint64_t part_start, uint64_t part_si
 
 // A key that peers hand to the adapter allows exactly what the application asked for. Any other
 // registration is named only in descriptors, and gets what rendezvous needs.
-void Regions::pin(Region& region) const {
+void Regions::pin(Region& region, const gpu::Range* on_gpu) const {
     const uint64_t rights = region.rights;
     const bool exact = mode_.one_sided && (rights & kRemoteRights);
     const uint64_t as_source = exact ? FI_REMOTE_READ : FI_REMOTE_READ | FI_SEND | FI_WRITE;
@@ -30,16 +30,20 @@ void Regions::pin(Region& region) const {
     region.registered_access = access_if(rights & as_sink, Access::local_write) |
                                access_if(rights & as_source, Access::remote_read) |
                                access_if(rights & (exact ? FI_REMOTE_WRITE : as_sink), Access::remote_write);
-    region.registrations.reserve(caches_.size());
-    for (RegistrationCache* cache : caches_)
-        region.registrations.push_back(
-            cache->register_exactly(region.start, region.size, region.registered_access));
+    region.registrations.resize(caches_.size());
+    if (on_gpu) {
+        region.registrations.front() = pin_on_gpu(*on_gpu, region.registered_access);
+    } else {
+        std::ranges::transform(caches_, region.registrations.begin(), [&](RegistrationCache* cache) {
+            return cache->register_exactly(region.start, region.size, region.registered_access);
+        });
+    }
     if (const Registration& first = region.registrations.front(); exact && first)
         region.key = kHasAdapterKey | (region.key & ~uint64_t{UINT32_MAX}) | first.keys().remote;
 }
 
 Region& Regions::add(void* start, size_t size, uint64_t rights, uint64_t requested_key,
-                     const AuthKey& auth_key) {
+                     const AuthKey& auth_key, const gpu::Range* on_gpu) {
     const bool keyed = mode_.provider_keys || (rights & kRemoteRights);
     if (keyed && !mode_.provider_keys) {
         if (requested_key == FI_KEY_NOTAVAIL)
@@ -58,13 +62,23 @@ Region& Regions::add(void* start, size_t size, uint64_t rights, uint64_t request
         region.is_known = region.was_lent = region.was_read_whole = false;
         region.asked_in_vain = 0;
         region.serial = ++last_serial_;
+        region.place = !on_gpu ? Place::host : on_gpu->allocation ? Place::gpu : Place::dmabuf;
+        region.holders = 1;
+        region.buffer_id = region.place == Place::gpu ? on_gpu->allocation->id : 0;
         region.auth_key = auth_key ? auth_key : mode_.domain_key;
         region.key = mode_.provider_keys ? uint64_t{region.generation & 0x7ff} << 52 |
                                                uint64_t{region.index} << 32 | region.generation
                                          : requested_key;
         // The adapter would honour its key on every connection of the domain, whatever that had proved.
         const bool for_all_endpoints = region.auth_key == mode_.domain_key;
-        if (!caches_.empty() && mode_.pinned && size > 0 && for_all_endpoints) pin(region);
+        const bool pages_stay = mode_.pinned || (on_gpu && on_gpu->dmabuf >= 0);
+        if (!caches_.empty() && pages_stay && size > 0 && for_all_endpoints) pin(region, on_gpu);
+        if (region.place == Place::dmabuf &&
+            (region.registrations.empty() || !region.registrations.front())) {
+            fail(FI_EOPNOTSUPP,
+                 "neither an adapter nor the CUDA driver can reach the dmabuf; check its "
+                 "descriptor and range, and give its CUDA address as base_addr");
+        }
         if (keyed) by_key_.emplace(region.key, &region);
     } catch (...) {
         remove(region);
@@ -83,7 +97,8 @@ void Regions::remove(Region& region) {
 
 // The adapter would honour a loan on every connection of the domain, whatever that had proved.
 std::optional<Loan::Terms> Regions::lend(Region& region, const RegistrationCache& device) const noexcept try {
-    if (region.auth_key || region.size == 0 || !(region.rights & kRemoteRights) || &device != caches_.front())
+    if (region.auth_key || region.size == 0 || region.place != Place::host ||
+        !(region.rights & kRemoteRights) || &device != caches_.front())
         return std::nullopt;
     const std::lock_guard lock(lending_);
     if (!region.loan) {
@@ -125,14 +140,22 @@ Verdict Regions::resolve(std::span<const Target> targets, uint64_t rights, const
         if (!covers(region->base, region->size, target.address, target.length)) return Verdict::out_of_bounds;
         const uintptr_t start = reinterpret_cast<uintptr_t>(region->start) + (target.address - region->base);
         memory.append(reinterpret_cast<void*>(start), target.length, region->descriptor());
+        if (region->place != Place::host) [[unlikely]]
+            memory.mark_on_gpu(memory.parts().back());
     }
     return Verdict::allowed;
 }
 
+const Region* Regions::named_by(const Buffer::Part& part) const {
+    const Region* region = find_by_descriptor(part.descriptor);
+    const auto address = [](const std::byte* pointer) { return reinterpret_cast<uintptr_t>(pointer); };
+    return region && covers(address(region->start), region->size, address(part.start), part.size) ? region
+                                                                                                  : nullptr;
+}
+
 std::optional<AdapterKeys> Regions::keys_for(const Buffer::Part& part, Access access,
                                              const RegistrationCache& device) const {
-    const auto word = reinterpret_cast<uint64_t>(part.descriptor);
-    const Region* region = pool_.find(static_cast<uint32_t>(word), word >> 32);
+    const Region* region = named_by(part);
     if (!region || region->registrations.empty() || !allows(region->registered_access, access))
         return std::nullopt;
     const Registration& registration =
@@ -142,8 +165,6 @@ std::optional<AdapterKeys> Regions::keys_for(const Buffer::Part& part, Access ac
     const Access registered = region->registered_access;
     if (access == Access::local_write && registered != access && !allows(registered, Access::remote_write))
         return std::nullopt;
-    const auto address = [](const std::byte* pointer) { return reinterpret_cast<uintptr_t>(pointer); };
-    if (!covers(address(region->start), region->size, address(part.start), part.size)) return std::nullopt;
     return registration.keys();
 }
 

@@ -1,8 +1,10 @@
 #pragma once
 
+#include <deque>
 #include <unordered_map>
 
 #include "memory/buffer.h"
+#include "memory/gpu/registrations.h"
 #include "memory/loan.h"
 #include "memory/target.h"
 #include "support/auth_key.h"
@@ -19,6 +21,14 @@ struct KeyMode {
     bool pinned = false;    // the application keeps a region's pages in place, so they can be registered once
     bool one_sided = false; // the adapter alone may serve RMA: nothing here counts it or translates it
     AuthKey domain_key;     // of every region that has none of its own
+    bool has_gpus = false;  // FI_HMEM
+    bool gpus_need_descriptors = false; // FI_MR_HMEM: a buffer that has none is on the host
+};
+
+enum class Place : uint8_t {
+    host,
+    gpu,
+    dmabuf, // of a device that only adapters can reach
 };
 
 struct Region : Pooled {
@@ -38,6 +48,9 @@ struct Region : Pooled {
     std::atomic<bool> is_known; // a peer has asked what its key stands for
     std::atomic<bool> was_read_whole;
     uint64_t serial; // tells it from other regions that have had its key
+    Place place;
+    uint32_t holders;   // on a GPU, several fi_mr_reg calls may give the same region
+    uint64_t buffer_id; // of its allocation on a GPU
 
     void* descriptor() const { return reinterpret_cast<void*>(uint64_t{generation} << 32 | index); }
 };
@@ -54,15 +67,32 @@ public:
     Regions(KeyMode mode, std::optional<size_t> loan_limit) : mode_(mode), loan_limit_(loan_limit) {}
     // Before the first region, for each device that needs registration.
     void add_device(RegistrationCache& cache) { caches_.push_back(&cache); }
+    // Right after that. Only the first such device is used for GPU memory. Throws Failure.
+    void add_gpu_direct(gpu::Direct& direct);
+    gpu::Registrations* gpu_registrations() const { return gpu_registrations_.get(); } // or null
 
     const KeyMode& mode() const { return mode_; }
 
     // Throws Failure.
     Region& add(void* start, size_t size, uint64_t rights, uint64_t requested_key,
-                const AuthKey& auth_key = {});
+                const AuthKey& auth_key = {}, const gpu::Range* on_gpu = nullptr);
     void remove(Region& region);
 
+    // Null for memory that needs only a descriptor, and any will do that names no region. Throws Failure.
+    Region* add_on_gpu(const gpu::Range& range, uint64_t rights, uint64_t requested_key,
+                       const AuthKey& auth_key);
+    // Undoes that call, and says whether the region is now to be closed.
+    bool let_go(Region& region) noexcept;
+
     Region* find(uint64_t key) const;
+    // The region that a part's descriptor names, if it covers the part.
+    const Region* named_by(const Buffer::Part& part) const;
+    bool has_adapter_key(const Region& region) const {
+        return mode_.provider_keys && (region.key & kHasAdapterKey);
+    }
+
+    // Marks the parts of an application's buffer that lie on a GPU. It needs KeyMode::has_gpus.
+    void locate(Buffer& buffer) const noexcept;
 
     // Checks a request that came to an endpoint with `auth_key`, and gives the memory that it names.
     Verdict resolve(std::span<const Target> targets, uint64_t rights, const AuthKey& auth_key,
@@ -78,13 +108,25 @@ public:
     bool has_lent() const { return has_lent_; }
 
 private:
-    void pin(Region& region) const;
+    using Likeness = std::tuple<const std::byte*, size_t, uint64_t, uint64_t>; // start, size, rights and id
+
+    void pin(Region& region, const gpu::Range* on_gpu) const;
+    Registration pin_on_gpu(const gpu::Range& range, Access access) const;
+    void unpin_freed_regions();
+    Region* find_by_descriptor(const void* descriptor) const {
+        const auto word = reinterpret_cast<uint64_t>(descriptor);
+        return pool_.find(static_cast<uint32_t>(word), word >> 32);
+    }
 
     KeyMode mode_;
     std::vector<RegistrationCache*> caches_;
     Pool<Region> pool_;
     std::unordered_map<uint64_t, Region*> by_key_;
     uint64_t last_serial_ = 0;
+
+    std::unique_ptr<gpu::Registrations> gpu_registrations_;
+    std::map<Likeness, Region*> shared_;
+    std::deque<const void*> pinned_on_gpus_; // their descriptors; some may have closed
 
     const std::optional<size_t> loan_limit_;
     mutable std::mutex lending_;

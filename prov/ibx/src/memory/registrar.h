@@ -48,6 +48,7 @@ public:
     Registration(Registrar& registrar, void* start, size_t size, Access access, Iova iova = {}) noexcept
         : registrar_(&registrar),
           pin_(registrar.pin(start, size, access, iova.value_or(reinterpret_cast<uintptr_t>(start)))) {}
+    Registration(Registrar& registrar, Registrar::Pin pin) noexcept : registrar_(&registrar), pin_(pin) {}
     Registration(Registration&& other) noexcept
         : registrar_(other.registrar_), pin_(std::exchange(other.pin_, {})) {}
     Registration& operator=(Registration other) noexcept {

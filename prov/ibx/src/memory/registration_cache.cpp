@@ -88,6 +88,19 @@ RegistrationCache::Lease RegistrationCache::lend_bounce_buffer() noexcept try {
     return {};
 }
 
+RegistrationCache::Lease RegistrationCache::adopt(Registration registration) {
+    const std::lock_guard lock(mutex_);
+    ++(registration ? counts_.registrations : counts_.failures);
+    if (!registration) return {};
+    return Lease(*new Entry{{}, *this, {}, Access::none, {}, std::move(registration)});
+}
+
+RegistrationCache::Lease RegistrationCache::Lease::share() const noexcept {
+    if (!entry_) return {};
+    const std::lock_guard lock(entry_->cache.mutex_);
+    return Lease(*entry_);
+}
+
 bool RegistrationCache::drop_spare_buffers() noexcept {
     const bool any = !spare_.empty();
     for (; !spare_.empty(); --bounce_buffers_) delete &spare_.pop_front();

@@ -44,6 +44,7 @@ public:
         explicit operator bool() const { return bool(entry_); }
         AdapterKeys keys() const { return entry_->registration.keys(); }
         std::byte* bounce_buffer() const { return entry_->own_memory.data(); } // or null
+        Lease share() const noexcept;
 
     private:
         friend class RegistrationCache;
@@ -68,6 +69,9 @@ public:
     // kCopyLimit registered bytes of ibx's own, for either end of a transfer. False if there are none to
     // spare.
     Lease lend_bounce_buffer() noexcept;
+
+    // Takes over a registration that was made elsewhere, for as long as it has leases. Throws bad_alloc.
+    Lease adopt(Registration registration);
 
     // For fi_mr_reg: never cached, so its bounds are exact and destroying it revokes its keys.
     Registration register_exactly(void* start, size_t size, Access access) noexcept;

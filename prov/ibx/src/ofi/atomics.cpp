@@ -7,7 +7,11 @@
 namespace ibx::ofi {
 namespace {
 
-using Elements = std::span<const fi_ioc>;
+struct Elements {
+    const fi_ioc* pieces = nullptr;
+    void* const* descriptors = nullptr;
+    size_t count = 0;
+};
 
 // The application's arrays. Those that a call does not have are empty.
 struct Arrays {
@@ -33,7 +37,7 @@ struct Where {
 };
 
 Buffer gather_elements(Elements elements, size_t unit) {
-    return gather(elements.data(), nullptr, elements.size(), unit);
+    return gather(elements.pieces, elements.descriptors, elements.count, unit);
 }
 
 AtomicRequest read_arrays(const AtomicCall& call) {
@@ -64,6 +68,10 @@ ssize_t post(Ep& ep, const AtomicCall& call, uint64_t flags, const Where& where)
         ep.permit(direction);
         AtomicRequest request = read_arrays(call);
         check_inject_size(flags, request.operands.size());
+        if (ep.has_gpus) {
+            for (Buffer* array : {&request.operands, &request.comparands, &request.results})
+                ep.core->peers.regions.locate(*array);
+        }
 
         const fi_rma_iov whole{where.address, request.length, where.key};
         const Targets targets = where.described
@@ -91,80 +99,86 @@ ssize_t post_described(fid_ep* handle, AtomicForm form, const fi_msg_atomic* cal
         require(!(flags & FI_TAGGED), "atomics cannot target tagged receive buffers; see fi_query_atomic",
                 FI_EOPNOTSUPP);
         const uint64_t allowed = FI_ATOMIC | kWriteFlags | (form == AtomicForm::plain ? 0 : kReadFlags);
-        const Arrays arrays{{call->msg_iov, call->iov_count}, comparands, results};
+        const Arrays arrays{{call->msg_iov, call->desc, call->iov_count}, comparands, results};
         return post(ep, {form, call->addr, call->datatype, call->op, call->context, arrays},
                     memory_flags(ep, flags, allowed), {.described = call});
     });
 }
 
-ssize_t update_vector(fid_ep* ep, const fi_ioc* operands, void**, size_t count, fi_addr_t peer,
+ssize_t update_vector(fid_ep* ep, const fi_ioc* operands, void** descriptors, size_t count, fi_addr_t peer,
                       uint64_t address, uint64_t key, fi_datatype datatype, fi_op operation, void* context) {
-    return post_simple(ep, {AtomicForm::plain, peer, datatype, operation, context, {{operands, count}}},
-                       {address, key});
+    return post_simple(
+        ep, {AtomicForm::plain, peer, datatype, operation, context, {{operands, descriptors, count}}},
+        {address, key});
 }
 
-ssize_t fetch_vector(fid_ep* ep, const fi_ioc* operands, void**, size_t count, fi_ioc* results, void**,
-                     size_t result_count, fi_addr_t peer, uint64_t address, uint64_t key,
-                     fi_datatype datatype, fi_op operation, void* context) {
-    const Arrays arrays{{operands, count}, {}, {results, result_count}};
+ssize_t fetch_vector(fid_ep* ep, const fi_ioc* operands, void** descriptors, size_t count, fi_ioc* results,
+                     void** result_descriptors, size_t result_count, fi_addr_t peer, uint64_t address,
+                     uint64_t key, fi_datatype datatype, fi_op operation, void* context) {
+    const Arrays arrays{{operands, descriptors, count}, {}, {results, result_descriptors, result_count}};
     return post_simple(ep, {AtomicForm::fetching, peer, datatype, operation, context, arrays},
                        {address, key});
 }
 
-ssize_t compare_vector(fid_ep* ep, const fi_ioc* operands, void**, size_t count, const fi_ioc* comparands,
-                       void**, size_t comparand_count, fi_ioc* results, void**, size_t result_count,
-                       fi_addr_t peer, uint64_t address, uint64_t key, fi_datatype datatype, fi_op operation,
-                       void* context) {
-    const Arrays arrays{{operands, count}, {comparands, comparand_count}, {results, result_count}};
+ssize_t compare_vector(fid_ep* ep, const fi_ioc* operands, void** descriptors, size_t count,
+                       const fi_ioc* comparands, void** comparand_descriptors, size_t comparand_count,
+                       fi_ioc* results, void** result_descriptors, size_t result_count, fi_addr_t peer,
+                       uint64_t address, uint64_t key, fi_datatype datatype, fi_op operation, void* context) {
+    const Arrays arrays{{operands, descriptors, count},
+                        {comparands, comparand_descriptors, comparand_count},
+                        {results, result_descriptors, result_count}};
     return post_simple(ep, {AtomicForm::comparing, peer, datatype, operation, context, arrays},
                        {address, key});
 }
 
 fi_ioc array(const void* start, size_t count) { return {const_cast<void*>(start), count}; }
 
-ssize_t update(fid_ep* ep, const void* operands, size_t count, void*, fi_addr_t peer, uint64_t address,
-               uint64_t key, fi_datatype datatype, fi_op operation, void* context) {
+ssize_t update(fid_ep* ep, const void* operands, size_t count, void* descriptor, fi_addr_t peer,
+               uint64_t address, uint64_t key, fi_datatype datatype, fi_op operation, void* context) {
     const fi_ioc in = array(operands, count);
-    return update_vector(ep, &in, nullptr, 1, peer, address, key, datatype, operation, context);
+    return update_vector(ep, &in, &descriptor, 1, peer, address, key, datatype, operation, context);
 }
 
 ssize_t inject(fid_ep* handle, const void* operands, size_t count, fi_addr_t peer, uint64_t address,
                uint64_t key, fi_datatype datatype, fi_op operation) {
     Ep& ep = Ep::from(handle);
     const fi_ioc in = array(operands, count);
-    return post(ep, {AtomicForm::plain, peer, datatype, operation, nullptr, {.operands = {&in, 1}}},
+    return post(ep, {AtomicForm::plain, peer, datatype, operation, nullptr, {.operands = {&in, nullptr, 1}}},
                 memory_inject_flags(ep), {address, key});
 }
 
-ssize_t fetch(fid_ep* ep, const void* operands, size_t count, void*, void* results, void*, fi_addr_t peer,
-              uint64_t address, uint64_t key, fi_datatype datatype, fi_op operation, void* context) {
+ssize_t fetch(fid_ep* ep, const void* operands, size_t count, void* descriptor, void* results,
+              void* result_descriptor, fi_addr_t peer, uint64_t address, uint64_t key, fi_datatype datatype,
+              fi_op operation, void* context) {
     fi_ioc in = array(operands, count), out = array(results, count);
-    return fetch_vector(ep, &in, nullptr, 1, &out, nullptr, 1, peer, address, key, datatype, operation,
-                        context);
+    return fetch_vector(ep, &in, &descriptor, 1, &out, &result_descriptor, 1, peer, address, key, datatype,
+                        operation, context);
 }
 
-ssize_t compare(fid_ep* ep, const void* operands, size_t count, void*, const void* comparands, void*,
-                void* results, void*, fi_addr_t peer, uint64_t address, uint64_t key, fi_datatype datatype,
-                fi_op operation, void* context) {
+ssize_t compare(fid_ep* ep, const void* operands, size_t count, void* descriptor, const void* comparands,
+                void* comparand_descriptor, void* results, void* result_descriptor, fi_addr_t peer,
+                uint64_t address, uint64_t key, fi_datatype datatype, fi_op operation, void* context) {
     fi_ioc in = array(operands, count), against = array(comparands, count), out = array(results, count);
-    return compare_vector(ep, &in, nullptr, 1, &against, nullptr, 1, &out, nullptr, 1, peer, address, key,
-                          datatype, operation, context);
+    return compare_vector(ep, &in, &descriptor, 1, &against, &comparand_descriptor, 1, &out,
+                          &result_descriptor, 1, peer, address, key, datatype, operation, context);
 }
 
 ssize_t update_described(fid_ep* ep, const fi_msg_atomic* call, uint64_t flags) {
     return post_described(ep, AtomicForm::plain, call, {}, {}, flags);
 }
 
-ssize_t fetch_described(fid_ep* ep, const fi_msg_atomic* call, fi_ioc* results, void**, size_t result_count,
-                        uint64_t flags) {
-    return post_described(ep, AtomicForm::fetching, call, {}, {results, result_count}, flags);
+ssize_t fetch_described(fid_ep* ep, const fi_msg_atomic* call, fi_ioc* results, void** result_descriptors,
+                        size_t result_count, uint64_t flags) {
+    return post_described(ep, AtomicForm::fetching, call, {}, {results, result_descriptors, result_count},
+                          flags);
 }
 
-ssize_t compare_described(fid_ep* ep, const fi_msg_atomic* call, const fi_ioc* comparands, void**,
-                          size_t comparand_count, fi_ioc* results, void**, size_t result_count,
-                          uint64_t flags) {
-    return post_described(ep, AtomicForm::comparing, call, {comparands, comparand_count},
-                          {results, result_count}, flags);
+ssize_t compare_described(fid_ep* ep, const fi_msg_atomic* call, const fi_ioc* comparands,
+                          void** comparand_descriptors, size_t comparand_count, fi_ioc* results,
+                          void** result_descriptors, size_t result_count, uint64_t flags) {
+    return post_described(ep, AtomicForm::comparing, call,
+                          {comparands, comparand_descriptors, comparand_count},
+                          {results, result_descriptors, result_count}, flags);
 }
 
 int max_elements(AtomicForm form, uint32_t datatype, uint32_t operation, size_t* count) {
@@ -180,9 +194,11 @@ int check_valid(fid_ep*, fi_datatype datatype, fi_op operation, size_t* count) {
 
 } // namespace
 
-int query_atomic(fid_domain*, fi_datatype datatype, fi_op operation, fi_atomic_attr* attributes,
+int query_atomic(fid_domain* domain, fi_datatype datatype, fi_op operation, fi_atomic_attr* attributes,
                  uint64_t flags) noexcept {
-    if (flags & FI_TAGGED) return -FI_EOPNOTSUPP;
+    if ((flags & FI_TAGGED) || ((flags & FI_HMEM) && !Domain::from(domain).core.regions.mode().has_gpus))
+        return -FI_EOPNOTSUPP;
+    flags &= ~FI_HMEM; // GPU memory takes all that the host's does
     if (flags != 0 && flags != FI_FETCH_ATOMIC && flags != FI_COMPARE_ATOMIC) return -FI_EBADFLAGS;
     if (!attributes) return -FI_EINVAL;
     const AtomicForm form = flags == 0                 ? AtomicForm::plain

@@ -1,6 +1,7 @@
 #include "ofi/attributes.h"
 
 #include "link/drivers.h"
+#include "memory/gpu/gpu.h"
 #include "ofi/addresses.h"
 #include "ofi/auth_keys.h"
 #include "ofi/error_data.h"
@@ -117,6 +118,13 @@ uint64_t choose_caps(const fi_info& hints, fi_ep_type type, bool provider_keys, 
     // VCI.
     if (type == FI_EP_RDM) offered |= (hints.caps | of_contexts) & FI_NAMED_RX_CTX;
 
+    // Asking loads the GPU's driver, so others pay nothing. Collectives compute on the CPU.
+    if ((hints.caps | of_contexts) & FI_HMEM) {
+        demand(!(hints.caps & FI_COLLECTIVE), "FI_HMEM with FI_COLLECTIVE");
+        if (gpu::gpus().empty()) fail(FI_ENODATA, "cannot meet the hint FI_HMEM: ", gpu::why_none());
+        offered |= FI_HMEM;
+    }
+
     uint64_t caps = subset(hints.caps, offered, "caps");
     subset(of_contexts, offered, "caps");
     // Counting remote writes takes the target's CPU, so it would cost provider keys their point.
@@ -140,7 +148,7 @@ void fill_contexts(fi_info& info, const fi_tx_attr& tx, const fi_rx_attr& rx, co
     info.rx_attr->comp_order = completion_orders;
     const bool shares_receives = info.ep_attr->rx_ctx_cnt == FI_SHARED_CONTEXT;
 
-    info.tx_attr->caps = info.caps & (kTransmitCaps | FI_COLLECTIVE | FI_NAMED_RX_CTX);
+    info.tx_attr->caps = info.caps & (kTransmitCaps | FI_COLLECTIVE | FI_NAMED_RX_CTX | FI_HMEM);
     info.tx_attr->op_flags = subset(tx.op_flags, kTransmitOpFlags, "tx_attr->op_flags");
     info.tx_attr->msg_order = orders;
     info.tx_attr->inject_size = limit(tx.inject_size, kInjectSize, "inject_size");
@@ -149,7 +157,7 @@ void fill_contexts(fi_info& info, const fi_tx_attr& tx, const fi_rx_attr& rx, co
     info.tx_attr->rma_iov_limit = limit(tx.rma_iov_limit, kMaxIov, "rma_iov_limit");
     info.tx_attr->tclass = traffic_class(tx.tclass, settings);
 
-    info.rx_attr->caps = info.caps & (kReceiveCaps | FI_COLLECTIVE);
+    info.rx_attr->caps = info.caps & (kReceiveCaps | FI_COLLECTIVE | FI_HMEM);
     info.rx_attr->op_flags =
         subset(rx.op_flags, kReceiveOpFlags & ~(shares_receives ? FI_MULTI_RECV : 0), "rx_attr->op_flags");
     info.rx_attr->msg_order = orders;
@@ -254,6 +262,9 @@ InfoHandle negotiate(uint32_t version, const fi_info* hints, fi_ep_type type, co
     if (!hints) info->domain_attr->data_progress = FI_PROGRESS_AUTO;
     info->domain_attr->mr_mode = choose_mr_mode(version, hints, settings);
     info->caps = choose_caps(asked, type, key_mode(*info).provider_keys, settings);
+    // With descriptors, the driver need not be asked about every buffer.
+    if ((info->caps & FI_HMEM) && !(info->domain_attr->mr_mode & (kBasicMode | kScalableMode)))
+        info->domain_attr->mr_mode |= or_blank(asked.domain_attr).mr_mode & FI_MR_HMEM;
     info->domain_attr->caps |= info->caps & FI_AV_USER_ID;
     fill_contexts(*info, or_blank(asked.tx_attr), or_blank(asked.rx_attr), settings);
     return info;
@@ -296,7 +307,9 @@ KeyMode key_mode(const fi_info& info) {
     // Without FI_MR_ALLOCATED, other pages may come to lie under a region, and an adapter would not follow.
     KeyMode keys{.provider_keys = (mode & FI_MR_PROV_KEY) != 0,
                  .virtual_addresses = (mode & FI_MR_VIRT_ADDR) != 0,
-                 .pinned = (mode & FI_MR_ALLOCATED) != 0};
+                 .pinned = (mode & FI_MR_ALLOCATED) != 0,
+                 .has_gpus = (info.caps & FI_HMEM) != 0};
+    keys.gpus_need_descriptors = keys.has_gpus && (mode & FI_MR_HMEM);
     keys.one_sided =
         keys.provider_keys && keys.virtual_addresses && keys.pinned && !(info.caps & FI_RMA_EVENT);
     return keys;

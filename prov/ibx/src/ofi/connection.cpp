@@ -3,9 +3,9 @@
 #include "link/ports.h"
 #include "ofi/addresses.h"
 #include "ofi/endpoint.h"
-#include "session/answering.h"
-#include "session/dialling.h"
 #include "session/loss.h"
+#include "session/setup/answering.h"
+#include "session/setup/dialling.h"
 
 namespace ibx::ofi {
 namespace {

@@ -72,4 +72,9 @@ Domain::Domain(Fabric& owner, const fi_info* info, void* context)
     mr = &mr_ops;
 }
 
+void Domain::before_closing() {
+    workers.wait_for_lingering();
+    if (core.regions.mode().has_gpus) gpu::close_idle_mappings();
+}
+
 } // namespace ibx::ofi

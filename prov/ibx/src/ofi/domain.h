@@ -11,7 +11,7 @@ namespace ibx::ofi {
 
 struct Domain : Object<Domain, fid_domain> {
     Domain(Fabric& owner, const fi_info* info, void* context);
-    void before_closing() { workers.wait_for_lingering(); }
+    void before_closing();
 
     const Use<Fabric> fabric;
     Use<Eq> eq; // for endpoints that have none of their own; any worker's lock is enough to read it

@@ -132,6 +132,8 @@ Address checked_source(const Domain& domain, const fi_info& info) {
     const char* name = info.domain_attr ? info.domain_attr->name : nullptr;
     require(!name || name == domain_name(domain.core.port()) || find_request(info.handle) != RequestId::none,
             "the fi_info names another domain; open the endpoint on that one");
+    require(!(info.caps & FI_HMEM) || domain.core.regions.mode().has_gpus,
+            "for an endpoint with FI_HMEM, open the domain with it too");
     const Address source = source_address(info, domain.core.port());
     require(info.ep_attr->type == FI_EP_MSG || source.family() == domain.family,
             "the source address is not of the domain's format");
@@ -148,6 +150,7 @@ Ep::Ep(Domain& owner, const fi_info& info, void* context, uint64_t withheld)
     : Object(FI_CLASS_EP, ep_fid_ops, context),
       Resident(owner.workers),
       caps(with_implied_directions(info.caps ? info.caps : FI_MSG | FI_RMA) & ~withheld),
+      has_gpus(owner.core.regions.mode().has_gpus),
       domain(owner),
       source(checked_source(owner, info)),
       destination(Address::from(info.dest_addr, info.dest_addrlen)),
@@ -167,8 +170,10 @@ Ep::Ep(Domain& owner, const fi_info& info, void* context, uint64_t withheld)
     collective = &collective_ops;
     if (!pool.serialised) use_ops_in_turn(*this);
 
+    const bool stages_all = has_gpus && gpu::is_p2p_disabled();
     const BiasedLock::AnyThread held(worker->lock);
     core = worker->open_endpoint(info.ep_attr->type == FI_EP_MSG, auth_key);
+    if (stages_all) core->peers.gpu.policy.p2p = FI_HMEM_P2P_DISABLED;
     core->reporter.orders_requests = core->peers.is_msg && info.tx_attr && info.tx_attr->comp_order;
     core->reporter.reports_unknown_senders = caps & FI_SOURCE_ERR;
     core->peers.ordering = ordering(info);
@@ -283,6 +288,7 @@ void Ep::start() {
         core->reporter.events = &event_queue();
     } else {
         claim_address();
+        if (!core->peers.may_use_shared_memory) core->peers.listeners->leave_shared_memory();
         core->peers.listeners->start_watching(&core->peers);
         core->peers.addresses = &av->table;
         const uint8_t own_context = core->peers.name.context();
@@ -295,6 +301,8 @@ void Ep::start() {
         shared->receives.join(core->matcher, receive.forced);
         permitted &= ~FI_RECV;
     }
+    const bool injects_from_host = !has_gpus || domain->core.regions.mode().gpus_need_descriptors;
+    on_host = (has_gpus ? 0 : permitted) | ((permitted & FI_SEND) && injects_from_host ? FI_INJECT : 0);
     enabled = true;
 }
 

@@ -59,11 +59,15 @@ struct Ep : Object<Ep, fid_ep>, Resident {
         Use<Cq> cq;
     };
 
-    uint64_t permitted = 0;    // the capabilities that calls may use; none before fi_enable
+    uint64_t permitted = 0; // the capabilities that calls may use; none before fi_enable
+    // Those for which a call may take its buffer to be on the host, and so try a fast tier. FI_INJECT stands
+    // for sends that have no descriptor.
+    uint64_t on_host = 0;
     uint64_t inject_level = 0; // of completion, for injected messages
     Side transmit;
     Side receive;
     const uint64_t caps;
+    const bool has_gpus;            // its domain has FI_HMEM
     std::shared_ptr<Endpoint> core; // made and destroyed under the lock; it may linger after this is closed
 
     const Use<Domain> domain;

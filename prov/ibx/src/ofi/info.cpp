@@ -216,7 +216,8 @@ std::vector<Candidate> find_candidates(const Query& query, const fi_info* hints,
 // A domain's keys and locking are settled when it opens.
 bool could_serve(const Domain& domain, const fi_info& granted) {
     const auto key_rules = [](const KeyMode& keys) {
-        return std::tuple(keys.provider_keys, keys.virtual_addresses, keys.pinned, keys.one_sided);
+        return std::tuple(keys.provider_keys, keys.virtual_addresses, keys.pinned, keys.one_sided,
+                          keys.has_gpus, keys.gpus_need_descriptors);
     };
     return key_rules(domain.core.regions.mode()) == key_rules(key_mode(granted)) &&
            (!domain.workers.serialised || granted.domain_attr->threading == FI_THREAD_DOMAIN);
@@ -231,7 +232,8 @@ std::vector<InfoHandle> negotiate_types(uint32_t version, const fi_info* hints, 
         try {
             InfoHandle granted = negotiate(version, hints, type, settings);
             if (domain && !could_serve(*domain, *granted))
-                fail(FI_ENODATA, "the domain in the hints was opened with another mr_mode or threading");
+                fail(FI_ENODATA,
+                     "the domain in the hints was opened with another mr_mode, threading or FI_HMEM");
             entries_by_type.push_back(std::move(granted));
         } catch (const Failure& failure) {
             if (failure.code() != FI_ENODATA) throw;
@@ -239,6 +241,17 @@ std::vector<InfoHandle> negotiate_types(uint32_t version, const fi_info* hints, 
         }
     }
     return entries_by_type;
+}
+
+// MPICH asks with no hints, and later only for what it finds in the answer. A process that has not loaded the
+// GPU's driver is not made to.
+void add_entries_with_gpus(uint32_t version, std::vector<InfoHandle>& entries) {
+    if (!gpu::is_driver_loaded() || gpu::gpus().empty()) return;
+    for (size_t i = 0, count = entries.size(); i < count; ++i) {
+        InfoHandle entry = copy_answer(version, *entries[i]);
+        for (uint64_t* caps : {&entry->caps, &entry->tx_attr->caps, &entry->rx_attr->caps}) *caps |= FI_HMEM;
+        entries.push_back(std::move(entry));
+    }
 }
 
 InfoHandle list_entries(uint32_t version, const std::vector<InfoHandle>& entries_by_type,
@@ -280,7 +293,8 @@ int get_info(uint32_t version, const char* node, const char* service, uint64_t f
     const Settings settings = Settings::from_environment();
     if ((flags & kLayeredQuery) && !settings.layering) return -FI_ENODATA;
     require_flags(flags, FI_SOURCE | FI_NUMERICHOST | kRescan | kPrivateQueryFlags);
-    const std::vector<InfoHandle> entries_by_type = negotiate_types(version, hints, settings);
+    std::vector<InfoHandle> entries_by_type = negotiate_types(version, hints, settings);
+    if (!hints) add_entries_with_gpus(version, entries_by_type);
     if (entries_by_type.empty()) return -FI_ENODATA;
     const std::vector<Candidate> candidates =
         find_candidates(read_query(node, service, flags, hints), hints, settings);

@@ -22,6 +22,15 @@ struct [[gnu::may_alias]] MrAttrTail {
     const fid_mr* base_mr; // 2.0
 };
 
+// With this flag of 1.20, fi_mr_attr's first field points to a Dmabuf.
+constexpr uint64_t kMrDmabuf = uint64_t{1} << 40;
+struct [[gnu::may_alias]] Dmabuf {
+    int fd;
+    uint64_t offset;
+    size_t length;
+    void* base_address;
+};
+
 struct [[gnu::may_alias]] CqErrEntryTail {
     size_t err_data_size;
     fi_addr_t src_addr; // 1.20

@@ -2,6 +2,7 @@
 // otherwise goes to its *_general form, which is out of line so that the fast one needs few registers.
 
 #include "ofi/arguments.h"
+#include "ofi/gpu_buffers.h"
 #include "protocol/receive.h"
 #include "protocol/send.h"
 
@@ -23,7 +24,10 @@ ssize_t send_through_outbox(Peer& to, const Buffer& payload, const Message& mess
 ssize_t send_buffer(Ep& ep, const Buffer& payload, fi_addr_t to, const Message& message) {
     ep.permit(FI_SEND);
     check_inject_size(message.flags, payload.size());
-    return send_through_outbox(ep.destination_at(to), payload, message);
+    const auto post = [&](const Buffer& located) {
+        return send_through_outbox(ep.destination_at(to), located, message);
+    };
+    return ep.has_gpus ? with_located(ep, payload, message.flags, post) : post(payload);
 }
 
 [[gnu::noinline]] ssize_t send_one_general(Ep& ep, const void* payload, size_t length, void* descriptor,
@@ -37,7 +41,7 @@ ssize_t send_buffer(Ep& ep, const Buffer& payload, fi_addr_t to, const Message& 
     return locked(
         ep.worker->lock, [&]() __attribute__((always_inline))->ssize_t {
             Peer* peer = ep.core->peers.known_route(to);
-            const bool plain = peer && (ep.permitted & FI_SEND) && (payload || length == 0) &&
+            const bool plain = peer && (ep.on_host & FI_SEND) && (payload || length == 0) &&
                                (!(message.flags & FI_INJECT) || length <= kInjectSize);
             if (plain && may_skip_outbox<Tier::immediate>(*peer, length, message.flags) &&
                 send_immediately(*peer, message, bytes_at(payload, length))) [[likely]]
@@ -97,7 +101,7 @@ template <uint64_t flags>
     Ep& ep = Ep::from(handle);
     if (const BiasedLock::Bias held(ep.worker->lock); held) [[likely]] {
         Peer* peer = ep.core->peers.known_route(to);
-        if (peer && (ep.permitted & FI_SEND) && (payload || length == 0) &&
+        if (peer && (ep.on_host & FI_INJECT) && (payload || length == 0) &&
             may_skip_outbox<Tier::inject>(*peer, length, flags)) [[likely]] {
             ShortFrame frame;
             const bool sent =
@@ -186,6 +190,7 @@ template <uint64_t kind>
             require(buffer || length == 0, "the buffer is null");
             Operation& receive = new_receive(ep, {receive_flags(ep, kind), from, tag, ignore, context});
             receive.buffer.assign(buffer, length, descriptor);
+            if (ep.has_gpus) ep.core->peers.regions.locate(receive.buffer);
             post_receive(ep.core->matcher, receive);
             return 0;
         });
@@ -196,7 +201,7 @@ template <uint64_t kind, Tier tier = Tier::inject>
                                       fi_addr_t from, uint64_t tag, uint64_t ignore, void* context) {
     Ep& ep = Ep::from(handle);
     Worker& worker = *ep.worker;
-    if (const BiasedLock::Bias held(worker.lock); held && buffer && (ep.permitted & FI_RECV)) [[likely]] {
+    if (const BiasedLock::Bias held(worker.lock); held && buffer && (ep.on_host & FI_RECV)) [[likely]] {
         const Wanted wanted{receive_flags(ep, kind), from, tag, ignore, context};
         if (try_receive<tier>(ep, worker, wanted, {static_cast<std::byte*>(buffer), length}, descriptor))
             [[likely]]
@@ -223,6 +228,7 @@ ssize_t receive_iovecs(Ep& ep, const iovec* iov, void** descriptors, size_t coun
         if ((flags & FI_PEEK) && ep.worker->poll()) ep.worker->catch_up();
         Operation& receive = new_receive(ep, wanted);
         receive.buffer = buffer;
+        if (ep.has_gpus) ep.core->peers.regions.locate(receive.buffer);
         if (flags & FI_PEEK) {
             peek(ep.core->matcher, receive);
         } else if (flags & FI_CLAIM) {

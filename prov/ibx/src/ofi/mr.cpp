@@ -15,11 +15,11 @@ constexpr uint64_t kRights = FI_SEND | FI_RECV | FI_READ | FI_WRITE | FI_REMOTE_
 struct Mr : Object<Mr, fid_mr> {
     Mr(Domain& owner, const fi_mr_attr& attributes, uint64_t flags, const fid_mr* base_mr = nullptr);
 
-    void before_closing() { close_region(domain->core, *region); }
+    void before_closing();
 
     const Use<Domain> domain;
-    Use<Mr> base; // of a sub-region
-    Region* region;
+    Use<Mr> base;   // of a sub-region
+    Region* region; // null for GPU memory that got only a descriptor
     std::vector<Use<Cntr>> counters;
 };
 
@@ -37,7 +37,11 @@ int bind_to_mr(fid* handle, fid* other, uint64_t flags) {
         }
         require(other->fclass == FI_CLASS_CNTR, "a region takes counters and endpoints");
         require(flags == FI_REMOTE_WRITE, "a region's counter counts FI_REMOTE_WRITE", FI_EBADFLAGS);
-        require(!mr.domain->core.regions.mode().provider_keys || !(mr.key & Regions::kHasAdapterKey),
+        const Regions& regions = mr.domain->core.regions;
+        require(mr.region, "key 0 was in use, so peers cannot reach this memory; choose another",
+                FI_EOPNOTSUPP);
+        require(!regions.has_adapter_key(*mr.region) &&
+                    (mr.region->place == Place::host || !regions.mode().one_sided),
                 "the adapter serves this region unseen; ask fi_getinfo for FI_RMA_EVENT to count writes",
                 FI_EOPNOTSUPP);
         Cntr& cntr = of_domain<Cntr>(*mr.domain, other);
@@ -59,6 +63,7 @@ int bind_to_mr(fid* handle, fid* other, uint64_t flags) {
 int get_raw_key(const Mr& mr, const struct fi_mr_raw_attr* call) {
     require(call && call->base_addr, "fi_mr_raw_attr has nowhere to put the base address");
     require_flags(call->flags, 0);
+    require(mr.region, "key 0 was in use, so peers cannot reach this memory; choose another", FI_ENOKEY);
     *call->base_addr = mr.region->base;
     return copy_out(&mr.key, sizeof mr.key, call->raw_key, call->key_size);
 }
@@ -83,6 +88,8 @@ fi_ops mr_fid_ops = fid_ops(Mr::close, bind_to_mr, control_mr);
 Mr& base_for(const Domain& domain, const fid_mr& handle, const iovec& memory) {
     require(handle.fid.ops == &mr_fid_ops, "base_mr is not a region of ibx");
     Mr& base = of_domain<Mr>(domain, const_cast<fid*>(&handle.fid));
+    require(base.region && base.region->place != Place::dmabuf,
+            "base_mr cannot have sub-regions; register the range itself", FI_EOPNOTSUPP);
     const uintptr_t offset =
         reinterpret_cast<uintptr_t>(memory.iov_base) - reinterpret_cast<uintptr_t>(base.region->start);
     require(offset <= base.region->size && memory.iov_len <= base.region->size - offset,
@@ -90,14 +97,37 @@ Mr& base_for(const Domain& domain, const fid_mr& handle, const iovec& memory) {
     return base;
 }
 
+iovec memory_of(const fi_mr_attr& attributes, const Dmabuf* dmabuf) {
+    if (!dmabuf) return attributes.iov_count > 0 ? *attributes.mr_iov : iovec{};
+    require(dmabuf->fd >= 0 && dmabuf->length > 0, "the dmabuf needs a descriptor and a length");
+    return {reinterpret_cast<void*>(reinterpret_cast<uintptr_t>(dmabuf->base_address) + dmabuf->offset),
+            dmabuf->length};
+}
+
+// The driver is asked whatever `iface` says, since that may be missing, and also covers pinned host memory.
+std::optional<gpu::Range> range_on_gpu(const iovec& memory, const Dmabuf* dmabuf) {
+    const gpu::Range range{static_cast<std::byte*>(memory.iov_base), memory.iov_len,
+                           memory.iov_len > 0 ? gpu::find(memory.iov_base) : std::nullopt,
+                           dmabuf ? dmabuf->fd : -1, dmabuf ? dmabuf->offset : 0};
+    return range.allocation || dmabuf ? std::optional(range) : std::nullopt;
+}
+
 Mr::Mr(Domain& owner, const fi_mr_attr& attributes, uint64_t flags, const fid_mr* base_mr)
     : Object(FI_CLASS_MR, mr_fid_ops, attributes.context), domain(owner) {
-    require_flags(flags, FI_RMA_EVENT);
+    const bool has_gpus = owner.core.regions.mode().has_gpus;
+    const bool has_dmabuf = has_gpus && owner.fabric->api_version >= FI_VERSION(1, 20);
+    require_flags(flags, FI_RMA_EVENT | (has_gpus ? FI_HMEM_DEVICE_ONLY | FI_HMEM_HOST_ALLOC : 0) |
+                             (has_dmabuf ? kMrDmabuf : 0));
+    // Without FI_HMEM the interface field means nothing, and an older application's struct lacks it.
+    require(!has_gpus || attributes.iface == FI_HMEM_SYSTEM || attributes.iface == FI_HMEM_CUDA,
+            "ibx serves only FI_HMEM_SYSTEM and FI_HMEM_CUDA", FI_EOPNOTSUPP);
     require_flags(attributes.access, kRights | FI_COLLECTIVE);
     require(attributes.iov_count <= 1 && (attributes.mr_iov || attributes.iov_count == 0),
             "a region is one range of memory");
     require(attributes.offset == 0, "a region's offset must be 0");
-    const iovec memory = attributes.iov_count > 0 ? *attributes.mr_iov : iovec{};
+    require(!(flags & kMrDmabuf) || attributes.iov_count == 1, "FI_MR_DMABUF needs one dmabuf");
+    const Dmabuf* dmabuf = flags & kMrDmabuf ? reinterpret_cast<const Dmabuf*>(attributes.mr_iov) : nullptr;
+    const iovec memory = memory_of(attributes, dmabuf);
     require(memory.iov_len <= UINTPTR_MAX - reinterpret_cast<uintptr_t>(memory.iov_base),
             "the region wraps around");
     if (base_mr) base = Use(base_for(owner, *base_mr, memory));
@@ -106,16 +136,29 @@ Mr::Mr(Domain& owner, const fi_mr_attr& attributes, uint64_t flags, const fid_mr
         read_auth_key(owner.fabric->api_version, attributes.auth_key, attributes.auth_key_size);
 
     owner.refuse_if_inherited();
+    const std::optional<gpu::Range> on_gpu = has_gpus ? range_on_gpu(memory, dmabuf) : std::nullopt;
     with_workers_stopped(owner.core, [&] {
-        region = &owner.core.regions.add(memory.iov_base, memory.iov_len, attributes.access & kRights,
-                                         attributes.requested_key, auth_key);
+        Regions& regions = owner.core.regions;
+        const uint64_t rights = attributes.access & kRights;
+        region = on_gpu ? regions.add_on_gpu(*on_gpu, rights, attributes.requested_key, auth_key)
+                        : &regions.add(memory.iov_base, memory.iov_len, rights, attributes.requested_key,
+                                       auth_key);
     });
-    mem_desc = region->descriptor();
-    key = region->key;
+    mem_desc = region ? region->descriptor() : reinterpret_cast<void*>(UINTPTR_MAX);
+    key = region ? region->key : FI_KEY_NOTAVAIL;
+}
+
+void Mr::before_closing() {
+    if (!region) return;
+    bool is_last = true;
+    const auto let_go = [&] { is_last = domain->core.regions.let_go(*region); };
+    if (region->place == Place::gpu) with_workers_stopped(domain->core, std::cref(let_go));
+    if (is_last) close_region(domain->core, *region);
 }
 
 int register_vector(fid* domain, const iovec* memory, size_t count, uint64_t access, uint64_t offset,
                     uint64_t key, uint64_t flags, fid_mr** result, void* context) {
+    if (flags & kMrDmabuf) return -FI_EBADFLAGS; // only fi_mr_regattr can describe one
     const fi_mr_attr attributes{memory, count, access, offset, key, context};
     return open_object<Mr>(result, Domain::from(domain), attributes, flags);
 }
@@ -128,7 +171,6 @@ int register_range(fid* domain, const void* start, size_t size, uint64_t access,
 
 int register_described(fid* handle, const fi_mr_attr* attributes, uint64_t flags, fid_mr** result) {
     if (!attributes) return -FI_EINVAL;
-    // Without FI_HMEM the interface field means nothing, and an older application's struct lacks it.
     Domain& domain = Domain::from(handle);
     const fid_mr* base =
         domain.fabric->api_version >= FI_VERSION(2, 0) ? tail_of(*attributes).base_mr : nullptr;

@@ -5,7 +5,9 @@
 namespace ibx::ofi {
 
 int log_failure(const std::exception& caught, log::Level level) noexcept {
-    log::print(level, caught.what());
+    // FI_EIO is no mistake of the caller's, and only the text says what has failed.
+    const bool is_fault = level == log::Level::warning && code_of(caught) == FI_EIO;
+    log::print(is_fault ? log::Level::error : level, caught.what());
     return -code_of(caught);
 }
 

@@ -1,6 +1,7 @@
 // An endpoint's options, and fi_cancel.
 
 #include "ofi/endpoint.h"
+#include "ofi/gpu_options.h"
 #include "protocol/cancel.h"
 
 namespace ibx::ofi {
@@ -35,7 +36,8 @@ std::optional<size_t> option_value(const Ep& ep, int name) {
 int get_option(fid* handle, int level, int name, void* value, size_t* size) {
     return Ep::control_call(handle, [&](Ep& ep) {
         const std::optional<size_t> current = option_value(ep, name);
-        if (level != FI_OPT_ENDPOINT || !current) return -FI_ENOPROTOOPT;
+        if (level != FI_OPT_ENDPOINT) return -FI_ENOPROTOOPT;
+        if (!current) return get_gpu_option(ep, name, value, size);
         return copy_out(&*current, sizeof *current, value, size);
     });
 }
@@ -44,7 +46,8 @@ int get_option(fid* handle, int level, int name, void* value, size_t* size) {
 int set_option(fid* handle, int level, int name, const void* value, size_t size) {
     return Ep::control_call(handle, [&](Ep& ep) {
         const std::optional<size_t> limit = fixed_limit(name);
-        if (level != FI_OPT_ENDPOINT || (name != FI_OPT_MIN_MULTI_RECV && !limit)) return -FI_ENOPROTOOPT;
+        if (level != FI_OPT_ENDPOINT) return -FI_ENOPROTOOPT;
+        if (name != FI_OPT_MIN_MULTI_RECV && !limit) return set_gpu_option(ep, name, value, size);
         require(value && size == sizeof(size_t), "that option is a size_t");
         const size_t wanted = *static_cast<const size_t*>(value);
         if (limit && wanted > *limit) fail(FI_EINVAL, "that option is at most ", *limit);

@@ -1,7 +1,7 @@
 #pragma once
 
 #include "ofi/fabric.h"
-#include "session/gate.h"
+#include "session/setup/gate.h"
 
 // Connection requests between FI_CONNREQ and the application's answer. A handle is only ever looked up,
 // so a stale one gives an error instead of a crash. It stays good after its passive endpoint has closed.

@@ -3,6 +3,7 @@
 #include "protocol/rma.h"
 
 #include "ofi/arguments.h"
+#include "ofi/gpu_buffers.h"
 
 namespace ibx::ofi {
 namespace {
@@ -18,12 +19,20 @@ constexpr uint64_t request_flags(uint64_t flags) {
     return FI_RMA | (flags & FI_READ ? flags & ~FI_INJECT : flags);
 }
 
+[[gnu::always_inline]] inline ssize_t post_located(Ep& ep, const Buffer& memory, fi_addr_t to,
+                                                   const RemoteAccess& access) {
+    return post_if_admitted(ep.peer_at(to), false, 0, [&](Peer& peer) { post_rma(peer, memory, access); });
+}
+
 ssize_t post(Ep& ep, const Buffer& memory, std::span<const Target> targets, const Call& call) {
     ep.permit(call.flags & (FI_READ | FI_WRITE));
     const uint64_t flags = request_flags(call.flags);
     check_inject_size(flags, memory.size());
-    return post_if_admitted(ep.peer_at(call.peer), false, 0, [&](Peer& peer) {
-        post_rma(peer, memory, {flags, call.data, call.context, targets});
+    const RemoteAccess access{flags, call.data, call.context, targets};
+    if (!ep.has_gpus) [[likely]]
+        return post_located(ep, memory, call.peer, access);
+    return with_located(ep, memory, flags, [&ep, access, to = call.peer](const Buffer& located) {
+        return post_located(ep, located, to, access);
     });
 }
 
@@ -32,7 +41,7 @@ ssize_t post(Ep& ep, const Buffer& memory, std::span<const Target> targets, cons
                                                  const Target& target, const Call& call) {
     const uint64_t flags = request_flags(call.flags);
     Peer* peer = ep.core->peers.known_route(call.peer);
-    const bool plain = peer && start && (ep.permitted & flags & (FI_READ | FI_WRITE)) &&
+    const bool plain = peer && start && (ep.on_host & flags & (FI_READ | FI_WRITE)) &&
                        (!(flags & FI_INJECT) || target.length <= kInjectSize);
     if (plain && start_small_rma(*peer, start, target, flags, call.context)) return 0;
     check_memory(start, target.length);

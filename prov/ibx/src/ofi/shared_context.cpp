@@ -15,6 +15,8 @@ ssize_t receive(SharedContext& shared, const fi_msg& call, uint64_t flags) {
             Role::receive, FI_RECV | FI_MSG | (flags & FI_COMPLETION), call.context, nullptr);
         operation.as_receive() = {};
         operation.buffer = buffer;
+        if (const Regions& regions = shared.domain->core.regions; regions.mode().has_gpus)
+            regions.locate(operation.buffer);
         post_shared_receive(shared.receives, operation);
     });
 }

@@ -4,6 +4,9 @@
 
 #include "protocol/atomic_ops.h"
 #include "protocol/rendezvous.h"
+#include "support/failure.h"
+#include "support/log.h"
+#include "support/threads/fork.h"
 
 namespace ibx {
 namespace {
@@ -36,8 +39,24 @@ void read_arrays(ArrivedAtomic& atomic, FrameReader frame) {
     if (!frame.rest().empty()) violation("an atomic operation has bytes after its operands");
 }
 
-// Changes nothing unless all of it can be done.
-wire::Status execute(const Peer& peer, const ArrivedAtomic& atomic, std::byte* old_values) {
+// Has `apply` work on a copy. That is atomic against ibx's other atomics in this process, and not against
+// kernels, so nothing is written back that has not changed.
+[[gnu::noinline]] bool apply_on_gpu(Peer& peer, const Buffer& memory, auto apply) try {
+    struct Turn : std::mutex {};
+    const std::lock_guard lock(per_process<Turn>());
+    alignas(std::max_align_t) std::byte before[kMaxAtomicBytes], after[kMaxAtomicBytes];
+    peer.table.gpu.load(memory, before);
+    std::memcpy(after, before, memory.size());
+    apply(after);
+    if (std::memcmp(after, before, memory.size()) != 0) peer.table.gpu.store(memory, after);
+    return true;
+} catch (const std::exception& caught) {
+    log::error("cannot carry out an atomic on GPU memory for ", peer.name, ": ", caught.what());
+    return false;
+}
+
+// Changes nothing unless all of it can be done, or a GPU fails half-way.
+wire::Status execute(Peer& peer, const ArrivedAtomic& atomic, std::byte* old_values) {
     const bool modifies = atomic.operation != FI_ATOMIC_READ;
     const uint64_t rights = (modifies ? FI_REMOTE_WRITE : 0) | (atomic.fetches ? FI_REMOTE_READ : 0);
     Buffer memory;
@@ -47,8 +66,15 @@ wire::Status execute(const Peer& peer, const ArrivedAtomic& atomic, std::byte* o
     size_t done = 0;
     const auto rest_of = [&done](auto* array) { return array ? array + done : nullptr; };
     for (const Buffer::Part& part : memory.parts()) {
-        apply_atomic(atomic.datatype, atomic.operation, part.start, part.size, rest_of(atomic.operands),
-                     rest_of(atomic.comparands), rest_of(old_values));
+        const auto apply = [&](std::byte* values) {
+            apply_atomic(atomic.datatype, atomic.operation, values, part.size, rest_of(atomic.operands),
+                         rest_of(atomic.comparands), rest_of(old_values));
+        };
+        if (!memory.is_on_gpu(part)) {
+            apply(part.start);
+        } else if (!apply_on_gpu(peer, memory.slice(done, part.size), apply)) {
+            return wire::Status::failed;
+        }
         done += part.size;
     }
     if (modifies) count_write(peer.table.regions, atomic.targets.span());
@@ -77,8 +103,8 @@ void post_atomic(Peer& peer, const AtomicRequest& request) {
     atomic->as_atomic() = {request.datatype, request.operation};
     atomic->buffer = request.results;
     atomic->copy.resize(request.operands.size() + request.comparands.size());
-    request.operands.load_all(atomic->copy.data());
-    request.comparands.load_all(atomic->copy.data() + request.operands.size());
+    peer.table.gpu.load(request.operands, atomic->copy.data());
+    peer.table.gpu.load(request.comparands, atomic->copy.data() + request.operands.size());
     submit(*atomic.release(), send_atomic);
 }
 

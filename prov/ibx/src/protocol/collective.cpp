@@ -2,7 +2,7 @@
 
 #include "protocol/receive.h"
 #include "protocol/send.h"
-#include "session/backoff.h"
+#include "session/setup/backoff.h"
 
 namespace ibx {
 

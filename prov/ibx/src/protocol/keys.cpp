@@ -127,7 +127,7 @@ void recall_key(PeerTable& table, uint64_t key) noexcept try {
 [[gnu::noinline]] void on_rma_done(Peer& peer, const wire::Header& header, FrameReader frame) {
     const auto word = [&] { return frame.take<uint64_t>(); };
     const wire::RmaDone done{header, word(), word(), word(), word(), word()};
-    const PeerTable& table = peer.table;
+    PeerTable& table = peer.table;
     const bool reads = header.detail != 0;
     const bool has_data = header.flags & wire::kHasData;
     const bool has_adapter_keys = table.regions.has_lent() || table.regions.mode().one_sided;
@@ -138,6 +138,7 @@ void recall_key(PeerTable& table, uint64_t key) noexcept try {
     const Region* region = table.regions.find(done.key);
     if (region && !reads && done.count > 0 && !may_have_been_written(table.regions, *region, done))
         violation("a peer reports a write that its region does not allow");
+    if (region && !reads && region->place != Place::host) table.gpu.flush(*region);
 
     if (has_data && done.count > 0 && table.reporter.receive_queue) {
         push_from(

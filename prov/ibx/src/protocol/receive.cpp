@@ -1,6 +1,7 @@
 #include "protocol/receive.h"
 
 #include "match/shared_receives.h"
+#include "protocol/gpu.h"
 #include "protocol/rendezvous.h"
 #include "support/failure.h"
 
@@ -24,8 +25,8 @@ bool takes_more(const Operation& receive) {
 Operation& take_slice(Operation& whole, Peer& peer, size_t length) {
     Operation& slice = peer.table.operations.take(Role::receive, whole.flags, whole.context, &peer);
     const Buffer::Part& memory = whole.buffer.front();
-    slice.buffer.assign(memory.start + whole.moved, std::min(length, memory.size - whole.moved),
-                        memory.descriptor);
+    slice.buffer.clear();
+    slice.buffer.append_from(whole.buffer, memory, whole.moved, std::min(length, memory.size - whole.moved));
     whole.moved += slice.buffer.size();
     ++whole.as_receive().multi.slices;
     return slice;
@@ -71,8 +72,7 @@ Operation& assign_posted(Matcher& matcher, Operation& receive, Peer& peer, const
 // Takes the next bytes of an eager message, and ends the receive with the last.
 void absorb(Operation& receive, Bytes payload) {
     Session& session = receive.peer->session;
-    if (receive.status == wire::Status::ok)
-        session.take(receive.buffer, receive.moved, payload, receive.length);
+    take_payload(receive, payload, receive.length);
     receive.moved += payload.size();
     if (receive.moved < receive.length) {
         session.flow.arriving_receive = &receive;
@@ -278,7 +278,7 @@ void on_message_rts(Matcher& matcher, Peer& peer, const wire::Header& header, Fr
     if (Operation* receive = find_posted(matcher, peer, envelope))
         return answer_rts(assign_posted(matcher, *receive, peer, envelope, source.length), source);
     // What is kept is what was checked, not the frame, which the peer may have changed since.
-    const PackedRemoteBuffer checked(source.cookie, source.length, source.span());
+    const PackedRemoteBuffer checked = PackedRemoteBuffer::of(source);
     matcher.keep(peer, envelope, source.length, Unexpected::Form::rts, checked.bytes());
 }
 

@@ -58,7 +58,8 @@ void rematch_receives(Matcher& matcher, const Peer& source);
 template <Tier tier>
 [[gnu::always_inline]] inline bool takes_whole(const Reporter& reporter, const Operation& receive,
                                                size_t length) {
-    if (length > receive.buffer.front().size || !reporter.receive_order.empty()) return false;
+    if (length > receive.buffer.front().size || receive.buffer.on_gpu() || !reporter.receive_order.empty())
+        return false;
     if constexpr (tier != Tier::inject) return !(receive.flags & FI_MULTI_RECV);
     return (receive.flags & FI_COMPLETION) && !reporter.counters.receive && reporter.receive_queue &&
            reporter.receive_queue->takes_directly();

@@ -1,5 +1,7 @@
 #include "protocol/rendezvous.h"
 
+#include "protocol/gpu.h"
+
 namespace ibx {
 namespace {
 
@@ -93,15 +95,12 @@ const char* describe_transfer_error(int error) {
 
 // After a transfer that failed, or whose memory was registered.
 [[gnu::noinline]] void continue_after_transfer(Operation& operation, int error) {
-    if (!error) operation.peer->table.counts.direct_bytes += operation.wanted();
+    if (!error) land_transfer(operation);
     const char* const reason = describe_transfer_error(error);
     // FI_EOPNOTSUPP: the link cannot reach that memory after all, so the data goes by frames.
     const bool by_frames = error == FI_EOPNOTSUPP;
     if (operation.remote_cookie == wire::Cookie::none) { // one-sided
         if (by_frames) return reply(operation, operation.resume);
-        const std::byte* const bounced = bounce_buffer_of(*operation.zero_copy);
-        if (bounced && !error && operation.role == Role::read)
-            operation.buffer.store(0, {bounced, operation.length});
         return finish(operation, error, reason);
     }
 
@@ -115,23 +114,63 @@ const char* describe_transfer_error(int error) {
     reply(operation, send_cts);
 }
 
+// The ZeroCopy holds nothing, and only says that the peer may be reading.
+[[gnu::noinline]] PackedRemoteBuffer prepare_local_gpu_rts(Operation& source) noexcept try {
+    source.peer->table.operations.drop_zero_copy(source);
+    const std::optional<gpu::Export> place = share_from_gpu(source);
+    if (!place) return {source.cookie(), source.length, local_fragments(source)};
+    attach_blank_zero_copy(source, false);
+    return {source.cookie(), source.length, *place};
+} catch (const std::bad_alloc&) {
+    return {source.cookie(), source.length, local_fragments(source)};
+}
+
+[[gnu::noinline]] void answer_gpu_rts(Operation& sink, const gpu::Export& source) {
+    gpu::Copy* copy = start_gpu_copy(sink, source);
+    if (sink.status != wire::Status::ok) return end_sink(sink);
+    if (!copy) return reply(sink, send_cts);
+    Session& session = sink.peer->session;
+    ZeroCopy& transfer = attach_blank_zero_copy(sink, false);
+    List<Operation>::remove(sink);
+    session.await(sink, Step::await_transfer);
+    session.connection->watch(transfer, *copy);
+}
+
+[[gnu::noinline]] bool send_data_from_gpu(Operation& source, size_t most) {
+    while (source.moved < source.length) {
+        const Bytes loaded = load_from_gpu(source);
+        if (loaded.empty()) return send_source_fin(source);
+        const Bytes piece = loaded.first(std::min(loaded.size(), most));
+        if (!send_to_other_side(source, wire::Type::data, wire::Status::ok, piece)) return false;
+        source.moved += piece.size();
+        source.peer->table.counts.copied_bytes += piece.size();
+    }
+    source.gpu_work.reset();
+    end_source(source);
+    return true;
+}
+
 } // namespace
 
 bool prepare_zero_copy(Operation& operation, size_t length, std::optional<Access> access,
                        IfUncached choice) noexcept try {
-    const PeerTable& table = operation.peer->table;
+    PeerTable& table = operation.peer->table;
+    const Buffer& buffer = operation.buffer;
+    RegistrationCache* cache = access ? operation.peer->session.connection->device->cache : nullptr;
+    if (buffer.on_gpu() && !cache) return false; // the link would have the CPU copy it
     ZeroCopy& copy = attach_blank_zero_copy(operation, !access);
 
-    RegistrationCache* cache = access ? operation.peer->session.connection->device->cache : nullptr;
     const bool for_peer =
         cache && (allows(*access, Access::remote_read) || allows(*access, Access::remote_write));
-    for (Buffer::Part part : operation.buffer.parts()) {
+    for (const Buffer::Part& whole : buffer.parts()) {
         if (length == 0) break;
-        part.size = std::min(part.size, length);
+        const Buffer::Part part{whole.start, std::min(whole.size, length), whole.descriptor};
         length -= part.size;
-        const auto keys =
-            cache ? keys_for(operation, *cache, part, *access, choice, copy.leases[copy.local_count])
-                  : AdapterKeys{};
+        RegistrationCache::Lease& lease = copy.leases[copy.local_count];
+        const auto keys = !cache ? AdapterKeys{}
+                          : buffer.is_on_gpu(whole)
+                              ? table.gpu.keys_for(part, *access, *cache, lease)
+                              : keys_for(operation, *cache, part, *access, choice, lease);
         if (!keys) {
             table.operations.drop_zero_copy(operation);
             return false;
@@ -173,7 +212,17 @@ void start_transfer(Operation& operation, Direction direction, std::span<const F
     acknowledge_soon(peer);
 }
 
+void land_transfer(Operation& operation) noexcept {
+    operation.peer->table.counts.direct_bytes += operation.wanted();
+    if (operation.buffer.on_gpu()) return end_gpu_transfer(operation);
+    const ZeroCopy& copy = *operation.zero_copy;
+    if (operation.role != Role::read || copy.bounced) return;
+    if (const std::byte* bounced = bounce_buffer_of(copy))
+        operation.buffer.store(0, {bounced, operation.length});
+}
+
 bool answers_with_rts(Operation& source) noexcept {
+    if (source.buffer.on_gpu()) return source.length > kMaxShortOnGpu;
     const Peer& peer = *source.peer;
     const Settings& settings = peer.table.settings;
     const bool is_measured =
@@ -189,6 +238,8 @@ bool answers_with_rts(Operation& source) noexcept {
 
 PackedRemoteBuffer prepare_rts(Operation& source) noexcept {
     const bool is_first_try = std::exchange(source.rts, Rts::open) == Rts::none;
+    if (source.buffer.on_gpu() && source.peer->session.connection->device->traits.is_local)
+        return prepare_local_gpu_rts(source);
     if (is_first_try && source.status == wire::Status::ok && chooses_zero_copy(*source.peer, source.length))
         register_side(source, source.length, Access::remote_read);
     return {source.cookie(), source.length, local_fragments(source)};
@@ -198,14 +249,15 @@ void answer_rts(Operation& sink, const RemoteBuffer& source) noexcept {
     sink.remote_cookie = source.cookie;
     const size_t wanted = sink.wanted();
     if (wanted == 0 || sink.status != wire::Status::ok) return end_sink(sink);
+    if (source.on_gpu) return answer_gpu_rts(sink, *source.on_gpu);
 
     const Peer& peer = *sink.peer;
     const ConnectionTraits& link = peer.session.connection->traits;
     if (is_zero_copy(peer, wanted)) {
         // The target of an RMA write never offers its region, since closing that could not take the offer
-        // back.
+        // back. A sink on a GPU READs, as it needs its local keys for the flush.
         const bool source_writes = peer.table.settings.rendezvous == RendezvousMode::write &&
-                                   link.can_write && sink.role != Role::serve_write;
+                                   link.can_write && sink.role != Role::serve_write && !sink.buffer.on_gpu();
         if (source_writes) {
             register_side(sink, wanted, Access::local_write | Access::remote_write);
         } else if (link.can_read && source.fragment_count > 0 &&
@@ -230,6 +282,7 @@ bool send_read_rts(Operation& source) {
 bool send_data(Operation& source) {
     if (source.status != wire::Status::ok) return send_source_fin(source);
     const size_t most = source.peer->session.connection->traits.stream_frame - sizeof(wire::Reference);
+    if (source.buffer.on_gpu()) return send_data_from_gpu(source, most);
     do {
         const BufferRange piece{source.buffer, source.moved, std::min(source.length - source.moved, most)};
         if (!send_to_other_side(source, wire::Type::data, wire::Status::ok, piece)) return false;
@@ -276,7 +329,7 @@ void on_data(Peer& peer, FrameReader frame) {
     Operation& sink = waiting_operation(peer, frame, Step::await_source);
     const Bytes payload = frame.rest();
     if (payload.size() > sink.wanted() - sink.moved) violation("more data came than was granted");
-    if (sink.status == wire::Status::ok) peer.session.take(sink.buffer, sink.moved, payload, sink.wanted());
+    take_payload(sink, payload, sink.wanted());
     sink.moved += payload.size();
     peer.table.counts.copied_bytes += payload.size();
     if (sink.moved == sink.wanted()) end_sink(sink);
@@ -298,7 +351,7 @@ void on_fin(Peer& peer, const wire::Header& header, FrameReader frame) {
     Operation& source = waiting_operation(peer, frame, Step::await_sink);
     if (const wire::Status status = read_status(header); status != wire::Status::ok) source.status = status;
     const bool was_read = source.rts == Rts::open && source.zero_copy && source.status == wire::Status::ok;
-    if (was_read) peer.table.counts.direct_bytes += source.length;
+    if (was_read) land_transfer(source);
     finish(source);
 }
 

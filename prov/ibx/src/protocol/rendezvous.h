@@ -54,6 +54,9 @@ PackedRemoteBuffer prepare_rts(Operation& source) noexcept;
 // The sink, which has been started, takes up an RTS.
 void answer_rts(Operation& sink, const RemoteBuffer& source) noexcept;
 
+// After a transfer with registered memory has succeeded: counts it, and lets a sink's owner see the data.
+void land_transfer(Operation& operation) noexcept;
+
 // These resume an operation that reply() has queued.
 bool send_read_rts(Operation& source);
 bool send_data(Operation& source);

@@ -1,5 +1,6 @@
 #include "protocol/rma.h"
 
+#include "protocol/gpu.h"
 #include "protocol/keys.h"
 #include "protocol/rendezvous.h"
 #include "session/loss.h"
@@ -39,9 +40,10 @@ bool send_instead_of_transfer(Operation& request);
 // buffer.
 bool prepare_local_side(Operation& request) {
     const size_t length = request.length;
+    const Access access = request.role == Role::write ? Access::none : Access::local_write;
+    if (request.buffer.on_gpu()) return prepare_zero_copy(request, length, access, IfUncached::pin);
     if (length <= kMaxBouncedTransfer)
         return prepare_zero_copy(request, length, std::nullopt, IfUncached::pin);
-    const Access access = request.role == Role::write ? Access::none : Access::local_write;
     const IfUncached choice = if_uncached(*request.peer, length);
     if (prepare_zero_copy(request, length, access, choice)) return true;
     return choice == IfUncached::decline &&
@@ -173,6 +175,31 @@ bool send_rma(Operation& request) {
     return send_served_rma(request);
 }
 
+bool send_rma_from_gpu(Operation& request) {
+    const bool is_short_write = request.role == Role::write && request.length <= kMaxShortOnGpu;
+    if (is_short_write && !move_to_host(request)) return true;
+    request.resume = send_rma;
+    return send_rma(request);
+}
+
+// The memory of a transfer's local fragments, each of which lies in a part of `whole` or in a bounce buffer.
+Buffer memory_of(const ZeroCopy& copy, const Buffer& whole) {
+    Buffer memory;
+    for (const Fragment& fragment : std::span(copy.local, copy.local_count)) {
+        const auto offset_in = [&](const Buffer::Part& part) {
+            return fragment.address - reinterpret_cast<uintptr_t>(part.start);
+        };
+        const auto part = std::ranges::find_if(
+            whole.parts(), [&](const Buffer::Part& each) { return offset_in(each) < each.size; });
+        if (part == whole.parts().end()) {
+            memory.append(reinterpret_cast<void*>(fragment.address), fragment.length, nullptr);
+        } else {
+            memory.append_from(whole, *part, offset_in(*part), fragment.length);
+        }
+    }
+    return memory;
+}
+
 // The rail that is left has no room to register the memory, so the target's software serves the request.
 bool send_instead_of_transfer(Operation& request) try {
     const ZeroCopy& copy = *request.zero_copy;
@@ -185,9 +212,7 @@ bool send_instead_of_transfer(Operation& request) try {
     request.targets.resize(copy.remote_count);
     std::transform(copy.remote, copy.remote + copy.remote_count, request.targets.begin(), name_for_target);
     if (request.role == Role::write) { // only what has not landed; a read starts again
-        request.buffer.clear();
-        for (const Fragment& part : std::span(copy.local, copy.local_count))
-            request.buffer.append(reinterpret_cast<void*>(part.address), part.length, nullptr);
+        request.buffer = memory_of(copy, request.buffer);
         request.length = request.buffer.size();
         if (bounce_buffer_of(copy)) request.keep_own_copy();
     }
@@ -256,7 +281,7 @@ void post_rma(Peer& peer, const Buffer& memory, const RemoteAccess& access) {
         new_remote_access(peer, access.flags & FI_WRITE ? Role::write : Role::read, access, memory.size());
     request->buffer = memory;
     if (request->role == Role::write && (access.flags & FI_INJECT)) request->keep_own_copy();
-    submit(*request.release(), send_rma);
+    submit(*request.release(), memory.on_gpu() ? send_rma_from_gpu : send_rma);
 }
 
 [[gnu::noinline]] void on_tentative_transfer(Transfer& transfer) noexcept {
@@ -274,9 +299,7 @@ void post_rma(Peer& peer, const Buffer& memory, const RemoteAccess& access) {
     if (copy.error || !target_awaits_report(request) || copy.trailer != Transfer::Trailer::none)
         return on_transferred(transfer);
 
-    peer.table.counts.direct_bytes += request.length;
-    const std::byte* const bounced = copy.bounced ? nullptr : bounce_buffer_of(copy);
-    if (bounced && request.role == Role::read) request.buffer.store(0, {bounced, request.length});
+    land_transfer(request);
     report_to_target(request);
 }
 
@@ -290,7 +313,11 @@ void on_write(Peer& peer, const wire::Header& header, FrameReader frame) {
     Buffer memory;
     const wire::Status status = resolve_for(peer, targets.span(), FI_REMOTE_WRITE, memory);
     if (status != wire::Status::ok) return refuse(peer, status);
-    peer.session.take(memory, 0, frame.rest(), targets.length);
+    if (!memory.on_gpu()) [[likely]] {
+        peer.session.take(memory, 0, frame.rest(), targets.length);
+    } else if (!write_to_gpu(peer, memory, frame.rest())) {
+        return refuse(peer, wire::Status::failed);
+    }
     table.counts.copied_bytes += targets.length;
     count_write(table.regions, targets.span());
     report_served(peer, FI_RMA | FI_REMOTE_WRITE | data_flag(header.flags), data, targets.length);
@@ -333,7 +360,7 @@ bool revoke(Operations& operations, const Region& region, bool by_force) noexcep
         if (service.step == Step::await_transfer || peer_may_be_reading) {
             still_copying = service.peer;
         } else {
-            service.status = wire::Status::bad_key;
+            service.give_up_memory(wire::Status::bad_key);
         }
     }
     if (!still_copying || !by_force) return !still_copying;

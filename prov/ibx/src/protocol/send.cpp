@@ -1,5 +1,6 @@
 #include "protocol/send.h"
 
+#include "protocol/gpu.h"
 #include "protocol/rendezvous.h"
 
 namespace ibx {
@@ -54,6 +55,10 @@ bool send_message_rts(Operation& send) {
 // The protocol is chosen only when the message's turn comes, as the link and its backpressure are known by
 // then.
 bool send_message(Operation& send) {
+    if (send.buffer.on_gpu()) [[unlikely]] {
+        if (send.length > kMaxShortOnGpu) return send_message_rts(send);
+        if (!move_to_host(send)) return true;
+    }
     const Protocol protocol = choose_protocol(*send.peer, send.length, send.flags);
     if (protocol == Protocol::rendezvous) return send_message_rts(send);
     if (protocol == Protocol::segmented) return send_segmented(send);

@@ -19,8 +19,8 @@ enum class Protocol {
     rendezvous, // an RTS, and the data once a receive has matched it
 };
 
-// The one place where a message's protocol is chosen. Session::express_limit caches its answer for short
-// ones.
+// The one place where the protocol is chosen for a message in host memory. Session::express_limit caches its
+// answer for short ones.
 inline Protocol choose_protocol(const Peer& peer, size_t length, uint64_t flags) {
     if (length > eager_limit(peer) || (flags & FI_MATCH_COMPLETE)) return Protocol::rendezvous;
     const bool fits = sizeof(wire::Envelope) + length <= peer.session.connection->traits.stream_frame;

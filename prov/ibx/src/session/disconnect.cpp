@@ -1,7 +1,7 @@
 #include "session/disconnect.h"
 
-#include "session/dialling.h"
 #include "session/loss.h"
+#include "session/setup/dialling.h"
 #include "session/tally.h"
 
 namespace ibx {

@@ -81,6 +81,13 @@ void report_in_turn(ReportOrder& order, int error, std::string_view reason) {
     finish(service);
 }
 
+// The GPU lets go of the memory before the report.
+[[gnu::noinline]] void conclude_on_gpu(Operation& operation, int error, std::string_view reason) {
+    const std::string failure = std::move(operation.gpu_work->failure);
+    operation.gpu_work.reset();
+    conclude(operation, failure.empty() ? error : FI_EIO, failure.empty() ? reason : failure);
+}
+
 // FI_ECANCELED is not for what the peer may carry out after the report.
 int early_outcome(const Operation& request) {
     if (request.ended) return request.error;
@@ -124,6 +131,8 @@ void report_requests_early(Peer& peer) noexcept {
 
 void conclude(Operation& operation, int error, std::string_view reason) noexcept {
     if (operation.ended) return;
+    if (operation.gpu_work) [[unlikely]]
+        return conclude_on_gpu(operation, error, reason);
     PeerTable& table = operation.peer->table;
     table.operations.drop_zero_copy(operation);
     table.operations.serving.remove(operation);

@@ -10,7 +10,8 @@ namespace ibx {
 // Whether peers may use this side's provider keys without its software, which then could not count them.
 inline bool allows_one_sided(const PeerTable& table) {
     const Counters& counters = table.reporter.counters;
-    return table.regions.mode().one_sided && !counters.remote_write && !counters.remote_read;
+    return table.regions.mode().one_sided && !counters.remote_write && !counters.remote_read &&
+           table.gpu.admits_adapters();
 }
 // The peer has said the same of itself. The connection must be up.
 void set_one_sided(Peer& peer, bool allowed);

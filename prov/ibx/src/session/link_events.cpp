@@ -1,11 +1,11 @@
 #include "session/link_events.h"
 
-#include "session/answering.h"
-#include "session/dialling.h"
 #include "session/disconnect.h"
 #include "session/intake.h"
 #include "session/loss.h"
 #include "session/merge.h"
+#include "session/setup/answering.h"
+#include "session/setup/dialling.h"
 #include "session/tally.h"
 
 namespace ibx {

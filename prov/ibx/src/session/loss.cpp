@@ -1,7 +1,7 @@
 #include "session/loss.h"
 
-#include "session/backoff.h"
 #include "session/finish.h"
+#include "session/setup/backoff.h"
 #include "session/tally.h"
 #include "support/log.h"
 #include "support/threads/cancellation.h"

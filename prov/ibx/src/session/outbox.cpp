@@ -1,10 +1,10 @@
 #include "session/outbox.h"
 
-#include "session/dialling.h"
 #include "session/disconnect.h"
 #include "session/flush.h"
 #include "session/intake.h"
 #include "session/rma/ordering.h"
+#include "session/setup/dialling.h"
 #include "session/tally.h"
 
 namespace ibx {

@@ -4,9 +4,10 @@
 #include "completion/reporter.h"
 #include "link/drivers.h"
 #include "link/link_set.h"
+#include "memory/gpu/reach.h"
 #include "session/dormant_peers.h"
-#include "session/gate.h"
 #include "session/scheduler.h"
+#include "session/setup/gate.h"
 
 // An endpoint's peers, and this side of the session with each. A peer is made when it is first needed, so an
 // address that is never used costs only its place in the address table.
@@ -132,6 +133,7 @@ struct PeerTable : WorkerParts {
     const bool is_msg; // FI_EP_MSG, which has one explicit peer
     Ordering ordering = Ordering::basic;
     size_t queue_size = kDefaultQueueSize;
+    bool may_use_shared_memory = true;
 
     bool closing = false;
     bool says_goodbye = false; // to each peer that wakes
@@ -146,6 +148,8 @@ struct PeerTable : WorkerParts {
     std::optional<Listeners> listeners;
     std::optional<Intake> intake;           // only an index of a scalable endpoint announces one
     std::vector<std::byte> connection_data; // FI_EP_MSG: what its connect or accept carries
+
+    gpu::Reach gpu{regions};
 };
 
 // The token to present when the peer is dialled.

@@ -8,6 +8,17 @@ void add_length(uint64_t& total, uint64_t length) {
     total += length;
 }
 
+// The allocation's size is only the peer's word, so the driver's bounds are checked too before any copy.
+gpu::Export read_export(FrameReader& frame, uint64_t length) {
+    static_assert(sizeof(gpu::Export) == 104);
+    const auto place = frame.take<gpu::Export>();
+    if (place.start + place.size < place.start || place.offset > place.size ||
+        length > place.size - place.offset)
+        violation("a range of GPU memory lies outside its allocation");
+    if (!frame.rest().empty()) violation("a range of GPU memory has bytes after it");
+    return place;
+}
+
 } // namespace
 
 RemoteBuffer RemoteBuffer::read(FrameReader frame) {
@@ -22,6 +33,10 @@ RemoteBuffer RemoteBuffer::read(FrameReader frame) {
     uint64_t total = 0;
     while (!frame.rest().empty()) {
         const auto descriptor = frame.take<wire::Descriptor>();
+        if (descriptor.fragment_count == wire::Descriptor::kGpuExport && buffer.fragment_count == 0) {
+            buffer.on_gpu = read_export(frame, buffer.length);
+            break;
+        }
         if (descriptor.fragment_count == 0) violation("a descriptor has no fragments");
         if (descriptor.fragment_count > kMaxFragments - buffer.fragment_count) {
             violation("a descriptor has too many fragments");
@@ -48,6 +63,15 @@ PackedRemoteBuffer::PackedRemoteBuffer(wire::Cookie cookie, uint64_t length,
         writer.put(wire::Descriptor{key, static_cast<uint8_t>(last - next), next->serial});
         for (; next != last; ++next) writer.put(wire::Extent{next->address, next->length});
     }
+    end_ = writer.skip(0);
+}
+
+PackedRemoteBuffer::PackedRemoteBuffer(wire::Cookie cookie, uint64_t length, const gpu::Export& on_gpu) {
+    static_assert(sizeof(wire::RemoteBuffer) + sizeof(wire::Descriptor) + sizeof on_gpu <= sizeof storage_);
+    FrameWriter writer(storage_);
+    writer.put(wire::RemoteBuffer{cookie, length});
+    writer.put(wire::Descriptor{.fragment_count = wire::Descriptor::kGpuExport});
+    writer.put(on_gpu);
     end_ = writer.skip(0);
 }
 

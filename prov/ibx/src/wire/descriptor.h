@@ -1,5 +1,6 @@
 #pragma once
 
+#include "memory/gpu/ipc.h"
 #include "wire/frame.h"
 
 // The parts of a frame that name memory: remote buffer descriptors, and the targets of RMA and atomics.
@@ -11,6 +12,7 @@ struct RemoteBuffer {
     uint64_t length;
     size_t fragment_count; // 0 when the data must go by frames
     Fragment fragments[kMaxFragments];
+    std::optional<gpu::Export> on_gpu; // in place of fragments
 
     static RemoteBuffer read(FrameReader frame);
     std::span<const Fragment> span() const { return {fragments, fragment_count}; }
@@ -20,6 +22,12 @@ struct RemoteBuffer {
 class PackedRemoteBuffer {
 public:
     PackedRemoteBuffer(wire::Cookie cookie, uint64_t length, std::span<const Fragment> fragments);
+    PackedRemoteBuffer(wire::Cookie cookie, uint64_t length, const gpu::Export& on_gpu);
+    static PackedRemoteBuffer of(const RemoteBuffer& buffer) {
+        if (buffer.on_gpu) return {buffer.cookie, buffer.length, *buffer.on_gpu};
+        return {buffer.cookie, buffer.length, buffer.span()};
+    }
+    PackedRemoteBuffer(const PackedRemoteBuffer&) = delete;
     Bytes bytes() const { return {storage_, end_}; }
 
 private:

@@ -167,6 +167,8 @@ struct RemoteBuffer {
 };
 
 struct Descriptor {
+    static constexpr uint8_t kGpuExport = 255; // as the count: one gpu::Export follows, and ends the frame
+
     uint32_t key;
     uint32_t fragment_count : 8; // this many Extents follow
     uint32_t serial : 24;

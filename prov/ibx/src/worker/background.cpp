@@ -3,12 +3,12 @@
 #include <malloc.h>
 
 #include "protocol/cancel.h"
-#include "session/answering.h"
-#include "session/backoff.h"
-#include "session/dialling.h"
 #include "session/disconnect.h"
 #include "session/dormancy.h"
 #include "session/loss.h"
+#include "session/setup/answering.h"
+#include "session/setup/backoff.h"
+#include "session/setup/dialling.h"
 #include "session/tally.h"
 #include "worker/closing.h"
 
@@ -62,6 +62,8 @@ size_t look_after_peers(Endpoint& endpoint) noexcept {
 void Upkeep::sweep(TimePoint now) noexcept {
     next_sweep_ = now + std::clamp<Duration>(worker_.domain.settings.peer_timeout / 4, 10ms, 1s);
     worker_.scheduler.age_in_seconds = (now - opened_) / 1s;
+    gpu::Registrations* const on_gpus = worker_.domain.regions.gpu_registrations();
+    if (on_gpus && worker_.number == 0) on_gpus->sweep();
     bool freed_much = worker_.operations.trim();
     for (Endpoint& endpoint : worker_.endpoints) {
         dormant_since_trim_ += look_after_peers(endpoint);

@@ -61,13 +61,13 @@ void abandon_memory(Session& session, bool (*keeps)(const Operation&)) {
     for (List<Operation>* list : {&session.waiting, &session.replies}) {
         for (Operation& operation : *list) {
             if (operation.role != Role::answer && !is_inject(operation))
-                operation.status = wire::Status::failed;
+                operation.give_up_memory(wire::Status::failed);
         }
     }
 }
 
 bool is_worth_copying(const Operation& request) {
-    return !(request.flags & FI_READ) && request.rts == Rts::none &&
+    return !(request.flags & FI_READ) && request.rts == Rts::none && !request.buffer.on_gpu() &&
            request.length <= request.peer->session.flow.eager_limit;
 }
 

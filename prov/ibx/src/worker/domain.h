@@ -21,6 +21,7 @@ struct Domain {
           regions(keys, settings.learned_key_bytes) {
         for (const Device& device : devices) {
             if (device.cache) regions.add_device(*device.cache);
+            if (device.gpu_direct) regions.add_gpu_direct(*device.gpu_direct);
         }
         prepare_for_atomics();
     }

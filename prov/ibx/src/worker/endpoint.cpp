@@ -19,6 +19,8 @@ void Endpoint::take_over(Endpoint& unused, const FdSet& upkeep_fds) noexcept {
     reporter.subject = unused.reporter.subject;
     peers.ordering = unused.peers.ordering;
     peers.queue_size = unused.peers.queue_size;
+    peers.may_use_shared_memory = unused.peers.may_use_shared_memory;
+    peers.gpu.policy = unused.peers.gpu.policy;
     peers.name = unused.peers.name;
     peers.intake = unused.peers.intake;
     peers.gate.copy_token(unused.peers.gate);

@@ -24,7 +24,7 @@ const char* what_it_awaits(const Operation& operation) {
     if (step == Step::await_ack) return "the peer's ack";
     if (step == Step::await_confirmation) return "the link's confirmation";
     if (step == Step::await_tail || step == Step::await_source) return "the peer's data";
-    if (step == Step::await_transfer) return "the link's transfer";
+    if (step == Step::await_transfer) return operation.gpu_work ? "the GPU's copy" : "the link's transfer";
     if (step != Step::await_sink) return "room on the link";
     const bool unmatched = operation.rts == Rts::open && operation.role == Role::send;
     return unmatched ? "the peer to post a matching receive" : "the peer to take the data";
@@ -99,6 +99,10 @@ Statistics gather_statistics(const Endpoint& endpoint) {
         {"rendezvous_sends", counts.rendezvous_sends},
         {"copied_bytes", counts.copied_bytes},
         {"direct_bytes", counts.direct_bytes},
+        {"gpu_ipc_bytes", endpoint.peers.gpu.counts.ipc_bytes},
+        {"gpu_rdma_bytes", endpoint.peers.gpu.counts.rdma_bytes},
+        {"gpu_staged_bytes", endpoint.peers.gpu.counts.staged_bytes},
+        {"gpu_loopback_bytes", endpoint.peers.gpu.counts.loopback_bytes},
         {"one_sided_ops", counts.one_sided_ops},
         {"served_rma_ops", counts.served_rma_ops},
         {"served_atomics", counts.served_atomics},

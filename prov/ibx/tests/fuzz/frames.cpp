@@ -10,8 +10,8 @@
 #include "protocol/receive.h"
 #include "protocol/send.h"
 #include "scripted_link.h"
-#include "session/dialling.h"
 #include "session/loss.h"
+#include "session/setup/dialling.h"
 #include "worker/admission.h"
 #include "worker/invariants.h"
 

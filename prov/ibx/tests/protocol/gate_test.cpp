@@ -1,6 +1,6 @@
 // What somebody gains who has seen a handshake, or answers in another's place.
 
-#include "session/gate.h"
+#include "session/setup/gate.h"
 
 #include <gtest/gtest.h>
 

@@ -4,7 +4,7 @@
 
 #include "fuzz/scripted_link.h"
 #include "protocol/receive.h"
-#include "session/dialling.h"
+#include "session/setup/dialling.h"
 #include "worker/admission.h"
 #include "worker/invariants.h"
 

@@ -5,6 +5,8 @@
 #include "link/verbs/ports.h"
 #include "memory/memlock.h"
 #include "memory/topology.h"
+#include "support/failure.h"
+#include "support/log.h"
 #include "support/threads/cancellation.h"
 
 namespace ibx::rails {
@@ -32,6 +34,11 @@ std::shared_ptr<verbs::Adapter> Adapters::open(size_t rail) {
     adapter = std::make_shared<verbs::Adapter>(ports_[rail], settings_);
     adapter->cache().evict_also_from(cache_);
     return adapter;
+}
+
+std::shared_ptr<verbs::Adapter> Adapters::if_open(size_t rail) {
+    const std::lock_guard lock(mutex_);
+    return adapters_.at(rail);
 }
 
 void Adapters::forget(const verbs::Adapter& adapter) noexcept {
@@ -63,6 +70,7 @@ Adapters::Translation Adapters::translate(Side side, uint32_t key, verbs::Adapte
 
         Range& range = *found->second;
         Registration& registration = range.on_rail[rail];
+        if (!registration && !range.is_on_demand) return {KeyStatus::no_room};
         if (!registration && made_for != range.keys.serial) {
             if (range.refused_by == &adapter && now() < range.refused_until) return {KeyStatus::no_room};
             const Range wanted{range.start, range.size, range.access, range.iova};
@@ -122,6 +130,38 @@ Registrar::Pin Adapters::pin(void* start, size_t size, Access access, uint64_t i
         if (native_ && !registration) return {.error = registration.error()};
         if (native_) range->on_rail[0] = std::move(registration);
     }
+    return name_and_keep(std::move(range));
+}
+
+Registration Adapters::pin_on_all(void* start, size_t size, Access access, const PinOnRail& pin_on) noexcept {
+    std::array<std::shared_ptr<verbs::Adapter>, kMostRails> used;
+    std::unique_ptr<Range> range(new (std::nothrow)
+                                     Range{start, size, access, reinterpret_cast<uintptr_t>(start)});
+    if (!range) return {*this, Pin{.error = ENOMEM}};
+    range->is_on_demand = false;
+    for (size_t rail = 0; rail < ports_.size(); ++rail) {
+        try {
+            used[rail] = open(rail);
+            range->on_rail[rail] = pin_on(rail, used[rail]);
+        } catch (const std::exception& caught) {
+            log::info("GPU memory does without ", ports_[rail].device, ": ", caught.what());
+        }
+        if (rail == 0 && !range->on_rail[0] && used[0] && is_native(*used[0])) break;
+    }
+    const std::lock_guard lock(mutex_);
+    const int error = range->on_rail[0].error() ? range->on_rail[0].error() : EIO;
+    for (size_t rail = 0; rail < ports_.size(); ++rail) {
+        if (adapters_[rail] != used[rail]) range->on_rail[rail] = {}; // it has gone meanwhile
+    }
+    const auto is_made = [](const Registration& registration) { return bool(registration); };
+    if (native_ ? !range->on_rail[0] : std::ranges::none_of(range->on_rail, is_made))
+        return {*this, Pin{.error = error}};
+    return {*this, name_and_keep(std::move(range))};
+}
+
+// With the lock.
+Registrar::Pin Adapters::name_and_keep(std::unique_ptr<Range> range) noexcept {
+    const Access access = range->access;
     if (native_) {
         range->keys = range->on_rail[0].keys();
     } else {

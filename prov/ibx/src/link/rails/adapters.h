@@ -24,6 +24,7 @@ public:
 
     // Opens the port if need be. Throws Failure.
     std::shared_ptr<verbs::Adapter> open(size_t rail);
+    std::shared_ptr<verbs::Adapter> if_open(size_t rail);
     // The adapter has gone, with all its keys. If it comes back, open() gives a new one.
     void forget(const verbs::Adapter& adapter) noexcept;
     bool is_native(const verbs::Adapter& adapter);
@@ -41,6 +42,10 @@ public:
     Pin pin(void* start, size_t size, Access access, uint64_t iova) noexcept override;
     void unpin(void* handle) noexcept override;
 
+    // For memory that a port cannot register later by its address. `pin_on` may throw Failure.
+    using PinOnRail = std::function<Registration(size_t rail, const std::shared_ptr<verbs::Adapter>&)>;
+    Registration pin_on_all(void* start, size_t size, Access access, const PinOnRail& pin_on) noexcept;
+
     std::atomic<size_t> quotas = 0; // that share its queue pairs, one for each link
 
 private:
@@ -53,9 +58,11 @@ private:
         std::array<Registration, kMostRails> on_rail;
         const verbs::Adapter* refused_by = nullptr; // which is not asked again for every piece
         TimePoint refused_until{};
+        bool is_on_demand = true;
     };
 
     uint32_t unused_key() const;
+    Pin name_and_keep(std::unique_ptr<Range> range) noexcept;
 
     const Settings settings_;
     std::mutex mutex_; // comes after the locks of the caches

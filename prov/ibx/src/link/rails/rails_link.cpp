@@ -1,5 +1,6 @@
 #include "link/port_choice.h"
 #include "link/rails/dormant_channel.h"
+#include "link/rails/gpu_rails.h"
 #include "link/rails/rail_choice.h"
 #include "link/verbs/ports.h"
 #include "support/failure.h"
@@ -351,7 +352,8 @@ public:
         return {{.kind = LinkKind::verbs},
                 [=] { return std::make_unique<RailsLink>(adapters, settings); },
                 &adapters->cache(),
-                std::move(other_rails)};
+                std::move(other_rails),
+                std::make_shared<GpuRails>(adapters, settings)};
     }
 
     std::unique_ptr<Listener> listen(const Address& address, const Settings& settings) const override {

@@ -3,6 +3,7 @@
 #include <array>
 #include <cstring>
 
+#include "link/gpu_copies.h"
 #include "support/handles.h"
 
 namespace ibx {
@@ -41,7 +42,7 @@ struct SelfResources {
 
 class SelfConnection final : public Connection, public Hook<>, public Hook<Owned> {
 public:
-    static constexpr size_t kMostEvents = 2 * kBatchFrames + 2;
+    static constexpr size_t kMostEvents = 2 * kBatchFrames + GpuCopies::kMostPerPoll + 2;
 
     SelfConnection(SelfResources& link, const Address& address, Bytes greeting)
         : link_(link), address_(address), greeting_(greeting.begin(), greeting.end()) {
@@ -78,6 +79,11 @@ public:
         mark_ready();
     }
 
+    void watch(Transfer& transfer, gpu::Copy& copy) noexcept override {
+        gpu_copies_.add(transfer, copy);
+        mark_ready();
+    }
+
     bool drained() noexcept override { return frames_.empty(); }
 
     void close() noexcept override {
@@ -85,6 +91,7 @@ public:
         Hook<>::unlink();
         link_.closed.move_to_back(*this);
         while (!transfers_.empty()) transfers_.pop_front();
+        gpu_copies_.abandon();
     }
 
     Bytes greeting() const override { return greeting_; }
@@ -102,11 +109,14 @@ public:
             read.error = 0;
             events.push_back({this, {.transfer = &read}, 0, transferred});
         }
+        gpu_copies_.take_ended([&](Transfer& copy) {
+            events.push_back({this, {.transfer = &copy}, 0, transferred});
+        });
         if (std::exchange(writable_owed_, false)) events.push_back({this, {}, 0, writable});
         frames_.clear();
         filling_ ^= 1;
         used_ = 0;
-        if (!transfers_.empty()) mark_ready();
+        if (!transfers_.empty() || gpu_copies_.busy()) mark_ready();
     }
 
 private:
@@ -124,6 +134,7 @@ private:
     Bytes reserved_;
     std::vector<Bytes> frames_;
     List<Transfer, Transfer> transfers_;
+    GpuCopies gpu_copies_;
     bool up_reported_ = false;
     bool writable_owed_ = false;
 };

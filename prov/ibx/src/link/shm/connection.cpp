@@ -57,6 +57,7 @@ LinkEvent* ShmConnection::poll_slow(LinkEvent* events) noexcept {
     if (std::exchange(up_is_owed_, false)) events = add(events, up);
     if (state_ == State::open || state_ == State::draining) events = take_frames(events, false);
     if (state_ == State::open && cma_.busy()) events = advance_transfers(events);
+    if (state_ == State::open && gpu_copies_.busy()) events = take_gpu_copies(events);
     if (state_ == State::open && writer_.wants_room() && writer_.room_came()) {
         writer_.stop_wanting_room();
         events = add(events, writable);
@@ -65,7 +66,7 @@ LinkEvent* ShmConnection::poll_slow(LinkEvent* events) noexcept {
         state_ = State::down;
         events = add(events, down);
     }
-    needs_slow_poll_ = state_ != State::open || cma_.busy() || writer_.wants_room();
+    needs_slow_poll_ = state_ != State::open || is_copying() || writer_.wants_room();
     return events;
 }
 
@@ -88,7 +89,7 @@ LinkEvent* ShmConnection::add(LinkEvent* events, LinkEvent::Kind kind) noexcept 
 
 bool ShmConnection::has_work() const noexcept {
     if (state_ != State::open) return state_ == State::draining || state_ == State::failing;
-    return up_is_owed_ || cma_.busy() || reader_.holds_frames() || !reader_.empty() ||
+    return up_is_owed_ || is_copying() || reader_.holds_frames() || !reader_.empty() ||
            (writer_.wants_room() && writer_.room_came());
 }
 
@@ -147,6 +148,7 @@ void ShmConnection::end(State state, int code, std::string_view reason) noexcept
 void ShmConnection::close() noexcept {
     disconnect();
     cma_.abandon();
+    gpu_copies_.abandon();
     state_ = State::down;
     owner = nullptr;
     Hook<Polled>::unlink();
@@ -196,7 +198,7 @@ std::string ShmConnection::describe() const {
                   " window=", writer_.window(), " in_flight=", writer_.in_flight(),
                   " wants_room=", writer_.wants_room(), " bulk_width=", writer_.bulk_width(),
                   " non_temporal=", advice.stores_for(kStreamFrame) == Stores::non_temporal,
-                  " zero_copy_classes=", advice.zero_copy.bits(), " copying=", cma_.busy());
+                  " zero_copy_classes=", advice.zero_copy.bits(), " copying=", is_copying());
 }
 
 } // namespace ibx::shm

@@ -30,6 +30,7 @@ public:
     void commit(FrameFlags flags) noexcept override;
     bool send(ShortFrame& frame) noexcept override;
     void start(Transfer& transfer) noexcept override;
+    void watch(Transfer& transfer, gpu::Copy& copy) noexcept override;
     bool drained() noexcept override { return true; }
     void close() noexcept override;
     Bytes greeting() const override { return greeting_; }
@@ -114,6 +115,8 @@ private:
     Duration time_copy(auto copy) noexcept;
     void read_piece() noexcept;
     LinkEvent* advance_transfers(LinkEvent* events) noexcept;
+    LinkEvent* take_gpu_copies(LinkEvent* events) noexcept;
+    bool is_copying() const { return cma_.busy() || gpu_copies_.busy(); }
     void publish_advice() noexcept;
 
     // The handshake. All but the last of these throw Failure.
@@ -143,6 +146,7 @@ private:
     uint8_t kernel_reads_ = 0;
     bool puts_off_reading_ = false; // for one poll
     CmaCopier cma_;
+    GpuCopies gpu_copies_;
     pid_t peer_pid_ = 0; // stays 0 if the peer lies in another pid namespace
     Doorbell peer_doorbell_;
     uint32_t peer_last_sleep_ = 0;

@@ -1,4 +1,4 @@
-// A ShmConnection's long copies, through frames and by the kernel, and the timing of some of them.
+// A ShmConnection's long copies, through frames, by the kernel and by a GPU, and the timing of some of them.
 
 #include "link/shm/connection.h"
 
@@ -71,6 +71,24 @@ LinkEvent* ShmConnection::advance_transfers(LinkEvent* events) noexcept {
         events = add(events, LinkEvent::Kind::transferred);
     }
     if (cma_.busy()) link_.wake(); // work is left, so the caller must not sleep on an empty batch
+    return events;
+}
+
+void ShmConnection::watch(Transfer& transfer, gpu::Copy& copy) noexcept {
+    gpu_copies_.add(transfer, copy);
+    request_slow_poll();
+}
+
+LinkEvent* ShmConnection::take_gpu_copies(LinkEvent* events) noexcept {
+    gpu_copies_.take_ended([&](Transfer& transfer) {
+        if (writer_.reader_state() == ReaderState::closed) {
+            transfer.error = FI_ECONNRESET;
+            peer_left();
+        }
+        events->transfer = &transfer;
+        events = add(events, LinkEvent::Kind::transferred);
+    });
+    if (gpu_copies_.busy()) link_.wake(); // nothing signals a copy's end
     return events;
 }
 

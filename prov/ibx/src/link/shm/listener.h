@@ -31,6 +31,7 @@ public:
     void watch(const FdSet& watcher, void* note) override;
     void unwatch(const FdSet& watcher) noexcept override;
     std::unique_ptr<Request> next() noexcept override;
+    bool is_local() const override { return true; }
 
 private:
     Socket take_readable_caller() noexcept;

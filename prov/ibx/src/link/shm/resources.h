@@ -2,6 +2,7 @@
 
 #include <list>
 
+#include "link/gpu_copies.h"
 #include "link/shm/dropped_caller_log.h"
 #include "link/shm/invitations.h"
 #include "link/shm/ring.h"
@@ -14,7 +15,8 @@ namespace ibx::shm {
 
 constexpr unsigned kPollsPerRound = 256; // the link parks and unparks connections once in each round
 constexpr size_t kFramesPerPoll = 32;
-constexpr size_t kEventsPerPoll = kFramesPerPoll + CmaCopier::kMostPerPiece + 3; // of one connection
+constexpr size_t kEventsPerPoll =
+    kFramesPerPoll + CmaCopier::kMostPerPiece + GpuCopies::kMostPerPoll + 3; // of one connection
 
 // The events of one poll. Each has a spare buffer, in case its frame lay in two slots and must be joined.
 struct Batch {

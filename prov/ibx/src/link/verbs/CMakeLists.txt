@@ -1,7 +1,7 @@
 # The verbs libraries are not linked here, because test builds put the simulated adapter in their place.
 ibx_layer(ibx_verbs
     adapter.cpp cm.cpp connection.cpp connection_setup.cpp contexts.cpp cq.cpp fork_guard.cpp
-    listener.cpp ports.cpp receive_queue.cpp resources.cpp send_queue.cpp
+    listener.cpp loopback.cpp ports.cpp receive_queue.cpp resources.cpp send_queue.cpp
     transfer_queue.cpp verbs_link.cpp wire.cpp
     paths/data_path.cpp paths/mlx5/completion_ring.cpp paths/mlx5/direct_path.cpp paths/mlx5/library.cpp
     paths/mlx5/send_ring.cpp

@@ -149,7 +149,7 @@ std::optional<AdapterEvent> Adapter::next_event(EventInbox& inbox) noexcept {
     return std::nullopt;
 }
 
-Registrar::Pin Adapter::pin(void* start, size_t size, Access access, uint64_t iova) noexcept {
+unsigned Adapter::access_flags(Access access) const {
     unsigned flags = 0;
     if (allows(access, Access::local_write)) flags |= IBV_ACCESS_LOCAL_WRITE;
     if (allows(access, Access::remote_read)) flags |= IBV_ACCESS_REMOTE_READ;
@@ -158,6 +158,19 @@ Registrar::Pin Adapter::pin(void* start, size_t size, Access access, uint64_t io
     if (allows(access, Access::remote_write) || (is_iwarp() && flags == IBV_ACCESS_LOCAL_WRITE)) {
         flags |= IBV_ACCESS_LOCAL_WRITE | IBV_ACCESS_REMOTE_WRITE;
     }
+    return flags;
+}
+
+Registration Adapter::pin_dmabuf(int dmabuf, uint64_t offset, void* start, size_t size,
+                                 Access access) noexcept {
+    ibv_mr* region = ibv_reg_dmabuf_mr(pd(), offset, size, reinterpret_cast<uintptr_t>(start), dmabuf,
+                                       int(access_flags(access)));
+    if (!region) return {*this, Pin{.error = errno ? errno : ENOMEM}};
+    return {*this, Pin{region, {region->lkey, region->rkey}}};
+}
+
+Registrar::Pin Adapter::pin(void* start, size_t size, Access access, uint64_t iova) noexcept {
+    const unsigned flags = access_flags(access);
     const auto register_with = [&](unsigned optional) {
         return ibv_reg_mr_iova2(pd(), start, size, iova, flags | optional);
     };

@@ -56,6 +56,8 @@ public:
 
     Pin pin(void* start, size_t size, Access access, uint64_t iova) noexcept override;
     void unpin(void* handle) noexcept override;
+    // `start` is the address by which work requests name that offset.
+    Registration pin_dmabuf(int dmabuf, uint64_t offset, void* start, size_t size, Access access) noexcept;
 
     // No attribute gives the inline limit, so this asks for QPs with less and less until one is created.
     SendLimits probe_limits(ibv_cq* queue) const;
@@ -83,6 +85,7 @@ public:
     bool posts_by_system_call() const;
 
 private:
+    unsigned access_flags(Access access) const;
     uint32_t most_inline_bytes(const ibv_port_attr& port) const;
     uint32_t most_wr_bytes(const ibv_port_attr& port) const;
 

@@ -81,7 +81,7 @@ void copy_bounced(const Transfer& transfer, std::byte* bounce_buffer) {
 
 bool TransferQueue::add_if_inline(Transfer& transfer) {
     const Fragment& local = transfer.local[0];
-    if (!is_write(transfer) || transfer.local_count != 1 || transfer.remote_count != 1 ||
+    if (!transfer.bounced || !is_write(transfer) || transfer.local_count != 1 || transfer.remote_count != 1 ||
         local.length > path_.limits.inline_bytes || !sends_.has_room(1) || is_too_early(transfer)) {
         return false;
     }
@@ -104,8 +104,9 @@ void TransferQueue::push(Transfer& transfer) {
     waiting_.push_back(transfer);
 }
 
+// The CPU copies what is inline, and registered memory may lie on a GPU.
 bool TransferQueue::is_inline(const Transfer& transfer) const {
-    return is_write(transfer) && progress_of(transfer).size <= path_.limits.inline_bytes;
+    return transfer.bounced && is_write(transfer) && progress_of(transfer).size <= path_.limits.inline_bytes;
 }
 
 bool TransferQueue::has_write_in_flight() const {

@@ -13,6 +13,7 @@ bool has_one_key(const Operation& request) {
 // A late report of CQ data could pass an earlier one, so nothing follows such a write.
 Pipeline pipeline_of(const Operation& request) {
     if (request.role == Role::send || request.role == Role::atomic) return Pipeline::frames;
+    if (request.buffer.on_gpu()) return Pipeline::closed; // its way depends on a registration
     const bool writes = request.role == Role::write;
     const bool has_data = request.flags & FI_REMOTE_CQ_DATA;
     if ((has_adapter_keys(request) && !has_data) || tentative_terms(request)) {

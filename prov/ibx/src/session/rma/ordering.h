@@ -26,7 +26,8 @@ std::optional<wire::Key> tentative_terms(const Operation& request);
 
 inline bool fits_a_frame(const Operation& write) {
     return sizeof(wire::Write) + write.targets.size() * sizeof(Target) + write.length <=
-           write.peer->session.connection->traits.max_frame;
+               write.peer->session.connection->traits.max_frame &&
+           !write.buffer.on_gpu();
 }
 
 // Whether a request that has not begun must wait for those in flight. If not, it is taken to begin now.

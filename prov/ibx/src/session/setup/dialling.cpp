@@ -1,10 +1,10 @@
-#include "session/dialling.h"
+#include "session/setup/dialling.h"
 
 #include "link/port_choice.h"
-#include "session/backoff.h"
 #include "session/intake.h"
 #include "session/loss.h"
 #include "session/merge.h"
+#include "session/setup/backoff.h"
 #include "session/tally.h"
 #include "support/failure.h"
 #include "support/log.h"
@@ -63,7 +63,8 @@ ConnectionHandle connect_to(Peer& peer, const Address& local, uint16_t port, boo
                             const LinkSet::Greeter& greeting) {
     const PeerTable& table = peer.table;
     const Address remote = peer.name.with_scope_of(table.name).with_port(port).with_context(0);
-    ConnectionHandle connection = table.links.connect(local.with_context(0), remote, to_self, greeting);
+    ConnectionHandle connection =
+        table.links.connect(local.with_context(0), remote, to_self, greeting, table.may_use_shared_memory);
     if (!connection) return nullptr;
     connection->owner = &peer;
     table.scheduler.wake_standby();

@@ -1,4 +1,4 @@
-#include "session/gate.h"
+#include "session/setup/gate.h"
 
 #include "support/failure.h"
 

@@ -1,9 +1,9 @@
-#include "session/answering.h"
+#include "session/setup/answering.h"
 
-#include "session/backoff.h"
-#include "session/dialling.h"
 #include "session/disconnect.h"
 #include "session/loss.h"
+#include "session/setup/backoff.h"
+#include "session/setup/dialling.h"
 #include "session/tally.h"
 #include "support/failure.h"
 

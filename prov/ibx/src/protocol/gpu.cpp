@@ -1,0 +1,126 @@
+#include "protocol/gpu.h"
+
+#include "support/failure.h"
+#include "support/log.h"
+
+namespace ibx {
+namespace {
+
+// A source with no pipeline is copied out in runs of this length.
+constexpr size_t kGpuWindow = 64 << 10;
+
+// Runs a step with the operation's Work, and says whether it has succeeded.
+bool attempt_on_gpu(Operation& operation, auto step) noexcept try {
+    if (!operation.gpu_work) operation.gpu_work = std::make_unique<gpu::Work>();
+    try {
+        step(*operation.gpu_work, operation.peer->table.gpu);
+        return true;
+    } catch (const Failure& failure) {
+        log::error("cannot move GPU memory for an operation with ", operation.peer->name, ": ",
+                   failure.what());
+        operation.gpu_work->failure = failure.what();
+        throw;
+    }
+} catch (const std::exception&) {
+    operation.give_up_memory(wire::Status::failed);
+    return false;
+}
+
+// Within a host, as FI_IBX_RENDEZVOUS and FI_IBX_DIRECT_LIMIT allow. One copy beats two at any length.
+bool copies_between_gpus(const Peer& peer, size_t length) {
+    const Settings& settings = peer.table.settings;
+    return peer.session.connection->device->traits.is_local && settings.rendezvous != RendezvousMode::copy &&
+           length >= settings.direct_limit.value_or(1);
+}
+
+} // namespace
+
+bool move_to_host(Operation& request) noexcept {
+    const bool moved = attempt_on_gpu(request, [&](gpu::Work&, gpu::Reach& reach) {
+        request.copy.resize(request.length);
+        reach.load(request.buffer, request.copy.data());
+    });
+    if (!moved) {
+        finish(request);
+        return false;
+    }
+    request.gpu_work.reset();
+    request.buffer.assign(request.copy.data(), request.copy.size());
+    return true;
+}
+
+Bytes load_from_gpu(Operation& source) noexcept {
+    const size_t left = source.length - source.moved;
+    Bytes loaded;
+    attempt_on_gpu(source, [&](gpu::Work& work, gpu::Reach& reach) {
+        if (!work.pipeline && work.window.empty() && left > kMaxShortOnGpu) {
+            work.pipeline = reach.open_pipeline(source.buffer);
+            if (work.pipeline) reach.counts.staged_bytes += left;
+        }
+        if (work.pipeline) {
+            loaded = work.pipeline->load({source.buffer.front().start + source.moved, left});
+            return;
+        }
+        if (source.moved - work.window_offset >= work.window.size()) {
+            work.window.resize(std::min(left, kGpuWindow));
+            work.window_offset = source.moved;
+            reach.load(source.buffer.slice(source.moved, work.window.size()), work.window.data());
+        }
+        loaded = Bytes(work.window).subspan(source.moved - work.window_offset);
+    });
+    return loaded;
+}
+
+void store_on_gpu(Operation& sink, Bytes payload) noexcept {
+    if (sink.moved >= sink.wanted() || payload.empty()) return;
+    const size_t left = sink.wanted() - sink.moved;
+    payload = payload.first(std::min(payload.size(), left));
+    attempt_on_gpu(sink, [&](gpu::Work& work, gpu::Reach& reach) {
+        if (sink.moved == 0 && payload.size() < left) work.pipeline = reach.open_pipeline(sink.buffer);
+        if (!work.pipeline) return reach.store(sink.buffer.slice(sink.moved, payload.size()), payload.data());
+        work.pipeline->store({sink.buffer.front().start + sink.moved, left}, payload);
+        reach.counts.staged_bytes += payload.size();
+    });
+}
+
+bool write_to_gpu(Peer& peer, const Buffer& memory, Bytes payload) noexcept try {
+    peer.table.gpu.store(memory, payload.data());
+    return true;
+} catch (const std::exception& caught) {
+    log::error("cannot write to GPU memory for ", peer.name, ": ", caught.what());
+    return false;
+}
+
+std::optional<gpu::Export> share_from_gpu(const Operation& source) noexcept {
+    if (source.status != wire::Status::ok || !copies_between_gpus(*source.peer, source.length))
+        return std::nullopt;
+    return source.peer->table.gpu.share(source.buffer);
+}
+
+gpu::Copy* start_gpu_copy(Operation& sink, const gpu::Export& source) noexcept {
+    if (!sink.buffer.on_gpu() || !copies_between_gpus(*sink.peer, sink.wanted())) return nullptr;
+    const bool went_well = attempt_on_gpu(sink, [&](gpu::Work& work, gpu::Reach& reach) {
+        sink.peer->table.operations.reserve_zero_copy();
+        work.copy = reach.start_copy(sink.buffer, source, sink.wanted());
+    });
+    return went_well ? sink.gpu_work->copy.get() : nullptr;
+}
+
+void end_gpu_transfer(Operation& operation) noexcept {
+    const Peer& peer = *operation.peer;
+    gpu::Counts& counts = peer.table.gpu.counts;
+    const bool is_local = peer.session.connection->device->traits.is_local;
+    (is_local ? counts.ipc_bytes : counts.rdma_bytes) += operation.wanted();
+    if (operation.is_source()) return;
+    attempt_on_gpu(operation, [&](const gpu::Work& work, gpu::Reach& reach) {
+        if (is_local) return work.copy->check();
+        const ZeroCopy& copy = *operation.zero_copy;
+        for (size_t i = 0; i < copy.local_count; ++i) {
+            Buffer::Part part = operation.buffer.parts()[i];
+            part.size = copy.local[i].length;
+            if (operation.buffer.is_on_gpu(operation.buffer.parts()[i])) reach.flush(part, copy.local[i].key);
+        }
+    });
+}
+
+} // namespace ibx
