@@ -4,7 +4,14 @@ target_link_libraries(ibx_blackbox PRIVATE ibx_harness)
 add_dependencies(ibx_blackbox ibx ibx_on_sim mlx5_model ibx_sim_cuda)
 
 function(add_blackbox_run name)
-    cmake_parse_arguments(PARSE_ARGV 1 run "" "FILTER;THROUGH" "LABELS;SETTINGS")
+    cmake_parse_arguments(PARSE_ARGV 1 run "WITH_GPU" "FILTER" "LABELS;SETTINGS;THROUGH")
+    if(NOT run_WITH_GPU)
+        if(run_FILTER MATCHES "-")
+            string(APPEND run_FILTER ":Gpu*")
+        else()
+            string(APPEND run_FILTER "-Gpu*")
+        endif()
+    endif()
     # The simulated adapter's addresses are the process's own.
     if(run_SETTINGS MATCHES "IBX_SIM=" AND NOT "threads" IN_LIST run_LABELS)
         list(APPEND run_LABELS parallel)
@@ -12,7 +19,8 @@ function(add_blackbox_run name)
     add_test(NAME blackbox.${name}
         COMMAND ${run_THROUGH} $<TARGET_FILE:ibx_blackbox> --gtest_filter=${run_FILTER})
     set_tests_properties(blackbox.${name} PROPERTIES
-        ENVIRONMENT "IBX_TEST_NEEDS_TRAFFIC=1;${run_SETTINGS}" LABELS "${run_LABELS}" TIMEOUT 900)
+        ENVIRONMENT "IBX_TEST_NEEDS_TRAFFIC=1;${run_SETTINGS}" LABELS "${run_LABELS}" TIMEOUT 900
+        SKIP_RETURN_CODE 77)
 endfunction()
 
 set(provider FI_PROVIDER_PATH=${PROJECT_BINARY_DIR})
@@ -57,6 +65,16 @@ add_blackbox_run(verbs.datagrams THROUGH ${PROJECT_SOURCE_DIR}/scripts/on-verbs 
     LABELS verbs SETTINGS ${provider} FI_IBX_LINK=verbs GUEST_TIMEOUT=800 ${datagrams})
 add_blackbox_run(siw THROUGH ${PROJECT_SOURCE_DIR}/scripts/on-verbs FILTER "-${native_only}"
     LABELS verbs SETTINGS ${provider} FI_IBX_LINK=verbs GUEST_TIMEOUT=800 GUEST_ADAPTER=siw FI_IBX_DEVICES=siw0)
+
+set(simulated_gpu LD_LIBRARY_PATH=$<TARGET_FILE_DIR:ibx_sim_cuda> IBX_TEST_NEEDS_GPU=1)
+foreach(link shm infiniband)
+    add_blackbox_run(cuda.${link} WITH_GPU FILTER "Gpu*" LABELS native SETTINGS ${${link}} ${simulated_gpu})
+endforeach()
+set(with_gpu ${CMAKE_CURRENT_SOURCE_DIR}/with-device /dev/nvidiactl)
+set(with_adapter ${CMAKE_CURRENT_SOURCE_DIR}/with-device /dev/infiniband)
+add_blackbox_run(gpu.shm WITH_GPU THROUGH ${with_gpu} FILTER "Gpu*" LABELS gpu SETTINGS ${shm})
+add_blackbox_run(gpu.verbs WITH_GPU THROUGH ${with_gpu} ${with_adapter} FILTER "Gpu*"
+    LABELS gpu SETTINGS ${provider} FI_IBX_LINK=verbs)
 
 add_test(NAME blackbox.exports COMMAND ${CMAKE_NM} --dynamic --defined-only $<TARGET_FILE:ibx>)
 set_tests_properties(blackbox.exports PROPERTIES

@@ -18,7 +18,8 @@ endfunction()
 set(with_daemon ${CMAKE_CURRENT_SOURCE_DIR}/with-daemon)
 set(blackbox IBX_TEST_NEEDS_TRAFFIC=1 $<TARGET_FILE:ibx_blackbox> --gtest_brief=1)
 add_proxy_test(daemon native proxy_test --gtest_brief=1 --gtest_filter=-*OnSoftRoce.*)
-add_proxy_test(blackbox "native;parallel" ${with_daemon} $<TARGET_FILE:ibx_proxyd_on_sim> env ${blackbox})
+add_proxy_test(blackbox "native;parallel" ${with_daemon} $<TARGET_FILE:ibx_proxyd_on_sim>
+    env ${blackbox} --gtest_filter=-Gpu*)
 add_proxy_test(file_limit native ${CMAKE_CURRENT_SOURCE_DIR}/../shm/under-file-limits
     ${with_daemon} $<TARGET_FILE:ibx_proxyd_on_sim> $<TARGET_FILE:transfer_from_c>)
 add_proxy_test(slow_start native env IBX_TEST_DAEMON=$<TARGET_FILE:ibx_proxyd_on_sim>
