@@ -35,17 +35,18 @@ bool copies_between_gpus(const Peer& peer, size_t length) {
 
 } // namespace
 
+void copy_to_host(Operation& request) {
+    request.copy.resize(request.length);
+    request.peer->table.gpu.load(request.buffer, request.copy.data());
+    request.buffer.assign(request.copy.data(), request.copy.size());
+}
+
 bool move_to_host(Operation& request) noexcept {
-    const bool moved = attempt_on_gpu(request, [&](gpu::Work&, gpu::Reach& reach) {
-        request.copy.resize(request.length);
-        reach.load(request.buffer, request.copy.data());
-    });
-    if (!moved) {
+    if (!attempt_on_gpu(request, [&](gpu::Work&, gpu::Reach&) { copy_to_host(request); })) {
         finish(request);
         return false;
     }
     request.gpu_work.reset();
-    request.buffer.assign(request.copy.data(), request.copy.size());
     return true;
 }
 

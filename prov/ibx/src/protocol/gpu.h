@@ -11,7 +11,9 @@ namespace ibx {
 constexpr size_t kMaxShortOnGpu = 4096;
 static_assert(kMaxShortOnGpu <= kMaxBouncedTransfer);
 
-// For a short source. False if that has failed, and the request has ended.
+// For a short source. Throws, and then has changed nothing.
+void copy_to_host(Operation& request);
+// The same. False if that has failed, and the request has ended.
 bool move_to_host(Operation& request) noexcept;
 
 // Some of a source's bytes from Operation::moved on. None if that has failed.

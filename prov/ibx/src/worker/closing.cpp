@@ -1,6 +1,7 @@
 #include "worker/closing.h"
 
 #include "match/shared_receives.h"
+#include "protocol/gpu.h"
 #include "protocol/keys.h"
 #include "protocol/rma.h"
 #include "protocol/send.h"
@@ -67,7 +68,8 @@ void abandon_memory(Session& session, bool (*keeps)(const Operation&)) {
 }
 
 bool is_worth_copying(const Operation& request) {
-    return !(request.flags & FI_READ) && request.rts == Rts::none && !request.buffer.on_gpu() &&
+    const bool needs_rts = request.buffer.on_gpu() && request.length > kMaxShortOnGpu;
+    return !(request.flags & FI_READ) && request.rts == Rts::none && !needs_rts &&
            request.length <= request.peer->session.flow.eager_limit;
 }
 
@@ -95,7 +97,9 @@ bool start_lingering(const Drain& course) try {
         }
     }
     for (Operation& request : peer.session.requests) {
-        if (request.role != Role::atomic && is_worth_copying(request)) request.keep_own_copy();
+        if (request.role == Role::atomic || !is_worth_copying(request)) continue;
+        if (request.buffer.on_gpu()) copy_to_host(request);
+        request.keep_own_copy();
     }
     abandon_memory(peer.session, is_worth_copying);
     endpoint.peers.lingers = true;
@@ -104,7 +108,7 @@ bool start_lingering(const Drain& course) try {
     endpoint.worker.lingering.splice(endpoint.worker.lingering.end(), entry);
     endpoint.worker.scheduler.wake_upkeep_by(now() + kLingeringInterval);
     return true;
-} catch (const std::bad_alloc&) {
+} catch (const std::exception&) {
     return false;
 }
 
