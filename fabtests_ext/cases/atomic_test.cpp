@@ -3,7 +3,6 @@
 
 #include <algorithm>
 #include <array>
-#include <bit>
 #include <complex>
 #include <random>
 
@@ -84,13 +83,17 @@ struct Request {
 
     long post(Node& node, fi_addr_t to, Operation context) const {
         const auto [address, key] = target;
+        const auto describe = [&](const void* array) {
+            return node.descriptor({static_cast<const uint8_t*>(array), array != nullptr ? 1U : 0U});
+        };
         if (kind == Kind::kPlain)
-            return fi_atomic(node.ep(), operands, count, nullptr, to, address, key, type, op, context);
+            return fi_atomic(node.ep(), operands, count, describe(operands), to, address, key, type, op,
+                             context);
         if (kind == Kind::kFetch)
-            return fi_fetch_atomic(node.ep(), operands, count, nullptr, results, nullptr, to, address, key,
-                                   type, op, context);
-        return fi_compare_atomic(node.ep(), operands, count, nullptr, compares, nullptr, results, nullptr, to,
-                                 address, key, type, op, context);
+            return fi_fetch_atomic(node.ep(), operands, count, describe(operands), results, describe(results),
+                                   to, address, key, type, op, context);
+        return fi_compare_atomic(node.ep(), operands, count, describe(operands), compares, describe(compares),
+                                 results, describe(results), to, address, key, type, op, context);
     }
 
     // The error of the call or of its entry, as a positive number.
@@ -132,17 +135,28 @@ struct Atomics : testing::Test {
         require((count > 0) == defined, "exactly the defined operations are advertised");
 
         constexpr size_t kRoom = kMostBytes / sizeof(T) + 1;
-        T* target = reinterpret_cast<T*>(memory);
-        T before[kRoom], operands[kRoom], compares[kRoom], results[kRoom]{};
+        T before[kRoom], target[kRoom], operands[kRoom], compares[kRoom], results[kRoom]{};
         for (size_t index = 0; index < kRoom; ++index) {
-            target[index] = before[index] = draw<T>(random);
+            before[index] = draw<T>(random);
             operands[index] = draw<T>(random);
             compares[index] = draw<T>(random);
         }
-        const Request request{kind,          type,     op,       defined ? count : 1,
-                              region.remote, operands, compares, results};
+        overwrite(memory, bytes_of(before));
+        overwrite(placed_operands, bytes_of(operands));
+        overwrite(placed_compares, bytes_of(compares));
+        overwrite(placed_results, bytes_of(results));
+        const Request request{kind,
+                              type,
+                              op,
+                              defined ? count : 1,
+                              region.remote,
+                              placed_operands.data(),
+                              placed_compares.data(),
+                              placed_results.data()};
         require(request.run(pair.a, pair.to_b) == (defined ? 0 : FI_EOPNOTSUPP),
                 "the call does as advertised");
+        overwrite(bytes_of(target), contents_of(View(memory).first(sizeof target)));
+        overwrite(bytes_of(results), contents_of(View(placed_results).first(sizeof results)));
         for (size_t index = 0; index < kRoom; ++index) {
             const T expected = index < count
                                    ? model(op, before[index], operands[index], compares[index]).value()
@@ -161,7 +175,9 @@ struct Atomics : testing::Test {
                     << "type " << type << ", op " << op << ", kind " << int(kind);
     }
 
-    alignas(32) uint8_t memory[kMostBytes + 32]{};
+    Payload memory{Bytes(kMostBytes + 32), Use::sink};
+    Payload placed_operands{memory.size(), 1}, placed_compares{memory.size(), 1},
+        placed_results{memory.size()};
     Pair pair{{.tx_flags = FI_DELIVERY_COMPLETE}};
     Region region = pair.b.expose(memory);
     std::mt19937_64 random{1};
@@ -188,7 +204,11 @@ TEST_F(Atomics, EveryTypeAndOperationAgreesWithTheModel) {
 
 TEST_F(Atomics, TakeIovecsForEveryArray) {
     using Four = std::array<uint32_t, 4>;
-    const auto target = [&] { return std::bit_cast<Four>(*reinterpret_cast<Wide*>(memory)); };
+    const auto target = [&] {
+        Four values{};
+        overwrite(bytes_of(values), contents_of(View(memory).first(sizeof values)));
+        return values;
+    };
     Four operands{1, 2, 3, 4};
     Four compares{2, 0, 0, 8};
     Four results{};
@@ -269,7 +289,7 @@ TEST_F(Atomics, BadInputGetsAnErrorAndChangesNothing) {
     EXPECT_EQ(sum(region.remote, SIZE_MAX / 8 + 2), FI_EMSGSIZE);
     const Request unknown{Kind::kPlain, FI_UINT64, fi_op(FI_MSWAP + 5), 1, region.remote, ones.data()};
     EXPECT_EQ(unknown.run(pair.a, pair.to_b), FI_EOPNOTSUPP);
-    EXPECT_NE(sum(region.remote + (sizeof memory - 8), 2), 0);
+    EXPECT_NE(sum(region.remote + (memory.size() - 8), 2), 0);
     EXPECT_NE(sum({region.remote.address, region.remote.key ^ 0x5500'0000'0000}, 1), 0);
     EXPECT_NE(sum(read_only.remote, 1), 0);
     EXPECT_NE(sum(write_only.remote, 1, Kind::kFetch), 0);
@@ -284,7 +304,7 @@ TEST_F(Atomics, BadInputGetsAnErrorAndChangesNothing) {
     request.rma_iov_count = 1;
     EXPECT_EQ(fi_atomicmsg(pair.a.ep(), &request, 0), -FI_EINVAL);
 
-    EXPECT_EQ(Bytes(std::begin(memory), std::end(memory)), Bytes(sizeof memory));
+    EXPECT_EQ(contents_of(memory), Bytes(memory.size()));
     EXPECT_EQ(sum(region.remote, 1), 0);
 }
 
@@ -296,8 +316,8 @@ TEST(AtomicsInThreads, AreAtomicAcrossLinksAndEndpoints) {
     const Options shared{.threading = FI_THREAD_SAFE, .progress = FI_PROGRESS_AUTO};
     Node target(shared);
     const Node second_door(target.domain, shared);
-    alignas(16) long double total = 0;
-    const Region region = target.expose(bytes_of(total));
+    Payload total(Bytes(sizeof(long double)), Use::sink);
+    const Region region = target.expose(total);
 
     const size_t each = scaled(100, 300, 20000);
     Node* const initiators[] = {&target, &on_chosen_link, &on_nearest_link};

@@ -13,7 +13,7 @@ TEST_P(Closing, ALargeMessageThatIsLostKeepsItsPlaceAndFailsItsReceive) {
     const Setting timeout("FI_IBX_CLOSE_TIMEOUT", on_shm() ? "200ms" : "2s");
     Pair pair(with());
     pair.warm_up();
-    const Bytes large = pattern(kMiB, 1);
+    const Payload large(kMiB, 1);
     pair.a.send(pair.to_b, large, 1);
     pair.a.inject(pair.to_b, pattern(8, 2), 1);
     wait_until("both are there", [&] { return pair.b.statistic("unexpected_messages") == 2; });
@@ -21,7 +21,7 @@ TEST_P(Closing, ALargeMessageThatIsLostKeepsItsPlaceAndFailsItsReceive) {
     pair.a.endpoint.reset();
     wait_until("the end is noticed", [&] { return pair.b.dump().find("link=") == std::string::npos; });
 
-    Bytes first = blank(kMiB), second = blank(8);
+    Payload first(kMiB), second(8);
     EXPECT_EQ(pair.b.outcome(pair.b.receive(first, 1)).err, FI_ECONNRESET);
     EXPECT_TRUE(is_blank(first));
     pair.b.finish(pair.b.receive(second, 1));
@@ -55,7 +55,7 @@ TEST(Close, TellsThePeerOfMessagesThatAFenceHeldBack) {
     const Setting timeout("FI_IBX_CLOSE_TIMEOUT", on_shm() || on_simulator() ? "500ms" : "2s");
     Pair pair;
     pair.warm_up();
-    const Bytes large = pattern(kLarge, 1);
+    const Payload large(kLarge, 1);
     pair.a.send(pair.to_b, large, 1);
     pair.a.send(pair.to_b, {}, 2, FI_FENCE);
     pair.a.inject(pair.to_b, {}, 3);
@@ -71,7 +71,7 @@ TEST(ExitBetweenProcesses, LogsTheSendsThatItGivesUp) {
     const LogCapture log;
     Node node;
     Partner(node, {}, [](Node& own, fi_addr_t parent, Pipe&) {
-        const Bytes large(kLarge);
+        const Payload large(kLarge, 1);
         own.finish(own.send(parent, {}, 1, FI_DELIVERY_COMPLETE));
         own.send(parent, large, 2);
         exit(0);
@@ -91,7 +91,7 @@ void outlast_a_stopped_client(bool by_shutdown, size_t size) {
         pipe.notify();
         const auto count = pipe.receive<uint64_t>();
         expect_event(node.eq.get(), FI_SHUTDOWN);
-        Bytes buffer(size);
+        Payload buffer(size);
         for (uint64_t tag = 0; tag < count; ++tag) {
             const Completion entry = node.outcome(node.receive(buffer, 0, kAnyTag));
             require((entry.err == 0) == is_eager, "short messages arrive, and large ones fail");
@@ -103,9 +103,10 @@ void outlast_a_stopped_client(bool by_shutdown, size_t size) {
     const auto server = listener.accept();
     client.await();
     client.stop();
-    Bytes message = pattern(size, 1);
+    Payload message(size, 1);
     uint64_t count = 0;
-    while (count < 2000 && fi_tsend(server->ep(), message.data(), size, nullptr, 0, count, nullptr) == 0)
+    while (count < 2000 &&
+           fi_tsend(server->ep(), message.data(), size, server->descriptor(message), 0, count, nullptr) == 0)
         ++count;
     if (by_shutdown) {
         check(fi_shutdown(server->ep(), 0));
@@ -154,8 +155,8 @@ void close_behind_a_stopped_client(const std::function<void(Node& server, Remote
 }
 
 TEST(CloseBetweenProcesses, OfAStoppedClientDeliversInjectsAmongLargeOperations) {
-    Bytes sink = blank(kLarge);
-    const Bytes message = pattern(kLarge, 2);
+    Payload sink(kLarge);
+    const Payload message(kLarge, 2);
     close_behind_a_stopped_client([&](Node& server, Remote remote) { server.read(0, sink, remote); },
                                   [&](Node& server, Remote remote) {
                                       server.send(0, message, kAnyTag);
@@ -210,7 +211,7 @@ TEST(CloseBetweenProcesses, AReceiveThatFollowsAShutdownLeavesItsBufferAlone) {
     Child client([=, name = listener.name()](Pipe&) {
         Node node(options);
         connect(node, name);
-        const Bytes message = pattern(kLarge, 1);
+        const Payload message(kLarge, 1);
         require(node.outcome(node.send(0, message, 1)).err != 0, "the send fails");
         expect_event(node.eq.get(), FI_SHUTDOWN);
     });
@@ -219,7 +220,7 @@ TEST(CloseBetweenProcesses, AReceiveThatFollowsAShutdownLeavesItsBufferAlone) {
     client.stop();
     for (int count = 0; count < 500; ++count) server->inject(0, {}, 2);
     check(fi_shutdown(server->ep(), 0));
-    Bytes buffer = blank(kLarge);
+    Payload buffer(kLarge);
     const Operation late = server->receive(buffer, 1);
     ASSERT_TRUE(server->has_finished(late));
     EXPECT_EQ(server->outcome(late).err, FI_ECONNRESET);
@@ -241,12 +242,12 @@ TEST(CloseBetweenProcesses, AShutdownDeliversWhatItReportsToAClientThatHasPushed
         connect(node, name);
         pipe.await();
         expect_event(node.eq.get(), FI_SHUTDOWN);
-        Bytes buffer(size);
+        Payload buffer(size);
         node.finish(node.receive(buffer, 2));
         check_pattern(buffer, 1);
     });
     const auto server = listener.accept();
-    const Bytes message = pattern(size, 1);
+    const Payload message(size, 1);
     for (uint64_t i = 0; i < kFirst; ++i) server->send(0, message, 0);
     wait_until("it pushes back", [&] { return server->dump().find("envelopes_only") != std::string::npos; });
     client.stop();
@@ -263,13 +264,13 @@ IBX_SUITE_ON_EITHER_TYPE(Cancelling);
 
 TEST_P(Cancelling, ALargeSendThatNobodyReceivesEndsItAndTakesItBack) {
     Pair pair(with());
-    const Bytes message = pattern(kMiB, 1);
+    const Payload message(kMiB, 1);
     const Operation sent = pair.a.send(pair.to_b, message, 1);
     pair.b.await_arrival(1);
     check(fi_cancel(&pair.a.ep()->fid, sent));
     EXPECT_EQ(pair.a.outcome(sent).err, FI_ECANCELED);
 
-    Bytes buffer = blank(8);
+    Payload buffer(8);
     pair.a.inject(pair.to_b, pattern(8, 2), 1);
     pair.b.finish(pair.b.receive(buffer, 1));
     check_pattern(buffer, 2);
@@ -280,9 +281,9 @@ TEST_P(Cancelling, ALargeSendThatNobodyReceivesEndsItAndTakesItBack) {
 TEST_P(Cancelling, ASendEndsOnceAndBothSidesAgreeHow) {
     Pair pair(with());
     pair.warm_up();
-    const Bytes message = pattern(kLarge, 1);
+    const Payload message(kLarge, 1);
     for (uint64_t tag = 0; tag < scaled(6, 24, 240); ++tag) {
-        Bytes buffer = blank(kLarge);
+        Payload buffer(kLarge);
         const Operation sent = pair.a.send(pair.to_b, message, tag);
         if (tag % 3 > 0) pair.b.await_arrival(tag);
         Operation received = tag % 2 ? pair.b.receive(buffer, tag) : nullptr;
@@ -300,7 +301,7 @@ TEST(Cancel, EndsWhatWaitsForAConnectionAtOnceAndSparesTheRest) {
     Node node;
     const Address name = vacated_address();
     const fi_addr_t late = node.insert(name);
-    Bytes bytes(kSmall);
+    Payload bytes(kSmall);
     const Operation cancelled[] = {node.send(late, {}, 1), node.read(late, bytes, {}),
                                    node.write(late, bytes, {})};
     const Operation spared = node.send(late, {}, 2);
@@ -321,7 +322,7 @@ TEST(CancelBetweenProcesses, EndsEvenIfThePeerNeverAnswers) {
     Partner partner(node, {}, echo);
     round_trip(node, partner.address, kSmall);
     partner.stop();
-    const Bytes message(kLarge);
+    const Payload message(kLarge, 1);
     const Operation sent = node.send(partner.address, message, 1);
     const Operation other = node.send(partner.address, message, 2);
     check(fi_cancel(&node.ep()->fid, sent));

@@ -65,7 +65,9 @@ Address vacated_address(const Options& options) {
 }
 
 void echo(Node& node, fi_addr_t parent, Pipe& pipe) {
-    const Mapping buffer(16 * kMiB);
+    const Mapping untouched(16 * kMiB);
+    Payload placed(places_buffers() ? 2 * kMiB : 0);
+    const Buffer buffer = places_buffers() ? Buffer(placed) : Buffer(untouched);
     for (;;) {
         Operation received = node.receive(buffer, 0, kAnyTag);
         wait_until("there is work", [&] { return node.has_finished(received) || pipe.readable(); });
@@ -77,8 +79,8 @@ void echo(Node& node, fi_addr_t parent, Pipe& pipe) {
 
 void round_trip(Node& node, fi_addr_t to, size_t size, Where where) {
     static uint64_t tag = 0xEC40'0000;
-    const Bytes message = pattern(size, ++tag);
-    Bytes answer = blank(size);
+    const Payload message(size, ++tag);
+    Payload answer(size);
     Operation received = node.receive(answer, tag, 0, FI_ADDR_UNSPEC, where);
     node.finish(node.send(to, message, tag, 0, where), where);
     require(node.finish(received, where).len == size, "the whole message comes back", where);

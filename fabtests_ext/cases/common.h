@@ -59,10 +59,10 @@ int worker_of(fid_ep* ep);
 
 // A buffer of patterned bytes that peers may read and write.
 struct Window {
-    Window(Node& node, size_t size, uint64_t seed) : bytes(pattern(size, seed)), region(node.expose(bytes)) {}
-    Window(Node& node, size_t size) : bytes(blank(size)), region(node.expose(bytes)) {}
+    Window(Node& node, size_t size, uint64_t seed) : bytes(size, seed), region(node.expose(bytes)) {}
+    Window(Node& node, size_t size) : bytes(size), region(node.expose(bytes)) {}
 
-    Bytes bytes;
+    Payload bytes;
     Region region;
     Remote remote = region.remote;
 };

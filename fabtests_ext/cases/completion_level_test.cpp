@@ -10,8 +10,8 @@ TEST_P(Levels, AtEachTheBufferMayBeReused) {
     Pair pair(with());
     for (const uint64_t level : {FI_INJECT_COMPLETE, FI_TRANSMIT_COMPLETE, FI_DELIVERY_COMPLETE}) {
         for (const size_t size : {kSmall, 6 * kKiB, kLarge}) {
-            Bytes bytes = pattern(size, 1);
-            Bytes buffer(size);
+            Payload bytes(size, 1);
+            Payload buffer(size);
             Operation received = pair.b.receive(buffer, 1);
             pair.a.finish(pair.a.send(pair.to_b, bytes, 1, level));
             fill(bytes, 2);
@@ -31,8 +31,8 @@ TEST_P(Levels, DeliveryMeansTheReceiveBufferIsFilled) {
     Pair pair(with());
     pair.b.pause();
     for (const size_t size : {kSmall, 6 * kKiB, kLarge}) {
-        const Bytes message = pattern(size, size);
-        Bytes buffer(size);
+        const Payload message(size, size);
+        Payload buffer(size);
         Operation received = pair.b.receive(buffer, 1);
         pair.a.finish(pair.a.send(pair.to_b, message, 1, FI_DELIVERY_COMPLETE));
         check_pattern(buffer, size);
@@ -42,13 +42,13 @@ TEST_P(Levels, DeliveryMeansTheReceiveBufferIsFilled) {
 
 TEST_P(Levels, DeliveryNeedsNoReceiveButAMatchDoes) {
     Pair pair(with());
-    const Bytes message = pattern(kSmall, 1);
+    const Payload message(kSmall, 1);
     for (const size_t size : {size_t{0}, kSmall}) {
         Operation matched = pair.a.send(pair.to_b, View(message).first(size), 1, FI_MATCH_COMPLETE);
         pair.a.finish(pair.a.send(pair.to_b, message, 2, FI_DELIVERY_COMPLETE));
         pair.b.await_arrival(1);
         expect_quiet(pair.a);
-        Bytes buffer(size);
+        Payload buffer(size);
         finish_both(pair, matched, pair.b.receive(buffer, 1));
         check_pattern(buffer, 1);
     }
@@ -59,7 +59,7 @@ TEST(LevelsBetweenProcesses, AStoppedPeerHoldsBackDeliveryButNotReuse) {
     Partner partner(node, {}, echo);
     round_trip(node, partner.address, kSmall);
     partner.stop();
-    const Bytes message = pattern(kSmall, 1);
+    const Payload message(kSmall, 1);
     node.finish(node.send(partner.address, message, 1, FI_INJECT_COMPLETE));
     Operation delivered = node.send(partner.address, message, 2, FI_DELIVERY_COMPLETE);
     progress_for(50ms);
@@ -75,7 +75,7 @@ TEST(LevelsBetweenProcesses, WhatWasTransmittedSurvivesItsSender) {
         _exit(0);
     });
     partner.join();
-    Bytes buffer(kSmall);
+    Payload buffer(kSmall);
     node.finish(node.receive(buffer, 1));
     check_pattern(buffer, 1);
 }
@@ -93,7 +93,7 @@ TEST(FieldBetweenProcesses, ADeliveredWriteIsInMemoryWithNoFurtherCall) {
             for (const size_t size : telling_sizes()) {
                 pipe.sleep_until_readable();
                 pipe.await();
-                pipe.send(has_pattern(View(window.bytes).first(size), size));
+                pipe.send(has_pattern(flushed(window.bytes).first(size), size));
             }
         });
         const auto remote = target.receive<Remote>();
@@ -109,9 +109,9 @@ TEST(FieldBetweenProcesses, ADeliveredWriteIsInMemoryWithNoFurtherCall) {
 TEST(Progress, ATargetThatMakesNoCallServesRmaAtomicsAndRendezvous) {
     Pair pair({.mr_mode = kApplicationKeys, .progress = FI_PROGRESS_AUTO});
     const Window window(pair.b, kLarge);
-    const Bytes message = pattern(kLarge, 1);
-    Bytes received(kLarge);
-    Bytes buffer(kLarge);
+    const Payload message(kLarge, 1);
+    Payload received(kLarge);
+    Payload buffer(kLarge);
     Operation posted = pair.b.receive(received, 1);
     Operation sent = pair.b.send(pair.to_a, message, 2);
     pair.b.pause();
@@ -124,9 +124,9 @@ TEST(Progress, ATargetThatMakesNoCallServesRmaAtomicsAndRendezvous) {
         return fi_fetch_atomic(pair.a.ep(), nullptr, 1, nullptr, &first, nullptr, pair.to_b,
                                window.remote.address, window.remote.key, FI_UINT8, FI_ATOMIC_READ, context);
     }));
-    EXPECT_EQ(first, message[0]);
+    EXPECT_EQ(first, pattern(1, 1)[0]);
     pair.a.finish(pair.a.send(pair.to_b, message, 1));
-    buffer = blank(kLarge);
+    overwrite(buffer, blank(kLarge));
     pair.a.finish(pair.a.receive(buffer, 2));
     check_pattern(buffer, 1);
 
@@ -146,7 +146,7 @@ TEST(Progress, InjectsArriveThoughTheyWereTheSendersLastCalls) {
 TEST(Progress, EndpointsOfOneDomainTalkToEachOtherAndToStrangers) {
     Node target;
     const Window window(target, 3 * kSmall);
-    const Bytes bytes = pattern(3 * kSmall, 1);
+    const Payload bytes(3 * kSmall, 1);
     Node sibling(target.domain, {});
     Node stranger;
     Node strangers_sibling(stranger.domain, {});
@@ -158,7 +158,7 @@ TEST(Progress, EndpointsOfOneDomainTalkToEachOtherAndToStrangers) {
                                            FI_DELIVERY_COMPLETE));
         at += kSmall;
     }
-    check_pattern(window.bytes, 1);
+    check_pattern(flushed(window.bytes), 1);
 }
 
 TEST_P(Levels, ClosingDeliversWhatWasAccepted) {
@@ -167,7 +167,7 @@ TEST_P(Levels, ClosingDeliversWhatWasAccepted) {
     for (uint64_t tag = 0; tag < 50; ++tag) pair.a.inject(pair.to_b, pattern(1024, tag), tag);
     EXPECT_EQ(try_close(pair.a.endpoint), 0);
     for (uint64_t tag = 0; tag < 50; ++tag) {
-        Bytes buffer(1024);
+        Payload buffer(1024);
         ASSERT_EQ(pair.b.finish(pair.b.receive(buffer, 0, kAnyTag)).tag, tag);
         check_pattern(buffer, tag);
     }
@@ -178,8 +178,8 @@ TEST_P(Levels, BuffersAreFreeOnceTheEndpointIsClosed) {
         const Setting rendezvous("FI_IBX_RENDEZVOUS", method);
         const Setting timeout("FI_IBX_CLOSE_TIMEOUT", "20ms");
         Pair pair(with());
-        const Bytes message = pattern(scaled(1, 4, 64) * kMiB, 1);
-        Bytes buffer(message.size());
+        const Payload message(scaled(1, 4, 64) * kMiB, 1);
+        Payload buffer(message.size());
         Operation sent = pair.a.send(pair.to_b, message, 1);
         pair.b.await_arrival(1);
         pair.b.receive(buffer, 1);

@@ -29,7 +29,7 @@ TEST_P(Counters, EachCallCountsOnceWhateverItsSize) {
         Pair pair(with({.more_caps = FI_RMA_EVENT, .mr_mode = mr_mode, .counted = kLocal | kRemote}));
         const Window window(pair.b, kLarge);
         for (const size_t size : {kSmall, 20 * kKiB, kLarge}) {
-            Bytes bytes(size);
+            Payload bytes(size);
             exchange(pair.a, pair.to_b, pair.b, size);
             pair.a.finish(pair.a.write(pair.to_b, bytes, window.remote));
             pair.a.finish(pair.a.read(pair.to_b, bytes, window.remote));
@@ -82,13 +82,13 @@ TEST_P(Counters, ACountedInjectIsVisibleAtTheTarget) {
         const Window window(pair.b, kSmall);
         pair.b.pause();
         for (uint64_t count = 1; count <= 5; ++count) {
-            const Bytes bytes = pattern(kSmall, count);
+            const Payload bytes(kSmall, count, Use::inject);
             post([&] {
                 return fi_inject_write(pair.a.ep(), bytes.data(), kSmall, pair.to_b, window.remote.address,
                                        window.remote.key);
             });
             check(fi_cntr_wait(pair.a.counter(FI_WRITE), count, kPatienceMs));
-            check_pattern(window.bytes, count);
+            check_pattern(flushed(window.bytes), count);
         }
     }
 }
@@ -102,7 +102,7 @@ TEST_P(Counters, ARegionsCounterCountsOnlyItsOwnWrites) {
         check(fi_mr_bind(watched.region.mr.get(), &counter->fid, FI_REMOTE_WRITE));
         EXPECT_EQ(try_close(counter), -FI_EBUSY);
 
-        Bytes bytes = pattern(kLarge, 1);
+        Payload bytes(kLarge, 1);
         pair.a.finish(pair.a.write(pair.to_b, bytes, other.remote, FI_DELIVERY_COMPLETE));
         pair.a.finish(pair.a.read(pair.to_b, Buffer(bytes).first(0), watched.remote));
         Operation written = pair.a.write(pair.to_b, bytes, watched.remote);
@@ -115,7 +115,7 @@ TEST_P(Counters, ARegionsCounterCountsOnlyItsOwnWrites) {
 TEST_P(Counters, AFailureCountsAsAnErrorAndEndsAWait) {
     Pair pair(with({.mr_mode = kApplicationKeys, .counted = kLocal}));
     pair.warm_up();
-    const Bytes bytes(kSmall);
+    const Payload bytes(kSmall, 1);
     Operation written = pair.a.write(pair.to_b, bytes, {0, 404});
     EXPECT_EQ(fi_cntr_wait(pair.a.counter(FI_WRITE), 1, kPatienceMs), -FI_EAVAIL);
     EXPECT_EQ(fi_cntr_readerr(pair.a.counter(FI_WRITE)), 1U);
@@ -126,7 +126,7 @@ TEST_P(Counters, AFailureCountsAsAnErrorAndEndsAWait) {
 TEST_P(Counters, AnErrorThatWasReadEndsNoWait) {
     Pair pair(with({.mr_mode = kApplicationKeys, .counted = kLocal}));
     fid_cntr* counter = pair.a.counter(FI_WRITE);
-    const Bytes bytes(kSmall);
+    const Payload bytes(kSmall, 1);
     EXPECT_NE(pair.a.outcome(pair.a.write(pair.to_b, bytes, {0, 404})).err, 0);
     EXPECT_EQ(fi_cntr_wait(counter, 1, 0), -FI_ETIMEDOUT);
 
@@ -142,7 +142,7 @@ TEST_P(Counters, AnErrorThatWasReadEndsNoWait) {
 
 TEST_P(Counters, AnErrorThatNobodyHasSeenEndsOneWait) {
     Pair pair(with({.mr_mode = kApplicationKeys, .counted = kLocal}));
-    const Bytes bytes(kSmall);
+    const Payload bytes(kSmall, 1);
     pair.a.write(pair.to_b, bytes, {0, 404});
     wait_until("the write fails", [&] { return fi_cq_read(pair.a.cq.get(), nullptr, 0) == -FI_EAVAIL; });
     EXPECT_EQ(fi_cntr_wait(pair.a.counter(FI_WRITE), 1, kPatienceMs), -FI_EAVAIL);

@@ -9,7 +9,8 @@ IBX_SUITE_ON_EITHER_TYPE(Matching);
 Completion probe(Node& node, Operation context, uint64_t tag, uint64_t flags, Buffer buffer = {},
                  fi_addr_t from = FI_ADDR_UNSPEC) {
     const iovec piece{buffer.data(), buffer.size()};
-    const fi_msg_tagged request{&piece, nullptr, buffer.empty() ? 0U : 1U, from, tag, 0, context, 0};
+    const fi_msg_tagged request{
+        &piece, node.descriptors(buffer), buffer.empty() ? 0U : 1U, from, tag, 0, context, 0};
     post([&] { return fi_trecvmsg(node.ep(), &request, flags | FI_COMPLETION); });
     return node.outcome(context);
 }
@@ -37,12 +38,12 @@ TEST_P(Matching, IgnoredBitsAreMaskedOnBothSides) {
 
 TEST_P(Matching, ASmallMessageDoesNotOvertakeALargeOne) {
     Pair pair(with());
-    const Bytes large = pattern(kLarge, 1);
+    const Payload large(kLarge, 1);
     Operation sent = pair.a.send(pair.to_b, large, 1);
     pair.a.inject(pair.to_b, {}, 1);
     pair.a.inject(pair.to_b, {}, 2);
     pair.b.await_arrival(2);
-    Bytes buffer(kLarge);
+    Payload buffer(kLarge);
     EXPECT_EQ(finish_both(pair, sent, pair.b.receive(buffer, 1)).len, kLarge);
     EXPECT_EQ(pair.b.finish(pair.b.receive(buffer, 1)).len, 0U);
 }
@@ -71,16 +72,17 @@ TEST_P(Matching, APeekThatMissesIsAnErrorEntryAndLeavesNothingPosted) {
 TEST_P(Matching, APeekDescribesTheMessageAndLeavesIt) {
     Pair pair(with());
     for (const size_t size : {kSmall, kLarge}) {
-        Bytes message = pattern(size, 1);
+        Payload message(size, 1);
         post([&] {
-            return fi_tsenddata(pair.a.ep(), message.data(), size, nullptr, 77, pair.to_b, 9, &message);
+            return fi_tsenddata(pair.a.ep(), message.data(), size, pair.a.descriptor(message), 77, pair.to_b,
+                                9, &message);
         });
         const Completion entry = pair.b.await_arrival(9);
         EXPECT_EQ(entry.len, size);
         EXPECT_EQ(entry.tag, 9U);
         EXPECT_EQ(entry.data, 77U);
         EXPECT_NE(entry.flags & FI_REMOTE_CQ_DATA, 0U);
-        Bytes buffer(size);
+        Payload buffer(size);
         finish_both(pair, &message, pair.b.receive(buffer, 9));
         check_pattern(buffer, 1);
     }
@@ -89,7 +91,7 @@ TEST_P(Matching, APeekDescribesTheMessageAndLeavesIt) {
 TEST_P(Matching, AClaimedMessageGoesOnlyToItsClaimant) {
     Pair pair(with());
     for (const size_t size : {kSmall, 20 * kKiB, kLarge}) {
-        const Bytes message = pattern(size, 1);
+        const Payload message(size, 1);
         Operation sent = pair.a.send(pair.to_b, message, 1);
         pair.b.await_arrival(1);
         Operation claim = pair.b.operation();
@@ -100,7 +102,7 @@ TEST_P(Matching, AClaimedMessageGoesOnlyToItsClaimant) {
         EXPECT_EQ(pair.b.finish(pair.b.receive({}, 1)).len, 0U);
 
         // Open MPI gives no tag and address 0 here.
-        Bytes buffer(size);
+        Payload buffer(size);
         const Completion entry = probe(pair.b, claim, 0, FI_CLAIM, buffer, 0);
         EXPECT_EQ(entry.err, 0);
         EXPECT_EQ(entry.len, size);
@@ -114,7 +116,7 @@ TEST_P(Matching, ADiscardedMessageIsGoneAndItsSendCompletes) {
     Pair pair(with());
     for (const size_t size : {kSmall, 20 * kKiB, kLarge}) {
         for (const bool claim_first : {false, true}) {
-            const Bytes message = pattern(size, 1);
+            const Payload message(size, 1);
             Operation sent = pair.a.send(pair.to_b, message, 1);
             pair.b.await_arrival(1);
             Operation context = pair.b.operation();
@@ -131,12 +133,14 @@ TEST_P(Matching, ADiscardedMessageIsGoneAndItsSendCompletes) {
 void try_truncation(Pair& pair, size_t size, size_t room, bool posted_early) {
     SCOPED_TRACE(testing::Message() << size << " bytes into " << room
                                     << (posted_early ? ", early" : ", late"));
-    Bytes message = pattern(size, 1);
-    Bytes buffer = blank(size);
+    Payload message(size, 1);
+    Payload buffer(size);
     const auto receive = [&] { return pair.b.receive(Buffer(buffer).first(room), 6); };
     Operation received = posted_early ? receive() : nullptr;
-    post(
-        [&] { return fi_tsenddata(pair.a.ep(), message.data(), size, nullptr, 42, pair.to_b, 6, &message); });
+    post([&] {
+        return fi_tsenddata(pair.a.ep(), message.data(), size, pair.a.descriptor(message), 42, pair.to_b, 6,
+                            &message);
+    });
     if (!posted_early) {
         pair.b.await_arrival(6);
         received = receive();
@@ -172,17 +176,17 @@ TEST(Field, CancellingEndsOnlyAReceiveThatStillWaits) {
         const ssize_t result = fi_cancel(&pair.b.ep()->fid, operation);
         EXPECT_TRUE(result == 0 || result == -FI_ENOENT) << result;
     };
-    Bytes buffer = blank(kLarge);
+    Payload buffer(kLarge);
     for (const uint64_t ignore : {uint64_t{0}, kAnyTag}) {
         Operation waiting = pair.b.receive(buffer, 1, ignore);
         EXPECT_EQ(fi_cancel(&pair.b.ep()->fid, waiting), 0);
         EXPECT_EQ(pair.b.outcome(waiting).err, FI_ECANCELED);
     }
-    check(fi_recv(pair.b.ep(), buffer.data(), kLarge, nullptr, FI_ADDR_UNSPEC, &buffer));
+    check(fi_recv(pair.b.ep(), buffer.data(), kLarge, pair.b.descriptor(buffer), FI_ADDR_UNSPEC, &buffer));
     cancel(&buffer);
     EXPECT_EQ(pair.b.outcome(&buffer).err, FI_ECANCELED);
 
-    const Bytes message = pattern(kLarge, 1);
+    const Payload message(kLarge, 1);
     Operation sent = pair.a.send(pair.to_b, message, 1);
     pair.b.await_arrival(1);
     EXPECT_TRUE(is_blank(buffer));

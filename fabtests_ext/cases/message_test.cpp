@@ -16,12 +16,14 @@ struct Call {
     Buffer whole;
     const Scattered& pieces;
     Operation context;
+    void* descriptor;
+    void** descriptors;
 
     [[nodiscard]] fi_msg plain() const {
-        return {pieces.iov(), nullptr, pieces.count(), peer, context, kData};
+        return {pieces.iov(), descriptors, pieces.count(), peer, context, kData};
     }
     [[nodiscard]] fi_msg_tagged tagged() const {
-        return {pieces.iov(), nullptr, pieces.count(), peer, kTag, 0, context, kData};
+        return {pieces.iov(), descriptors, pieces.count(), peer, kTag, 0, context, kData};
     }
 };
 
@@ -38,27 +40,28 @@ struct Variant {
 // clang-format off
 const Variant kSends[] = {
     {"fi_send", 0, [](const Call& c) {
-        return fi_send(c.ep, c.whole.data(), c.whole.size(), nullptr, c.peer, c.context); }},
+        return fi_send(c.ep, c.whole.data(), c.whole.size(), c.descriptor, c.peer, c.context); }},
     {"fi_sendv", 0, [](const Call& c) {
-        return fi_sendv(c.ep, c.pieces.iov(), nullptr, c.pieces.count(), c.peer, c.context); }},
+        return fi_sendv(c.ep, c.pieces.iov(), c.descriptors, c.pieces.count(), c.peer, c.context); }},
     {"fi_sendmsg", kWithData, [](const Call& c) {
         const fi_msg message = c.plain();
         return fi_sendmsg(c.ep, &message, FI_REMOTE_CQ_DATA); }},
     {"fi_senddata", kWithData, [](const Call& c) {
-        return fi_senddata(c.ep, c.whole.data(), c.whole.size(), nullptr, kData, c.peer, c.context); }},
+        return fi_senddata(c.ep, c.whole.data(), c.whole.size(), c.descriptor, kData, c.peer, c.context); }},
     {"fi_inject", kSilent, [](const Call& c) {
         return fi_inject(c.ep, c.whole.data(), c.whole.size(), c.peer); }},
     {"fi_injectdata", kSilent | kWithData, [](const Call& c) {
         return fi_injectdata(c.ep, c.whole.data(), c.whole.size(), kData, c.peer); }},
     {"fi_tsend", kTagged, [](const Call& c) {
-        return fi_tsend(c.ep, c.whole.data(), c.whole.size(), nullptr, c.peer, kTag, c.context); }},
+        return fi_tsend(c.ep, c.whole.data(), c.whole.size(), c.descriptor, c.peer, kTag, c.context); }},
     {"fi_tsendv", kTagged, [](const Call& c) {
-        return fi_tsendv(c.ep, c.pieces.iov(), nullptr, c.pieces.count(), c.peer, kTag, c.context); }},
+        return fi_tsendv(c.ep, c.pieces.iov(), c.descriptors, c.pieces.count(), c.peer, kTag, c.context); }},
     {"fi_tsendmsg", kTagged, [](const Call& c) {
         const fi_msg_tagged message = c.tagged();
         return fi_tsendmsg(c.ep, &message, 0); }},
     {"fi_tsenddata", kTagged | kWithData, [](const Call& c) {
-        return fi_tsenddata(c.ep, c.whole.data(), c.whole.size(), nullptr, kData, c.peer, kTag, c.context); }},
+        return fi_tsenddata(c.ep, c.whole.data(), c.whole.size(), c.descriptor, kData, c.peer, kTag,
+                            c.context); }},
     {"fi_tinject", kTagged | kSilent, [](const Call& c) {
         return fi_tinject(c.ep, c.whole.data(), c.whole.size(), c.peer, kTag); }},
     {"fi_tinjectdata", kTagged | kSilent | kWithData, [](const Call& c) {
@@ -67,16 +70,16 @@ const Variant kSends[] = {
 
 const Variant kReceives[] = {
     {"fi_recv", 0, [](const Call& c) {
-        return fi_recv(c.ep, c.whole.data(), c.whole.size(), nullptr, c.peer, c.context); }},
+        return fi_recv(c.ep, c.whole.data(), c.whole.size(), c.descriptor, c.peer, c.context); }},
     {"fi_recvv", kScatters, [](const Call& c) {
-        return fi_recvv(c.ep, c.pieces.iov(), nullptr, c.pieces.count(), c.peer, c.context); }},
+        return fi_recvv(c.ep, c.pieces.iov(), c.descriptors, c.pieces.count(), c.peer, c.context); }},
     {"fi_recvmsg", kScatters, [](const Call& c) {
         const fi_msg message = c.plain();
         return fi_recvmsg(c.ep, &message, 0); }},
     {"fi_trecv", kTagged, [](const Call& c) {
-        return fi_trecv(c.ep, c.whole.data(), c.whole.size(), nullptr, c.peer, kTag, 0, c.context); }},
+        return fi_trecv(c.ep, c.whole.data(), c.whole.size(), c.descriptor, c.peer, kTag, 0, c.context); }},
     {"fi_trecvv", kTagged | kScatters, [](const Call& c) {
-        return fi_trecvv(c.ep, c.pieces.iov(), nullptr, c.pieces.count(), c.peer, kTag, 0, c.context); }},
+        return fi_trecvv(c.ep, c.pieces.iov(), c.descriptors, c.pieces.count(), c.peer, kTag, 0, c.context); }},
     {"fi_trecvmsg", kTagged | kScatters, [](const Call& c) {
         const fi_msg_tagged message = c.tagged();
         return fi_trecvmsg(c.ep, &message, 0); }},
@@ -85,15 +88,17 @@ const Variant kReceives[] = {
 
 void try_variants(Pair& pair, const Variant& send, const Variant& receive, size_t size) {
     SCOPED_TRACE(std::string(send.name) + " to " + receive.name + ", " + std::to_string(size) + " bytes");
-    Bytes message = pattern(size, size);
-    const Scattered gathered(message, 8);
-    Bytes buffer = blank(size);
+    Payload message(size, size, send.has(kSilent) ? Use::inject : Use::source);
+    const Scattered gathered(pattern(size, size), 8);
+    Payload buffer(size);
     const Scattered scattered(size, 3);
     Operation received = pair.b.start([&](Operation context) {
-        return receive.call({pair.b.ep(), pair.to_a, buffer, scattered, context});
+        return receive.call({pair.b.ep(), pair.to_a, buffer, scattered, context, pair.b.descriptor(buffer),
+                             pair.b.descriptors(scattered)});
     });
     Operation sent = pair.a.start([&](Operation context) {
-        return send.call({pair.a.ep(), pair.to_b, message, gathered, context});
+        return send.call({pair.a.ep(), pair.to_b, message, gathered, context, pair.a.descriptor(message),
+                          pair.a.descriptors(gathered)});
     });
 
     const uint64_t kind = send.has(kTagged) ? FI_TAGGED : FI_MSG;
@@ -106,7 +111,7 @@ void try_variants(Pair& pair, const Variant& send, const Variant& receive, size_
     EXPECT_EQ(entry.len, size);
     EXPECT_TRUE(!send.has(kTagged) || entry.tag == kTag);
     EXPECT_TRUE(!send.has(kWithData) || entry.data == kData);
-    check_pattern(receive.has(kScatters) ? scattered.gather() : buffer, size);
+    check_pattern(receive.has(kScatters) ? scattered.gather() : contents_of(buffer), size);
 }
 
 TEST_P(Messages, EverySendCallReachesEveryReceiveCall) {
@@ -128,8 +133,8 @@ TEST_P(Messages, EverySizeArrivesExpectedOrNot) {
         SCOPED_TRACE(size);
         exchange(pair.a, pair.to_b, pair.b, size);
 
-        const Bytes message = pattern(size, 1);
-        Bytes buffer = blank(size + 9);
+        const Payload message(size, 1);
+        Payload buffer(size + 9);
         Operation sent = pair.a.send(pair.to_b, message, 1);
         EXPECT_EQ(pair.b.await_arrival(1).len, size);
         EXPECT_EQ(finish_both(pair, sent, pair.b.receive(buffer, 1)).len, size);
@@ -153,8 +158,8 @@ TEST_P(Messages, NoBufferAtAllIsAMessage) {
 
 TEST_P(Messages, TheInjectFlagFreesTheBufferAndStillCompletes) {
     Pair pair(with());
-    Bytes message = pattern(1024, 1);
-    Bytes buffer(1024);
+    Payload message(1024, 1);
+    Payload buffer(1024);
     Operation sent = pair.a.send(pair.to_b, message, 1, FI_INJECT | FI_DELIVERY_COMPLETE);
     fill(message, 2);
     finish_both(pair, sent, pair.b.receive(buffer, 1));
@@ -164,10 +169,10 @@ TEST_P(Messages, TheInjectFlagFreesTheBufferAndStillCompletes) {
 TEST_P(Messages, TheMoreFlagLosesNothing) {
     Pair pair(with());
     pair.warm_up();
-    const Bytes message = pattern(kSmall, 1);
+    const Payload message(kSmall, 1);
     for (uint64_t tag = 0; tag < 100; ++tag) pair.a.send(pair.to_b, message, tag, tag < 99 ? FI_MORE : 0);
     for (uint64_t tag = 0; tag < 100; ++tag) {
-        Bytes buffer(kSmall);
+        Payload buffer(kSmall);
         EXPECT_EQ(pair.b.finish(pair.b.receive(buffer, 0, kAnyTag)).tag, tag);
         EXPECT_EQ(pair.a.next().err, 0);
     }
@@ -176,8 +181,8 @@ TEST_P(Messages, TheMoreFlagLosesNothing) {
 TEST_P(Messages, DescriptorsMayBeGiven) {
     Pair pair(with());
     for (const size_t size : {kSmall, kLarge}) {
-        Bytes message = pattern(size, 1);
-        Bytes buffer(size);
+        Payload message(size, 1);
+        Payload buffer(size);
         const Region source = pair.a.expose(message, FI_SEND);
         const Region sink = pair.b.expose(buffer, FI_RECV);
         check(fi_recv(pair.b.ep(), buffer.data(), size, fi_mr_desc(sink.mr.get()), pair.to_a, &buffer));
@@ -194,8 +199,8 @@ TEST_P(Messages, DescriptorsMayBeGiven) {
 TEST_P(Messages, DescriptorsMayBeGarbage) {
     Pair pair(with());
     void* garbage = reinterpret_cast<void*>(0xBAD);
-    Bytes message = pattern(kLarge, 1);
-    Bytes buffer(kLarge);
+    Payload message(kLarge, 1);
+    Payload buffer(kLarge);
     check(fi_recv(pair.b.ep(), buffer.data(), kLarge, garbage, pair.to_a, &buffer));
     post([&] { return fi_send(pair.a.ep(), message.data(), kLarge, garbage, pair.to_b, &message); });
     finish_both(pair, &message, &buffer);
@@ -205,10 +210,14 @@ TEST_P(Messages, DescriptorsMayBeGarbage) {
 TEST_P(Messages, SelectiveCompletionReportsOnlyWhatAsksForIt) {
     Pair pair(with({.selective = true}));
     for (const size_t size : {kSmall, kLarge}) {
-        const Bytes message = pattern(size, 1);
-        Bytes buffer(size);
-        check(fi_trecv(pair.b.ep(), buffer.data(), size, nullptr, pair.to_a, 1, 0, nullptr));
-        post([&] { return fi_tsend(pair.a.ep(), message.data(), size, nullptr, pair.to_b, 1, nullptr); });
+        const Payload message(size, 1);
+        Payload buffer(size);
+        check(
+            fi_trecv(pair.b.ep(), buffer.data(), size, pair.b.descriptor(buffer), pair.to_a, 1, 0, nullptr));
+        post([&] {
+            return fi_tsend(pair.a.ep(), message.data(), size, pair.a.descriptor(message), pair.to_b, 1,
+                            nullptr);
+        });
         finish_both(pair, pair.a.send(pair.to_b, {}, 2, FI_FENCE), pair.b.receive({}, 2));
         check_pattern(buffer, 1);
         expect_quiet(pair.a);
@@ -218,10 +227,13 @@ TEST_P(Messages, SelectiveCompletionReportsOnlyWhatAsksForIt) {
 
 TEST_P(Messages, SelectiveCompletionFollowsTheDefaultFlags) {
     Pair pair(with({.tx_flags = FI_COMPLETION, .rx_flags = FI_COMPLETION, .selective = true}));
-    Bytes message = pattern(kSmall, 1);
-    Bytes buffer(kSmall);
-    check(fi_trecv(pair.b.ep(), buffer.data(), kSmall, nullptr, pair.to_a, 1, 0, &buffer));
-    post([&] { return fi_tsend(pair.a.ep(), message.data(), kSmall, nullptr, pair.to_b, 1, &message); });
+    Payload message(kSmall, 1);
+    Payload buffer(kSmall);
+    check(fi_trecv(pair.b.ep(), buffer.data(), kSmall, pair.b.descriptor(buffer), pair.to_a, 1, 0, &buffer));
+    post([&] {
+        return fi_tsend(pair.a.ep(), message.data(), kSmall, pair.a.descriptor(message), pair.to_b, 1,
+                        &message);
+    });
     finish_both(pair, &message, &buffer);
 
     // A call that takes flags ignores the defaults, and an inject never reports success.
@@ -246,11 +258,11 @@ TEST(Self, MessagesAndRmaUseNoLink) {
     const fi_addr_t self = node.insert(node.name());
     for (const size_t size : telling_sizes()) exchange(node, self, node, size);
 
-    const Bytes message = pattern(kLarge, 1);
+    const Payload message(kLarge, 1);
     Window window(node, kLarge);
     Operation sent = node.send(self, message, 1);
     EXPECT_EQ(node.await_arrival(1).source, self);
-    Bytes buffer(kLarge);
+    Payload buffer(kLarge);
     node.finish(node.receive(buffer, 1, 0, self));
     node.finish(sent);
     node.finish(node.write(self, buffer, window.remote, FI_DELIVERY_COMPLETE));

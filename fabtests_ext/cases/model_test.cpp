@@ -69,16 +69,17 @@ private:
                                            Scattered(pattern(size, seed), 1 + random_.below(8))});
         if (message.tagged && size <= sender_.info().tx_attr->inject_size && random_.below(2) == 0) {
             message.reports = false;
-            const Bytes bytes = pattern(size, seed);
+            const Payload bytes(size, seed, Use::inject);
             return post(
                 [&] { return fi_tinjectdata(sender_.ep(), bytes.data(), size, seed, to_, message.tag); });
         }
         constexpr uint64_t kLevels[] = {0, 0, FI_TRANSMIT_COMPLETE, FI_DELIVERY_COMPLETE, FI_MATCH_COMPLETE};
         const uint64_t flags = FI_REMOTE_CQ_DATA | kLevels[random_.below(std::size(kLevels))];
         const Scattered& contents = message.contents;
-        const fi_msg plain{contents.iov(), nullptr, contents.count(), to_, &message, seed};
-        const fi_msg_tagged tagged{contents.iov(), nullptr, contents.count(), to_,
-                                   message.tag,    0,       &message,         seed};
+        void** descriptors = sender_.descriptors(contents);
+        const fi_msg plain{contents.iov(), descriptors, contents.count(), to_, &message, seed};
+        const fi_msg_tagged tagged{contents.iov(), descriptors, contents.count(), to_,
+                                   message.tag,    0,           &message,         seed};
         post([&] {
             return message.tagged ? fi_tsendmsg(sender_.ep(), &tagged, flags)
                                   : fi_sendmsg(sender_.ep(), &plain, flags);
@@ -98,9 +99,11 @@ private:
         const Scattered& buffer = added.buffer;
         const fi_addr_t from = random_.below(2) == 0 ? from_ : FI_ADDR_UNSPEC;
         fid_ep* ep = receiver_.ep();
+        void** descriptors = receiver_.descriptors(buffer);
         post([&] {
-            return tagged ? fi_trecvv(ep, buffer.iov(), nullptr, buffer.count(), from, tag, ignore, &added)
-                          : fi_recvv(ep, buffer.iov(), nullptr, buffer.count(), from, &added);
+            return tagged
+                       ? fi_trecvv(ep, buffer.iov(), descriptors, buffer.count(), from, tag, ignore, &added)
+                       : fi_recvv(ep, buffer.iov(), descriptors, buffer.count(), from, &added);
         });
         return added;
     }

@@ -15,14 +15,14 @@ void set_minimum(Node& node, size_t minimum) {
 }
 
 // The buffer is its own context.
-void post_buffer(Node& node, Bytes& buffer, uint64_t flags = FI_COMPLETION) {
+void post_buffer(Node& node, Payload& buffer, uint64_t flags = FI_COMPLETION) {
     const iovec piece{buffer.data(), buffer.size()};
-    const fi_msg request{&piece, nullptr, 1, FI_ADDR_UNSPEC, &buffer, 0};
+    const fi_msg request{&piece, node.descriptors(buffer), 1, FI_ADDR_UNSPEC, &buffer, 0};
     post([&] { return fi_recvmsg(node.ep(), &request, FI_MULTI_RECV | flags); });
 }
 
 void inject(Pair& pair, size_t size, uint64_t seed) {
-    post([&] { return fi_inject(pair.a.ep(), pattern(size, seed).data(), size, pair.to_b); });
+    post([&] { return fi_inject(pair.a.ep(), Payload(size, seed, Use::inject).data(), size, pair.to_b); });
 }
 
 View contents(const Completion& entry) { return {static_cast<uint8_t*>(entry.buf), entry.len}; }
@@ -33,17 +33,17 @@ TEST_P(MultiReceive, MessagesArePackedUntilLessThanTheMinimumIsLeft) {
     Pair pair(with({.more_caps = FI_MULTI_RECV}));
     set_minimum(pair.b, 128);
     for (const bool posted_early : {true, false}) {
-        Bytes buffers[] = {blank(480), blank(480)};
+        Payload buffers[] = {Payload(480), Payload(480)};
         if (!posted_early) {
             for (uint64_t seed = 0; seed < 6; ++seed) inject(pair, 128, seed);
             finish_both(pair, pair.a.send(pair.to_b, {}, 1), pair.b.receive({}, 1));
         }
-        for (Bytes& buffer : buffers) post_buffer(pair.b, buffer);
+        for (Payload& buffer : buffers) post_buffer(pair.b, buffer);
         for (uint64_t seed = 0; seed < 6; ++seed) {
             if (posted_early) inject(pair, 128, seed);
-            Bytes& buffer = buffers[seed / 3];
+            Payload& buffer = buffers[seed / 3];
             Completion entry = pair.b.finish(&buffer);
-            EXPECT_EQ(entry.buf, &buffer[seed % 3 * 128]);
+            EXPECT_EQ(entry.buf, buffer.data() + seed % 3 * 128);
             EXPECT_EQ(entry.flags & ~FI_MULTI_RECV, FI_MSG | FI_RECV);
             check_pattern(contents(entry), seed);
             if (seed % 3 == 2 && !releases(entry)) entry = pair.b.finish(&buffer);
@@ -56,7 +56,7 @@ TEST_P(MultiReceive, MessagesArePackedUntilLessThanTheMinimumIsLeft) {
 TEST_P(MultiReceive, TheReleaseIsReportedEvenWhenMessagesAreNot) {
     Pair pair(with({.more_caps = FI_MULTI_RECV, .selective = true}));
     set_minimum(pair.b, 64);
-    Bytes buffer(128);
+    Payload buffer(128);
     post_buffer(pair.b, buffer, 0);
     inject(pair, 64, 1);
     inject(pair, 64, 2);
@@ -67,16 +67,16 @@ TEST_P(MultiReceive, TheReleaseIsReportedEvenWhenMessagesAreNot) {
 
 TEST_P(MultiReceive, AnEmptyMessageTakesNoRoomAndStillHasAPlace) {
     Pair pair(with({.more_caps = FI_MULTI_RECV}));
-    Bytes buffer(1024);
+    Payload buffer(1024);
     post_buffer(pair.b, buffer);
     for (const size_t size : {64, 0, 64}) inject(pair, size, 1);
-    for (const size_t offset : {0, 64, 64}) EXPECT_EQ(pair.b.finish(&buffer).buf, &buffer[offset]);
+    for (const size_t offset : {0, 64, 64}) EXPECT_EQ(pair.b.finish(&buffer).buf, buffer.data() + offset);
 }
 
 TEST_P(MultiReceive, CancellingReleasesTheBuffer) {
     Pair pair(with({.more_caps = FI_MULTI_RECV}));
     set_minimum(pair.b, 64);
-    Bytes buffer(1024);
+    Payload buffer(1024);
     post_buffer(pair.b, buffer);
     inject(pair, 64, 1);
     EXPECT_FALSE(releases(pair.b.finish(&buffer)));
@@ -89,7 +89,7 @@ TEST_P(MultiReceive, CancellingReleasesTheBuffer) {
 TEST_P(MultiReceive, AMessageLongerThanTheBufferIsTruncated) {
     Pair pair(with({.more_caps = FI_MULTI_RECV}));
     set_minimum(pair.b, 64);
-    Bytes buffer(100);
+    Payload buffer(100);
     post_buffer(pair.b, buffer);
     inject(pair, 150, 1);
     Completion entry = pair.b.outcome(&buffer);
@@ -105,8 +105,8 @@ TEST(Field, AMultiReceiveBufferIsReleasedOnceAndAfterItsLastMessage) {
     const Setting limit("FI_IBX_EAGER_LIMIT", "4k");
     Node receiver({.more_caps = FI_MULTI_RECV});
     set_minimum(receiver, kLongest);
-    std::vector<Bytes> buffers(3, Bytes(3 * kLongest));
-    for (Bytes& buffer : buffers) post_buffer(receiver, buffer);
+    std::vector<Payload> buffers(3, Payload(3 * kLongest));
+    for (Payload& buffer : buffers) post_buffer(receiver, buffer);
 
     Node senders[3];
     const auto size_of = [](uint64_t number) { return number % 3 == 0 ? number * 7919 % kLongest : number; };
@@ -115,15 +115,16 @@ TEST(Field, AMultiReceiveBufferIsReleasedOnceAndAfterItsLastMessage) {
     for (Node& sender : senders) sender.insert(receiver.name());
     for (uint64_t number = 0; number < count; ++number) {
         const Scattered& message = messages.emplace_back(pattern(size_of(number), number), 4);
-        const fi_msg request{message.iov(), nullptr, 4, 0, nullptr, number};
-        post([&] { return fi_sendmsg(senders[number / 2 % 3].ep(), &request, FI_REMOTE_CQ_DATA); });
+        Node& sender = senders[number / 2 % 3];
+        const fi_msg request{message.iov(), sender.descriptors(message), 4, 0, nullptr, number};
+        post([&] { return fi_sendmsg(sender.ep(), &request, FI_REMOTE_CQ_DATA); });
     }
 
-    std::map<Bytes*, size_t> used;
+    std::map<Payload*, size_t> used;
     std::vector<bool> seen(count);
     for (size_t arrived = 0; arrived < count;) {
         const Completion entry = receiver.next();
-        auto* buffer = static_cast<Bytes*>(entry.op_context);
+        auto* buffer = static_cast<Payload*>(entry.op_context);
         ASSERT_EQ(entry.err, 0);
         if ((entry.flags & FI_RECV) != 0) {
             ASSERT_EQ(entry.len, size_of(entry.data));

@@ -18,9 +18,9 @@ constexpr size_t kListedTransfers = 16;
 struct Record {
     fi_context2 context;
     fi_context2 probe;
-    Bytes source;
+    Payload source;
     // Of a read, a fetch or an unexpected send.
-    Bytes result;
+    Payload result;
     bool has_receive = false;
     bool sighted = false;
     bool checked = false;
@@ -39,7 +39,7 @@ public:
           contract_(initiator_.info()) {
         program_ = make_program(recipe, initiator_.info());
         records_.resize(transfers_.size());
-        memory_ = program_.region_before;
+        memory_ = Payload(program_.region_before, Use::sink);
         region_ = target_.expose(memory_);
         if (setup.warm) pair_.warm_up();
         initiator_.pause();
@@ -90,17 +90,17 @@ private:
         const Transfer& transfer = transfers_[index];
         Record& record = records_[index];
         if (transfer.kind == Kind::store) {
-            std::memcpy(&memory_[transfer.offset], transfer.after.data(), transfer.size);
+            overwrite(Buffer(memory_).subspan(transfer.offset), View(transfer.after).first(transfer.size));
             ++posted_;
             return;
         }
-        if (transfer.reads() || transfer.unexpected) record.result = blank(transfer.size);
-        if (!transfer.forwards) record.source = transfer.payload;
+        if (transfer.reads() || transfer.unexpected) record.result = Payload(transfer.size);
+        if (!transfer.forwards) record.source = Payload(transfer.payload, Use::source);
         if (transfer.kind == Kind::send && !transfer.unexpected) {
             post_receives(transfer.stream);
-            receive(index, &memory_[transfer.offset]);
+            receive(index, memory_.data() + transfer.offset);
         }
-        Bytes& source = transfer.forwards ? records_[*transfer.forwards].result : record.source;
+        Payload& source = transfer.forwards ? records_[*transfer.forwards].result : record.source;
         const Arguments arguments{initiator_.ep(),      to_target_, region_.remote, source.data(),
                                   record.result.data(), index,      &record.context};
         wait(initiator_, [&] {
@@ -209,7 +209,9 @@ private:
             const Transfer& transfer = transfers_[i];
             if (records_[i].sighted || records_[i].checked || transfer.kind > Kind::write) continue;
             if (transfer.unexpected || transfer.forwards || transfer.size < kTelling) continue;
-            if (std::memcmp(&memory_[transfer.offset], transfer.after.data(), kTelling) != 0) continue;
+            if (std::memcmp(in_region(transfer.offset, kTelling).data(), transfer.after.data(), kTelling) !=
+                0)
+                continue;
             records_[i].sighted = true;
             check_implied(i, Sign::bytes_in_region);
         }
@@ -218,9 +220,10 @@ private:
     void check_result(size_t index) const {
         const Transfer& transfer = transfers_[index];
         const Record& record = records_[index];
-        if (transfer.reads()) demand(record.result == transfer.before, index, "has read the wrong bytes");
+        if (transfer.reads())
+            demand(contents_of(record.result) == transfer.before, index, "has read the wrong bytes");
         if (transfer.unexpected && record.has_target_entry)
-            demand(record.result == transfer.payload, index, "has delivered the wrong bytes");
+            demand(contents_of(record.result) == transfer.payload, index, "has delivered the wrong bytes");
     }
 
     void check_implied(size_t seen, Sign sign) {
@@ -256,6 +259,11 @@ private:
         }
     }
 
+    // A copy, since an adapter may be writing.
+    [[nodiscard]] Bytes in_region(size_t at, size_t size) const {
+        return contents_of(flushed(memory_).subspan(at, size));
+    }
+
     // Each byte must be the transfer's own, or that of a later one.
     [[nodiscard]] bool is_in_region(size_t index) const {
         const Transfer& transfer = transfers_[index];
@@ -268,12 +276,11 @@ private:
 
     [[nodiscard]] bool is_written_by(const std::vector<const Transfer*>& writers, size_t at,
                                      size_t size) const {
-        // An adapter may be writing, so a single byte is read only once.
-        const uint8_t first = memory_[at];
-        const uint8_t* const found = size == 1 ? &first : &memory_[at];
+        const Bytes found = in_region(at, size);
         for (const Transfer* writer : writers) {
             const bool covers = writer->offset <= at && at + size <= writer->offset + writer->size;
-            if (covers && std::memcmp(found, &writer->after[at - writer->offset], size) == 0) return true;
+            if (covers && std::memcmp(found.data(), &writer->after[at - writer->offset], size) == 0)
+                return true;
         }
         return size > 1 && is_written_by(writers, at, size / 2) &&
                is_written_by(writers, at + size / 2, size - size / 2);
@@ -288,13 +295,14 @@ private:
             if (!transfer.has(FI_COMPLETION)) check_result(i);
         }
         while (poll(initiator_) || poll(target_)) continue;
-        require(memory_ == program_.region_after, "the region ends as if the transfers had run one by one");
+        require(contents_of(flushed(memory_)) == program_.region_after,
+                "the region ends as if the transfers had run one by one");
     }
 
     // These outlive the endpoints, which may still be using them after a failure.
     Program program_;
     std::vector<Record> records_;
-    Bytes memory_;
+    Payload memory_;
 
     Pair pair_;
     Node& initiator_;

@@ -17,26 +17,26 @@ void fill_both_ways_then_drain(const Options& options) {
     Pair pair(options);
     pair.warm_up();
     const auto size_of = [](size_t number) { return number % 3 == 0 ? 5 * kKiB : kSmall; };
-    const Bytes message = pattern(5 * kKiB, 1);
+    const Payload message(5 * kKiB, 1);
     Node* const nodes[] = {&pair.a, &pair.b};
-    std::vector<Bytes> buffers[2];
+    std::vector<Payload> buffers[2];
     for (size_t side = 0; side < 2; ++side) {
         long result = 0;
         for (size_t number = 0; result == 0; ++number) {
-            result =
-                fi_tsend(nodes[side]->ep(), message.data(), size_of(number), nullptr, 0, number, nullptr);
+            result = fi_tsend(nodes[side]->ep(), message.data(), size_of(number),
+                              nodes[side]->descriptor(message), 0, number, nullptr);
             if (result == 0) buffers[1 - side].emplace_back(size_of(number));
             ASSERT_LT(number, 100'000U);
         }
         ASSERT_EQ(result, -FI_EAGAIN);
     }
     for (size_t side = 0; side < 2; ++side)
-        for (Bytes& buffer : buffers[side]) nodes[side]->receive(buffer, 0, kAnyTag);
+        for (Payload& buffer : buffers[side]) nodes[side]->receive(buffer, 0, kAnyTag);
     for (Node* node : nodes)
         for (size_t count = 0; count < buffers[0].size() + buffers[1].size(); ++count)
             ASSERT_EQ(node->next().err, 0);
     for (const auto& side : buffers)
-        for (const Bytes& buffer : side) check_pattern(buffer, 1);
+        for (const Payload& buffer : side) check_pattern(buffer, 1);
 }
 
 // https://github.com/ofiwg/libfabric/pull/6537
@@ -53,7 +53,7 @@ class Flood {
 public:
     Flood(size_t size, size_t count, const Options& options = {})
         : pair(options), count_(count), buffer_(size) {
-        for (uint64_t seed = 0; seed < 61; ++seed) messages_.push_back(pattern(size, seed));
+        for (uint64_t seed = 0; seed < 61; ++seed) messages_.emplace_back(size, seed);
     }
 
     // Offers until the sender has been told to hold back, and returns when all that it accepted have arrived.
@@ -71,7 +71,8 @@ public:
 
     void drain() {
         for (size_t number = 0; number < count_; ++number) {
-            check(fi_trecv(pair.b.ep(), buffer_.data(), buffer_.size(), nullptr, 0, 0, kAnyTag, this));
+            check(fi_trecv(pair.b.ep(), buffer_.data(), buffer_.size(), pair.b.descriptor(buffer_), 0, 0,
+                           kAnyTag, this));
             wait_until("the next message arrives", [&] {
                 if (offered_ < count_) offer_one();
                 return pair.b.has_finished(this);
@@ -100,9 +101,9 @@ private:
 
     bool offer_one() {
         reap();
-        const Bytes& message = messages_[offered_ % messages_.size()];
-        const long result =
-            fi_tsend(pair.a.ep(), message.data(), message.size(), nullptr, 0, offered_, nullptr);
+        const Payload& message = messages_[offered_ % messages_.size()];
+        const long result = fi_tsend(pair.a.ep(), message.data(), message.size(), pair.a.descriptor(message),
+                                     0, offered_, nullptr);
         if (result == -FI_EAGAIN) return false;
         check(result);
         ++offered_;
@@ -117,8 +118,8 @@ private:
     size_t count_;
     size_t offered_ = 0;
     size_t completed_ = 0;
-    std::vector<Bytes> messages_;
-    Bytes buffer_;
+    std::vector<Payload> messages_;
+    Payload buffer_;
 };
 
 // https://github.com/ofiwg/libfabric/issues/6855
@@ -159,11 +160,11 @@ TEST(Flood, FromManySendersAtOnceStillLetsALaterMessageMatch) {
         Node& sender = senders.emplace_back(first.domain, Options{});
         exchange(sender, sender.insert(receiver.name()), receiver, kSmall);
     }
-    const Bytes message(4 * kKiB);
+    const Payload message(4 * kKiB, 1);
     const auto all_have = [&](const char* level) {
         return std::ranges::all_of(senders, [&](const Node& sender) { return sender.has_pushback(level); });
     };
-    Bytes buffer(message.size());
+    Payload buffer(message.size());
     // A round counts only if the service thread did not stop the senders short of the budget.
     wait_until("the payloads overrun the budget", [&] {
         wait_until("the senders are free", [&] { return all_have("none"); });

@@ -10,10 +10,12 @@ void send_scattered(Pair& pair, size_t size, size_t send_pieces, size_t receive_
     const Scattered message(pattern(size, size), send_pieces);
     const Scattered buffer(size, receive_pieces);
     Operation received = pair.b.start([&](Operation context) {
-        return fi_trecvv(pair.b.ep(), buffer.iov(), nullptr, buffer.count(), pair.to_a, 1, 0, context);
+        return fi_trecvv(pair.b.ep(), buffer.iov(), pair.b.descriptors(buffer), buffer.count(), pair.to_a, 1,
+                         0, context);
     });
     Operation sent = pair.a.start([&](Operation context) {
-        return fi_tsendv(pair.a.ep(), message.iov(), nullptr, message.count(), pair.to_b, 1, context);
+        return fi_tsendv(pair.a.ep(), message.iov(), pair.a.descriptors(message), message.count(), pair.to_b,
+                         1, context);
     });
     EXPECT_EQ(finish_both(pair, sent, received).len, size);
     check_pattern(buffer.gather(), size);
@@ -51,18 +53,21 @@ TEST_P(Rendezvous, FragmentsMayLieInSeparateMappingsOrBeEmpty) {
     constexpr size_t kPiece = 40 * kKiB;
     const Mapping mapped(kPiece);
     uint8_t on_stack[kPiece];
-    Bytes on_heap(kPiece);
-    const Bytes message = pattern(3 * kPiece, 1);
+    Payload on_heap(kPiece);
+    const Payload message(3 * kPiece, 1);
     const iovec pieces[] = {
         {mapped.data(), kPiece}, {nullptr, 0}, {on_stack, kPiece}, {on_heap.data(), kPiece}};
 
+    void* for_b[] = {nullptr, nullptr, nullptr, pair.b.descriptor(on_heap)};
+    void* for_a[] = {nullptr, nullptr, nullptr, pair.a.descriptor(on_heap)};
+
     Operation received = pair.b.start([&](Operation context) {
-        return fi_trecvv(pair.b.ep(), pieces, nullptr, 4, pair.to_a, 1, 0, context);
+        return fi_trecvv(pair.b.ep(), pieces, for_b, 4, pair.to_a, 1, 0, context);
     });
     finish_both(pair, pair.a.send(pair.to_b, message, 1), received);
-    Bytes returned(message.size());
+    Payload returned(message.size());
     Operation sent = pair.a.start(
-        [&](Operation context) { return fi_tsendv(pair.a.ep(), pieces, nullptr, 4, pair.to_b, 1, context); });
+        [&](Operation context) { return fi_tsendv(pair.a.ep(), pieces, for_a, 4, pair.to_b, 1, context); });
     finish_both(pair, sent, pair.b.receive(returned, 1));
     check_pattern(returned, 1);
 }
@@ -71,17 +76,17 @@ TEST_P(Rendezvous, TheSourceMayBeReadOnly) {
     const Mapping message(kLarge);
     fill(message, 1);
     check_system(mprotect(message.data(), kLarge, PROT_READ));
-    Bytes buffer(kLarge);
+    Payload buffer(kLarge);
     finish_both(pair, pair.a.send(pair.to_b, message, 1), pair.b.receive(buffer, 1));
     check_pattern(buffer, 1);
 }
 
 TEST_P(Rendezvous, ManyWaitAndAreTakenInReverse) {
     const size_t count = scaled(70, 200, 200);
-    const Bytes message = pattern(3 * kKiB + count, 1);
+    const Payload message(3 * kKiB + count, 1);
     for (size_t tag = 0; tag < count; ++tag) pair.a.send(pair.to_b, View(message).first(3 * kKiB + tag), tag);
     pair.b.await_arrival(count - 1);
-    std::vector<Bytes> buffers(count, Bytes(message.size()));
+    std::vector<Payload> buffers(count, Payload(message.size()));
     for (size_t tag = count; tag-- > 0;) pair.b.receive(buffers[tag], tag);
     for (size_t done = 0; done < count; ++done) {
         EXPECT_EQ(pair.a.next().err, 0);

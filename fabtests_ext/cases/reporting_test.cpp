@@ -204,7 +204,7 @@ TEST(MisalignedAtomic, IsAppliedLikeAnyOther) {
     Pair pair;
     const Window window(pair.b, 64);
     for (size_t offset = 1; offset < 8; ++offset) {
-        auto* place = const_cast<uint8_t*>(&window.bytes[offset]);
+        auto* place = const_cast<uint8_t*>(window.bytes.data()) + offset;
         int64_t start[2] = {40, -1}, added[2] = {2, 3}, old[2] = {};
         std::memcpy(place, start, sizeof start);
         const Remote target = window.remote + offset;

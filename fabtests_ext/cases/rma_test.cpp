@@ -32,15 +32,15 @@ TEST_P(Rma, EverySizeIsWrittenAndReadInPlace) {
     for (const size_t size : telling_sizes()) {
         SCOPED_TRACE(size);
         const Window window(pair.b, size + 2 * kMargin);
-        const Bytes bytes = pattern(size, size);
+        const Payload bytes(size, size);
         EXPECT_EQ(pair.a.finish(pair.a.write(pair.to_b, bytes, window.remote + kMargin, FI_DELIVERY_COMPLETE))
                       .flags,
                   FI_RMA | FI_WRITE);
-        check_pattern(View(window.bytes).subspan(kMargin, size), size);
+        check_pattern(flushed(window.bytes).subspan(kMargin, size), size);
         EXPECT_TRUE(is_blank(View(window.bytes).first(kMargin)) &&
                     is_blank(View(window.bytes).last(kMargin)));
 
-        Bytes buffer(size);
+        Payload buffer(size);
         EXPECT_EQ(pair.a.finish(pair.a.read(pair.to_b, buffer, window.remote + kMargin)).flags,
                   FI_RMA | FI_READ);
         check_pattern(buffer, size);
@@ -59,34 +59,36 @@ TEST_P(Rma, EveryCallWorks) {
     const uint64_t key = window.remote.key;
     const auto run = [&](const std::function<long(Operation)>& call) { pair.a.finish(pair.a.start(call)); };
 
-    Bytes bytes = pattern(kSize, 1);
+    Payload bytes(kSize, 1);
+    void* descriptor = pair.a.descriptor(bytes);
     run([&](Operation context) {
-        return fi_write(ep, bytes.data(), kSize, nullptr, to, address, key, context);
+        return fi_write(ep, bytes.data(), kSize, descriptor, to, address, key, context);
     });
     const Scattered scattered(kSize, 8);
     run([&](Operation context) {
-        return fi_readv(ep, scattered.iov(), nullptr, 8, to, address, key, context);
+        return fi_readv(ep, scattered.iov(), pair.a.descriptors(scattered), 8, to, address, key, context);
     });
     check_pattern(scattered.gather(), 1);
 
     const Scattered gathered(pattern(kSize, 2), 8);
     run([&](Operation context) {
-        return fi_writev(ep, gathered.iov(), nullptr, 8, to, address, key, context);
+        return fi_writev(ep, gathered.iov(), pair.a.descriptors(gathered), 8, to, address, key, context);
     });
     run([&](Operation context) {
-        return fi_read(ep, bytes.data(), kSize, nullptr, to, address, key, context);
+        return fi_read(ep, bytes.data(), kSize, descriptor, to, address, key, context);
     });
     check_pattern(bytes, 2);
 
-    fill(bytes, 3);
-    post([&] { return fi_inject_write(ep, bytes.data(), kSize, to, address, key); });
-    fill(bytes, 4);
-    wait_until("the inject lands", [&] { return has_pattern(window.bytes, 3); });
+    Payload injected(kSize, 3, Use::inject);
+    post([&] { return fi_inject_write(ep, injected.data(), kSize, to, address, key); });
+    fill(injected, 4);
+    wait_until("the inject lands", [&] { return has_pattern(flushed(window.bytes), 3); });
 
+    fill(bytes, 4);
     Operation written = pair.a.write(to, bytes, window.remote, FI_INJECT | FI_DELIVERY_COMPLETE);
     fill(bytes, 5);
     pair.a.finish(written);
-    check_pattern(window.bytes, 4);
+    check_pattern(flushed(window.bytes), 4);
     expect_quiet(pair.a);
 }
 
@@ -100,16 +102,23 @@ TEST_P(Rma, IovecsOnBothSidesMaySpanRegions) {
                                      {first.remote.address, third, first.remote.key}};
         const Bytes bytes = pattern(3 * third, 1);
         const Scattered source(bytes, 5);
-        fi_msg_rma request{source.iov(), nullptr, source.count(),     pair.to_b,
-                           ranges,       3,       pair.a.operation(), 0};
+        fi_msg_rma request{source.iov(),
+                           pair.a.descriptors(source),
+                           source.count(),
+                           pair.to_b,
+                           ranges,
+                           3,
+                           pair.a.operation(),
+                           0};
         post([&] { return fi_writemsg(pair.a.ep(), &request, FI_DELIVERY_COMPLETE); });
         pair.a.finish(request.context);
-        check_pattern(View(first.bytes).last(third), 1);
+        check_pattern(flushed(first.bytes).last(third), 1);
         EXPECT_TRUE(is_blank(View(first.bytes).subspan(third, third)));
-        EXPECT_EQ(std::memcmp(second.bytes.data(), &bytes[third], third), 0);
+        EXPECT_EQ(contents_of(flushed(second.bytes)), contents_of(View(bytes).subspan(third, third)));
 
         const Scattered sink(3 * third, 8);
         request.msg_iov = sink.iov();
+        request.desc = pair.a.descriptors(sink);
         request.iov_count = sink.count();
         post([&] { return fi_readmsg(pair.a.ep(), &request, 0); });
         pair.a.finish(request.context);
@@ -131,17 +140,17 @@ TEST_P(Rma, RemoteDataArrivesAfterTheBytesAndTakesNoReceive) {
             EXPECT_EQ(entry.flags, FI_RMA | FI_REMOTE_WRITE | FI_REMOTE_CQ_DATA);
             EXPECT_EQ(entry.data, ~seed);
         };
-        Bytes bytes = pattern(size, 1);
+        Payload bytes(size, 1);
         post([&] {
-            return fi_writedata(pair.a.ep(), bytes.data(), size, nullptr, ~1UL, pair.to_b, address, key,
-                                &bytes);
+            return fi_writedata(pair.a.ep(), bytes.data(), size, pair.a.descriptor(bytes), ~1UL, pair.to_b,
+                                address, key, &bytes);
         });
         expect_arrival(1);
         pair.a.finish(&bytes);
         if (size == kLarge) continue;
-        fill(bytes, 2);
+        const Payload injected(size, 2, Use::inject);
         post([&] {
-            return fi_inject_writedata(pair.a.ep(), bytes.data(), size, ~2UL, pair.to_b, address, key);
+            return fi_inject_writedata(pair.a.ep(), injected.data(), size, ~2UL, pair.to_b, address, key);
         });
         expect_arrival(2);
     }
@@ -151,16 +160,16 @@ TEST_P(Rma, RemoteDataArrivesAfterTheBytesAndTakesNoReceive) {
 TEST_P(Rma, AFenceOrdersWhatFollowsAfterWhatWentBefore) {
     Pair pair(options);
     const Window window(pair.b, kLarge, 1);
-    const Bytes second = pattern(kLarge, 2);
-    Bytes before(kLarge);
-    Bytes after(kLarge);
+    const Payload second(kLarge, 2);
+    Payload before(kLarge);
+    Payload after(kLarge);
     Operation told = pair.b.receive({}, 1);
     pair.a.read(pair.to_b, before, window.remote);
     pair.a.write(pair.to_b, second, window.remote, FI_FENCE);
     pair.a.send(pair.to_b, {}, 1, FI_FENCE);
     pair.a.read(pair.to_b, after, window.remote);
     pair.b.finish(told);
-    check_pattern(window.bytes, 2);
+    check_pattern(flushed(window.bytes), 2);
     for (int count = 0; count < 4; ++count) EXPECT_EQ(pair.a.next().err, 0);
     check_pattern(before, 1);
     check_pattern(after, 2);
@@ -171,9 +180,9 @@ TEST_P(Rma, OrdersThatWereAskedForHold) {
     Pair pair(options);
     const size_t size = std::min(kLarge, pair.a.info().ep_attr->max_order_war_size);
     const Window window(pair.b, size);
-    const Bytes first = pattern(size, 1);
-    const Bytes second = pattern(8, 2);
-    Bytes seen(size);
+    const Payload first(size, 1);
+    const Payload second(8, 2);
+    Payload seen(size);
     Operation told = pair.b.receive({}, 1);
     pair.a.write(pair.to_b, first, window.remote);
     pair.a.read(pair.to_b, seen, window.remote);
@@ -181,7 +190,7 @@ TEST_P(Rma, OrdersThatWereAskedForHold) {
     pair.a.write(pair.to_b, second, window.remote);
     pair.a.send(pair.to_b, {}, 1);
     pair.b.finish(told);
-    check_pattern(View(window.bytes).first(8), 2);
+    check_pattern(flushed(window.bytes).first(8), 2);
     for (int count = 0; count < 5; ++count) EXPECT_EQ(pair.a.next().err, 0);
     check_pattern(seen, 1);
 }
@@ -190,8 +199,8 @@ TEST_P(Rma, ManyInFlightAllLand) {
     Pair pair(options);
     const size_t count = scaled(150, 1500, 20000);
     const Window window(pair.b, count * 8);
-    const Bytes bytes = pattern(count * 8, 1);
-    Bytes copy(count * 8);
+    const Payload bytes(count * 8, 1);
+    Payload copy(count * 8);
     for (size_t at = 0; at < count * 8; at += 8)
         pair.a.write(pair.to_b, View(bytes).subspan(at, 8), window.remote + at, FI_DELIVERY_COMPLETE);
     for (size_t done = 0; done < count; ++done) ASSERT_EQ(pair.a.next().err, 0);
@@ -209,7 +218,7 @@ void try_fault(const Options& options, Fault fault, bool writes, size_t size) {
     SCOPED_TRACE(testing::Message() << "fault " << int(fault) << (writes ? ", writing " : ", reading ")
                                     << size);
     Pair pair(options);
-    Bytes memory = pattern(3 * size, 1);
+    Payload memory(3 * size, 1);
     const bool gives_write = writes != (fault == Fault::kNoRight);
     Region region =
         pair.b.expose(Buffer(memory).subspan(size, size), gives_write ? FI_REMOTE_WRITE : FI_REMOTE_READ);
@@ -220,15 +229,16 @@ void try_fault(const Options& options, Fault fault, bool writes, size_t size) {
     if (fault == Fault::kBeforeTheStart) remote.address -= 1;
     if (fault == Fault::kWrapsAround) remote.address = -uint64_t{4};
 
-    Bytes local = blank(size);
+    Payload local(size);
     Operation operation = writes ? pair.a.write(pair.to_b, local, remote, FI_DELIVERY_COMPLETE)
                                  : pair.a.read(pair.to_b, local, remote);
     const Completion entry = pair.a.outcome(operation);
     EXPECT_NE(entry.err, 0);
     EXPECT_EQ(entry.flags, FI_RMA | (writes ? FI_WRITE : FI_READ));
     // An adapter checks packet by packet, so bytes inside the region may change before it finds the end.
-    if (fault == Fault::kPastTheEnd) std::memcpy(&memory[size], &pattern(2 * size, 1)[size], size);
-    check_pattern(memory, 1);
+    if (fault == Fault::kPastTheEnd)
+        overwrite(Buffer(memory).subspan(size), View(pattern(2 * size, 1)).subspan(size));
+    check_pattern(flushed(memory), 1);
     EXPECT_TRUE(fault == Fault::kPastTheEnd || is_blank(local));
 }
 
@@ -247,7 +257,7 @@ TEST(RmaFault, LeavesOtherPeersAloneAndTheInitiatorCanGoOn) {
         Node bystander({.mr_mode = mr_mode});
         const fi_addr_t to_target = bystander.insert(pair.b.name());
         const Window window(pair.b, kSmall);
-        const Bytes message = pattern(kLarge, 1);
+        const Payload message(kLarge, 1);
         Operation sent = bystander.send(to_target, message, 1);
         pair.b.await_arrival(1);
 
@@ -255,13 +265,13 @@ TEST(RmaFault, LeavesOtherPeersAloneAndTheInitiatorCanGoOn) {
         post([&] { return fi_inject_write(pair.a.ep(), "x", 1, pair.to_b, outside.address, outside.key); });
         EXPECT_NE(pair.a.next().err, 0);
 
-        Bytes buffer(kLarge);
+        Payload buffer(kLarge);
         pair.b.finish(pair.b.receive(buffer, 1));
         bystander.finish(sent);
         check_pattern(buffer, 1);
         pair.a.finish(
             pair.a.write(pair.to_b, View(message).first(kSmall), window.remote, FI_DELIVERY_COMPLETE));
-        check_pattern(window.bytes, 1);
+        check_pattern(flushed(window.bytes), 1);
     }
 }
 
@@ -272,7 +282,7 @@ TEST(RmaFault, IsNamedAndFailsNoReadAroundIt) {
         const Window window(pair.b, size, 1);
         const Remote outside = window.remote + size;
         for (const bool writes : {false, true}) {
-            Bytes before(size), own(size), after(size);
+            Payload before(size), own(size), after(size);
             const Operation earlier = pair.a.read(pair.to_b, before, window.remote);
             const Operation refused = writes ? pair.a.write(pair.to_b, own, outside, FI_DELIVERY_COMPLETE)
                                              : pair.a.read(pair.to_b, own, outside);
@@ -304,13 +314,13 @@ TEST(Regions, AnApplicationKeyIsUsedOnceAtATime) {
 
 TEST(Regions, AClosedProviderKeyDoesNotOpenItsSuccessor) {
     Pair pair;
-    Bytes memory = blank(kSmall);
+    Payload memory(kSmall);
     const Remote stale = pair.b.expose(memory).remote;
     const Region successor = pair.b.expose(memory);
     EXPECT_NE(successor.remote.key, stale.key);
-    const Bytes bytes(kSmall);
+    const Payload bytes(kSmall, 1);
     EXPECT_NE(pair.a.outcome(pair.a.write(pair.to_b, bytes, stale, FI_DELIVERY_COMPLETE)).err, 0);
-    EXPECT_TRUE(is_blank(memory));
+    EXPECT_TRUE(is_blank(flushed(memory)));
 }
 
 TEST(Regions, ClosingOneEndsAllAccessThoughTransfersAreUnderWay) {
@@ -320,8 +330,8 @@ TEST(Regions, ClosingOneEndsAllAccessThoughTransfersAreUnderWay) {
             Pair pair({.mr_mode = mr_mode});
             pair.warm_up();
             const size_t size = scaled(kMiB, 4 * kMiB, 64 * kMiB);
-            const Bytes bytes = pattern(size, 1);
-            Bytes sink(size);
+            const Payload bytes(size, 1);
+            Payload sink(size);
             Window written(pair.b, size);
             Window read(pair.b, size, 2);
             Operation reading = pair.a.read(pair.to_b, sink, read.remote);
@@ -338,7 +348,7 @@ TEST(Regions, ClosingOneEndsAllAccessThoughTransfersAreUnderWay) {
                 continue;
             }
             if (read_error == 0) check_pattern(sink, 2);
-            check_pattern(written.bytes, 3);
+            check_pattern(flushed(written.bytes), 3);
         }
     }
     if (unchecked)
@@ -349,7 +359,7 @@ TEST(Regions, ClosingOneWaitsForAReaderThatWasOfferedItsMemory) {
     const Setting direct("FI_IBX_DIRECT_LIMIT", "1"), slow("FI_IBX_PROGRESS_INTERVAL", "100ms");
     Pair pair({.mr_mode = kApplicationKeys});
     pair.warm_up();
-    Bytes sink(kLarge);
+    Payload sink(kLarge);
     Window source(pair.b, kLarge, 2);
     progress();
     pair.a.pause();
@@ -363,7 +373,7 @@ TEST(Regions, ClosingOneWaitsForAReaderThatWasOfferedItsMemory) {
 
 TEST(Regions, OneThatPeersMayOnlyReadCanStillTakeALocalRead) {
     Pair pair;
-    Bytes sink(kLarge);
+    Payload sink(kLarge);
     const Region local = pair.a.expose(sink, FI_READ | FI_REMOTE_READ);
     const Window source(pair.b, kLarge, 2);
     pair.a.finish(pair.a.start([&](Operation context) {
@@ -383,7 +393,7 @@ TEST(Regions, BasicModeAndTheOtherRegistrationCallsWork) {
     check(fi_mr_regv(domain, &piece, 1, FI_REMOTE_READ, 0, 0, 0, out(regions[0]), nullptr));
     check(fi_mr_regattr(domain, &attributes, 0, out(regions[1])));
     for (const Owned<fid_mr>& mr : regions) {
-        Bytes buffer(kSmall);
+        Payload buffer(kSmall);
         pair.a.finish(pair.a.read(pair.to_b, buffer, {uintptr_t(memory.data()), fi_mr_key(mr.get())}));
         check_pattern(buffer, 1);
     }
@@ -419,12 +429,12 @@ TEST(RmaOnVerbsBetweenProcesses, NeedsNothingFromAStoppedTarget) {
         const Window window(node, kLarge, 1);
         pipe.send(window.remote);
         echo(node, parent, pipe);
-        check_pattern(window.bytes, 2);
+        check_pattern(flushed(window.bytes), 2);
     });
     const auto remote = target.receive<Remote>();
     round_trip(node, target.address, kSmall);
     target.stop();
-    Bytes bytes(kLarge);
+    Payload bytes(kLarge);
     node.finish(node.read(target.address, bytes, remote));
     check_pattern(bytes, 1);
     fill(bytes, 2);

@@ -7,21 +7,21 @@ namespace {
 constexpr size_t kLongestShort = 130;
 
 void inject_numbered(Pair& pair, size_t size, uint64_t number) {
-    const Bytes message = pattern(size, number);
+    const Payload message(size, number, Use::inject);
     post([&] {
         return number % 2 ? fi_tinjectdata(pair.a.ep(), message.data(), size, ~number, pair.to_b, number)
                           : fi_tinject(pair.a.ep(), message.data(), size, pair.to_b, number);
     });
 }
 
-void expect_numbered(const fi_cq_tagged_entry& entry, const Bytes& buffer, size_t size, uint64_t number) {
+void expect_numbered(const fi_cq_tagged_entry& entry, const Payload& buffer, size_t size, uint64_t number) {
     ASSERT_EQ(entry.op_context, &buffer);
     ASSERT_EQ(entry.flags, FI_RECV | FI_TAGGED | (number % 2 ? FI_REMOTE_CQ_DATA : 0));
     ASSERT_EQ(entry.len, size);
     ASSERT_EQ(entry.tag, number);
     ASSERT_TRUE(number % 2 == 0 || entry.data == ~number);
     check_pattern(View(buffer).first(size), number);
-    ASSERT_TRUE(std::ranges::equal(View(buffer).subspan(size), View(blank(buffer.size())).subspan(size)));
+    ASSERT_TRUE(is_blank(View(buffer).subspan(size)));
 }
 
 // Nothing else polls the receiver, so the entry can go straight into the caller's array.
@@ -36,8 +36,9 @@ TEST(ShortMessages, OfEverySizeArriveOneByOne) {
     Pair pair;
     pair.warm_up();
     for (uint64_t number = 0; number < 2 * kLongestShort; ++number) {
-        Bytes buffer = blank(kLongestShort);
-        check(fi_trecv(pair.b.ep(), buffer.data(), buffer.size(), nullptr, pair.to_a, 0, kAnyTag, &buffer));
+        Payload buffer(kLongestShort);
+        check(fi_trecv(pair.b.ep(), buffer.data(), buffer.size(), pair.b.descriptor(buffer), pair.to_a, 0,
+                       kAnyTag, &buffer));
         inject_numbered(pair, number / 2, number);
         ASSERT_NO_FATAL_FAILURE(expect_numbered(read_directly(pair.b), buffer, number / 2, number));
     }
@@ -46,10 +47,11 @@ TEST(ShortMessages, OfEverySizeArriveOneByOne) {
 TEST(ShortMessages, KeepTheirOrderWhenTheLinkIsFull) {
     Pair pair;
     pair.warm_up();
-    std::vector<Bytes> buffers(600, blank(kLongestShort));
+    std::vector<Payload> buffers(600, Payload(kLongestShort));
     const auto size_of = [](uint64_t number) { return number * 7 % (number < 300 ? 33 : kLongestShort); };
-    for (Bytes& buffer : buffers)
-        check(fi_trecv(pair.b.ep(), buffer.data(), buffer.size(), nullptr, pair.to_a, 0, kAnyTag, &buffer));
+    for (Payload& buffer : buffers)
+        check(fi_trecv(pair.b.ep(), buffer.data(), buffer.size(), pair.b.descriptor(buffer), pair.to_a, 0,
+                       kAnyTag, &buffer));
     for (uint64_t number = 0; number < buffers.size(); ++number)
         inject_numbered(pair, size_of(number), number);
     for (uint64_t number = 0; number < buffers.size(); ++number)
@@ -62,8 +64,9 @@ TEST(ShortMessages, AreCountedAndTruncatedLikeAnyOther) {
     pair.warm_up();
     const uint64_t sent = fi_cntr_read(pair.a.counter(FI_SEND));
     const uint64_t received = fi_cntr_read(pair.b.counter(FI_RECV));
-    Bytes buffer = blank(8);
-    check(fi_trecv(pair.b.ep(), buffer.data(), buffer.size(), nullptr, pair.to_a, 0, 0, &buffer));
+    Payload buffer(8);
+    check(fi_trecv(pair.b.ep(), buffer.data(), buffer.size(), pair.b.descriptor(buffer), pair.to_a, 0, 0,
+                   &buffer));
     inject_numbered(pair, 8, 0);
     expect_numbered(read_directly(pair.b), buffer, 8, 0);
     expect_count(pair.a.counter(FI_SEND), sent + 1);

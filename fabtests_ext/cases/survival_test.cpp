@@ -60,7 +60,7 @@ TEST(Peers, OneThatNeverComesFailsItsOperationsAndIsNamed) {
     const Address name = vacated_address();
     const fi_addr_t nobody = node.insert(name);
     const LogCapture log;
-    Bytes bytes(kLarge);
+    Payload bytes(kLarge);
     const Operation operations[] = {node.send(nobody, bytes, 1), node.read(nobody, bytes, {}), nullptr};
     Operation directed = node.receive({}, 1, 0, nobody);
     Operation undirected = node.receive({}, 1);
@@ -103,13 +103,13 @@ TEST(PeerProcesses, AKilledOneFailsItsOwnOperationsAndNoOthers) {
     pair.warm_up();
     Node& node = pair.a;
     Partner victim(node, {}, [](Node& node, fi_addr_t parent, Pipe& pipe) {
-        const Bytes message(kLarge);
+        const Payload message(kLarge, 1);
         node.send(parent, message, 3);
         pipe.await();
     });
     node.await_arrival(3);
     victim.stop();
-    Bytes bytes(kLarge);
+    Payload bytes(kLarge);
     const Operation doomed[] = {node.receive({}, 1, 0, victim.address), node.send(victim.address, bytes, 1),
                                 node.send(victim.address, {}, 1, FI_DELIVERY_COMPLETE)};
     const Operation spared[] = {node.receive({}, 1, 0, pair.to_b), node.receive({}, 1)};
@@ -164,8 +164,8 @@ TEST(PeerProcesses, AStoppedOneIsNotDeclaredDead) {
     Partner partner(node, {}, echo);
     round_trip(node, partner.address, kSmall);
     partner.stop();
-    const Bytes message = pattern(kLarge, 1);
-    Bytes answer(kLarge);
+    const Payload message(kLarge, 1);
+    Payload answer(kLarge);
     Operation received = node.receive(answer, 1, 0, partner.address);
     Operation sent = node.send(partner.address, message, 1);
     progress_for(on_shm() ? 400ms : 3s);
@@ -197,7 +197,7 @@ void restart(bool successor_speaks_first) {
     Partner old(node, {}, echo);
     round_trip(node, old.address, kSmall);
     old.stop();
-    const Bytes message(kLarge);
+    const Payload message(kLarge, 1);
     const Operation doomed[] = {node.send(old.address, {}, 1, FI_DELIVERY_COMPLETE),
                                 node.send(old.address, message, 1)};
     old.kill();
@@ -233,8 +233,8 @@ void kill_under_load(Node& node, const Options& options, std::minstd_rand& rando
     round_trip(node, victim.address, kSmall);
 
     constexpr size_t kTurns = 8;
-    static const Bytes message = pattern(kLarge, 1);
-    static std::vector<Bytes> sinks(2 * kTurns, Bytes(kLarge));
+    static const Payload message(kLarge, 1);
+    static std::vector<Payload> sinks(2 * kTurns, Payload(kLarge));
     const uint64_t tag = random();
     std::map<Operation, View> filled;
     for (size_t turn = 0; turn < kTurns; ++turn) {
@@ -286,7 +286,7 @@ void outlive_a_peer_and_close() {
     Pair pair;
     exchange(pair.a, pair.to_b, pair.b, kLarge);
     pair.b.endpoint.reset();
-    const Bytes message(kLarge);
+    const Payload message(kLarge, 1);
     for (int count = 0; count < 3; ++count) pair.a.send(pair.to_b, message, 1);
     Node& node = pair.a;
     EXPECT_EQ(try_close(node.domain->domain), -FI_EBUSY);

@@ -36,12 +36,17 @@ TEST(FieldThreads, EightThreadsShareAnEndpointAndItsQueue) {
         const Driven driven[] = {Driven(sender.cq.get()), Driven(receiver.cq.get())};
         for (size_t turn = 0; turn < scaled(6, 36, 1800); ++turn) {
             const size_t size = size_t{8} << (turn * 5 + tag) % 18;
-            const Bytes message = pattern(size, tag + turn);
-            Bytes buffer(size);
+            const Payload message(size, tag + turn);
+            Payload buffer(size);
             Mailbox sent;
             Mailbox received;
-            post([&] { return fi_tsend(sender.ep(), message.data(), size, nullptr, 0, tag, &sent); });
-            post([&] { return fi_trecv(receiver.ep(), buffer.data(), size, nullptr, 0, tag, 0, &received); });
+            post([&] {
+                return fi_tsend(sender.ep(), message.data(), size, sender.descriptor(message), 0, tag, &sent);
+            });
+            post([&] {
+                return fi_trecv(receiver.ep(), buffer.data(), size, receiver.descriptor(buffer), 0, tag, 0,
+                                &received);
+            });
             require(received.await(receiver).len == size, "the whole message arrives");
             sent.await(sender);
             check_pattern(buffer, tag + turn);
@@ -58,7 +63,7 @@ TEST(Threads, OpenUseAndCloseObjectsOfOneDomainTogether) {
         for (size_t turn = 0; turn < scaled(2, 8, 500); ++turn) {
             Node node(first.domain, kShared);
             const Window window(target, kLarge, index + turn);
-            Bytes buffer(kLarge);
+            Payload buffer(kLarge);
             node.finish(node.read(node.insert(name), buffer, window.remote));
             check_pattern(buffer, index + turn);
         }

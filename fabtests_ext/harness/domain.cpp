@@ -84,6 +84,8 @@ Info hints_for(const Options& options) {
     hints->caps = options.caps | options.more_caps;
     if (options.type == FI_EP_RDM) hints->caps |= FI_DIRECTED_RECV | FI_SOURCE;
     hints->domain_attr->mr_mode = options.mr_mode;
+    if (places_buffers()) hints->caps |= FI_HMEM;
+    if (offers_mr_hmem() && options.mr_mode != FI_MR_BASIC) hints->domain_attr->mr_mode |= FI_MR_HMEM;
     hints->domain_attr->threading = options.threading;
     hints->domain_attr->data_progress = options.progress;
     hints->domain_attr->av_type = options.av_type;
@@ -127,12 +129,37 @@ Domain::Domain(Info chosen) : info(std::move(chosen)) {
 
 Region Domain::expose(Buffer memory, uint64_t access, uint64_t flags) {
     Region region;
-    check(fi_mr_reg(domain.get(), memory.data(), memory.size(), access, 0, next_key++, flags, out(region.mr),
-                    nullptr));
+    if (const DeviceBuffer* holder = DeviceBuffer::holding(memory);
+        holder && holder->kind() != MemoryKind::pinned_host) {
+        const iovec piece{memory.data(), memory.size()};
+        const fi_mr_attr attributes{.mr_iov = &piece,
+                                    .iov_count = 1,
+                                    .access = access,
+                                    .requested_key = next_key++,
+                                    .iface = FI_HMEM_CUDA,
+                                    .device = {.cuda = holder->device()}};
+        check(fi_mr_regattr(domain.get(), &attributes, flags, out(region.mr)));
+    } else {
+        check(fi_mr_reg(domain.get(), memory.data(), memory.size(), access, 0, next_key++, flags,
+                        out(region.mr), nullptr));
+    }
     region.remote.key = fi_mr_key(region.mr.get());
     if ((info->domain_attr->mr_mode & FI_MR_VIRT_ADDR) != 0)
         region.remote.address = reinterpret_cast<uint64_t>(memory.data());
     return region;
+}
+
+void** Domain::descriptors_for(View memory) {
+    if ((info->domain_attr->mr_mode & FI_MR_HMEM) == 0) return nullptr;
+    const DeviceBuffer* holder = DeviceBuffer::holding(memory);
+    if (holder == nullptr) return nullptr;
+    const std::lock_guard lock(guard_);
+    Described& described = described_[holder->serial()];
+    if (!described.region.mr) {
+        described.region = expose(holder->span(), FI_SEND | FI_RECV | FI_READ | FI_WRITE);
+        described.descriptors.fill(fi_mr_desc(described.region.mr.get()));
+    }
+    return described.descriptors.data();
 }
 
 Owned<fid_cntr> Domain::open_counter(fi_wait_obj wait) const {

@@ -1,13 +1,16 @@
 // Discovery, addresses, domains and memory regions.
 #pragma once
 
-#include "harness/pattern.h"
+#include "harness/payload.h"
 
 #include <rdma/fi_domain.h>
 #include <rdma/fi_eq.h>
 #include <sys/socket.h>
 
+#include <array>
 #include <atomic>
+#include <map>
+#include <mutex>
 
 namespace ibx::test {
 
@@ -85,12 +88,24 @@ struct Domain {
     explicit Domain(Info chosen);
 
     Region expose(Buffer memory, uint64_t access = FI_REMOTE_READ | FI_REMOTE_WRITE, uint64_t flags = 0);
+    // For the iovecs of a call that all lie in this memory. They are null unless it is on a GPU and the
+    // domain has FI_MR_HMEM. As in MPICH, the region stays open until the domain closes.
+    void** descriptors_for(View memory);
     [[nodiscard]] Owned<fid_cntr> open_counter(fi_wait_obj wait = FI_WAIT_UNSPEC) const;
 
     Info info;
     Owned<fid_fabric> fabric;
     Owned<fid_domain> domain;
     std::atomic<uint64_t> next_key = 0;
+
+private:
+    struct Described {
+        Region region;
+        std::array<void*, 8> descriptors;
+    };
+
+    std::mutex guard_;
+    std::map<uint64_t, Described> described_; // by DeviceBuffer::serial()
 };
 
 } // namespace ibx::test

@@ -4,6 +4,7 @@
 
 #include <dlfcn.h>
 
+#include <atomic>
 #include <map>
 #include <mutex>
 
@@ -54,6 +55,12 @@ void copy_and_wait(const void* to, const void* from, size_t size) {
     check_cuda(CUDA_CALL(cuStreamSynchronize)(nullptr));
 }
 
+struct LiveBuffers {
+    std::mutex guard;
+    std::map<const uint8_t*, DeviceBuffer*> by_start;
+    std::atomic<uint64_t> made = 0;
+} live_buffers;
+
 } // namespace
 
 std::string lack_of_gpus(int wanted) {
@@ -90,6 +97,15 @@ void synchronize_gpu(int device) {
     check_cuda(CUDA_CALL(cuCtxSynchronize)());
 }
 
+View flushed(View bytes) {
+    const DeviceBuffer* holder = DeviceBuffer::holding(bytes);
+    if (holder == nullptr || on_shm()) return bytes;
+    const OnDevice scope(holder->device());
+    check_cuda(
+        CUDA_CALL(cuFlushGPUDirectRDMAWrites)(cuda::kFlushCurrentContext, cuda::kWritesOrderedForOwner));
+    return bytes;
+}
+
 const char* name_of(MemoryKind kind) {
     constexpr const char* kNames[] = {"plain", "managed", "pool", "vmm", "pinned_host"};
     return kNames[static_cast<int>(kind)];
@@ -99,6 +115,18 @@ DeviceBuffer::DeviceBuffer(size_t size, MemoryKind kind, int device)
     : size_(size), kind_(kind), device_(device) {
     allocate(std::max<size_t>(size, 1));
     upload(blank(size));
+    const std::lock_guard lock(live_buffers.guard);
+    live_buffers.by_start[data()] = this;
+    serial_ = ++live_buffers.made;
+}
+
+DeviceBuffer* DeviceBuffer::holding(View bytes) {
+    if (bytes.empty() || live_buffers.made == 0) return nullptr;
+    const std::lock_guard lock(live_buffers.guard);
+    const auto after = live_buffers.by_start.upper_bound(bytes.data());
+    if (after == live_buffers.by_start.begin()) return nullptr;
+    DeviceBuffer* buffer = std::prev(after)->second;
+    return bytes.data() < buffer->data() + buffer->size() ? buffer : nullptr;
 }
 
 void DeviceBuffer::allocate(size_t size) {
@@ -143,6 +171,10 @@ void DeviceBuffer::reserve_and_map(size_t size) {
 
 // Errors are ignored, since a test may have broken or reset the context on purpose.
 DeviceBuffer::~DeviceBuffer() {
+    {
+        const std::lock_guard lock(live_buffers.guard);
+        live_buffers.by_start.erase(data());
+    }
     const OnDevice scope(device_);
     if (kind_ == MemoryKind::pinned_host) {
         CUDA_CALL(cuMemFreeHost)(data());

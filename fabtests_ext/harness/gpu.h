@@ -41,6 +41,10 @@ public:
 // It also ends the provider's copies, so it hides a completion that came too early.
 void synchronize_gpu(int device = 0);
 
+// The same bytes, once their GPU, if any, can see what adapters have written to them. It ends no copy.
+// fi_cq(3) leaves this to the application after a write that has no completion at its target.
+View flushed(View bytes);
+
 enum class MemoryKind { plain, managed, pool, vmm, pinned_host };
 constexpr MemoryKind kMemoryKinds[] = {MemoryKind::plain, MemoryKind::managed, MemoryKind::pool,
                                        MemoryKind::vmm, MemoryKind::pinned_host};
@@ -54,6 +58,9 @@ public:
     DeviceBuffer(const DeviceBuffer&) = delete;
     ~DeviceBuffer();
 
+    // The one in which these bytes begin, or null.
+    static DeviceBuffer* holding(View bytes);
+
     // The CPU may touch it only if it is managed or pinned.
     [[nodiscard]] uint8_t* data() const { return reinterpret_cast<uint8_t*>(start_); }
     [[nodiscard]] cuda::Pointer pointer() const { return start_; }
@@ -61,6 +68,8 @@ public:
     [[nodiscard]] Buffer span() const { return {data(), size_}; }
     [[nodiscard]] MemoryKind kind() const { return kind_; }
     [[nodiscard]] int device() const { return device_; }
+    // No other buffer of the process has had it.
+    [[nodiscard]] uint64_t serial() const { return serial_; }
 
     void upload(View bytes, size_t offset = 0);
     [[nodiscard]] Bytes download() const { return download(0, size_); }
@@ -81,6 +90,7 @@ private:
     size_t size_;
     MemoryKind kind_;
     int device_;
+    uint64_t serial_ = 0;
     std::vector<size_t> mapping_sizes_;
 };
 

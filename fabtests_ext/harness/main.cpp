@@ -9,6 +9,24 @@ class Watchdog : public testing::EmptyTestEventListener {
     void OnTestStart(const testing::TestInfo&) override { set_watchdog(long_run() ? 3600s : 3 * kPatience); }
 };
 
+class PlacementSeeder : public testing::EmptyTestEventListener {
+    void OnTestStart(const testing::TestInfo& test) override {
+        seed_placements(std::hash<std::string>()(test.name()));
+    }
+};
+
+// With IBX_TEST_GPU_PATHS, a run counts only if the paths that it names carried GPU memory, and no other did.
+class GpuPathProof : public testing::Environment {
+    void TearDown() override {
+        const std::string wanted = variable("IBX_TEST_GPU_PATHS");
+        for (const auto& [statistic, bytes] : bytes_on_gpu_paths()) {
+            std::printf("%s: %lu\n", statistic.c_str(), bytes);
+            if (wanted.empty()) continue;
+            EXPECT_EQ(bytes > 0, wanted.find(statistic) != std::string::npos) << statistic;
+        }
+    }
+};
+
 // With IBX_TEST_NEEDS_TRAFFIC=1, a run counts only if the link it was meant for carried frames.
 class LinkProof : public testing::Environment {
     void TearDown() override {
@@ -54,5 +72,9 @@ int main(int argc, char** argv) {
     ibx::test::confine_if_asked();
     testing::UnitTest::GetInstance()->listeners().Append(new ibx::test::Watchdog);
     testing::AddGlobalTestEnvironment(new ibx::test::LinkProof);
+    if (ibx::test::places_buffers()) {
+        testing::UnitTest::GetInstance()->listeners().Append(new ibx::test::PlacementSeeder);
+        testing::AddGlobalTestEnvironment(new ibx::test::GpuPathProof);
+    }
     return RUN_ALL_TESTS();
 }

@@ -15,6 +15,11 @@ namespace {
 
 std::atomic<uint64_t> chosen_link_frames;
 
+struct GpuPath {
+    const char* statistic;
+    std::atomic<uint64_t> bytes = 0;
+} gpu_paths[] = {{"gpu_ipc_bytes"}, {"gpu_rdma_bytes"}, {"gpu_staged_bytes"}};
+
 const fi_ibx_ops& extension(fid_ep* ep) {
     void* ops = nullptr;
     check(fi_open_ops(&ep->fid, FI_IBX_OPS, 0, &ops, nullptr));
@@ -28,7 +33,7 @@ Operation start_rma(Node& node, decltype(fi_writemsg) call, fi_addr_t peer, View
     const iovec piece = iov_of(local);
     const fi_rma_iov range{remote.address, local.size(), remote.key};
     Operation started = node.operation();
-    const fi_msg_rma request{&piece, nullptr, 1, peer, &range, 1, started, 0};
+    const fi_msg_rma request{&piece, node.descriptors(local), 1, peer, &range, 1, started, 0};
     post([&] { return call(node.ep(), &request, flags | FI_COMPLETION); }, where);
     return started;
 }
@@ -76,6 +81,9 @@ void Node::bind_queues(const Options& options) {
 }
 
 void Node::audit_links() const {
+    if (places_buffers()) {
+        for (GpuPath& path : gpu_paths) path.bytes += statistic(path.statistic);
+    }
     if (link_.empty() || link_ == "auto") return;
     for (const std::string link : {"verbs", "shm", "proxy"}) {
         const uint64_t frames = statistic((link + "_frames").c_str());
@@ -96,6 +104,11 @@ fi_addr_t Node::insert(const Address& address) {
     return inserted;
 }
 
+void* Node::descriptor(View memory) const {
+    void** all = descriptors(memory);
+    return all != nullptr ? *all : nullptr;
+}
+
 Operation Node::start(const std::function<long(Operation)>& call, Where where) {
     Operation started = operation();
     post([&] { return call(started); }, where);
@@ -105,7 +118,7 @@ Operation Node::start(const std::function<long(Operation)>& call, Where where) {
 Operation Node::send(fi_addr_t to, View message, uint64_t tag, uint64_t flags, Where where) {
     const iovec piece = iov_of(message);
     Operation started = operation();
-    const fi_msg_tagged request{&piece, nullptr, 1, to, tag, 0, started, 0};
+    const fi_msg_tagged request{&piece, descriptors(message), 1, to, tag, 0, started, 0};
     post([&] { return fi_tsendmsg(ep(), &request, flags | FI_COMPLETION); }, where);
     return started;
 }
@@ -113,7 +126,7 @@ Operation Node::send(fi_addr_t to, View message, uint64_t tag, uint64_t flags, W
 Operation Node::receive(Buffer buffer, uint64_t tag, uint64_t ignore, fi_addr_t from, Where where) {
     const iovec piece = iov_of(buffer);
     Operation started = operation();
-    const fi_msg_tagged request{&piece, nullptr, 1, from, tag, ignore, started, 0};
+    const fi_msg_tagged request{&piece, descriptors(buffer), 1, from, tag, ignore, started, 0};
     post([&] { return fi_trecvmsg(ep(), &request, FI_COMPLETION); }, where);
     return started;
 }
@@ -217,8 +230,8 @@ void exchange(Node& sender, fi_addr_t to, Node& receiver, size_t size, Where whe
     constexpr uint64_t kTag = 0xE8C4A26E;
     static std::atomic<uint64_t> seeds;
     const uint64_t seed = ++seeds;
-    const Bytes message = pattern(size, seed);
-    Bytes buffer = blank(size);
+    const Payload message(size, seed);
+    Payload buffer(size);
     Operation received = receiver.receive(buffer, kTag, 0, FI_ADDR_UNSPEC, where);
     sender.finish(sender.send(to, message, kTag, 0, where), where);
     require(receiver.finish(received, where).len == size, "the whole message arrives", where);
@@ -226,5 +239,11 @@ void exchange(Node& sender, fi_addr_t to, Node& receiver, size_t size, Where whe
 }
 
 uint64_t frames_on_chosen_link() { return chosen_link_frames; }
+
+std::map<std::string, uint64_t> bytes_on_gpu_paths() {
+    std::map<std::string, uint64_t> all;
+    for (const GpuPath& path : gpu_paths) all[path.statistic] = path.bytes;
+    return all;
+}
 
 } // namespace ibx::test

@@ -38,7 +38,12 @@ public:
         return domain->expose(memory, access);
     }
 
-    // These post with no descriptor, and retry until the call is accepted. `flags` add to FI_COMPLETION.
+    // Null, but for GPU memory under FI_MR_HMEM.
+    [[nodiscard]] void** descriptors(View memory) const { return domain->descriptors_for(memory); }
+    [[nodiscard]] void** descriptors(const Scattered& pieces) const { return descriptors(pieces.storage()); }
+    [[nodiscard]] void* descriptor(View memory) const;
+
+    // These post with those descriptors, and retry until the call is accepted. `flags` add to FI_COMPLETION.
     Operation send(fi_addr_t to, View message, uint64_t tag, uint64_t flags = 0, Where where = {});
     Operation receive(Buffer buffer, uint64_t tag, uint64_t ignore = 0, fi_addr_t from = FI_ADDR_UNSPEC,
                       Where where = {});
@@ -105,5 +110,7 @@ void exchange(Node& sender, fi_addr_t to, Node& receiver, size_t size, Where whe
 
 // How many frames the link in FI_IBX_LINK has carried for the nodes closed so far.
 uint64_t frames_on_chosen_link();
+// How many bytes each path for GPU memory has carried for them, by the name of its statistic.
+std::map<std::string, uint64_t> bytes_on_gpu_paths();
 
 } // namespace ibx::test

@@ -1,12 +1,12 @@
 #include "harness/pattern.h"
 
+#include "harness/gpu.h"
+
 #include <algorithm>
 #include <cstring>
 
 namespace ibx::test {
 namespace {
-
-constexpr size_t kGap = 24;
 
 // A pattern repeats one block of noise, whose length is a prime so that no chunk size hides a shift.
 constexpr size_t kPeriod = 65521;
@@ -30,7 +30,16 @@ View run_at(size_t position, size_t end, uint64_t seed) {
     return {noise() + start, std::min(end - position, kPeriod - start)};
 }
 
+// The bytes themselves if they are on the host, and otherwise a copy in `room`.
+View readable(View bytes, Bytes& room) {
+    if (DeviceBuffer::holding(bytes) == nullptr) return bytes;
+    room = contents_of(bytes);
+    return room;
+}
+
 size_t first_difference(View bytes, uint64_t seed) {
+    Bytes room;
+    bytes = readable(bytes, room);
     for (size_t position = 0; position < bytes.size();) {
         const View run = run_at(position, bytes.size(), seed);
         const uint8_t* actual = bytes.data() + position;
@@ -43,10 +52,23 @@ size_t first_difference(View bytes, uint64_t seed) {
 
 } // namespace
 
+Bytes contents_of(View bytes) {
+    const DeviceBuffer* holder = DeviceBuffer::holding(bytes);
+    if (holder == nullptr) return {bytes.begin(), bytes.end()};
+    return holder->download(bytes.data() - holder->data(), bytes.size());
+}
+
+void overwrite(Buffer buffer, View host_bytes) {
+    require(host_bytes.size() <= buffer.size(), "the bytes fit their buffer");
+    if (DeviceBuffer* holder = DeviceBuffer::holding(buffer))
+        return holder->upload(host_bytes, buffer.data() - holder->data());
+    std::ranges::copy(host_bytes, buffer.data());
+}
+
 void fill(Buffer buffer, uint64_t seed) {
     for (size_t position = 0; position < buffer.size();) {
         const View run = run_at(position, buffer.size(), seed);
-        std::memcpy(buffer.data() + position, run.data(), run.size());
+        overwrite(buffer.subspan(position), run);
         position += run.size();
     }
 }
@@ -73,33 +95,10 @@ Bytes blank(size_t size) {
 }
 
 bool is_blank(View bytes) {
+    Bytes room;
+    bytes = readable(bytes, room);
     return bytes.empty() ||
            (bytes[0] == kBlank && std::memcmp(bytes.data(), bytes.data() + 1, bytes.size() - 1) == 0);
-}
-
-Scattered::Scattered(size_t size, size_t pieces) : storage_(blank(size + (pieces + 1) * kGap)) {
-    const auto boundary = [&](size_t piece) { return size * piece * (piece + 1) / (pieces * (pieces + 1)); };
-    for (size_t piece = 0; piece < pieces; ++piece)
-        pieces_.push_back(
-            {&storage_[boundary(piece) + (piece + 1) * kGap], boundary(piece + 1) - boundary(piece)});
-}
-
-Scattered::Scattered(View contents, size_t pieces) : Scattered(contents.size(), pieces) {
-    for (const iovec& piece : pieces_) {
-        std::copy_n(contents.data(), piece.iov_len, static_cast<uint8_t*>(piece.iov_base));
-        contents = contents.subspan(piece.iov_len);
-    }
-}
-
-Bytes Scattered::gather(Where where) const {
-    Bytes joined;
-    for (const iovec& piece : pieces_) {
-        const auto* start = static_cast<const uint8_t*>(piece.iov_base);
-        require(is_blank({start - kGap, kGap}) && is_blank({start + piece.iov_len, kGap}),
-                "nothing is written outside the iovecs", where);
-        joined.insert(joined.end(), start, start + piece.iov_len);
-    }
-    return joined;
 }
 
 } // namespace ibx::test

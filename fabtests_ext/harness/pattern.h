@@ -1,9 +1,8 @@
 // Test data in which a byte that is misplaced, stale or from another message shows.
+// These functions also take any part of a DeviceBuffer, which they reach by the driver.
 #pragma once
 
 #include "harness/check.h"
-
-#include <sys/uio.h>
 
 #include <cstdint>
 #include <span>
@@ -19,6 +18,9 @@ constexpr size_t kKiB = 1024;
 constexpr size_t kMiB = 1024 * kKiB;
 constexpr size_t kGiB = 1024 * kMiB;
 
+Bytes contents_of(View bytes);
+void overwrite(Buffer buffer, View host_bytes);
+
 // A shorter pattern is a prefix of a longer one with the same seed.
 void fill(Buffer buffer, uint64_t seed);
 Bytes pattern(size_t size, uint64_t seed);
@@ -29,23 +31,5 @@ void check_pattern(View bytes, uint64_t seed, Where where = {});
 constexpr uint8_t kBlank = 0xA5;
 Bytes blank(size_t size);
 bool is_blank(View bytes);
-
-// A message in uneven pieces, with blank gaps between them in one allocation.
-class Scattered {
-public:
-    Scattered(size_t size, size_t pieces);
-    Scattered(View contents, size_t pieces);
-    Scattered(Scattered&&) = default;
-
-    [[nodiscard]] const iovec* iov() const { return pieces_.data(); }
-    [[nodiscard]] size_t count() const { return pieces_.size(); }
-    [[nodiscard]] Buffer storage() { return storage_; }
-    // The pieces joined. Fails if a gap was written to.
-    [[nodiscard]] Bytes gather(Where where = {}) const;
-
-private:
-    Bytes storage_;
-    std::vector<iovec> pieces_;
-};
 
 } // namespace ibx::test
