@@ -13,7 +13,8 @@ from pathlib import Path
 from sites import CABLE_RSH, HERE, Site
 
 PROGRAMS = HERE / "programs"
-MPI_SOURCES = ("mpi_checks.c", "point_to_point.c", "collectives.c", "datatypes.c", "one_sided.c", "threads.c")
+MPI_SOURCES = ("mpi_checks.c", "point_to_point.c", "collectives.c", "datatypes.c", "one_sided.c", "threads.c",
+               "gpu.c", "gpu_memory.c")
 TWO_SIDED = ("point-to-point", "collectives", "datatypes")
 HPCC_EXAMPLE = Path("/usr/share/doc/hpcc/examples/_hpccinf.txt")
 
@@ -21,6 +22,8 @@ HPCC_EXAMPLE = Path("/usr/share/doc/hpcc/examples/_hpccinf.txt")
 Evidence = tuple[tuple[str, ...], ...]
 RMA: Evidence = (("one_sided_ops", "served_rma_ops"),)
 RMA_AND_ATOMICS: Evidence = (*RMA, ("served_atomics",))
+# An MPI that copies device buffers to the host by itself passes its checks, but leaves these at 0.
+ON_GPU: Evidence = (("gpu_ipc_bytes", "gpu_rdma_bytes", "gpu_staged_bytes"),)
 
 
 @dataclass(frozen=True)
@@ -60,7 +63,7 @@ def compile_program(setup: Setup, compiler: str, sources: tuple[str, ...]) -> st
         setup.work.mkdir(parents=True, exist_ok=True)
         flags = ["-O1", "-pthread", "-Wall", "-Wextra", f"-Wl,-rpath,{setup.prefix}/lib", "-o", str(program)]
         environment = os.environ | {"OMPI_CC": "cc", "MPICH_CC": "cc"}
-        command = [str(setup.prefix / "bin" / compiler), *flags, *sources]
+        command = [str(setup.prefix / "bin" / compiler), *flags, *sources, "-ldl"]
         subprocess.run(command, cwd=PROGRAMS, env=environment, check=True)
     return quote(program)
 
@@ -108,6 +111,17 @@ def open_mpi(setup: Setup) -> Iterator[Row]:
     launcher = mpirun(setup, f"--mca btl self {contexts}")
     # Open MPI 5 puts one of the three threads on the context of MPI_COMM_WORLD.
     yield Row("contexts", mpi_checks(setup, launcher, ("threads",), busy_endpoints(setup, 3)))
+
+
+def open_mpi_on_gpus(setup: Setup) -> Iterator[Row]:
+    # conda-forge's build turns CUDA off unless it is asked for.
+    launcher = mpirun(setup, "--mca opal_cuda_support 1 --mca btl self")
+    direct = (("gpu_ipc_bytes",),) if setup.site.links == {"shm"} else ON_GPU
+    yield Row("GPU to GPU", mpi_checks(setup, launcher, ("gpu-to-gpu",)), direct)
+    yield Row("GPU and host", mpi_checks(setup, launcher, ("gpu-and-host",)), ON_GPU)
+    yield Row("collectives", mpi_checks(setup, launcher, ("gpu-collectives",)), ON_GPU)
+    launcher = mpirun(setup, "--mca opal_cuda_support 1 --mca btl self,ofi --mca osc rdma")
+    yield Row("one-sided", mpi_checks(setup, launcher, ("gpu-one-sided",)), (*RMA, *ON_GPU))
 
 
 def hpcc(setup: Setup) -> Iterator[Row]:
@@ -187,6 +201,7 @@ class Consumer:
     prefix: str  # absolute, or a folder of the prefixes directory
     needs: tuple[str, ...]  # paths from the prefix
     conda_package: str = ""
+    needs_gpu: bool = False
 
 
 CONSUMERS = (
@@ -194,6 +209,8 @@ CONSUMERS = (
     Consumer("hpcc", hpcc, "/usr", ("bin/hpcc", str(HPCC_EXAMPLE))),
     Consumer("mpi4py", mpi4py, "/usr", ("lib/python3/dist-packages/mpi4py",)),
     Consumer("openmpi5", open_mpi, "openmpi5", ("bin/mpirun",), "openmpi=5"),
+    Consumer("cuda", open_mpi_on_gpus, "openmpi5", ("bin/mpirun", "lib/openmpi/mca_accelerator_cuda.so"), "openmpi=5",
+             needs_gpu=True),
     Consumer("mpich", mpich, "mpich", ("bin/mpiexec",), "mpich=5"),
     Consumer("osu", osu, "mvapich", ("libexec/osu-micro-benchmarks",), "mvapich"),
     Consumer("impi", intel_mpi, "impi", ("bin/IMB-MPI1",), "impi_rt"),

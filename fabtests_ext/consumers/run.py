@@ -62,6 +62,9 @@ def parse_options() -> argparse.Namespace:
 
 
 def find(consumer: Consumer, options: argparse.Namespace) -> Path | None:
+    if consumer.needs_gpu and (lack := subprocess.run(HERE / "gpus.py", capture_output=True, text=True).stderr):
+        print(f"SKIPPED {consumer.name}: {lack.strip()}")
+        return None
     prefix: Path = options.prefixes.resolve() / consumer.prefix
     if options.install and consumer.conda_package and not prefix.exists() and shutil.which("micromamba"):
         create = ["micromamba", "create", "-y", "-q", "-c", "conda-forge", "--override-channels", "-p", str(prefix)]
@@ -119,7 +122,8 @@ def judge(entry: Entry, lines: Iterator[str], site: Site, options: argparse.Name
     if not fault and options.provider == "ibx":
         fault = path_fault(totals, site.links, (*entry.row.evidence, *((name,) for name in site.counted)))
     frames = ", ".join(f"{count} {link} frames" for link, count in frames_by_link(totals).items())
-    frames += "".join(f", {name}={totals[name]}" for name in site.counted)
+    on_gpu = [name for name in totals if name.startswith("gpu_") and totals[name]]
+    frames += "".join(f", {name}={totals[name]}" for name in (*site.counted, *on_gpu))
     result = f"FAILED: {fault}" if fault else f"passed: {frames or options.provider}"
     jobs = f"{len(outcomes) - len(failed)}/{len(outcomes)}"
     seconds = f"{sum(outcome.seconds for outcome in outcomes):.1f}"

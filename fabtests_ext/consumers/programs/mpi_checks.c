@@ -6,6 +6,8 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "gpu_memory.h"
+
 typedef struct {
     const char* name;
     void (*run)(const Job*);
@@ -17,6 +19,10 @@ static const Suite kSuites[] = {
     {"datatypes", check_datatypes},
     {"one-sided", check_one_sided},
     {"threads", check_threads},
+    {"gpu-to-gpu", check_gpu_to_gpu},
+    {"gpu-and-host", check_gpu_and_host},
+    {"gpu-collectives", check_gpu_collectives},
+    {"gpu-one-sided", check_gpu_one_sided},
 };
 
 void expect_equal(const char* what, long actual, long expected) {
@@ -69,14 +75,15 @@ static const Suite* find_suite(const char* name) {
     for (size_t i = 0; i < sizeof kSuites / sizeof *kSuites; i++) {
         if (strcmp(kSuites[i].name, name) == 0) return &kSuites[i];
     }
-    fprintf(stderr,
-            "usage: mpi_checks [--short] point-to-point|collectives|datatypes|one-sided|threads...\n");
+    fprintf(stderr, "usage: mpi_checks [--short] SUITE...\n");
+    for (size_t i = 0; i < sizeof kSuites / sizeof *kSuites; i++) fprintf(stderr, "  %s\n", kSuites[i].name);
     MPI_Abort(MPI_COMM_WORLD, 2);
     return NULL;
 }
 
 int main(int argc, char** argv) {
     const int wanted = strcmp(argv[argc - 1], "threads") == 0 ? MPI_THREAD_MULTIPLE : MPI_THREAD_SINGLE;
+    if (strncmp(argv[argc - 1], "gpu-", 4) == 0) open_gpu();
     int level;
     MPI_Init_thread(&argc, &argv, wanted, &level);
     expect_equal("enough of a thread level", level >= wanted, true);

@@ -18,6 +18,12 @@ void check_datatypes(const Job* job);
 void check_one_sided(const Job* job);
 void check_threads(const Job* job); // only as the last suite, which makes the job MPI_THREAD_MULTIPLE
 
+// These need a GPU, and an MPI that takes its memory. A job that has any of them must end with one.
+void check_gpu_to_gpu(const Job* job);
+void check_gpu_and_host(const Job* job);
+void check_gpu_collectives(const Job* job);
+void check_gpu_one_sided(const Job* job);
+
 // Aborts the job unless the two are equal.
 void expect_equal(const char* what, long actual, long expected);
 
