@@ -13,6 +13,10 @@ set_tests_properties(info PROPERTIES
     LABELS native ENVIRONMENT "FI_PROVIDER_PATH=${PROJECT_BINARY_DIR};FI_IBX_LINK=shm" TIMEOUT 400)
 set_tests_properties(info.guest PROPERTIES
     LABELS verbs ENVIRONMENT FI_PROVIDER_PATH=${PROJECT_BINARY_DIR} TIMEOUT 400)
+add_test(NAME info.gpus COMMAND ${script} $<TARGET_FILE:ibx_info_on_sim> $<TARGET_FILE:deny_call> $<TARGET_FILE:wrong_tag>
+    OnSimulatedGpus)
+set_tests_properties(info.gpus PROPERTIES LABELS native TIMEOUT 400
+    ENVIRONMENT "FI_PROVIDER_PATH=${PROJECT_BINARY_DIR}/sim;LD_LIBRARY_PATH=$<TARGET_FILE_DIR:ibx_sim_cuda>")
 if(NOT IBX_SANITIZE)
     add_test(NAME info.mlx5 COMMAND ${script} ${programs} OnMlx5Model)
     set_tests_properties(info.mlx5 PROPERTIES LABELS native TIMEOUT 400

@@ -1,7 +1,7 @@
 #!/usr/bin/python3
 """Runs ibx_info as a user would.
 
-Usage: test_info.py IBX_INFO DENY_CALL WRONG_TAG Anywhere|OnMlx5Model|InGuest
+Usage: test_info.py IBX_INFO DENY_CALL WRONG_TAG Anywhere|OnMlx5Model|OnSimulatedGpus|InGuest
 InGuest breaks the adapter in each way that --check knows, so it is for scripts/guest only.
 """
 
@@ -32,6 +32,41 @@ def table(name: str, result: subprocess.CompletedProcess[str]) -> list[Row]:
 
 def denying(call: str) -> tuple[str, ...]:
     return (DENY_CALL, call)
+
+
+def three_node_machine() -> str:
+    """In hwloc's XML. The GPUs are on the buses 1b to 4b, and one on 5b would be unknown."""
+
+    def part(kind: str, attributes: str, *children: str) -> str:
+        return f'<object type="{kind}" {attributes}>{"".join(children)}</object>\n'
+
+    def sets(bits: int) -> str:
+        return " ".join(f'{prefix}{kind}set="{bits:#x}"' for prefix in ("", "complete_") for kind in ("cpu", "node"))
+
+    def node(index: int, *children: str) -> str:
+        place = f'os_index="{index}" {sets(1 << index)}'
+        return part("Package", place, part("NUMANode", place), part("PU", place), *children)
+
+    def pci(bus: int, kind: str) -> str:
+        return f'pci_busid="0000:{bus:02x}:00.0" pci_type="{kind} [0000:0000] [0000:0000] 00"'
+
+    def host_bridge(bus: int, *children: str) -> str:
+        return part("Bridge", f'bridge_type="0-1" depth="0" bridge_pci="0000:[{bus:02x}-{bus + 15:02x}]"', *children)
+
+    def switch(bus: int, *children: str) -> str:
+        buses = f'bridge_pci="0000:[{bus + 1:02x}-{bus + 15:02x}]"'
+        return part("Bridge", f'bridge_type="1-1" depth="1" {buses} {pci(bus, "0604")}', *children)
+
+    def gpu(bus: int) -> str:
+        return part("PCIDev", pci(bus, "0302"))
+
+    def adapter(bus: int, name: str) -> str:
+        return part("PCIDev", pci(bus, "0207"), part("OSDev", f'name="{name}" osdev_type="3"'))
+
+    nodes = (node(0, host_bridge(0x10, switch(0x10, adapter(0x1a, "sim1"), gpu(0x1b)))),
+             node(1, host_bridge(0x20, switch(0x20, adapter(0x2a, "sim0")), gpu(0x2b)), host_bridge(0x30, gpu(0x3b))),
+             node(2, host_bridge(0x40, gpu(0x4b))))
+    return f'<topology version="2.0">\n{part("Machine", sets(7), *nodes)}</topology>'
 
 
 class Case(unittest.TestCase):
@@ -160,6 +195,71 @@ class OnMlx5Model(Case):
         result = info("--check", "--json", FI_IBX_MLX5_DIRECT="1", FI_IBX_RECEIVE_BUFFERS="strict")
         self.expect_finding(result, "warning", "mlx5", "cannot be used")
         self.expect(result, 0, "needs shared receive buffers")
+
+
+class OnSimulatedGpus(Case):
+    def paths(self, **settings: str) -> dict[tuple[int, str], Row]:
+        result = info("--json", through=(), **settings)
+        self.expect(result, 0)
+        return {(row["gpu"], to): row for row in table("gpu_paths", result) for to in row["to"]}
+
+    def expect_staged(self, row: Row, *words: str) -> None:
+        self.assertEqual(row["path"], "staged", row)
+        for word in words:
+            self.assertIn(word, f"{row['cause']} {row['remedy']}")
+
+    def test_every_pair_has_a_path(self) -> None:
+        best = {"gpu0": "IPC", "gpu1": "IPC", "sim0:1": "dmabuf"}
+        self.assertEqual({pair: row["path"] for pair, row in self.paths().items()},
+                         {(gpu, to): path for gpu in (0, 1) for to, path in best.items()})
+        self.assertRegex(info().stdout, r"(?s)gpus:.* 1 +Simulated GPU +0000:2b:00.0 .*gpu_paths:.* gpu0 gpu1 +IPC")
+
+    def test_only_the_links_that_are_allowed_are_shown(self) -> None:
+        self.assertEqual({to for _, to in self.paths(FI_IBX_LINK="shm")}, {"gpu0", "gpu1"})
+        self.assertEqual({to for _, to in self.paths(FI_IBX_LINK="verbs")}, {"sim0:1"})
+
+    def test_gpus_that_cannot_map_each_other(self) -> None:
+        paths = self.paths(IBX_SIM_CUDA_PEER_ACCESS="0")
+        self.assertEqual(paths[1, "gpu1"]["path"], "IPC")
+        self.expect_staged(paths[1, "gpu0"], "no peer access")
+        self.expect_staged(self.paths(IBX_SIM_CUDA_IPC="0")[1, "gpu1"], "no IPC handles")
+
+    def test_the_peer_memory_module_comes_second(self) -> None:
+        for lack, cause in (("DMABUF", "makes no dmabuf"), ("DMABUF_IMPORT", "refuses a dmabuf")):
+            without = {f"IBX_SIM_CUDA_{lack}": "0"}
+            self.assertEqual(self.paths(**without)[1, "sim0:1"]["path"], "peer-memory module")
+            self.expect_staged(self.paths(IBX_SIM_CUDA_PEER_MEMORY="0", **without)[1, "sim0:1"], cause, "nvidia_peermem")
+
+    def test_hardware_without_gpudirect(self) -> None:
+        self.expect_staged(self.paths(IBX_SIM_CUDA_RDMA="0")[0, "sim0:1"], "no GPUDirect RDMA")
+        self.expect_staged(self.paths(IBX_SIM="iwarp")[0, "sim0:1"], "iWARP")
+
+    def test_settings_that_stage_everything(self) -> None:
+        for name, value in (("FI_HMEM_DISABLE_P2P", "1"), ("FI_IBX_RENDEZVOUS", "copy")):
+            paths = self.paths(**{name: value})
+            for to in ("gpu0", "gpu1", "sim0:1"):
+                self.expect_staged(paths[0, to], name)
+        self.expect(info(FI_HMEM_DISABLE_P2P="perhaps"), 2, "FI_HMEM_DISABLE_P2P", "perhaps")
+
+    def test_the_nearest_adapter(self) -> None:
+        with tempfile.NamedTemporaryFile("w", suffix=".xml") as machine:
+            print(three_node_machine(), file=machine, flush=True)
+            result = info("--json", HWLOC_XMLFILE=machine.name, IBX_SIM_TWO_ADAPTERS="1", IBX_SIM_CUDA_DEVICES="5",
+                          IBX_SIM_CUDA_PCI="0000:1B:00.0,0000:2B:00.0,0000:3B:00.0,0000:4B:00.0,0000:5B:00.0")
+        self.expect(result, 0)
+        both = ["sim0:1", "sim1:1"]
+        self.assertEqual([(row["numa_node"], row["nearest_ports"], row["sharing"]) for row in table("gpus", result)],
+                         [(0, ["sim1:1"], "PCI switch"), (1, ["sim0:1"], "host bridge"), (1, ["sim0:1"], "NUMA node"),
+                          (2, both, "machine"), (None, both, None)])
+
+    def test_no_gpu_takes_one_line(self) -> None:
+        lines = [line for line in info(IBX_SIM_CUDA_DEVICES="0").stdout.splitlines() if line.startswith("gpu")]
+        self.assertEqual(len(lines), 1, lines)
+        self.assertRegex(lines[0], "^gpus: none, since .*no CUDA-capable device")
+        result = info("--json", IBX_SIM_CUDA_DEVICES="0")
+        self.expect(result, 0)
+        self.assertEqual(table("gpus", result), [])
+        self.assertIn("no CUDA-capable device", table("why_no_gpus", result)[0]["reason"])
 
 
 class InGuest(Case):

@@ -96,7 +96,7 @@ struct Config {
     Personality personality = personality_from_environment();
     Limits limits = limits_of(personality);
     // Adapter N is named simN, and has one port with the addresses ipv4_address(N) and ipv6_address(N).
-    int adapters = 1;
+    int adapters = flag_from_environment("IBX_SIM_TWO_ADAPTERS") ? 2 : 1;
     std::vector<PortShape> ports; // of the first adapters
     size_t memlock_bytes = std::numeric_limits<size_t>::max();
     // Registrations hold on to their physical pages. Once a range has been unmapped, moved or discarded,

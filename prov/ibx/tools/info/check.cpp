@@ -26,7 +26,7 @@ using enum Verdict;
 constexpr char kLibrary[] = "libibx-fi.so";
 constexpr size_t kAmpleMemlock = size_t{1} << 30;
 
-const char* name_of(Verdict verdict) {
+const char* word_for(Verdict verdict) {
     constexpr const char* kNames[] = {"ok", "note", "warning", "fault"};
     return kNames[int(verdict)];
 }
@@ -248,7 +248,8 @@ Findings run_checks(const Machine& machine) {
 Table findings_table(const Findings& findings) {
     Table table{"checks", {"verdict", "check", "detail", "remedy"}};
     for (const auto& [verdict, check, detail, remedy] : findings) {
-        table.rows.push_back({name_of(verdict), check, detail, remedy.empty() ? Cell::null() : Cell(remedy)});
+        table.rows.push_back(
+            {word_for(verdict), check, detail, remedy.empty() ? Cell::null() : Cell(remedy)});
     }
     return table;
 }
@@ -257,7 +258,7 @@ std::string findings_text(const Findings& findings) {
     const std::string margin(9, ' ');
     std::string text;
     for (const auto& [verdict, check, detail, remedy] : findings) {
-        text += concat((name_of(verdict) + margin).substr(0, margin.size()), printable(detail), "\n");
+        text += concat((word_for(verdict) + margin).substr(0, margin.size()), printable(detail), "\n");
         if (!remedy.empty()) text += concat(margin, "remedy: ", remedy, "\n");
     }
     return text;

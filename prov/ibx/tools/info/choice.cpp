@@ -7,8 +7,6 @@
 namespace ibx::info {
 namespace {
 
-std::string name_of(const Port& port) { return concat(port.device, ":", port.number); }
-
 std::vector<Port> usable_best_first(const Machine& machine) {
     std::vector<Port> ports;
     std::copy_if(machine.selected.begin(), machine.selected.end(), std::back_inserter(ports), is_usable);

@@ -3,8 +3,11 @@
 #include "info/loopback.h"
 #include "link/drivers.h"
 #include "memory/registration_cache.h"
+#include "support/text.h"
 
 namespace ibx::info {
+
+inline std::string name_of(const Port& port) { return concat(port.device, ":", port.number); }
 
 // What ibx has to work with here, as this user and with this environment.
 struct Machine {

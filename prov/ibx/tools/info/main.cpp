@@ -8,6 +8,7 @@
 
 #include "info/check.h"
 #include "info/choice.h"
+#include "info/gpus.h"
 #include "info/live_state.h"
 #include "info/overview.h"
 #include "support/failure.h"
@@ -18,7 +19,7 @@ namespace {
 enum ExitCode { kSuccess, kFault, kBadInput };
 
 constexpr char kHelp[] = R"(Usage: ibx_info [--json] [--check [--strict] | --pid PID | --settings]
-Shows the adapters, limits and settings that ibx has here, and the protocol for each message size.
+Shows the adapters, GPUs, limits and settings that ibx has here, and the protocol for each message size.
 
   -c, --check     run loopback transfers, and say what is wrong and how to mend it
       --strict    with --check, count warnings as faults
@@ -87,8 +88,10 @@ ExitCode show_overview(const Request& request) {
     const Machine machine;
     const Table settings = settings_table(false); // before the loopback changes the environment
     const Protocols protocols = find_protocols(machine);
-    show(request, {ports_table(machine), choice_table(machine), limits_table(machine.cache), settings,
-                   protocols.table});
+    std::vector<Table> tables{ports_table(machine), choice_table(machine), limits_table(machine.cache),
+                              settings, protocols.table};
+    std::ranges::move(gpu_tables(machine), std::back_inserter(tables));
+    show(request, tables);
     for (const std::string& failure : {machine.ports_failure, machine.selection_failure, protocols.failure}) {
         if (!failure.empty()) fail(FI_EIO, failure, "; run ibx_info --check");
     }

@@ -44,6 +44,12 @@ std::string json_row(const Table& table, const std::vector<Cell>& row) {
     return concat("\n    {", joined(members, ", "), "}");
 }
 
+std::string json_member(const Table& table) {
+    std::vector<std::string> rows;
+    for (const auto& row : table.rows) rows.push_back(json_row(table, row));
+    return concat("\n  ", json_string(table.name), ": [", joined(rows, ","), "\n  ]");
+}
+
 } // namespace
 
 Cell::Cell(const std::string& words) : Cell(printable(words), json_string(words)) {}
@@ -59,6 +65,8 @@ Cell Cell::bytes(std::optional<size_t> size, const char* if_none) {
 }
 
 std::string as_text(const Table& table) {
+    if (!table.why_empty.empty())
+        return concat(table.name, ": none, since ", printable(table.why_empty), "\n");
     if (table.rows.empty()) return concat(table.name, ": none\n");
     std::vector<std::vector<Cell>> lines{{table.columns.begin(), table.columns.end()}};
     lines.insert(lines.end(), table.rows.begin(), table.rows.end());
@@ -79,9 +87,9 @@ std::string as_text(const Table& table) {
 std::string as_json(const std::vector<Table>& tables) {
     std::vector<std::string> members;
     for (const Table& table : tables) {
-        std::vector<std::string> rows;
-        for (const auto& row : table.rows) rows.push_back(json_row(table, row));
-        members.push_back(concat("\n  ", json_string(table.name), ": [", joined(rows, ","), "\n  ]"));
+        members.push_back(json_member(table));
+        if (!table.why_empty.empty())
+            members.push_back(json_member({"why_no_" + table.name, {"reason"}, {{table.why_empty}}}));
     }
     return concat("{", joined(members, ","), "\n}\n");
 }

@@ -27,6 +27,7 @@ struct Table {
     std::string name;
     std::vector<std::string> columns;
     std::vector<std::vector<Cell>> rows;
+    std::string why_empty; // programs get it as the table why_no_NAME
 };
 
 std::string as_text(const Table& table);

@@ -94,10 +94,10 @@ UniqueFd export_dmabuf(const Allocation& allocation, PageRange pages) noexcept t
     return {};
 }
 
-TrialMemory::TrialMemory() {
+TrialMemory::TrialMemory(std::optional<int> gpu) {
     cuda::Context context = nullptr;
-    driver().get_context(&context);
-    context_ = context = context ? context : cuda::primary_context(0);
+    if (!gpu) driver().get_context(&context);
+    context_ = context = context ? context : cuda::primary_context(gpu.value_or(0));
     const cuda::Current current(context);
     cuda::Pointer memory = 0;
     driver().allocate(&memory, kBytes);

@@ -46,12 +46,12 @@ void flush(const Allocation& allocation);
 // No descriptor if the driver cannot export these pages.
 UniqueFd export_dmabuf(const Allocation& allocation, PageRange pages) noexcept;
 
-// A little memory on the calling thread's GPU, or else on the first, for trying out an adapter.
+// A little memory for trying out an adapter: on the GPU given, or the calling thread's, or else the first.
 class TrialMemory {
 public:
     static constexpr size_t kBytes = 64 << 10;
 
-    TrialMemory();
+    explicit TrialMemory(std::optional<int> gpu = std::nullopt);
     TrialMemory(const TrialMemory&) = delete;
     ~TrialMemory();
 
