@@ -11,10 +11,12 @@ add_library(bench_harness OBJECT
     timing/partner.cpp
     timing/stream_cases.cpp
     timing/timing.cpp
-    transport/buffers.cpp)
+    transport/buffers.cpp
+    transport/cuda.cpp
+    transport/mirror.cpp)
 # Not -I, or the script named compare would hide the standard header.
 target_compile_options(bench_harness PUBLIC -iquote${CMAKE_CURRENT_SOURCE_DIR})
-target_link_libraries(bench_harness PUBLIC benchmark::benchmark ${CMAKE_DL_LIBS})
+target_link_libraries(bench_harness PUBLIC benchmark::benchmark ibx_cuda_headers ${CMAKE_DL_LIBS})
 
 # One program for each library, so that none is measured with another loaded.
 function(add_bench_program name transport)
@@ -25,6 +27,7 @@ endfunction()
 
 add_bench_program(ibx_bench fabric PkgConfig::FABRIC)
 add_bench_program(ibx_bench_verbs verbs PkgConfig::VERBS)
+add_bench_program(ibx_bench_ipc_copy ipc_copy)
 
 # UCX is optional: -DUCX_ROOT=PREFIX, or the environment variable of that name, says where it is.
 find_package(UCX QUIET NO_MODULE)
@@ -36,7 +39,9 @@ set(compare ${CMAKE_CURRENT_SOURCE_DIR}/compare --build ${PROJECT_BINARY_DIR} --
     --seconds 0.0001 --timeout 120)
 add_test(NAME bench.driver COMMAND /usr/bin/python3 -B -m unittest driver.tests WORKING_DIRECTORY ${CMAKE_CURRENT_SOURCE_DIR})
 add_test(NAME bench.shm COMMAND ${compare} --link shm --only ibx ".*/(1|8|16|1000|65536)" iovec)
-set_tests_properties(bench.driver bench.shm PROPERTIES LABELS native TIMEOUT 300)
+add_test(NAME bench.cuda COMMAND /usr/bin/python3 -B -m unittest driver.gpu_tests WORKING_DIRECTORY ${CMAKE_CURRENT_SOURCE_DIR})
+set_tests_properties(bench.cuda PROPERTIES ENVIRONMENT IBX_BUILD=${PROJECT_BINARY_DIR})
+set_tests_properties(bench.driver bench.shm bench.cuda PROPERTIES LABELS native TIMEOUT 300)
 
 # An MPI that was built without a sanitizer cannot load a provider that was built with one.
 if(NOT IBX_SANITIZE)

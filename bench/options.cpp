@@ -26,6 +26,12 @@ std::array<unsigned, 2> parse_cpus(std::string_view text) {
             parse_number("--cpus", text.substr(comma + 1), 0U)};
 }
 
+Memory parse_memory(std::string_view text) {
+    if (text == "host") return Memory::Host;
+    if (text == "cuda") return Memory::Cuda;
+    throw std::invalid_argument("--memory takes host or cuda, not '" + std::string(text) + "'");
+}
+
 void apply(Options& options, std::string_view name, std::string_view value) {
     if (name == "--provider") {
         options.transport.provider = value;
@@ -33,6 +39,8 @@ void apply(Options& options, std::string_view name, std::string_view value) {
         options.transport.device = value;
     } else if (name == "--thread-safe") {
         options.transport.thread_safe = true;
+    } else if (name == "--memory") {
+        options.transport.memory = parse_memory(value);
     } else if (name == "--cpus") {
         options.cpus = parse_cpus(value);
     } else if (name == "--max-size") {
@@ -59,6 +67,7 @@ void print_usage() {
   --provider=NAME    the libfabric provider (ibx)
   --device=NAME      the adapter or libfabric domain (the first)
   --thread-safe      ask libfabric for FI_THREAD_SAFE (FI_THREAD_DOMAIN)
+  --memory=KIND      host, or cuda for latency and bandwidth from GPU to GPU (host)
   --cpus=A,B         where the two processes run (the first two CPUs allowed)
   --max-size=BYTES   leave out larger messages (67108864)
   --serve            read one filter per line, and answer each with one line of JSON
@@ -76,6 +85,8 @@ Options parse_options(std::span<char*> arguments) {
         apply(options, argument.substr(0, equals),
               equals == std::string_view::npos ? std::string_view() : argument.substr(equals + 1));
     }
+    if (options.transport.memory != Memory::Host && !options.count.empty())
+        throw std::invalid_argument("--count goes with host memory only");
     return options;
 }
 

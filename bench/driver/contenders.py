@@ -12,6 +12,8 @@ ROOT = Path(__file__).resolve().parents[2]
 LINKS = ("shm", "verbs")
 SIMULATED = "simulated"  # The verbs link on the tests' simulated adapter, which only ibx can use.
 MLX5 = "mlx5"  # The real libmlx5, on the tests' model of its adapter.
+CUDA = "cuda"  # From GPU to GPU within the host.
+LARGEST_STAGED = 4096  # ibx sends shorter messages from a GPU through the host, by design.
 
 
 class BenchError(Exception):
@@ -52,6 +54,15 @@ class Contender:
         if self.settings.get("FI_IBX_MLX5_DIRECT") == "1" and not re.search(r"\bverbs_mlx5_doorbells=[1-9]", log):
             raise BenchError(f"{self.name} was to use the direct mlx5 path, but its statistics do not show it")
 
+    def check_gpu_path(self, log: str, cases: list[str]) -> None:
+        """Demands that ibx with its default settings has moved every long message by CUDA IPC."""
+        if self.name != "ibx" or "--memory=cuda" not in self.arguments:
+            return
+        by_ipc, copied = (sum(map(int, re.findall(rf"\b{kind}_bytes=(\d+)", log))) for kind in ("gpu_ipc", "copied"))
+        if copied or by_ipc < sum(size for case in cases if (size := int(case.split("/")[1])) > LARGEST_STAGED):
+            raise BenchError(f"ibx was to copy by CUDA IPC, but its statistics show gpu_ipc_bytes={by_ipc} and "
+                             f"copied_bytes={copied}; ibx_info shows the path between each two GPUs")
+
 
 def provider(name: str, library: str, provider_name: str, **settings: str) -> Contender:
     return Contender(name, library, "ibx_bench", (f"--provider={provider_name}",), settings)
@@ -88,6 +99,17 @@ def shm_peers(libfabric2: Path | None) -> list[Contender]:
         *shm2,
         *(newer.tuned("copy", small, FI_SHM_DISABLE_CMA="1") for newer in shm2),
     ]
+
+
+def on_gpus(build: Path) -> list[Contender]:
+    with_cuda = Contender("ucx", "ucx", "ibx_bench_ucx", settings={"UCX_TLS": "sm,cuda"})
+    known = [
+        ibx("shm", build),
+        Contender("copy", "raw", "ibx_bench_ipc_copy"),
+        with_cuda,
+        with_cuda.tuned("rendezvous", r"/\d{7,}$", UCX_RNDV_THRESH="1"),
+    ]
+    return [replace(each, arguments=(*each.arguments, "--memory=cuda")) for each in known]
 
 
 def adapters() -> list[str]:
@@ -149,6 +171,8 @@ def variant(description: str, known: list[Contender], taken: set[str]) -> Conten
     if not base.launcher and any(contender.launcher for contender in known):
         names = ", ".join(contender.name for contender in known)
         raise BenchError(f"under an MPI, --add takes one of {names}, not {name!r}; try --add 'ibx SETTING=VALUE'")
+    if "--memory=cuda" in known[0].arguments and "--memory=cuda" not in base.arguments:
+        base = replace(base, arguments=(*base.arguments, "--memory=cuda"))
     settings = dict(assignment.split("=", 1) for assignment in assignments)
     # Samples are kept by label, so two contenders with one label would be reported as one.
     labels = (" ".join([name, *(value[-20:] for value in settings.values())]), " ".join([name, *assignments]))
@@ -161,6 +185,8 @@ def variant(description: str, known: list[Contender], taken: set[str]) -> Conten
 def choose(link: str, options: argparse.Namespace) -> list[Contender]:
     if link == SIMULATED:
         known = [ibx("verbs", options.build / "sim"), on_datagrams(options.build / "sim")[0]]
+    elif link == CUDA:
+        known = on_gpus(options.build)
     elif link == MLX5:
         known = on_mlx5_model(options.build, options.libfabric2)
     else:
@@ -169,7 +195,7 @@ def choose(link: str, options: argparse.Namespace) -> list[Contender]:
         known += on_datagrams(options.build)
     if options.only is None and link != SIMULATED and not is_built(ucx(""), options.build):
         print("SKIPPED: UCX, and with it every target that names it; configure with -DUCX_ROOT=PREFIX", file=sys.stderr)
-    return select(known, f"the {link} link", options)
+    return select(known, "GPU memory" if link == CUDA else f"the {link} link", options)
 
 
 def select(known: list[Contender], purpose: str, options: argparse.Namespace) -> list[Contender]:

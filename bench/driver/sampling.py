@@ -39,7 +39,7 @@ class Server:
         self.process = subprocess.Popen(
             [*contender.command(options), *arguments, "--serve"], env=contender.environment(), text=True,
             stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=self.log)
-        self.has_sent = False
+        self.sent_cases: list[str] = []
 
     def measure(self, case: str) -> Sample | None:
         """Returns None for a case that the contender does not support."""
@@ -52,7 +52,8 @@ class Server:
             return None
         if run.get("error_occurred"):
             raise self.failure(f"{case}: {run['error_message']}")
-        self.has_sent |= not case.startswith("cache_line")
+        if not case.startswith("cache_line"):
+            self.sent_cases.append(case)
         unit = next(unit for unit in UNITS if unit in run)
         return Sample(run[unit], unit, (run["distance_before"], run["distance_after"]))
 
@@ -72,8 +73,9 @@ class Server:
         self.process.communicate(timeout=self.patience)
         if self.process.returncode != 0:
             raise self.failure(f"exit status {self.process.returncode}")
-        if self.has_sent:
+        if self.sent_cases:
             self.contender.check_link(self.read_log())
+            self.contender.check_gpu_path(self.read_log(), self.sent_cases)
 
     def close(self) -> None:
         self.process.terminate()  # A launcher that is killed outright may leave its ranks running.

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from statistics import geometric_mean
 
+from .contenders import CUDA
 from .results import Ratio, Results, table
 
 RELATIONS = {"<": operator.lt, "<=": operator.le, ">=": operator.ge}
@@ -50,7 +51,21 @@ def at_worst(results: Results, kind: str, bound: float) -> Iterator[Verdict]:
         yield Verdict(f"worst of {len(verdicts)} sizes: {worst.target}", worst.measured, worst.relation, bound)
 
 
+def gpu_verdicts(results: Results) -> Iterator[Verdict]:
+    ratios = {case: ratio.value if results.lower_is_better(case) else 1 / ratio.value
+              for case in results.cases if (ratio := results.against(case, ("ucx",)))}
+    if ratios:
+        worst = max(ratios, key=lambda case: ratios[case])
+        behind = sum(round(ratio, 3) > 1 for ratio in ratios.values())
+        yield Verdict(f"time over UCX's, at {worst}; {behind} of {len(ratios)} cases are behind",
+                      round(ratios[worst], 3), "<=", 1)
+    yield from versus(results, f"bandwidth/{64 << 20}", ("raw",), 0.9)
+
+
 def timing_verdicts(results: Results) -> Iterator[Verdict]:
+    if results.link == CUDA:
+        yield from gpu_verdicts(results)
+        return
     if results.link == "verbs":
         yield from versus(results, "latency/8", ("rxm",), 1)
         yield from versus(results, "rate/8", ("rxm",), 1)

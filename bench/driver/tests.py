@@ -54,6 +54,18 @@ class Verdicts(unittest.TestCase):
         found = results({"latency/8": [turn("us", ibx=2, ucx=1, shm=4)], "halo/256": [turn("us", ibx=1, ucx=9, shm=8)]})
         self.assertEqual([(each.measured, each.met) for each in targets.mpi_verdicts(found)], [(2, False), (0.5, True)])
 
+    def test_on_gpus_allow_no_size_behind_ucx_and_a_tenth_behind_the_bare_copy(self) -> None:
+        def judged(latency: float, bandwidth: float) -> list[tuple[float, bool]]:
+            about = {"ibx": {"library": "ibx"}, "ucx": {"library": "ucx"}, "copy": {"library": "raw"}}
+            turns = {"latency/8": [turn("us", ibx=latency, ucx=10, copy=1)],
+                     "bandwidth/67108864": [turn("GB/s", ibx=bandwidth, ucx=80, copy=100)]}
+            found = Results({"link": contenders.CUDA, "contenders": about, "turns": turns})
+            return [(each.measured, each.met) for each in targets.timing_verdicts(found)]
+
+        self.assertEqual(judged(10, 90), [(1, True), (0.9, True)])
+        self.assertEqual(judged(10.2, 89), [(1.02, False), (0.89, False)])
+        self.assertEqual(judged(5, 64), [(1.25, False), (0.64, False)])
+
     def test_need_the_peer_they_speak_of(self) -> None:
         self.assertEqual(list(targets.timing_verdicts(results({"latency/8": [turn("us", ibx=1)]}))), [])
 

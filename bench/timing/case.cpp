@@ -32,14 +32,17 @@ Seconds measure_distance(Partner& partner) {
 Case::Case(const Side& side, size_t size)
     : side_(side),
       endpoint_(side.endpoint),
-      source_(side.buffers.source(size)),
-      sink_(side.buffers.sink(size)),
+      source_(side.mirror.of(side.buffers.source(size))),
+      sink_(side.mirror.of(side.buffers.sink(size))),
       serial_(next_serial()) {
-    fill_pattern(source_, seed_of(serial_, leading()));
+    fill_pattern(side.buffers.source(size), seed_of(serial_, leading()));
+    side.mirror.upload(side.buffers.source(size));
 }
 
 std::optional<Timing> Case::run_and_check(size_t iterations) {
-    std::memset(sink_.data(), 0, sink_.size());
+    const Bytes sink = side_.buffers.sink(sink_.size());
+    std::memset(sink.data(), 0, sink.size());
+    side_.mirror.upload(sink);
     side_.partner.barrier(endpoint_);
     const Seconds distance_before = measure_distance(side_.partner);
     const Seconds elapsed = timed_run(iterations);
@@ -58,7 +61,11 @@ Seconds Case::timed_run(size_t iterations) {
     return Clock::now() - start;
 }
 
-bool Case::sink_holds_partners_data() const { return holds_pattern(sink_, seed_of(serial_, !leading())); }
+bool Case::sink_holds_partners_data() const {
+    const Bytes sink = side_.buffers.sink(sink_.size());
+    side_.mirror.download(sink);
+    return holds_pattern(sink, seed_of(serial_, !leading()));
+}
 
 std::vector<size_t> powers_of(size_t factor, size_t first) {
     std::vector<size_t> sizes;

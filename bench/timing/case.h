@@ -6,6 +6,7 @@
 
 #include "timing/partner.h"
 #include "transport/buffers.h"
+#include "transport/mirror.h"
 
 namespace ibx::bench {
 
@@ -20,6 +21,7 @@ struct Side {
     Partner& partner;
     const TransportOptions& options;
     Buffers& buffers;
+    const Mirror& mirror; // of those
     Transport& transport;
     Endpoint& endpoint; // connected to the partner's
 };
@@ -77,11 +79,17 @@ struct CaseKind {
     std::vector<size_t> arguments;
     bool arguments_are_sizes = true;
     size_t fixed_iterations = 0; // for a case whose untimed part dwarfs the timed one
+    bool suits_gpus = false;
 };
 
 template <class Concrete, auto... kSettings>
 std::unique_ptr<Case> make_case(const Side& side, size_t argument) {
     return std::make_unique<Concrete>(side, argument, kSettings...);
+}
+
+inline CaseKind also_on_gpus(CaseKind kind) {
+    kind.suits_gpus = true;
+    return kind;
 }
 
 std::vector<size_t> powers_of(size_t factor, size_t first);

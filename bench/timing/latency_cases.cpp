@@ -177,7 +177,7 @@ std::vector<CaseKind> latency_cases() {
     constexpr Figure kLatency = Figure::Latency;
     return {
         {"cache_line", kLatency, Feature::Messages, make_case<CacheLinePingPong>, {1, 2}, false},
-        {"latency", kLatency, Feature::Messages, make_case<PingPong>, powers_of(2, 1)},
+        also_on_gpus({"latency", kLatency, Feature::Messages, make_case<PingPong>, powers_of(2, 1)}),
         {"iovec", kLatency, Feature::Messages, make_case<FragmentedPingPong>, {256, 16384, 1 << 20}},
         {"posted", kLatency, Feature::Matching, make_case<BehindPostedReceives>, {0, 1000}, false},
         {"unexpected", kLatency, Feature::Matching, make_case<UnexpectedQueue>, {16, 1000}, false},

@@ -78,7 +78,8 @@ private:
 std::vector<CaseKind> stream_cases() {
     return {
         {"rate", Figure::Rate, Feature::Messages, make_case<OneWay, 2>, {8, 64, 512}},
-        {"bandwidth", Figure::Bandwidth, Feature::Messages, make_case<OneWay, 1>, powers_of(2, 1)},
+        also_on_gpus(
+            {"bandwidth", Figure::Bandwidth, Feature::Messages, make_case<OneWay, 1>, powers_of(2, 1)}),
         {"two_way", Figure::Bandwidth, Feature::Messages, make_case<TwoWay>, powers_of(4, 1)},
     };
 }

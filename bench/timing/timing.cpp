@@ -7,6 +7,7 @@
 #include <sstream>
 
 #include "timing/case.h"
+#include "transport/cuda.h"
 
 namespace ibx::bench {
 namespace {
@@ -19,11 +20,12 @@ struct Step {
 
 constexpr Step kStop{0, 0, 0};
 
-std::vector<CaseKind> all_cases() {
+std::vector<CaseKind> all_cases(Memory memory) {
     std::vector<CaseKind> all;
     for (const auto& family : {latency_cases(), stream_cases(), one_sided_cases()}) {
         all.insert(all.end(), family.begin(), family.end());
     }
+    if (memory != Memory::Host) std::erase_if(all, [](const CaseKind& kind) { return !kind.suits_gpus; });
     return all;
 }
 
@@ -33,9 +35,10 @@ public:
     Player(const Options& options, Partner& partner, const std::vector<CaseKind>& kinds)
         : kinds_(kinds),
           buffers_(options.max_size),
-          transport_(open_transport(options.transport, buffers_.all())),
+          mirror_(buffers_.all(), options.transport.memory),
+          transport_(open_transport(options.transport, mirror_.of(buffers_.all()))),
           endpoint_(transport_->open_endpoint()),
-          side_{partner, options.transport, buffers_, *transport_, *endpoint_} {
+          side_{partner, options.transport, buffers_, mirror_, *transport_, *endpoint_} {
         endpoint_->connect(partner.exchange(endpoint_->address()));
         partner.barrier(*endpoint_);
     }
@@ -63,6 +66,7 @@ public:
 private:
     const std::vector<CaseKind>& kinds_;
     Buffers buffers_;
+    Mirror mirror_;
     std::unique_ptr<Transport> transport_;
     std::unique_ptr<Endpoint> endpoint_;
     Side side_;
@@ -75,11 +79,14 @@ class Match {
 public:
     explicit Match(const Options& options) : options_(options), partner_(options.cpus) {}
 
-    int run() { return partner_.leading() ? lead() : follow(); }
+    int run() {
+        if (options_.transport.memory == Memory::Cuda) gpus_ = ", " + use_gpu(partner_.leading());
+        return partner_.leading() ? lead() : follow();
+    }
 
 private:
     int lead() {
-        benchmark::AddCustomContext("library", library_version());
+        benchmark::AddCustomContext("library", library_version() + gpus_);
         register_cases();
         const bool matched = options_.serve ? serve() : benchmark::RunSpecifiedBenchmarks() > 0;
         partner_.send(pack(kStop));
@@ -166,9 +173,10 @@ private:
     }
 
     const Options& options_;
-    const std::vector<CaseKind> kinds_ = all_cases();
+    const std::vector<CaseKind> kinds_ = all_cases(options_.transport.memory);
     Partner partner_;
     std::optional<Player> player_;
+    std::string gpus_;
     bool corrupted_ = false;
 };
 

@@ -52,7 +52,7 @@ Fid<Object> open_fid(const char* call, Open open) {
 
 Info query(const TransportOptions& options, uint64_t caps, int extra_mr_mode) {
     const Info hints(fi_allocinfo(), fi_freeinfo);
-    hints->caps = caps;
+    hints->caps = options.memory == Memory::Cuda ? caps | FI_HMEM : caps;
     hints->mode = FI_CONTEXT | FI_CONTEXT2;
     hints->ep_attr->type = FI_EP_RDM;
     hints->tx_attr->msg_order = hints->rx_attr->msg_order = FI_ORDER_SAS;
@@ -73,8 +73,9 @@ Info choose_info(const TransportOptions& options) {
             if (Info info = query(options, caps, mr_mode)) return info;
         }
     }
-    throw std::runtime_error("libfabric has no provider '" + options.provider +
-                             "' with tagged messages; see fi_info -l and FI_PROVIDER_PATH");
+    throw std::runtime_error("libfabric has no provider '" + options.provider + "' with tagged messages" +
+                             (options.memory == Memory::Cuda ? " in unregistered GPU memory" : "") +
+                             "; see fi_info -l and FI_PROVIDER_PATH");
 }
 
 struct Window {

@@ -109,15 +109,19 @@ public:
     virtual std::unique_ptr<Endpoint> open_endpoint() = 0;
 };
 
+enum class Memory { Host, Cuda };
+
 struct TransportOptions {
     std::string provider = "ibx";
     std::string device;       // empty: the library's first choice
     bool thread_safe = false; // FI_THREAD_SAFE, in place of FI_THREAD_DOMAIN
+    Memory memory = Memory::Host;
 };
 
 std::string library_version();
 
-// Every buffer later given to the transport's endpoints lies within `memory`.
+// Every buffer later given to the transport's endpoints lies within `memory`. If that is a GPU's, signals
+// still come from the host's.
 std::unique_ptr<Transport> open_transport(const TransportOptions& options, Bytes memory);
 
 template <class Plain>

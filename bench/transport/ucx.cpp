@@ -2,6 +2,7 @@
 #include <ucp/api/ucp.h>
 
 #include <array>
+#include <cstdio>
 #include <stdexcept>
 #include <vector>
 
@@ -37,6 +38,22 @@ public:
     std::unique_ptr<Endpoint> open_endpoint() override;
 
     ucp_context_h context() const { return context_; }
+
+    // UCX goes on without its CUDA module if that does not load, and would then crash or stage every message.
+    void require_cuda_ipc() const {
+        char* text = nullptr;
+        size_t length = 0;
+        FILE* report = open_memstream(&text, &length);
+        if (report == nullptr) throw std::bad_alloc();
+        ucp_context_print_info(context_, report);
+        std::fclose(report);
+        const std::unique_ptr<char, void (*)(void*)> resources(text, std::free);
+        if (std::strstr(text, "cuda_copy/") != nullptr && std::strstr(text, "cuda_ipc/") != nullptr) return;
+        throw std::runtime_error(
+            "UCX lacks its cuda_copy and cuda_ipc transports; install conda-forge's ucx and cuda-cudart on "
+            "the "
+            "GPU's host, and see `UCX_MODULE_LOG_LEVEL=debug ucx_info -d`");
+    }
 
     // The base address, followed by the packed key.
     std::string window() {
@@ -212,7 +229,9 @@ std::string library_version() { return std::string("UCX ") + ucp_get_version_str
 
 std::unique_ptr<Transport> open_transport(const TransportOptions& options, Bytes memory) {
     if (!options.device.empty()) setenv("UCX_NET_DEVICES", (options.device + ":1").c_str(), 0);
-    return std::make_unique<UcxTransport>(memory);
+    auto transport = std::make_unique<UcxTransport>(memory);
+    if (options.memory == Memory::Cuda) transport->require_cuda_ipc();
+    return transport;
 }
 
 } // namespace ibx::bench
