@@ -4,6 +4,7 @@
 
 #include <optional>
 #include <string>
+#include <utility>
 
 #include "support/handles.h"
 
@@ -13,7 +14,10 @@ namespace ibx::info {
 enum class Span { pci_switch, host_bridge, numa_node, machine, unknown };
 
 struct PciDistance {
-    auto operator<=>(const PciDistance&) const = default;
+    bool operator==(const PciDistance&) const = default;
+    bool operator<(const PciDistance& other) const {
+        return std::pair(span, bridges) < std::pair(other.span, other.bridges);
+    }
 
     Span span = Span::unknown;
     unsigned bridges = 0; // between the two
