@@ -117,6 +117,37 @@ TEST(CompletionQueue, ReadingOneThatIsNeverEmptyMakesProgress) {
     }
 }
 
+TEST(CompletionQueue, AReaderThatIsBehindCatchesUpBeforeItTakesInMore) {
+    const Setting no_background("FI_IBX_PROGRESS_INTERVAL", "1h");
+    constexpr size_t kBehind = 100;
+    using Read = ssize_t (*)(fid_cq*, void*);
+    const std::pair<const char*, Read> reads[] = {
+        {"read", [](fid_cq* cq, void* entry) { return fi_cq_read(cq, entry, 1); }},
+        {"readfrom", [](fid_cq* cq, void* entry) { return fi_cq_readfrom(cq, entry, 1, nullptr); }},
+        {"sread", [](fid_cq* cq, void* entry) { return fi_cq_sread(cq, entry, 1, nullptr, 0); }}};
+    for (const auto& [name, read] : reads) {
+        Node node({.wait = FI_WAIT_UNSPEC});
+        const fi_addr_t self = node.insert(node.name());
+        for (size_t sent = 0; sent < kBehind; ++sent) node.inject(self, {}, 1);
+        wait_until("the messages", [&] { return node.statistic("unexpected_messages") == kBehind; });
+        for (size_t i = 0; i < kBehind; ++i)
+            check(fi_trecv(node.ep(), nullptr, 0, nullptr, self, 1, 0, nullptr));
+
+        const uint64_t sent = 1;
+        uint64_t received = 0;
+        fi_cq_tagged_entry entry{};
+        for (size_t i = 0; i < kBehind - 2; ++i) {
+            ASSERT_EQ(read(node.cq.get(), &entry), 1) << name;
+            if (i != kBehind / 4) continue; // by now it has seen the queue shrink
+            check(fi_trecv(node.ep(), &received, sizeof received, nullptr, self, 2, 0, nullptr));
+            check(fi_tinject(node.ep(), &sent, sizeof sent, self, 2));
+        }
+        EXPECT_EQ(received, 0U) << name;
+        wait_until("the last message",
+                   [&, read = read] { return read(node.cq.get(), &entry) < 0 && received == sent; });
+    }
+}
+
 TEST(CompletionQueue, SendsAndReceivesMayHaveOneEach) {
     Node peer;
     Owned<fid_cq> receives;

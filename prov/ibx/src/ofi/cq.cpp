@@ -152,6 +152,12 @@ ssize_t read_error(fid_cq* handle, fi_cq_err_entry* entry, uint64_t flags) {
     });
 }
 
+bool holds_more_than(const Cq& cq, size_t count) {
+    const Turn turn(cq);
+    const BiasedLock::Owner held(cq.worker->lock);
+    return count > 0 && cq.queue.size() > count;
+}
+
 ssize_t wait_and_read_from(fid_cq* handle, void* array, size_t count, fi_addr_t* sources,
                            const void* condition, int timeout) {
     Cq& cq = Cq::from(handle);
@@ -160,8 +166,11 @@ ssize_t wait_and_read_from(fid_cq* handle, void* array, size_t count, fi_addr_t*
                 "the completion queue has no wait object; open it with FI_WAIT_UNSPEC");
         require(array || count == 0, "fi_cq_sread got no array");
         const size_t threshold = cq.has_threshold ? std::min(reinterpret_cast<size_t>(condition), count) : 0;
+        // A wait always polls, which a reader that is behind must not.
+        ssize_t result =
+            holds_more_than(cq, count) ? fi_cq_readfrom(handle, array, count, sources) : -FI_EAGAIN;
+        if (result != -FI_EAGAIN) return result;
         const TimePoint deadline = deadline_after(timeout);
-        ssize_t result = -FI_EAGAIN;
         std::optional<uint64_t> signals_before;
         const Cq::WaitEnd end = cq.wait(*cq.queue.wakeup, deadline, uncancellable, [&](bool) {
             const bool enough = cq.queue.size() >= std::max<size_t>(threshold, 1) || cq.queue.has_error();
