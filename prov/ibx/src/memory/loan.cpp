@@ -104,6 +104,7 @@ std::optional<Loan::Terms> Loan::terms(RegistrationCache& cache) noexcept try {
     const uint64_t revocations = guarded_.revocations;
     lock.unlock(); // pinning can take seconds
     const uint64_t iova = unused_iova(start_, size_);
+    share_.begin_pinning();
     Registration registration = cache.register_at(start_, size_, access_, iova);
     lock.lock();
     if (!registration || revocations != guarded_.revocations) {

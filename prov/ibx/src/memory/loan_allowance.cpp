@@ -108,7 +108,8 @@ LoanShare::~LoanShare() {
     Spent& spent = per_process<Spent>();
     const std::lock_guard lock(spent.mutex);
     spent.cost.pinned -= pinned_;
-    spent.left_behind.splice(spent.left_behind.end(), residue_);
+    if (may_be_resident_) spent.left_behind.splice(spent.left_behind.end(), residue_);
+    if (!residue_.empty()) spent.cost.made_resident -= residue_.front().bytes;
 }
 
 } // namespace ibx

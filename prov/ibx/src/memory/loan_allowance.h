@@ -34,7 +34,11 @@ public:
     // mapped. Throws bad_alloc.
     bool take(PageRange pages, LoanCost allowance);
 
+    // From here on its pages may be resident. Until then, ending it refunds them.
+    void begin_pinning() { may_be_resident_ = true; }
+
 private:
+    bool may_be_resident_ = false;
     size_t pinned_ = 0;
     std::list<Residue> residue_; // at most one, which the destructor hands on with no allocation
 };

@@ -144,11 +144,26 @@ TEST_F(CacheAndLoans, PagesThatALoanMadeResidentCountUntilTheyAreFreed) {
     {
         LoanShare ended;
         ASSERT_TRUE(ended.take(PageRange::around(pages, kPage), kAllowance));
+        ended.begin_pinning();
         pages[0] = std::byte{1}; // as pinning would
     }
     EXPECT_FALSE(LoanShare().take(PageRange::around(pages + kPage, kPage), kAllowance));
     ASSERT_EQ(madvise(pages, kPage, MADV_DONTNEED), 0);
     EXPECT_TRUE(LoanShare().take(PageRange::around(pages + kPage, kPage), kAllowance));
+}
+
+TEST_F(CacheAndLoans, ALoanThatCannotBeGuardedLeavesNoCharge) {
+    ASSERT_EQ(madvise(pages, 4 * kPage, MADV_NOHUGEPAGE) | madvise(pages, 4 * kPage, MADV_DONTNEED), 0);
+    ASSERT_EQ(mmap(pages, kPage, PROT_READ | PROT_WRITE, MAP_FIXED | MAP_SHARED | MAP_ANONYMOUS, -1, 0),
+              pages);
+    {
+        Loan refused(pages, kPage, Access::remote_read, false);
+        ASSERT_TRUE(refused.charge());
+        ASSERT_FALSE(refused.terms(cache));
+    }
+    pages[0] = std::byte{1}; // as a served write would
+    EXPECT_TRUE(
+        LoanShare().take(PageRange::around(pages + kPage, kPage), {.pinned = kPage, .made_resident = kPage}));
 }
 
 TEST_F(CacheAndLoans, GuardedPagesAreCachedAndTheirLossIsNoticed) {
