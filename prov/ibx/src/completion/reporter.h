@@ -36,6 +36,8 @@ struct Reporter {
     [[gnu::always_inline]] void sent(uint64_t flags, void* context) const {
         if ((flags & FI_COMPLETION) && transmit_queue)
             transmit_queue->push({.op_context = context, .flags = flags & kTransmitReportFlags});
+        if (!may_count_requests) [[likely]]
+            return;
         if (Counter* counter = counters.of_request(flags)) counter->count(true);
     }
     void request_ended(const Operation& request, int error, std::string_view reason) const noexcept;
@@ -46,6 +48,12 @@ struct Reporter {
                 size_t dropped = 0) const noexcept;
     // A receive has ended with no message: it was cancelled, or it was a probe that missed.
     void unmatched(const Operation& receive, int error, std::string_view reason) const noexcept;
+
+    void report_receives_to(CompletionQueue* queue, Counter* counter) {
+        receive_queue = queue;
+        counters.receive = counter;
+        plain_receive_queue = counter ? nullptr : queue;
+    }
 
     void for_each_wakeup(auto visit) const {
         const auto visit_each = [&](auto*... objects) {
@@ -58,8 +66,10 @@ struct Reporter {
     CompletionQueue* transmit_queue = nullptr;
     CompletionQueue* receive_queue = nullptr;
     Counters counters;
-    ReportOrder receive_order; // FI_EP_MSG only
+    CompletionQueue* plain_receive_queue = nullptr; // `receive_queue`, unless a counter counts receives too
+    ReportOrder receive_order;                      // FI_EP_MSG only
     ReportOrder transmit_order;
+    bool may_count_requests = true;       // false saves looking at `counters`
     bool orders_requests = false;         // in `transmit_order`
     bool reports_unknown_senders = false; // FI_SOURCE_ERR
     EventQueue* events = nullptr;

@@ -101,6 +101,12 @@ public:
         return range;
     }
 
+    // Whether front() holds so many bytes, so that a copy need not walk the parts.
+    bool starts_with(size_t bytes) const {
+        assert(!on_gpu());
+        return bytes <= front().size;
+    }
+
     // Calls visit(memory, bytes of the range before it, size) for each piece of a range, up to the buffer's
     // end.
     void for_each_piece(size_t offset, size_t size, auto visit) const {
@@ -131,8 +137,9 @@ public:
 
 private:
     size_t size_;
-    uint32_t count_;
-    uint32_t gpu_parts_; // a bit for each
+    uint8_t count_;
+    uint8_t gpu_parts_; // a bit for each
+    static_assert(kMaxIov <= 8);
     Part parts_[kMaxIov];
 };
 

@@ -277,12 +277,15 @@ void Ep::move_core_to(Worker& other) {
 
 void Ep::start() {
     // Not before now, since an endpoint's worker looks after its queues.
-    if (transmit.cq) core->reporter.transmit_queue = &transmit.cq->queue;
-    if (receive.cq) core->reporter.receive_queue = &receive.cq->queue;
+    Reporter& reporter = core->reporter;
+    if (transmit.cq) reporter.transmit_queue = &transmit.cq->queue;
     for (const auto& [flag, slot] : kCounterSlots) {
-        if (counted.*slot) core->reporter.counters.*slot = counted.*slot;
+        if (counted.*slot) reporter.counters.*slot = counted.*slot;
     }
-    core->reporter.for_each_wakeup([fds = worker->wake_fds()](Wakeup& wakeup) { wakeup.watch(fds); });
+    const Counters& all = reporter.counters; // with those of a scalable endpoint's other context
+    reporter.report_receives_to(receive.cq ? &receive.cq->queue : reporter.receive_queue, all.receive);
+    reporter.may_count_requests = all.send || all.write || all.read;
+    reporter.for_each_wakeup([fds = worker->wake_fds()](Wakeup& wakeup) { wakeup.watch(fds); });
     list_error_sources();
     if (core->peers.is_msg) {
         core->reporter.events = &event_queue();

@@ -25,11 +25,11 @@ template <Tier tier>
     const Peer& peer = *message.peer;
     const Reporter& reporter = peer.table.reporter;
     if (!Matcher::is_short(message) || message.length > buffer.size() || !(flags & FI_COMPLETION) ||
-        !reporter.receive_queue || reporter.counters.receive || !reporter.receive_order.empty() ||
+        !reporter.plain_receive_queue || !reporter.receive_order.empty() ||
         peer.source_id == FI_ADDR_NOTAVAIL)
         return false;
     const uint64_t reported = (flags & kReceiveReportFlags) | data_flag(message.flags);
-    if (!reporter.receive_queue->queue_at_once(
+    if (!reporter.plain_receive_queue->queue_at_once(
             {context, reported, message.length, nullptr, message.data, message.tag}, peer.source_id,
             peer.tenancy))
         return false;
@@ -61,8 +61,8 @@ template <Tier tier>
     if (length > receive.buffer.front().size || receive.buffer.on_gpu() || !reporter.receive_order.empty())
         return false;
     if constexpr (tier != Tier::inject) return !(receive.flags & FI_MULTI_RECV);
-    return (receive.flags & FI_COMPLETION) && !reporter.counters.receive && reporter.receive_queue &&
-           reporter.receive_queue->takes_directly();
+    return (receive.flags & FI_COMPLETION) && reporter.plain_receive_queue &&
+           reporter.plain_receive_queue->takes_directly();
 }
 
 // Ends a receive that is in no list and takes_whole() the payload.
@@ -73,7 +73,7 @@ template <Tier tier>
     const CompletionQueue::Entry entry{receive.context, flags,         payload.size(),
                                        nullptr,         envelope.data, envelope.tag};
     if constexpr (tier == Tier::inject) {
-        reporter.receive_queue->push_directly(entry);
+        reporter.plain_receive_queue->push_directly(entry);
     } else {
         report_received(reporter, peer, receive.flags & FI_COMPLETION, entry);
     }

@@ -189,8 +189,9 @@ Buffer memory_of(const ZeroCopy& copy, const Buffer& whole) {
         const auto offset_in = [&](const Buffer::Part& part) {
             return fragment.address - reinterpret_cast<uintptr_t>(part.start);
         };
-        const auto part = std::ranges::find_if(
-            whole.parts(), [&](const Buffer::Part& each) { return offset_in(each) < each.size; });
+        const auto holds_it = [&](const Buffer::Part& part) { return offset_in(part) < part.size; };
+        const auto part =
+            whole.on_gpu() ? std::ranges::find_if(whole.parts(), holds_it) : whole.parts().end();
         if (part == whole.parts().end()) {
             memory.append(reinterpret_cast<void*>(fragment.address), fragment.length, nullptr);
         } else {

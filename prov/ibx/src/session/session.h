@@ -192,6 +192,8 @@ struct Session {
         connection->drain(to, payload, length);
     }
     void take(const Buffer& to, size_t offset, Bytes payload, size_t length) const {
+        if (to.starts_with(offset + payload.size())) [[likely]]
+            return take(to.front().start + offset, payload, length);
         to.for_each_piece(offset, payload.size(), [&](std::byte* memory, size_t done, size_t piece) {
             take(memory, payload.subspan(done, piece), length);
         });
@@ -244,6 +246,8 @@ private:
         connection->fill(frame.skip(data.size()), data.data(), data.size());
     }
     void put(FrameWriter& frame, BufferRange data) const {
+        if (data.buffer.starts_with(data.offset + data.size)) [[likely]]
+            return put(frame, Bytes(data.buffer.front().start + data.offset, data.size));
         data.buffer.for_each_piece(
             data.offset, data.size,
             [&](const std::byte* memory, size_t, size_t piece) { put(frame, Bytes(memory, piece)); });

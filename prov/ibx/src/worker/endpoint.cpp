@@ -33,8 +33,8 @@ void Endpoint::stop_reporting(bool but_for_receives) noexcept {
     for (Peer& peer : peers.all) end_tenancy(peer);
     for (size_t cursor = 0; DormantPeer* peer = peers.dormant.next(cursor);) end_tenancy(*peer);
     reporter.transmit_queue = nullptr;
-    if (!but_for_receives) reporter.receive_queue = nullptr;
-    reporter.counters = {.receive = but_for_receives ? reporter.counters.receive : nullptr};
+    if (!but_for_receives) reporter.report_receives_to(nullptr, nullptr);
+    reporter.counters = {.receive = reporter.counters.receive};
     matcher.fail_receives(nullptr, FI_ECANCELED, {});
 }
 
@@ -47,8 +47,8 @@ void Endpoint::stop_reporting(Half half) noexcept {
     }
     for (Peer& peer : peers.all) end_tenancy(peer);
     for (size_t cursor = 0; DormantPeer* peer = peers.dormant.next(cursor);) end_tenancy(*peer);
-    reporter.receive_queue = nullptr;
-    counters.receive = counters.remote_write = counters.remote_read = nullptr;
+    reporter.report_receives_to(nullptr, nullptr);
+    counters.remote_write = counters.remote_read = nullptr;
     matcher.fail_receives(nullptr, FI_ECANCELED, {});
     matcher.ended = false; // the context may be opened again
     discard_claimed();

@@ -37,7 +37,8 @@ Settings small_settings(Input& input) {
 class Trial {
 public:
     explicit Trial(Input& input) : input_(input), domain_({{.device = "shm"}}, small_settings(input), {}) {
-        endpoint_->reporter.transmit_queue = endpoint_->reporter.receive_queue = &queue_;
+        endpoint_->reporter.transmit_queue = &queue_;
+        endpoint_->reporter.report_receives_to(&queue_, nullptr);
         region_ = &domain_.regions.add(exposed_.data(), exposed_.size(), FI_REMOTE_READ | FI_REMOTE_WRITE, 1);
         peer_.address = 0;
         endpoint_->peers.routes.make_room_for(0);

@@ -16,7 +16,8 @@ class Scripted : public testing::Test {
 protected:
     explicit Scripted(const Settings& settings = Settings::defaults())
         : domain({{.device = "shm"}}, settings, {}) {
-        endpoint->reporter.transmit_queue = endpoint->reporter.receive_queue = &queue;
+        endpoint->reporter.transmit_queue = &queue;
+        endpoint->reporter.report_receives_to(&queue, nullptr);
     }
     void TearDown() override { check_invariants(worker); }
 

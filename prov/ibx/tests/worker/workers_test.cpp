@@ -43,7 +43,8 @@ public:
     explicit Rank(Domain& domain) : worker_(domain, true) {
         const BiasedLock::AnyThread held(worker_.lock);
         endpoint_ = worker_.open_endpoint(false);
-        endpoint_->reporter.transmit_queue = endpoint_->reporter.receive_queue = &queue_;
+        endpoint_->reporter.transmit_queue = &queue_;
+        endpoint_->reporter.report_receives_to(&queue_, nullptr);
         PeerTable& peers = endpoint_->peers;
         peers.addresses = addresses_.get();
         peers.name =

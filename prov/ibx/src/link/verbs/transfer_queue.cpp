@@ -82,7 +82,8 @@ void copy_bounced(const Transfer& transfer, std::byte* bounce_buffer) {
 bool TransferQueue::add_if_inline(Transfer& transfer) {
     const Fragment& local = transfer.local[0];
     if (!transfer.bounced || !is_write(transfer) || transfer.local_count != 1 || transfer.remote_count != 1 ||
-        local.length > path_.limits.inline_bytes || !sends_.has_room(1) || is_too_early(transfer)) {
+        local.length > path_.limits.inline_bytes || !sends_.has_room(1) || is_too_early(transfer))
+        [[unlikely]] {
         return false;
     }
     const uint32_t first_packet = sends_.packets();
