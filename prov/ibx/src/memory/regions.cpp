@@ -32,7 +32,9 @@ void Regions::pin(Region& region, const gpu::Range* on_gpu) const {
                                access_if(rights & (exact ? FI_REMOTE_WRITE : as_sink), Access::remote_write);
     region.registrations.resize(caches_.size());
     if (on_gpu) {
-        region.registrations.front() = pin_on_gpu(*on_gpu, region.registered_access);
+        if (gpu_registrations_)
+            region.registrations.front() =
+                gpu_registrations_->register_region(*on_gpu, region.registered_access);
     } else {
         std::ranges::transform(caches_, region.registrations.begin(), [&](RegistrationCache* cache) {
             return cache->register_exactly(region.start, region.size, region.registered_access);

@@ -1,6 +1,5 @@
 #pragma once
 
-#include <deque>
 #include <unordered_map>
 
 #include "memory/buffer.h"
@@ -83,6 +82,10 @@ public:
                        const AuthKey& auth_key);
     // Undoes that call, and says whether the region is now to be closed.
     bool let_go(Region& region) noexcept;
+    // Gives the region to no further caller.
+    void stop_sharing(const Region& region) noexcept;
+    // Frees key 0 for a host region, if such a call has taken it. No peer's request may be using it.
+    void move_off_key_0();
 
     Region* find(uint64_t key) const;
     // The region that a part's descriptor names, if it covers the part.
@@ -108,11 +111,11 @@ public:
     bool has_lent() const { return has_lent_; }
 
 private:
-    using Likeness = std::tuple<const std::byte*, size_t, uint64_t, uint64_t>; // start, size, rights and id
+    using Likeness = std::tuple<const std::byte*, size_t, uint64_t>; // start, size and id
 
     void pin(Region& region, const gpu::Range* on_gpu) const;
-    Registration pin_on_gpu(const gpu::Range& range, Access access) const;
-    void unpin_freed_regions();
+    bool is_per_message(uint64_t rights, uint64_t requested_key, const AuthKey& auth_key) const;
+    uint64_t spare_key();
     Region* find_by_descriptor(const void* descriptor) const {
         const auto word = reinterpret_cast<uint64_t>(descriptor);
         return pool_.find(static_cast<uint32_t>(word), word >> 32);
@@ -120,13 +123,15 @@ private:
 
     KeyMode mode_;
     std::vector<RegistrationCache*> caches_;
+    std::unique_ptr<gpu::Registrations> gpu_registrations_; // it outlives the regions
     Pool<Region> pool_;
     std::unordered_map<uint64_t, Region*> by_key_;
     uint64_t last_serial_ = 0;
 
-    std::unique_ptr<gpu::Registrations> gpu_registrations_;
     std::map<Likeness, Region*> shared_;
-    std::deque<const void*> pinned_on_gpus_; // their descriptors; some may have closed
+    size_t count_on_gpus_ = 0;
+    uint64_t last_spare_key_ = UINT64_MAX;
+    bool has_warned_ = false;
 
     const std::optional<size_t> loan_limit_;
     mutable std::mutex lending_;

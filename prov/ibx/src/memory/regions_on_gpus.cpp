@@ -5,11 +5,13 @@
 
 #include "memory/regions.h"
 #include "support/failure.h"
+#include "support/log.h"
 
 namespace ibx {
 namespace {
 
-constexpr size_t kMostPinnedOnGpus = 16384;
+// Beyond this many regions, those that look like a message's get only a descriptor.
+constexpr size_t kMostRegionsForMessages = 1 << 17;
 
 } // namespace
 
@@ -19,57 +21,75 @@ void Regions::add_gpu_direct(gpu::Direct& direct) {
 }
 
 // MPICH registers the buffer of every message, with remote rights and key 0, and closes none before its end.
+bool Regions::is_per_message(uint64_t rights, uint64_t requested_key, const AuthKey& auth_key) const {
+    return mode_.gpus_need_descriptors && requested_key == 0 &&
+           rights == (FI_REMOTE_READ | FI_REMOTE_WRITE) && !auth_key;
+}
+
+uint64_t Regions::spare_key() {
+    while (find(--last_spare_key_)) continue;
+    return last_spare_key_;
+}
+
 Region* Regions::add_on_gpu(const gpu::Range& range, uint64_t rights, uint64_t requested_key,
                             const AuthKey& auth_key) {
-    if (range.allocation) gpu::prepare(*range.allocation);
-    if (range.dmabuf >= 0) return &add(range.start, range.size, rights, requested_key, auth_key, &range);
-    const bool wants_key_0 =
-        !mode_.provider_keys && requested_key == 0 && (rights & (FI_REMOTE_READ | FI_REMOTE_WRITE));
-    if (wants_key_0 && mode_.gpus_need_descriptors && find(0)) return nullptr;
+    if (range.allocation && !(gpu_registrations_ && gpu_registrations_->avoids_driver_calls()))
+        gpu::prepare(*range.allocation);
+    if (!range.allocation) return &add(range.start, range.size, rights, requested_key, auth_key, &range);
 
-    const Likeness likeness{range.start, range.size, rights, range.allocation->id};
-    const bool may_share = mode_.one_sided && !auth_key;
-    if (const auto twin = may_share ? shared_.find(likeness) : shared_.end(); twin != shared_.end()) {
-        ++twin->second->holders;
-        return twin->second;
+    const bool per_message = range.dmabuf < 0 && is_per_message(rights, requested_key, auth_key);
+    // Only in a plain allocation does the id say that the same pages still lie under all of the range.
+    const bool may_share =
+        per_message && range.allocation->is_plain && range.allocation->contains(range.start, range.size);
+    const Likeness likeness{range.start, range.size, range.allocation->id};
+    if (per_message && (mode_.provider_keys || find(0))) {
+        if (const auto twin = may_share ? shared_.find(likeness) : shared_.end(); twin != shared_.end()) {
+            ++twin->second->holders;
+            return twin->second;
+        }
+        if (count_on_gpus_ >= kMostRegionsForMessages) {
+            if (!std::exchange(has_warned_, true))
+                log::warning(count_on_gpus_,
+                             " regions of GPU memory are open, so further ones that ask for key 0 "
+                             "get only a descriptor; close some, or ask for another key");
+            return nullptr;
+        }
+        requested_key = spare_key();
     }
-    unpin_freed_regions();
     Region& region = add(range.start, range.size, rights, requested_key, auth_key, &range);
     try {
-        if (!region.registrations.empty()) pinned_on_gpus_.push_back(region.descriptor());
         if (may_share) shared_.emplace(likeness, &region);
     } catch (...) {
         remove(region);
         throw;
     }
+    ++count_on_gpus_;
     return &region;
 }
 
 bool Regions::let_go(Region& region) noexcept {
     if (--region.holders > 0) return false;
-    const auto entry = shared_.find({region.start, region.size, region.rights, region.buffer_id});
-    if (entry != shared_.end() && entry->second == &region) shared_.erase(entry);
+    stop_sharing(region);
+    --count_on_gpus_;
     return true;
 }
 
-Registration Regions::pin_on_gpu(const gpu::Range& range, Access access) const {
-    if (!gpu_registrations_ || (range.dmabuf < 0 && pinned_on_gpus_.size() >= kMostPinnedOnGpus)) return {};
-    return gpu_registrations_->register_exactly(range, access);
+void Regions::stop_sharing(const Region& region) noexcept {
+    const auto entry = shared_.find({region.start, region.size, region.buffer_id});
+    if (entry != shared_.end() && entry->second == &region) shared_.erase(entry);
 }
 
-// A registration keeps its memory allocated. Two are looked at for each that is made, so few stay behind.
-void Regions::unpin_freed_regions() {
-    for (size_t left = std::min<size_t>(pinned_on_gpus_.size(), 2); left > 0 && !pinned_on_gpus_.empty();) {
-        Region* region = find_by_descriptor(pinned_on_gpus_.front());
-        if (region && region->registrations.front() &&
-            gpu::is_still_there(region->start, region->buffer_id)) {
-            pinned_on_gpus_.push_back(region->descriptor());
-            --left;
-        } else if (region) {
-            region->registrations.clear();
-        }
-        pinned_on_gpus_.pop_front();
-    }
+// MPICH's keys for host memory start at 0 too, and it does not ask which key those have got.
+void Regions::move_off_key_0() {
+    Region* region = mode_.provider_keys ? nullptr : find(0);
+    if (!region || region->place != Place::gpu || region->is_known ||
+        !is_per_message(region->rights, 0,
+                        region->auth_key == mode_.domain_key ? AuthKey() : region->auth_key))
+        return;
+    const uint64_t key = spare_key();
+    by_key_.emplace(key, region);
+    by_key_.erase(0);
+    region->key = key;
 }
 
 void Regions::locate(Buffer& buffer) const noexcept {

@@ -21,6 +21,7 @@ ibx::Domain open_core(const Fabric& fabric, const fi_info* info) {
     KeyMode keys = key_mode(*info);
     keys.domain_key =
         read_auth_key(fabric.api_version, info->domain_attr->auth_key, info->domain_attr->auth_key_size);
+    if (keys.has_gpus) gpu::is_p2p_disabled(); // so that a bad value is refused here on every link
     return {{find_port(info->domain_attr->name, settings)}, settings, keys};
 }
 

@@ -29,6 +29,7 @@ void set_policy(Ep& ep, const gpu::Policy& policy) {
             "without CUDA calls, GPU buffers must be registered; offer FI_MR_HMEM and FI_MR_ALLOCATED",
             FI_EOPNOTSUPP);
     if (!policy.may_call_driver || policy.p2p == FI_HMEM_P2P_REQUIRED) require_gpu_direct(ep, policy);
+    if (!policy.may_call_driver) ep.core->peers.regions.gpu_registrations()->avoid_driver_calls();
     ep.core->peers.gpu.policy = policy;
     if (gpu::is_p2p_disabled()) ep.core->peers.gpu.policy.p2p = FI_HMEM_P2P_DISABLED;
 }

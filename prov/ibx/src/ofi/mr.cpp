@@ -1,5 +1,8 @@
 // fi_mr(3). Each object holds one of the domain's Regions, which change only while the workers are stopped.
 
+#include <sys/stat.h>
+#include <sys/uio.h>
+
 #include <algorithm>
 #include <cstring>
 
@@ -11,6 +14,9 @@ namespace ibx::ofi {
 namespace {
 
 constexpr uint64_t kRights = FI_SEND | FI_RECV | FI_READ | FI_WRITE | FI_REMOTE_READ | FI_REMOTE_WRITE;
+
+constexpr char kHasOnlyDescriptor[] =
+    "too many regions of GPU memory were open, so peers cannot reach this one; ask for a key other than 0";
 
 struct Mr : Object<Mr, fid_mr> {
     Mr(Domain& owner, const fi_mr_attr& attributes, uint64_t flags, const fid_mr* base_mr = nullptr);
@@ -38,8 +44,7 @@ int bind_to_mr(fid* handle, fid* other, uint64_t flags) {
         require(other->fclass == FI_CLASS_CNTR, "a region takes counters and endpoints");
         require(flags == FI_REMOTE_WRITE, "a region's counter counts FI_REMOTE_WRITE", FI_EBADFLAGS);
         const Regions& regions = mr.domain->core.regions;
-        require(mr.region, "key 0 was in use, so peers cannot reach this memory; choose another",
-                FI_EOPNOTSUPP);
+        require(mr.region, kHasOnlyDescriptor, FI_EOPNOTSUPP);
         require(!regions.has_adapter_key(*mr.region) &&
                     (mr.region->place == Place::host || !regions.mode().one_sided),
                 "the adapter serves this region unseen; ask fi_getinfo for FI_RMA_EVENT to count writes",
@@ -48,12 +53,16 @@ int bind_to_mr(fid* handle, fid* other, uint64_t flags) {
         with_workers_stopped(mr.domain->core, [&] {
             require(std::ranges::count(mr.region->write_counters, &cntr.counter) == 0,
                     "the region has that counter already");
+            require(mr.region->holders == 1,
+                    "registrations of the same GPU memory share this region; ask for a key other than 0",
+                    FI_EOPNOTSUPP);
+            mr.domain->core.regions.stop_sharing(*mr.region);
             mr.counters.emplace_back(cntr);
             mr.region->write_counters.push_back(&cntr.counter);
             if (!mr.region->is_known) return;
             // Peers that have learned its key would not report their writes.
             mr.domain->core.regions.end_loan(*mr.region);
-            recall_key(mr.domain->core, mr.key);
+            recall_key(mr.domain->core, mr.region->key);
         });
         return 0;
     });
@@ -63,7 +72,7 @@ int bind_to_mr(fid* handle, fid* other, uint64_t flags) {
 int get_raw_key(const Mr& mr, const struct fi_mr_raw_attr* call) {
     require(call && call->base_addr, "fi_mr_raw_attr has nowhere to put the base address");
     require_flags(call->flags, 0);
-    require(mr.region, "key 0 was in use, so peers cannot reach this memory; choose another", FI_ENOKEY);
+    require(mr.region, kHasOnlyDescriptor, FI_ENOKEY);
     *call->base_addr = mr.region->base;
     return copy_out(&mr.key, sizeof mr.key, call->raw_key, call->key_size);
 }
@@ -99,7 +108,13 @@ Mr& base_for(const Domain& domain, const fid_mr& handle, const iovec& memory) {
 
 iovec memory_of(const fi_mr_attr& attributes, const Dmabuf* dmabuf) {
     if (!dmabuf) return attributes.iov_count > 0 ? *attributes.mr_iov : iovec{};
-    require(dmabuf->fd >= 0 && dmabuf->length > 0, "the dmabuf needs a descriptor and a length");
+    struct stat file {};
+    require(fstat(dmabuf->fd, &file) == 0, "the dmabuf's descriptor is not open");
+    const auto size = uint64_t(file.st_size);
+    if (dmabuf->length == 0 || dmabuf->offset > size || dmabuf->length > size - dmabuf->offset) {
+        fail(FI_EINVAL, "the region is empty, or does not lie within the ", size,
+             " bytes of its dmabuf; check the descriptor, the offset and the length");
+    }
     return {reinterpret_cast<void*>(reinterpret_cast<uintptr_t>(dmabuf->base_address) + dmabuf->offset),
             dmabuf->length};
 }
@@ -110,6 +125,22 @@ std::optional<gpu::Range> range_on_gpu(const iovec& memory, const Dmabuf* dmabuf
                            memory.iov_len > 0 ? gpu::find(memory.iov_base) : std::nullopt,
                            dmabuf ? dmabuf->fd : -1, dmabuf ? dmabuf->offset : 0};
     return range.allocation || dmabuf ? std::optional(range) : std::nullopt;
+}
+
+bool cpu_would_fault_at(void* address) {
+    std::byte byte{};
+    const iovec to{&byte, 1}, from{address, 1};
+    return process_vm_readv(getpid(), &to, 1, &from, 1, 0) < 0 && errno == EFAULT;
+}
+
+// All workers are stopped.
+bool is_serving_key_0(ibx::Domain& domain) {
+    for (Worker& worker : domain.workers) {
+        for (const Operation& service : worker.operations.serving) {
+            if (std::ranges::count(service.targets, 0U, &Target::key) > 0) return true;
+        }
+    }
+    return false;
 }
 
 Mr::Mr(Domain& owner, const fi_mr_attr& attributes, uint64_t flags, const fid_mr* base_mr)
@@ -137,15 +168,22 @@ Mr::Mr(Domain& owner, const fi_mr_attr& attributes, uint64_t flags, const fid_mr
 
     owner.refuse_if_inherited();
     const std::optional<gpu::Range> on_gpu = has_gpus ? range_on_gpu(memory, dmabuf) : std::nullopt;
+    require(
+        !has_gpus || on_gpu || attributes.iface != FI_HMEM_CUDA || memory.iov_len == 0 ||
+            !cpu_would_fault_at(memory.iov_base),
+        "the CUDA driver knows no memory at the region's start; allocate and map it before registering it");
     with_workers_stopped(owner.core, [&] {
         Regions& regions = owner.core.regions;
         const uint64_t rights = attributes.access & kRights;
+        const bool wants_key_0 =
+            attributes.requested_key == 0 && (rights & (FI_REMOTE_READ | FI_REMOTE_WRITE));
+        if (has_gpus && !on_gpu && wants_key_0 && !is_serving_key_0(owner.core)) regions.move_off_key_0();
         region = on_gpu ? regions.add_on_gpu(*on_gpu, rights, attributes.requested_key, auth_key)
                         : &regions.add(memory.iov_base, memory.iov_len, rights, attributes.requested_key,
                                        auth_key);
+        key = region ? region->key : FI_KEY_NOTAVAIL;
     });
     mem_desc = region ? region->descriptor() : reinterpret_cast<void*>(UINTPTR_MAX);
-    key = region ? region->key : FI_KEY_NOTAVAIL;
 }
 
 void Mr::before_closing() {

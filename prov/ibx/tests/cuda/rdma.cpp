@@ -19,7 +19,7 @@ namespace {
 constexpr uint64_t kDmabufMagic = 0x6675'6261'6d64'7869;
 constexpr unsigned long long kDmabufThroughPcie = 1;
 
-// What the file behind a dmabuf's descriptor holds.
+// What the file behind a dmabuf's descriptor begins with. Like a real one, it has the size of its memory.
 struct Dmabuf {
     uint64_t magic;
     int64_t pid;
@@ -158,7 +158,7 @@ Result make_dmabuf(int* descriptor, Pointer start, size_t size) {
     const Dmabuf dmabuf{kDmabufMagic, getpid(), start, size, newest_buffer_id()};
     const int fd = memfd_create("simulated-dmabuf", MFD_CLOEXEC);
     if (fd < 0) return error::kOutOfMemory;
-    if (pwrite(fd, &dmabuf, sizeof dmabuf, 0) != sizeof dmabuf) {
+    if (pwrite(fd, &dmabuf, sizeof dmabuf, 0) != sizeof dmabuf || ftruncate(fd, off_t(size)) != 0) {
         close(fd);
         return error::kOutOfMemory;
     }

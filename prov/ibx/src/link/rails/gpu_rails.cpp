@@ -87,8 +87,9 @@ void GpuRails::prove_reach(size_t rail, const std::shared_ptr<verbs::Adapter>& a
             loopback.load({by_adapter.data(), size}, range.start, key);
         });
         if (!range.allocation) return;
-        gpu::copy(by_driver.data(), range.start, size, *range.allocation);
-        if (by_adapter == by_driver) return void(reached.insert(range.allocation->gpu));
+        if (range.may_use_streams) gpu::copy(by_driver.data(), range.start, size, *range.allocation);
+        if (!range.may_use_streams || by_adapter == by_driver)
+            return void(reached.insert(range.allocation->gpu));
     }
     fail(FI_EIO, domain_name(adapter->port()),
          " reads wrong bytes from GPU memory; turn off ACS and the IOMMU between them");

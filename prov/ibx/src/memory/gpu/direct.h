@@ -12,6 +12,7 @@ struct Range {
     std::optional<Allocation> allocation; // none for a dmabuf that the GPU's driver does not know
     int dmabuf = -1;                      // without one, only a peer-memory module can register it
     uint64_t offset = 0;                  // of `start` in the dmabuf
+    bool may_use_streams = true;          // to check what the adapter reads against a copy by the driver
 };
 
 // GPUDirect RDMA: a device's adapters reach GPU memory themselves. The verbs link implements it, and any

@@ -1,6 +1,7 @@
 #include "memory/gpu/reach.h"
 
 #include "support/failure.h"
+#include "support/log.h"
 
 namespace ibx::gpu {
 
@@ -73,9 +74,11 @@ void Reach::flush(const Buffer::Part& part, uint32_t key) {
     const Region* region = regions_.named_by(part);
     const bool is_known = !region || region->place == Place::gpu;
     if (is_known && std::ranges::none_of(gpus(), &Properties::needs_flush)) return;
-    if (is_for_driver(part)) {
-        const Allocation allocation = require(part.start);
-        if (gpus()[allocation.gpu].driver_can_flush) return gpu::flush(allocation);
+    try {
+        const std::optional<Allocation> allocation = is_for_driver(part) ? find(part.start) : std::nullopt;
+        if (allocation && gpus()[allocation->gpu].driver_can_flush) return gpu::flush(*allocation);
+    } catch (const Failure& failure) { // a peer's write has no operation here that could fail instead
+        log::info("the adapter flushes GPU memory in the driver's place: ", failure.what());
     }
     regions_.gpu_registrations()->direct.flush(part.start, key);
 }
@@ -120,7 +123,8 @@ uint32_t Reach::local_key_for(const Buffer::Part& part, Access access, Registrat
 
 // The driver's copies must not pass what peers' adapters have written to a region.
 Allocation Reach::ready_for_driver(const Buffer::Part& part) {
-    if (const Region* region = regions_.named_by(part)) flush(*region);
+    const Region* region = regions_.named_by(part);
+    if (region && regions_.has_adapter_key(*region) && live_region_of(part)) flush(*region);
     return require(part.start);
 }
 

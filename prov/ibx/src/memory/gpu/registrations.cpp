@@ -15,6 +15,11 @@ namespace {
 // the GPU's window on the bus, though.
 constexpr size_t kGrain = 32 << 20;
 constexpr unsigned kSweepsBeforeRetry = 10;
+// For an application that never closes its regions. Further ones use the cache, and the target's software.
+constexpr size_t kMostOfRegions = 16384;
+// How many allocations that are still there may be looked at. Freed ones then never pile up.
+constexpr size_t kLooksPerRegistration = 2;
+constexpr size_t kLooksPerSweep = 1024;
 
 constexpr char kGpuDirectRemedy[] =
     "use NVIDIA's open kernel modules on Linux 5.12 or later, or load nvidia_peermem; ibx_info shows more";
@@ -36,18 +41,46 @@ RegistrationCache::Lease Registrations::acquire(const std::byte* start, size_t s
         known->second.last_use = ++uses_;
         return known->second.lease.share();
     }
+    drop_freed(kLooksPerRegistration);
     RegistrationCache::Lease lease = cache_.adopt(register_exactly(range, access));
     if (most_entries_ == 0) return lease;
     if (entries_.size() == most_entries_)
         std::erase_if(entries_,
                       [&](auto& entry) { return uses_ - entry.second.last_use >= most_entries_ / 2; });
+    watched_[allocation->id] = range.start;
     return entries_.emplace(key, Entry{std::move(lease), ++uses_}).first->second.lease.share();
 } catch (const std::bad_alloc&) {
     return {};
 }
 
+Registration Registrations::register_region(const Range& range, Access access) noexcept try {
+    const std::lock_guard lock(mutex_);
+    drop_freed(kLooksPerRegistration);
+    if (range.dmabuf < 0 && of_regions_.size() >= kMostOfRegions && !avoids_driver_calls_) return {};
+    Registration registration = register_exactly(range, access);
+    // A range that was rounded to pages may begin in a neighbour, whose end says nothing about the rest.
+    if (!registration || !range.allocation || !range.allocation->contains(range.start, range.size) ||
+        avoids_driver_calls_)
+        return registration;
+    const AdapterKeys keys = registration.keys();
+    const uint64_t id = range.allocation->id;
+    auto held = std::make_unique<OfRegion>(OfRegion{std::move(registration), id});
+    watched_[id] = range.start;
+    of_regions_.emplace(id, held.get());
+    return {*this, Pin{held.release(), keys}};
+} catch (const std::bad_alloc&) {
+    return {};
+}
+
+void Registrations::unpin(void* of_region) noexcept {
+    const std::unique_ptr<OfRegion> held(static_cast<OfRegion*>(of_region));
+    const std::lock_guard lock(mutex_);
+    of_regions_.erase({held->id, held.get()});
+}
+
 Registration Registrations::register_exactly(Range range, Access access) noexcept {
     const Uncancellable uncancellable;
+    range.may_use_streams = !avoids_driver_calls_;
     UniqueFd exported;
     if (range.dmabuf < 0) {
         if (range.allocation->is_managed || !gpus()[range.allocation->gpu].has_rdma) return {};
@@ -56,10 +89,10 @@ Registration Registrations::register_exactly(Range range, Access access) noexcep
         range.dmabuf = exported.get();
         range.offset = reinterpret_cast<uintptr_t>(range.start) - pages.start;
     }
-    return pin(range, access);
+    return register_or_warn(range, access);
 }
 
-Registration Registrations::pin(const Range& range, Access access) noexcept {
+Registration Registrations::register_or_warn(const Range& range, Access access) noexcept {
     const std::lock_guard lock(mutex_);
     Registration registration = direct.pin(range, access);
     const auto is_registered = [](const auto& entry) { return bool(entry.second.lease); };
@@ -76,14 +109,38 @@ void Registrations::sweep() noexcept {
     const std::unique_lock lock(mutex_, std::try_to_lock);
     if (!lock) return;
     for (auto next = entries_.begin(); next != entries_.end();) {
-        const auto& [id, access, start, size] = next->first;
         Entry& entry = next->second;
-        const bool stays = entry.lease ? is_still_there(start, id) : ++entry.sweeps < kSweepsBeforeRetry;
-        next = stays ? std::next(next) : entries_.erase(next);
+        next = entry.lease || ++entry.sweeps < kSweepsBeforeRetry ? std::next(next) : entries_.erase(next);
+    }
+    drop_freed(kLooksPerSweep);
+}
+
+// With the lock. It goes on where it last stopped.
+void Registrations::drop_freed(size_t most_in_vain) noexcept {
+    for (size_t left = watched_.size(); left > 0 && most_in_vain > 0; --left) {
+        auto next = watched_.upper_bound(last_looked_at_);
+        if (next == watched_.end()) next = watched_.begin();
+        const uint64_t id = last_looked_at_ = next->first;
+        const auto first_entry = entries_.lower_bound({id, Access::none, nullptr, 0});
+        const auto end_of_entries = entries_.lower_bound({id + 1, Access::none, nullptr, 0});
+        const auto first_region = of_regions_.lower_bound({id, nullptr});
+        const auto end_of_regions = of_regions_.lower_bound({id + 1, nullptr});
+        if (first_entry != end_of_entries || (first_region != end_of_regions && !avoids_driver_calls_)) {
+            if (is_still_there(next->second, id)) {
+                --most_in_vain;
+                continue;
+            }
+            entries_.erase(first_entry, end_of_entries);
+            for (auto each = first_region; each != end_of_regions; ++each) each->second->registration = {};
+            of_regions_.erase(first_region, end_of_regions);
+        }
+        watched_.erase(next);
     }
 }
 
+// Only once, since freeing the trial's memory waits for the application's kernels.
 void Registrations::try_out() {
+    if (has_passed_trial_) return;
     const TrialMemory memory;
     const Allocation allocation = require(memory.data());
     const Registration registration =
@@ -96,6 +153,7 @@ void Registrations::try_out() {
     if (seen != written)
         fail(FI_EOPNOTSUPP,
              "the adapter's writes do not reach the GPU; turn off ACS and the IOMMU between them");
+    has_passed_trial_ = true;
 }
 
 } // namespace ibx::gpu
