@@ -10,6 +10,7 @@
 
 #include "harness/child.h"
 #include "harness/environment.h"
+#include "harness/payload.h"
 #include "harness/system_calls.h"
 #include "rig.h"
 #include "support/handles.h"
