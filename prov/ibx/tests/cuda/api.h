@@ -20,7 +20,7 @@ constexpr Result kPeerAccessUnsupported = 217;
 constexpr Result kInvalidHandle = 400;
 constexpr Result kNotFound = 500;
 constexpr Result kIllegalAddress = 700;
-constexpr Result kContextIsDestroyed = 709;
+constexpr Result kContextIsDestroyed = kErrorContextIsDestroyed;
 constexpr Result kLaunchFailed = 719;
 constexpr Result kNotSupported = 801;
 } // namespace error

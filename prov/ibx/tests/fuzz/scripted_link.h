@@ -72,6 +72,10 @@ public:
     }
     void commit(FrameFlags) noexcept override {}
     void start(Transfer& transfer) noexcept override { transfers_.push_back(transfer); }
+    void watch(Transfer& transfer, gpu::Copy& copy) noexcept override {
+        copy.await();
+        start(transfer);
+    }
     bool drained() noexcept override { return true; }
     bool may_fall_dormant() noexcept override { return true; }
     Dormant* fall_dormant() noexcept override {

@@ -121,12 +121,12 @@ public:
     // all have arrived.
     Span send_through(const std::function<void()>& fault) {
         constexpr size_t kCount = 8;
-        std::vector<Bytes> messages;
-        std::vector<Bytes> buffers;
+        std::vector<Payload> messages;
+        std::vector<Payload> buffers;
         std::vector<Operation> receives;
         std::vector<Operation> sends;
         for (size_t index = 0; index < kCount; ++index) {
-            messages.push_back(pattern(index < kCount / 2 ? kMiB : 8, index));
+            messages.emplace_back(index < kCount / 2 ? kMiB : 8, index);
             receives.push_back(b->receive(buffers.emplace_back(messages.back().size()), 0, ~uint64_t{0}));
         }
         const auto send_next = [&] { sends.push_back(a->send(to_b, messages[sends.size()], sends.size())); };

@@ -141,4 +141,19 @@ bool Resources::is_alive() const noexcept {
     return driver().get_context_id.attempt(context, &id_now) == kSuccess && id_now == id;
 }
 
+void Resources::require_alive() const {
+    if (!is_alive())
+        fail(FI_EIO, "the buffer's CUDA context has been destroyed; keep it until its operations complete");
+}
+
+Result Resources::await(Stream stream) const noexcept {
+    const Uncancellable uncancellable;
+    if (!is_alive()) return kErrorContextIsDestroyed;
+    if (const Result refusal = driver().push_context.attempt(context); refusal != kSuccess) return refusal;
+    const Result result = driver().await_stream.attempt(stream);
+    Context popped = nullptr;
+    driver().pop_context.attempt(&popped);
+    return result;
+}
+
 } // namespace ibx::cuda

@@ -130,6 +130,10 @@ public:
 
     // Whether the application has not yet destroyed the context.
     bool is_alive() const noexcept;
+    // Throws Failure if it has, since the pinned memory is then unmapped.
+    void require_alive() const;
+    // Waits for all that is in one of the streams. It needs no current context.
+    Result await(Stream stream) const noexcept;
 
     const Context context;
     const unsigned long long id;

@@ -20,6 +20,7 @@ struct IpcHandle {
 
 constexpr Result kSuccess = 0;
 constexpr Result kErrorNotReady = 600;
+constexpr Result kErrorContextIsDestroyed = 709;
 
 enum class PointerAttribute : int {
     context = 1,

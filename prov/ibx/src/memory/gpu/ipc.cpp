@@ -160,20 +160,27 @@ public:
 
     bool has_ended() noexcept override {
         const Uncancellable uncancellable;
-        if (result_ == cuda::kErrorNotReady) result_ = cuda::driver().query_event.attempt(event_);
+        if (is_pending()) result_ = cuda::driver().query_event.attempt(event_);
         return result_ != cuda::kErrorNotReady;
     }
 
     void await() noexcept override {
-        if (result_ != cuda::kErrorNotReady) return;
         const Uncancellable uncancellable;
-        result_ = is_recorded_ ? cuda::driver().await_event.attempt(event_)
-                               : cuda::driver().await_stream.attempt(resources_.polled);
+        if (!is_pending()) return;
+        result_ =
+            is_recorded_ ? cuda::driver().await_event.attempt(event_) : resources_.await(resources_.polled);
     }
 
     void check() const override { cuda::driver().copy.check(result_); }
 
 private:
+    // The event of a destroyed context is not safe to use.
+    bool is_pending() {
+        if (result_ == cuda::kErrorNotReady && !resources_.is_alive())
+            result_ = cuda::kErrorContextIsDestroyed;
+        return result_ == cuda::kErrorNotReady;
+    }
+
     cuda::Resources& resources_;
     const std::shared_ptr<PeerMapping> mapping_;
     const cuda::Event event_;

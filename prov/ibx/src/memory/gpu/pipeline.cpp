@@ -16,8 +16,7 @@ public:
     }
 
     ~PinnedPipeline() override {
-        const Uncancellable uncancellable;
-        if (current_.is_busy || other_.is_busy) cuda::driver().await_stream.attempt(resources_.awaited);
+        if (current_.is_busy || other_.is_busy) resources_.await(resources_.awaited);
         for (const Half* half : {&current_, &other_}) {
             if (half->event) resources_.give_back(half->event);
         }
@@ -27,6 +26,7 @@ public:
     bool has_memory() const { return pinned_; }
 
     std::span<const std::byte> load(std::span<const std::byte> rest) override {
+        resources_.require_alive();
         if (!current_.holds(rest.data())) {
             const cuda::Current context(resources_.context);
             std::swap(current_, other_);
@@ -38,6 +38,7 @@ public:
     }
 
     void store(std::span<std::byte> rest, std::span<const std::byte> bytes) override {
+        resources_.require_alive();
         while (!bytes.empty()) {
             if (current_.size == 0) current_.gpu = rest.data();
             const size_t piece = std::min(bytes.size(), kHalfBytes - current_.size);
