@@ -76,6 +76,49 @@ add_blackbox_run(gpu.shm WITH_GPU THROUGH ${with_gpu} FILTER "Gpu*" LABELS gpu S
 add_blackbox_run(gpu.verbs WITH_GPU THROUGH ${with_gpu} ${with_adapter} FILTER "Gpu*"
     LABELS gpu SETTINGS ${provider} FI_IBX_LINK=verbs)
 
+# The cases whose buffers IBX_TEST_BUFFERS places. The first set has each protocol, and the second adds volume.
+set(placed "Messages*:Self.*:Matching.*:MultiReceive.*:Rendezvous.Fr*:Rendezvous.Many*:Rma.*:RmaFault.*")
+string(APPEND placed ":Regions.Closing*:Regions.OneThat*:Levels.*:Progress.*:Atomics.*:Counters.*:Closing.*:Cancelling.*")
+string(APPEND placed ":Field.Truncation*:Field.Cancelling*:Field.ZeroBytes*:Model.HoldsByDefault")
+set(all_placed "${placed}:Model.*:Rendezvous.*:ShortMessages.*:Flood.*:Field.AMulti*:Field.TwoSenders*")
+string(APPEND all_placed ":Threads.*:FieldThreads.Eight*:AtomicsInThreads.*:OrderModel.HoldsWhenAFence*")
+string(APPEND all_placed ":LevelsBetween*:CancelBetween*:CloseBetween*Drains*:CloseBetween*PushedBack")
+string(APPEND all_placed ":FieldBetweenProcesses.ADelivered*:PeerProcesses.AKilledOneFails*:PeerProcesses.KilledAtRandom*")
+set(large_placed "Messages.EverySize*:Rendezvous.Fr*:Rma.EverySize*:Rma.Iovecs*:Rma.RemoteData*:Levels.*:Field.Truncation*")
+
+# PATHS are the statistics that must count bytes. gpu_ipc_bytes also counts what an endpoint sends to itself.
+function(add_placed_run name)
+    cmake_parse_arguments(PARSE_ARGV 1 run "" "FILTER;BUFFERS;PATHS" "SETTINGS")
+    add_blackbox_run(cuda.${name} WITH_GPU FILTER ${run_FILTER} LABELS native
+        SETTINGS ${run_SETTINGS} ${simulated_gpu} IBX_TEST_BUFFERS=${run_BUFFERS} IBX_TEST_GPU_PATHS=${run_PATHS})
+endfunction()
+set(staged gpu_staged_bytes)
+set(by_ipc ${staged},gpu_ipc_bytes)
+set(by_rdma ${staged},gpu_rdma_bytes)
+set(every_kind host,host,plain,plain,plain@1,managed,pool,vmm,pinned_host)
+add_placed_run(shm.device FILTER ${all_placed} BUFFERS plain PATHS ${by_ipc} SETTINGS ${shm})
+add_placed_run(shm.mixed FILTER ${placed} BUFFERS ${every_kind} PATHS ${by_ipc} SETTINGS ${shm} IBX_TEST_MR_HMEM=1)
+add_placed_run(infiniband.device FILTER ${all_placed} BUFFERS plain PATHS ${by_ipc},${by_rdma}
+    SETTINGS ${infiniband})
+add_placed_run(infiniband.mixed FILTER ${placed} BUFFERS ${every_kind} PATHS ${by_ipc},${by_rdma}
+    SETTINGS ${infiniband} IBX_TEST_MR_HMEM=1)
+# A region that is written and then read is a sink and a source, so some data still goes from GPU to GPU.
+add_placed_run(shm.to_host FILTER ${large_placed} BUFFERS plain/host PATHS ${by_ipc} SETTINGS ${shm})
+add_placed_run(shm.from_host FILTER ${large_placed} BUFFERS host/plain PATHS ${by_ipc} SETTINGS ${shm})
+add_placed_run(infiniband.to_host FILTER ${large_placed} BUFFERS plain/host PATHS ${by_rdma} SETTINGS ${infiniband})
+add_placed_run(infiniband.from_host FILTER ${large_placed} BUFFERS host/plain PATHS ${by_rdma} SETTINGS ${infiniband})
+add_placed_run(no_gpudirect FILTER ${large_placed} BUFFERS plain PATHS ${staged}
+    SETTINGS ${infiniband} IBX_SIM_CUDA_DMABUF=0 IBX_SIM_CUDA_PEER_MEMORY=0)
+add_placed_run(iwarp FILTER ${large_placed} BUFFERS plain PATHS ${staged} SETTINGS ${iwarp})
+add_placed_run(datagrams FILTER ${large_placed} BUFFERS plain PATHS ${staged} SETTINGS ${lossy})
+
+add_blackbox_run(gpu.shm.device WITH_GPU THROUGH ${with_gpu} FILTER ${all_placed} LABELS gpu
+    SETTINGS ${shm} IBX_TEST_BUFFERS=plain IBX_TEST_GPU_PATHS=${by_ipc})
+add_blackbox_run(gpu.shm.mixed WITH_GPU THROUGH ${with_gpu} FILTER ${placed} LABELS gpu
+    SETTINGS ${shm} IBX_TEST_BUFFERS=host,plain,managed,pool,vmm,pinned_host IBX_TEST_MR_HMEM=1 IBX_TEST_GPU_PATHS=${by_ipc})
+add_blackbox_run(gpu.verbs.device WITH_GPU THROUGH ${with_gpu} ${with_adapter} FILTER ${placed} LABELS gpu
+    SETTINGS ${provider} FI_IBX_LINK=verbs IBX_TEST_BUFFERS=plain IBX_TEST_GPU_PATHS=${by_ipc},${by_rdma})
+
 add_test(NAME blackbox.exports COMMAND ${CMAKE_NM} --dynamic --defined-only $<TARGET_FILE:ibx>)
 set_tests_properties(blackbox.exports PROPERTIES
     PASS_REGULAR_EXPRESSION "^[0-9a-f]+ T fi_prov_ini\n$" LABELS native TIMEOUT 60)
