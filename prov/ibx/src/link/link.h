@@ -122,7 +122,7 @@ struct ConnectionTraits {
     bool copies_when_polled; // poll() moves the data of a transfer, as there is no adapter to do it
     bool measures_copies;    // chooses_zero_copy() knows which is faster, also within the eager limit
     uint32_t max_frame;      // at least kMinFrame; the same both ways
-    uint32_t stream_frame;   // the best frame size for a long stream; from kMinFrame to max_frame
+    uint32_t stream_frame;   // the best frame size for a message of a few; from kMinFrame to max_frame
     uint32_t eager_limit;    // the default of FI_IBX_EAGER_LIMIT
     size_t direct_limit;     // the default of FI_IBX_DIRECT_LIMIT
 };

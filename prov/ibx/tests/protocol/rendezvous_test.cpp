@@ -95,6 +95,15 @@ TEST_F(Rendezvous, IsChosenAboveTheEagerLimitForAMatchAndUnderBackpressure) {
     EXPECT_EQ(choose_protocol(peer, kInjectSize + 1, 0), Protocol::rendezvous);
 }
 
+TEST_F(Rendezvous, OnlyAMessageOfManyFramesTakesTheLargest) {
+    link.traits.stream_frame = 16448;
+    link.traits.max_frame = 32768;
+    EXPECT_EQ(piece_size(peer, 131071, 16), 16432U);
+    EXPECT_EQ(piece_size(peer, 131072, 16), 32704U);
+    link.traits.max_frame = link.traits.stream_frame;
+    EXPECT_EQ(piece_size(peer, 131072, 16), 16432U);
+}
+
 TEST_F(Rendezvous, TheSourceNamesItsMemoryAndEndsWithTheFin) {
     const RemoteBuffer rts = send();
     ASSERT_EQ(rts.fragment_count, 1U);
