@@ -188,6 +188,39 @@ TEST_F(GpuOptionsOnVerbs, WithCudaForbiddenEagerDataReachesTheGpuByALocalRead) {
     EXPECT_EQ(simulated_gpu()->counters().bytes_from_adapters - before, 4 * kKiB);
 }
 
+TEST_F(GpuOptionsOnVerbs, WithCudaForbiddenARegionWithAnAuthorizationKeyServes) {
+    char key[] = "0123456789abcdef";
+    Options options = kWithDescriptors;
+    options.endpoint_key = "0123456789abcdef";
+    Ends ends(options, forbid_cuda);
+    for (const size_t size : kSizes) {
+        DeviceBuffer from(size), to(size);
+        const auto register_with_key = [&](Node& node, const DeviceBuffer& buffer) {
+            const iovec range{buffer.data(), size};
+            const fi_mr_attr attributes{.mr_iov = &range,
+                                        .iov_count = 1,
+                                        .access = kAllRights,
+                                        .auth_key_size = sizeof key - 1,
+                                        .auth_key = reinterpret_cast<uint8_t*>(key),
+                                        .iface = FI_HMEM_CUDA};
+            Registered region;
+            check(try_register(node, attributes, 0, region));
+            return region;
+        };
+        const Registered source = register_with_key(ends.a, from), sink = register_with_key(ends.b, to);
+        from.fill(1);
+        move_message(ends, {from.span(), source.descriptor}, {to.span(), sink.descriptor});
+        to.check_pattern(1);
+        from.fill(2);
+        move_by_write(ends, {from.span(), source.descriptor}, sink.remote);
+        to.check_pattern(2);
+        to.fill(3);
+        ends.a.finish(start_read(ends.a, ends.to_b, {from.span(), source.descriptor}, sink.remote));
+        from.check_pattern(3);
+    }
+    EXPECT_EQ(ends.a.statistic("one_sided_ops"), 0U) << "an adapter cannot check the authorization key";
+}
+
 TEST_F(GpuOptionsOnVerbs, EitherSideKeepsAPairOffSharedMemory) {
     const Setting both_links("FI_IBX_LINK", "auto");
     for (const int refusing : {0, 1, 2}) {

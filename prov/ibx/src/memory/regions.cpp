@@ -24,12 +24,17 @@ bool covers(uint64_t start, uint64_t size, uint64_t part_start, uint64_t part_si
 // registration is named only in descriptors, and gets what rendezvous needs.
 void Regions::pin(Region& region, const gpu::Range* on_gpu) const {
     const uint64_t rights = region.rights;
-    const bool exact = mode_.one_sided && (rights & kRemoteRights);
+    // The adapter would honour a remote key on every connection of the domain, whatever that had proved. GPU
+    // memory still needs a local one, for where only the adapter may copy it.
+    const bool for_all_endpoints = region.auth_key == mode_.domain_key;
+    if (!for_all_endpoints && !on_gpu) return;
+    const bool exact = for_all_endpoints && mode_.one_sided && (rights & kRemoteRights);
     const uint64_t as_source = exact ? FI_REMOTE_READ : FI_REMOTE_READ | FI_SEND | FI_WRITE;
     const uint64_t as_sink = FI_REMOTE_WRITE | FI_RECV | FI_READ;
-    region.registered_access = access_if(rights & as_sink, Access::local_write) |
-                               access_if(rights & as_source, Access::remote_read) |
-                               access_if(rights & (exact ? FI_REMOTE_WRITE : as_sink), Access::remote_write);
+    const Access for_peers = access_if(rights & as_source, Access::remote_read) |
+                             access_if(rights & (exact ? FI_REMOTE_WRITE : as_sink), Access::remote_write);
+    region.registered_access =
+        access_if(rights & as_sink, Access::local_write) | access_if(for_all_endpoints, for_peers);
     region.registrations.resize(caches_.size());
     if (on_gpu) {
         if (gpu_registrations_)
@@ -71,10 +76,8 @@ Region& Regions::add(void* start, size_t size, uint64_t rights, uint64_t request
         region.key = mode_.provider_keys ? uint64_t{region.generation & 0x7ff} << 52 |
                                                uint64_t{region.index} << 32 | region.generation
                                          : requested_key;
-        // The adapter would honour its key on every connection of the domain, whatever that had proved.
-        const bool for_all_endpoints = region.auth_key == mode_.domain_key;
         const bool pages_stay = mode_.pinned || (on_gpu && on_gpu->dmabuf >= 0);
-        if (!caches_.empty() && pages_stay && size > 0 && for_all_endpoints) pin(region, on_gpu);
+        if (!caches_.empty() && pages_stay && size > 0) pin(region, on_gpu);
         if (region.place == Place::dmabuf &&
             (region.registrations.empty() || !region.registrations.front())) {
             fail(FI_EOPNOTSUPP,
