@@ -66,6 +66,36 @@ TEST_F(GpuPaths, MoreMessagesThanPinnedBuffersAreStagedAtOnce) {
     EXPECT_EQ(hub.statistic("gpu_staged_bytes"), kPeers * 2 * kMiB);
 }
 
+TEST_F(GpuPaths, EachLongIovecIsStagedThroughPinnedBuffers) {
+    SKIP_WITHOUT_SIMULATED_GPU();
+    const Setting method("FI_IBX_RENDEZVOUS", "copy");
+    Pair pair(kWithHmem);
+    constexpr size_t kOnHost = 70 * kKiB + 1, kFirst = kMiB + 3, kSecond = 2 * kMiB;
+    const Bytes message = pattern(kFirst + kSecond + kOnHost, 1);
+    DeviceBuffer from_first(kFirst), from_second(kSecond, MemoryKind::plain, 1);
+    const DeviceBuffer to_first(kFirst, MemoryKind::pool, 1), to_second(kSecond);
+    Bytes from_host(message.end() - kOnHost, message.end()), to_host(kOnHost);
+    from_first.upload(View(message).first(kFirst));
+    from_second.upload(View(message).subspan(kFirst, kSecond));
+    const iovec sources[] = {
+        {from_first.data(), kFirst}, {from_second.data(), kSecond}, {from_host.data(), kOnHost}};
+    const iovec sinks[] = {{to_first.data(), kFirst}, {to_host.data(), kOnHost}, {to_second.data(), kSecond}};
+
+    Operation received = pair.b.start([&](Operation context) {
+        return fi_trecvv(pair.b.ep(), sinks, nullptr, 3, FI_ADDR_UNSPEC, 1, 0, context);
+    });
+    Operation sent = pair.a.start([&](Operation context) {
+        return fi_tsendv(pair.a.ep(), sources, nullptr, 3, pair.to_b, 1, context);
+    });
+    finish_both(pair, sent, received);
+    Bytes arrived;
+    for (const Bytes& piece : {to_first.download(), to_host, to_second.download()})
+        arrived.insert(arrived.end(), piece.begin(), piece.end());
+    check_pattern(arrived, 1);
+    EXPECT_EQ(total(pair, "gpu_staged_bytes"), 2 * (kFirst + kSecond));
+    EXPECT_EQ(simulated_gpu()->counters().pageable_copies, 0U);
+}
+
 // Small allocations share a block, and a large one covers the places of several.
 constexpr size_t kSizesInTurn[] = {kLarge, kLarge, 8 * kKiB, 8 * kKiB, 3 * kMiB, 3 * kMiB, kLarge};
 

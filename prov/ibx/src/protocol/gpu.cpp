@@ -33,6 +33,13 @@ bool copies_between_gpus(const Peer& peer, size_t length) {
            length >= settings.direct_limit.value_or(1);
 }
 
+// Each part has its own pipeline, as it may lie on another GPU. `rest` is the buffer from `offset` on.
+void enter_part(gpu::Work& work, gpu::Reach& reach, const Buffer& rest, size_t offset, bool is_long) {
+    work.pipeline.reset();
+    work.part_end = offset + rest.front().size;
+    if (is_long) work.pipeline = reach.open_pipeline(rest);
+}
+
 } // namespace
 
 void copy_to_host(Operation& request) {
@@ -54,18 +61,21 @@ Bytes load_from_gpu(Operation& source) noexcept {
     const size_t left = source.length - source.moved;
     Bytes loaded;
     attempt_on_gpu(source, [&](gpu::Work& work, gpu::Reach& reach) {
-        if (!work.pipeline && work.window.empty() && left > kMaxShortOnGpu) {
-            work.pipeline = reach.open_pipeline(source.buffer);
-            if (work.pipeline) reach.counts.staged_bytes += left;
+        const Buffer rest = source.buffer.slice(source.moved, left);
+        const Buffer::Part& part = rest.front();
+        const bool window_has_more = source.moved - work.window_offset < work.window.size();
+        if (source.moved >= work.part_end && !window_has_more) {
+            enter_part(work, reach, rest, source.moved, part.size > kMaxShortOnGpu);
+            if (work.pipeline) reach.counts.staged_bytes += part.size;
         }
         if (work.pipeline) {
-            loaded = work.pipeline->load({source.buffer.front().start + source.moved, left});
+            loaded = work.pipeline->load({part.start, part.size});
             return;
         }
-        if (source.moved - work.window_offset >= work.window.size()) {
+        if (!window_has_more) {
             work.window.resize(std::min(left, kGpuWindow));
             work.window_offset = source.moved;
-            reach.load(source.buffer.slice(source.moved, work.window.size()), work.window.data());
+            reach.load(rest.slice(0, work.window.size()), work.window.data());
         }
         loaded = Bytes(work.window).subspan(source.moved - work.window_offset);
     });
@@ -74,13 +84,22 @@ Bytes load_from_gpu(Operation& source) noexcept {
 
 void store_on_gpu(Operation& sink, Bytes payload) noexcept {
     if (sink.moved >= sink.wanted() || payload.empty()) return;
-    const size_t left = sink.wanted() - sink.moved;
-    payload = payload.first(std::min(payload.size(), left));
+    payload = payload.first(std::min(payload.size(), sink.wanted() - sink.moved));
     attempt_on_gpu(sink, [&](gpu::Work& work, gpu::Reach& reach) {
-        if (sink.moved == 0 && payload.size() < left) work.pipeline = reach.open_pipeline(sink.buffer);
-        if (!work.pipeline) return reach.store(sink.buffer.slice(sink.moved, payload.size()), payload.data());
-        work.pipeline->store({sink.buffer.front().start + sink.moved, left}, payload);
-        reach.counts.staged_bytes += payload.size();
+        for (size_t offset = sink.moved; !payload.empty();) {
+            const Buffer rest = sink.buffer.slice(offset, sink.wanted() - offset);
+            const Buffer::Part& part = rest.front();
+            const Bytes piece = payload.first(std::min(payload.size(), part.size));
+            if (offset >= work.part_end) enter_part(work, reach, rest, offset, piece.size() < part.size);
+            if (work.pipeline) {
+                work.pipeline->store({part.start, part.size}, piece);
+                reach.counts.staged_bytes += piece.size();
+            } else {
+                reach.store(rest.slice(0, piece.size()), piece.data());
+            }
+            offset += piece.size();
+            payload = payload.subspan(piece.size());
+        }
     });
 }
 

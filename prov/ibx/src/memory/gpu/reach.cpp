@@ -40,7 +40,7 @@ void Reach::store(const Buffer& to, const std::byte* from) {
 }
 
 std::unique_ptr<Pipeline> Reach::open_pipeline(const Buffer& buffer) {
-    if (buffer.parts().size() > 1 || !copies_by_driver(buffer.front())) return nullptr;
+    if (!buffer.is_on_gpu(buffer.front()) || !copies_by_driver(buffer.front())) return nullptr;
     return Pipeline::open(ready_for_driver(buffer.front()));
 }
 

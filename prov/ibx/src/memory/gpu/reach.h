@@ -31,7 +31,7 @@ public:
     void load(const Buffer& from, std::byte* to);
     void store(const Buffer& to, const std::byte* from);
 
-    // For a long buffer that passes through frames. Null if it must be copied piece by piece.
+    // For the first part of a buffer that passes through frames. Null if it must be copied piece by piece.
     std::unique_ptr<Pipeline> open_pipeline(const Buffer& buffer);
 
     // For a peer on this host, and from one. Each gives nothing where the data must be staged.

@@ -17,7 +17,8 @@ struct Work {
     }
 
     std::unique_ptr<Copy> copy;
-    std::unique_ptr<Pipeline> pipeline;
+    std::unique_ptr<Pipeline> pipeline; // for the part of the buffer that ends at `part_end`
+    size_t part_end = 0;
     std::vector<std::byte> window; // of a source that has no pipeline: its bytes from `window_offset` on
     size_t window_offset = 0;
     std::string failure; // the driver's text
