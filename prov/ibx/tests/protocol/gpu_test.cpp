@@ -106,5 +106,26 @@ TEST_P(GpuRts, ThatIsCutShortBreaksTheConnection) {
     EXPECT_EQ(link.owner, nullptr);
 }
 
+// As between containers, where no handle opens.
+TEST(GpuMappings, ARefusalCostsNoMoreAfterManyOthers) {
+    ASSERT_FALSE(gpu::gpus().empty());
+    const test::DeviceBuffer sink(kMessageBytes);
+    gpu::Export place{.process = 1, .size = kAllocated};
+    const auto least_time_of = [&](size_t refusals) {
+        auto least = std::chrono::steady_clock::duration::max();
+        for (; refusals > 0; --refusals) {
+            place.start = ++place.id * kAllocated;
+            const auto start = std::chrono::steady_clock::now();
+            EXPECT_FALSE(gpu::Copy::start(reinterpret_cast<std::byte*>(sink.data()), place, kMessageBytes));
+            least = std::min(least, std::chrono::steady_clock::now() - start);
+        }
+        return least.count();
+    };
+    const auto at_first = least_time_of(100);
+    least_time_of(20000);
+    EXPECT_LT(least_time_of(100), 4 * at_first);
+    gpu::close_idle_mappings();
+}
+
 } // namespace
 } // namespace ibx

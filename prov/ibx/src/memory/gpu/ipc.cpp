@@ -73,7 +73,9 @@ public:
     std::shared_ptr<PeerMapping> find_or_open(const cuda::Resources& resources, const Export& source) {
         const std::lock_guard lock(mutex_);
         const Key key{source.process, source.start, resources.id};
-        if (const auto known = all_.find(key); known != all_.end() && known->second->is_of(source)) {
+        for (const Index* index : {&open_, &refused_}) {
+            const auto known = index->find(key);
+            if (known == index->end() || !known->second->is_of(source)) continue;
             // A refusal is left to expire, so that it is tried again now and then.
             known->second->was_used |= known->second->is_open();
             return known->second;
@@ -83,20 +85,24 @@ public:
         close_overlapped(source);
         auto mapping = std::make_shared<PeerMapping>(resources, source);
         open(*mapping);
-        return all_[key] = std::move(mapping);
+        Index& index = mapping->is_open() ? open_ : refused_;
+        return index[key] = std::move(mapping);
     }
 
     // Says whether any are left. Closing may wait for running kernels, so it comes after the lock.
     bool close_idle(bool even_if_used) {
         Index closing;
         const std::lock_guard lock(mutex_);
-        for (auto next = all_.begin(); next != all_.end();) {
-            const auto entry = next++;
-            const bool was_used = std::exchange(entry->second->was_used, false) && !even_if_used;
-            if (!was_used && entry->second.use_count() == 1) closing.insert(all_.extract(entry));
+        for (Index* index : {&open_, &refused_}) {
+            for (auto next = index->begin(); next != index->end();) {
+                const auto entry = next++;
+                const bool was_used = std::exchange(entry->second->was_used, false) && !even_if_used;
+                if (!was_used && entry->second.use_count() == 1) closing.insert(index->extract(entry));
+            }
         }
-        if (!even_if_used) is_swept_ = !all_.empty();
-        return !all_.empty();
+        const bool any_left = !open_.empty() || !refused_.empty();
+        if (!even_if_used) is_swept_ = any_left;
+        return any_left;
     }
 
 private:
@@ -111,32 +117,37 @@ private:
 
     // What lay at those addresses has been freed, and the driver opens no successor while it is mapped.
     void close_overlapped(const Export& source) {
-        for (auto after = all_.lower_bound({source.process, source.start + source.size, 0});
-             after != all_.begin();) {
+        for (auto after = open_.lower_bound({source.process, source.start + source.size, 0});
+             after != open_.begin();) {
             const auto entry = std::prev(after);
             const Export& old = entry->second->source;
             if (old.process != source.process || old.start + old.size <= source.start) return;
-            after = entry->second->is_of(source) ? entry : all_.erase(entry);
+            after = entry->second->is_of(source) ? entry : open_.erase(entry);
         }
     }
 
     // Small allocations share blocks, so a stale mapping can be in the way without overlapping.
     void open(PeerMapping& mapping) {
-        const auto may_be_in_the_way = [&](const Index::value_type& entry) {
-            return entry.second->source.process == mapping.source.process && entry.second->is_open() &&
-                   entry.second.use_count() == 1;
-        };
         do {
             try {
                 return mapping.open();
             } catch (const Failure& failure) {
                 log::info("cannot map a peer's GPU memory, so it may be staged: ", failure.what());
             }
-        } while (std::erase_if(all_, may_be_in_the_way) > 0);
+        } while (close_unused_of(mapping.source.process));
+    }
+
+    // Says whether there were any.
+    bool close_unused_of(uint64_t process) {
+        const size_t before = open_.size();
+        for (auto next = open_.lower_bound({process, 0, 0});
+             next != open_.end() && next->second->source.process == process;)
+            next = next->second.use_count() == 1 ? open_.erase(next) : std::next(next);
+        return open_.size() < before;
     }
 
     std::mutex mutex_;
-    Index all_;
+    Index open_, refused_;
     bool is_swept_ = false;
 };
 
