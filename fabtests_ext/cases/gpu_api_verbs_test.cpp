@@ -34,6 +34,14 @@ TEST_F(GpuDirectOnVerbs, EitherWayToRegisterIsEnough) {
     }
 }
 
+TEST_F(GpuDirectOnVerbs, NoMessageThatWaitsForItsReceiveIsStaged) {
+    Ends ends(kWithoutDescriptors);
+    for (const size_t size : {4 * kKiB + 1, 6 * kKiB, 8 * kKiB}) {
+        move_unregistered(ends, size, size);
+        EXPECT_EQ(ends.total("gpu_staged_bytes"), 0U) << size;
+    }
+}
+
 TEST_F(GpuDirectOnVerbs, WithNeitherWayAllIsStagedThroughPinnedBuffers) {
     for (const Environment& lack :
          {Environment{{"IBX_SIM_CUDA_DMABUF", "0"}, {"IBX_SIM_CUDA_PEER_MEMORY", "0"}},

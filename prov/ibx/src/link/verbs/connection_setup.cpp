@@ -16,7 +16,8 @@ constexpr uint8_t kRnrDelayCode = 14; // 1.28 ms, where the default is 655
 
 // Up to a few frames, copying twice costs less than a rendezvous's round trip.
 constexpr size_t kEagerLimit = 16 << 10;
-constexpr size_t kDirectLimit = 8 << 10;
+// A longer source on a GPU always sends an RTS, after which staging would only add to its cost.
+constexpr size_t kDirectLimit = (4 << 10) + 1;
 
 constexpr char kBrokenOff[] = "the handshake was broken off";
 
