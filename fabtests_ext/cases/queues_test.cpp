@@ -130,6 +130,7 @@ TEST(CompletionQueue, AReaderThatIsBehindCatchesUpBeforeItTakesInMore) {
         const fi_addr_t self = node.insert(node.name());
         for (size_t sent = 0; sent < kBehind; ++sent) node.inject(self, {}, 1);
         wait_until("the messages", [&] { return node.statistic("unexpected_messages") == kBehind; });
+        progress_for(10ms); // the service thread makes progress too, as it starts on a new domain
         for (size_t i = 0; i < kBehind; ++i)
             check(fi_trecv(node.ep(), nullptr, 0, nullptr, self, 1, 0, nullptr));
 
