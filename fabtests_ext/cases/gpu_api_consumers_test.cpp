@@ -70,6 +70,30 @@ struct Mpich : Ends {
 
 constexpr int kMpichModes[] = {FI_MR_HMEM, FI_MR_HMEM | kProviderKeys};
 
+using GpuOpenMpi = NeedsGpu;
+
+// Its MPI_Mrecv passes the descriptor itself where an array of them belongs.
+TEST_F(GpuOpenMpi, ClaimsAMessageWithABareDescriptor) {
+    Ends ends(kWithDescriptors);
+    for (const size_t size : kSizes) {
+        for (const bool is_bare : {true, false}) {
+            GpuWindow from(ends.a, size), to(ends.b, size);
+            from.fill(size);
+            Operation sent = start_send(ends.a, ends.to_b, from.operand());
+            ends.b.await_arrival(1);
+            const iovec whole{to.data(), size};
+            void** descriptors = is_bare ? static_cast<void**>(to.region.descriptor) : &to.region.descriptor;
+            const fi_msg_tagged call{&whole, descriptors, 1, FI_ADDR_UNSPEC, 1, 0, ends.b.operation()};
+            for (const uint64_t flags : {FI_PEEK | FI_CLAIM, FI_CLAIM}) {
+                check(fi_trecvmsg(ends.b.ep(), &call, flags | FI_COMPLETION));
+                ends.b.finish(call.context);
+            }
+            ends.a.finish(sent);
+            to.check_pattern(size);
+        }
+    }
+}
+
 using GpuMpich = NeedsGpu;
 
 TEST_F(GpuMpich, MovesDeviceBuffersWithAndWithoutTheModeBit) {

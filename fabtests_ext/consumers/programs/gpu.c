@@ -59,8 +59,25 @@ static void check_many_in_flight(const Job* job) {
     free_in(kDevice, in);
 }
 
+static void check_matched_receive(const Job* job, int length) {
+    char* out = allocate_in(kDevice, length);
+    char* in = allocate_in(kDevice, length);
+    write_pattern_anywhere(out, length, job->rank + length);
+    MPI_Request request;
+    MPI_Message message;
+    MPI_Isend(out, length, MPI_BYTE, job->right, 0, MPI_COMM_WORLD, &request);
+    MPI_Mprobe(job->left, 0, MPI_COMM_WORLD, &message, MPI_STATUS_IGNORE);
+    MPI_Mrecv(in, length, MPI_BYTE, &message, MPI_STATUS_IGNORE);
+    MPI_Wait(&request, MPI_STATUS_IGNORE);
+    expect_pattern_anywhere("claimed bytes", in, length, job->left + length);
+    free_in(kDevice, out);
+    free_in(kDevice, in);
+}
+
 void check_gpu_to_gpu(const Job* job) {
     check_every_length(job, kDevice, kDevice);
+    for (int length = 1; length <= job->largest; length = next_length(length))
+        check_matched_receive(job, length);
     check_many_in_flight(job);
 }
 

@@ -90,6 +90,7 @@ public:
     Region* find(uint64_t key) const;
     // The region that a part's descriptor names, if it covers the part.
     const Region* named_by(const Buffer::Part& part) const;
+    bool is_descriptor(const void* word) const { return find_by_descriptor(word); }
     bool has_adapter_key(const Region& region) const {
         return mode_.provider_keys && (region.key & kHasAdapterKey);
     }

@@ -220,9 +220,13 @@ ssize_t receive_iovecs(Ep& ep, const iovec* iov, void** descriptors, size_t coun
         require(!(flags & FI_DISCARD) || bool(flags & FI_PEEK) != bool(flags & FI_CLAIM),
                 "FI_DISCARD needs either FI_PEEK or FI_CLAIM", FI_EBADFLAGS);
         require(!(flags & FI_CLAIM) || wanted.context, "FI_CLAIM needs a context");
+        void* bare = descriptors;
+        if ((flags & (FI_PEEK | FI_CLAIM)) == FI_CLAIM) {
+            wanted.source = FI_ADDR_UNSPEC; // the context alone names a claimed message
+            // Open MPI 5's MPI_Mrecv passes a GPU buffer's descriptor in place of the array.
+            if (count == 1 && ep.core->peers.regions.is_descriptor(bare)) descriptors = &bare;
+        }
         const Buffer buffer = flags & (FI_PEEK | FI_DISCARD) ? Buffer() : gather(iov, descriptors, count);
-        // The context alone names a claimed message.
-        if ((flags & (FI_PEEK | FI_CLAIM)) == FI_CLAIM) wanted.source = FI_ADDR_UNSPEC;
 
         // Before the source is looked up, as that can merge two peers. One poll may take only one message.
         if ((flags & FI_PEEK) && ep.worker->poll()) ep.worker->catch_up();
