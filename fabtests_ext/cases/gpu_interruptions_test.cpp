@@ -114,7 +114,8 @@ TEST_F(GpuInterruptions, AContextThatIsResetFailsItsStagedMessage) {
         const auto [sent, received] = start_staging(pair, from.span(), to.span());
         check_cuda(CUDA_CALL(cuDevicePrimaryCtxReset_v2)(0));
         EXPECT_EQ(pair.a.outcome(sent).err, FI_EIO);
-        EXPECT_EQ(pair.b.outcome(received).err, FI_EIO);
+        const int error = pair.b.outcome(received).err; // the sender's, if no frame was left on the way
+        EXPECT_TRUE(error == FI_EIO || error == FI_EREMOTEIO) << error;
         pair.warm_up();
     }).join();
 }

@@ -69,7 +69,7 @@ Region& Regions::add(void* start, size_t size, uint64_t rights, uint64_t request
         region.is_known = region.was_lent = region.was_read_whole = false;
         region.asked_in_vain = 0;
         region.serial = ++last_serial_;
-        region.place = !on_gpu ? Place::host : on_gpu->allocation ? Place::gpu : Place::dmabuf;
+        region.place = place_of(on_gpu);
         region.holders = 1;
         region.buffer_id = region.place == Place::gpu ? on_gpu->allocation->id : 0;
         region.auth_key = auth_key ? auth_key : mode_.domain_key;
@@ -102,8 +102,8 @@ void Regions::remove(Region& region) {
 
 // The adapter would honour a loan on every connection of the domain, whatever that had proved.
 std::optional<Loan::Terms> Regions::lend(Region& region, const RegistrationCache& device) const noexcept try {
-    if (region.auth_key || region.size == 0 || region.place != Place::host ||
-        !(region.rights & kRemoteRights) || &device != caches_.front())
+    if (region.auth_key || region.size == 0 || region.is_of_device() || !(region.rights & kRemoteRights) ||
+        &device != caches_.front())
         return std::nullopt;
     const std::lock_guard lock(lending_);
     if (!region.loan) {
@@ -146,7 +146,7 @@ Verdict Regions::resolve(std::span<const Target> targets, uint64_t rights, const
         const uintptr_t start = reinterpret_cast<uintptr_t>(region->start) + (target.address - region->base);
         memory.append(reinterpret_cast<void*>(start), target.length, region->descriptor());
         if (region->place != Place::host) [[unlikely]]
-            memory.mark_on_gpu(memory.parts().back());
+            mark_if_on_gpu(memory, memory.parts().back(), region);
     }
     return Verdict::allowed;
 }

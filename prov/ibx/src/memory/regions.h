@@ -26,6 +26,7 @@ struct KeyMode {
 
 enum class Place : uint8_t {
     host,
+    anywhere, // its pages may change, so the driver is asked about each access
     gpu,
     dmabuf, // of a device that only adapters can reach
 };
@@ -51,6 +52,7 @@ struct Region : Pooled {
     uint32_t holders;   // on a GPU, several fi_mr_reg calls may give the same region
     uint64_t buffer_id; // of its allocation on a GPU
 
+    bool is_of_device() const { return place >= Place::gpu; }
     void* descriptor() const { return reinterpret_cast<void*>(uint64_t{generation} << 32 | index); }
 };
 
@@ -90,6 +92,8 @@ public:
     Region* find(uint64_t key) const;
     // The region that a part's descriptor names, if it covers the part.
     const Region* named_by(const Buffer::Part& part) const;
+    // The same, if it was registered as a device's memory.
+    const Region* device_region_of(const Buffer::Part& part) const;
     bool is_descriptor(const void* word) const { return find_by_descriptor(word); }
     bool has_adapter_key(const Region& region) const {
         return mode_.provider_keys && (region.key & kHasAdapterKey);
@@ -114,6 +118,8 @@ public:
 private:
     using Likeness = std::tuple<const std::byte*, size_t, uint64_t>; // start, size and id
 
+    Place place_of(const gpu::Range* on_gpu) const;
+    static void mark_if_on_gpu(Buffer& buffer, const Buffer::Part& part, const Region* region) noexcept;
     void pin(Region& region, const gpu::Range* on_gpu) const;
     bool is_per_message(uint64_t rights, uint64_t requested_key, const AuthKey& auth_key) const;
     uint64_t spare_key();

@@ -95,9 +95,24 @@ void Regions::move_off_key_0() {
 void Regions::locate(Buffer& buffer) const noexcept {
     for (const Buffer::Part& part : buffer.parts()) {
         if (part.size == 0 || (mode_.gpus_need_descriptors && !part.descriptor)) continue;
-        const Region* region = named_by(part);
-        if (region ? region->place != Place::host : bool(gpu::find(part.start))) buffer.mark_on_gpu(part);
+        mark_if_on_gpu(buffer, part, named_by(part));
     }
+}
+
+void Regions::mark_if_on_gpu(Buffer& buffer, const Buffer::Part& part, const Region* region) noexcept {
+    const bool is_known = region && region->place != Place::anywhere;
+    if (is_known ? region->is_of_device() : bool(gpu::find(part.start))) buffer.mark_on_gpu(part);
+}
+
+// MPICH registers the whole address space for a dynamic window, and then attaches memory of any kind.
+Place Regions::place_of(const gpu::Range* on_gpu) const {
+    if (on_gpu) return on_gpu->allocation ? Place::gpu : Place::dmabuf;
+    return mode_.has_gpus && !mode_.pinned ? Place::anywhere : Place::host;
+}
+
+const Region* Regions::device_region_of(const Buffer::Part& part) const {
+    const Region* region = named_by(part);
+    return region && region->is_of_device() ? region : nullptr;
 }
 
 } // namespace ibx

@@ -45,10 +45,10 @@ int bind_to_mr(fid* handle, fid* other, uint64_t flags) {
         require(flags == FI_REMOTE_WRITE, "a region's counter counts FI_REMOTE_WRITE", FI_EBADFLAGS);
         const Regions& regions = mr.domain->core.regions;
         require(mr.region, kHasOnlyDescriptor, FI_EOPNOTSUPP);
-        require(!regions.has_adapter_key(*mr.region) &&
-                    (mr.region->place == Place::host || !regions.mode().one_sided),
-                "the adapter serves this region unseen; ask fi_getinfo for FI_RMA_EVENT to count writes",
-                FI_EOPNOTSUPP);
+        require(
+            !regions.has_adapter_key(*mr.region) && (!mr.region->is_of_device() || !regions.mode().one_sided),
+            "the adapter serves this region unseen; ask fi_getinfo for FI_RMA_EVENT to count writes",
+            FI_EOPNOTSUPP);
         Cntr& cntr = of_domain<Cntr>(*mr.domain, other);
         with_workers_stopped(mr.domain->core, [&] {
             require(std::ranges::count(mr.region->write_counters, &cntr.counter) == 0,

@@ -138,7 +138,7 @@ void recall_key(PeerTable& table, uint64_t key) noexcept try {
     const Region* region = table.regions.find(done.key);
     if (region && !reads && done.count > 0 && !may_have_been_written(table.regions, *region, done))
         violation("a peer reports a write that its region does not allow");
-    if (region && !reads && region->place != Place::host) table.gpu.flush(*region);
+    if (region && !reads && region->is_of_device()) table.gpu.flush(*region);
 
     if (has_data && done.count > 0 && table.reporter.receive_queue) {
         push_from(

@@ -23,6 +23,7 @@ constexpr Result kIllegalAddress = 700;
 constexpr Result kContextIsDestroyed = kErrorContextIsDestroyed;
 constexpr Result kLaunchFailed = 719;
 constexpr Result kNotSupported = 801;
+constexpr Result kCaptureUnsupported = 900;
 } // namespace error
 
 namespace value {
@@ -70,6 +71,7 @@ Result cuCtxGetCurrent(Context* context);
 Result cuCtxSetCurrent(Context context);
 Result cuCtxGetDevice(Device* device);
 Result cuCtxSynchronize();
+Result cuPointerSetAttribute(const void* value, PointerAttribute attribute, Pointer pointer);
 Result cuMemAlloc_v2(Pointer* pointer, size_t size);
 Result cuMemAllocManaged(Pointer* pointer, size_t size, unsigned flags);
 Result cuMemFree_v2(Pointer pointer);

@@ -52,6 +52,7 @@ ContextObject& unused_context() {
 void activate(ContextObject& context) {
     if (context.id != 0) return;
     context.id = ++last_context_id;
+    context.flags = 0;
     context.fault = kSuccess;
     context.default_queue = std::make_shared<Queue>(context, true);
 }
@@ -156,6 +157,18 @@ Result cuCtxGetId(Context context, unsigned long long* id) {
         if (!context) context = current_context();
         if (!is_known(context)) return error::kInvalidContext;
         return context->id == 0 ? error::kContextIsDestroyed : give(id, context->id);
+    });
+}
+
+// Every context maps host memory, but that is not among the flags that may be set.
+Result cuCtxGetFlags(unsigned* flags) {
+    return serve_in_context(
+        __func__, [&](ContextObject& context) { return give(flags, context.flags | kContextMapsHost); });
+}
+
+Result cuCtxSetFlags(unsigned flags) {
+    return serve_in_context(__func__, [&](ContextObject& context) {
+        return flags & kContextMapsHost ? error::kInvalidValue : give(&context.flags, flags);
     });
 }
 

@@ -19,6 +19,7 @@ struct ContextObject {
     bool primary = false;
     unsigned retains = 0;
     unsigned long long id = 0; // 0 while it is destroyed
+    unsigned flags = 0;
     Result fault = kSuccess;
     std::shared_ptr<model::Queue> default_queue;
     std::vector<std::shared_ptr<model::Queue>> other_queues;

@@ -95,6 +95,7 @@ Scenario scenario_from_environment() {
     read_variable("COPY_QUERIES", chosen.copy_queries);
     read_variable("COPY_MICROSECONDS", chosen.copy_microseconds);
     read_variable("FORBID", chosen.forbid);
+    read_variable("CAPTURING", chosen.capturing);
     read_variable("FAIL_COPY", fresh.copies_until_failure);
     return fresh;
 }

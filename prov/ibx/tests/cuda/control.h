@@ -23,6 +23,8 @@ struct Settings {
     // Stream, event and flush calls and cuMemcpyAsync still work, but count as forbidden. Synchronizing the
     // default stream does not, so a test can fill and check its buffers.
     bool forbid = false;
+    // A graph is being captured in the global mode, so only threads in the relaxed mode may wait or allocate.
+    bool capturing = false;
 };
 
 struct Counters {

@@ -96,8 +96,9 @@ Result copy_on_default_stream(const char* call, Pointer destination, Pointer sou
         if (from->is_pageable()) queue.finish(queue.end());
         queue_copy(queue, *to, *from);
         const bool from_pinned = from->on_host && !from->is_pageable();
-        return to->on_host || from_pinned || to->sync_memops || from->sync_memops ? queue.synchronize()
-                                                                                  : kSuccess;
+        const bool sync_memops =
+            to->sync_memops || from->sync_memops || (current_context()->flags & kContextSyncMemops);
+        return to->on_host || from_pinned || sync_memops ? queue.synchronize() : kSuccess;
     });
 }
 

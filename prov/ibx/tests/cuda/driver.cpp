@@ -3,6 +3,10 @@
 #include <pthread.h>
 #include <unistd.h>
 
+#include <algorithm>
+#include <string_view>
+#include <utility>
+
 #include "cuda/stream.h"
 
 namespace ibx::cuda::model {
@@ -14,12 +18,20 @@ constexpr unsigned kPauseMicroseconds = 200;
 pthread_mutex_t driver_lock = PTHREAD_MUTEX_INITIALIZER;
 bool initialised = false;
 bool forked = false;
+thread_local int capture_mode = 0;
 
 // Another thread may hold the lock when the process forks.
 [[maybe_unused]] const int kForkHandler = pthread_atfork(nullptr, nullptr, [] {
     pthread_mutex_init(&driver_lock, nullptr);
     forked = initialised;
 });
+
+bool would_break_capture(std::string_view call) {
+    constexpr std::string_view kUnsafe[] = {
+        "cuEventQuery", "cuEventSynchronize", "cuStreamSynchronize",   "cuMemAlloc_v2",
+        "cuMemFree_v2", "cuMemHostAlloc",     "cuIpcOpenMemHandle_v2", "cuIpcCloseMemHandle"};
+    return settings().capturing && capture_mode != kCaptureRelaxed && std::ranges::count(kUnsafe, call) > 0;
+}
 
 Result count_call(const char* call) {
     Scenario& now = scenario();
@@ -65,6 +77,8 @@ const char* text_of(Result result) {
             return "unspecified launch failure";
         case error::kNotSupported:
             return "operation not supported";
+        case error::kCaptureUnsupported:
+            return "operation not permitted when stream is capturing";
         default:
             return nullptr;
     }
@@ -105,6 +119,7 @@ Result admit(const char* call) {
     if (forked) return error::kNotInitialized;
     if (const Result planned = count_call(call)) return planned;
     if (!initialised) return error::kNotInitialized;
+    if (would_break_capture(call)) return error::kCaptureUnsupported;
     advance_default_streams();
     return kSuccess;
 }
@@ -123,6 +138,10 @@ Result cuInit(unsigned flags) {
     if (settings().devices == 0) return error::kNoDevice;
     initialised = true;
     return kSuccess;
+}
+
+Result cuThreadExchangeStreamCaptureMode(int* mode) {
+    return mode ? give(mode, std::exchange(capture_mode, *mode)) : error::kInvalidValue;
 }
 
 Result cuDriverGetVersion(int* version) { return give(version, kDriverVersion); }

@@ -67,6 +67,12 @@ Result describe(PointerAttribute attribute, void* place, Pointer pointer) {
     }
 }
 
+// Some calls wait for copies that have seemed to end. Here they do not wait for a kernel that holds the
+// stream.
+void finish_blocking_copies() {
+    if (scenario().hold != Hold::default_streams) finish_default_streams();
+}
+
 } // namespace
 
 Result cuMemAlloc_v2(Pointer* pointer, size_t size) {
@@ -107,6 +113,7 @@ Result cuMemFreeAsync(Pointer pointer, Stream stream) {
 Result cuMemHostAlloc(void** memory, size_t size, unsigned flags) {
     return serve_in_context(__func__, [&](ContextObject& context) {
         if (!memory || flags > kAllHostMemoryFlags) return error::kInvalidValue;
+        finish_blocking_copies();
         Pointer start = 0;
         if (const Result refusal = allocate(&start, size, Kind::pinned_host, context)) return refusal;
         return give(memory, reinterpret_cast<void*>(start));
@@ -135,8 +142,7 @@ Result cuPointerSetAttribute(const void* flag, PointerAttribute attribute, Point
         if (!flag || attribute != PointerAttribute::sync_memops || !allocation) return error::kInvalidValue;
         if (allocation->kind == Kind::vmm) return error::kNotSupported;
         allocation->sync_memops = *static_cast<const unsigned*>(flag) != 0;
-        // It waits for copies that have seemed to end, and not for a kernel that holds the stream.
-        if (allocation->sync_memops && scenario().hold != Hold::default_streams) finish_default_streams();
+        if (allocation->sync_memops) finish_blocking_copies();
         return kSuccess;
     });
 }

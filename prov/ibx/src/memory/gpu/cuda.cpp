@@ -43,7 +43,7 @@ Library::Library() : handle_(dlopen(kDriverName, RTLD_NOW)) {
 
 void* Library::find(const char* symbol) const {
     void* address = dlsym(handle_, symbol);
-    if (!address) fail(FI_ENODEV, "the CUDA driver lacks ", symbol, "; install one for CUDA 12 or later");
+    if (!address) fail(FI_ENODEV, "the CUDA driver lacks ", symbol, "; install one for CUDA 12.1 or later");
     return address;
 }
 
@@ -95,6 +95,12 @@ Resources& Resources::of(const gpu::Allocation& allocation) {
 // All of it is made at the first use, since allocating may make later copies wait for running kernels.
 Resources::Resources(Context its_context, unsigned long long its_id) : context(its_context), id(its_id) {
     const Current current(context);
+    // Or else the application's cudaMemcpy could return before its bytes are there. The attribute of a single
+    // pointer would fail on mapped memory. Allocating pinned memory, below, waits for the copies so far.
+    unsigned flags = 0;
+    driver().get_context_flags(&flags);
+    if (!(flags & kContextSyncMemops)) driver().set_context_flags((flags & ~kContextMapsHost) | kContextSyncMemops);
+
     driver().create_stream(&awaited, kStreamNonBlocking);
     driver().create_stream(&polled, kStreamNonBlocking);
     pinned_.reserve(kPinnedBuffers);
@@ -147,7 +153,7 @@ void Resources::require_alive() const {
 }
 
 Result Resources::await(Stream stream) const noexcept {
-    const Uncancellable uncancellable;
+    const OutsideCapture outside_capture;
     if (!is_alive()) return kErrorContextIsDestroyed;
     if (const Result refusal = driver().push_context.attempt(context); refusal != kSuccess) return refusal;
     const Result result = driver().await_stream.attempt(stream);

@@ -63,8 +63,10 @@ struct Driver {
     Call<decltype(cuCtxPushCurrent_v2)> push_context{library, "cuCtxPushCurrent_v2"};
     Call<decltype(cuCtxPopCurrent_v2)> pop_context{library, "cuCtxPopCurrent_v2"};
     Call<decltype(cuCtxGetId)> get_context_id{library, "cuCtxGetId"};
+    Call<decltype(cuCtxGetFlags)> get_context_flags{library, "cuCtxGetFlags"};
+    Call<decltype(cuCtxSetFlags)> set_context_flags{library, "cuCtxSetFlags"};
+    Call<decltype(cuThreadExchangeStreamCaptureMode)> exchange_capture_mode{library, "cuThreadExchangeStreamCaptureMode"};
     Call<decltype(cuPointerGetAttributes)> describe_pointer{library, "cuPointerGetAttributes"};
-    Call<decltype(cuPointerSetAttribute)> set_pointer_attribute{library, "cuPointerSetAttribute"};
     Call<decltype(cuMemGetAddressRange_v2)> get_range{library, "cuMemGetAddressRange_v2"};
     Call<decltype(cuMemAlloc_v2)> allocate{library, "cuMemAlloc_v2"};
     Call<decltype(cuMemFree_v2)> free{library, "cuMemFree_v2"};
@@ -96,6 +98,19 @@ inline const Driver& driver() { return *installation().driver; } // only if ther
 
 inline Pointer pointer_to(const void* memory) { return reinterpret_cast<Pointer>(memory); }
 
+// Without this, a call that queries, waits or allocates would fail while the application captures a graph on any
+// thread, and would spoil the graph.
+class OutsideCapture {
+public:
+    OutsideCapture() { driver().exchange_capture_mode.attempt(&mode_); }
+    OutsideCapture(const OutsideCapture&) = delete;
+    ~OutsideCapture() { driver().exchange_capture_mode.attempt(&mode_); }
+
+private:
+    Uncancellable uncancellable_;
+    int mode_ = kCaptureRelaxed;
+};
+
 // Makes a context current for a while. The service thread has none, and the application's may be another.
 class Current {
 public:
@@ -107,7 +122,7 @@ public:
     }
 
 private:
-    Uncancellable uncancellable_;
+    OutsideCapture outside_capture_;
 };
 
 // The device's primary context, which is then kept for good. Throws Failure.

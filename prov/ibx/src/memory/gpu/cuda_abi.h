@@ -44,6 +44,9 @@ enum class DeviceAttribute : int {
 constexpr int kHostCanFlush = 1;
 constexpr int kWritesOrderedForOwner = 100;
 
+constexpr unsigned kContextMapsHost = 0x08;
+constexpr unsigned kContextSyncMemops = 0x80;
+constexpr int kCaptureRelaxed = 2;
 constexpr unsigned kStreamNonBlocking = 1;
 constexpr unsigned kEventWithoutTiming = 2;
 constexpr unsigned kHostMemoryPortable = 1;
@@ -65,8 +68,10 @@ Result cuCtxGetCurrent(Context* context);
 Result cuCtxPushCurrent_v2(Context context);
 Result cuCtxPopCurrent_v2(Context* context);
 Result cuCtxGetId(Context context, unsigned long long* id);
+Result cuCtxGetFlags(unsigned* flags);
+Result cuCtxSetFlags(unsigned flags);
+Result cuThreadExchangeStreamCaptureMode(int* mode);
 Result cuPointerGetAttributes(unsigned count, PointerAttribute* attributes, void** values, Pointer pointer);
-Result cuPointerSetAttribute(const void* value, PointerAttribute attribute, Pointer pointer);
 Result cuMemGetAddressRange_v2(Pointer* start, size_t* size, Pointer pointer);
 Result cuMemAlloc_v2(Pointer* memory, size_t size);
 Result cuMemFree_v2(Pointer memory);

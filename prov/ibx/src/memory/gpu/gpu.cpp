@@ -44,10 +44,10 @@ std::optional<Allocation> find(const void* address) noexcept {
     using enum cuda::PointerAttribute;
     const Uncancellable uncancellable;
     Allocation found{};
-    unsigned type = 0, managed = 0, shareable = 0, synchronous = 0;
-    cuda::PointerAttribute asked[] = {memory_type, is_managed, has_ipc_handle, sync_memops, range_start,
+    unsigned type = 0, managed = 0, shareable = 0;
+    cuda::PointerAttribute asked[] = {memory_type, is_managed, has_ipc_handle, range_start,
                                       range_size,  buffer_id,  device_ordinal, context};
-    void* values[] = {&type,       &managed,  &shareable, &synchronous,  &found.start,
+    void* values[] = {&type,       &managed,  &shareable,  &found.start,
                       &found.size, &found.id, &found.gpu, &found.context};
     static_assert(std::size(asked) == std::size(values));
     if (driver().describe_pointer.attempt(std::size(asked), asked, values, pointer_to(address)) !=
@@ -56,9 +56,6 @@ std::optional<Allocation> find(const void* address) noexcept {
         return std::nullopt;
     found.is_managed = managed;
     found.is_plain = shareable && !managed;
-    // Or else the application's cudaMemcpy could return before its bytes are there. Only plain memory has it.
-    if (const unsigned enabled = 1; found.is_plain && !synchronous)
-        driver().set_pointer_attribute.attempt(&enabled, sync_memops, pointer_to(address));
     return found;
 }
 

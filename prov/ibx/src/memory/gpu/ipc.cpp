@@ -170,13 +170,13 @@ public:
     }
 
     bool has_ended() noexcept override {
-        const Uncancellable uncancellable;
+        const cuda::OutsideCapture outside_capture;
         if (is_pending()) result_ = cuda::driver().query_event.attempt(event_);
         return result_ != cuda::kErrorNotReady;
     }
 
     void await() noexcept override {
-        const Uncancellable uncancellable;
+        const cuda::OutsideCapture outside_capture;
         if (!is_pending()) return;
         result_ =
             is_recorded_ ? cuda::driver().await_event.attempt(event_) : resources_.await(resources_.polled);

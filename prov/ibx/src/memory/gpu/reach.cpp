@@ -13,7 +13,7 @@ void Reach::load(const Buffer& from, std::byte* to) {
             copy(to, part.start, part.size, ready_for_driver(part));
         } else {
             RegistrationCache::Lease lease;
-            const uint32_t key = local_key_for(part, Access::none, lease);
+            const uint32_t key = ready_for_adapter(part, Access::none, lease);
             regions_.gpu_registrations()->direct.load({to, part.size}, part.start, key);
             counts.loopback_bytes += part.size;
         }
@@ -30,7 +30,7 @@ void Reach::store(const Buffer& to, const std::byte* from) {
             copy(part.start, from, part.size, ready_for_driver(part));
         } else {
             RegistrationCache::Lease lease;
-            const uint32_t key = local_key_for(part, Access::local_write, lease);
+            const uint32_t key = ready_for_adapter(part, Access::local_write, lease);
             regions_.gpu_registrations()->direct.store(part.start, {from, part.size}, key);
             counts.loopback_bytes += part.size;
         }
@@ -71,7 +71,7 @@ std::optional<AdapterKeys> Reach::keys_for(const Buffer::Part& part, Access acce
 }
 
 void Reach::flush(const Buffer::Part& part, uint32_t key) {
-    const Region* region = regions_.named_by(part);
+    const Region* region = regions_.device_region_of(part);
     const bool is_known = !region || region->place == Place::gpu;
     if (is_known && std::ranges::none_of(gpus(), &Properties::needs_flush)) return;
     try {
@@ -89,7 +89,7 @@ void Reach::flush(const Region& region) {
 }
 
 bool Reach::is_for_driver(const Buffer::Part& part) const {
-    const Region* region = regions_.named_by(part);
+    const Region* region = regions_.device_region_of(part);
     return policy.may_call_driver && (!region || region->place == Place::gpu);
 }
 
@@ -104,12 +104,14 @@ bool Reach::copies_by_driver(const Buffer::Part& part) const {
 
 // A descriptor may outlive its buffer, whose address another has now.
 const Region* Reach::live_region_of(const Buffer::Part& part) const {
-    const Region* region = regions_.named_by(part);
+    const Region* region = regions_.device_region_of(part);
     const bool is_stale = region && is_for_driver(part) && !is_still_there(region->start, region->buffer_id);
     return is_stale ? nullptr : region;
 }
 
-uint32_t Reach::local_key_for(const Buffer::Part& part, Access access, RegistrationCache::Lease& lease) {
+// Gives the part's local key.
+uint32_t Reach::ready_for_adapter(const Buffer::Part& part, Access access, RegistrationCache::Lease& lease) {
+    await_peers_writes(part);
     const Region* region = live_region_of(part);
     if (region && !region->registrations.empty() && region->registrations.front() &&
         allows(region->registered_access, access))
@@ -121,11 +123,15 @@ uint32_t Reach::local_key_for(const Buffer::Part& part, Access access, Registrat
          "buffer that allows the access; pass the descriptor of one, and use no managed memory");
 }
 
-// The driver's copies must not pass what peers' adapters have written to a region.
 Allocation Reach::ready_for_driver(const Buffer::Part& part) {
-    const Region* region = regions_.named_by(part);
-    if (region && regions_.has_adapter_key(*region) && live_region_of(part)) flush(*region);
+    await_peers_writes(part);
     return require(part.start);
+}
+
+// A copy by the driver, or by one rail, must not pass what peers have written to a region over any rail.
+void Reach::await_peers_writes(const Buffer::Part& part) {
+    const Region* region = regions_.device_region_of(part);
+    if (region && regions_.has_adapter_key(*region) && live_region_of(part)) flush(*region);
 }
 
 } // namespace ibx::gpu

@@ -60,8 +60,9 @@ private:
     bool is_for_ipc(const Buffer& buffer) const;
     bool copies_by_driver(const Buffer::Part& part) const;
     const Region* live_region_of(const Buffer::Part& part) const;
-    uint32_t local_key_for(const Buffer::Part& part, Access access, RegistrationCache::Lease& lease);
+    uint32_t ready_for_adapter(const Buffer::Part& part, Access access, RegistrationCache::Lease& lease);
     Allocation ready_for_driver(const Buffer::Part& part);
+    void await_peers_writes(const Buffer::Part& part);
 
     const Regions& regions_;
 };

@@ -41,6 +41,7 @@ RegistrationCache::Lease Registrations::acquire(const std::byte* start, size_t s
         known->second.last_use = ++uses_;
         return known->second.lease.share();
     }
+    prepare(*allocation);
     drop_freed(kLooksPerRegistration);
     RegistrationCache::Lease lease = cache_.adopt(register_exactly(range, access));
     if (most_entries_ == 0) return lease;
@@ -49,7 +50,7 @@ RegistrationCache::Lease Registrations::acquire(const std::byte* start, size_t s
                       [&](auto& entry) { return uses_ - entry.second.last_use >= most_entries_ / 2; });
     watched_[allocation->id] = range.start;
     return entries_.emplace(key, Entry{std::move(lease), ++uses_}).first->second.lease.share();
-} catch (const std::bad_alloc&) {
+} catch (const std::exception&) {
     return {};
 }
 

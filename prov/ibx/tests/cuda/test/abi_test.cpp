@@ -24,7 +24,7 @@ TEST(CudaAbi, TheSimulatedDriverExportsEveryFunction) {
     EACH_CUDA_FUNCTION(EXPECT_EXPORTED)
 }
 
-#if CUDA_VERSION >= 12000
+#if CUDA_VERSION >= 12010
 
 // A type of the toolkit's, as ibx declares it.
 template <typename T>
@@ -96,6 +96,10 @@ TEST(CudaAbi, TheProvidersConstantsHaveTheToolkitsValues) {
     EXPECT_VALUE(DeviceAttribute::dmabuf_supported, CU_DEVICE_ATTRIBUTE_DMA_BUF_SUPPORTED);
     EXPECT_VALUE(kHostCanFlush, CU_FLUSH_GPU_DIRECT_RDMA_WRITES_OPTION_HOST);
     EXPECT_VALUE(kWritesOrderedForOwner, CU_GPU_DIRECT_RDMA_WRITES_ORDERING_OWNER);
+    EXPECT_VALUE(kErrorContextIsDestroyed, CUDA_ERROR_CONTEXT_IS_DESTROYED);
+    EXPECT_VALUE(kContextMapsHost, CU_CTX_MAP_HOST);
+    EXPECT_VALUE(kContextSyncMemops, CU_CTX_SYNC_MEMOPS);
+    EXPECT_VALUE(kCaptureRelaxed, CU_STREAM_CAPTURE_MODE_RELAXED);
     EXPECT_VALUE(kStreamNonBlocking, CU_STREAM_NON_BLOCKING);
     EXPECT_VALUE(kEventWithoutTiming, CU_EVENT_DISABLE_TIMING);
     EXPECT_VALUE(kHostMemoryPortable, CU_MEMHOSTALLOC_PORTABLE);
@@ -117,9 +121,9 @@ TEST(CudaAbi, TheTestsConstantsHaveTheToolkitsValues) {
     EXPECT_VALUE(error::kInvalidHandle, CUDA_ERROR_INVALID_HANDLE);
     EXPECT_VALUE(error::kNotFound, CUDA_ERROR_NOT_FOUND);
     EXPECT_VALUE(error::kIllegalAddress, CUDA_ERROR_ILLEGAL_ADDRESS);
-    EXPECT_VALUE(error::kContextIsDestroyed, CUDA_ERROR_CONTEXT_IS_DESTROYED);
     EXPECT_VALUE(error::kLaunchFailed, CUDA_ERROR_LAUNCH_FAILED);
     EXPECT_VALUE(error::kNotSupported, CUDA_ERROR_NOT_SUPPORTED);
+    EXPECT_VALUE(error::kCaptureUnsupported, CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED);
     EXPECT_VALUE(value::kMemoryTypeHost, CU_MEMORYTYPE_HOST);
     EXPECT_VALUE(value::kAttachGlobal, CU_MEM_ATTACH_GLOBAL);
     EXPECT_VALUE(value::kNoOrdinal, CU_DEVICE_INVALID);
@@ -133,7 +137,7 @@ TEST(CudaAbi, TheTestsConstantsHaveTheToolkitsValues) {
 #else
 
 TEST(CudaAbi, MatchesTheToolkit) {
-    GTEST_SKIP() << "the build found no cuda.h of CUDA 12 or later; set IBX_CUDA_HEADER";
+    GTEST_SKIP() << "the build found no cuda.h of CUDA 12.1 or later; set IBX_CUDA_HEADER";
 }
 
 #endif
