@@ -99,7 +99,8 @@ Resources::Resources(Context its_context, unsigned long long its_id) : context(i
     // pointer would fail on mapped memory. Allocating pinned memory, below, waits for the copies so far.
     unsigned flags = 0;
     driver().get_context_flags(&flags);
-    if (!(flags & kContextSyncMemops)) driver().set_context_flags((flags & ~kContextMapsHost) | kContextSyncMemops);
+    if (!(flags & kContextSyncMemops))
+        driver().set_context_flags((flags & ~kContextMapsHost) | kContextSyncMemops);
 
     driver().create_stream(&awaited, kStreamNonBlocking);
     driver().create_stream(&polled, kStreamNonBlocking);

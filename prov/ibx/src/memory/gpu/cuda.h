@@ -65,7 +65,8 @@ struct Driver {
     Call<decltype(cuCtxGetId)> get_context_id{library, "cuCtxGetId"};
     Call<decltype(cuCtxGetFlags)> get_context_flags{library, "cuCtxGetFlags"};
     Call<decltype(cuCtxSetFlags)> set_context_flags{library, "cuCtxSetFlags"};
-    Call<decltype(cuThreadExchangeStreamCaptureMode)> exchange_capture_mode{library, "cuThreadExchangeStreamCaptureMode"};
+    Call<decltype(cuThreadExchangeStreamCaptureMode)> exchange_capture_mode{
+        library, "cuThreadExchangeStreamCaptureMode"};
     Call<decltype(cuPointerGetAttributes)> describe_pointer{library, "cuPointerGetAttributes"};
     Call<decltype(cuMemGetAddressRange_v2)> get_range{library, "cuMemGetAddressRange_v2"};
     Call<decltype(cuMemAlloc_v2)> allocate{library, "cuMemAlloc_v2"};
@@ -98,8 +99,8 @@ inline const Driver& driver() { return *installation().driver; } // only if ther
 
 inline Pointer pointer_to(const void* memory) { return reinterpret_cast<Pointer>(memory); }
 
-// Without this, a call that queries, waits or allocates would fail while the application captures a graph on any
-// thread, and would spoil the graph.
+// Without this, a call that queries, waits or allocates would fail while the application captures a graph on
+// any thread, and would spoil the graph.
 class OutsideCapture {
 public:
     OutsideCapture() { driver().exchange_capture_mode.attempt(&mode_); }

@@ -47,7 +47,7 @@ std::optional<Allocation> find(const void* address) noexcept {
     unsigned type = 0, managed = 0, shareable = 0;
     cuda::PointerAttribute asked[] = {memory_type, is_managed, has_ipc_handle, range_start,
                                       range_size,  buffer_id,  device_ordinal, context};
-    void* values[] = {&type,       &managed,  &shareable,  &found.start,
+    void* values[] = {&type,       &managed,  &shareable, &found.start,
                       &found.size, &found.id, &found.gpu, &found.context};
     static_assert(std::size(asked) == std::size(values));
     if (driver().describe_pointer.attempt(std::size(asked), asked, values, pointer_to(address)) !=

@@ -34,8 +34,8 @@ inline bool is_still_there(const void* address, uint64_t id) noexcept {
     return allocation && allocation->id == id;
 }
 
-// Makes what copies in its context will need, so that no later one has to. From then on, the application's blocking
-// copies in that context have ended when they return.
+// Makes what copies in its context will need, so that no later one has to. From then on, the application's
+// blocking copies in that context have ended when they return.
 void prepare(const Allocation& allocation);
 
 // Between the host and that allocation. On return the host, or the GPU, can see the bytes.
