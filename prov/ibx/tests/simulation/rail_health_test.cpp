@@ -73,6 +73,25 @@ TEST(RailReports, AreOneLineForAllPeersAndDomains) {
     });
 }
 
+// The first probe is lost if the cable's other end is not up yet.
+TEST(RailReports, AreOneLineForACableWhoseEndsReturnAMomentApart) {
+    for (const Span lag : {Span(300ms), Span(1h)}) {
+        Job job;
+        job.warm_up();
+        job.send_through([] {
+            sim::set_port(kFirstOfA, false);
+            sim::set_port(kFirstOfB, false);
+        });
+        pass(200ms);
+        sim::set_port(kFirstOfA, true);
+        pass(std::min<Span>(lag, 5s));
+        sim::set_port(kFirstOfB, lag < 5s);
+        pass(kReturnLimit);
+        EXPECT_EQ(job.log.lines_with("rail sim0 is lost").size(), lag < 5s ? 1U : 2U) << job.log.text();
+        EXPECT_EQ(job.a->statistic("rail0_up"), lag < 5s);
+    }
+}
+
 TEST(RailReports, OutlastThePeerThatShowedTheCut) {
     Job job;
     job.warm_up();
