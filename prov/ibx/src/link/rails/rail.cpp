@@ -10,6 +10,7 @@ namespace {
 
 using namespace std::chrono_literals;
 
+constexpr Duration kTimeForOtherEnd = 3s;
 constexpr Duration kShortestRest = 1s;
 constexpr Duration kLongestRest = 5min;
 constexpr Duration kForgivenAfter = 1min;
@@ -129,6 +130,7 @@ bool Rail::tend(TimePoint now) noexcept {
     if (state.fatal_error || state.port_down) {
         set_outage(state.fatal_error ? state.fatal_error : "its port is down", now);
     } else if (is_out()) {
+        just_back_until_ = now + kTimeForOtherEnd;
         outage_.clear();
         was_up_ = true;
         rest_.on_repaired(now);

@@ -55,6 +55,8 @@ public:
     bool is_out() const { return !outage_.empty(); }
     const std::string& outage() const { return outage_; }
     bool is_usable() const { return !is_out() && !resting_; }
+    // The cable's other end may then still be down, and the first probes be lost.
+    bool is_just_back(TimePoint now) const { return now < just_back_until_; }
 
     // The rail counts as lost from the first call of the one until as many of the other. That gives one log
     // line each way, for all of the process's domains together.
@@ -90,6 +92,7 @@ private:
     TimePoint reopen_datagrams_at_{};
     std::string outage_; // why it can carry nothing now
     Rest rest_;
+    TimePoint just_back_until_{};
     TimePoint reopen_at_{};
     Duration reopen_pause_{};
     unsigned troubles_ = 0;

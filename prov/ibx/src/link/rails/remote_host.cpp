@@ -13,8 +13,6 @@ using namespace std::chrono_literals;
 constexpr Duration kSilenceOfACut = 500ms;
 constexpr Duration kShortestProbePause = 200ms;
 constexpr Duration kProbeLife = 1s;
-// The other end of a cable may come up a little later, and the first probe is then lost.
-constexpr Duration kExcuseAfterOutage = 3 * kProbeLife;
 constexpr Duration kLongestProbePause = 8s;
 constexpr Duration kWatchedUnused = 10min;
 
@@ -109,8 +107,7 @@ void Route::note_silence() noexcept {
 
 void Route::tend(TimePoint now) noexcept {
     const Duration silence = now - std::min(unanswered_since_, now);
-    if (rail.is_out()) excused_until_ = now + kExcuseAfterOutage;
-    if (blamed_ && silence >= kSilenceOfACut && now >= excused_until_ && !std::exchange(reported_, true)) {
+    if (blamed_ && silence >= kSilenceOfACut && !rail.is_just_back(now) && !std::exchange(reported_, true)) {
         rest_.on_lost(now);
         rail.add_trouble(
             remote.address.host(),

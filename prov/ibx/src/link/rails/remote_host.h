@@ -58,7 +58,6 @@ private:
     TimePoint probed_at_{};
     TimePoint answered_at_{};
     TimePoint unanswered_since_ = kNever;
-    TimePoint excused_until_{}; // after this side's port has been down
     Rest rest_;
 };
 
