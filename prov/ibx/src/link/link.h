@@ -183,7 +183,7 @@ public:
 
     // Only where DeviceTraits::is_local. A GPU is making the transfer's copy, so the link only reports its
     // end, and whether the peer has held on to its memory for that long.
-    virtual void watch(Transfer& /*transfer*/, gpu::Copy& /*copy*/) noexcept {}
+    virtual void watch_gpu_copy(Transfer& /*transfer*/, gpu::Copy& /*copy*/) noexcept {}
 
     // Whether a write that a break interrupts goes on from where it stopped, unless an adapter is removed.
     virtual bool resumes_writes() noexcept { return false; }

@@ -134,7 +134,7 @@ const char* describe_transfer_error(int error) {
     ZeroCopy& transfer = attach_blank_zero_copy(sink, false);
     List<Operation>::remove(sink);
     session.await(sink, Step::await_transfer);
-    session.connection->watch(transfer, *copy);
+    session.connection->watch_gpu_copy(transfer, *copy);
 }
 
 [[gnu::noinline]] bool send_data_from_gpu(Operation& source, size_t most) {

@@ -72,7 +72,7 @@ public:
     }
     void commit(FrameFlags) noexcept override {}
     void start(Transfer& transfer) noexcept override { transfers_.push_back(transfer); }
-    void watch(Transfer& transfer, gpu::Copy& copy) noexcept override {
+    void watch_gpu_copy(Transfer& transfer, gpu::Copy& copy) noexcept override {
         copy.await();
         start(transfer);
     }

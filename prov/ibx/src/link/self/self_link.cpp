@@ -79,7 +79,7 @@ public:
         mark_ready();
     }
 
-    void watch(Transfer& transfer, gpu::Copy& copy) noexcept override {
+    void watch_gpu_copy(Transfer& transfer, gpu::Copy& copy) noexcept override {
         gpu_copies_.add(transfer, copy);
         mark_ready();
     }

@@ -30,7 +30,7 @@ public:
     void commit(FrameFlags flags) noexcept override;
     bool send(ShortFrame& frame) noexcept override;
     void start(Transfer& transfer) noexcept override;
-    void watch(Transfer& transfer, gpu::Copy& copy) noexcept override;
+    void watch_gpu_copy(Transfer& transfer, gpu::Copy& copy) noexcept override;
     bool drained() noexcept override { return true; }
     void close() noexcept override;
     Bytes greeting() const override { return greeting_; }

@@ -74,7 +74,7 @@ LinkEvent* ShmConnection::advance_transfers(LinkEvent* events) noexcept {
     return events;
 }
 
-void ShmConnection::watch(Transfer& transfer, gpu::Copy& copy) noexcept {
+void ShmConnection::watch_gpu_copy(Transfer& transfer, gpu::Copy& copy) noexcept {
     gpu_copies_.add(transfer, copy);
     request_slow_poll();
 }
