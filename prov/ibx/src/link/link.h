@@ -125,6 +125,16 @@ struct ConnectionTraits {
     uint32_t stream_frame;   // the best frame size for a message of a few; from kMinFrame to max_frame
     uint32_t eager_limit;    // the default of FI_IBX_EAGER_LIMIT
     size_t direct_limit;     // the default of FI_IBX_DIRECT_LIMIT
+
+    // How much of a message goes in each frame that has a header of this size. The receiver waits for the
+    // first frame, but each costs a fixed time, so only a message of many takes the largest. Those carry
+    // whole cache lines, which keeps the alignment of the copies the same.
+    size_t piece_size(size_t length, size_t header_size) const {
+        constexpr size_t kManyFrames = 4, kLine = 64;
+        const size_t usual = stream_frame - header_size;
+        if (length < kManyFrames * max_frame) return usual;
+        return std::max(usual, (max_frame - header_size) / kLine * kLine);
+    }
 };
 
 // Why a connection went down. The link does not log it.

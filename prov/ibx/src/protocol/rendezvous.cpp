@@ -1,7 +1,6 @@
 #include "protocol/rendezvous.h"
 
 #include "protocol/gpu.h"
-#include "protocol/send.h"
 
 namespace ibx {
 namespace {
@@ -282,7 +281,8 @@ bool send_read_rts(Operation& source) {
 
 bool send_data(Operation& source) {
     if (source.status != wire::Status::ok) return send_source_fin(source);
-    const size_t most = piece_size(*source.peer, source.length, sizeof(wire::Reference));
+    const size_t most =
+        source.peer->session.connection->traits.piece_size(source.length, sizeof(wire::Reference));
     if (source.buffer.on_gpu()) return send_data_from_gpu(source, most);
     do {
         const BufferRange piece{source.buffer, source.moved, std::min(source.length - source.moved, most)};

@@ -12,7 +12,7 @@ wire::Envelope envelope_of(const Operation& send, wire::Type type) {
 
 bool send_tails(Operation& send) {
     Peer& peer = *send.peer;
-    const size_t most = piece_size(peer, send.length, sizeof(wire::Header));
+    const size_t most = peer.session.connection->traits.piece_size(send.length, sizeof(wire::Header));
     const Step next = step_after_eager(peer, send.flags);
     while (send.moved < send.length) {
         const BufferRange piece{send.buffer, send.moved, std::min(send.length - send.moved, most)};

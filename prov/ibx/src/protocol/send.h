@@ -1,6 +1,5 @@
 #pragma once
 
-#include "memory/pages.h"
 #include "protocol/tier.h"
 #include "session/outbox.h"
 
@@ -26,17 +25,6 @@ inline Protocol choose_protocol(const Peer& peer, size_t length, uint64_t flags)
     if (length > eager_limit(peer) || (flags & FI_MATCH_COMPLETE)) return Protocol::rendezvous;
     const bool fits = sizeof(wire::Envelope) + length <= peer.session.connection->traits.stream_frame;
     return fits ? Protocol::eager : Protocol::segmented;
-}
-
-// How much of a message goes in each frame that has a header of this size. The receiver waits for the first
-// frame, but each costs a fixed time, so only a message of many takes the largest. Those carry whole cache
-// lines, which keeps the alignment of the copies the same.
-inline size_t piece_size(const Peer& peer, size_t length, size_t header_size) {
-    constexpr size_t kManyFrames = 4, kLine = 64;
-    const auto& traits = peer.session.connection->traits;
-    const size_t usual = traits.stream_frame - header_size;
-    if (length < kManyFrames * traits.max_frame) return usual;
-    return std::max(usual, align_down(traits.max_frame - header_size, kLine));
 }
 
 // What a message may cost a receiver that did not expect it. It is charged to Session::allowance.

@@ -98,10 +98,10 @@ TEST_F(Rendezvous, IsChosenAboveTheEagerLimitForAMatchAndUnderBackpressure) {
 TEST_F(Rendezvous, OnlyAMessageOfManyFramesTakesTheLargest) {
     link.traits.stream_frame = 16448;
     link.traits.max_frame = 32768;
-    EXPECT_EQ(piece_size(peer, 131071, 16), 16432U);
-    EXPECT_EQ(piece_size(peer, 131072, 16), 32704U);
+    EXPECT_EQ(link.traits.piece_size(131071, 16), 16432U);
+    EXPECT_EQ(link.traits.piece_size(131072, 16), 32704U);
     link.traits.max_frame = link.traits.stream_frame;
-    EXPECT_EQ(piece_size(peer, 131072, 16), 16432U);
+    EXPECT_EQ(link.traits.piece_size(131072, 16), 16432U);
 }
 
 TEST_F(Rendezvous, TheSourceNamesItsMemoryAndEndsWithTheFin) {
