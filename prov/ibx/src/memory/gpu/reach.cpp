@@ -46,7 +46,7 @@ std::unique_ptr<Pipeline> Reach::open_pipeline(const Buffer& buffer) {
 
 std::optional<Export> Reach::share(const Buffer& source) noexcept try {
     if (!is_for_ipc(source)) return std::nullopt;
-    ready_for_driver(source.front());
+    await_peers_writes(source.front());
     return export_range(source.front().start, source.size());
 } catch (const std::exception&) {
     return std::nullopt; // staging meets the same failure, and reports it
@@ -54,7 +54,7 @@ std::optional<Export> Reach::share(const Buffer& source) noexcept try {
 
 std::unique_ptr<Copy> Reach::start_copy(const Buffer& sink, const Export& source, size_t size) {
     if (!is_for_ipc(sink)) return nullptr;
-    ready_for_driver(sink.front());
+    await_peers_writes(sink.front());
     return Copy::start(sink.front().start, source, size);
 }
 
