@@ -5,7 +5,7 @@
 
 namespace ibx {
 
-// The transfers that a GPU makes for a connection within this host. See Connection::watch().
+// The transfers that a GPU makes for a connection within this host. See Connection::watch_gpu_copy().
 class GpuCopies {
 public:
     static constexpr size_t kMostPerPoll = 16;

@@ -33,9 +33,8 @@ uint64_t Regions::spare_key() {
 
 Region* Regions::add_on_gpu(const gpu::Range& range, uint64_t rights, uint64_t requested_key,
                             const AuthKey& auth_key) {
-    if (range.allocation && !(gpu_registrations_ && gpu_registrations_->avoids_driver_calls()))
-        gpu::prepare(*range.allocation);
     if (!range.allocation) return &add(range.start, range.size, rights, requested_key, auth_key, &range);
+    if (!gpu_registrations_ || !gpu_registrations_->avoids_driver_calls()) gpu::prepare(*range.allocation);
 
     const bool per_message = range.dmabuf < 0 && is_per_message(rights, requested_key, auth_key);
     // Only in a plain allocation does the id say that the same pages still lie under all of the range.

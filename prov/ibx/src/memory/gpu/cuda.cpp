@@ -82,9 +82,12 @@ Context primary_context(int ordinal) {
     return primary;
 }
 
+Context context_of(const gpu::Allocation& allocation) {
+    return allocation.context ? static_cast<Context>(allocation.context) : primary_context(allocation.gpu);
+}
+
 Resources& Resources::of(const gpu::Allocation& allocation) {
-    const Context context =
-        allocation.context ? static_cast<Context>(allocation.context) : primary_context(allocation.gpu);
+    const Context context = context_of(allocation);
     unsigned long long id = 0;
     driver().get_context_id(context, &id);
     Contexts& contexts = per_process<Contexts>();

@@ -128,6 +128,8 @@ private:
 
 // The device's primary context, which is then kept for good. Throws Failure.
 Context primary_context(int ordinal);
+// Its own, or that one for memory that belongs to none. Throws Failure.
+Context context_of(const gpu::Allocation& allocation);
 
 // ibx's own streams, events and pinned memory in one context. They go when the application destroys that, and
 // not before, since freeing any of them may wait for its kernels. Any thread may use them.

@@ -83,8 +83,7 @@ void flush(const Allocation& allocation) {
 
 UniqueFd export_dmabuf(const Allocation& allocation, PageRange pages) noexcept try {
     if (!gpus()[allocation.gpu].has_dmabuf) return {};
-    const cuda::Current current(allocation.context ? static_cast<cuda::Context>(allocation.context)
-                                                   : cuda::primary_context(allocation.gpu));
+    const cuda::Current current(cuda::context_of(allocation));
     int fd = -1;
     driver().export_range(&fd, pages.start, pages.size(), cuda::kHandleTypeDmabuf, 0);
     return UniqueFd(fd);
