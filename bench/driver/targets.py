@@ -52,9 +52,7 @@ def at_worst(results: Results, kind: str, bound: float) -> Iterator[Verdict]:
 
 
 def gpu_verdicts(results: Results) -> Iterator[Verdict]:
-    ratios = {case: ratio.value if results.lower_is_better(case) else 1 / ratio.value
-              for case in results.cases if (ratio := results.against(case, ("ucx",)))}
-    if ratios:
+    if ratios := time_ratios(results, ("ucx",)):
         worst = max(ratios, key=lambda case: ratios[case])
         behind = sum(round(ratio, 3) > 1 for ratio in ratios.values())
         yield Verdict(f"time over UCX's, at {worst}; {behind} of {len(ratios)} cases are behind",
@@ -84,9 +82,9 @@ def timing_verdicts(results: Results) -> Iterator[Verdict]:
     yield from versus_itself(results, "idle_peers/256", "idle_peers/0")
 
 
-def time_ratios(results: Results) -> dict[str, float]:
-    """For each case, the time that ibx takes over that of the best peer."""
-    ratios = {case: results.against(case) for case in results.cases if not case.startswith("cache_line")}
+def time_ratios(results: Results, libraries: tuple[str, ...] = ()) -> dict[str, float]:
+    """For each case, the time that ibx takes over that of the best peer, or the best from these libraries."""
+    ratios = {case: results.against(case, libraries) for case in results.cases if not case.startswith("cache_line")}
     return {case: ratio.value if results.lower_is_better(case) else 1 / ratio.value
             for case, ratio in ratios.items() if ratio}
 

@@ -248,8 +248,7 @@ Findings run_checks(const Machine& machine) {
 Table findings_table(const Findings& findings) {
     Table table{"checks", {"verdict", "check", "detail", "remedy"}};
     for (const auto& [verdict, check, detail, remedy] : findings) {
-        table.rows.push_back(
-            {word_for(verdict), check, detail, remedy.empty() ? Cell::null() : Cell(remedy)});
+        table.rows.push_back({word_for(verdict), check, detail, Cell::unless_empty(remedy)});
     }
     return table;
 }

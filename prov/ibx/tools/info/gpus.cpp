@@ -11,8 +11,6 @@
 namespace ibx::info {
 namespace {
 
-Cell text_or_null(const std::string& text) { return text.empty() ? Cell::null() : Cell(text); }
-
 Cell describe(Span span) {
     constexpr const char* kWords[] = {"PCI switch", "host bridge", "NUMA node", "machine"};
     return span == Span::unknown ? Cell::null("unknown") : Cell(kWords[static_cast<int>(span)]);
@@ -66,7 +64,7 @@ void add_paths(Table& table, int gpu, const std::vector<Port>& ports, const Mach
     for (const Port& port : ports) add(path_to_port(gpu, port, machine), name_of(port));
     for (const auto& [path, destinations] : groups)
         table.rows.push_back(
-            {gpu, destinations, path.name, text_or_null(path.cause), text_or_null(path.remedy)});
+            {gpu, destinations, path.name, Cell::unless_empty(path.cause), Cell::unless_empty(path.remedy)});
 }
 
 } // namespace

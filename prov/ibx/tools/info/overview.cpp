@@ -72,7 +72,7 @@ Table ports_table(const Machine& machine) {
                               port.bits_per_second / 1'000'000'000, port.mtu,
                               locality.node ? Cell(*locality.node) : Cell::null("any"),
                               locality.pci ? Cell(locality.pci->text()) : Cell::null(),
-                              port.interface.empty() ? Cell::null() : Cell(port.interface), addresses});
+                              Cell::unless_empty(port.interface), addresses});
     }
     return table;
 }

@@ -17,6 +17,7 @@ struct Cell {
         : text(std::move(for_people)), json(std::move(for_programs)) {}
 
     static Cell null(const char* meaning = "-") { return {meaning, "null"}; }
+    static Cell unless_empty(const std::string& words) { return words.empty() ? null() : Cell(words); }
     static Cell bytes(std::optional<size_t> size, const char* if_none);
 
     std::string text;
