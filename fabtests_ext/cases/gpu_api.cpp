@@ -3,6 +3,10 @@
 namespace ibx::test::gpu_api {
 namespace {
 
+void reset_driver() {
+    if (simulated_gpu() != nullptr) simulated_gpu()->reset();
+}
+
 Options not_enabled(Options options) {
     options.enable = false;
     return options;
@@ -20,16 +24,17 @@ Operation start_described(Node& node, decltype(fi_writemsg) call, fi_addr_t peer
 
 } // namespace
 
-void NeedsGpu::SetUp() { SKIP_WITHOUT_GPU(); }
-
-void NeedsGpu::TearDown() {
-    if (simulated_gpu() != nullptr) simulated_gpu()->reset();
+void NeedsGpu::SetUp() {
+    SKIP_WITHOUT_GPU();
+    reset_driver();
 }
+
+void NeedsGpu::TearDown() { reset_driver(); }
 
 void NeedsSimulatedGpu::SetUp() {
     SKIP_WITHOUT_GPU();
     SKIP_WITHOUT_SIMULATED_GPU();
-    simulated_gpu()->reset();
+    reset_driver();
 }
 
 void NeedsGpuDirect::SetUp() {

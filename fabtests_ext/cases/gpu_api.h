@@ -1,4 +1,4 @@
-// What the cases of FI_HMEM's API share. They pass their descriptors themselves, as applications do.
+// What the cases of GPU memory share. Those of the API pass their descriptors themselves, as applications do.
 #pragma once
 
 #include "cases/common.h"
@@ -27,6 +27,7 @@ constexpr size_t kSizes[] = {kSmall, 4 * kKiB, 4 * kKiB + 1, kLarge};
 constexpr Options kWithoutDescriptors{.more_caps = FI_HMEM};
 constexpr Options kWithDescriptors{.more_caps = FI_HMEM, .mr_mode = kProviderKeys | FI_MR_HMEM};
 
+// The simulated driver starts and ends with no counts, faults or changed settings.
 class NeedsGpu : public testing::Test {
 protected:
     void SetUp() override;

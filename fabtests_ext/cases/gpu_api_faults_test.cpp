@@ -4,10 +4,9 @@
 namespace ibx::test::gpu_api {
 namespace {
 
+using cuda::error::kLaunchFailed;
 using cuda::model::Failure;
 using cuda::model::Hold;
-
-constexpr cuda::Result kLaunchFailed = 719;
 
 std::string drivers_text() {
     const char* text = nullptr;

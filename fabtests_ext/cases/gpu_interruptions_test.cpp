@@ -1,18 +1,13 @@
 // Copies of a GPU that are slow, fail, or lose their peer or their context on the way.
-#include "cases/gpu_transfers.h"
+#include "cases/gpu_api.h"
 
-namespace ibx::test {
+namespace ibx::test::gpu_api {
 namespace {
 
 using cuda::model::Failure;
 using cuda::model::Hold;
 
-struct GpuInterruptions : WithGpu {
-    void SetUp() override {
-        SKIP_WITHOUT_SIMULATED_GPU();
-        WithGpu::SetUp();
-    }
-};
+using GpuInterruptions = NeedsSimulatedGpu;
 using GpuInterruptionsOnShm = GpuInterruptions;
 using GpuInterruptionsOnShmBetweenProcesses = GpuInterruptions;
 
@@ -32,7 +27,7 @@ struct StuckGpu {
 TEST_F(GpuInterruptionsOnShm, NeitherSideCompletesBeforeTheCopyEndsAndOtherTrafficFlows) {
     DeviceBuffer from(kLarge), to(kLarge);
     from.fill(1);
-    Pair pair(kWithHmem);
+    Pair pair(kWithoutDescriptors);
     std::optional<StuckGpu> stuck(std::in_place);
     Operation received = pair.b.receive(to.span(), 1);
     Operation sent = pair.a.send(pair.to_b, from.span(), 1);
@@ -48,7 +43,7 @@ TEST_F(GpuInterruptionsOnShm, NeitherSideCompletesBeforeTheCopyEndsAndOtherTraff
 TEST_F(GpuInterruptionsOnShm, AReceiveFailsIfItsSenderTakesTheBufferBackDuringTheCopy) {
     const Setting timeout("FI_IBX_CLOSE_TIMEOUT", "20ms"), standby("FI_IBX_PROGRESS_INTERVAL", "600s");
     DeviceBuffer from(kLarge), to(kLarge);
-    Pair pair(kWithHmem);
+    Pair pair(kWithoutDescriptors);
     Operation received = pair.b.receive(to.span(), 1);
     {
         const StuckGpu stuck;
@@ -63,8 +58,8 @@ TEST_F(GpuInterruptionsOnShm, AReceiveFailsIfItsSenderTakesTheBufferBackDuringTh
 
 TEST_F(GpuInterruptionsOnShmBetweenProcesses, APeerThatDiesDuringTheCopyLeavesNothingBehind) {
     const DeviceBuffer buffer(kLarge);
-    Pair pair(kWithHmem);
-    Partner victim(pair.a, kWithHmem, [](Node& own, fi_addr_t parent, Pipe& pipe) {
+    Pair pair(kWithoutDescriptors);
+    Partner victim(pair.a, kWithoutDescriptors, [](Node& own, fi_addr_t parent, Pipe& pipe) {
         DeviceBuffer message(kLarge);
         message.fill(1);
         own.send(parent, message.span(), 1);
@@ -98,7 +93,7 @@ TEST_F(GpuInterruptions, ClosingEitherEndWaitsForTheCopiesOfAStagedMessage) {
     for (const bool sender_closes : {true, false}) {
         const DeviceBuffer on_gpu(16 * kMiB);
         Bytes on_host(on_gpu.size());
-        Pair pair(kWithHmem);
+        Pair pair(kWithoutDescriptors);
         start_staging(pair, sender_closes ? on_gpu.span() : on_host, sender_closes ? on_host : on_gpu.span());
         ASSERT_GT(queued_gpu_copies(), 0U);
         (sender_closes ? pair.a : pair.b).endpoint.reset();
@@ -110,7 +105,7 @@ TEST_F(GpuInterruptions, AContextThatIsResetFailsItsStagedMessage) {
     Child([](Pipe&) {
         const Setting method("FI_IBX_RENDEZVOUS", "copy"), standby("FI_IBX_PROGRESS_INTERVAL", "600s");
         const DeviceBuffer from(16 * kMiB), to(16 * kMiB);
-        Pair pair(kWithHmem);
+        Pair pair(kWithoutDescriptors);
         const auto [sent, received] = start_staging(pair, from.span(), to.span());
         check_cuda(CUDA_CALL(cuDevicePrimaryCtxReset_v2)(0));
         EXPECT_EQ(pair.a.outcome(sent).err, FI_EIO);
@@ -170,4 +165,4 @@ TEST_F(GpuInterruptions, ACopyThatFailsFailsItsOperationAndNoLaterOne) {
 }
 
 } // namespace
-} // namespace ibx::test
+} // namespace ibx::test::gpu_api

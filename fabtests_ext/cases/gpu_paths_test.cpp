@@ -1,13 +1,13 @@
 // Which way GPU memory takes, and that no mapping or registration outlives the buffer that it was made for.
-#include "cases/gpu_transfers.h"
+#include "cases/gpu_api.h"
 
 #include <set>
 
-namespace ibx::test {
+namespace ibx::test::gpu_api {
 namespace {
 
-using GpuPaths = WithGpu;
-using GpuPathsOnShmBetweenProcesses = WithGpu;
+using GpuPaths = NeedsGpu;
+using GpuPathsOnShmBetweenProcesses = NeedsGpu;
 
 void send_between(Pair& pair, Buffer from, Buffer to, uint64_t seed) {
     fill(from, seed);
@@ -21,7 +21,7 @@ TEST_F(GpuPaths, EveryKindOfMemoryReachesEveryOther) {
     for (const MemoryKind source_kind : kMemoryKinds) {
         for (const MemoryKind sink_kind : kMemoryKinds) {
             SCOPED_TRACE(std::string(name_of(source_kind)) + " to " + name_of(sink_kind));
-            Pair pair(kWithHmem);
+            Pair pair(kWithoutDescriptors);
             const size_t size = 2 * kMiB + 77; // so that VMM memory is two mappings
             const DeviceBuffer from(size, source_kind), to(size, sink_kind);
             send_between(pair, from.span(), to.span(), ++seed);
@@ -47,12 +47,12 @@ TEST_F(GpuPaths, EveryKindOfMemoryReachesEveryOther) {
 TEST_F(GpuPaths, MoreMessagesThanPinnedBuffersAreStagedAtOnce) {
     constexpr size_t kPeers = 20;
     const Setting method("FI_IBX_RENDEZVOUS", "copy");
-    Node hub(kWithHmem);
-    const Node first(kWithHmem);
+    Node hub(kWithoutDescriptors);
+    const Node first(kWithoutDescriptors);
     std::deque<Node> peers;
     std::deque<DeviceBuffer> sources, sinks;
     for (size_t peer = 0; peer < kPeers; ++peer) {
-        peers.emplace_back(first.domain, kWithHmem).insert(hub.name());
+        peers.emplace_back(first.domain, kWithoutDescriptors).insert(hub.name());
         sources.emplace_back(2 * kMiB).fill(peer);
         hub.receive(sinks.emplace_back(2 * kMiB).span(), peer);
     }
@@ -69,7 +69,7 @@ TEST_F(GpuPaths, MoreMessagesThanPinnedBuffersAreStagedAtOnce) {
 TEST_F(GpuPaths, EachLongIovecIsStagedThroughPinnedBuffers) {
     SKIP_WITHOUT_SIMULATED_GPU();
     const Setting method("FI_IBX_RENDEZVOUS", "copy");
-    Pair pair(kWithHmem);
+    Pair pair(kWithoutDescriptors);
     constexpr size_t kOnHost = 70 * kKiB + 1, kFirst = kMiB + 3, kSecond = 2 * kMiB;
     const Bytes message = pattern(kFirst + kSecond + kOnHost, 1);
     DeviceBuffer from_first(kFirst), from_second(kSecond, MemoryKind::plain, 1);
@@ -100,7 +100,7 @@ TEST_F(GpuPaths, EachLongIovecIsStagedThroughPinnedBuffers) {
 constexpr size_t kSizesInTurn[] = {kLarge, kLarge, 8 * kKiB, 8 * kKiB, 3 * kMiB, 3 * kMiB, kLarge};
 
 TEST_F(GpuPaths, AnAddressThatIsAllocatedAgainGivesItsNewContents) {
-    Pair pair(kWithHmem);
+    Pair pair(kWithoutDescriptors);
     uint64_t seed = 0;
     for (const size_t size : kSizesInTurn) {
         const DeviceBuffer from(size), to(size);
@@ -110,8 +110,8 @@ TEST_F(GpuPaths, AnAddressThatIsAllocatedAgainGivesItsNewContents) {
 }
 
 TEST_F(GpuPathsOnShmBetweenProcesses, AnAddressThatIsAllocatedAgainGivesItsNewContents) {
-    Node node(kWithHmem);
-    Partner sender(node, kWithHmem, [](Node& own, fi_addr_t parent, Pipe& pipe) {
+    Node node(kWithoutDescriptors);
+    Partner sender(node, kWithoutDescriptors, [](Node& own, fi_addr_t parent, Pipe& pipe) {
         uint64_t seed = 0;
         for (const size_t size : kSizesInTurn) {
             DeviceBuffer message(size);
@@ -136,7 +136,7 @@ TEST_F(GpuPathsOnShmBetweenProcesses, AnAddressThatIsAllocatedAgainGivesItsNewCo
 
 // Takes three messages from different places in one buffer of another process.
 void receive_from_gpu(Node& node, int senders_gpu) {
-    Partner sender(node, kWithHmem, [=](Node& own, fi_addr_t parent, Pipe&) {
+    Partner sender(node, kWithoutDescriptors, [=](Node& own, fi_addr_t parent, Pipe&) {
         const DeviceBuffer message(kLarge + 3, MemoryKind::plain, senders_gpu);
         for (size_t offset = 0; offset < 3; ++offset) {
             fill(message.span().subspan(offset), offset);
@@ -153,7 +153,7 @@ void receive_from_gpu(Node& node, int senders_gpu) {
 
 TEST_F(GpuPathsOnShmBetweenProcesses, AMessageIsOneCopyAndItsBufferIsMappedOnce) {
     {
-        Node node(kWithHmem);
+        Node node(kWithoutDescriptors);
         receive_from_gpu(node, 0);
         EXPECT_EQ(node.statistic("gpu_ipc_bytes"), 3 * kLarge);
         EXPECT_EQ(node.statistic("gpu_staged_bytes"), 0U);
@@ -166,7 +166,7 @@ TEST_F(GpuPathsOnShmBetweenProcesses, AMessageIsOneCopyAndItsBufferIsMappedOnce)
 
 TEST_F(GpuPathsOnShmBetweenProcesses, AnotherGpuIsReachedOneWayOrTheOther) {
     SKIP_WITHOUT_GPUS(2);
-    Node node(kWithHmem);
+    Node node(kWithoutDescriptors);
     receive_from_gpu(node, 1);
     EXPECT_EQ(node.statistic("gpu_ipc_bytes") + node.statistic("gpu_staged_bytes"), 3 * kLarge);
     EXPECT_TRUE(!simulated_gpu() || node.statistic("gpu_staged_bytes") == 0);
@@ -177,7 +177,7 @@ TEST_F(GpuPathsOnShmBetweenProcesses, WhatCannotBeMappedIsStaged) {
     for (const cuda::model::Settings settings :
          {cuda::model::Settings{.peer_access = false}, {.ipc_open = false}}) {
         simulated_gpu()->configure(settings);
-        Node node(kWithHmem);
+        Node node(kWithoutDescriptors);
         receive_from_gpu(node, 1);
         EXPECT_EQ(node.statistic("gpu_ipc_bytes"), 0U);
         EXPECT_EQ(node.statistic("gpu_staged_bytes"), 3 * kLarge);
@@ -185,4 +185,4 @@ TEST_F(GpuPathsOnShmBetweenProcesses, WhatCannotBeMappedIsStaged) {
 }
 
 } // namespace
-} // namespace ibx::test
+} // namespace ibx::test::gpu_api

@@ -75,7 +75,7 @@ TEST(RailReports, AreOneLineForAllPeersAndDomains) {
 
 // The first probe is lost if the cable's other end is not up yet.
 TEST(RailReports, AreOneLineForACableWhoseEndsReturnAMomentApart) {
-    for (const Span lag : {Span(300ms), Span(1h)}) {
+    for (const bool other_end_returns : {true, false}) {
         Job job;
         job.warm_up();
         job.send_through([] {
@@ -84,11 +84,12 @@ TEST(RailReports, AreOneLineForACableWhoseEndsReturnAMomentApart) {
         });
         pass(200ms);
         sim::set_port(kFirstOfA, true);
-        pass(std::min<Span>(lag, 5s));
-        sim::set_port(kFirstOfB, lag < 5s);
+        pass(other_end_returns ? Span(300ms) : Span(5s));
+        sim::set_port(kFirstOfB, other_end_returns);
         pass(kReturnLimit);
-        EXPECT_EQ(job.log.lines_with("rail sim0 is lost").size(), lag < 5s ? 1U : 2U) << job.log.text();
-        EXPECT_EQ(job.a->statistic("rail0_up"), lag < 5s);
+        EXPECT_EQ(job.log.lines_with("rail sim0 is lost").size(), other_end_returns ? 1U : 2U)
+            << job.log.text();
+        EXPECT_EQ(job.a->statistic("rail0_up"), other_end_returns);
     }
 }
 
